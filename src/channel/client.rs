@@ -1,0 +1,82 @@
+//! The worker's end of the channel.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use super::{Reply, Request, VERSION};
+use crate::duration::brief;
+use crate::error::{Context, Error, Result};
+
+/// Longer than any wait of the agent's own, which has the better report.
+const PATIENCE: Duration = Duration::from_secs(45 * 60);
+
+pub struct Client {
+    stream: BufReader<UnixStream>,
+    /// Reused, so that reporting a step allocates nothing.
+    line: Vec<u8>,
+}
+
+impl Client {
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let stream = UnixStream::connect(socket).and_then(|stream| {
+            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_write_timeout(Some(PATIENCE))?;
+            Ok(stream)
+        });
+        let stream =
+            stream.or_failed(format_args!("cannot reach the agent at {}", socket.display()))?;
+        let mut client = Self { stream: BufReader::new(stream), line: Vec::new() };
+        client.ask(&Request::Hello { version: VERSION })?;
+        Ok(client)
+    }
+
+    pub fn tell(&mut self, request: &Request) -> Result<()> {
+        self.line.clear();
+        serde_json::to_writer(&mut self.line, request)
+            .or_failed("cannot encode a message to the agent")?;
+        self.line.push(b'\n');
+        self.stream.get_mut().write_all(&self.line).or_failed("lost the agent")
+    }
+
+    pub fn ask(&mut self, request: &Request) -> Result<Reply> {
+        self.tell(request)?;
+        self.line.clear();
+        match self.stream.read_until(b'\n', &mut self.line) {
+            Ok(0) => Err(Error::failed("the agent closed the channel")),
+            Ok(_) => serde_json::from_slice(&self.line).or_failed("cannot read the agent's reply"),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Error::failed(
+                format_args!("waited {} for the reply to {request:?}", brief(PATIENCE)),
+            )),
+            Err(error) => Err(error).or_failed("lost the agent"),
+        }
+    }
+
+    pub fn put(&mut self, key: String, value: &impl serde::Serialize) -> Result<()> {
+        self.tell(&Request::Put {
+            key,
+            value: serde_json::to_string(value).or_failed("cannot encode a value")?,
+        })
+    }
+
+    /// Waits until some rank has put `key`.
+    pub fn get<T: serde::de::DeserializeOwned>(&mut self, key: String) -> Result<T> {
+        match self.ask(&Request::Get { key })? {
+            Reply::Value { value } => {
+                serde_json::from_str(&value).or_failed("cannot read another rank's value")
+            }
+            other => {
+                Err(Error::failed(format_args!("asked the agent for a value and got {other:?}")))
+            }
+        }
+    }
+
+    /// Whether the agent hangs up within `patience`, as it does when it ends the job.
+    pub fn is_closed_within(&mut self, patience: Duration) -> bool {
+        let _ = self.stream.get_ref().set_read_timeout(Some(patience));
+        self.stream
+            .fill_buf()
+            .map_or_else(|error| error.kind() != ErrorKind::WouldBlock, <[u8]>::is_empty)
+    }
+}

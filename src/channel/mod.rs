@@ -1,0 +1,68 @@
+//! The worker channel: JSON lines between a worker and its agent. See docs/workers.md.
+
+mod client;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use self::client::Client;
+
+pub const VERSION: u32 = 1;
+pub const MAX_LINE_BYTES: usize = 64 << 10;
+
+/// What the agent adds to torchrun's environment.
+pub mod env {
+    pub const SOCKET: &str = "DDPL_SOCKET";
+    pub const RUN_DIR: &str = "DDPL_RUN_DIR";
+    pub const RUN_NUMBER: &str = "DDPL_RUN_NUMBER";
+    pub const GPU: &str = "DDPL_GPU";
+}
+
+pub type Metrics = Map<String, Value>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Request {
+    Hello {
+        version: u32,
+    },
+    /// Work goes on after `step`, up to `total`.
+    Begin {
+        step: u64,
+        total: Option<u64>,
+    },
+    Step {
+        step: u64,
+    },
+    Saved {
+        step: u64,
+        /// The worker went on while it saved, and expects no reply.
+        #[serde(default)]
+        background: bool,
+    },
+    Log {
+        step: u64,
+        values: Metrics,
+    },
+    Put {
+        key: String,
+        value: String,
+    },
+    Get {
+        key: String,
+    },
+    /// The worker is about to exit, for a reason that running again would not cure.
+    Fail {
+        message: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Reply {
+    Welcome { version: u32 },
+    Continue,
+    Save,
+    Stop,
+    Value { value: String },
+}

@@ -1,0 +1,90 @@
+//! The command line: one file for each command.
+
+mod options;
+mod plan;
+mod run;
+mod train;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::cluster::{Placement, Surroundings};
+use crate::error::{Context, Result, exit};
+use crate::launch::process::program::Flavour;
+use crate::launch::process::{keeper, signals};
+use crate::launch::{self, Launch};
+
+/// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
+#[derive(Parser)]
+#[command(name = "ddpl", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train the model of a config, or resume its training
+    Train(train::Arguments),
+    /// Launch a program, once for each GPU
+    Run(run::Arguments),
+    /// Show what this process derives from its environment
+    Plan(plan::Arguments),
+    #[command(hide = true)]
+    InternalKeep {
+        socket: i32,
+        flavour: Flavour,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    InternalTrain { task: String },
+}
+
+pub fn main() -> ExitCode {
+    let code = match Cli::try_parse() {
+        Ok(cli) => execute(cli.command).unwrap_or_else(|error| {
+            let _ = writeln!(std::io::stderr(), "{error}");
+            error.code
+        }),
+        Err(usage) => {
+            // Every task has the same command line, and one complaint is enough.
+            if !Placement::derive(&Surroundings::observe())
+                .is_ok_and(|placement| placement.agent() > 0)
+            {
+                let _ = usage.print();
+            }
+            if usage.use_stderr() { exit::BAD_INPUT } else { exit::FINISHED }
+        }
+    };
+    code.into()
+}
+
+fn execute(command: Command) -> Result<u8> {
+    match command {
+        Command::Train(arguments) => start(|placement| arguments.prepare(placement)),
+        Command::Run(arguments) => start(|placement| Ok(arguments.prepare(placement))),
+        Command::Plan(arguments) => arguments.show(),
+        Command::InternalKeep { socket, flavour, command } => {
+            keeper::keep(socket, flavour, &command)
+                .map(|()| exit::FINISHED)
+                .or_failed("cannot watch a worker")
+        }
+        Command::InternalTrain { task } => {
+            let _ = nix::sys::prctl::set_name(c"ddpl-trainer");
+            crate::train::work(&serde_json::from_str(&task).or_input("invalid task")?)
+        }
+    }
+}
+
+fn start(prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
+    signals::hold_stops();
+    let placement = Placement::derive(&Surroundings::observe())?;
+    match prepare(&placement) {
+        Ok(launch) => launch::launch(&placement, launch),
+        Err(error) => launch::refuse(&placement, error),
+    }
+}

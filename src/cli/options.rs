@@ -1,0 +1,139 @@
+//! The launch options, as flags and as keys of `[launch]`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use crate::config::{Section, expand_path};
+use crate::duration;
+use crate::error::Result;
+use crate::job::layout::Nproc;
+use crate::job::leader::requeue::{Mode, Policy};
+use crate::job::signal::Signal;
+use crate::launch::Options;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Launch options")]
+pub struct Flags {
+    /// Workers on each node: a number, gpu or cpu [default: auto, one for each GPU, else for each task]
+    #[arg(long, value_name = "N", value_parser = Nproc::parse)]
+    nproc_per_node: Option<Nproc>,
+
+    /// Where checkpoints, metrics and logs go [default: ddpl-runs/NAME]
+    #[arg(long, value_name = "DIR")]
+    pub run_dir: Option<PathBuf>,
+
+    /// Go on in a run directory although the config, data or command has changed
+    #[arg(long)]
+    allow_changes: bool,
+
+    /// How long before the time limit to stop [default: 2m, or 3 times the slowest save; at most a quarter of the limit]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    lead: Option<Duration>,
+
+    /// Time between checkpoints [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    checkpoint_every: Option<Duration>,
+
+    /// The signal that tells a program to save and exit [default: USR1]
+    #[arg(long, value_name = "SIGNAL", value_parser = Signal::parse)]
+    notice_signal: Option<Signal>,
+
+    /// Whether to requeue an unfinished job: auto, always or never [default: auto, if the workers can save]
+    #[arg(long, value_name = "WHEN", value_parser = Mode::parse)]
+    requeue: Option<Mode>,
+
+    /// The most requeues of one job [default: 100, or 10 for programs that do not report steps]
+    #[arg(long, value_name = "N")]
+    max_requeues: Option<u32>,
+
+    /// The address of the first node [default: found]
+    #[arg(long, value_name = "HOST")]
+    master_addr: Option<String>,
+
+    /// The workers' MASTER_PORT [default: a free one]
+    #[arg(long, value_name = "PORT", value_parser = parse_port)]
+    master_port: Option<u16>,
+
+    /// The port on which ddpl's own processes meet [default: derived from the job]
+    #[arg(long, value_name = "PORT", value_parser = parse_port)]
+    control_port: Option<u16>,
+}
+
+fn parse_port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
+}
+
+impl Flags {
+    /// Fills in what no flag gave.
+    pub fn or_config(self, launch: &Section) -> Result<Self> {
+        fn key<T>(
+            launch: &Section,
+            name: &str,
+            parse: impl FnOnce(&str) -> Result<T, String>,
+        ) -> Result<Option<T>> {
+            launch.optional(name, |field| field.parsed(parse))
+        }
+        launch.allow(&[
+            "nproc_per_node",
+            "run_dir",
+            "lead",
+            "checkpoint_every",
+            "notice_signal",
+            "requeue",
+            "max_requeues",
+            "master_addr",
+            "master_port",
+            "control_port",
+        ])?;
+        Ok(Self {
+            nproc_per_node: self.nproc_per_node.or(key(launch, "nproc_per_node", Nproc::parse)?),
+            // Its variables need not be set if the flag replaces it.
+            run_dir: self
+                .run_dir
+                .map_or_else(|| key(launch, "run_dir", expand_path), |flag| Ok(Some(flag)))?,
+            allow_changes: self.allow_changes,
+            lead: self.lead.or(key(launch, "lead", duration::parse)?),
+            checkpoint_every: self.checkpoint_every.or(key(
+                launch,
+                "checkpoint_every",
+                duration::parse,
+            )?),
+            notice_signal: self.notice_signal.or(key(launch, "notice_signal", Signal::parse)?),
+            requeue: self.requeue.or(key(launch, "requeue", Mode::parse)?),
+            max_requeues: self.max_requeues.or(launch.optional("max_requeues", |field| {
+                Ok(field.whole(0..=u32::MAX as usize)? as u32)
+            })?),
+            master_addr: self.master_addr.or(key(launch, "master_addr", |host| Ok(host.into()))?),
+            master_port: self.master_port.or(key(launch, "master_port", parse_port)?),
+            control_port: self.control_port.or(key(launch, "control_port", parse_port)?),
+        })
+    }
+
+    pub fn with_defaults(self) -> Options {
+        Options {
+            nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
+            master_addr: self.master_addr,
+            master_port: self.master_port,
+            control_port: self.control_port,
+            lead: self.lead,
+            checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
+            notice_signal: self.notice_signal.unwrap_or(Signal::USR1),
+            policy: Policy {
+                mode: self.requeue.unwrap_or(Mode::Auto),
+                max_requeues: self.max_requeues,
+            },
+            allow_changes: self.allow_changes,
+        }
+    }
+}
+
+pub fn default_run_dir(name: &str) -> PathBuf {
+    PathBuf::from("ddpl-runs").join(name)
+}
+
+/// Part of default directory names, so it must never change.
+pub fn short_hash(words: &[String]) -> String {
+    hex::encode(&Sha256::digest(words.join("\0"))[..4])
+}

@@ -1,0 +1,96 @@
+//! `ddpl plan`
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+
+use super::options::Flags;
+use crate::cluster::{Cpus, Placement, Surroundings};
+use crate::error::{Context, Result, exit};
+use crate::job::layout::{self, Task};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Arguments {
+    pub fn show(self) -> Result<u8> {
+        let placement = Placement::derive(&Surroundings::observe())?;
+        let options = self.flags.with_defaults();
+        let layout = layout::deal(
+            [(placement.host(), &likely_tasks(&placement)[..])].into_iter(),
+            options.nproc,
+        )?;
+        let (seats, visible) = (&layout.seats[placement.local_task], &placement.devices.visible);
+        let job = placement.job.as_ref();
+        let mut sources = placement.sources.clone();
+        sources.extend(sources.get("devices").map(|&source| ("visible_devices", source)));
+        sources.extend(options.master_addr.as_ref().map(|_| ("master_addr", "--master-addr")));
+        let mut plan = json!({
+            "scheduler": if job.is_some() { "slurm" } else { "local" },
+            "requeue_id": job.map(|job| job.requeue_id()),
+            "requeues": job.map(|job| job.requeues),
+            "nodes": placement.nodes,
+            "tasks_per_node": placement.tasks_per_node,
+            "node_rank": placement.node_rank,
+            "local_task": placement.local_task,
+            "is_leader": placement.agent() == 0,
+            "master_addr": options.master_addr.as_deref().unwrap_or(if job.is_some() { &placement.nodes[0] } else { "127.0.0.1" }),
+            "visible_devices": visible,
+            "devices": seats.iter().filter_map(|seat| visible.get(seat.gpu?)).collect::<Vec<_>>(),
+            "local_workers": seats.len(),
+            "local_ranks": seats.iter().map(|seat| seat.local_rank).collect::<Vec<_>>(),
+        });
+        let text = if self.json {
+            plan["sources"] = json!(sources);
+            format!("{plan}\n")
+        } else {
+            let rows = plan.as_object().into_iter().flatten().map(|(key, value)| {
+                match sources.get(key.as_str()) {
+                    Some(source) => format!("{key:16} {:24} from {source}\n", plain(value)),
+                    None => format!("{key:16} {}\n", plain(value)),
+                }
+            });
+            rows.chain(placement.warnings.iter().map(|warning| format!("warning: {warning}\n")))
+                .collect()
+        };
+        // In one write, so that the plans of a node's tasks do not mix.
+        std::io::stdout().write_all(text.as_bytes()).or_failed("cannot print the plan")?;
+        Ok(exit::FINISHED)
+    }
+}
+
+/// The node's other tasks, on the assumption that they are like this one. At a real start each
+/// reports its own devices.
+fn likely_tasks(placement: &Placement) -> Vec<Task> {
+    let (tasks, mine, cpus) =
+        (placement.tasks_per_node[placement.node_rank], &placement.devices, Cpus::observe());
+    let shares =
+        mine.on_node.and_then(|on_node| on_node.checked_div(mine.visible.len())).unwrap_or(1);
+    let like_mine = |task: usize| {
+        let mut devices = mine.clone();
+        devices
+            .visible
+            .iter_mut()
+            .for_each(|name| *name = format!("{}/{name}", task * shares / tasks));
+        Task { devices, cpus }
+    };
+    (0..tasks).map(like_mine).collect()
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) if !items.is_empty() => {
+            items.iter().map(plain).collect::<Vec<_>>().join(",")
+        }
+        Value::Array(_) | Value::Null => "none".into(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,56 @@
+//! `ddpl train`
+
+use std::path::PathBuf;
+
+use super::options::{Flags, default_run_dir, short_hash};
+use crate::cluster::Placement;
+use crate::config::Document;
+use crate::error::Result;
+use crate::launch::Launch;
+use crate::launch::process::program::{Flavour, OWN_BINARY, Program};
+use crate::record::experiment::{Experiment, Kind};
+use crate::train::Task;
+use crate::train::config::Config;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A TOML file with the data, the model and the optimiser
+    config: PathBuf,
+
+    /// Override a key of the config, as in --set optimizer.lr=0.01
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+
+    #[command(flatten)]
+    flags: Flags,
+}
+
+impl Arguments {
+    pub fn prepare(self, placement: &Placement) -> Result<Launch> {
+        let document = Document::read(&self.config, &self.set)?;
+        let root = document.root();
+        root.allow(&[&Config::KEYS[..], &["launch"]].concat())?;
+        let config = Config::read(&root)?;
+        let flags = self.flags.or_config(&root.section("launch")?)?;
+
+        let stem = self.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let index =
+            placement.job.as_ref().and_then(|job| job.array).map(|(_, index)| index.to_string());
+        let name: Vec<_> =
+            [Some(stem), index, (!self.set.is_empty()).then(|| short_hash(&self.set))]
+                .into_iter()
+                .flatten()
+                .collect();
+        let run_dir = flags.run_dir.clone().unwrap_or_else(|| default_run_dir(&name.join("-")));
+
+        let (options, experiment) =
+            (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
+        let task =
+            serde_json::json!(Task { config, allow_changes: options.allow_changes }).to_string();
+        let program = Program {
+            flavour: Flavour::Trainer,
+            command: vec![OWN_BINARY.into(), "internal-train".into(), task.into()],
+        };
+        Ok(Launch { options, program, experiment, run_dir: Some(run_dir) })
+    }
+}

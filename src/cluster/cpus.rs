@@ -1,0 +1,21 @@
+//! The CPUs that this task may use. Slurm's variables are no guide to that; the kernel is.
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cpus {
+    pub count: usize,
+    /// Equal in tasks that run on the same CPUs.
+    pub set: u32,
+}
+
+impl Cpus {
+    pub fn observe() -> Self {
+        let allowed = sched_getaffinity(Pid::this()).unwrap_or_default();
+        let members = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+        let set = members.fold(0, |sum, cpu| crc32c::crc32c_append(sum, &cpu.to_le_bytes()));
+        Self { count: std::thread::available_parallelism().map_or(1, usize::from), set }
+    }
+}

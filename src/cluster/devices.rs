@@ -1,0 +1,83 @@
+//! The GPUs that this task may use. The launcher never opens one.
+
+use serde::{Deserialize, Serialize};
+
+use super::Surroundings;
+
+const MAX_ON_NODE: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Devices {
+    /// Indices, or `GPU-...` and `MIG-...` ids.
+    pub visible: Vec<String>,
+    /// How many all the node's tasks have between them, where that is known.
+    pub on_node: Option<usize>,
+}
+
+impl Devices {
+    /// Also says where the list came from.
+    pub(super) fn read(surroundings: &Surroundings, in_job: bool) -> (Self, Option<&'static str>) {
+        let on_node = surroundings
+            .get("SLURM_GPUS_ON_NODE")
+            .and_then(|count| count.parse().ok())
+            .filter(|&count| in_job && count <= MAX_ON_NODE);
+        let numbered = |count: usize| (0..count).map(|index| index.to_string()).collect();
+        let listed = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
+            .into_iter()
+            .find_map(|name| Some((surroundings.get(name)?, name)));
+        let (visible, source) = match (listed, on_node) {
+            (Some((list, name)), _) => (parse_list(list), Some(name)),
+            // `--gpu-bind=none` unsets the list.
+            (None, Some(count)) => (numbered(count), Some("SLURM_GPUS_ON_NODE")),
+            // A job that asked for no GPU must leave the node's alone.
+            (None, None) if in_job || surroundings.gpu_files == 0 => (Vec::new(), None),
+            (None, None) => (numbered(surroundings.gpu_files), Some("/dev/nvidia*")),
+        };
+        (Self { visible, on_node }, source)
+    }
+
+    /// Whether the task sees only a part of the step's GPUs on its node.
+    pub fn is_bound(&self) -> bool {
+        self.on_node.is_some_and(|on_node| self.visible.len() < on_node)
+    }
+}
+
+/// Like CUDA, stops at the first entry that is no device, such as `-1` or Slurm's `NoDevFiles`.
+fn parse_list(list: &str) -> Vec<String> {
+    let is_device = |entry: &&str| {
+        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
+    };
+    list.split(',')
+        .map(str::trim)
+        .take_while(is_device)
+        .take(MAX_ON_NODE)
+        .map(String::from)
+        .collect()
+}
+
+pub(super) fn count_gpu_files() -> usize {
+    let is_gpu =
+        |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
+    let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().to_str().is_some_and(is_gpu)).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_taken_as_cuda_takes_them() {
+        assert_eq!(parse_list("4,5, 6"), ["4", "5", "6"]);
+        assert_eq!(parse_list("GPU-8932f937,MIG-41b3"), ["GPU-8932f937", "MIG-41b3"]);
+        assert_eq!(parse_list("0,2,-1,1"), ["0", "2"]);
+        assert!(["", "-1", "NoDevFiles"].iter().all(|list| parse_list(list).is_empty()));
+    }
+
+    #[test]
+    fn only_a_process_outside_a_job_helps_itself_to_the_machines_gpus() {
+        let surroundings = Surroundings { gpu_files: 2, ..Default::default() };
+        assert_eq!(Devices::read(&surroundings, false).0.visible, ["0", "1"]);
+        assert!(Devices::read(&surroundings, true).0.visible.is_empty());
+    }
+}

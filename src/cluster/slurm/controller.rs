@@ -1,0 +1,232 @@
+//! Asking Slurm about a job, and requeueing it. These calls block, so the launcher runs them on
+//! threads. The commands inherit its blocked signals and so survive the TERM that ends a job.
+
+use std::io::{ErrorKind, Read};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::duration::brief;
+
+const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
+const REQUEUE_ATTEMPTS: u32 = 5;
+/// None of these holds free text, unlike the output of `scontrol show job`.
+const FIELDS: &str =
+    "State:|,Reason:|,RestartCnt:|,PreemptTime:|,StartTime:|,EndTime:|,Requeue:|,BatchFlag:|";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Running,
+    Suspended,
+    /// Its processes are being ended.
+    Completing,
+    /// Pending or over: it has no processes.
+    Idle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Status {
+    pub phase: Phase,
+    pub hit_time_limit: bool,
+    pub requeues: u32,
+    pub preempted: bool,
+    pub time: Option<TimeLimit>,
+    pub may_requeue: bool,
+    pub is_batch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TimeLimit {
+    pub whole: Duration,
+    pub left: Duration,
+}
+
+impl TimeLimit {
+    pub fn between(start: u64, end: u64, now: SystemTime) -> Option<Self> {
+        let (start, end) =
+            (Duration::from_secs(start), Duration::from_secs(u32::try_from(end).ok()?.into()));
+        Some(Self {
+            whole: end.checked_sub(start)?,
+            left: end.saturating_sub(now.duration_since(SystemTime::UNIX_EPOCH).ok()?),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Silence {
+    /// The command is not installed, as in most containers.
+    Unavailable(String),
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Requeue {
+    Done,
+    /// The job had been cancelled, or had passed its limit.
+    TooLate,
+    Refused(String),
+}
+
+pub fn status(id: &str) -> Result<Status, Silence> {
+    let mut squeue = Command::new("squeue");
+    squeue
+        .args(["--noheader", "--states=all", "--jobs", id, "--Format", FIELDS])
+        .env("SLURM_TIME_FORMAT", "%s");
+    // The user's defaults could filter the job out.
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_"))
+    {
+        squeue.env_remove(name);
+    }
+    let text = run(squeue)?;
+    parse(&text, SystemTime::now())
+        .ok_or_else(|| Silence::Failed(format!("squeue answered {text:?}")))
+}
+
+/// Whether the given run of a job still has processes, if Slurm's word settles it.
+pub fn is_alive(id: &str, requeues: u32) -> Option<bool> {
+    match status(id) {
+        Ok(status) if status.phase == Phase::Completing => None,
+        Ok(status) if status.phase == Phase::Idle || status.requeues > requeues => Some(false),
+        // A suspended job shows no other sign of life.
+        Ok(status) => (status.phase == Phase::Suspended).then_some(true),
+        Err(Silence::Failed(why)) if why.contains("Invalid job id") => Some(false),
+        Err(_) => None,
+    }
+}
+
+/// `Incomplete` makes the controller skip a job that is no longer running. Without it, a requeue
+/// would bring back a cancelled job; with it, a retry cannot requeue twice.
+pub fn requeue(id: &str, requeues: u32) -> Requeue {
+    let mut attempts = 0;
+    loop {
+        let mut scontrol = Command::new("scontrol");
+        scontrol.args(["requeue", "Incomplete", id]);
+        attempts += 1;
+        match run(scontrol) {
+            // Its exit status does not say whether it acted.
+            Ok(_)
+                if status(id).is_ok_and(|status| {
+                    status.requeues <= requeues && status.phase != Phase::Running
+                }) =>
+            {
+                return Requeue::TooLate;
+            }
+            Ok(_) => return Requeue::Done,
+            Err(Silence::Failed(_)) if attempts < REQUEUE_ATTEMPTS => {
+                thread::sleep(Duration::from_millis(500))
+            }
+            Err(Silence::Failed(why) | Silence::Unavailable(why)) => return Requeue::Refused(why),
+        }
+    }
+}
+
+/// A heterogeneous job has a line for each component, and ends with the first of them.
+fn parse(text: &str, now: SystemTime) -> Option<Status> {
+    let mut components = text.lines().filter_map(|line| parse_line(line, now));
+    let first = components.next()?;
+    Some(components.fold(first, |job, component| Status {
+        preempted: job.preempted || component.preempted,
+        time: job.time.into_iter().chain(component.time).min_by_key(|time| time.left),
+        ..job
+    }))
+}
+
+fn parse_line(line: &str, now: SystemTime) -> Option<Status> {
+    let fields: Vec<_> = line.split('|').map(str::trim).collect();
+    let [state, reason, requeues, preempt_time, start, end, may_requeue, batch, ..] = fields[..]
+    else {
+        return None;
+    };
+    Some(Status {
+        phase: match state {
+            "RUNNING" | "CONFIGURING" | "RESIZING" | "SIGNALING" => Phase::Running,
+            "SUSPENDED" | "STOPPED" => Phase::Suspended,
+            "COMPLETING" => Phase::Completing,
+            _ => Phase::Idle,
+        },
+        hit_time_limit: reason == "TimeLimit",
+        requeues: requeues.parse().ok()?,
+        preempted: preempt_time.parse::<u64>().is_ok_and(|time| time > 0),
+        time: start
+            .parse()
+            .ok()
+            .zip(end.parse().ok())
+            .and_then(|(start, end)| TimeLimit::between(start, end, now)),
+        may_requeue: may_requeue != "0",
+        is_batch: batch != "0",
+    })
+}
+
+/// For commands whose output fits in a pipe.
+fn run(mut command: Command) -> Result<String, Silence> {
+    let name = command.get_program().display().to_string();
+    let spawned =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = spawned.map_err(|error| match error.kind() {
+        ErrorKind::NotFound => Silence::Unavailable(format!("there is no {name} on the PATH")),
+        _ => Silence::Failed(format!("cannot run {name}: {error}")),
+    })?;
+    let deadline = Instant::now() + COMMAND_PATIENCE;
+    let status = loop {
+        match child.try_wait() {
+            Ok(Some(status)) => break status,
+            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
+            _ => {
+                let _ = child.kill().and_then(|()| child.wait());
+                return Err(Silence::Failed(format!(
+                    "{name} gave no answer in {}",
+                    brief(COMMAND_PATIENCE)
+                )));
+            }
+        }
+    };
+    fn text(pipe: Option<impl Read>) -> String {
+        pipe.and_then(|pipe| std::io::read_to_string(pipe).ok()).unwrap_or_default()
+    }
+    if status.success() {
+        Ok(text(child.stdout))
+    } else {
+        Err(Silence::Failed(format!("{name} failed ({status}): {}", text(child.stderr).trim())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_what_squeue_prints() {
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1010);
+        let time = |whole, left| {
+            Some(TimeLimit { whole: Duration::from_secs(whole), left: Duration::from_secs(left) })
+        };
+        let running = Status {
+            phase: Phase::Running,
+            hit_time_limit: false,
+            requeues: 0,
+            preempted: false,
+            time: time(60, 50),
+            may_requeue: true,
+            is_batch: true,
+        };
+        assert_eq!(parse("RUNNING|None|0|N/A|1000|1060|1|1|\n", now), Some(running));
+        assert_eq!(
+            parse("COMPLETING|TimeLimit|2|N/A|1000|NONE|0|0|\n", now),
+            Some(Status {
+                phase: Phase::Completing,
+                hit_time_limit: true,
+                requeues: 2,
+                time: None,
+                may_requeue: false,
+                is_batch: false,
+                ..running
+            })
+        );
+        assert_eq!(
+            parse("RUNNING|None|0|N/A|1000|1060|1|1|\nRUNNING|None|0|1005|1000|1025|1|1|\n", now),
+            Some(Status { preempted: true, time: time(25, 15), ..running })
+        );
+        assert_eq!(parse("", now), None);
+    }
+}

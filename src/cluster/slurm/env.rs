@@ -1,0 +1,172 @@
+//! Reading `SLURM_*`.
+
+use std::str::FromStr;
+
+use super::hostlist;
+use crate::cluster::{Placement, Surroundings};
+use crate::error::{Error, Result};
+
+/// Ids from here up stand for the batch script, `salloc`'s shell and the like.
+const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Job {
+    pub cluster: String,
+    pub id: u32,
+    /// Absent unless `srun` started this process.
+    pub step: Option<u32>,
+    pub requeues: u32,
+    /// The array's id and this element's index.
+    pub array: Option<(u32, u32)>,
+    /// Unix times, from Slurm 23.02 on. They do not follow later changes of the limit.
+    pub start_and_end: Option<(u64, u64)>,
+}
+
+fn invalid(surroundings: &Surroundings, name: &str, why: &str) -> Error {
+    let error = match surroundings.get(name) {
+        Some(value) => Error::input(format_args!("{name}={value:.200} is not valid: {why}")),
+        None => Error::input(format_args!("this looks like a Slurm job, but {name} is not set")),
+    };
+    error.help(
+        "pass Slurm's variables on unchanged, or unset SLURM_JOB_ID to run on this machine alone",
+    )
+}
+
+fn read<T>(
+    surroundings: &Surroundings,
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T> {
+    surroundings
+        .get(name)
+        .ok_or_else(String::new)
+        .and_then(parse)
+        .map_err(|why| invalid(surroundings, name, &why))
+}
+
+fn number<T: FromStr>(surroundings: &Surroundings, name: &str) -> Result<Option<T>> {
+    let given = surroundings.get(name).filter(|text| !text.is_empty());
+    given
+        .map(|text| text.parse().map_err(|_| invalid(surroundings, name, "expected a number")))
+        .transpose()
+}
+
+fn index(surroundings: &Surroundings, name: &str, count: usize) -> Result<usize> {
+    read(surroundings, name, |text| {
+        text.parse()
+            .ok()
+            .filter(|&index| index < count)
+            .ok_or(format!("expected a number below {count}"))
+    })
+}
+
+impl Job {
+    pub(in crate::cluster) fn read(surroundings: &Surroundings) -> Result<Option<Self>> {
+        let Some(id) = number(surroundings, "SLURM_JOB_ID")? else { return Ok(None) };
+        // `srun --pty bash` starts a shell for each task, but the user types into only one.
+        let is_typed_in_shell = surroundings.get("SLURM_PTY_PORT").is_some()
+            && surroundings.has_terminal
+            && number(surroundings, "SLURM_TASK_PID")? != Some(surroundings.pid);
+        Ok(Some(Self {
+            cluster: surroundings.get("SLURM_CLUSTER_NAME").unwrap_or_default().into(),
+            id,
+            step: number(surroundings, "SLURM_STEP_ID")?
+                .filter(|&step| step < FIRST_SPECIAL_STEP && !is_typed_in_shell),
+            requeues: number(surroundings, "SLURM_RESTART_COUNT")?.unwrap_or(0),
+            array: number(surroundings, "SLURM_ARRAY_JOB_ID")?
+                .zip(number(surroundings, "SLURM_ARRAY_TASK_ID")?),
+            start_and_end: number(surroundings, "SLURM_JOB_START_TIME")?
+                .zip(number(surroundings, "SLURM_JOB_END_TIME")?),
+        }))
+    }
+
+    /// The id to give to Slurm's commands. One element of an array has the array's own id, which
+    /// would mean all of them.
+    pub fn requeue_id(&self) -> String {
+        self.array.map_or(self.id.to_string(), |(array, index)| format!("{array}_{index}"))
+    }
+}
+
+pub fn place(surroundings: &Surroundings, job: Job) -> Result<Placement> {
+    let id_source = if job.array.is_some() {
+        "SLURM_ARRAY_JOB_ID, SLURM_ARRAY_TASK_ID"
+    } else {
+        "SLURM_JOB_ID"
+    };
+    let mut placement = if job.step.is_some() {
+        place_task(surroundings, job)?
+    } else {
+        place_shell(surroundings, job)?
+    };
+    placement.sources.extend([
+        ("scheduler", "SLURM_JOB_ID"),
+        ("requeue_id", id_source),
+        ("requeues", "SLURM_RESTART_COUNT"),
+    ]);
+    Ok(placement)
+}
+
+/// Only the `STEP` variables, `NODEID` and `LOCALID` describe the step. `PROCID` is of no use:
+/// it follows `--distribution`, not the order of nodes.
+fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
+    let nodes = read(surroundings, "SLURM_STEP_NODELIST", hostlist::expand)?;
+    let tasks_per_node = read(surroundings, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
+    if tasks_per_node.len() != nodes.len() {
+        return Err(invalid(
+            surroundings,
+            "SLURM_STEP_TASKS_PER_NODE",
+            &format!("the step has {} node(s)", nodes.len()),
+        ));
+    }
+    let node_rank = index(surroundings, "SLURM_NODEID", nodes.len())?;
+    let local_task = index(surroundings, "SLURM_LOCALID", tasks_per_node[node_rank])?;
+    let mut placement = Placement {
+        nodes,
+        tasks_per_node,
+        node_rank,
+        local_task,
+        ..Placement::alone(surroundings, String::new(), Some(job))
+    };
+    placement.sources.extend([
+        ("nodes", "SLURM_STEP_NODELIST"),
+        ("master_addr", "SLURM_STEP_NODELIST"),
+        ("tasks_per_node", "SLURM_STEP_TASKS_PER_NODE"),
+        ("node_rank", "SLURM_NODEID"),
+        ("local_task", "SLURM_LOCALID"),
+    ]);
+    Ok(placement)
+}
+
+/// In the batch script or an interactive shell, with no `srun`.
+fn place_shell(surroundings: &Surroundings, job: Job) -> Result<Placement> {
+    let is_in_step =
+        number::<u32>(surroundings, "SLURM_STEP_ID")?.is_some_and(|step| step < FIRST_SPECIAL_STEP);
+    let help =
+        format!("start it with srun: srun {}ddpl ...", if is_in_step { "--overlap " } else { "" });
+    let Some(host) = surroundings.get("SLURMD_NODENAME") else {
+        return Err(Error::input(format_args!(
+            "ddpl was started on {}, not on a node of job {}",
+            surroundings.host, job.id
+        ))
+        .note("SLURM_JOB_ID is set and SLURMD_NODENAME is not, as in the shell of salloc")
+        .help(help));
+    };
+    let parts = [("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_HET_SIZE", "components")];
+    for (name, what) in parts {
+        if let Some(count @ 2..) = number::<u32>(surroundings, name)? {
+            return Err(Error::input(format_args!(
+                "this job has {count} {what}, but ddpl was started on only one of them ({host})"
+            ))
+            .note(format_args!("{name}={count}, and srun did not start this process"))
+            .help(help));
+        }
+    }
+    let mut placement = Placement::alone(surroundings, host.into(), Some(job));
+    placement.sources.insert("nodes", "SLURMD_NODENAME");
+    if surroundings.get("SLURM_STEP_ID").is_none() {
+        placement.warnings.push(format!(
+            "without srun, a preemption or scancel may kill ddpl before it can save\n  help: {help}"
+        ));
+    }
+    Ok(placement)
+}

@@ -1,0 +1,8 @@
+//! Slurm: its environment, its host lists and its controller.
+
+pub mod controller;
+mod env;
+mod hostlist;
+
+pub use self::env::Job;
+pub(super) use self::env::place;

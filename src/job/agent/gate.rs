@@ -1,0 +1,120 @@
+//! Answers to "I finished step k", such that all ranks save at the same step.
+//!
+//! Answers are normally given at once. To schedule a save the leader has every agent hold them,
+//! learns the highest step answered anywhere, and names it: no rank can have passed the next one.
+
+use crate::channel::Reply;
+
+pub struct Gate {
+    workers: Vec<Stepper>,
+    highest_answered: Option<u64>,
+    is_holding: bool,
+}
+
+#[derive(Clone, Default)]
+struct Stepper {
+    last: Option<u64>,
+    total: Option<u64>,
+    is_held: bool,
+    save: Save,
+    told_to_stop: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Save {
+    #[default]
+    None,
+    Due {
+        after: Option<u64>,
+        stop: bool,
+    },
+    Writing {
+        step: u64,
+    },
+    AwaitingOthers,
+}
+
+impl Gate {
+    pub fn new(workers: usize) -> Self {
+        Self {
+            workers: vec![Stepper::default(); workers],
+            highest_answered: None,
+            is_holding: false,
+        }
+    }
+
+    pub fn was_told_to_stop(&self, worker: usize) -> bool {
+        self.workers[worker].told_to_stop
+    }
+
+    pub fn set_total(&mut self, worker: usize, total: Option<u64>) {
+        self.workers[worker].total = total;
+    }
+
+    /// The answer, unless it is held; or the rule that the worker broke.
+    pub fn step(&mut self, worker: usize, step: u64) -> Result<Option<Reply>, String> {
+        let stepper = &mut self.workers[worker];
+        if let Some(last) = stepper.last.replace(step).filter(|&last| last >= step) {
+            return Err(format!("reported step {step} after step {last}, but steps must rise"));
+        }
+        if stepper.told_to_stop {
+            return Err(format!("went on to step {step} after it was told to stop"));
+        }
+        stepper.is_held = self.is_holding;
+        Ok((!self.is_holding).then(|| self.answer(worker)))
+    }
+
+    fn answer(&mut self, worker: usize) -> Reply {
+        let stepper = &mut self.workers[worker];
+        self.highest_answered = self.highest_answered.max(stepper.last);
+        match (stepper.save, stepper.last) {
+            // Stopping at the last step would requeue a job with nothing left to do.
+            (Save::Due { after, stop }, Some(step))
+                if Some(step) > after && stepper.total.is_none_or(|total| step < total) =>
+            {
+                (stepper.save, stepper.told_to_stop) = (Save::Writing { step }, stop);
+                if stop { Reply::Stop } else { Reply::Save }
+            }
+            _ => Reply::Continue,
+        }
+    }
+
+    pub fn hold(&mut self) -> Option<u64> {
+        self.is_holding = true;
+        self.highest_answered
+    }
+
+    /// Ends the hold, and returns the answers that were held.
+    pub fn schedule(&mut self, after: Option<u64>, stop: bool) -> Vec<(usize, Reply)> {
+        self.is_holding = false;
+        let answers = (0..self.workers.len()).filter_map(|worker| {
+            self.workers[worker].save = Save::Due { after, stop };
+            std::mem::take(&mut self.workers[worker].is_held).then(|| (worker, self.answer(worker)))
+        });
+        answers.collect()
+    }
+
+    pub fn saved(&mut self, worker: usize, step: u64, waits: bool) -> Result<(), String> {
+        let stepper = &mut self.workers[worker];
+        if stepper.save != (Save::Writing { step }) {
+            return Err(format!("said that it saved step {step}, which it was not asked to save"));
+        }
+        stepper.save = if waits { Save::AwaitingOthers } else { Save::None };
+        Ok(())
+    }
+
+    /// The answers for the workers that waited for all ranks to save.
+    pub fn release(&mut self, stop: bool) -> Vec<(usize, Reply)> {
+        let waiting = self
+            .workers
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, stepper)| stepper.save == Save::AwaitingOthers);
+        let answers = waiting.map(|(worker, stepper)| {
+            stepper.save = Save::None;
+            stepper.told_to_stop |= stop;
+            (worker, if stepper.told_to_stop { Reply::Stop } else { Reply::Continue })
+        });
+        answers.collect()
+    }
+}

@@ -1,0 +1,86 @@
+//! A worker's failure, and the one report that the job prints about it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::signal::Signal;
+use crate::error::{Error, exit};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Status {
+    Code(i32),
+    Signal(Signal),
+    /// The program could not be run.
+    NotStarted(String),
+    /// The process that watched it was killed.
+    Unknown,
+    /// It is still running, but broke the channel's rules.
+    Misbehaved(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub rank: u32,
+    pub status: Status,
+    /// The worker's own explanation, from the channel.
+    pub message: Option<String>,
+    pub last_stderr: Vec<String>,
+}
+
+impl Status {
+    /// A peer's death makes a worker exit or abort, but never gets it killed or makes it crash.
+    pub fn is_certainly_a_cause(&self) -> bool {
+        matches!(self, Self::Signal(signal) if ![Signal::TERM, Signal::ABRT, Signal::PIPE].contains(signal))
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by {signal}"),
+            Self::NotStarted(why) => write!(f, "could not start {why}"),
+            Self::Unknown => f.write_str("lost the ddpl process that watched it"),
+            Self::Misbehaved(how) => f.write_str(how),
+        }
+    }
+}
+
+impl Failure {
+    pub fn misbehaved(rank: u32, how: String) -> Self {
+        Self { rank, status: Status::Misbehaved(how), message: None, last_stderr: Vec::new() }
+    }
+
+    fn is_bad_input(&self) -> bool {
+        self.status == Status::Code(exit::BAD_INPUT.into())
+            || matches!(self.status, Status::NotStarted(_))
+    }
+
+    /// Whether running again would fail again.
+    pub fn is_permanent(&self) -> bool {
+        self.is_bad_input()
+            || self.message.is_some()
+            || matches!(self.status, Status::Misbehaved(_))
+    }
+
+    pub fn report(&self, host: &str) -> Error {
+        let what = format!("rank {} on {host} {}", self.rank, self.status);
+        let mut error = match &self.message {
+            Some(message) => Error::failed(message).note(format_args!("({what})")),
+            None if self.last_stderr.is_empty() => Error::failed(what),
+            None => {
+                let heading = Error::failed(what).note("its last lines of stderr:");
+                self.last_stderr
+                    .iter()
+                    .fold(heading, |error, line| error.note(format_args!("| {line}")))
+            }
+        };
+        if self.status == Status::Signal(Signal::KILL) {
+            error = error.help(
+                "if nobody killed it, it ran out of memory: ask for more, or use smaller batches",
+            );
+        }
+        Error { code: if self.is_bad_input() { exit::BAD_INPUT } else { exit::FAILED }, ..error }
+    }
+}

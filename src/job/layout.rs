@@ -1,0 +1,228 @@
+//! Dealing out ranks: exactly one worker for each GPU, however Slurm cut the nodes into tasks.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Cpus, Devices};
+use crate::error::{Error, Result};
+use crate::share::share;
+
+const MAX_WORKERS_PER_NODE: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Nproc {
+    Auto,
+    Gpu,
+    Cpu,
+    Count(usize),
+}
+
+impl Nproc {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        match (text, text.parse()) {
+            ("auto", _) => Ok(Self::Auto),
+            ("gpu", _) => Ok(Self::Gpu),
+            ("cpu", _) => Ok(Self::Cpu),
+            (_, Ok(count @ 1..=MAX_WORKERS_PER_NODE)) => Ok(Self::Count(count)),
+            _ => Err(format!(
+                "expected auto, gpu, cpu, or a number from 1 to {MAX_WORKERS_PER_NODE}"
+            )),
+        }
+    }
+}
+
+/// What an agent has to offer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub devices: Devices,
+    pub cpus: Cpus,
+}
+
+/// One worker's place in the job.
+///
+/// A group is the workers that see the same GPUs, so that `local_rank` always indexes a device
+/// that the worker can see. It is a whole node unless Slurm binds GPUs to tasks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: u32,
+    pub world_size: u32,
+    pub local_rank: u32,
+    pub local_world_size: u32,
+    pub group_rank: u32,
+    pub groups: u32,
+    /// An index into the task's visible devices.
+    pub gpu: Option<usize>,
+    pub threads: usize,
+}
+
+pub struct Layout {
+    /// For each task, in the order given. The first always has rank 0.
+    pub seats: Vec<Vec<Seat>>,
+    pub warnings: Vec<String>,
+}
+
+/// `nodes` has each node's name and tasks.
+pub fn deal<'a>(
+    nodes: impl Iterator<Item = (&'a str, &'a [Task])>,
+    nproc: Nproc,
+) -> Result<Layout> {
+    let (mut all_seats, mut ranks, mut groups) = (Vec::<Vec<Seat>>::new(), 0, 0);
+    let (mut crowded, mut hidden) = (None, None);
+    for (host, tasks) in nodes {
+        let pools = pools(host, tasks)?;
+        let mut seats = vec![Vec::new(); tasks.len()];
+        for (index, pool) in pools.iter().enumerate() {
+            let gpus = tasks[pool[0]].devices.visible.len();
+            let workers = match nproc {
+                Nproc::Auto if gpus == 0 => pool.len(),
+                Nproc::Gpu if gpus == 0 => {
+                    return Err(Error::input(format_args!(
+                        "--nproc-per-node is gpu, but the job has no GPU on {host}"
+                    ))
+                    .help("ask Slurm for some with --gres=gpu:N, and check CUDA_VISIBLE_DEVICES"));
+                }
+                Nproc::Auto | Nproc::Gpu => gpus,
+                Nproc::Cpu => share(cpu_count(tasks), index, pools.len()).len(),
+                Nproc::Count(count) => share(count, index, pools.len()).len(),
+            };
+            for (position, &task) in pool.iter().enumerate() {
+                seats[task].extend(share(workers, position, pool.len()).map(|local| Seat {
+                    rank: ranks + local as u32,
+                    local_rank: local as u32,
+                    local_world_size: workers as u32,
+                    group_rank: groups,
+                    gpu: local.checked_rem(gpus),
+                    world_size: 0,
+                    groups: 0,
+                    threads: 0,
+                }));
+            }
+            ranks += workers as u32;
+            groups += u32::from(workers > 0);
+        }
+        for (index, task) in tasks.iter().enumerate() {
+            let sharers: usize = tasks
+                .iter()
+                .zip(&seats)
+                .filter(|(other, _)| other.cpus == task.cpus)
+                .map(|(_, seats)| seats.len())
+                .sum();
+            seats[index]
+                .iter_mut()
+                .for_each(|seat| seat.threads = (task.cpus.count / sharers).max(1));
+            if sharers > task.cpus.count {
+                let cpus = task.cpus.count;
+                crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
+            }
+        }
+        if pools.len() > 1 {
+            hidden.get_or_insert_with(|| {
+                format!("on {host}, each task sees only its own GPUs, which can keep NCCL from linking them directly\n  help: ask for --gres=gpu:N, with no --gpus-per-task or --gpu-bind")
+            });
+        }
+        all_seats.extend(seats);
+    }
+    all_seats
+        .iter_mut()
+        .flatten()
+        .for_each(|seat| (seat.world_size, seat.groups) = (ranks, groups));
+    Ok(Layout { seats: all_seats, warnings: crowded.into_iter().chain(hidden).collect() })
+}
+
+fn cpu_count(tasks: &[Task]) -> usize {
+    let mut sets: Vec<_> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
+    sets.sort_unstable();
+    sets.dedup();
+    sets.into_iter().map(|(_, count)| count).sum::<usize>().max(1)
+}
+
+/// A node's tasks, grouped by the GPUs that they see.
+fn pools(host: &str, tasks: &[Task]) -> Result<Vec<Vec<usize>>> {
+    let visible = |task: usize| &tasks[task].devices.visible;
+    let mut by_name: Vec<Vec<usize>> = Vec::new();
+    for task in 0..tasks.len() {
+        match by_name.iter_mut().find(|pool| visible(pool[0]) == visible(task)) {
+            Some(pool) => pool.push(task),
+            None => by_name.push(vec![task]),
+        }
+    }
+    let Some(on_node) = tasks[0].devices.on_node.filter(|_| tasks[0].devices.is_bound()) else {
+        return Ok(by_name);
+    };
+    let gpus =
+        |pools: &[Vec<usize>]| pools.iter().map(|pool| visible(pool[0]).len()).sum::<usize>();
+    // Where a cgroup confines each task, all of them call their own first GPU 0.
+    let apart: Vec<_> = (0..tasks.len()).map(|task| vec![task]).collect();
+    match (gpus(&by_name), gpus(&apart)) {
+        (named, _) if named == on_node || named == 0 => Ok(by_name),
+        (_, separate) if separate <= on_node => Ok(apart),
+        _ => Err(Error::input(format_args!("on {host}, {} tasks are bound to {on_node} GPUs, and ddpl cannot tell which of them share one", tasks.len()))
+            .help("run one task a node or one task a GPU")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn task(visible: &str, on_node: usize) -> Task {
+        let visible = visible.split_terminator(',').map(String::from).collect();
+        Task {
+            devices: Devices { visible, on_node: Some(on_node) },
+            cpus: Cpus { count: 8, set: 0 },
+        }
+    }
+
+    /// For each task, its workers' rank and local rank.
+    fn dealt(nodes: &[&[Task]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
+        let layout = deal(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
+        layout
+            .seats
+            .iter()
+            .map(|seats| seats.iter().map(|seat| (seat.rank, seat.local_rank)).collect())
+            .collect()
+    }
+
+    #[test]
+    fn shared_gpus_are_split_between_tasks() {
+        let [three, one] = [task("4,5,6", 3), task("0", 1)];
+        let nodes: [&[_]; 2] = [&[three.clone(), three], &[one.clone(), one]];
+        assert_eq!(
+            dealt(&nodes, Nproc::Auto),
+            [vec![(0, 0), (1, 1)], vec![(2, 2)], vec![(3, 0)], vec![]]
+        );
+    }
+
+    #[test]
+    fn bound_tasks_can_index_their_own_gpu() {
+        for names in [["0", "1"], ["0", "0"]] {
+            assert_eq!(
+                dealt(&[&names.map(|name| task(name, 2))], Nproc::Auto),
+                [[(0, 0)], [(1, 0)]]
+            );
+        }
+        let pairs = ["0", "0", "1", "1"].map(|name| task(name, 2));
+        assert_eq!(dealt(&[&pairs], Nproc::Auto), [vec![(0, 0)], vec![], vec![(1, 0)], vec![]]);
+        let renumbered_pairs = ["0"; 4].map(|name| task(name, 2));
+        assert!(deal([("n", &renumbered_pairs[..])].into_iter(), Nproc::Auto).is_err());
+    }
+
+    #[test]
+    fn a_count_is_for_the_node_and_not_for_each_task() {
+        let tasks = [task("", 0), task("", 0)];
+        assert_eq!(dealt(&[&tasks], Nproc::Auto), [[(0, 0)], [(1, 1)]]);
+        assert_eq!(dealt(&[&tasks], Nproc::Count(3)), [vec![(0, 0), (1, 1)], vec![(2, 2)]]);
+        assert_eq!(dealt(&[&tasks], Nproc::Cpu).concat().len(), 8);
+        assert!(deal([("n", &tasks[..])].into_iter(), Nproc::Gpu).is_err());
+    }
+
+    #[test]
+    fn workers_share_the_cpus_that_their_tasks_share() {
+        let layout = |sets: [u32; 2], count| {
+            let tasks = sets.map(|set| Task { cpus: Cpus { count, set }, ..task("0,1,2,3", 4) });
+            deal([("n", &tasks[..])].into_iter(), Nproc::Auto).unwrap()
+        };
+        assert_eq!(layout([0, 0], 8).seats[1][0].threads, 2);
+        assert_eq!(layout([0, 1], 8).seats[1][0].threads, 4);
+        assert!(layout([0, 0], 1).warnings[0].contains("--cpus-per-task"));
+    }
+}

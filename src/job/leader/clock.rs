@@ -1,0 +1,94 @@
+//! When to stop, given the time limit.
+
+use std::time::{Duration, Instant};
+
+use crate::cluster::slurm::controller::TimeLimit;
+
+const SHORTEST_LEAD: Duration = Duration::from_secs(120);
+/// Slurm checks limits this often, so `--signal=...@N` comes up to this much early.
+const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(30);
+
+pub struct Clock {
+    chosen_lead: Option<Duration>,
+    slowest_save: Duration,
+    /// The whole limit, and when it ends.
+    limit: Option<(Duration, Instant)>,
+}
+
+impl Clock {
+    pub fn new(chosen_lead: Option<Duration>, slowest_save: Duration) -> Self {
+        Self { chosen_lead, slowest_save, limit: None }
+    }
+
+    pub fn set(&mut self, now: Instant, time: Option<TimeLimit>) {
+        self.limit = time.map(|time| (time.whole, now + time.left));
+    }
+
+    pub fn note_save(&mut self, took: Duration) {
+        self.slowest_save = self.slowest_save.max(took);
+    }
+
+    pub fn limit(&self) -> Option<Duration> {
+        self.limit.map(|(whole, _)| whole)
+    }
+
+    /// Whether `--lead` leaves no time to work in, and is ignored.
+    pub fn is_lead_too_long(&self) -> bool {
+        self.chosen_lead.zip(self.limit()).is_some_and(|(lead, whole)| lead >= whole)
+    }
+
+    pub fn lead(&self) -> Duration {
+        let default = SHORTEST_LEAD
+            .max(3 * self.slowest_save)
+            .min(self.limit().map_or(Duration::MAX, |whole| whole / 4));
+        self.chosen_lead.filter(|_| !self.is_lead_too_long()).unwrap_or(default)
+    }
+
+    fn before_end(&self, margin: Duration) -> Option<Instant> {
+        self.limit.map(|(_, end)| end.checked_sub(margin).unwrap_or(end))
+    }
+
+    pub fn stop_at(&self) -> Option<Instant> {
+        self.before_end(self.lead())
+    }
+
+    /// The last moment at which a requeue is still safe, whether or not the save has ended.
+    pub fn last_call(&self) -> Option<Instant> {
+        self.before_end((self.lead() / 3).min(Duration::from_secs(10)))
+    }
+
+    /// Whether a TERM at this moment may be `--signal=TERM@N`. N itself is not known.
+    pub fn is_near_end(&self, at: Instant) -> bool {
+        self.limit.is_some_and(|(whole, end)| {
+            let longest_warning =
+                (whole / 4).clamp(SHORTEST_LEAD, Duration::from_secs(15 * 60)).max(self.lead());
+            at + longest_warning + SLURM_CHECK_INTERVAL >= end
+        })
+    }
+
+    /// How often to ask whether the limit has changed.
+    pub fn poll_interval(&self) -> Duration {
+        let longest = Duration::from_secs(300);
+        self.limit().map_or(longest, |whole| (whole / 10).clamp(Duration::from_secs(10), longest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lead_follows_the_slowest_save_and_the_limit() {
+        let lead = |chosen: Option<u64>, save, limit| {
+            let mut clock = Clock::new(chosen.map(Duration::from_secs), Duration::from_secs(save));
+            let whole = Duration::from_secs(limit);
+            clock.set(Instant::now(), Some(TimeLimit { whole, left: whole }));
+            clock.lead().as_secs()
+        };
+        assert_eq!(lead(None, 1, 72_000), 120);
+        assert_eq!(lead(None, 100, 72_000), 300);
+        assert_eq!(lead(None, 100, 60), 15);
+        assert_eq!(lead(Some(50), 0, 60), 50);
+        assert_eq!(lead(Some(60), 0, 60), 15);
+    }
+}

@@ -1,0 +1,574 @@
+//! The decisions that concern the whole job. A run ends in a fixed order: every save ends, every
+//! worker is gone, the job is requeued at most once, and only then may any agent exit.
+
+mod board;
+mod clock;
+mod fate;
+pub mod requeue;
+mod roster;
+mod saves;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use self::board::Board;
+use self::clock::Clock;
+use self::fate::{Fate, Verdict};
+use self::requeue::{Conclusion, Evidence, Mode, Policy};
+use self::roster::Roster;
+use self::saves::Saves;
+use super::failure::Failure;
+use super::layout::{Nproc, Seat};
+use super::protocol::{Ending, Order, Report};
+use super::signal::Signal;
+use crate::channel::Metrics;
+use crate::cluster::slurm::controller::{Requeue, Silence, Status, TimeLimit};
+use crate::duration::brief;
+use crate::error::Error;
+use crate::record::events::{Event, History, Steps};
+
+pub const JOIN_PATIENCE: Duration = Duration::from_secs(300);
+const JOIN_REMINDER: Duration = Duration::from_secs(15);
+/// How long agents have to join a job that has failed already, to be told so.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
+/// From an abort until every agent has said that its workers are gone.
+const ABORT_PATIENCE: Duration = Duration::from_secs(30);
+/// How long workers may take to stop, when no time limit ends them sooner.
+const STOP_PATIENCE: Duration = Duration::from_secs(30 * 60);
+
+pub struct Settings {
+    pub nodes: Vec<String>,
+    /// The node of each agent.
+    pub agent_nodes: Vec<usize>,
+    pub nproc: Nproc,
+    pub lead: Option<Duration>,
+    pub checkpoint_every: Duration,
+    pub policy: Policy,
+    pub expects_channel: bool,
+    pub job: Option<Job>,
+    pub history: History,
+}
+
+pub struct Job {
+    pub id: String,
+    pub requeues: u32,
+    /// From the environment, until Slurm answers.
+    pub time: Option<TimeLimit>,
+}
+
+pub enum Input {
+    Report(usize, Report),
+    Lost(usize),
+    Status(Result<Status, Silence>),
+    Requeued(Requeue),
+    /// The run directory cannot be used.
+    Refuse(Error),
+    /// [`Action::Start`] could not be carried out.
+    NotStarted(Error),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Find the workers' address and port, and send each agent its seats.
+    Start(Vec<Vec<Seat>>),
+    Tell(usize, Order),
+    Broadcast(Order),
+    AskSlurm,
+    Requeue,
+    Record(Event),
+    Say(String),
+    Warn(String),
+    Began {
+        step: u64,
+        total: Option<u64>,
+    },
+    Stepped(u64),
+    Log {
+        step: u64,
+        values: Metrics,
+    },
+    /// Tell every agent to exit. The last action.
+    End(Conclusion, Option<Steps>),
+}
+
+enum Phase {
+    Joining {
+        since: Instant,
+        has_reminded: bool,
+    },
+    Running(Saves),
+    Aborting {
+        since: Instant,
+    },
+    /// Every worker is gone.
+    Concluding,
+    Ended,
+}
+
+/// The failure to report.
+struct Cause {
+    error: Error,
+    is_permanent: bool,
+    is_certain: bool,
+    /// It came when the job was stopping already.
+    is_late: bool,
+}
+
+enum Requeueing {
+    NotAsked,
+    Asked,
+    Answered(Requeue),
+}
+
+pub struct Leader {
+    settings: Settings,
+    phase: Phase,
+    roster: Roster,
+    fate: Fate,
+    board: Board,
+    evidence: Evidence,
+    requeueing: Requeueing,
+    cause: Option<Cause>,
+    finished_ranks: u32,
+    steps: Option<Steps>,
+    /// When the workers were told of the stop.
+    stop_since: Option<Instant>,
+    has_forwarded: bool,
+    has_passed_last_call: bool,
+    has_heard_slurm: bool,
+    has_missed_slurm: bool,
+    pub actions: VecDeque<Action>,
+}
+
+impl Leader {
+    pub fn new(now: Instant, settings: Settings) -> Self {
+        let mut clock = Clock::new(settings.lead, settings.history.slowest_save);
+        clock.set(now, settings.job.as_ref().and_then(|job| job.time));
+        Self {
+            phase: Phase::Joining { since: now, has_reminded: false },
+            roster: Roster::new(settings.nodes.clone(), settings.agent_nodes.clone()),
+            fate: Fate::new(now, clock, settings.job.as_ref().map(|job| job.requeues)),
+            board: Board::default(),
+            evidence: Evidence {
+                uses_channel: settings.expects_channel,
+                is_resumable: true,
+                idle_runs: settings.history.idle_runs + 1,
+            },
+            requeueing: Requeueing::NotAsked,
+            cause: None,
+            finished_ranks: 0,
+            steps: None,
+            stop_since: None,
+            has_forwarded: false,
+            has_passed_last_call: false,
+            has_heard_slurm: false,
+            has_missed_slurm: false,
+            actions: VecDeque::new(),
+            settings,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        match input {
+            _ if matches!(self.phase, Phase::Ended) => return,
+            Input::Report(agent, report) => self.hear(now, agent, report),
+            Input::Lost(agent) => {
+                let error = Error::failed(format_args!(
+                    "the ddpl agent on {} is gone: it was killed, or its node failed",
+                    self.roster.host(agent)
+                ));
+                self.roster.leave(agent);
+                if !matches!(self.phase, Phase::Concluding) {
+                    self.fail(now, error, false, true);
+                }
+            }
+            Input::Status(answer) => {
+                self.fate.answered(now, &answer);
+                self.warn_once(answer);
+            }
+            Input::Requeued(result) => self.requeueing = Requeueing::Answered(result),
+            Input::Refuse(error) => self.fail(now, error, true, true),
+            Input::NotStarted(error) => self.give_up(now, error),
+        }
+        self.advance(now);
+    }
+
+    /// When [`Self::advance`] next has something to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        let of_phase = match &self.phase {
+            Phase::Joining { since, .. } if self.cause.is_some() => Some(*since + REFUSAL_PATIENCE),
+            Phase::Joining { since, has_reminded } => {
+                Some(*since + if *has_reminded { JOIN_PATIENCE } else { JOIN_REMINDER })
+            }
+            Phase::Running(saves) => {
+                saves.deadline(self.save_period()).into_iter().chain(self.stop_deadline()).min()
+            }
+            Phase::Aborting { since } => Some(*since + ABORT_PATIENCE),
+            Phase::Concluding => None,
+            Phase::Ended => return None,
+        };
+        [of_phase, self.fate.deadline(), self.last_call()].into_iter().flatten().min()
+    }
+
+    pub fn advance(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Ended) {
+            return;
+        }
+        if self.fate.advance(now) {
+            self.actions.push_back(Action::AskSlurm);
+        }
+        self.advance_joining(now);
+        self.advance_stop(now);
+        self.advance_saves(now);
+        match self.phase {
+            Phase::Running(_) | Phase::Aborting { .. } if self.roster.awaits_nobody() => {
+                self.phase = Phase::Concluding
+            }
+            Phase::Aborting { since } if now >= since + ABORT_PATIENCE => {
+                self.actions.push_back(Action::Warn(format!(
+                    "no word from {} in {}",
+                    self.roster.awaited_hosts(),
+                    brief(ABORT_PATIENCE)
+                )));
+                self.phase = Phase::Concluding;
+            }
+            _ => {}
+        }
+        if matches!(self.phase, Phase::Concluding)
+            && let Some(conclusion) = self.conclude()
+        {
+            self.phase = Phase::Ended;
+            self.actions.push_back(Action::End(conclusion, self.steps));
+        }
+    }
+
+    fn hear(&mut self, now: Instant, agent: usize, report: Report) {
+        let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
+        match report {
+            Report::Join { task, .. } => self.roster.join(agent, task),
+            Report::Signalled(signal) => self.fate.signalled(now, signal),
+            Report::Impatient => self.abort(now),
+            Report::UsesChannel => self.evidence.uses_channel = true,
+            Report::Warned => self.evidence.is_resumable = true,
+            Report::Held { highest } => {
+                saves.into_iter().for_each(|saves| saves.held(agent, highest))
+            }
+            Report::Saved { rank, step, waits } => {
+                if let Some(Err(failure)) = saves.map(|saves| saves.saved(now, rank, step, waits)) {
+                    self.worker_failed(now, failure);
+                }
+            }
+            Report::Began { step, total } => self.actions.push_back(Action::Began { step, total }),
+            Report::Stepped { step } => {
+                let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
+                (steps.last, steps.count) = (step, steps.count + 1);
+                self.actions.push_back(Action::Stepped(step));
+            }
+            Report::Log { step, values } => self.actions.push_back(Action::Log { step, values }),
+            Report::Put { key, value } => match self.board.put(key, value.clone()) {
+                Some(waiting) => {
+                    waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
+                }
+                None => self.fail(
+                    now,
+                    Error::failed("the workers put more than the limit of 16 MiB on the channel"),
+                    true,
+                    true,
+                ),
+            },
+            Report::Get { rank, key } => {
+                self.board.get(rank, key).into_iter().for_each(|value| self.send_value(rank, value))
+            }
+            Report::Exited { rank, ending } => {
+                saves.into_iter().for_each(|saves| saves.exited(rank));
+                self.finished_ranks += u32::from(ending == Ending::Finished);
+            }
+            Report::Failed(failure) => self.worker_failed(now, failure),
+            Report::Done => self.roster.leave(agent),
+        }
+    }
+
+    fn send_value(&mut self, rank: u32, value: String) {
+        self.actions
+            .push_back(Action::Tell(self.roster.agent_of(rank), Order::Value { rank, value }));
+    }
+
+    fn warn_once(&mut self, answer: Result<Status, Silence>) {
+        let Some(Job { id, .. }) = self.settings.job.as_ref().filter(|_| !self.has_heard_slurm)
+        else {
+            return;
+        };
+        let clock = &self.fate.clock;
+        match answer {
+            Ok(status) => {
+                self.has_heard_slurm = true;
+                self.actions.extend(self.settings.policy.warning(id, &status).map(Action::Warn));
+                if let Some(limit) = clock.limit().map(brief) {
+                    self.actions.extend(clock.is_lead_too_long().then(|| {
+                        Action::Warn(format!(
+                            "ignoring --lead, which is no shorter than the limit of {limit}"
+                        ))
+                    }));
+                    self.actions.push_back(Action::Say(format!(
+                        "the time limit is {limit}; the stop begins {} before it",
+                        brief(clock.lead())
+                    )));
+                }
+            }
+            Err(_) if std::mem::replace(&mut self.has_missed_slurm, true) => {}
+            Err(Silence::Unavailable(why) | Silence::Failed(why)) => {
+                let help = if clock.limit().is_some() {
+                    ""
+                } else {
+                    "submit with --signal=USR1@120 to stop in time, and "
+                };
+                self.actions.push_back(Action::Warn(format!(
+                    "cannot ask Slurm about job {id}, so ddpl may not be able to requeue it: {why}\n  help: {help}have the batch script requeue on exit code 75"
+                )));
+            }
+        }
+    }
+
+    fn worker_failed(&mut self, now: Instant, failure: Failure) {
+        let error = failure.report(self.roster.host(self.roster.agent_of(failure.rank)));
+        self.fail(
+            now,
+            error,
+            failure.is_permanent(),
+            failure.message.is_some() || failure.status.is_certainly_a_cause(),
+        );
+    }
+
+    /// The first failure stands, unless it may be the echo of one that is certainly a cause.
+    fn fail(&mut self, now: Instant, error: Error, is_permanent: bool, is_certain: bool) {
+        if self.cause.as_ref().is_none_or(|cause| is_certain && !cause.is_certain) {
+            let is_late =
+                self.cause.as_ref().map_or(self.fate.is_stopping(), |cause| cause.is_late);
+            self.cause = Some(Cause { error, is_permanent, is_certain, is_late });
+        }
+        self.abort(now);
+    }
+
+    /// Fails before any worker has started.
+    fn give_up(&mut self, now: Instant, error: Error) {
+        self.phase = Phase::Concluding;
+        self.fail(now, error, true, true);
+    }
+
+    fn abort(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Running(_)) {
+            self.phase = Phase::Aborting { since: now };
+            self.actions.push_back(Action::Broadcast(Order::Abort));
+        }
+    }
+
+    fn advance_joining(&mut self, now: Instant) {
+        let Phase::Joining { since, ref mut has_reminded } = self.phase else { return };
+        let is_refused = self.cause.is_some();
+        if self.fate.is_urgent()
+            || (is_refused && (self.roster.awaits_nobody() || now >= since + REFUSAL_PATIENCE))
+        {
+            self.phase = Phase::Concluding;
+        } else if self.roster.awaits_nobody() {
+            self.start(now);
+        } else if now >= since + JOIN_PATIENCE {
+            let error = Error::failed(format_args!(
+                "waited {} for the tasks on {} to join",
+                brief(JOIN_PATIENCE),
+                self.roster.awaited_hosts()
+            ));
+            self.give_up(
+                now,
+                error.help(
+                    "see their output for errors; they must be able to reach this node over TCP",
+                ),
+            );
+        } else if now >= since + JOIN_REMINDER && !std::mem::replace(has_reminded, true) {
+            self.actions.push_back(Action::Say(format!(
+                "waiting for the tasks on {} to join",
+                self.roster.awaited_hosts()
+            )));
+        }
+    }
+
+    fn start(&mut self, now: Instant) {
+        match self.roster.deal(self.settings.nproc) {
+            Ok(layout) => {
+                self.actions.extend(
+                    layout
+                        .warnings
+                        .into_iter()
+                        .map(Action::Warn)
+                        .chain([Action::Start(layout.seats)]),
+                );
+                self.evidence.is_resumable = false;
+                self.phase =
+                    Phase::Running(Saves::new(now, self.roster.agents(), self.roster.ranks()));
+            }
+            Err(error) => self.give_up(now, error),
+        }
+    }
+
+    fn advance_stop(&mut self, now: Instant) {
+        let Some(cause) = self.fate.first_cause else { return };
+        if self.last_call().is_some_and(|at| now >= at) {
+            self.has_passed_last_call = true;
+            // The workers go on saving until Slurm kills them.
+            if self.wants_requeue() && self.refusal().is_none() {
+                self.actions.push_back(Action::Warn(
+                    "time is almost up and the workers have not stopped; requeueing now".into(),
+                ));
+                self.requeue();
+            }
+        }
+        if !matches!(self.phase, Phase::Running(_)) {
+            return;
+        }
+        if self.stop_since.is_none() {
+            self.stop_since = Some(now);
+            let hint = if cause == fate::Cause::Signal(Signal::INT) {
+                " (Ctrl-C again to kill)"
+            } else {
+                ""
+            };
+            self.actions.extend([
+                Action::Broadcast(Order::Stop),
+                Action::Record(Event::Stopping { cause: cause.to_string() }),
+                Action::Say(format!("stopping: {cause}{hint}")),
+            ]);
+        }
+        let last_signal = match self.fate.verdict() {
+            Some(Verdict::Cancelled(signal)) => Some(signal),
+            Some(Verdict::RequeuedBySlurm | Verdict::TimedOut) => Some(Signal::TERM),
+            Some(Verdict::RunAgain) | None => None,
+        };
+        if let Some(signal) = last_signal.filter(|_| !self.has_forwarded) {
+            (self.has_forwarded, self.stop_since) = (true, Some(now));
+            self.actions.push_back(Action::Broadcast(Order::Forward(signal)));
+        }
+        if self.stop_deadline().is_some_and(|at| now >= at) {
+            self.fail(
+                now,
+                Error::failed(format_args!(
+                    "waited {} for the workers on {} to stop",
+                    brief(STOP_PATIENCE),
+                    self.roster.awaited_hosts()
+                )),
+                false,
+                true,
+            );
+        }
+    }
+
+    /// Workers that took no notice of a mere warning are left to run.
+    fn stop_deadline(&self) -> Option<Instant> {
+        let must_stop =
+            self.has_forwarded || self.evidence.uses_channel || self.evidence.is_resumable;
+        self.stop_since
+            .filter(|_| must_stop)
+            .map(|since| since + STOP_PATIENCE.max(self.fate.clock.lead()))
+    }
+
+    fn last_call(&self) -> Option<Instant> {
+        let is_open = !self.has_passed_last_call
+            && matches!(
+                self.phase,
+                Phase::Joining { .. } | Phase::Running(_) | Phase::Aborting { .. }
+            );
+        self.fate
+            .clock
+            .last_call()
+            .filter(|_| is_open && self.fate.verdict() == Some(Verdict::RunAgain))
+    }
+
+    fn save_period(&self) -> Option<Duration> {
+        self.evidence.uses_channel.then_some(self.settings.checkpoint_every)
+    }
+
+    fn advance_saves(&mut self, now: Instant) {
+        let period = self.save_period();
+        let Phase::Running(saves) = &mut self.phase else { return };
+        for outcome in saves.advance(now, period, self.fate.is_stopping()) {
+            match outcome {
+                saves::Outcome::Broadcast(order) => {
+                    self.actions.push_back(Action::Broadcast(order))
+                }
+                saves::Outcome::Saved { step, took } => {
+                    self.fate.clock.note_save(took);
+                    if Some(step) > self.settings.history.highest_saved {
+                        self.evidence.idle_runs = 0;
+                    }
+                    let event = Event::Saved { step, seconds: took.as_millis() as f64 / 1e3 };
+                    self.actions.extend([
+                        Action::Record(event),
+                        Action::Say(format!("saved step {step} in {}", brief(took))),
+                    ]);
+                }
+                saves::Outcome::AgentIsSilent(agent) => {
+                    self.fail(
+                        now,
+                        Error::failed(format_args!(
+                            "the ddpl agent on {} did not answer for 2 minutes",
+                            self.roster.host(agent)
+                        )),
+                        false,
+                        true,
+                    );
+                }
+                saves::Outcome::Failed(failure) => self.worker_failed(now, failure),
+            }
+        }
+    }
+
+    /// A crash in the middle of a stop does not cost the requeue, where lack of progress can be
+    /// seen and so cannot go on for ever.
+    fn is_failure_final(&self) -> bool {
+        let may_go_on = self.evidence.uses_channel || self.settings.policy.mode == Mode::Always;
+        self.cause.as_ref().is_some_and(|cause| cause.is_permanent || !cause.is_late || !may_go_on)
+    }
+
+    fn is_finished(&self) -> bool {
+        self.finished_ranks > 0 && self.finished_ranks == self.roster.ranks()
+    }
+
+    fn wants_requeue(&self) -> bool {
+        self.settings.job.is_some()
+            && !self.is_finished()
+            && !self.is_failure_final()
+            && self.fate.verdict() == Some(Verdict::RunAgain)
+    }
+
+    fn refusal(&self) -> Option<Error> {
+        self.settings.policy.refusal(self.settings.job.as_ref()?.requeues, self.evidence)
+    }
+
+    fn requeue(&mut self) {
+        if matches!(self.requeueing, Requeueing::NotAsked) {
+            self.requeueing = Requeueing::Asked;
+            self.actions.push_back(Action::Requeue);
+        }
+    }
+
+    /// Nothing while Slurm has yet to answer.
+    fn conclude(&mut self) -> Option<Conclusion> {
+        let error = self.cause.as_ref().map(|cause| cause.error.clone());
+        let conclusion = match (&self.requeueing, &self.settings.job) {
+            (Requeueing::Asked, _) => return None,
+            _ if self.is_finished() && error.is_none() => Conclusion::FINISHED,
+            (Requeueing::Answered(result), Some(job)) => Conclusion::of_requeue(&job.id, result),
+            _ if self.is_failure_final() => return error.map(Conclusion::failed),
+            _ if !self.wants_requeue() => Conclusion::of_verdict(self.fate.verdict()?),
+            _ => match (self.refusal(), &error) {
+                (Some(refusal), None) => return Some(Conclusion::failed(refusal)),
+                (Some(refusal), Some(_)) => {
+                    Conclusion { remark: Some(refusal.text.clone()), ..Conclusion::failed(refusal) }
+                }
+                (None, _) => {
+                    self.requeue();
+                    return None;
+                }
+            },
+        };
+        Some(Conclusion { error, ..conclusion })
+    }
+}

@@ -1,0 +1,13 @@
+//! What happens next. Events and `now` go in and actions come out: no I/O, and no clock.
+//!
+//! Every task runs an [`agent::Agent`], which looks after its own workers. The first also runs the
+//! [`leader::Leader`], which makes every decision that concerns the whole job.
+
+pub mod agent;
+pub mod failure;
+pub mod layout;
+pub mod leader;
+pub mod protocol;
+pub mod signal;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,144 @@
+//! A follower's search for its leader. It blocks, so it runs on a thread.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::handshake::{self, Block, Role, Transcript};
+use super::key::{self, Key, Name};
+use super::{Rendezvous, TOKEN_VARIABLE};
+use crate::duration::brief;
+use crate::error::{Error, Result};
+use crate::job::leader::JOIN_PATIENCE;
+use crate::record::RunDir;
+
+/// A problem with the key may be a slow file system, or a stranger who poses as the leader.
+const KEY_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A connection on which something has greeted us in the name of this job.
+struct Greeted {
+    stream: TcpStream,
+    port: u16,
+    key_name: Name,
+    nonce: Block,
+}
+
+impl Rendezvous {
+    pub fn is_leader_up(&self, patience: Duration) -> bool {
+        self.search(patience, |_| Some(())).is_ok()
+    }
+
+    pub fn dial(&self, run_dir: &RunDir) -> Result<TcpStream> {
+        let mut first_trouble = None;
+        let found =
+            self.search(JOIN_PATIENCE, |greeted| match self.authenticate(greeted, run_dir) {
+                Err(_)
+                    if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_PATIENCE =>
+                {
+                    None
+                }
+                result => Some(result),
+            });
+        found.unwrap_or_else(|why| {
+            Err(Error::failed(format_args!("waited {} for the leader on {}", brief(JOIN_PATIENCE), self.leader_host))
+                .note(format_args!("tried ports {:?}: {why}", self.ports))
+                .help("see its output for errors; --master-addr and --control-port choose another address and port"))
+        })
+    }
+
+    /// Tries the ports in turn until `accept` is satisfied. Otherwise gives the last obstacle.
+    fn search<T>(
+        &self,
+        patience: Duration,
+        mut accept: impl FnMut(Greeted) -> Option<T>,
+    ) -> io::Result<T> {
+        let start = Instant::now();
+        let mut obstacle = io::ErrorKind::TimedOut.into();
+        while start.elapsed() < patience {
+            // Brisk at first, then ever more patient with a busy leader.
+            let timeout =
+                (start.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(10));
+            match (self.leader_host.as_str(), 0).to_socket_addrs().map(Vec::from_iter) {
+                Err(error) => obstacle = error,
+                Ok(hosts) => {
+                    let addresses = self.ports.iter().flat_map(|&port| {
+                        hosts.iter().map(move |host| SocketAddr::new(host.ip(), port))
+                    });
+                    for address in addresses.take_while(|_| start.elapsed() < patience) {
+                        match self.knock(address, timeout).map(&mut accept) {
+                            Ok(Some(found)) => return Ok(found),
+                            Ok(None) => {}
+                            Err(error) => obstacle = error,
+                        }
+                    }
+                }
+            }
+            thread::sleep(
+                (start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(500)),
+            );
+        }
+        Err(obstacle)
+    }
+
+    fn knock(&self, address: SocketAddr, timeout: Duration) -> io::Result<Greeted> {
+        let mut stream = TcpStream::connect_timeout(&address, timeout)?;
+        let greeting = read_within(&mut stream, timeout)?;
+        let (key_name, nonce) = handshake::read_greeting(&greeting, &self.identity)
+            .ok_or(io::Error::other("another program answered"))?;
+        Ok(Greeted { stream, port: address.port(), key_name, nonce })
+    }
+
+    fn authenticate(
+        &self,
+        Greeted { mut stream, port, key_name, nonce }: Greeted,
+        run_dir: &RunDir,
+    ) -> Result<TcpStream> {
+        let help = format!(
+            "put the run directory on a file system that all nodes share, or give every task the same secret in {TOKEN_VARIABLE}"
+        );
+        let key = Key::read(run_dir, &key_name).map_err(|why| {
+            Error::input(format_args!(
+                "cannot read the job's key {}: {why}",
+                key::path(run_dir, &key_name).display()
+            ))
+            .help(&help)
+        })?;
+        let mut exchange = || {
+            let follower_nonce: Block = key::random()?;
+            let transcript = Transcript {
+                key: &key,
+                identity: &self.identity,
+                port,
+                leader_nonce: &nonce,
+                follower_nonce: &follower_nonce,
+            };
+            stream.write_all(&[follower_nonce, transcript.proof(Role::Follower)].concat())?;
+            let proof: Block = read_within(&mut stream, KEY_PATIENCE)?;
+            io::Result::Ok(transcript.is_proof(Role::Leader, &proof))
+        };
+        match exchange() {
+            Ok(true) => Ok(stream),
+            _ => Err(Error::input(format_args!(
+                "the leader on {} does not have the same key as this task",
+                self.leader_host
+            ))
+            .help(help)),
+        }
+    }
+}
+
+/// The deadline is for all the bytes, so a trickle cannot stretch it.
+fn read_within<const N: usize>(stream: &mut TcpStream, patience: Duration) -> io::Result<[u8; N]> {
+    let (mut bytes, mut filled, start) = ([0; N], 0, Instant::now());
+    while filled < N {
+        stream.set_read_timeout(Some(
+            patience.checked_sub(start.elapsed()).ok_or(io::ErrorKind::TimedOut)?,
+        ))?;
+        match stream.read(&mut bytes[filled..])? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            len => filled += len,
+        }
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,227 @@
+//! The leader's control port, and its connections to the followers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::{Duration, Instant};
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Poll, Registry};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tempfile::TempPath;
+
+use super::handshake::{self, Answer, Block, Role, Transcript};
+use super::key::{self, Key, Name};
+use super::{MAX_LINE_BYTES, Rendezvous};
+use crate::error::{Context, Error, Result};
+use crate::job::leader::Input;
+use crate::job::protocol::{Order, Report};
+use crate::launch::link::{Incoming, Link};
+use crate::launch::token::Source;
+use crate::record::RunDir;
+
+/// Connections that have proved nothing yet, beyond one for each agent. The oldest makes way.
+const MAX_STRANGERS: usize = 256;
+
+/// Open until every follower has joined.
+struct Entrance {
+    listener: TcpListener,
+    port: u16,
+    identity: Block,
+    key: Key,
+    key_name: Name,
+    _key_file: Option<TempPath>,
+    /// By age, each with the nonce that it was sent.
+    unproven: BTreeMap<usize, (Link<TcpStream>, Block)>,
+}
+
+pub struct Door {
+    entrance: Option<Entrance>,
+    next_peer: usize,
+    /// Those with the key, and which agent each is once it has said.
+    peers: HashMap<usize, (Link<TcpStream>, Option<usize>)>,
+    /// For each agent.
+    peer_of: Vec<Option<usize>>,
+    absent: usize,
+}
+
+impl Door {
+    /// A job with one agent opens no port.
+    pub fn open(
+        rendezvous: &Rendezvous,
+        run_dir: &RunDir,
+        agents: usize,
+        registry: &Registry,
+    ) -> Result<Self> {
+        let entrance = (agents > 1)
+            .then(|| Entrance::open(rendezvous, run_dir, agents, registry))
+            .transpose()?;
+        Ok(Self {
+            entrance,
+            next_peer: 0,
+            peers: HashMap::new(),
+            peer_of: vec![None; agents],
+            absent: agents - 1,
+        })
+    }
+
+    pub fn accept(&mut self, registry: &Registry) {
+        let Some(entrance) = &mut self.entrance else { return };
+        loop {
+            let stream = match entrance.listener.accept() {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(_) => return,
+            };
+            self.next_peer += 1;
+            let link = stream.set_nodelay(true).and_then(|()| {
+                Link::new(stream, registry, Source::Peer(self.next_peer), MAX_LINE_BYTES)
+            });
+            let (Ok(mut link), Ok(nonce)) = (link, key::random()) else { continue };
+            link.send_bytes(&handshake::greeting(&entrance.identity, &entrance.key_name, &nonce));
+            entrance.unproven.insert(self.next_peer, (link, nonce));
+            if entrance.unproven.len() > self.absent + MAX_STRANGERS {
+                entrance.unproven.pop_first();
+            }
+        }
+    }
+
+    /// Call until it returns nothing.
+    pub fn receive(&mut self, peer: usize) -> Option<Input> {
+        if let Some(link) = self.entrance.as_mut().and_then(|entrance| entrance.admit(peer)) {
+            self.peers.insert(peer, (link, None));
+        }
+        let (link, known) = self.peers.get_mut(&peer)?;
+        link.flush();
+        match (link.receive()?, *known) {
+            (Incoming::Message(report), Some(agent)) => Some(Input::Report(agent, report)),
+            (Incoming::Message(report @ Report::Join { agent: agent @ 1.., .. }), None)
+                if self.peer_of.get(agent) == Some(&None) =>
+            {
+                (*known, self.peer_of[agent]) = (Some(agent), Some(peer));
+                self.absent -= 1;
+                self.entrance.take_if(|_| self.absent == 0);
+                Some(Input::Report(agent, report))
+            }
+            (_, agent) => {
+                self.peers.remove(&peer);
+                agent.map(Input::Lost)
+            }
+        }
+    }
+
+    pub fn tell(&mut self, agent: usize, order: &Order) {
+        if let Some((link, _)) = self.peer_of[agent].and_then(|peer| self.peers.get_mut(&peer)) {
+            link.send(order);
+        }
+    }
+
+    pub fn broadcast(&mut self, order: &Order) {
+        self.peers.values_mut().for_each(|(link, _)| link.send(order));
+    }
+
+    /// The address at which `agent` reached this node.
+    pub fn address_used_by(&self, agent: usize) -> Option<IpAddr> {
+        let (link, _) = self.peers.get(&self.peer_of[agent]?)?;
+        Some(link.stream().local_addr().ok()?.ip().to_canonical())
+    }
+
+    pub fn close(&mut self) {
+        self.entrance = None;
+    }
+
+    /// Waits for the followers to hang up: closing first could reset the order away, unread.
+    pub fn dismiss(&mut self, code: u8, poll: &mut Poll, patience: Duration) {
+        self.broadcast(&Order::Exit { code });
+        let (start, mut events) = (Instant::now(), Events::with_capacity(256));
+        while let Some(left) = patience.checked_sub(start.elapsed()).filter(|_| !self.is_deserted())
+        {
+            let _ = poll.poll(&mut events, Some(left));
+            for event in &events {
+                if let Source::Peer(peer) = event.token().into() {
+                    while self.receive(peer).is_some() {}
+                }
+            }
+        }
+    }
+
+    pub fn is_deserted(&self) -> bool {
+        self.peers.is_empty()
+    }
+}
+
+impl Entrance {
+    fn open(
+        rendezvous: &Rendezvous,
+        run_dir: &RunDir,
+        agents: usize,
+        registry: &Registry,
+    ) -> Result<Self> {
+        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(
+                Resource::RLIMIT_NOFILE,
+                soft.max((agents + 3 * MAX_STRANGERS) as _).min(hard),
+                hard,
+            );
+        }
+        let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
+        let key_name = key::random().or_failed(&attempt)?;
+        let (key, _key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
+        let mut obstacle = io::Error::from(ErrorKind::AddrInUse);
+        for &port in &rendezvous.ports {
+            let bind = |ip: IpAddr| TcpListener::bind((ip, port).into());
+            let bound = match rendezvous.is_single_node {
+                true => bind(Ipv4Addr::LOCALHOST.into()),
+                // Takes IPv4 too, unless IPv6 is switched off.
+                false => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| {
+                    if error.kind() == ErrorKind::AddrInUse {
+                        Err(error)
+                    } else {
+                        bind(Ipv4Addr::UNSPECIFIED.into())
+                    }
+                }),
+            };
+            match bound {
+                Ok(mut listener) => {
+                    registry
+                        .register(&mut listener, Source::Door.into(), Interest::READABLE)
+                        .or_failed("cannot poll the control port")?;
+                    return Ok(Self {
+                        listener,
+                        port,
+                        identity: rendezvous.identity,
+                        key,
+                        key_name,
+                        _key_file,
+                        unproven: BTreeMap::new(),
+                    });
+                }
+                Err(error) => obstacle = error,
+            }
+        }
+        Err(Error::failed(format_args!(
+            "cannot listen on any of the ports {:?}: {obstacle}",
+            rendezvous.ports
+        ))
+        .help("choose a free one with --control-port"))
+    }
+
+    /// The connection, once it has proved that it holds the key.
+    fn admit(&mut self, peer: usize) -> Option<Link<TcpStream>> {
+        let incoming = self.unproven.get_mut(&peer)?.0.receive_bytes()?;
+        let (mut link, nonce) = self.unproven.remove(&peer)?;
+        let Incoming::<Answer>::Message(answer) = incoming else { return None };
+        let (follower_nonce, proof) = answer.split_at(size_of::<Block>());
+        let transcript = Transcript {
+            key: &self.key,
+            identity: &self.identity,
+            port: self.port,
+            leader_nonce: &nonce,
+            follower_nonce,
+        };
+        transcript.is_proof(Role::Follower, proof).then(|| {
+            link.send_bytes(&transcript.proof(Role::Leader));
+            link
+        })
+    }
+}

@@ -1,0 +1,55 @@
+//! The job's key: `DDPL_TOKEN`, or a file in the run directory that only the user can read.
+
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+use sha2::{Digest, Sha512};
+use tempfile::TempPath;
+
+use crate::record::{RunDir, files};
+
+pub const TOKEN_VARIABLE: &str = "DDPL_TOKEN";
+
+pub struct Key(pub [u8; 64]);
+
+/// Random, and learnt from the leader's greeting. No follower can have looked for the file before
+/// it existed, so NFS has no "not found" to remember.
+pub type Name = [u8; 16];
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+pub fn path(run_dir: &RunDir, name: &Name) -> PathBuf {
+    run_dir.keys().join(hex::encode(name))
+}
+
+impl Key {
+    fn from_token() -> Option<Self> {
+        env::var_os(TOKEN_VARIABLE)
+            .filter(|token| !token.is_empty())
+            .map(|token| Self(Sha512::digest(token.as_encoded_bytes()).into()))
+    }
+
+    /// The file, if there is one, lasts as long as the returned path.
+    pub fn publish(run_dir: &RunDir, name: &Name) -> io::Result<(Self, Option<TempPath>)> {
+        if let Some(key) = Self::from_token() {
+            return Ok((key, None));
+        }
+        let (key, path) = (Self(random()?), path(run_dir, name));
+        files::stage(&path, &key.0, 0o600)?.persist(&path)?;
+        Ok((key, Some(TempPath::try_from_path(path)?)))
+    }
+
+    pub fn read(run_dir: &RunDir, name: &Name) -> io::Result<Self> {
+        let from_file = || {
+            fs::read(path(run_dir, name))?
+                .try_into()
+                .map(Self)
+                .map_err(|_| io::ErrorKind::InvalidData.into())
+        };
+        Self::from_token().map_or_else(from_file, Ok)
+    }
+}

@@ -1,0 +1,261 @@
+//! The leader's I/O: the run directory, the followers, and Slurm's commands.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::time::{Instant, SystemTime};
+
+use mio::Registry;
+
+use super::Launch;
+use super::control::Rendezvous;
+use super::control::door::Door;
+use super::output::Output;
+use super::output::progress::Progress;
+use super::process::program::Flavour;
+use super::wakeups::{Outcome, Wakeups};
+use crate::cluster::Placement;
+use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
+use crate::error::{Context, Error, Result};
+use crate::job::layout::Seat;
+use crate::job::leader::requeue::Conclusion;
+use crate::job::leader::{self, Action, Input, Leader, Settings};
+use crate::job::protocol::{Order, Start};
+use crate::record::claim::{self, Claim, Holder};
+use crate::record::events::{Event, History, Steps};
+use crate::record::{RunDir, files, metrics};
+
+pub struct Head<'a> {
+    placement: &'a Placement,
+    launch: &'a Launch,
+    run_dir: &'a RunDir,
+    pub machine: Leader,
+    pub door: Door,
+    /// Absent if the directory was refused, and then nothing is written to it.
+    claim: Option<Claim>,
+    progress: Progress,
+    has_rewound_metrics: bool,
+    /// For the agent in this process.
+    pub orders: VecDeque<Order>,
+    pub conclusion: Option<Conclusion>,
+}
+
+impl<'a> Head<'a> {
+    pub fn open(
+        placement: &'a Placement,
+        launch: &'a Launch,
+        run_dir: &'a RunDir,
+        rendezvous: &Rendezvous,
+        registry: &Registry,
+        output: &mut Output,
+    ) -> Result<Self> {
+        let (options, job) = (&launch.options, placement.job.as_ref());
+        let claimed = take_over(placement, launch, run_dir);
+        let settings = Settings {
+            nodes: placement.nodes.clone(),
+            agent_nodes: placement.agent_nodes().collect(),
+            nproc: options.nproc,
+            lead: options.lead,
+            checkpoint_every: options.checkpoint_every,
+            policy: options.policy,
+            expects_channel: launch.program.flavour == Flavour::Trainer,
+            job: job.map(|job| leader::Job {
+                id: job.requeue_id(),
+                requeues: job.requeues,
+                time: job
+                    .start_and_end
+                    .and_then(|(start, end)| TimeLimit::between(start, end, SystemTime::now())),
+            }),
+            history: claimed.as_ref().map(|(_, history)| *history).unwrap_or_default(),
+        };
+        let mut head = Self {
+            placement,
+            launch,
+            run_dir,
+            door: Door::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
+            machine: Leader::new(Instant::now(), settings),
+            claim: None,
+            progress: Progress::default(),
+            has_rewound_metrics: false,
+            orders: VecDeque::new(),
+            conclusion: None,
+        };
+        match claimed {
+            Ok((claim, _)) => {
+                output.keep_messages_in(&run_dir.logs(claim.run).join("ddpl.log"));
+                head.claim = Some(claim);
+                let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
+                head.record(
+                    Event::RunStarted {
+                        version,
+                        job: job.map(|job| job.requeue_id()),
+                        requeues: job.map_or(0, |job| job.requeues),
+                        nodes,
+                    },
+                    output,
+                );
+                placement.warnings.iter().for_each(|warning| output.warn(warning));
+            }
+            // The followers must hear of it, so it goes the way of any other failure.
+            Err(error) => head.machine.handle(Instant::now(), Input::Refuse(error)),
+        }
+        Ok(head)
+    }
+
+    pub fn perform(&mut self, action: Action, output: &mut Output, wakeups: &Wakeups) {
+        match action {
+            Action::Start(seats) => {
+                if let Err(error) = self.start(seats, output) {
+                    self.machine.handle(Instant::now(), Input::NotStarted(error));
+                }
+            }
+            Action::Tell(agent, order) => self.tell(agent, order),
+            Action::Broadcast(order) => {
+                self.door.broadcast(&order);
+                self.orders.push_back(order);
+            }
+            Action::AskSlurm => self.call_slurm(
+                wakeups,
+                |id, _| Input::Status(controller::status(id)),
+                |why| Input::Status(Err(Silence::Failed(why))),
+            ),
+            Action::Requeue => {
+                self.call_slurm(
+                    wakeups,
+                    |id, requeues| Input::Requeued(controller::requeue(id, requeues)),
+                    |why| Input::Requeued(Requeue::Refused(why)),
+                );
+            }
+            Action::Record(event) => self.record(event, output),
+            Action::Say(text) => output.say(&text),
+            Action::Warn(text) => output.warn(&text),
+            Action::Began { step, total } => {
+                self.progress.set_total(total);
+                self.rewind_metrics(step.saturating_add(1), output);
+            }
+            Action::Stepped(step) => self.progress.step(Instant::now(), step, output),
+            Action::Log { step, values } => {
+                self.progress.note(&values);
+                self.rewind_metrics(step, output);
+                output.append(self.run_dir.metrics().into(), metrics::line(step, &values));
+            }
+            Action::End(conclusion, steps) => self.end(conclusion, steps, output),
+        }
+    }
+
+    fn tell(&mut self, agent: usize, order: Order) {
+        if agent == 0 { self.orders.push_back(order) } else { self.door.tell(agent, &order) }
+    }
+
+    fn record(&self, event: Event, output: &mut Output) {
+        if let Some(claim) = &self.claim {
+            output.append(self.run_dir.events().into(), event.into_line(claim.run));
+        }
+    }
+
+    fn call_slurm(
+        &mut self,
+        wakeups: &Wakeups,
+        call: fn(&str, u32) -> Input,
+        failed: fn(String) -> Input,
+    ) {
+        let Some(job) = self.placement.job.clone() else { return };
+        if let Err(why) =
+            wakeups.spawn(move || Outcome::ForLeader(call(&job.requeue_id(), job.requeues)))
+        {
+            self.machine.handle(Instant::now(), failed(format!("cannot start a thread: {why}")));
+        }
+    }
+
+    fn start(&mut self, seats: Vec<Vec<Seat>>, output: &mut Output) -> Result<()> {
+        let options = &self.launch.options;
+        let first_remote = self.placement.agent_nodes().position(|node| node > 0);
+        let address = first_remote
+            .and_then(|agent| self.door.address_used_by(agent))
+            .unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let master_addr = options.master_addr.clone().unwrap_or_else(|| address.to_string());
+        let master_port = options.master_port.map_or_else(|| free_port(address), Ok)?;
+        let (run, world_size) = (
+            self.claim.as_ref().map_or(0, |claim| claim.run),
+            seats.iter().map(Vec::len).sum::<usize>() as u32,
+        );
+        if self.launch.run_dir.is_some() {
+            output.say(&format!(
+                "starting {world_size} worker(s) on {} node(s), in {} (run {run})",
+                self.placement.nodes.len(),
+                self.run_dir
+            ));
+        }
+        self.record(
+            Event::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
+            output,
+        );
+        for (agent, seats) in seats.into_iter().enumerate() {
+            self.tell(
+                agent,
+                Order::Start(Start { seats, master_addr: master_addr.clone(), master_port, run }),
+            );
+        }
+        Ok(())
+    }
+
+    fn rewind_metrics(&mut self, first_step: u64, output: &mut Output) {
+        if !std::mem::replace(&mut self.has_rewound_metrics, true) {
+            let path = self.run_dir.metrics();
+            output.then(move || metrics::rewind(&path, first_step));
+        }
+    }
+
+    fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
+        if let Some(error) = &conclusion.error {
+            self.record(Event::Failed { message: error.text.clone() }, output);
+        }
+        self.record(
+            Event::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
+            output,
+        );
+        if let Some(claim) = self.claim.take() {
+            output.then(claim.into_release());
+        }
+        self.door.close();
+        self.conclusion = Some(conclusion);
+    }
+}
+
+/// Makes the run directory this run's, unless it is another experiment's or in use.
+fn take_over(placement: &Placement, launch: &Launch, run_dir: &RunDir) -> Result<(Claim, History)> {
+    let check = || launch.experiment.check(run_dir, launch.options.allow_changes);
+    check()?;
+    let job = placement.job.as_ref().map(|job| claim::Job {
+        cluster: job.cluster.clone(),
+        id: job.requeue_id(),
+        step: job.step,
+        requeues: job.requeues,
+    });
+    let me = Holder::this_process(placement.host().into(), job.clone());
+    let claim = Claim::acquire(run_dir, &me, |holder| {
+        match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
+            job if job.id == holder.id && job.requeues > holder.requeues => Some(false),
+            _ => controller::is_alive(&holder.id, holder.requeues),
+        }
+    })?;
+    // Again, for the last holder may have been writing until now.
+    check()?;
+    launch.experiment.record(run_dir, launch.run_dir.is_some())?;
+    [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
+    std::fs::create_dir_all(run_dir.logs(claim.run))
+        .or_input(format_args!("cannot write to {run_dir}"))?;
+    Ok((claim, History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?))
+}
+
+/// PyTorch's store listens on every address, so the port must be free on all of them.
+fn free_port(address: IpAddr) -> Result<u16, Error> {
+    let any: IpAddr = if address.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        std::net::Ipv6Addr::UNSPECIFIED.into()
+    };
+    TcpListener::bind((any, 0))
+        .and_then(|listener| listener.local_addr())
+        .map(|bound| bound.port())
+        .or_failed("cannot find a free port for the workers")
+}

@@ -1,0 +1,121 @@
+//! JSON lines over a socket that never blocks.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+
+use mio::{Interest, Registry};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::token::Source;
+
+/// A peer that leaves this much unread has stopped reading.
+const MAX_UNSENT_BYTES: usize = 32 << 20;
+
+pub struct Link<S> {
+    stream: S,
+    max_line_bytes: usize,
+    received: Vec<u8>,
+    unsent: VecDeque<u8>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Incoming<T> {
+    Message(T),
+    Invalid(String),
+    Closed,
+}
+
+impl<S: Read + Write + mio::event::Source> Link<S> {
+    pub fn new(
+        mut stream: S,
+        registry: &Registry,
+        source: Source,
+        max_line_bytes: usize,
+    ) -> io::Result<Self> {
+        registry.register(&mut stream, source.into(), Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Self { stream, max_line_bytes, received: Vec::new(), unsent: VecDeque::new() })
+    }
+
+    pub fn stream(&self) -> &S {
+        &self.stream
+    }
+
+    /// A failure to send shows as [`Incoming::Closed`] on the reading side.
+    pub fn send(&mut self, message: &impl Serialize) {
+        if self.unsent.len() < MAX_UNSENT_BYTES
+            && serde_json::to_writer(&mut self.unsent, message).is_ok()
+        {
+            self.send_bytes(b"\n");
+        }
+    }
+
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
+        self.unsent.extend(bytes);
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        while !self.unsent.is_empty() {
+            match self.stream.write(self.unsent.make_contiguous()) {
+                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+
+    /// Reads once: `Some(false)` at the end of the stream, `None` if there is nothing yet.
+    fn fill(&mut self) -> Option<bool> {
+        let mut chunk = [0; 4096];
+        match self.stream.read(&mut chunk) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            Ok(0) | Err(_) => Some(false),
+            Ok(len) => {
+                self.received.extend_from_slice(&chunk[..len]);
+                Some(true)
+            }
+        }
+    }
+
+    /// Call until it returns nothing: the poll says only when more has come.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Option<Incoming<T>> {
+        let mut searched = 0;
+        loop {
+            let end = self.received[searched..]
+                .iter()
+                .position(|&byte| byte == b'\n')
+                .map(|at| searched + at);
+            if end.unwrap_or(self.received.len()) > self.max_line_bytes {
+                return Some(Incoming::Invalid(format!(
+                    "it is longer than the limit of {} KiB",
+                    self.max_line_bytes >> 10
+                )));
+            }
+            if let Some(end) = end {
+                let parsed = serde_json::from_slice(&self.received[..end]);
+                self.received.drain(..=end);
+                return Some(
+                    parsed.map_or_else(|why| Incoming::Invalid(why.to_string()), Incoming::Message),
+                );
+            }
+            searched = self.received.len();
+            if !self.fill()? {
+                return Some(Incoming::Closed);
+            }
+        }
+    }
+
+    /// For a handshake, before anything is parsed.
+    pub fn receive_bytes<const N: usize>(&mut self) -> Option<Incoming<[u8; N]>> {
+        loop {
+            if let Some(&bytes) = self.received.first_chunk() {
+                self.received.drain(..N);
+                return Some(Incoming::Message(bytes));
+            }
+            if !self.fill()? {
+                return Some(Incoming::Closed);
+            }
+        }
+    }
+}

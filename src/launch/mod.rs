@@ -1,0 +1,88 @@
+//! The one poll loop that runs `job`'s state machines, and the sockets, signals, processes and
+//! files around it.
+
+mod control;
+mod head;
+mod link;
+mod node;
+mod output;
+pub mod process;
+mod token;
+mod wakeups;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::unistd::{AccessFlags, access};
+
+use self::control::Rendezvous;
+use self::node::Node;
+use self::process::program::Program;
+use crate::cluster::Placement;
+use crate::error::{Context, Error, Result};
+use crate::job::layout::Nproc;
+use crate::job::leader::requeue::Policy;
+use crate::job::signal::Signal;
+use crate::record::RunDir;
+use crate::record::experiment::Experiment;
+
+/// How long an agent with an error of its own looks for a leader that does not have it.
+const LEADER_SEARCH: Duration = Duration::from_secs(3);
+
+/// The launch options, with their defaults filled in.
+pub struct Options {
+    pub nproc: Nproc,
+    pub master_addr: Option<String>,
+    pub master_port: Option<u16>,
+    pub control_port: Option<u16>,
+    pub lead: Option<Duration>,
+    pub checkpoint_every: Duration,
+    pub notice_signal: Signal,
+    pub policy: Policy,
+    pub allow_changes: bool,
+}
+
+pub struct Launch {
+    pub options: Options,
+    pub program: Program,
+    pub experiment: Experiment,
+    /// A temporary one if absent.
+    pub run_dir: Option<PathBuf>,
+}
+
+/// Runs this task's part of the job, and returns the job's exit code.
+pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
+    let Some(path) = &launch.run_dir else {
+        let temporary = tempfile::Builder::new()
+            .prefix("ddpl-run-")
+            .tempdir()
+            .or_input("cannot create a temporary run directory")?;
+        let run_dir = RunDir::new(
+            std::path::absolute(temporary.keep()).or_input("cannot find the working directory")?,
+        );
+        let code = Node::run(placement, &launch, &run_dir);
+        if !run_dir.has_files_from_workers() {
+            let _ = std::fs::remove_dir_all(run_dir.path());
+        }
+        return code;
+    };
+    let created = std::fs::create_dir_all(path)
+        .and_then(|()| Ok(access(path, AccessFlags::W_OK)?))
+        .and_then(|()| std::path::absolute(path));
+    match created.or_input(format_args!("cannot write to the run directory {}", path.display())) {
+        Ok(path) => Node::run(placement, &launch, &RunDir::new(path)),
+        Err(error) => refuse(placement, error.help("choose another with --run-dir")),
+    }
+}
+
+/// Ends this task for an error that the whole job most likely has, such as a bad config. The
+/// leader reports it; another agent does only if the leader is up, and so does not have it.
+pub fn refuse(placement: &Placement, error: Error) -> Result<u8> {
+    if placement.agent() == 0 {
+        Err(error)
+    } else if Rendezvous::new(placement, None, None).is_leader_up(LEADER_SEARCH) {
+        Err(error.note(format_args!("(on {})", placement.host())))
+    } else {
+        Ok(error.code)
+    }
+}

@@ -1,0 +1,106 @@
+//! The agent's stdout and stderr, with a progress bar that stays below the other lines.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use super::queue::Queue;
+
+const ERASE_LINE: &str = "\r\x1b[K";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+pub struct Console {
+    /// Absent if it is the same file as stderr: one writer keeps the lines whole and in order.
+    stdout: Option<Queue<File>>,
+    stderr: Queue<File>,
+    is_terminal: bool,
+    /// As drawn, or empty.
+    bar: String,
+    dropped_bytes: usize,
+}
+
+impl Console {
+    pub fn new() -> io::Result<Self> {
+        let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+        let identity = |file: &File| file.metadata().map(|file| (file.dev(), file.ino()));
+        let is_separate = identity(&stdout)? != identity(&stderr)?;
+        Ok(Self {
+            is_terminal: stderr.is_terminal()
+                && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
+            stdout: is_separate.then(|| Queue::new("stdout", stdout)).transpose()?,
+            stderr: Queue::new("stderr", stderr)?,
+            bar: String::new(),
+            dropped_bytes: 0,
+        })
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.is_terminal
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Queue<File>> {
+        self.stdout.iter().chain([&self.stderr])
+    }
+
+    fn own_queue(&self, stream: Stream) -> Option<&Queue<File>> {
+        self.stdout.as_ref().filter(|_| stream == Stream::Stdout)
+    }
+
+    /// Takes whole lines.
+    pub fn write(&self, stream: Stream, lines: Vec<u8>) {
+        match self.own_queue(stream) {
+            Some(queue) => push(queue, lines),
+            None if self.bar.is_empty() => push(&self.stderr, lines),
+            None => {
+                push(&self.stderr, [ERASE_LINE.as_bytes(), &lines, self.bar.as_bytes()].concat())
+            }
+        }
+    }
+
+    pub fn write_unless_stalled(&mut self, stream: Stream, lines: Vec<u8>) {
+        if self.own_queue(stream).unwrap_or(&self.stderr).is_overflowing() {
+            self.dropped_bytes += lines.len();
+        } else {
+            self.write(stream, lines);
+        }
+    }
+
+    pub fn take_dropped(&mut self) -> usize {
+        std::mem::take(&mut self.dropped_bytes)
+    }
+
+    pub fn show_bar(&mut self, bar: Option<String>) {
+        // With wrapping off, a narrow terminal cuts the bar short and one erase still removes it.
+        let bar = bar.map(|bar| format!("\x1b[?7l{bar}\x1b[?7h")).unwrap_or_default();
+        if bar != self.bar && (bar.is_empty() || self.stderr.is_idle()) {
+            push(&self.stderr, format!("{ERASE_LINE}{bar}").into());
+            self.bar = bar;
+        }
+    }
+}
+
+/// Errors are ignored: a closed stdout must not end the training.
+fn push(queue: &Queue<File>, bytes: Vec<u8>) {
+    queue.push(bytes.len(), move |file| {
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            match file.write(rest) {
+                Ok(written @ 1..) => rest = &rest[written..],
+                // Another program may have made the shared terminal non-blocking.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,148 @@
+//! Everything that an agent prints or writes. Threads do the writing, so that neither a slow
+//! terminal nor a stalled file system can hold up the loop.
+
+mod console;
+mod pipe;
+pub mod progress;
+mod queue;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use self::console::Console;
+pub use self::console::Stream;
+pub use self::pipe::Pipe;
+use self::queue::Queue;
+use crate::error::Error;
+use crate::record::files;
+
+/// Files of lines, opened at their first write.
+#[derive(Default)]
+struct Appender(HashMap<Arc<Path>, File>);
+
+impl Appender {
+    fn append(&mut self, path: Arc<Path>, bytes: &[u8]) -> io::Result<()> {
+        let written = match self.0.entry(Arc::clone(&path)) {
+            Entry::Occupied(file) => file.into_mut().write_all(bytes),
+            Entry::Vacant(slot) => {
+                files::append_lines(&path).and_then(|file| slot.insert(file).write_all(bytes))
+            }
+        };
+        written.map_err(|why| io::Error::other(format!("cannot write {}: {why}", path.display())))
+    }
+}
+
+pub struct Output {
+    console: Console,
+    files: Queue<Appender>,
+    /// Where ddpl's own messages are kept.
+    own_log: Option<Arc<Path>>,
+    has_reported_file_error: bool,
+}
+
+impl Output {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            console: Console::new()?,
+            files: Queue::new("files", Appender::default())?,
+            own_log: None,
+            has_reported_file_error: false,
+        })
+    }
+
+    pub fn keep_messages_in(&mut self, path: &Path) {
+        self.own_log = Some(path.into());
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.console.is_terminal()
+    }
+
+    pub fn say(&mut self, text: &str) {
+        let timed =
+            format!("ddpl {} {text}\n", humantime::format_rfc3339_seconds(SystemTime::now()));
+        self.message(
+            if self.is_terminal() { format!("ddpl: {text}\n") } else { timed.clone() },
+            timed,
+        );
+    }
+
+    pub fn warn(&mut self, text: &str) {
+        self.say(&format!("warning: {text}"));
+    }
+
+    pub fn error(&mut self, error: &Error) {
+        self.message(format!("{error}\n"), format!("{error}\n"));
+    }
+
+    fn message(&mut self, shown: String, kept: String) {
+        self.console.write(Stream::Stderr, shown.into());
+        if let Some(path) = self.own_log.clone() {
+            self.append(path, kept.into());
+        }
+    }
+
+    pub fn show_bar(&mut self, bar: Option<String>) {
+        self.console.show_bar(bar);
+    }
+
+    pub fn append(&mut self, path: Arc<Path>, bytes: Vec<u8>) {
+        self.files.push(bytes.len(), move |files| files.append(path, &bytes));
+    }
+
+    /// Runs after the appends so far, and before later ones.
+    pub fn then(&mut self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
+        self.files.push(0, |_| work());
+    }
+
+    fn worker_lines(&mut self, stream: Stream, log: &Arc<Path>, raw: Vec<u8>, prefixed: Vec<u8>) {
+        self.console.write_unless_stalled(stream, prefixed);
+        if !self.files.is_overflowing() {
+            self.append(Arc::clone(log), raw);
+        }
+    }
+
+    /// Whether workers should wait for a reader that is slow but still reading.
+    pub fn is_congested(&self) -> bool {
+        self.console.queues().any(Queue::is_congested) || self.files.is_congested()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.console.queues().all(Queue::is_idle) && self.files.is_idle()
+    }
+
+    pub fn report_trouble(&mut self) {
+        if let Some(error) = self.files.take_error().filter(|_| !self.has_reported_file_error) {
+            self.has_reported_file_error = true;
+            self.warn(&error.to_string());
+        }
+    }
+
+    /// Waits until all is written, or nothing has moved for `patience`, or `is_interrupted`.
+    pub fn flush(&mut self, patience: Duration, is_interrupted: impl Fn() -> bool) {
+        let start = Instant::now();
+        let is_moving = |stalled: Option<Duration>| {
+            stalled.is_some_and(|stalled| stalled.min(start.elapsed()) < patience)
+        };
+        while (self.console.queues().any(|queue| is_moving(queue.stalled_for()))
+            || is_moving(self.files.stalled_for()))
+            && !is_interrupted()
+        {
+            std::thread::sleep(
+                (start.elapsed() / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)),
+            );
+        }
+        self.report_trouble();
+        if let lost @ 1.. = self.console.take_dropped() {
+            self.warn(&format!(
+                "{} KiB of the workers' output was not shown, since nothing was reading it",
+                lost.div_ceil(1024)
+            ));
+        }
+    }
+}

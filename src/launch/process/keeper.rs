@@ -1,0 +1,158 @@
+//! A small process between the agent and one worker.
+//!
+//! A parent-death signal does not reach grandchildren, and an agent that gets SIGKILL can do
+//! nothing. The keeper sees the agent's socket close, and kills the worker's whole tree.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use mio::net::UnixStream;
+use mio::{Events, Poll};
+use nix::sys::signal::{SigSet, Signal as Nix, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::program::Flavour;
+use super::signals::{self, Signals};
+use super::sys::{self, Reaped};
+use super::tree;
+use crate::job::failure::Status;
+use crate::job::signal::Signal;
+use crate::launch::link::{Incoming, Link};
+use crate::launch::token::Source;
+use crate::procfs;
+
+pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
+const KILL_PATIENCE: Duration = Duration::from_secs(60);
+
+/// From the agent. Closing the socket means "kill everything".
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Signal(Signal),
+    SignalGroup(Signal),
+    Probe,
+}
+
+/// To the agent. The socket closes when the last descendant is gone.
+#[derive(Serialize, Deserialize)]
+pub(super) enum News {
+    Catches(u64),
+    CaughtDirectly(Signal),
+    Exited(Status),
+}
+
+struct Keeper {
+    agent: Link<UnixStream>,
+    /// Until it is reaped, after which its number may be another process's.
+    worker: Option<i32>,
+}
+
+pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<()> {
+    let socket = sys::adopt(socket)?;
+    socket.set_nonblocking(true)?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let _ = nix::sys::prctl::set_name(c"ddpl-keeper");
+    let mut poll = Poll::new()?;
+    let watched = || Signal::STOPS.into_iter().chain([Signal::CHLD]);
+    signals::set_of(watched()).thread_block()?;
+    let signals = Signals::watch(watched(), poll.registry())?;
+    let agent =
+        Link::new(UnixStream::from_std(socket), poll.registry(), Source::Leader, MAX_LINE_BYTES)?;
+    let mut keeper = Keeper { agent, worker: None };
+    match spawn(flavour, command) {
+        Ok(pid) => keeper.worker = Some(pid),
+        Err(why) => keeper.agent.send(&News::Exited(Status::NotStarted(why))),
+    }
+    let mut events = Events::with_capacity(4);
+    loop {
+        // Before reaping: a worker that has exited on a signal still shows its handlers.
+        while let Some(signal) = signals.take() {
+            // What reaches the keeper was sent to all descendants, and so to the worker too.
+            if signal != Signal::CHLD && keeper.caught().contains(signal.0) {
+                keeper.agent.send(&News::CaughtDirectly(signal));
+            }
+        }
+        if !keeper.serve() {
+            tree::kill_children(|_| true, KILL_PATIENCE, |reaped| keeper.note(&reaped));
+            return Ok(());
+        }
+        loop {
+            match sys::reap(-1) {
+                Reaped::NoChildren => return Ok(()),
+                Reaped::NoneYet => break,
+                reaped => keeper.note(&reaped),
+            }
+        }
+        // Only the agent or the worker can end this wait, and the agent has the deadlines.
+        let _ = poll.poll(&mut events, None);
+    }
+}
+
+fn spawn(flavour: Flavour, command: &[OsString]) -> Result<i32, String> {
+    let (program, arguments) = command.split_first().ok_or("an empty command")?;
+    let mut command = Command::new(program);
+    command.args(arguments).process_group(0);
+    match flavour {
+        // A shell could not trap a signal that was ignored when it started.
+        Flavour::Other => sys::set_signals(&mut command, SigSet::empty(), &[]),
+        // So that Slurm's warning does not kill it during its imports.
+        Flavour::Python => {
+            sys::set_signals(&mut command, SigSet::empty(), &[Nix::SIGUSR1, Nix::SIGUSR2])
+        }
+        Flavour::Trainer => sys::set_signals(&mut command, signals::set_of(Signal::STOPS), &[]),
+    }
+    command
+        .spawn()
+        .map(|child| child.id() as i32)
+        .map_err(|why| format!("`{}`: {why}", program.display()))
+}
+
+impl Keeper {
+    fn caught(&self) -> procfs::SignalSet {
+        self.worker.map(procfs::caught_signals).unwrap_or_default()
+    }
+
+    /// Returns whether the agent is still there.
+    fn serve(&mut self) -> bool {
+        self.agent.flush();
+        while let Some(incoming) = self.agent.receive() {
+            match incoming {
+                Incoming::Message(Request::Signal(signal)) => send(self.worker, signal),
+                Incoming::Message(Request::SignalGroup(signal)) => {
+                    send(self.worker.map(|pid| -pid), signal)
+                }
+                Incoming::Message(Request::Probe) if self.worker.is_none() => {}
+                Incoming::Message(Request::Probe) => {
+                    self.agent.send(&News::Catches(self.caught().0))
+                }
+                Incoming::Invalid(_) | Incoming::Closed => return false,
+            }
+        }
+        true
+    }
+
+    fn note(&mut self, reaped: &Reaped) {
+        if let &Reaped::Child(pid, status) = reaped
+            && self.worker.take_if(|worker| *worker == pid).is_some()
+        {
+            self.agent.send(&News::Exited(describe(status)));
+        }
+    }
+}
+
+fn send(target: Option<i32>, Signal(number): Signal) {
+    if let Some((target, signal)) = target.zip(Nix::try_from(number).ok()) {
+        let _ = kill(Pid::from_raw(target), signal);
+    }
+}
+
+fn describe(status: ExitStatus) -> Status {
+    status
+        .code()
+        .map(Status::Code)
+        .or(status.signal().map(|signal| Status::Signal(Signal(signal))))
+        .unwrap_or(Status::Unknown)
+}

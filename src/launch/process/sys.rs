@@ -1,0 +1,83 @@
+//! The few system calls that have no safe form.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+use nix::libc;
+use nix::sys::prctl;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::setsid;
+
+/// Starts the child in a session of its own, out of reach of the terminal's signals and of those
+/// for the agent's group, and lets it inherit `socket`. Returns the socket's number.
+pub fn detach(command: &mut Command, socket: &UnixStream) -> RawFd {
+    let fd = socket.as_raw_fd();
+    let prepare = move || {
+        setsid()?;
+        // SAFETY: F_SETFD takes an integer and touches no memory.
+        if unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } < 0 {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(())
+        }
+    };
+    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    unsafe { command.pre_exec(prepare) };
+    fd
+}
+
+/// Takes the socket that [`detach`] passed on, and keeps it from our own children.
+pub fn adopt(fd: RawFd) -> io::Result<UnixStream> {
+    // SAFETY: F_SETFD takes an integer and touches no memory. It also shows that `fd` is open.
+    if unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the keeper calls this once, before it opens anything, so nothing else owns `fd`.
+    Ok(unsafe { UnixStream::from_raw_fd(fd) })
+}
+
+/// The child starts with `blocked` blocked and `ignored` ignored, and dies with this thread.
+pub fn set_signals(command: &mut Command, blocked: SigSet, ignored: &'static [Signal]) {
+    let prepare = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        for stop in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT] {
+            // SAFETY: neither disposition is a handler, so no code runs on a signal.
+            unsafe {
+                signal(
+                    stop,
+                    if ignored.contains(&stop) { SigHandler::SigIgn } else { SigHandler::SigDfl },
+                )
+            }?;
+        }
+        Ok(blocked.thread_set_mask()?)
+    };
+    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// A parent that ignores CHLD passes that on, and then children leave no exit status.
+pub fn expect_child_statuses() {
+    // SAFETY: the default disposition is no handler.
+    let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
+}
+
+pub enum Reaped {
+    Child(i32, ExitStatus),
+    NoneYet,
+    NoChildren,
+}
+
+/// Reaps `pid`, or any child for -1. nix's own loses the status of a death by a real-time signal.
+pub fn reap(pid: i32) -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` outlives the call.
+    match unsafe { libc::waitpid(pid, &mut status, libc::WNOHANG) } {
+        0 => Reaped::NoneYet,
+        pid @ 1.. => Reaped::Child(pid, ExitStatus::from_raw(status)),
+        _ => Reaped::NoChildren,
+    }
+}

@@ -1,0 +1,277 @@
+//! The agent's handles on its workers: for each a keeper, two pipes and a channel.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use clap::ValueEnum;
+use mio::net::{UnixListener, UnixStream};
+use mio::{Interest, Registry};
+use tempfile::TempDir;
+
+use super::keeper::{self, News, Request};
+use super::program::{OWN_BINARY, Setting};
+use super::{sys, tree};
+use crate::channel;
+use crate::job::agent::{Deed, WorkerEvent};
+use crate::job::failure::Status;
+use crate::job::layout::Seat;
+use crate::launch::link::{Incoming, Link};
+use crate::launch::output::{Output, Pipe, Stream};
+use crate::launch::token::{Part, Source};
+use crate::procfs::SignalSet;
+
+/// A socket's path may have 107 bytes.
+const MAX_TEMP_DIR_BYTES: usize = 80;
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Workers {
+    workers: Vec<Worker>,
+    /// Holds the channels' sockets, where only the user can reach them.
+    _sockets: Option<TempDir>,
+}
+
+struct Worker {
+    process: Child,
+    /// Until the worker's whole tree is gone.
+    keeper: Option<Link<UnixStream>>,
+    has_exited: bool,
+    stdout: Pipe,
+    stderr: Pipe,
+    channel_door: Option<UnixListener>,
+    channel: Option<Link<UnixStream>>,
+}
+
+impl Workers {
+    pub fn spawn(setting: &Setting, registry: &Registry) -> io::Result<Self> {
+        // Inherits a worker's tree if its keeper is killed.
+        nix::sys::prctl::set_child_subreaper(true)?;
+        let mut private = tempfile::Builder::new();
+        private.prefix("ddpl-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        // A job's TMPDIR can be too long for a socket, or exist only on the login node.
+        let preferred = Some(std::env::temp_dir())
+            .filter(|path| path.as_os_str().len() <= MAX_TEMP_DIR_BYTES && path.is_absolute());
+        let sockets = preferred
+            .and_then(|path| private.tempdir_in(path).ok())
+            .map_or_else(|| private.tempdir_in("/tmp"), Ok)?;
+        let spawn = |(index, seat)| {
+            Worker::spawn(setting, seat, index, &sockets.path().join(index.to_string()), registry)
+        };
+        Ok(Self {
+            workers: setting
+                .start
+                .seats
+                .iter()
+                .enumerate()
+                .map(spawn)
+                .collect::<io::Result<_>>()?,
+            _sockets: Some(sockets),
+        })
+    }
+
+    pub fn perform(&mut self, index: usize, deed: Deed) {
+        let Some(Worker { keeper: Some(keeper), channel, channel_door, .. }) =
+            self.workers.get_mut(index)
+        else {
+            return;
+        };
+        match deed {
+            Deed::Probe => keeper.send(&Request::Probe),
+            Deed::Signal(signal) => keeper.send(&Request::Signal(signal)),
+            Deed::SignalGroup(signal) => keeper.send(&Request::SignalGroup(signal)),
+            Deed::Kill => drop(keeper.stream().shutdown(Shutdown::Write)),
+            Deed::Reply(reply) => channel.iter_mut().for_each(|channel| channel.send(&reply)),
+            Deed::CloseChannel => (*channel, *channel_door) = (None, None),
+        }
+    }
+
+    /// What happened to a worker, now that the poll says that something did.
+    pub fn poll(
+        &mut self,
+        index: usize,
+        part: Part,
+        registry: &Registry,
+        output: &mut Output,
+    ) -> Vec<WorkerEvent> {
+        let mut events = Vec::new();
+        let worker = &mut self.workers[index];
+        match part {
+            Part::Stdout => worker.stdout.mark_ready(),
+            Part::Stderr => worker.stderr.mark_ready(),
+            Part::ChannelDoor | Part::Channel => worker.read_channel(index, registry, &mut events),
+            Part::Keeper => self.read_keeper(index, registry, output, &mut events),
+        }
+        events
+    }
+
+    fn read_keeper(
+        &mut self,
+        index: usize,
+        registry: &Registry,
+        output: &mut Output,
+        events: &mut Vec<WorkerEvent>,
+    ) {
+        let worker = &mut self.workers[index];
+        while let Some(incoming) = worker.keeper.as_mut().and_then(Link::receive) {
+            let status = match incoming {
+                Incoming::Message(News::Catches(set)) => {
+                    events.push(WorkerEvent::Catches(SignalSet(set)));
+                    continue;
+                }
+                Incoming::Message(News::CaughtDirectly(signal)) => {
+                    events.push(WorkerEvent::CaughtDirectly(signal));
+                    continue;
+                }
+                Incoming::Message(News::Exited(status)) => status,
+                Incoming::Invalid(_) | Incoming::Closed => {
+                    worker.keeper = None;
+                    Status::Unknown
+                }
+            };
+            if !std::mem::replace(&mut worker.has_exited, true) {
+                // Its last words come before its exit.
+                worker.read_channel(index, registry, events);
+                worker.stderr.drain(output);
+                events
+                    .push(WorkerEvent::Exited { status, last_stderr: worker.stderr.last_lines() });
+            }
+            if worker.keeper.is_none() {
+                // The keeper has closed its socket by exiting, so this does not wait.
+                if !worker.process.wait().is_ok_and(|status| status.success()) {
+                    self.kill_orphans();
+                }
+                let worker = &mut self.workers[index];
+                worker.stdout.finish(output);
+                worker.stderr.finish(output);
+                return events.push(WorkerEvent::Gone);
+            }
+        }
+    }
+
+    /// Children in the agent's own session are not workers': a shell may have left them to it.
+    fn kill_orphans(&self) {
+        let session = nix::unistd::getsid(None).map_or(0, nix::unistd::Pid::as_raw);
+        let is_keeper = |pid: i32| {
+            self.workers
+                .iter()
+                .any(|worker| worker.keeper.is_some() && worker.process.id() == pid as u32)
+        };
+        tree::kill_children(
+            |child| child.session != session && !is_keeper(child.pid),
+            ORPHAN_PATIENCE,
+            drop,
+        );
+    }
+
+    /// Passes on a fair share of each pipe's output.
+    pub fn pump(&mut self, output: &mut Output) {
+        for worker in &mut self.workers {
+            worker.stdout.pump(output);
+            worker.stderr.pump(output);
+        }
+    }
+
+    pub fn has_output_waiting(&self) -> bool {
+        self.workers.iter().any(|worker| worker.stdout.is_ready() || worker.stderr.is_ready())
+    }
+}
+
+impl Worker {
+    fn spawn(
+        setting: &Setting,
+        seat: &Seat,
+        index: usize,
+        socket: &Path,
+        registry: &Registry,
+    ) -> io::Result<Self> {
+        let source = |part| Source::Worker(index, part);
+        let mut channel_door = UnixListener::bind(socket)?;
+        registry.register(
+            &mut channel_door,
+            source(Part::ChannelDoor).into(),
+            Interest::READABLE,
+        )?;
+
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let mut command = Command::new(OWN_BINARY);
+        let fd = sys::detach(&mut command, &theirs);
+        let flavour =
+            setting.program.flavour.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
+        command
+            .arg0("ddpl")
+            .args(["internal-keep", &fd.to_string(), flavour.get_name(), "--"])
+            .args(&setting.program.command);
+        setting.export(&mut command, seat, socket);
+        let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
+        let mut process =
+            command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+
+        let (stdout, stderr) =
+            process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let log = setting.run_dir.rank_log(setting.start.run, seat.rank);
+        Ok(Self {
+            process,
+            keeper: Some(Link::new(
+                UnixStream::from_std(ours),
+                registry,
+                source(Part::Keeper),
+                keeper::MAX_LINE_BYTES,
+            )?),
+            has_exited: false,
+            stdout: Pipe::new(
+                stdout.into(),
+                Stream::Stdout,
+                seat.rank,
+                &log,
+                registry,
+                source(Part::Stdout),
+            )?,
+            stderr: Pipe::new(
+                stderr.into(),
+                Stream::Stderr,
+                seat.rank,
+                &log,
+                registry,
+                source(Part::Stderr),
+            )?,
+            channel_door: Some(channel_door),
+            channel: None,
+        })
+    }
+
+    /// One connection at a time; a second waits until the first has closed.
+    fn read_channel(&mut self, index: usize, registry: &Registry, events: &mut Vec<WorkerEvent>) {
+        loop {
+            if self.channel.is_none() {
+                let Some((stream, _)) =
+                    self.channel_door.as_ref().and_then(|door| door.accept().ok())
+                else {
+                    return;
+                };
+                self.channel = Link::new(
+                    stream,
+                    registry,
+                    Source::Worker(index, Part::Channel),
+                    channel::MAX_LINE_BYTES,
+                )
+                .ok();
+            }
+            let Some(channel) = &mut self.channel else { continue };
+            channel.flush();
+            match channel.receive() {
+                None => return,
+                Some(Incoming::Message(request)) => events.push(WorkerEvent::Request(request)),
+                Some(Incoming::Invalid(why)) => {
+                    events.push(WorkerEvent::Unreadable(why));
+                    self.channel = None;
+                }
+                Some(Incoming::Closed) => self.channel = None,
+            }
+        }
+    }
+}

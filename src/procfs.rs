@@ -1,0 +1,63 @@
+//! What `/proc` says about processes.
+
+use std::fs;
+
+pub struct Stat {
+    pub pid: i32,
+    pub parent: i32,
+    pub session: i32,
+    pub is_zombie: bool,
+    pub start_ticks: u64,
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The command's name comes first, in parentheses, and may hold any byte.
+    let after_name = str::from_utf8(bytes.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let fields: Vec<_> = after_name.split_whitespace().collect();
+    Some(Stat {
+        pid,
+        is_zombie: *fields.first()? == "Z",
+        parent: fields.get(1)?.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        start_ticks: fields.get(19)?.parse().ok()?,
+    })
+}
+
+pub fn all() -> Vec<Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+/// A set of signals, with bit N-1 for signal N.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SignalSet(pub u64);
+
+impl SignalSet {
+    pub fn contains(self, signal: i32) -> bool {
+        (1..=64).contains(&signal) && self.0 >> (signal - 1) & 1 == 1
+    }
+}
+
+/// The signals for which a process has a handler.
+pub fn caught_signals(pid: i32) -> SignalSet {
+    signal_set(pid, "SigCgt:")
+}
+
+pub fn ignored_signals(pid: i32) -> SignalSet {
+    signal_set(pid, "SigIgn:")
+}
+
+fn signal_set(pid: i32, field: &str) -> SignalSet {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let mask = String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), 16).ok());
+    SignalSet(mask.unwrap_or(0))
+}
+
+/// Equal in two processes if a pid means the same to both.
+pub fn pid_space() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+}

@@ -1,0 +1,213 @@
+//! One job at a time holds a run directory.
+//!
+//! `flock` cannot be trusted on Lustre and NFS, but `link` is atomic there. Run N holds the
+//! directory from when it links `claims/N` until it marks that released or `claims/N+1` appears.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{RunDir, files};
+use crate::error::{Context, Error, Result};
+use crate::procfs;
+
+const HEARTBEAT: Duration = Duration::from_secs(3);
+/// A holder that cannot be checked in any other way is dead after this long without a heartbeat.
+const SILENCE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub job: Option<Job>,
+    pub host: String,
+    pub pid: i32,
+    /// The boot and the namespace in which `pid` has meaning.
+    pub pid_space: String,
+    /// Tells the holder from a later process with its pid.
+    pub start_ticks: u64,
+}
+
+/// A run of a scheduler's job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub cluster: String,
+    pub id: String,
+    pub step: Option<u32>,
+    pub requeues: u32,
+}
+
+impl Holder {
+    pub fn this_process(host: String, job: Option<Job>) -> Self {
+        let pid = std::process::id() as i32;
+        Self {
+            job,
+            host,
+            pid,
+            pid_space: procfs::pid_space(),
+            start_ticks: procfs::stat(pid).map_or(0, |stat| stat.start_ticks),
+        }
+    }
+}
+
+pub struct Claim {
+    pub run: u32,
+    path: PathBuf,
+}
+
+impl Claim {
+    /// `ask_scheduler` says whether a job is certainly alive or certainly over, if it can tell.
+    pub fn acquire(
+        run_dir: &RunDir,
+        me: &Holder,
+        ask_scheduler: impl Fn(&Job) -> Option<bool>,
+    ) -> Result<Self> {
+        let attempt = format!("cannot claim {run_dir}");
+        let staged = files::stage(
+            &path(run_dir, 0),
+            format!("{}\n", serde_json::json!(me)).as_bytes(),
+            files::ORDINARY_MODE,
+        )
+        .or_input(&attempt)?;
+        let names = fs::read_dir(run_dir.claims()).or_input(&attempt)?.flatten();
+        let mut newest = names
+            .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok())
+            .max()
+            .unwrap_or(0);
+        loop {
+            if let Some(holder) = live_holder(path(run_dir, newest), me, &ask_scheduler) {
+                let job = holder.job.map(|job| format!("job {}, ", job.id)).unwrap_or_default();
+                return Err(Error::input(format_args!(
+                    "{run_dir} is in use by {job}process {} on {}",
+                    holder.pid, holder.host
+                ))
+                .help("wait for that run or stop it, or give this one another --run-dir"));
+            }
+            newest = newest.checked_add(1).ok_or("no run number is left").or_input(&attempt)?;
+            let path = path(run_dir, newest);
+            match fs::hard_link(staged.path(), &path) {
+                Ok(()) => {}
+                // Over NFS a link can succeed and report failure, when its reply is lost.
+                Err(_) if fs::metadata(staged.path()).is_ok_and(|file| file.nlink() == 2) => {}
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
+                Err(error) => return Err(error).or_input(&attempt),
+            }
+            let beating = path.clone();
+            thread::Builder::new()
+                .name("heartbeat".into())
+                .spawn(move || beat(&beating))
+                .or_failed(&attempt)?;
+            return Ok(Self { run: newest, path });
+        }
+    }
+
+    /// What to call when the run is over. It does I/O, so the caller picks the thread.
+    pub fn into_release(self) -> impl FnOnce() -> io::Result<()> + Send {
+        move || files::append_lines(&self.path)?.write_all(b"released\n")
+    }
+}
+
+/// Fails if a later run has taken the directory over.
+pub fn check(run_dir: &RunDir, run: u32) -> io::Result<()> {
+    if path(run_dir, run.saturating_add(1)).try_exists()? {
+        return Err(io::Error::other("another job has taken over the run directory"));
+    }
+    Ok(())
+}
+
+fn path(run_dir: &RunDir, run: u32) -> PathBuf {
+    run_dir.claims().join(run.to_string())
+}
+
+fn beat(path: &PathBuf) {
+    loop {
+        thread::sleep(HEARTBEAT);
+        let _ = File::options()
+            .write(true)
+            .open(path)
+            .and_then(|file| file.set_modified(SystemTime::now()));
+    }
+}
+
+fn live_holder(
+    path: PathBuf,
+    me: &Holder,
+    ask_scheduler: impl Fn(&Job) -> Option<bool>,
+) -> Option<Holder> {
+    // A released claim has a second line, and so is not a JSON value.
+    let read = || serde_json::from_slice::<Holder>(&fs::read(&path).ok()?).ok();
+    let holder = read()?;
+    let known = if (&holder.host, &holder.pid_space) == (&me.host, &me.pid_space) {
+        Some(
+            procfs::stat(holder.pid)
+                .is_some_and(|stat| stat.start_ticks == holder.start_ticks && !stat.is_zombie),
+        )
+    } else {
+        holder.job.as_ref().and_then(ask_scheduler)
+    };
+    if let Some(alive) = known {
+        return alive.then_some(holder);
+    }
+    // Only a change counts, since clocks differ. Opening the file makes NFS ask the server.
+    let modified = || File::open(&path).and_then(|file| file.metadata()?.modified()).ok();
+    let (first, deadline) = (modified(), Instant::now() + SILENCE);
+    while Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(200));
+        if modified() != first {
+            return read();
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on(host: &str) -> Holder {
+        Holder::this_process(
+            host.into(),
+            Some(Job { cluster: "c".into(), id: "7".into(), step: Some(0), requeues: 0 }),
+        )
+    }
+
+    #[test]
+    fn of_many_at_once_exactly_one_gets_the_directory() {
+        let directory = tempfile::tempdir().unwrap();
+        let run_dir = RunDir::new(directory.path().into());
+        let won = thread::scope(|scope| {
+            let racers: Vec<_> = (0..8)
+                .map(|_| scope.spawn(|| Claim::acquire(&run_dir, &on("a"), |_| None).is_ok()))
+                .collect();
+            racers.into_iter().filter_map(|racer| racer.join().unwrap().then_some(())).count()
+        });
+        assert_eq!(won, 1);
+    }
+
+    #[test]
+    fn a_holder_on_another_host_is_judged_by_its_scheduler_or_its_heartbeat() {
+        let directory = tempfile::tempdir().unwrap();
+        let run_dir = RunDir::new(directory.path().into());
+        let first = Claim::acquire(&run_dir, &on("a"), |_| None).unwrap();
+        let refusal = Claim::acquire(&run_dir, &on("b"), |_| None).err().unwrap();
+        assert!(refusal.text.contains("is in use by job 7, process"), "{refusal}");
+        assert!(check(&run_dir, first.run).is_ok());
+
+        let second = Claim::acquire(&run_dir, &on("b"), |_| Some(false)).unwrap();
+        assert!(check(&run_dir, first.run).is_err());
+        second.into_release()().unwrap();
+        assert_eq!(Claim::acquire(&run_dir, &on("c"), |_| Some(true)).unwrap().run, 3);
+    }
+
+    #[test]
+    fn a_silent_holder_is_dead() {
+        let directory = tempfile::tempdir().unwrap();
+        let run_dir = RunDir::new(directory.path().into());
+        files::publish(&path(&run_dir, 4), serde_json::json!(on("a")).to_string().as_bytes())
+            .unwrap();
+        assert_eq!(Claim::acquire(&run_dir, &on("b"), |_| None).unwrap().run, 5);
+    }
+}

@@ -1,0 +1,135 @@
+//! events.jsonl: what happened and why.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{RunDir, files};
+use crate::error::{Context, Result};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    RunStarted { version: String, job: Option<String>, requeues: u32, nodes: Vec<String> },
+    WorkersStarted { world_size: u32, master_addr: String, master_port: u16 },
+    Stopping { cause: String },
+    Saved { step: u64, seconds: f64 },
+    Failed { message: String },
+    RunEnded { outcome: Outcome, exit_code: u8, steps: Option<Steps> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Finished,
+    Failed,
+    Requeued,
+    /// Stopped, and could go on, but was not requeued.
+    Unfinished,
+    Cancelled,
+}
+
+/// The steps that rank 0 reported in one run, as its agent counted them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Steps {
+    pub first: u64,
+    pub last: u64,
+    pub count: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Line {
+    time: String,
+    run: u32,
+    #[serde(flatten)]
+    event: Event,
+}
+
+impl Event {
+    pub fn into_line(self, run: u32) -> Vec<u8> {
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        format!("{}\n", serde_json::json!(Line { time, run, event: self })).into_bytes()
+    }
+}
+
+/// What earlier runs mean for this one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct History {
+    pub slowest_save: Duration,
+    /// The highest step that this job has saved.
+    pub highest_saved: Option<u64>,
+    /// How many of this job's latest runs saved no higher step.
+    pub idle_runs: u32,
+}
+
+impl History {
+    pub fn read(run_dir: &RunDir, job: Option<&str>) -> Result<Self> {
+        let path = run_dir.events();
+        let bytes = files::read_if_present(&path)
+            .or_input(format_args!("cannot read {}", path.display()))?
+            .unwrap_or_default();
+        // A kill may have cut a line short, and a newer ddpl may know other events.
+        let lines = bytes
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| serde_json::from_slice::<Line>(line).ok());
+        Ok(Self::of(lines.map(|line| line.event), job))
+    }
+
+    fn of(events: impl Iterator<Item = Event>, this_job: Option<&str>) -> Self {
+        let mut history = Self::default();
+        let mut is_this_job = false;
+        for event in events {
+            match event {
+                Event::RunStarted { job, .. } => {
+                    is_this_job = job.as_deref() == this_job;
+                    history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
+                }
+                Event::Saved { step, seconds } => {
+                    history.slowest_save = history
+                        .slowest_save
+                        .max(Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default());
+                    if is_this_job && Some(step) > history.highest_saved {
+                        (history.highest_saved, history.idle_runs) = (Some(step), 0);
+                    }
+                }
+                Event::RunEnded { outcome: Outcome::Finished, .. } => history.idle_runs = 0,
+                _ => {}
+            }
+        }
+        history
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_this_jobs_runs_since_its_last_progress() {
+        let run = |job: &str| Event::RunStarted {
+            version: String::new(),
+            job: Some(job.into()),
+            requeues: 0,
+            nodes: vec![],
+        };
+        let saved = |step, seconds| Event::Saved { step, seconds };
+        let events = [
+            run("1"),
+            saved(50, 9.0),
+            run("2"),
+            saved(10, 1.0),
+            run("2"),
+            saved(10, 1.0),
+            run("2"),
+        ];
+        let slowest_save = Duration::from_secs(9);
+        assert_eq!(
+            History::of(events.iter().cloned(), Some("2")),
+            History { slowest_save, highest_saved: Some(10), idle_runs: 2 }
+        );
+        assert_eq!(
+            History::of(events.into_iter(), Some("3")),
+            History { slowest_save, highest_saved: None, idle_runs: 0 }
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! Which experiment a run directory belongs to, so that two never merge by accident.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{RunDir, files};
+use crate::error::{Context, Error, Result};
+
+/// The version of the run directory as a whole.
+const FORMAT: u32 = 1;
+const MAX_DIFFERENCES_SHOWN: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Train,
+    Run,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Experiment {
+    format: u32,
+    pub kind: Kind,
+    /// A config's dotted keys, or the command.
+    identity: BTreeMap<String, Value>,
+}
+
+impl Experiment {
+    pub fn new(kind: Kind, identity: BTreeMap<String, Value>) -> Self {
+        Self { format: FORMAT, kind, identity }
+    }
+
+    /// The experiment whose results are in the directory. One that left none, such as a first
+    /// try with a mistake in it, has no hold on the directory.
+    fn owner(run_dir: &RunDir) -> Result<Option<Self>> {
+        let path = run_dir.experiment();
+        let attempt = format!("cannot read {}", path.display());
+        let Some(bytes) = files::read_if_present(&path).or_input(&attempt)? else {
+            return Ok(None);
+        };
+        let value = serde_json::from_slice::<Value>(&bytes);
+        if value.as_ref().is_ok_and(|value| value["format"].as_u64() > Some(FORMAT.into())) {
+            return Err(Error::input(format_args!("{run_dir} was written by a newer ddpl"))
+                .help("upgrade ddpl"));
+        }
+        let recorded = value.and_then(serde_json::from_value::<Self>);
+        let has_results = match recorded {
+            Ok(Self { kind: Kind::Train, .. }) => run_dir.has_trained_weights(),
+            _ => run_dir.has_files_from_workers(),
+        };
+        let recorded = has_results.then_some(recorded).transpose().or_input(&attempt);
+        recorded.map_err(|error| {
+            error.help("remove it if you are sure that the directory is this experiment's")
+        })
+    }
+
+    /// Refuses a directory that holds another experiment's results.
+    pub fn check(&self, run_dir: &RunDir, allow_changes: bool) -> Result<()> {
+        let Some(owner) = Self::owner(run_dir)?.filter(|owner| owner != self && !allow_changes)
+        else {
+            return Ok(());
+        };
+        let keys: BTreeSet<_> = owner.identity.keys().chain(self.identity.keys()).collect();
+        let show = |value: Option<&Value>| value.map_or("not set".into(), Value::to_string);
+        let differences = keys.into_iter().filter_map(|key| {
+            let (was, is) = (owner.identity.get(key), self.identity.get(key));
+            (was != is).then(|| format!("`{key}` was {}, and is now {}", show(was), show(is)))
+        });
+        let error = Error::input(format_args!("{run_dir} holds a different experiment"));
+        Err(differences
+            .take(MAX_DIFFERENCES_SHOWN)
+            .fold(error, Error::note)
+            .help("use another --run-dir for a new experiment, or pass --allow-changes to go on with this one"))
+    }
+
+    /// Needs the claim.
+    pub fn record(&self, run_dir: &RunDir, durable: bool) -> Result<()> {
+        let (path, text) = (run_dir.experiment(), format!("{:#}\n", serde_json::json!(self)));
+        let written = if durable {
+            files::publish(&path, text.as_bytes())
+        } else {
+            std::fs::write(&path, text)
+        };
+        written.or_input(format_args!("cannot write {}", path.display()))
+    }
+}

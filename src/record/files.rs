@@ -1,0 +1,80 @@
+//! Writing files so that a kill at any moment leaves them whole.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+const PARTIAL_PREFIX: &str = ".ddpl-partial-";
+/// Narrowed by the umask, as for any new file.
+pub const ORDINARY_MODE: u32 = 0o666;
+
+fn parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent)?;
+    Ok(parent)
+}
+
+/// A hidden file with these contents, beside `path`.
+pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+    let mut file = tempfile::Builder::new()
+        .prefix(PARTIAL_PREFIX)
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(parent(path)?)?;
+    file.as_file_mut().write_all(bytes)?;
+    Ok(file)
+}
+
+pub fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    publish_if(path, bytes, || Ok(()))
+}
+
+/// Writes, syncs and renames, unless `may_publish` objects just before the rename.
+pub fn publish_if(
+    path: &Path,
+    bytes: &[u8],
+    may_publish: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    let file = stage(path, bytes, ORDINARY_MODE)?;
+    file.as_file().sync_all()?;
+    may_publish()?;
+    file.persist(path)?;
+    match File::open(parent(path)?)?.sync_all() {
+        // Some network file systems cannot sync a directory.
+        Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+        synced => synced,
+    }
+}
+
+/// Removes what killed writers left in `directory`.
+pub fn remove_partial(directory: &Path) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// Opens a file of lines for appending, and ends a last line that a kill cut short.
+pub fn append_lines(path: &Path) -> io::Result<File> {
+    parent(path)?;
+    let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    let mut last = *b"\n";
+    if let Some(at) = file.metadata()?.len().checked_sub(1) {
+        file.read_exact_at(&mut last, at)?;
+    }
+    if last != *b"\n" {
+        file.write_all(b"\n")?;
+    }
+    Ok(file)
+}
+
+/// The contents, or nothing if there is no such file.
+pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => read.map(Some),
+    }
+}

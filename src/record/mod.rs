@@ -1,0 +1,84 @@
+//! The run directory. See docs/run-directory.md.
+
+pub mod claim;
+pub mod events;
+pub mod experiment;
+pub mod files;
+pub mod metrics;
+
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+/// What ddpl writes whether or not any work gets done.
+const BOOKKEEPING: [&str; 5] = ["experiment.json", "events.jsonl", "claims", "keys", "logs"];
+
+#[derive(Clone, Debug)]
+pub struct RunDir(PathBuf);
+
+impl RunDir {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn experiment(&self) -> PathBuf {
+        self.0.join("experiment.json")
+    }
+
+    pub fn events(&self) -> PathBuf {
+        self.0.join("events.jsonl")
+    }
+
+    pub fn metrics(&self) -> PathBuf {
+        self.0.join("metrics.jsonl")
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.0.join("checkpoints")
+    }
+
+    pub fn model(&self) -> PathBuf {
+        self.0.join("model.safetensors")
+    }
+
+    pub fn claims(&self) -> PathBuf {
+        self.0.join("claims")
+    }
+
+    pub fn keys(&self) -> PathBuf {
+        self.0.join("keys")
+    }
+
+    pub fn logs(&self, run: u32) -> PathBuf {
+        self.0.join(format!("logs/run-{run}"))
+    }
+
+    pub fn rank_log(&self, run: u32, rank: u32) -> PathBuf {
+        self.logs(run).join(format!("rank-{rank}.log"))
+    }
+
+    /// Whether workers have left anything here.
+    pub fn has_files_from_workers(&self) -> bool {
+        fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|entry| !BOOKKEEPING.iter().any(|name| entry.file_name() == *name))
+    }
+
+    pub fn has_trained_weights(&self) -> bool {
+        self.model().exists()
+            || fs::read_dir(self.checkpoints()).is_ok_and(|mut entries| entries.next().is_some())
+    }
+}
+
+/// Relative to the working directory where possible, as the user would type it.
+impl fmt::Display for RunDir {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let relative = std::env::current_dir().ok().and_then(|here| self.0.strip_prefix(here).ok());
+        relative.filter(|path| !path.as_os_str().is_empty()).unwrap_or(&self.0).display().fmt(f)
+    }
+}

@@ -1,0 +1,77 @@
+//! The instruction set, chosen at run time.
+
+use pulp::{Arch, Simd, WithSimd};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    /// AVX-512, AVX2 or NEON.
+    Native(Arch),
+    /// Groups of four floats in plain Rust, for the compiler to vectorise as it can.
+    Portable,
+    /// The tile shapes of AVX-512, on any processor.
+    #[cfg(test)]
+    Wide,
+}
+
+impl Isa {
+    pub fn detect() -> Self {
+        match Arch::new() {
+            Arch::Scalar => Self::Portable,
+            arch => Self::Native(arch),
+        }
+    }
+
+    /// Runs `kernel` compiled for this instruction set. Only inlined code is, hence the
+    /// `#[inline(always)]` on everything that a kernel calls.
+    #[inline(always)]
+    pub fn dispatch<K: WithSimd>(self, kernel: K) -> K::Output {
+        match self {
+            Self::Native(arch) => arch.dispatch(kernel),
+            Self::Portable => kernel.with_simd(pulp::Scalar128b),
+            #[cfg(test)]
+            Self::Wide => kernel.with_simd(pulp::Scalar512b),
+        }
+    }
+
+    /// Floats in a vector.
+    pub fn lanes(self) -> usize {
+        struct Lanes;
+        impl WithSimd for Lanes {
+            type Output = usize;
+            fn with_simd<S: Simd>(self, _: S) -> usize {
+                S::F32_LANES
+            }
+        }
+        self.dispatch(Lanes)
+    }
+
+    pub fn name(self) -> &'static str {
+        match (self, self.lanes()) {
+            (Self::Native(_), 16) => "AVX-512",
+            (Self::Native(_), 8) => "AVX2",
+            (Self::Native(_), _) => "NEON",
+            _ => "portable",
+        }
+    }
+}
+
+/// Runs plain loops that the compiler vectorises for the chosen instruction set.
+macro_rules! vectorised {
+    ($isa:expr, $body:expr) => {
+        $isa.dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorised;
+
+/// `a * b + c`, fused only where the hardware does it.
+#[inline(always)]
+pub fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, c: S::f32s) -> S::f32s {
+    if std::any::TypeId::of::<S>() == std::any::TypeId::of::<pulp::Scalar128b>() {
+        simd.add_f32s(simd.mul_f32s(a, b), c)
+    } else {
+        simd.mul_add_e_f32s(a, b, c)
+    }
+}

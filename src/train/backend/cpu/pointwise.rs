@@ -1,0 +1,108 @@
+//! ReLU and dropout.
+
+use rayon::prelude::*;
+
+use super::buffer::zeros;
+use super::isa::{Isa, vectorised};
+use super::{Backward, Forward, Kernel};
+use crate::error::Result;
+use crate::train::random::element_bits;
+
+/// Keeps NaN, as PyTorch does: a diverged model must show in the loss.
+#[inline(always)]
+pub fn relu(values: &mut [f32]) {
+    for value in values {
+        *value = if *value < 0.0 { 0.0 } else { *value };
+    }
+}
+
+#[inline(always)]
+pub fn relu_backward(y: &[f32], dy: &mut [f32]) {
+    for (dy, &y) in dy.iter_mut().zip(y) {
+        *dy = if y > 0.0 { *dy } else { 0.0 };
+    }
+}
+
+#[inline(always)]
+pub fn add(values: &[f32], sums: &mut [f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += value;
+    }
+}
+
+/// A ReLU that could not be fused with the layer before it.
+pub struct Relu(pub Isa);
+
+impl Kernel for Relu {
+    fn forward(&mut self, Forward { x, y, .. }: Forward) {
+        y.copy_from_slice(x);
+        vectorised!(self.0, relu(y));
+    }
+
+    fn backward(&mut self, Backward { y, dy, dx, .. }: Backward) {
+        if let Some(dx) = dx {
+            dx.copy_from_slice(dy);
+            vectorised!(self.0, relu_backward(y, dx));
+        }
+    }
+}
+
+pub struct Dropout {
+    isa: Isa,
+    layer: usize,
+    size: usize,
+    drop_below: u32,
+    scale: f32,
+    /// Each sample's mask is computed again from its key, not stored.
+    keys: Vec<u64>,
+}
+
+impl Dropout {
+    pub fn new(isa: Isa, p: f64, layer: usize, size: usize, capacity: usize) -> Result<Self> {
+        let drop_below = (p * (1_u64 << 32) as f64) as u32;
+        Ok(Self {
+            isa,
+            layer,
+            size,
+            drop_below,
+            scale: (1.0 / (1.0 - p)) as f32,
+            keys: zeros(capacity)?,
+        })
+    }
+
+    fn mask(&self, from: &[f32], to: &mut [f32]) {
+        let Self { isa, size, drop_below, scale, .. } = *self;
+        (from.par_chunks(size), to.par_chunks_mut(size), &self.keys).into_par_iter().for_each(
+            |(from, to, &key)| {
+                vectorised!(isa, {
+                    for (element, (to, from)) in to.iter_mut().zip(from).enumerate() {
+                        *to = from
+                            * if element_bits(key, element as u32) < drop_below {
+                                0.0
+                            } else {
+                                scale
+                            };
+                    }
+                })
+            },
+        );
+    }
+}
+
+impl Kernel for Dropout {
+    fn forward(&mut self, Forward { batch, x, y, .. }: Forward) {
+        let Some(training) = batch.training else { return y.copy_from_slice(x) };
+        let stream = training.dropout.fork(self.layer as u64);
+        self.keys
+            .iter_mut()
+            .zip(batch.samples)
+            .for_each(|(key, &sample)| *key = stream.fork(sample.into()).bits());
+        self.mask(x, y);
+    }
+
+    fn backward(&mut self, Backward { dy, dx, .. }: Backward) {
+        if let Some(dx) = dx {
+            self.mask(dy, dx);
+        }
+    }
+}

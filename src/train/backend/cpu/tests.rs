@@ -1,0 +1,285 @@
+//! Every kernel, on every tile shape, against plain loops in double precision.
+
+use super::*;
+use crate::train::backend::Training;
+use crate::train::config::{Data, Layer, Source};
+use crate::train::model::{Shape, Window};
+use crate::train::random::{Purpose, Random};
+
+/// One layer as a list of `output += coefficient * input`, where the coefficient is a weight or 1.
+/// Read backwards, the same list gives both gradients.
+struct Wiring {
+    outputs: usize,
+    /// Output, input (none for a bias), weight.
+    links: Vec<(usize, Option<usize>, Option<usize>)>,
+}
+
+/// For one output pixel, the input pixel under each position of the window.
+fn under(
+    window: Window,
+    input: Shape,
+    output: Shape,
+    pixel: usize,
+) -> impl Iterator<Item = (usize, usize)> {
+    (0..window.kernel * window.kernel).filter_map(move |tap| {
+        let y = (pixel / output.width * window.stride + tap / window.kernel)
+            .checked_sub(window.padding)?;
+        let x = (pixel % output.width * window.stride + tap % window.kernel)
+            .checked_sub(window.padding)?;
+        (y < input.height && x < input.width).then_some((tap, y * input.width + x))
+    })
+}
+
+fn wire(layer: Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -> Wiring {
+    let input = *shape;
+    let mut links = Vec::new();
+    match layer {
+        Layer::Conv { channels, kernel, stride, padding } => {
+            let window = Window { kernel, stride, padding };
+            *shape = window.slide(input, channels);
+            let filter = kernel * kernel * input.channels;
+            for out in 0..shape.size() {
+                for (tap, pixel) in under(window, input, *shape, out / channels) {
+                    let weights = *first_weight + out % channels * filter + tap * input.channels;
+                    links.extend(
+                        (0..input.channels)
+                            .map(|c| (out, Some(pixel * input.channels + c), Some(weights + c))),
+                    );
+                }
+                links.push((out, None, Some(*first_weight + channels * filter + out % channels)));
+            }
+            *first_weight += channels * (filter + 1);
+        }
+        Layer::Linear { features } => {
+            *shape = Shape { height: 1, width: 1, channels: features };
+            for out in 0..features {
+                links.extend(
+                    (0..x.len()).map(|i| (out, Some(i), Some(*first_weight + out * x.len() + i))),
+                );
+                links.push((out, None, Some(*first_weight + features * x.len() + out)));
+            }
+            *first_weight += features * (x.len() + 1);
+        }
+        Layer::MaxPool { kernel, stride } => {
+            let (window, channels) = (Window { kernel, stride, padding: 0 }, input.channels);
+            *shape = window.slide(input, channels);
+            for out in 0..shape.size() {
+                let candidates = under(window, input, *shape, out / channels)
+                    .map(|(_, pixel)| pixel * channels + out % channels);
+                links.push((
+                    out,
+                    candidates.reduce(|best, i| if x[i] > x[best] { i } else { best }),
+                    None,
+                ));
+            }
+        }
+        Layer::Relu => {
+            links.extend((0..x.len()).filter(|&i| x[i] > 0.0).map(|i| (i, Some(i), None)))
+        }
+        Layer::Flatten | Layer::Dropout { .. } => {
+            links.extend((0..x.len()).map(|i| (i, Some(i), None)))
+        }
+    }
+    Wiring { outputs: shape.size(), links }
+}
+
+/// Adds one sample's gradient to `gradients` and returns its loss.
+fn reference(
+    layers: &[Layer],
+    data: &Dataset,
+    sample: usize,
+    weights: &[f32],
+    gradients: &mut [f64],
+) -> f64 {
+    let weight = |index: Option<usize>| index.map_or(1.0, |index| f64::from(weights[index]));
+    let pixels = &data.train.pixels[sample * data.shape.size()..][..data.shape.size()];
+    let mut x: Vec<_> =
+        pixels.iter().map(|&pixel| (f64::from(pixel) / 255.0 - 0.5) / 0.25).collect();
+    let (mut shape, mut first_weight, mut tape) = (data.shape, 0, Vec::new());
+    for &layer in layers {
+        let wiring = wire(layer, &x, &mut shape, &mut first_weight);
+        let mut y = vec![0.0; wiring.outputs];
+        wiring.links.iter().for_each(|&(out, i, w)| y[out] += weight(w) * i.map_or(1.0, |i| x[i]));
+        tape.push((wiring, std::mem::replace(&mut x, y)));
+    }
+    let (label, sum) =
+        (data.train.labels[sample] as usize, x.iter().map(|score| score.exp()).sum::<f64>());
+    let mut dy: Vec<_> = x
+        .iter()
+        .enumerate()
+        .map(|(class, score)| score.exp() / sum - f64::from(class == label))
+        .collect();
+    for (wiring, x) in tape.iter().rev() {
+        let mut dx = vec![0.0; x.len()];
+        for &(out, i, w) in &wiring.links {
+            i.inspect(|&i| dx[i] += dy[out] * weight(w));
+            w.inspect(|&w| gradients[w] += dy[out] * i.map_or(1.0, |i| x[i]));
+        }
+        dy = dx;
+    }
+    sum.ln() - x[label]
+}
+
+fn dataset(shape: [usize; 3]) -> Dataset {
+    let source = Source::Synthetic { train_samples: 40, test_samples: 1, classes: 3, shape };
+    Dataset::load(&Data { source, mean: vec![0.5], std: vec![0.25] }).unwrap()
+}
+
+fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) -> (f64, Vec<f32>) {
+    let state = State {
+        weights: model.random_weights(1),
+        moments: vec![vec![0.0; model.parameter_count()]],
+    };
+    let mut cpu = Cpu::new(isa, model, data, state, 40).unwrap();
+    let training = Some(Training { dropout: Random::new(0, Purpose::Dropout), loss_weight: 1.0 });
+    let stand_still = Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
+    let mut all = vec![0.0; model.parameter_count()];
+    // The first batch leaves its traces in every buffer.
+    for samples in [&[9, 8, 7, 6, 5, 4, 3], samples] {
+        cpu.take_totals();
+        cpu.forward(&Batch { split: &data.train, samples, training });
+        for (index, bucket) in model.buckets.iter().enumerate() {
+            let gradients = cpu.backward(index);
+            all[bucket.parameters.clone()].copy_from_slice(&gradients);
+            cpu.update(index, gradients, &stand_still, 1);
+        }
+    }
+    (cpu.take_totals().loss, all)
+}
+
+fn check(layers: &[Layer], shape: [usize; 3], samples: u32) {
+    let data = dataset(shape);
+    let model = Model::new(layers, data.shape, data.classes).unwrap();
+    let (weights, mut expected) = (model.random_weights(1), vec![0.0; model.parameter_count()]);
+    let expected_loss: f64 = (0..samples as usize)
+        .map(|sample| reference(layers, &data, sample, &weights, &mut expected))
+        .sum();
+    for isa in [Isa::detect(), Isa::Portable, Isa::Wide] {
+        let (loss, gradients) =
+            loss_and_gradients(isa, &model, &data, &(0..samples).collect::<Vec<_>>());
+        assert!(
+            (loss - expected_loss).abs() <= 1e-5 * expected_loss,
+            "{isa:?} {layers:?}: {loss} against {expected_loss}"
+        );
+        for parameter in &model.parameters {
+            let scale = expected[parameter.range.clone()]
+                .iter()
+                .fold(0.0, |largest, value| value.abs().max(largest));
+            for at in parameter.range.clone() {
+                let (found, expected) = (f64::from(gradients[at]), expected[at]);
+                assert!(
+                    (found - expected).abs() <= 1e-4 * scale,
+                    "{isa:?} {layers:?} {}: {found} against {expected}",
+                    parameter.name
+                );
+            }
+        }
+    }
+}
+
+fn conv(channels: usize, kernel: usize, stride: usize, padding: usize) -> Layer {
+    Layer::Conv { channels, kernel, stride, padding }
+}
+
+fn pool(kernel: usize, stride: usize) -> Layer {
+    Layer::MaxPool { kernel, stride }
+}
+
+fn classifier(body: &[Layer]) -> Vec<Layer> {
+    [
+        body,
+        &[
+            Layer::Flatten,
+            Layer::Linear { features: 35 },
+            Layer::Relu,
+            Layer::Linear { features: 3 },
+        ],
+    ]
+    .concat()
+}
+
+#[test]
+fn pooled_convolutions_match_the_reference() {
+    check(
+        &classifier(&[
+            conv(32, 3, 1, 1),
+            Layer::Relu,
+            pool(2, 2),
+            conv(40, 3, 1, 1),
+            Layer::Relu,
+            pool(2, 2),
+        ]),
+        [1, 10, 9],
+        11,
+    );
+    check(&classifier(&[conv(16, 1, 1, 0), conv(7, 5, 2, 2), pool(2, 3)]), [3, 9, 11], 3);
+    check(
+        &classifier(&[conv(16, 1, 1, 0), conv(17, 3, 1, 0), pool(3, 1), Layer::Relu]),
+        [2, 8, 8],
+        3,
+    );
+}
+
+#[test]
+fn unfused_layers_match_the_reference() {
+    check(
+        &classifier(&[
+            Layer::Relu,
+            pool(2, 1),
+            conv(5, 3, 1, 1),
+            pool(2, 2),
+            pool(2, 1),
+            Layer::Relu,
+        ]),
+        [2, 9, 9],
+        40,
+    );
+    check(&classifier(&[]), [1, 90, 90], 2);
+}
+
+#[test]
+fn an_empty_batch_has_no_gradient() {
+    check(&classifier(&[conv(4, 3, 1, 1)]), [1, 5, 5], 0);
+}
+
+#[test]
+fn random_convolutions_match_the_reference() {
+    for seed in 0..30 {
+        let mut random = Random::new(seed, Purpose::Synthetic);
+        let mut layers = Vec::new();
+        for _ in 0..2 {
+            layers.push(conv(
+                [1, 3, 8, 16, 33][random.below(5)],
+                1 + random.below(3),
+                1 + random.below(2),
+                random.below(4),
+            ));
+            layers.extend(
+                [Layer::Relu, pool(2, 1 + random.below(2))]
+                    .into_iter()
+                    .filter(|_| random.below(2) == 0),
+            );
+        }
+        check(&classifier(&layers), [1 + random.below(3), 19, 20], 1 + random.below(2) as u32);
+    }
+}
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    let data = dataset([1, 12, 12]);
+    let layers = classifier(&[
+        conv(16, 3, 1, 1),
+        Layer::Dropout { p: 0.3 },
+        conv(32, 3, 1, 1),
+        Layer::Relu,
+        pool(2, 2),
+    ]);
+    let model = Model::new(&layers, data.shape, data.classes).unwrap();
+    let [one, three] = [1, 3].map(|threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| {
+            loss_and_gradients(Isa::detect(), &model, &data, &(0..37).collect::<Vec<_>>())
+        })
+    });
+    assert!(one == three);
+}

@@ -1,0 +1,157 @@
+//! The checkpoint format. See docs/run-directory.md.
+
+use std::collections::BTreeMap;
+
+use safetensors::SafeTensors;
+use serde::{Deserialize, Serialize};
+
+use super::backend::State;
+use super::config::Optimizer;
+use super::model::{Model, weights};
+use crate::error::Result;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub step: u64,
+    /// Samples seen so far, over all epochs.
+    pub samples: u64,
+    /// The fingerprint of the training set that those samples are from.
+    pub data: u32,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Checkpoint {
+    pub position: Position,
+    pub state: State,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Unusable {
+    /// An older checkpoint may do instead.
+    Damaged(String),
+    /// Whole, but not for this ddpl or this config.
+    Foreign(String),
+}
+
+fn weight_name(parameter: &str) -> String {
+    format!("model.{parameter}")
+}
+
+fn moment_name(moment: &str) -> impl Fn(&str) -> String {
+    move |parameter| format!("optimizer.{parameter}.{moment}")
+}
+
+/// Tensors go in name order.
+fn checksum<'a>(
+    position: &str,
+    tensors: impl Iterator<Item = (&'a str, &'a [usize], &'a [u8])>,
+) -> String {
+    let sum = tensors.fold(crc32c::crc32c(position.as_bytes()), |sum, (name, shape, bytes)| {
+        let sum = crc32c::crc32c_append(sum, name.as_bytes());
+        let sum = shape
+            .iter()
+            .fold(sum, |sum, &size| crc32c::crc32c_append(sum, &(size as u64).to_le_bytes()));
+        crc32c::crc32c_append(sum, bytes)
+    });
+    format!("{sum:08x}")
+}
+
+impl Checkpoint {
+    pub fn encode(&self, model: &Model, optimizer: &Optimizer) -> Result<Vec<u8>> {
+        let mut tensors = model.to_tensors(&self.state.weights, weight_name);
+        for (moment, values) in optimizer.moment_names().iter().zip(&self.state.moments) {
+            tensors.extend(model.to_tensors(values, moment_name(moment)));
+        }
+        let position = serde_json::json!(self.position).to_string();
+        let sum = checksum(
+            &position,
+            tensors.iter().map(|(name, (shape, values))| {
+                (name.as_str(), &shape[..], bytemuck::cast_slice(values))
+            }),
+        );
+        weights::encode(
+            &tensors,
+            [("ddpl_format", FORMAT.to_string()), ("position", position), ("crc32c", sum)],
+        )
+    }
+
+    pub fn decode(bytes: &[u8], model: &Model, optimizer: &Optimizer) -> Result<Self, Unusable> {
+        let damaged = |why: &dyn std::fmt::Display| Unusable::Damaged(why.to_string());
+        let (_, header) = SafeTensors::read_metadata(bytes).map_err(|why| damaged(&why))?;
+        let file = SafeTensors::deserialize(bytes).map_err(|why| damaged(&why))?;
+        let field = |key| {
+            header
+                .metadata()
+                .as_ref()
+                .and_then(|all| all.get(key))
+                .ok_or_else(|| damaged(&format!("it has no `{key}`")))
+        };
+        match field("ddpl_format")?.parse() {
+            Ok(FORMAT) => {}
+            Ok(newer @ FORMAT..) => {
+                return Err(Unusable::Foreign(format!("it has format {newer}, from a newer ddpl")));
+            }
+            _ => return Err(damaged(&"its format version is unreadable")),
+        }
+        let (position, tensors) = (field("position")?, file.iter().collect::<BTreeMap<_, _>>());
+        if *field("crc32c")?
+            != checksum(
+                position,
+                tensors.iter().map(|(name, view)| (*name, view.shape(), view.data())),
+            )
+        {
+            return Err(damaged(&"its checksum does not match"));
+        }
+        let moments =
+            optimizer.moment_names().iter().map(|moment| model.gather(&file, moment_name(moment)));
+        let state = model
+            .gather(&file, weight_name)
+            .and_then(|weights| Ok(State { weights, moments: moments.collect::<Result<_, _>>()? }));
+        let state = state.map_err(Unusable::Foreign)?;
+        if tensors.len() != model.parameters.len() * (1 + state.moments.len()) {
+            return Err(Unusable::Foreign("it has more layers than the model".into()));
+        }
+        Ok(Self { position: serde_json::from_str(position).map_err(|why| damaged(&why))?, state })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::config::Layer;
+    use crate::train::model::Shape;
+
+    #[test]
+    fn no_cut_or_flipped_bit_is_read_as_other_values() {
+        let layers = [Layer::Flatten, Layer::Linear { features: 2 }];
+        let model = Model::new(&layers, Shape { height: 2, width: 1, channels: 2 }, 2).unwrap();
+        let optimizer =
+            Optimizer::AdamW { lr: 0.1, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.0 };
+        let state = State {
+            weights: model.random_weights(0),
+            moments: vec![model.random_weights(1), model.random_weights(2)],
+        };
+        let checkpoint =
+            Checkpoint { position: Position { step: 12, samples: 340, data: 5 }, state };
+        let bytes = checkpoint.encode(&model, &optimizer).unwrap();
+        assert_eq!(Checkpoint::decode(&bytes, &model, &optimizer).as_ref(), Ok(&checkpoint));
+        for at in 0..bytes.len() {
+            assert!(matches!(
+                Checkpoint::decode(&bytes[..at], &model, &optimizer),
+                Err(Unusable::Damaged(_))
+            ));
+            for bit in 0..8 {
+                let mut flipped = bytes.clone();
+                flipped[at] ^= 1 << bit;
+                assert!(
+                    Checkpoint::decode(&flipped, &model, &optimizer)
+                        .ok()
+                        .is_none_or(|read| read == checkpoint),
+                    "byte {at}, bit {bit}"
+                );
+            }
+        }
+    }
+}

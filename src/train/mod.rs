@@ -1,0 +1,101 @@
+//! The trainer: a worker like any other, which knows its rank and its channel and nothing of Slurm.
+
+mod backend;
+mod checkpoint;
+pub mod collective;
+pub mod config;
+mod data;
+mod model;
+mod random;
+mod session;
+mod start;
+mod store;
+
+use std::env;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::config::Config;
+use crate::channel::{self, Client, Request};
+use crate::error::{Context, Error, Result, exit};
+use crate::record::RunDir;
+
+/// How long a rank that lost a peer waits, so that the peer's own failure is reported first.
+const BYSTANDER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What `ddpl train` hands to each of its workers.
+#[derive(Serialize, Deserialize)]
+pub struct Task {
+    pub config: Config,
+    pub allow_changes: bool,
+}
+
+/// A worker's environment.
+pub struct Place {
+    pub rank: usize,
+    pub ranks: usize,
+    pub master_addr: String,
+    pub socket: PathBuf,
+    run_dir: RunDir,
+    run_number: u32,
+    threads: usize,
+    has_gpu: bool,
+}
+
+impl Place {
+    pub fn from_env() -> Result<Self> {
+        fn variable<T: FromStr>(name: &str) -> Result<T> {
+            let value = env::var(name).ok().and_then(|text| text.parse().ok());
+            value.ok_or_else(|| Error::input(format_args!("{name} is not set or not valid")))
+        }
+        let path =
+            |name| env::var_os(name).map(PathBuf::from).ok_or("not started by ddpl").or_input(name);
+        // OpenMP allows a list, for nested parallelism.
+        let threads = env::var("OMP_NUM_THREADS")
+            .ok()
+            .and_then(|list| list.split(',').next()?.trim().parse().ok());
+        Ok(Self {
+            rank: variable("RANK")?,
+            ranks: variable("WORLD_SIZE")?,
+            master_addr: variable("MASTER_ADDR")?,
+            socket: path(channel::env::SOCKET)?,
+            run_dir: RunDir::new(path(channel::env::RUN_DIR)?),
+            run_number: variable(channel::env::RUN_NUMBER)?,
+            threads: threads
+                .unwrap_or(1)
+                .clamp(1, std::thread::available_parallelism().map_or(1, usize::from)),
+            has_gpu: env::var_os(channel::env::GPU).is_some(),
+        })
+    }
+}
+
+enum Halt {
+    Cause(Error),
+    /// Most likely the echo of another rank's failure.
+    LostPeer(std::io::Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Cause(error)
+    }
+}
+
+/// Runs one rank and returns its exit code. Errors go to the agent, which prints one for the job.
+pub fn work(task: &Task) -> Result<u8> {
+    let place = Place::from_env()?;
+    let mut channel = Client::connect(&place.socket)?;
+    match start::train(task, &place, &mut channel) {
+        Ok(()) => Ok(exit::FINISHED),
+        Err(Halt::Cause(error)) => {
+            // If this fails the agent has hung up, and has a cause already.
+            let _ = channel.tell(&Request::Fail { message: error.text });
+            Ok(error.code)
+        }
+        Err(Halt::LostPeer(_)) if channel.is_closed_within(BYSTANDER_PATIENCE) => Ok(exit::FAILED),
+        Err(Halt::LostPeer(cause)) => Err(cause).or_failed("the all-reduce failed"),
+    }
+}

@@ -1,0 +1,247 @@
+//! The training loop: steps, reports and saves, on any backend and collective.
+
+use std::thread::{self, Scope, ScopedJoinHandle};
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::backend::{Backend, Batch, Training};
+use super::checkpoint::{Checkpoint, Position};
+use super::collective::Collective;
+use super::config::{Config, Length};
+use super::data::Dataset;
+use super::data::order::Order;
+use super::model::Model;
+use super::random::{Purpose, Random};
+use super::store::Store;
+use super::{Halt, Place};
+use crate::channel::{Client, Metrics, Reply, Request};
+use crate::error::{Context, Error, Result};
+use crate::share::share;
+
+/// What stays the same throughout a run.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub config: &'a Config,
+    pub place: &'a Place,
+    pub data: &'a Dataset,
+    pub model: &'a Model,
+    /// Only rank 0 has one.
+    pub store: Option<Store<'a>>,
+    /// The most samples that the backend takes at once.
+    pub capacity: usize,
+    pub last_step: u64,
+}
+
+pub struct Session<'scope, 'a, B: Backend> {
+    setting: Setting<'a>,
+    backend: B,
+    collective: &'a mut dyn Collective<Gradients = B::Gradients>,
+    channel: &'a mut Client,
+    order: Order,
+    position: Position,
+    /// When the steps since the last report began, and from where.
+    reported: (Instant, Position),
+    scope: &'scope Scope<'scope, 'a>,
+    /// The step of the periodic checkpoint that is being written.
+    writing: Option<(u64, ScopedJoinHandle<'scope, Result<()>>)>,
+}
+
+/// Means over all ranks.
+struct Score {
+    loss: f32,
+    accuracy: f32,
+}
+
+impl<'a, B: Backend> Session<'_, 'a, B> {
+    pub fn run(
+        setting: Setting<'a>,
+        backend: B,
+        collective: &'a mut dyn Collective<Gradients = B::Gradients>,
+        channel: &'a mut Client,
+        order: Order,
+        position: Position,
+    ) -> Result<(), Halt> {
+        channel.tell(&Request::Begin { step: position.step, total: Some(setting.last_step) })?;
+        thread::scope(|scope| {
+            let reported = (Instant::now(), position);
+            Session {
+                setting,
+                backend,
+                collective,
+                channel,
+                order,
+                position,
+                reported,
+                scope,
+                writing: None,
+            }
+            .train()
+        })
+    }
+
+    fn train(mut self) -> Result<(), Halt> {
+        loop {
+            self.step()?;
+            let step = self.position.step;
+            let is_last = step == self.setting.last_step;
+            let evaluate = is_last || self.order.position(self.position.samples).1 == 0;
+            if evaluate || step.is_multiple_of(self.setting.config.train.log_every) {
+                self.report(evaluate)?;
+            }
+            self.collect_write(is_last)?;
+            let reply = self.channel.ask(&Request::Step { step })?;
+            match reply {
+                _ if is_last => return Ok(self.finish()?),
+                Reply::Save | Reply::Stop => {
+                    // Also makes sure that the loss is still finite.
+                    self.report(false)?;
+                    if reply == Reply::Stop {
+                        return Ok(self.stop()?);
+                    }
+                    self.save_in_background()?;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<(), Halt> {
+        let Setting { config, place, data, model, .. } = self.setting;
+        let (epoch, _) = self.order.position(self.position.samples);
+        let batch = self.order.batch(self.position.samples);
+        self.position.samples += batch.len() as u64;
+        self.position.step += 1;
+        self.backend.forward(&Batch {
+            split: &data.train,
+            samples: &batch[share(batch.len(), place.rank, place.ranks)],
+            training: Some(Training {
+                dropout: Random::new(config.seed, Purpose::Dropout).fork(epoch),
+                loss_weight: 1.0 / batch.len() as f32,
+            }),
+        });
+        for bucket in 0..model.buckets.len() {
+            self.collective.start(self.backend.backward(bucket));
+        }
+        for bucket in 0..model.buckets.len() {
+            let gradients = self.collective.finish().map_err(Halt::LostPeer)?;
+            self.backend.update(bucket, gradients, &config.optimizer, self.position.step);
+        }
+        Ok(())
+    }
+
+    fn score(&mut self) -> Result<Score, Halt> {
+        let totals = self.backend.take_totals();
+        let mut sums = [totals.loss as f32, totals.correct as f32, totals.samples as f32];
+        self.collective.sum(&mut sums).map_err(Halt::LostPeer)?;
+        Ok(Score { loss: sums[0] / sums[2], accuracy: sums[1] / sums[2] })
+    }
+
+    fn evaluate(&mut self) -> Result<Score, Halt> {
+        let Setting { place, data, capacity, .. } = self.setting;
+        let mine: Vec<_> = share(data.test.labels.len(), place.rank, place.ranks)
+            .map(|sample| sample as u32)
+            .collect();
+        for samples in mine.chunks(capacity) {
+            self.backend.forward(&Batch { split: &data.test, samples, training: None });
+        }
+        self.score()
+    }
+
+    /// Logs the steps since the last report, if there are any.
+    fn report(&mut self, evaluate: bool) -> Result<(), Halt> {
+        let ((since, from), Position { step, samples, .. }) = (self.reported, self.position);
+        if from.step == step {
+            return Ok(());
+        }
+        let train = self.score()?;
+        let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
+        let test = if evaluate { Some(self.evaluate()?) } else { None };
+        if !train.loss.is_finite() || test.as_ref().is_some_and(|test| !test.loss.is_finite()) {
+            return Err(self.diverged("the loss is").into());
+        }
+        self.reported = (Instant::now(), self.position);
+        if self.setting.place.rank > 0 {
+            return Ok(());
+        }
+        let epoch = samples as f64 / self.setting.data.train.labels.len() as f64;
+        let mut values = Metrics::new();
+        let mut add = |key: &str, value: f32| {
+            values.insert(key.into(), json!(value.to_string().parse::<f64>().ok()))
+        };
+        add("epoch", epoch as f32);
+        add("loss", train.loss);
+        add("accuracy", train.accuracy);
+        add("images_per_s", speed.round() as f32);
+        if let Some(test) = test {
+            add("test_loss", test.loss);
+            add("test_accuracy", test.accuracy);
+            let when = match self.setting.config.train.length {
+                Length::Epochs(epochs) => format!("epoch {epoch}/{epochs}"),
+                Length::Steps(steps) => format!("step {step}/{steps}"),
+            };
+            println!(
+                "{when}: loss {:.4}, test loss {:.4}, test accuracy {:.2}%",
+                train.loss,
+                test.loss,
+                100.0 * test.accuracy
+            );
+        }
+        Ok(self.channel.tell(&Request::Log { step, values })?)
+    }
+
+    fn diverged(&self, what: &str) -> Error {
+        Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
+            .note("nothing from after that was saved: any checkpoint is from before it")
+            .help("lower `optimizer.lr`; --allow-changes then goes on from the last checkpoint")
+    }
+
+    fn snapshot(&mut self) -> Result<Checkpoint> {
+        let state = self.backend.export();
+        if !state.moments.iter().flatten().chain(&state.weights).all(|value| value.is_finite()) {
+            return Err(self.diverged("the weights are"));
+        }
+        Ok(Checkpoint { position: self.position, state })
+    }
+
+    fn save_in_background(&mut self) -> Result<()> {
+        let step = self.position.step;
+        let Some(store) = self.setting.store else {
+            return self.channel.tell(&Request::Saved { step, background: true });
+        };
+        let checkpoint = self.snapshot()?;
+        let writer = thread::Builder::new()
+            .name("checkpoint".into())
+            .spawn_scoped(self.scope, move || store.save(&checkpoint));
+        self.writing = Some((step, writer.or_failed("cannot start a thread")?));
+        Ok(())
+    }
+
+    fn collect_write(&mut self, wait: bool) -> Result<()> {
+        let Some((step, writer)) = self.writing.take_if(|(_, writer)| wait || writer.is_finished())
+        else {
+            return Ok(());
+        };
+        writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        self.channel.tell(&Request::Saved { step, background: true })
+    }
+
+    fn stop(mut self) -> Result<()> {
+        if let Some(store) = self.setting.store {
+            store.save(&self.snapshot()?)?;
+        }
+        self.channel.ask(&Request::Saved { step: self.position.step, background: false }).map(drop)
+    }
+
+    fn finish(mut self) -> Result<()> {
+        if let Some(store) = self.setting.store {
+            let checkpoint = self.snapshot()?;
+            store.save(&checkpoint)?;
+            println!(
+                "the weights are in {}",
+                store.save_weights(&checkpoint.state.weights)?.display()
+            );
+        }
+        Ok(())
+    }
+}

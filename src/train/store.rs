@@ -1,0 +1,99 @@
+//! Rank 0's files in the run directory: checkpoints and the final weights.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use super::checkpoint::{Checkpoint, Unusable};
+use super::config::Config;
+use super::model::Model;
+use crate::error::{Context, Error, Result};
+use crate::record::{self, RunDir};
+
+#[derive(Clone, Copy)]
+pub struct Store<'a> {
+    pub run_dir: &'a RunDir,
+    /// The claim under which this run may write.
+    pub run_number: u32,
+    pub config: &'a Config,
+    pub model: &'a Model,
+}
+
+impl Store<'_> {
+    /// Oldest first.
+    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
+        let directory = self.run_dir.checkpoints();
+        let mut found = Vec::new();
+        let entries = match fs::read_dir(&directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(found),
+            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+        };
+        for entry in entries.or_failed(format_args!("cannot list {}", directory.display()))? {
+            let name = entry.file_name();
+            let step = name.to_str().and_then(|name| {
+                name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()
+            });
+            found.extend(step.map(|step| (step, entry.path())));
+        }
+        found.sort();
+        Ok(found)
+    }
+
+    pub fn newest(&self) -> Result<Option<Checkpoint>> {
+        let found = self.list()?;
+        for (_, path) in found.iter().rev() {
+            let shown = path.display();
+            let bytes = fs::read(path).or_failed(format_args!("cannot read {shown}"))?;
+            match Checkpoint::decode(&bytes, self.model, &self.config.optimizer) {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
+                Err(Unusable::Damaged(why)) => {
+                    eprintln!("warning: skipping the damaged checkpoint {shown}: {why}")
+                }
+                Err(Unusable::Foreign(why)) => {
+                    return Err(Error::input(format_args!("cannot resume from {shown}: {why}"))
+                        .help("use the config and the ddpl that wrote it, or start afresh with another --run-dir"));
+                }
+            }
+        }
+        if found.is_empty() {
+            return Ok(None);
+        }
+        Err(Error::input(format_args!(
+            "every checkpoint in {} is damaged",
+            self.run_dir.checkpoints().display()
+        ))
+        .help("restore one, or remove them to start again from step 0"))
+    }
+
+    pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let step = checkpoint.position.step;
+        self.publish(
+            self.run_dir.checkpoints().join(format!("step-{step}.safetensors")),
+            &checkpoint.encode(self.model, &self.config.optimizer)?,
+        )?;
+        // A later step can only be a damaged file, which must not push out a whole one.
+        let older = self.list()?.into_iter().rev().filter(|&(other, _)| other < step);
+        for (_, path) in older.skip(self.config.train.keep_checkpoints - 1) {
+            if let Err(error) = fs::remove_file(&path) {
+                eprintln!("warning: cannot remove the old checkpoint {}: {error}", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the file alone if it already holds these weights.
+    pub fn save_weights(&self, weights: &[f32]) -> Result<PathBuf> {
+        let (path, bytes) = (self.run_dir.model(), self.model.encode_weights(weights)?);
+        if !fs::read(&path).is_ok_and(|present| present == bytes) {
+            self.publish(path.clone(), &bytes)?;
+        }
+        Ok(path)
+    }
+
+    fn publish(&self, path: PathBuf, bytes: &[u8]) -> Result<()> {
+        record::files::publish_if(&path, bytes, || {
+            record::claim::check(self.run_dir, self.run_number)
+        })
+        .or_failed(format_args!("cannot write {}", path.display()))
+    }
+}
