@@ -12,17 +12,18 @@ use super::control::door::Door;
 use super::output::Output;
 use super::output::progress::Progress;
 use super::process::program::Flavour;
+use super::tenancy::Tenancy;
 use super::wakeups::{Outcome, Wakeups};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::job::layout::Seat;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Action, Input, Leader, Settings};
 use crate::job::protocol::{Order, Start};
-use crate::record::claim::{self, Claim, Holder};
-use crate::record::events::{Event, History, Steps};
-use crate::record::{RunDir, files, metrics};
+use crate::record::claim::Claim;
+use crate::record::events::{Event, Steps};
+use crate::record::{RunDir, metrics};
 
 pub struct Head<'a> {
     placement: &'a Placement,
@@ -32,6 +33,8 @@ pub struct Head<'a> {
     pub door: Door,
     /// Absent if the directory was refused, and then nothing is written to it.
     claim: Option<Claim>,
+    /// A changed config is recorded only once the trainer has accepted the checkpoint under it.
+    owes_experiment: bool,
     progress: Progress,
     has_rewound_metrics: bool,
     /// For the agent in this process.
@@ -49,7 +52,7 @@ impl<'a> Head<'a> {
         output: &mut Output,
     ) -> Result<Self> {
         let (options, job) = (&launch.options, placement.job.as_ref());
-        let claimed = take_over(placement, launch, run_dir);
+        let claimed = Tenancy::begin(placement, launch, run_dir);
         let settings = Settings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
@@ -65,7 +68,7 @@ impl<'a> Head<'a> {
                     .start_and_end
                     .and_then(|(start, end)| TimeLimit::between(start, end, SystemTime::now())),
             }),
-            history: claimed.as_ref().map(|(_, history)| *history).unwrap_or_default(),
+            history: claimed.as_ref().map(|tenancy| tenancy.history).unwrap_or_default(),
         };
         let mut head = Self {
             placement,
@@ -74,15 +77,16 @@ impl<'a> Head<'a> {
             door: Door::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
             machine: Leader::new(Instant::now(), settings),
             claim: None,
+            owes_experiment: false,
             progress: Progress::default(),
             has_rewound_metrics: false,
             orders: VecDeque::new(),
             conclusion: None,
         };
         match claimed {
-            Ok((claim, _)) => {
+            Ok(Tenancy { claim, owes_experiment, .. }) => {
                 output.keep_messages_in(&run_dir.logs(claim.run).join("ddpl.log"));
-                head.claim = Some(claim);
+                (head.claim, head.owes_experiment) = (Some(claim), owes_experiment);
                 let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
                 head.record(
                     Event::RunStarted {
@@ -129,6 +133,11 @@ impl<'a> Head<'a> {
             Action::Say(text) => output.say(&text),
             Action::Warn(text) => output.warn(&text),
             Action::Began { step, total } => {
+                if std::mem::take(&mut self.owes_experiment) {
+                    let (experiment, run_dir) =
+                        (self.launch.experiment.clone(), self.run_dir.clone());
+                    output.then(move || experiment.record(&run_dir, true));
+                }
                 self.progress.set_total(total);
                 self.rewind_metrics(step.saturating_add(1), output);
             }
@@ -221,34 +230,8 @@ impl<'a> Head<'a> {
     }
 }
 
-/// Makes the run directory this run's, unless it is another experiment's or in use.
-fn take_over(placement: &Placement, launch: &Launch, run_dir: &RunDir) -> Result<(Claim, History)> {
-    let check = || launch.experiment.check(run_dir, launch.options.allow_changes);
-    check()?;
-    let job = placement.job.as_ref().map(|job| claim::Job {
-        cluster: job.cluster.clone(),
-        id: job.requeue_id(),
-        step: job.step,
-        requeues: job.requeues,
-    });
-    let me = Holder::this_process(placement.host().into(), job.clone());
-    let claim = Claim::acquire(run_dir, &me, |holder| {
-        match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
-            job if job.id == holder.id && job.requeues > holder.requeues => Some(false),
-            _ => controller::is_alive(&holder.id, holder.requeues),
-        }
-    })?;
-    // Again, for the last holder may have been writing until now.
-    check()?;
-    launch.experiment.record(run_dir, launch.run_dir.is_some())?;
-    [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
-    std::fs::create_dir_all(run_dir.logs(claim.run))
-        .or_input(format_args!("cannot write to {run_dir}"))?;
-    Ok((claim, History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?))
-}
-
 /// PyTorch's store listens on every address, so the port must be free on all of them.
-fn free_port(address: IpAddr) -> Result<u16, Error> {
+fn free_port(address: IpAddr) -> Result<u16> {
     let any: IpAddr = if address.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {

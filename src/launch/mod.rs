@@ -7,6 +7,7 @@ mod link;
 mod node;
 mod output;
 pub mod process;
+mod tenancy;
 mod token;
 mod wakeups;
 

@@ -56,12 +56,14 @@ impl Experiment {
         })
     }
 
-    /// Refuses a directory that holds another experiment's results.
-    pub fn check(&self, run_dir: &RunDir, allow_changes: bool) -> Result<()> {
-        let Some(owner) = Self::owner(run_dir)?.filter(|owner| owner != self && !allow_changes)
-        else {
-            return Ok(());
+    /// Whether the directory holds another experiment's results, which is an error unless allowed.
+    pub fn replaces_another(&self, run_dir: &RunDir, allow_changes: bool) -> Result<bool> {
+        let Some(owner) = Self::owner(run_dir)?.filter(|owner| owner != self) else {
+            return Ok(false);
         };
+        if allow_changes {
+            return Ok(true);
+        }
         let keys: BTreeSet<_> = owner.identity.keys().chain(self.identity.keys()).collect();
         let show = |value: Option<&Value>| value.map_or("not set".into(), Value::to_string);
         let differences = keys.into_iter().filter_map(|key| {
@@ -76,13 +78,8 @@ impl Experiment {
     }
 
     /// Needs the claim.
-    pub fn record(&self, run_dir: &RunDir, durable: bool) -> Result<()> {
+    pub fn record(&self, run_dir: &RunDir, durable: bool) -> std::io::Result<()> {
         let (path, text) = (run_dir.experiment(), format!("{:#}\n", serde_json::json!(self)));
-        let written = if durable {
-            files::publish(&path, text.as_bytes())
-        } else {
-            std::fs::write(&path, text)
-        };
-        written.or_input(format_args!("cannot write {}", path.display()))
+        if durable { files::publish(&path, text.as_bytes()) } else { std::fs::write(&path, text) }
     }
 }

@@ -33,6 +33,13 @@ impl Isa {
         }
     }
 
+    /// The bound makes the closure `FnOnce` itself. Any other kind is called through a shim that
+    /// is not inlined, and so runs without the wider vectors.
+    #[inline(always)]
+    pub fn dispatch_closure<T>(self, body: impl FnOnce() -> T) -> T {
+        self.dispatch(body)
+    }
+
     /// Floats in a vector.
     pub fn lanes(self) -> usize {
         struct Lanes;
@@ -58,7 +65,7 @@ impl Isa {
 /// Runs plain loops that the compiler vectorises for the chosen instruction set.
 macro_rules! vectorised {
     ($isa:expr, $body:expr) => {
-        $isa.dispatch(
+        $isa.dispatch_closure(
             #[inline(always)]
             || $body,
         )

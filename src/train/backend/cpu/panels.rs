@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::buffer::Buffer;
 use super::isa::{Isa, vectorised};
-use super::product::{Axis, Product, Start, panel_width};
+use super::product::{Axis, Product, Start, copy_short, panel_width};
 use crate::error::Result;
 
 pub struct Panels {
@@ -93,15 +93,5 @@ impl Panels {
                 columns: self.width.min(self.columns - first),
             });
         }
-    }
-}
-
-/// Copies a row of a panel; a call to `memcpy` would cost more than the copy.
-#[inline(always)]
-pub fn copy_short(from: &[f32], to: &mut [f32]) {
-    match from.len() {
-        16 => to[..16].copy_from_slice(from),
-        32 => to[..32].copy_from_slice(from),
-        len => to[..len].copy_from_slice(from),
     }
 }

@@ -34,6 +34,15 @@ impl Pool {
         }
     }
 
+    /// The pixels of each window.
+    #[inline(always)]
+    pub fn windows(&self) -> impl Iterator<Item = impl Iterator<Item = usize>> {
+        self.corners
+            .as_slice()
+            .iter()
+            .map(|corner| self.taps.as_slice().iter().map(move |tap| corner + tap))
+    }
+
     /// Also notes the pixel that each maximum came from: the first of equals, as in PyTorch.
     #[inline(always)]
     pub fn forward(&self, x: &[f32], y: &mut [f32], winners: &mut [u32]) {

@@ -115,7 +115,7 @@ impl Product<'_> {
         let panel = &panel[..depth.len() * width];
         let mut initial = [0.0; MAX_PANEL_WIDTH];
         if let Start::Bias(bias) = start {
-            initial[..columns].copy_from_slice(&bias[..columns]);
+            copy_short(&bias[..columns], &mut initial);
         }
         for (tile, offsets) in rows.chunks(ROWS).enumerate() {
             let out = &mut out[tile * ROWS * out_stride..];
@@ -146,8 +146,7 @@ impl Product<'_> {
             } else {
                 let spilled = sums;
                 for (r, sums) in spilled.iter().enumerate().take(offsets.len()) {
-                    out[r * out_stride..][..columns]
-                        .copy_from_slice(&bytemuck::cast_slice(sums)[..columns]);
+                    copy_short(&bytemuck::cast_slice(sums)[..columns], &mut out[r * out_stride..]);
                 }
             }
         }
@@ -174,6 +173,16 @@ fn store<S: Simd, const VECTORS: usize>(vectors: [S::f32s; VECTORS], values: &mu
     }
 }
 
+/// Copies a row of a panel; a call to `memcpy` would cost more than the copy.
+#[inline(always)]
+pub fn copy_short(from: &[f32], to: &mut [f32]) {
+    match from.len() {
+        16 => to[..16].copy_from_slice(from),
+        32 => to[..32].copy_from_slice(from),
+        len => to[..len].copy_from_slice(from),
+    }
+}
+
 /// One term of a sparse sum.
 #[derive(Clone, Copy, Default)]
 pub struct Term {
@@ -183,14 +192,19 @@ pub struct Term {
 
 /// `out[i] += sum over terms of weight * source[offset + i]`, for a whole number of vectors.
 #[inline(always)]
-pub fn add_sparse<S: Simd>(simd: S, terms: &[Term], source: &[f32], out: &mut [f32]) {
+pub fn add_sparse<S: Simd>(
+    simd: S,
+    terms: impl Iterator<Item = Term> + Clone,
+    source: &[f32],
+    out: &mut [f32],
+) {
     let (mut source, mut out) = (source, out);
     while out.len() >= S::F32_LANES {
         let done = match out.len() / S::F32_LANES {
-            12.. => add_sparse_block::<S, 12>(simd, terms, source, out),
-            6.. => add_sparse_block::<S, 6>(simd, terms, source, out),
-            3.. => add_sparse_block::<S, 3>(simd, terms, source, out),
-            _ => add_sparse_block::<S, 1>(simd, terms, source, out),
+            12.. => add_sparse_block::<S, 12>(simd, terms.clone(), source, out),
+            6.. => add_sparse_block::<S, 6>(simd, terms.clone(), source, out),
+            3.. => add_sparse_block::<S, 3>(simd, terms.clone(), source, out),
+            _ => add_sparse_block::<S, 1>(simd, terms.clone(), source, out),
         };
         (source, out) = (&source[done..], &mut out[done..]);
     }
@@ -199,7 +213,7 @@ pub fn add_sparse<S: Simd>(simd: S, terms: &[Term], source: &[f32], out: &mut [f
 #[inline(always)]
 fn add_sparse_block<S: Simd, const VECTORS: usize>(
     simd: S,
-    terms: &[Term],
+    terms: impl Iterator<Item = Term>,
     source: &[f32],
     out: &mut [f32],
 ) -> usize {

@@ -221,6 +221,16 @@ fn pooled_convolutions_match_the_reference() {
 }
 
 #[test]
+fn winograd_convolutions_match_the_reference() {
+    check(&classifier(&[conv(16, 1, 1, 0), conv(24, 3, 1, 0), conv(16, 3, 1, 2)]), [1, 10, 16], 2);
+    check(
+        &classifier(&[conv(16, 3, 1, 1), conv(104, 3, 1, 1), pool(3, 2), Layer::Relu]),
+        [1, 8, 6],
+        2,
+    );
+}
+
+#[test]
 fn unfused_layers_match_the_reference() {
     check(
         &classifier(&[
@@ -265,7 +275,7 @@ fn random_convolutions_match_the_reference() {
 }
 
 #[test]
-fn results_do_not_depend_on_the_number_of_threads() {
+fn results_depend_on_neither_threads_nor_vector_width() {
     let data = dataset([1, 12, 12]);
     let layers = classifier(&[
         conv(16, 3, 1, 1),
@@ -282,4 +292,7 @@ fn results_do_not_depend_on_the_number_of_threads() {
         })
     });
     assert!(one == three);
+    // Without fused multiply-add, the portable kernels round differently.
+    let wide = loss_and_gradients(Isa::Wide, &model, &data, &(0..37).collect::<Vec<_>>());
+    assert!(matches!(Isa::detect(), Isa::Portable) || one == wide);
 }

@@ -6,8 +6,8 @@ use super::{Geometry, Image, Method, patch_offsets};
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
 use crate::train::backend::cpu::isa::vectorised;
-use crate::train::backend::cpu::panels::{Panels, copy_short};
-use crate::train::backend::cpu::product::{Offsets, Product, Start};
+use crate::train::backend::cpu::panels::Panels;
+use crate::train::backend::cpu::product::{Offsets, Product, Start, copy_short};
 use crate::train::model::Shape;
 
 /// The input gradient is itself a convolution: of the output gradient, spread out by the stride
@@ -94,7 +94,7 @@ impl Method for Dense {
         self.flipped_weights.pack(area * channels, weights, row_start);
     }
 
-    fn input_gradient(&self, g: &Geometry, image: Image, _weights: &[f32], dx: &mut [f32]) {
+    fn input_gradient(&self, g: &Geometry, image: Image, dx: &mut [f32]) {
         let Scratch { unpooled, spread } = &mut *self.scratch.mine();
         let channels = g.output.channels;
         let dy = match &g.pool {

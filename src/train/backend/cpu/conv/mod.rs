@@ -3,11 +3,13 @@
 
 mod dense;
 mod sparse;
+mod winograd;
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
+use self::winograd::Winograd;
 use super::buffer::{Buffer, PerThread, zeros};
 use super::isa::{Isa, vectorised};
 use super::panels::Panels;
@@ -19,14 +21,14 @@ use crate::error::Result;
 use crate::share::share;
 use crate::train::model::{Shape, Window};
 
-/// The weight gradient is cut into about this many tasks whatever the number of threads, so that
-/// its rounding does not depend on that number.
+/// The weight gradient is cut into about this many tasks whatever the threads and vectors at
+/// hand, so that its rounding depends on neither.
 const GRADIENT_TASKS: usize = 32;
 
 pub struct Conv {
     geometry: Geometry,
     relu: bool,
-    transposed_weights: Panels,
+    filters: Filters,
     /// The batch with its border of zeros, kept for the backward pass.
     padded_inputs: Buffer,
     winners: Vec<u32>,
@@ -36,6 +38,12 @@ pub struct Conv {
     /// `[slice of the batch][panel of channels]`, each the weight sums and then the bias sums.
     partial_sums: Buffer,
     slices: usize,
+}
+
+/// The weights, as the forward pass wants them.
+enum Filters {
+    Transposed(Panels),
+    Winograd(Winograd),
 }
 
 struct Geometry {
@@ -78,9 +86,9 @@ trait Method: Send + Sync {
     fn sum_strides(&self, geometry: &Geometry) -> (usize, usize);
 
     /// Called once a step, before `input_gradient`.
-    fn prepare(&mut self, _geometry: &Geometry, _weights: &[f32]) {}
+    fn prepare(&mut self, geometry: &Geometry, weights: &[f32]);
 
-    fn input_gradient(&self, geometry: &Geometry, image: Image, weights: &[f32], dx: &mut [f32]);
+    fn input_gradient(&self, geometry: &Geometry, image: Image, dx: &mut [f32]);
 }
 
 impl Geometry {
@@ -143,14 +151,18 @@ impl Conv {
             width,
         };
         let panels = channels.div_ceil(width);
-        let slices = GRADIENT_TASKS.div_ceil(panels);
+        let slices = GRADIENT_TASKS.div_ceil(channels.div_ceil(16));
         Ok(Self {
             relu,
-            transposed_weights: Panels::new(isa, geometry.patch_size(), channels)?,
+            filters: if winograd::suits(&geometry) {
+                Filters::Winograd(Winograd::new(&geometry)?)
+            } else {
+                Filters::Transposed(Panels::new(isa, geometry.patch_size(), channels)?)
+            },
             padded_inputs: Buffer::zeros(capacity * padded.size())?,
             winners: zeros(if geometry.pool.is_some() { capacity * output.size() } else { 0 })?,
             unpooled: PerThread::new(|| Buffer::zeros(convolved.size()))?,
-            method: if pool.is_some_and(|pool| sparse::suits(&geometry, pool)) {
+            method: if sparse::suits(&geometry) {
                 Box::new(sparse::Sparse::new(&geometry)?)
             } else {
                 Box::new(dense::Dense::new(&geometry)?)
@@ -166,18 +178,20 @@ impl Kernel for Conv {
     fn forward(&mut self, Forward { parameters, x, y, .. }: Forward) {
         let g = &self.geometry;
         let (weights, bias) = parameters.split_at(g.patch_size() * g.output.channels);
-        self.transposed_weights.pack_transposed(weights);
+        match &mut self.filters {
+            Filters::Transposed(panels) => panels.pack_transposed(weights),
+            Filters::Winograd(winograd) => winograd.prepare(g, weights),
+        }
         let convolve = |x: &[f32], padded: &mut [f32], out: &mut [f32]| {
             g.interior()
                 .zip(x.chunks_exact(g.input.width * g.input.channels))
                 .for_each(|(at, row)| padded[at].copy_from_slice(row));
-            self.transposed_weights.multiply(
-                padded,
-                g.patches.all(),
-                g.taps.all(),
-                Some(bias),
-                out,
-            );
+            match &self.filters {
+                Filters::Transposed(panels) => {
+                    panels.multiply(padded, g.patches.all(), g.taps.all(), Some(bias), out)
+                }
+                Filters::Winograd(winograd) => winograd.convolve(g, padded, bias, out),
+            }
         };
         let activate = |y: &mut [f32]| {
             if self.relu {
@@ -256,9 +270,7 @@ impl Kernel for Conv {
         if let Some(dx) = dx {
             self.method.prepare(g, parameters);
             let images = dx.par_chunks_mut(g.input.size()).enumerate();
-            images.for_each(|(index, dx)| {
-                self.method.input_gradient(g, image(index), parameters, dx)
-            });
+            images.for_each(|(index, dx)| self.method.input_gradient(g, image(index), dx));
         }
     }
 }

@@ -11,34 +11,53 @@ use super::{Geometry, Image, Method};
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread, zeros};
 use crate::train::backend::cpu::product::{Term, add_sparse};
-use crate::train::model::Window;
 
-/// Whether pooling thins the gradient, and a row of a patch is a few whole vectors. Windows must
-/// not overlap, so that a pixel wins at most once for each channel.
-pub fn suits(g: &Geometry, pool: Window) -> bool {
-    let (run, lanes) = (g.window.kernel * g.input.channels, g.isa.lanes());
-    pool.stride >= pool.kernel.max(2) && run.is_multiple_of(lanes) && run >= 3 * lanes
+/// Output channels taken at once for the input gradient: one bit for each.
+const WORD: usize = u64::BITS as usize;
+
+/// Whether pooling thins the gradient enough, and a row of a patch is a few of the widest vectors.
+pub fn suits(g: &Geometry) -> bool {
+    let run = g.window.kernel * g.input.channels;
+    4 * g.output.pixels() <= g.convolved.pixels() && run.is_multiple_of(16) && run >= 48
 }
 
-pub struct Sparse(PerThread<Scratch>);
+pub struct Sparse {
+    /// The filters as `[row][channel][rest of the row]`.
+    rows: Buffer,
+    scratch: PerThread<Scratch>,
+}
 
 struct Scratch {
-    /// Equally long lists, one after the other, of which `lengths` entries are in use.
+    /// An equally long list for each channel of a panel, of which `lengths` entries are in use.
     terms: Vec<Term>,
     lengths: Vec<usize>,
+    wins: Vec<Wins>,
     padded_dx: Buffer,
+}
+
+/// The channels in which one pixel won one window and has a gradient.
+#[derive(Clone, Default)]
+struct Wins {
+    channels: u64,
+    /// Where the window's gradients are, and where the pixel's patch is.
+    dy: usize,
+    patch: usize,
 }
 
 impl Sparse {
     pub fn new(g: &Geometry) -> Result<Self> {
         let scratch = || {
             Ok(Scratch {
-                terms: zeros(g.convolved.pixels() * (g.output.channels + 1))?,
-                lengths: zeros(g.convolved.pixels().max(g.width))?,
+                terms: zeros(g.output.pixels() * g.width)?,
+                lengths: zeros(g.width)?,
+                wins: zeros(g.pool.iter().flat_map(|pool| pool.windows().flatten()).count())?,
                 padded_dx: Buffer::zeros(g.padded.size())?,
             })
         };
-        PerThread::new(scratch).map(Self)
+        Ok(Self {
+            rows: Buffer::zeros(g.patch_size() * g.output.channels)?,
+            scratch: PerThread::new(scratch)?,
+        })
     }
 }
 
@@ -50,16 +69,26 @@ impl Method for Sparse {
         channels: Range<usize>,
         sums: &mut [f32],
     ) {
-        g.isa.dispatch(WeightSums { g, image, channels, sums, scratch: &mut self.0.mine() });
+        g.isa.dispatch(WeightSums { g, image, channels, sums, scratch: &mut self.scratch.mine() });
     }
 
     fn sum_strides(&self, g: &Geometry) -> (usize, usize) {
         (g.patch_size(), 1)
     }
 
-    fn input_gradient(&self, g: &Geometry, image: Image, weights: &[f32], dx: &mut [f32]) {
-        let scratch = &mut *self.0.mine();
-        g.isa.dispatch(InputGradient { g, image, weights, scratch });
+    fn prepare(&mut self, g: &Geometry, weights: &[f32]) {
+        let (kernel, channels) = (g.window.kernel, g.output.channels);
+        let run = kernel * g.input.channels;
+        for (index, to) in self.rows.chunks_exact_mut(run).enumerate() {
+            to.copy_from_slice(
+                &weights[(index % channels * kernel + index / channels) * run..][..run],
+            );
+        }
+    }
+
+    fn input_gradient(&self, g: &Geometry, image: Image, dx: &mut [f32]) {
+        let scratch = &mut *self.scratch.mine();
+        g.isa.dispatch(InputGradient { g, image, rows: &self.rows, scratch });
         let rows = dx.chunks_exact_mut(g.input.width * g.input.channels);
         g.interior().zip(rows).for_each(|(at, row)| row.copy_from_slice(&scratch.padded_dx[at]));
     }
@@ -104,7 +133,12 @@ impl WithSimd for WeightSums<'_> {
             sums.chunks_exact_mut(g.patch_size()).zip(lists).take(channels.len())
         {
             for (row, sums) in filter.chunks_exact_mut(run).enumerate() {
-                add_sparse(simd, &terms[..length], &image.padded_input[row * image_row..], sums);
+                add_sparse(
+                    simd,
+                    terms[..length].iter().copied(),
+                    &image.padded_input[row * image_row..],
+                    sums,
+                );
             }
         }
     }
@@ -114,7 +148,7 @@ impl WithSimd for WeightSums<'_> {
 struct InputGradient<'a> {
     g: &'a Geometry,
     image: Image<'a>,
-    weights: &'a [f32],
+    rows: &'a [f32],
     scratch: &'a mut Scratch,
 }
 
@@ -123,31 +157,57 @@ impl WithSimd for InputGradient<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { g, image, weights, scratch: Scratch { terms, lengths, padded_dx } } = self;
-        let (channels, patch_size) = (g.output.channels, g.patch_size());
-        let capacity = channels + 1;
-        lengths.fill(0);
-        for (dy, winners) in
-            image.dy.chunks_exact(channels).zip(image.winners.chunks_exact(channels))
-        {
-            for (channel, (&weight, &pixel)) in dy.iter().zip(winners).enumerate() {
-                let length = &mut lengths[pixel as usize];
-                terms[pixel as usize * capacity + *length] =
-                    Term { offset: (channel * patch_size) as u32, weight };
-                *length += usize::from(weight != 0.0);
-            }
-        }
+        let Self { g, image, rows, scratch: Scratch { wins, padded_dx, .. } } = self;
+        let (channels, run, image_row) = (
+            g.output.channels,
+            g.window.kernel * g.input.channels,
+            g.padded.width * g.input.channels,
+        );
         padded_dx.fill(0.0);
-        let (run, image_row) =
-            (g.window.kernel * g.input.channels, g.padded.width * g.input.channels);
-        // One row of the filters at a time, so that it stays in the first-level cache.
-        for row in 0..g.window.kernel {
-            let (weights, dx) = (&weights[row * run..], &mut padded_dx[row * image_row..]);
-            for ((&patch, terms), &length) in
-                g.patches.as_slice().iter().zip(terms.chunks_exact(capacity)).zip(lengths.iter())
-            {
-                add_sparse(simd, &terms[..length], weights, &mut dx[patch..patch + run]);
+        for first in (0..channels).step_by(WORD) {
+            let (len, mut count) = (WORD.min(channels - first), 0);
+            for (window, pixels) in g.pool.iter().flat_map(|pool| pool.windows()).enumerate() {
+                let dy = window * channels + first;
+                let flowing = bits(&image.dy[dy..dy + len], |dy| dy != 0.0);
+                for pixel in pixels {
+                    let channels = flowing
+                        & bits(&image.winners[dy..dy + len], |winner| winner == pixel as u32);
+                    wins[count] = Wins { channels, dy, patch: g.patches.as_slice()[pixel] };
+                    count += usize::from(channels != 0);
+                }
+            }
+            // One row of a word's filters at a time, which stays in the first-level cache.
+            for row in 0..g.window.kernel {
+                let (filters, dx) =
+                    (&rows[(row * channels + first) * run..], &mut padded_dx[row * image_row..]);
+                for &Wins { channels: mut left, dy, patch } in &wins[..count] {
+                    let terms = std::iter::from_fn(move || {
+                        let channel = (left != 0).then(|| left.trailing_zeros() as usize)?;
+                        left &= left - 1;
+                        Some(Term {
+                            offset: (channel * run) as u32,
+                            weight: image.dy[dy + channel],
+                        })
+                    });
+                    add_sparse(simd, terms, filters, &mut dx[patch..patch + run]);
+                }
             }
         }
     }
+}
+
+/// A bit for each of up to 64 values.
+#[inline(always)]
+fn bits<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> u64 {
+    let (halves, rest) = values.as_chunks::<32>();
+    let mut word = rest.iter().rev().fold(0, |word, &value| word << 1 | u64::from(test(value)));
+    // A fixed length vectorises.
+    for half in halves.iter().rev() {
+        let mut bits = 0_u32;
+        for (bit, &value) in half.iter().enumerate() {
+            bits |= u32::from(test(value)) << bit;
+        }
+        word = word << 32 | u64::from(bits);
+    }
+    word
 }

@@ -1,0 +1,51 @@
+//! Making the run directory this run's, unless it is another experiment's or in use.
+
+use super::Launch;
+use crate::cluster::Placement;
+use crate::cluster::slurm::controller;
+use crate::error::{Context, Result};
+use crate::record::claim::{self, Claim, Holder};
+use crate::record::events::History;
+use crate::record::experiment::Kind;
+use crate::record::{RunDir, files};
+
+pub struct Tenancy {
+    pub claim: Claim,
+    pub history: History,
+    /// The directory still names the config that `--allow-changes` is to replace.
+    pub owes_experiment: bool,
+}
+
+impl Tenancy {
+    pub fn begin(placement: &Placement, launch: &Launch, run_dir: &RunDir) -> Result<Self> {
+        let replaces_another =
+            || launch.experiment.replaces_another(run_dir, launch.options.allow_changes);
+        replaces_another()?;
+        let job = placement.job.as_ref().map(|job| claim::Job {
+            cluster: job.cluster.clone(),
+            id: job.requeue_id(),
+            step: job.step,
+            requeues: job.requeues,
+        });
+        let me = Holder::this_process(placement.host().into(), job.clone());
+        let claim = Claim::acquire(run_dir, &me, |holder| {
+            match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
+                job if job.id == holder.id && job.requeues > holder.requeues => Some(false),
+                _ => controller::is_alive(&holder.id, holder.requeues),
+            }
+        })?;
+        // Asked again, for the last holder may have been writing until now.
+        let owes_experiment = replaces_another()? && launch.experiment.kind == Kind::Train;
+        let attempt = format!("cannot write to {run_dir}");
+        if !owes_experiment {
+            launch.experiment.record(run_dir, launch.run_dir.is_some()).or_input(&attempt)?;
+        }
+        [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
+        std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
+        Ok(Self {
+            claim,
+            history: History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?,
+            owes_experiment,
+        })
+    }
+}
