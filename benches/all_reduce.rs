@@ -1,0 +1,33 @@
+//! A worker for `compare.py` that times the trainer's all-reduce, thread hand-over included.
+//!
+//! Usage: ddpl run --nproc-per-node 2 all_reduce BYTES REPEATS
+
+use std::time::Instant;
+
+use ddpl::channel::Client;
+use ddpl::train::Place;
+use ddpl::train::collective::{Collective, tcp};
+
+fn main() {
+    let argument = |index| std::env::args().nth(index).unwrap().parse::<usize>().unwrap();
+    let (bytes, repeats) = (argument(1), argument(2));
+    let place = Place::from_env().unwrap();
+    let mut channel = Client::connect(&place.socket).unwrap();
+    let ring = tcp::connect(&mut channel, place.rank, place.ranks, &place.master_addr).unwrap();
+    let mut collective = tcp::Tcp::new(ring, 1).unwrap();
+
+    let (mut values, mut seconds) = (vec![0.0; bytes / size_of::<f32>()], Vec::new());
+    for _ in 0..repeats {
+        values.fill(1.0);
+        collective.sum(&mut [0.0; 2]).unwrap();
+        let start = Instant::now();
+        collective.start(values);
+        values = collective.finish().unwrap();
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    assert!(values.iter().all(|&sum| sum == place.ranks as f32));
+    seconds.sort_by(f64::total_cmp);
+    if place.rank == 0 {
+        println!("result {}", seconds[repeats / 2]);
+    }
+}

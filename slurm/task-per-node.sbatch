@@ -1,0 +1,32 @@
+#!/bin/bash
+# One task for each node; ddpl starts a worker for each of its GPUs.
+#
+#   sbatch slurm/task-per-node.sbatch run train.py --epochs 90
+#   sbatch slurm/task-per-node.sbatch train config.toml
+#
+# Options given to sbatch override those below.
+
+#SBATCH --job-name=ddpl
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=16
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Slurm 22.05 does not pass --cpus-per-task on to srun by itself.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@"
+status=$?
+
+# 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a
+# container. With Incomplete, neither a requeued job nor a cancelled one is touched.
+if ((status == 75)); then
+    job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue Incomplete "${job:-$SLURM_JOB_ID}"
+fi
+
+# Any status but 0 must end the script, or Slurm records an unfinished job as COMPLETED.
+((status == 0)) || exit "$status"
+
+# Commands added here run once, when the work is finished.

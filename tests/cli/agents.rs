@@ -1,0 +1,132 @@
+//! Several agents on loopback, with the environment that srun would give them and no controller.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::SystemTime;
+
+use nix::sys::signal::Signal;
+use sha2::{Digest, Sha256};
+
+use crate::support::{IDLE, Sandbox, Start, is_alive, signal, wait_for};
+
+struct Step(u32);
+
+impl Step {
+    fn new() -> Self {
+        static JOBS: AtomicU32 = AtomicU32::new(0);
+        Self(std::process::id() * 100 + JOBS.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The task on one of two nodes, each with two GPUs.
+    fn task(&self, mut command: Command, node: usize) -> Command {
+        command.env("SLURM_JOB_ID", self.0.to_string()).env("SLURM_NODEID", node.to_string()).envs(
+            [
+                ("SLURM_STEP_ID", "0"),
+                ("SLURM_STEP_NODELIST", "127.0.0.[1-2]"),
+                ("SLURM_STEP_TASKS_PER_NODE", "1(x2)"),
+                ("SLURM_LOCALID", "0"),
+                ("CUDA_VISIBLE_DEVICES", "0,1"),
+            ],
+        );
+        command
+    }
+
+    fn port(&self, index: usize) -> u16 {
+        let identity = Sha256::digest(format!(r#"["",{},0,0]"#, self.0));
+        20_000 + u16::from_le_bytes([identity[2 * index], identity[2 * index + 1]]) % 10_000
+    }
+}
+
+#[test]
+fn agents_meet_in_any_order_past_a_busy_port_and_strangers() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let _squatter = TcpListener::bind(("127.0.0.1", step.port(0)));
+    let task = |node| {
+        step.task(sandbox.shell("", "echo $LOCAL_RANK $GROUP_RANK $WORLD_SIZE"), node).start()
+    };
+
+    let leader = task(0);
+    let call = || {
+        wait_for("the leader to listen", || TcpStream::connect(("127.0.0.1", step.port(1))).ok())
+    };
+    let (_silent, mut garbage) = (call(), call());
+    garbage.write_all(&[b'{'; 500]).unwrap();
+    assert_eq!(task(1).finish().exits(0).sorted_lines(), ["[2] 0 1 4", "[3] 1 1 4"]);
+    assert_eq!(leader.finish().exits(0).sorted_lines(), ["[0] 0 0 4", "[1] 1 0 4"]);
+
+    let follower = task(1);
+    task(0).finish().exits(0);
+    follower.finish().exits(0);
+    assert!(sandbox.names_in(&format!("ddpl-runs/{}.0/keys", step.0)).is_empty());
+}
+
+#[test]
+fn an_agent_with_another_key_is_turned_away() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let task =
+        |node, token| step.task(sandbox.ddpl("run true"), node).env("DDPL_TOKEN", token).start();
+    let leader = task(0, "right");
+    task(1, "wrong").finish().exits(2).says_once("DDPL_TOKEN");
+    task(1, "right").finish().exits(0);
+    leader.finish().exits(0);
+}
+
+#[test]
+fn a_failure_on_one_node_is_reported_once_by_the_leader() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let [leader, follower] = [0, 1].map(|node| {
+        step.task(sandbox.shell("", &format!("echo $$ > worker$RANK; {IDLE}")), node).start()
+    });
+    let pids = [0, 1, 2, 3].map(|rank| sandbox.pid(&format!("worker{rank}")));
+    signal(pids[3], Signal::SIGKILL);
+    leader.finish().exits(1).says_once("error: rank 3 on 127.0.0.2 was killed by SIGKILL");
+    assert_eq!(follower.finish().exits(1).stderr, "");
+    assert!(!pids.into_iter().any(is_alive));
+}
+
+#[test]
+fn followers_clean_up_when_the_leader_is_killed() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let [leader, follower] = [0, 1].map(|node| {
+        step.task(sandbox.shell("", &format!("echo $$ > worker$RANK; {IDLE}")), node).start()
+    });
+    let worker = sandbox.pid("worker3");
+    leader.signal(Signal::SIGKILL);
+    follower.finish().exits(75).says_once("the connection to the leader was lost");
+    assert!(!is_alive(worker));
+}
+
+#[test]
+fn the_end_time_of_a_newer_slurm_stops_the_job_without_a_controller() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let times = [("SLURM_JOB_START_TIME", now - 3600), ("SLURM_JOB_END_TIME", now + 122)]
+        .map(|(name, time)| (name, time.to_string()));
+    let train = "train c.toml --set train.epochs=100000 --set train.device=cpu --run-dir r";
+    let [leader, follower] =
+        [0, 1].map(|node| step.task(sandbox.ddpl(train), node).envs(times.clone()).start());
+    leader
+        .finish()
+        .exits(75)
+        .says_once("stopping: the time limit is near")
+        .says_once("there is no scontrol on the PATH");
+    follower.finish().exits(75);
+    let last = &sandbox.events("r", "run_ended")[0]["steps"]["last"];
+    assert_eq!(sandbox.names_in("r/checkpoints"), [format!("step-{last}.safetensors")]);
+}
+
+#[test]
+fn an_error_that_only_a_follower_has_is_not_swallowed() {
+    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let leader = step.task(sandbox.ddpl("train c.toml"), 0).start();
+    wait_for("the leader's key", || sandbox.names_in("ddpl-runs/c/keys").pop());
+    step.task(sandbox.ddpl("train elsewhere.toml"), 1)
+        .start()
+        .finish()
+        .exits(2)
+        .says_once("cannot read the config");
+    leader.signal(Signal::SIGTERM);
+    leader.finish().exits(143);
+}

@@ -1,0 +1,103 @@
+//! The worker protocol as docs/workers.md gives it, spoken by the test for idle workers.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{Running, Sandbox, Start};
+
+struct Worker(BufReader<UnixStream>);
+
+impl Worker {
+    fn tell(&mut self, message: Value) {
+        writeln!(self.0.get_mut(), "{message}").unwrap();
+    }
+
+    fn reply(&mut self) -> Value {
+        serde_json::from_str(&(&mut self.0).lines().next().unwrap().unwrap()).unwrap()
+    }
+
+    fn step(&mut self, step: u64) -> Value {
+        self.tell(json!({"type": "step", "step": step}));
+        self.reply()["type"].take()
+    }
+}
+
+fn start<const N: usize>(sandbox: &Sandbox, options: &str) -> (Running, [Worker; N]) {
+    let script = "echo $DDPL_SOCKET > socket$RANK; until [ -e exit ]; do sleep 0.05; done";
+    let job = sandbox.shell(&format!("--nproc-per-node {N} --run-dir r {options}"), script).start();
+    let connect = |rank| {
+        let stream = UnixStream::connect(sandbox.line(&format!("socket{rank}"))).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let mut worker = Worker(BufReader::new(stream));
+        worker.tell(json!({"type": "hello", "version": 1}));
+        assert_eq!(worker.reply(), json!({"type": "welcome", "version": 1}));
+        worker
+    };
+    (job, std::array::from_fn(connect))
+}
+
+#[test]
+fn a_rank_that_is_behind_stops_at_the_same_step() {
+    let sandbox = Sandbox::new();
+    let (job, [mut ahead, mut behind]) = start(&sandbox, "");
+    assert_eq!([ahead.step(10), ahead.step(20), behind.step(10)], ["continue"; 3]);
+    job.signal(Signal::SIGUSR1);
+    job.wait_for_stderr("stopping");
+    assert_eq!([behind.step(20), behind.step(30), ahead.step(30)], ["continue", "stop", "stop"]);
+    for worker in [&mut ahead, &mut behind] {
+        worker.tell(json!({"type": "saved", "step": 30}));
+    }
+    assert_eq!([ahead.reply(), behind.reply()], [json!({"type": "stop"}), json!({"type": "stop"})]);
+    sandbox.write("exit", "");
+    job.finish().exits(75).says_once("saved step 30");
+}
+
+#[test]
+fn a_stop_during_a_periodic_save_comes_in_the_reply_to_saved() {
+    let sandbox = Sandbox::new();
+    let (job, [mut worker]) = start(&sandbox, "--checkpoint-every 10ms");
+    let step = (1..).find(|&step| worker.step(step) == "save").unwrap();
+    job.signal(Signal::SIGTERM);
+    job.wait_for_stderr("stopping");
+    worker.tell(json!({"type": "saved", "step": step}));
+    assert_eq!(worker.reply()["type"], "stop");
+    sandbox.write("exit", "");
+    job.finish().exits(143);
+}
+
+#[test]
+fn values_and_metrics_travel() {
+    let sandbox = Sandbox::new();
+    let (job, [mut first, mut second]) = start(&sandbox, "");
+    second.tell(json!({"type": "get", "key": "id"}));
+    first.tell(json!({"type": "put", "key": "id", "value": "x\ny"}));
+    assert_eq!(second.reply(), json!({"type": "value", "value": "x\ny"}));
+    second.tell(json!({"type": "log", "step": 3, "values": {"loss": 0.5}}));
+    sandbox.write("exit", "");
+    job.finish().exits(0);
+    let report = &sandbox.json_lines("r/metrics.jsonl")[0];
+    assert_eq!((&report["step"], &report["loss"]), (&json!(3), &json!(0.5)));
+}
+
+#[test]
+fn a_rank_that_breaks_the_rules_is_named() {
+    for (message, complaint) in [
+        (json!({"type": "step", "step": 5}), "reported step 5 after step 5"),
+        (json!({"type": "saved", "step": 5}), "which it was not asked to save"),
+        (json!({"type": "dance"}), "sent an invalid message"),
+        (
+            json!({"type": "put", "key": "k", "value": "x".repeat(70_000)}),
+            "longer than the limit of 64 KiB",
+        ),
+    ] {
+        let sandbox = Sandbox::new();
+        let (job, [_first, mut second]) = start(&sandbox, "");
+        second.step(5);
+        let _ = second.0.get_mut().write_all(format!("{message}\n").as_bytes());
+        job.finish().exits(1).says_once("error: rank 1 on").says_once(complaint);
+    }
+}

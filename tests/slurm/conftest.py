@@ -1,0 +1,124 @@
+"""A real Slurm cluster for each test, used as an ordinary user."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+NAMES = (f"t{os.getpid()}_{index}" for index in itertools.count())
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
+
+
+class Lab:
+    def __init__(self, tracker):
+        name = next(NAMES)
+        self.home = Path(f"/tmp/slurm-{name}/home/alice")
+        self.env = {
+            "PATH": f"{self.home}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            "SLURMLAB_NAME": name,
+            "SLURMLAB_USER": "alice",
+            "SLURMLAB_CGROUP": str(int(tracker == "cgroup")),
+        }
+
+    def control(self, *words):
+        subprocess.run([HERE / "lab", *words], env=self.env, check=True, timeout=300)
+
+    def install(self, binary):
+        (self.home / "bin").mkdir()
+        shutil.copy(binary, self.home / "bin/ddpl")
+        for file in [HERE / "train.toml", *(HERE.parent.parent / "slurm").glob("*.sbatch")]:
+            shutil.copy(file, self.home)
+
+    def shell(self, line, check=True):
+        """Runs a line on the login node."""
+        command = [HERE / "lab", "exec", "bash", "-c", line]
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 200}
+        done = subprocess.run(command, env=self.env, cwd=self.home, check=False, **options)
+        assert not check or done.returncode == 0, done
+        return done
+
+    def sbatch(self, arguments):
+        return self.shell(f"sbatch --parsable {arguments}").stdout.strip()
+
+    def submit(self, options, script):
+        path = self.home / f"{next(NAMES)}.sh"
+        path.write_text(f"#!/bin/bash\n{script}\n")
+        return self.sbatch(f"{options} {path}")
+
+    def wait(self, what, condition, seconds=200):
+        deadline = time.monotonic() + seconds
+        while not (found := condition()):
+            assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+            time.sleep(0.5)
+        return found
+
+    def field(self, job, name):
+        return self.shell(f"squeue -h -t all -j {job} -O {name}").stdout.split()[0]
+
+    def wait_for_end(self, job):
+        return self.wait(f"job {job} to end", lambda: {self.field(job, "State")} & ENDED).pop()
+
+    def output(self, job):
+        path = self.home / f"slurm-{job}.out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for_output(self, job, text):
+        self.wait(f"{text!r} from job {job}", lambda: text in self.output(job))
+
+    def lines(self, name, run="train"):
+        path = self.home / "ddpl-runs" / run / name
+        text = path.read_text() if path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def events(self, kind, run="train"):
+        return [event for event in self.lines("events.jsonl", run) if event["event"] == kind]
+
+    def wait_for_steps(self, run="train"):
+        self.wait("the first steps", lambda: self.lines("metrics.jsonl", run))
+
+    def processes(self, name):
+        """The processes of that name on the lab's nodes, as (node, pid)."""
+        found = []
+        for node in ["gpu01", "gpu02", "gpu03"]:
+            namespace = f"slurm-{self.env['SLURMLAB_NAME']}-{node}"
+            pids = subprocess.check_output(["ip", "netns", "pids", namespace], env=self.env, text=True)
+            names = subprocess.run(
+                ["ps", "-o", "pid=,comm=", *pids.split()], capture_output=True, check=False
+            )
+            rows = (row.split(maxsplit=1) for row in names.stdout.decode().splitlines())
+            found += [(node, int(pid)) for pid, comm in rows if comm == name]
+        return found
+
+
+@pytest.fixture
+def tracker():
+    """Slurm's process tracker. linuxproc signals a task's children too; cgroup does not."""
+    return "linuxproc"
+
+
+@pytest.fixture
+def lab(ddpl, fashion_mnist, tracker):
+    lab = Lab(tracker)
+    try:
+        lab.control("up")
+        lab.install(ddpl)
+        yield lab
+    finally:
+        for path in sorted([*lab.home.glob("*.out"), *lab.home.glob("ddpl-runs/*/events.jsonl")]):
+            print(f"--- {path.relative_to(lab.home)}\n{path.read_text()}")
+        lab.control("down")
+
+
+@pytest.fixture(scope="session")
+def unbroken(ddpl, fashion_mnist, tmp_path_factory):
+    """The final weights of train.toml on four workers, with no Slurm and no interruption."""
+    run_dir = tmp_path_factory.mktemp("unbroken")
+    command = [ddpl, "train", HERE / "train.toml", "--nproc-per-node=4", f"--run-dir={run_dir}"]
+    subprocess.run(command, check=True, timeout=300)
+    return (run_dir / "model.safetensors").read_bytes()

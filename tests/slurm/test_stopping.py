@@ -1,0 +1,159 @@
+"""Time limits, preemption and scancel, on two nodes of two workers each."""
+
+import time
+
+import pytest
+
+TWO_BY_TWO = "-N2 --gres=gpu:2"
+TRAIN = "ddpl train train.toml"
+# At most 9 steps a second.
+SLOW = "8mbit"
+
+
+def finish_and_compare(lab, job, unbroken, run="train"):
+    """Lets a job that has been requeued finish, and checks that it lost and repeated nothing."""
+    lab.wait("a requeue", lambda: lab.events("run_ended", run))
+    lab.control("throttle", "off")
+    assert lab.wait_for_end(job) == "COMPLETED"
+    *stopped, last = lab.events("run_ended", run)
+    assert stopped
+    assert {(end["outcome"], end["exit_code"]) for end in stopped} == {("requeued", 75)}
+    assert last["outcome"] == "finished"
+    assert int(lab.field(job, "RestartCnt")) == len(stopped)
+    assert {start["world_size"] for start in lab.events("workers_started", run)} == {4}
+
+    # The agent counts the steps as they are reported; metrics.jsonl plays no part in this.
+    counts = [end["steps"] for end in [*stopped, last] if end["steps"]]
+    assert len(counts) > 1
+    assert [step for each in counts for step in range(each["first"], each["last"] + 1)] == [*range(1, 1001)]
+    assert sum(each["count"] for each in counts) == 1000
+    reported = [report["step"] for report in lab.lines("metrics.jsonl", run)]
+    assert reported == sorted(set(reported))
+    assert (lab.home / "ddpl-runs" / run / "model.safetensors").read_bytes() == unbroken
+
+
+@pytest.mark.parametrize(
+    ("tracker", "options", "srun", "cause"),
+    [
+        ("linuxproc", "", "srun -K", "the time limit is near"),
+        ("cgroup", "--ntasks-per-node=2", "srun", "the time limit is near"),
+        ("linuxproc", "--signal=USR1@20 --ntasks-per-node=2", "srun", "got SIGUSR1"),
+        ("cgroup", "--signal=USR1@20", "srun -K", "got SIGUSR1"),
+        ("linuxproc", "--signal=TERM@20", "srun -K", "got SIGTERM"),
+    ],
+)
+def test_a_job_outlives_its_time_limit(lab, unbroken, options, srun, cause):
+    lab.control("throttle", SLOW)
+    job = lab.submit(f"{TWO_BY_TWO} --qos=short {options}", f"{srun} {TRAIN}")
+    finish_and_compare(lab, job, unbroken)
+    assert lab.events("stopping")[0]["cause"] == cause
+    # Slurm has truncated its own file, but the run directory has kept the first run's output.
+    assert "60000 training" in (lab.home / "ddpl-runs/train/logs/run-1/rank-0.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("tracker", "qos", "srun"), [("linuxproc", "low", "srun -K"), ("cgroup", "scavenge", "srun")]
+)
+def test_a_job_outlives_a_preemption(lab, unbroken, qos, srun):
+    lab.control("throttle", SLOW)
+    job = lab.submit(f"{TWO_BY_TWO} --qos={qos}", f"{srun} {TRAIN}")
+    lab.wait_for_steps()
+    lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
+    finish_and_compare(lab, job, unbroken)
+
+
+def test_a_requeue_by_someone_else_loses_no_step(lab, unbroken):
+    lab.control("throttle", SLOW)
+    job = lab.submit(TWO_BY_TWO, f"srun {TRAIN}")
+    lab.wait_for_steps()
+    lab.shell(f"scontrol requeue {job}")
+    finish_and_compare(lab, job, unbroken)
+
+
+@pytest.mark.parametrize(("tracker", "srun"), [("linuxproc", "srun"), ("cgroup", "srun -K")])
+def test_scancel_leaves_a_checkpoint_and_a_cancelled_job(lab, unbroken, srun):
+    lab.control("throttle", SLOW)
+    job = lab.submit(f"{TWO_BY_TWO} --qos=short", f"{srun} {TRAIN}")
+    lab.wait_for_steps()
+    lab.shell(f"scancel {job}")
+    assert lab.wait_for_end(job) == "CANCELLED"
+    [end] = lab.events("run_ended")
+    assert (end["outcome"], end["exit_code"]) == ("cancelled", 143)
+    assert (lab.home / f"ddpl-runs/train/checkpoints/step-{end['steps']['last']}.safetensors").exists()
+
+    # By the time that another job has finished the work, a requeued one would be back.
+    lab.control("throttle", "off")
+    assert lab.wait_for_end(lab.submit(TWO_BY_TWO, f"sleep 8; srun {TRAIN}")) == "COMPLETED"
+    assert (lab.field(job, "State"), lab.field(job, "RestartCnt")) == ("CANCELLED", "0")
+    assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
+
+
+def test_scancel_during_the_save_wins_over_the_requeue(lab):
+    worker = "trap 'echo saving; trap \"\" TERM; sleep 6; exit 0' USR1; echo up; while :; do sleep 0.1; done"
+    (lab.home / "slow.sh").write_text(worker)
+    job = lab.submit("-N2", "srun ddpl run sh slow.sh")
+    for rank in [0, 1]:
+        lab.wait_for_output(job, f"[{rank}] up")
+    lab.shell(f"scancel -s USR1 {job}")
+    lab.wait_for_output(job, "saving")
+    lab.shell(f"scancel {job}")
+    assert lab.wait_for_end(job) == "CANCELLED"
+    time.sleep(8)
+    assert (lab.field(job, "State"), lab.field(job, "RestartCnt")) == ("CANCELLED", "0")
+    assert lab.output(job).count("saving") == 2
+
+
+def test_only_the_element_of_an_array_that_stops_is_requeued(lab):
+    worker = "trap 'exit 0' USR1; echo up $SLURM_RESTART_COUNT.; while :; do sleep 0.1; done"
+    (lab.home / "worker.sh").write_text(worker)
+    job = lab.submit("--array=0-1", "srun ddpl run sh worker.sh")
+    for index in [0, 1]:
+        lab.wait_for_output(f"{job}_{index}", "up .")
+    # The last element has the id of the whole array.
+    assert lab.field(f"{job}_1", "JobID") == job
+    lab.shell(f"scancel -s USR1 {job}_1")
+    lab.wait_for_output(f"{job}_1", "up 1.")
+    assert lab.field(f"{job}_0", "RestartCnt") == "0"
+
+
+def test_a_job_that_saves_nothing_new_is_not_requeued_for_ever(lab):
+    # Reports the same step in every run, and has Slurm warn the job at once.
+    (lab.home / "stuck.pl").write_text(r"""
+        use IO::Socket::UNIX;
+        $SIG{USR1} = 'IGNORE';
+        my $channel = IO::Socket::UNIX->new($ENV{DDPL_SOCKET});
+        print $channel qq({"type":"begin","step":0}\n);
+        system "scancel -s USR1 $ENV{SLURM_JOB_ID}; sleep 2";
+        for my $type ('step', 'saved') { print $channel qq({"type":"$type","step":1}\n); <$channel> }
+    """)
+    job = lab.submit("", "srun ddpl run --run-dir ddpl-runs/stuck perl stuck.pl")
+    assert lab.wait_for_end(job) == "FAILED"
+    assert [end["outcome"] for end in lab.events("run_ended", "stuck")] == [*["requeued"] * 3, "failed"]
+    assert "3 runs in a row saved no new step" in lab.output(job)
+
+
+def test_a_job_that_cannot_be_requeued_is_told_at_the_start(lab):
+    lab.control("throttle", SLOW)
+    job = lab.submit(f"{TWO_BY_TWO} --no-requeue", f"srun {TRAIN}")
+    lab.wait_for_output(job, f"scontrol update JobId={job} Requeue=1")
+    lab.wait_for_steps()
+    lab.shell(f"scancel -s USR1 {job}")
+    assert lab.wait_for_end(job) == "FAILED"
+    assert [(end["outcome"], end["exit_code"]) for end in lab.events("run_ended")] == [("unfinished", 75)]
+    assert "not a batch job" in lab.shell("srun --qos=short ddpl run sleep 5").stderr
+
+
+def test_without_scontrol_the_template_requeues(lab, unbroken):
+    # As in a container: the tasks have no Slurm commands.
+    real = (lab.home / "bin/ddpl").rename(lab.home / "bin/real")
+    (lab.home / "bin/ddpl").write_text(f'#!/bin/sh\nPATH=/nowhere exec {real} "$@"\n')
+    (lab.home / "bin/ddpl").chmod(0o755)
+    lab.control("throttle", SLOW)
+    job = lab.sbatch("--gres=gpu:2 task-per-node.sbatch train train.toml")
+    lab.wait_for_steps()
+    lab.shell(f"scancel -s USR1 {job}")
+    lab.wait("the stop", lambda: lab.events("run_ended"))
+    lab.control("throttle", "off")
+    assert lab.wait_for_end(job) == "COMPLETED"
+    assert [end["outcome"] for end in lab.events("run_ended")] == ["unfinished", "finished"]
+    assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
