@@ -31,7 +31,7 @@ def main(data: Path) -> None:
         *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)),
     )
-    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     batches = torch.randperm(len(labels))[: STEPS * ranks * BATCH].view(STEPS, ranks, BATCH)
