@@ -15,6 +15,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Outlive Slurm's signals, so that srun can pass on ddpl's last lines.
+trap : TERM USR1 USR2
+
 # Slurm 22.05 does not pass --cpus-per-task on to srun by itself.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@"
 status=$?
@@ -22,8 +25,10 @@ status=$?
 # 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a
 # container. With Incomplete, neither a requeued job nor a cancelled one is touched.
 if ((status == 75)); then
-    job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
-    scontrol requeue Incomplete "${job:-$SLURM_JOB_ID}"
+    job=$SLURM_JOB_ID
+    # One element of an array has the id of the whole array.
+    [[ $job != "${SLURM_ARRAY_JOB_ID:-}" ]] || job+=_$SLURM_ARRAY_TASK_ID
+    scontrol requeue Incomplete "$job"
 fi
 
 # Any status but 0 must end the script, or Slurm records an unfinished job as COMPLETED.

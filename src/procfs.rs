@@ -2,11 +2,15 @@
 
 use std::fs;
 
+/// One of the kernel's flags for a task.
+const PF_EXITING: u64 = 0x4;
+
 pub struct Stat {
     pub pid: i32,
     pub parent: i32,
     pub session: i32,
-    pub is_zombie: bool,
+    /// True of a zombie too.
+    pub is_exiting: bool,
     pub start_ticks: u64,
 }
 
@@ -17,7 +21,7 @@ pub fn stat(pid: i32) -> Option<Stat> {
     let fields: Vec<_> = after_name.split_whitespace().collect();
     Some(Stat {
         pid,
-        is_zombie: *fields.first()? == "Z",
+        is_exiting: fields.get(6)?.parse::<u64>().ok()? & PF_EXITING != 0,
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         start_ticks: fields.get(19)?.parse().ok()?,
@@ -30,7 +34,7 @@ pub fn all() -> Vec<Stat> {
 }
 
 /// A set of signals, with bit N-1 for signal N.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct SignalSet(pub u64);
 
 impl SignalSet {

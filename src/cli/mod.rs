@@ -15,7 +15,7 @@ use crate::cluster::{Placement, Surroundings};
 use crate::error::{Context, Result, exit};
 use crate::launch::process::program::Flavour;
 use crate::launch::process::{keeper, signals};
-use crate::launch::{self, Launch};
+use crate::launch::{self, Launch, Meeting};
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
 #[derive(Parser)]
@@ -50,7 +50,9 @@ pub fn main() -> ExitCode {
             let _ = writeln!(std::io::stderr(), "{error}");
             error.code
         }),
-        Err(usage) => {
+        Err(mut usage) => {
+            // Its tip to put `--` before an unknown flag is never what the user meant.
+            usage.remove(clap::error::ContextKind::Suggested);
             // Every task has the same command line, and one complaint is enough.
             if !Placement::derive(&Surroundings::observe())
                 .is_ok_and(|placement| placement.agent() > 0)
@@ -65,8 +67,12 @@ pub fn main() -> ExitCode {
 
 fn execute(command: Command) -> Result<u8> {
     match command {
-        Command::Train(arguments) => start(|placement| arguments.prepare(placement)),
-        Command::Run(arguments) => start(|placement| Ok(arguments.prepare(placement))),
+        Command::Train(arguments) => {
+            start(&arguments.flags.meeting(), |placement| arguments.prepare(placement))
+        }
+        Command::Run(arguments) => {
+            start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
+        }
         Command::Plan(arguments) => arguments.show(),
         Command::InternalKeep { socket, flavour, command } => {
             keeper::keep(socket, flavour, &command)
@@ -80,11 +86,11 @@ fn execute(command: Command) -> Result<u8> {
     }
 }
 
-fn start(prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
+fn start(meeting: &Meeting, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
     signals::hold_stops();
     let placement = Placement::derive(&Surroundings::observe())?;
     match prepare(&placement) {
         Ok(launch) => launch::launch(&placement, launch),
-        Err(error) => launch::refuse(&placement, error),
+        Err(error) => launch::refuse(&placement, meeting, error),
     }
 }

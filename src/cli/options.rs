@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::job::layout::Nproc;
 use crate::job::leader::requeue::{Mode, Policy};
 use crate::job::signal::Signal;
-use crate::launch::Options;
+use crate::launch::{Meeting, Options};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Launch options")]
@@ -111,12 +111,15 @@ impl Flags {
         })
     }
 
+    pub fn meeting(&self) -> Meeting {
+        Meeting { master_addr: self.master_addr.clone(), control_port: self.control_port }
+    }
+
     pub fn with_defaults(self) -> Options {
         Options {
             nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
-            master_addr: self.master_addr,
+            meeting: self.meeting(),
             master_port: self.master_port,
-            control_port: self.control_port,
             lead: self.lead,
             checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
             notice_signal: self.notice_signal.unwrap_or(Signal::USR1),

@@ -31,17 +31,18 @@ impl Arguments {
         let job = placement.job.as_ref();
         let mut sources = placement.sources.clone();
         sources.extend(sources.get("devices").map(|&source| ("visible_devices", source)));
-        sources.extend(options.master_addr.as_ref().map(|_| ("master_addr", "--master-addr")));
+        sources
+            .extend(options.meeting.master_addr.as_ref().map(|_| ("master_addr", "--master-addr")));
         let mut plan = json!({
             "scheduler": if job.is_some() { "slurm" } else { "local" },
-            "requeue_id": job.map(|job| job.requeue_id()),
+            "requeue_id": job.map(|job| job.name()),
             "requeues": job.map(|job| job.requeues),
             "nodes": placement.nodes,
             "tasks_per_node": placement.tasks_per_node,
             "node_rank": placement.node_rank,
             "local_task": placement.local_task,
             "is_leader": placement.agent() == 0,
-            "master_addr": options.master_addr.as_deref().unwrap_or(if job.is_some() { &placement.nodes[0] } else { "127.0.0.1" }),
+            "master_addr": options.meeting.master_addr.as_deref().unwrap_or(if job.is_some() { &placement.nodes[0] } else { "127.0.0.1" }),
             "visible_devices": visible,
             "devices": seats.iter().filter_map(|seat| visible.get(seat.gpu?)).collect::<Vec<_>>(),
             "local_workers": seats.len(),

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 
 use super::options::{Flags, default_run_dir, short_hash};
 use crate::cluster::Placement;
-use crate::launch::Launch;
 use crate::launch::process::program::{Program, Python};
+use crate::launch::{Home, Launch};
 use crate::record::experiment::{Experiment, Kind};
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 impl Arguments {
@@ -38,7 +38,7 @@ impl Arguments {
         let name = placement.job.as_ref().map(|job| {
             format!(
                 "{}.{}",
-                job.requeue_id(),
+                job.name(),
                 job.step.map_or_else(|| short_hash(&words), |step| step.to_string())
             )
         });
@@ -48,7 +48,11 @@ impl Arguments {
             _ => Python::Auto,
         };
         Launch {
-            run_dir: self.flags.run_dir.clone().or(name.as_deref().map(default_run_dir)),
+            home: match (self.flags.run_dir.clone(), name) {
+                (Some(path), _) => Home::Lasting(path),
+                (None, Some(name)) => Home::OfJob(default_run_dir(&name)),
+                (None, None) => Home::Temporary,
+            },
             options: self.flags.with_defaults(),
             program: Program::of_user(self.command, python),
             experiment: Experiment::new(Kind::Run, [("command".into(), words.into())].into()),

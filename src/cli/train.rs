@@ -6,8 +6,8 @@ use super::options::{Flags, default_run_dir, short_hash};
 use crate::cluster::Placement;
 use crate::config::Document;
 use crate::error::Result;
-use crate::launch::Launch;
 use crate::launch::process::program::{Flavour, OWN_BINARY, Program};
+use crate::launch::{Home, Launch};
 use crate::record::experiment::{Experiment, Kind};
 use crate::train::Task;
 use crate::train::config::Config;
@@ -22,7 +22,7 @@ pub struct Arguments {
     set: Vec<String>,
 
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 impl Arguments {
@@ -51,6 +51,6 @@ impl Arguments {
             flavour: Flavour::Trainer,
             command: vec![OWN_BINARY.into(), "internal-train".into(), task.into()],
         };
-        Ok(Launch { options, program, experiment, run_dir: Some(run_dir) })
+        Ok(Launch { options, program, experiment, home: Home::Lasting(run_dir) })
     }
 }

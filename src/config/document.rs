@@ -45,9 +45,7 @@ impl Document {
     pub fn parse(name: String, source: String, overrides: &[String]) -> Result<Self> {
         let mut document =
             Self { name, source, root: Table::new(), spans: HashMap::new(), overrides: Vec::new() };
-        let syntax = |error: toml::de::Error| {
-            document.error_at(error.span(), &format!("invalid TOML: {}", error.message()))
-        };
+        let syntax = |error| document.syntax_error(&error);
         let root = document.source.parse().map_err(syntax)?;
         let spanned =
             DeValue::Table(DeTable::parse(&document.source).map_err(syntax)?.into_inner());
@@ -112,6 +110,21 @@ impl Document {
         match self.override_of(key).or_else(|| Some(created_by()?.1.as_str())) {
             Some(argument) => Error::input(message).note(format_args!("in --set {argument}")),
             None => self.error_at(span, message),
+        }
+    }
+
+    fn syntax_error(&self, cause: &toml::de::Error) -> Error {
+        let error = self.error_at(cause.span(), &format!("invalid TOML: {}", cause.message()));
+        // Text pasted from a page or a PDF has spaces and quotes that only look right.
+        let culprit = cause.span().and_then(|span| {
+            self.source.get(span.start..)?.chars().take(span.len().max(1)).find(|c| !c.is_ascii())
+        });
+        match culprit {
+            Some(c) => error.help(format_args!(
+                "there is a U+{:04X} here; retype it as a plain space, quote or letter",
+                u32::from(c)
+            )),
+            None => error,
         }
     }
 

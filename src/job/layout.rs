@@ -78,7 +78,9 @@ pub fn deal<'a>(
                     return Err(Error::input(format_args!(
                         "--nproc-per-node is gpu, but the job has no GPU on {host}"
                     ))
-                    .help("ask Slurm for some with --gres=gpu:N, and check CUDA_VISIBLE_DEVICES"));
+                    .help(
+                        "check CUDA_VISIBLE_DEVICES; under Slurm, ask for GPUs with --gres=gpu:N",
+                    ));
                 }
                 Nproc::Auto | Nproc::Gpu => gpus,
                 Nproc::Cpu => share(cpu_count(tasks), index, pools.len()).len(),

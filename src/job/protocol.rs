@@ -19,8 +19,11 @@ pub enum Report {
     Impatient,
     /// A worker reports its steps on the channel.
     UsesChannel,
-    /// A worker has caught a signal that tells it to save.
-    Warned,
+    /// Whether a worker without the channel has shown that it handles the notice.
+    CanSave {
+        rank: u32,
+        can_save: bool,
+    },
     /// Steps wait for their answers now; this is the highest that has had one.
     Held {
         highest: Option<u64>,
@@ -64,8 +67,10 @@ pub enum Report {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ending {
     Finished,
-    /// It was told to stop, or died of the signal that stops the job.
+    /// It was told to stop.
     Stopped,
+    /// It died of a signal that stops the job.
+    Killed(Signal),
 }
 
 /// From the leader to an agent.

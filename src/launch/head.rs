@@ -6,7 +6,6 @@ use std::time::{Instant, SystemTime};
 
 use mio::Registry;
 
-use super::Launch;
 use super::control::Rendezvous;
 use super::control::door::Door;
 use super::output::Output;
@@ -14,6 +13,7 @@ use super::output::progress::Progress;
 use super::process::program::Flavour;
 use super::tenancy::Tenancy;
 use super::wakeups::{Outcome, Wakeups};
+use super::{Home, Launch};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
 use crate::error::{Context, Result};
@@ -36,7 +36,8 @@ pub struct Head<'a> {
     /// A changed config is recorded only once the trainer has accepted the checkpoint under it.
     owes_experiment: bool,
     progress: Progress,
-    has_rewound_metrics: bool,
+    /// How much of metrics.jsonl is from earlier runs, until this one shows where it starts.
+    earlier_metrics: Option<usize>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
     pub conclusion: Option<Conclusion>,
@@ -60,9 +61,10 @@ impl<'a> Head<'a> {
             lead: options.lead,
             checkpoint_every: options.checkpoint_every,
             policy: options.policy,
+            notice: options.notice_signal,
             expects_channel: launch.program.flavour == Flavour::Trainer,
             job: job.map(|job| leader::Job {
-                id: job.requeue_id(),
+                id: job.exact_id(),
                 requeues: job.requeues,
                 time: job
                     .start_and_end
@@ -79,7 +81,7 @@ impl<'a> Head<'a> {
             claim: None,
             owes_experiment: false,
             progress: Progress::default(),
-            has_rewound_metrics: false,
+            earlier_metrics: claimed.as_ref().ok().map(|tenancy| tenancy.metrics_bytes),
             orders: VecDeque::new(),
             conclusion: None,
         };
@@ -91,7 +93,7 @@ impl<'a> Head<'a> {
                 head.record(
                     Event::RunStarted {
                         version,
-                        job: job.map(|job| job.requeue_id()),
+                        job: job.map(|job| job.exact_id()),
                         requeues: job.map_or(0, |job| job.requeues),
                         nodes,
                     },
@@ -119,13 +121,13 @@ impl<'a> Head<'a> {
             }
             Action::AskSlurm => self.call_slurm(
                 wakeups,
-                |id, _| Input::Status(controller::status(id)),
+                |id| Input::Status(controller::status(id)),
                 |why| Input::Status(Err(Silence::Failed(why))),
             ),
-            Action::Requeue => {
+            Action::Requeue(requeues) => {
                 self.call_slurm(
                     wakeups,
-                    |id, requeues| Input::Requeued(controller::requeue(id, requeues)),
+                    move |id| Input::Requeued(controller::requeue(id, requeues)),
                     |why| Input::Requeued(Requeue::Refused(why)),
                 );
             }
@@ -141,10 +143,12 @@ impl<'a> Head<'a> {
                 self.progress.set_total(total);
                 self.rewind_metrics(step.saturating_add(1), output);
             }
-            Action::Stepped(step) => self.progress.step(Instant::now(), step, output),
+            Action::Stepped(step) => {
+                self.rewind_metrics(step, output);
+                self.progress.step(Instant::now(), step, output);
+            }
             Action::Log { step, values } => {
                 self.progress.note(&values);
-                self.rewind_metrics(step, output);
                 output.append(self.run_dir.metrics().into(), metrics::line(step, &values));
             }
             Action::End(conclusion, steps) => self.end(conclusion, steps, output),
@@ -164,13 +168,11 @@ impl<'a> Head<'a> {
     fn call_slurm(
         &mut self,
         wakeups: &Wakeups,
-        call: fn(&str, u32) -> Input,
+        call: impl FnOnce(&str) -> Input + Send + 'static,
         failed: fn(String) -> Input,
     ) {
         let Some(job) = self.placement.job.clone() else { return };
-        if let Err(why) =
-            wakeups.spawn(move || Outcome::ForLeader(call(&job.requeue_id(), job.requeues)))
-        {
+        if let Err(why) = wakeups.spawn(move || Outcome::ForLeader(call(&job.exact_id()))) {
             self.machine.handle(Instant::now(), failed(format!("cannot start a thread: {why}")));
         }
     }
@@ -181,13 +183,14 @@ impl<'a> Head<'a> {
         let address = first_remote
             .and_then(|agent| self.door.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let master_addr = options.master_addr.clone().unwrap_or_else(|| address.to_string());
+        let master_addr =
+            options.meeting.master_addr.clone().unwrap_or_else(|| address.to_string());
         let master_port = options.master_port.map_or_else(|| free_port(address), Ok)?;
         let (run, world_size) = (
             self.claim.as_ref().map_or(0, |claim| claim.run),
             seats.iter().map(Vec::len).sum::<usize>() as u32,
         );
-        if self.launch.run_dir.is_some() {
+        if self.launch.home != Home::Temporary {
             output.say(&format!(
                 "starting {world_size} worker(s) on {} node(s), in {} (run {run})",
                 self.placement.nodes.len(),
@@ -208,9 +211,9 @@ impl<'a> Head<'a> {
     }
 
     fn rewind_metrics(&mut self, first_step: u64, output: &mut Output) {
-        if !std::mem::replace(&mut self.has_rewound_metrics, true) {
+        if let Some(earlier_bytes) = self.earlier_metrics.take() {
             let path = self.run_dir.metrics();
-            output.then(move || metrics::rewind(&path, first_step));
+            output.then(move || metrics::rewind(&path, earlier_bytes, first_step));
         }
     }
 

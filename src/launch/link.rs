@@ -93,11 +93,13 @@ impl<S: Read + Write + mio::event::Source> Link<S> {
                 )));
             }
             if let Some(end) = end {
-                let parsed = serde_json::from_slice(&self.received[..end]);
+                let line = &self.received[..end];
+                let invalid = |why| {
+                    Incoming::Invalid(format!("{why}, in {:.200}", String::from_utf8_lossy(line)))
+                };
+                let incoming = serde_json::from_slice(line).map_or_else(invalid, Incoming::Message);
                 self.received.drain(..=end);
-                return Some(
-                    parsed.map_or_else(|why| Incoming::Invalid(why.to_string()), Incoming::Message),
-                );
+                return Some(incoming);
             }
             searched = self.received.len();
             if !self.fill()? {

@@ -33,9 +33,8 @@ const LEADER_SEARCH: Duration = Duration::from_secs(3);
 /// The launch options, with their defaults filled in.
 pub struct Options {
     pub nproc: Nproc,
-    pub master_addr: Option<String>,
+    pub meeting: Meeting,
     pub master_port: Option<u16>,
-    pub control_port: Option<u16>,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
     pub notice_signal: Signal,
@@ -43,17 +42,32 @@ pub struct Options {
     pub allow_changes: bool,
 }
 
+/// Where agents meet, if the user has said.
+pub struct Meeting {
+    pub master_addr: Option<String>,
+    pub control_port: Option<u16>,
+}
+
 pub struct Launch {
     pub options: Options,
     pub program: Program,
     pub experiment: Experiment,
-    /// A temporary one if absent.
-    pub run_dir: Option<PathBuf>,
+    pub home: Home,
+}
+
+/// Where the run directory is.
+#[derive(PartialEq)]
+pub enum Home {
+    /// Where the same command will find it again.
+    Lasting(PathBuf),
+    /// Named after the job, so only a requeue finds it again.
+    OfJob(PathBuf),
+    Temporary,
 }
 
 /// Runs this task's part of the job, and returns the job's exit code.
 pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
-    let Some(path) = &launch.run_dir else {
+    let (Home::Lasting(path) | Home::OfJob(path)) = &launch.home else {
         let temporary = tempfile::Builder::new()
             .prefix("ddpl-run-")
             .tempdir()
@@ -72,16 +86,18 @@ pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
         .and_then(|()| std::path::absolute(path));
     match created.or_input(format_args!("cannot write to the run directory {}", path.display())) {
         Ok(path) => Node::run(placement, &launch, &RunDir::new(path)),
-        Err(error) => refuse(placement, error.help("choose another with --run-dir")),
+        Err(error) => {
+            refuse(placement, &launch.options.meeting, error.help("choose another with --run-dir"))
+        }
     }
 }
 
 /// Ends this task for an error that the whole job most likely has, such as a bad config. The
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
-pub fn refuse(placement: &Placement, error: Error) -> Result<u8> {
+pub fn refuse(placement: &Placement, meeting: &Meeting, error: Error) -> Result<u8> {
     if placement.agent() == 0 {
         Err(error)
-    } else if Rendezvous::new(placement, None, None).is_leader_up(LEADER_SEARCH) {
+    } else if Rendezvous::new(placement, meeting).is_leader_up(LEADER_SEARCH) {
         Err(error.note(format_args!("(on {})", placement.host())))
     } else {
         Ok(error.code)

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use mio::net::TcpStream;
 use mio::{Events, Poll};
 
-use super::Launch;
 use super::control::{self, Rendezvous};
 use super::head::Head;
 use super::link::{Incoming, Link};
@@ -16,6 +15,7 @@ use super::process::signals::Signals;
 use super::process::worker::Workers;
 use super::token::Source;
 use super::wakeups::{Outcome, Wakeups};
+use super::{Home, Launch};
 use crate::cluster::{Cpus, Placement};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
@@ -24,7 +24,7 @@ use crate::job::leader;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::protocol::{Order, Report};
 use crate::job::signal::Signal;
-use crate::record::RunDir;
+use crate::record::{RunDir, events};
 
 /// How often to look again while waiting for a writing thread.
 const RECHECK: Duration = Duration::from_millis(2);
@@ -33,8 +33,10 @@ const DONE_PATIENCE: Duration = Duration::from_millis(500);
 /// For the followers' last lines to get through srun before the leader's report.
 const FORWARDING_TIME: Duration = Duration::from_millis(100);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
-/// How long to wait at exit for output that nobody reads: in a stop, and otherwise.
-const FLUSH_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+/// How long a job that has finished waits for a reader that has stalled.
+const READER_PATIENCE: Duration = Duration::from_secs(30);
+/// How long any other job waits for its output to be read, and then again for its last message.
+const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(2);
 
 enum Role<'a> {
     Leader(Box<Head<'a>>),
@@ -67,11 +69,7 @@ impl<'a> Node<'a> {
         let poll = Poll::new().or_failed(attempt)?;
         let wakeups = Wakeups::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
-        let rendezvous = Rendezvous::new(
-            placement,
-            launch.options.master_addr.as_deref(),
-            launch.options.control_port,
-        );
+        let rendezvous = Rendezvous::new(placement, &launch.options.meeting);
         let role = if placement.agent() == 0 {
             Role::Leader(Box::new(Head::open(
                 placement,
@@ -288,10 +286,11 @@ impl<'a> Node<'a> {
             }
             agent::Action::Report(report) => self.report(report),
             agent::Action::Spawn(start) => {
-                let run_id = self.placement.job.as_ref().map_or_else(
-                    || format!("local-{}", std::process::id()),
-                    |job| job.requeue_id(),
-                );
+                let run_id = self
+                    .placement
+                    .job
+                    .as_ref()
+                    .map_or_else(|| format!("local-{}", std::process::id()), |job| job.name());
                 let setting = Setting {
                     program: &self.launch.program,
                     start: &start,
@@ -316,32 +315,44 @@ impl<'a> Node<'a> {
         self.conclusion.get_or_insert(Conclusion { code, error, ..Conclusion::FINISHED });
     }
 
+    /// For a directory that the same command would not find again.
+    fn point_to_files(&mut self, conclusion: &Conclusion) {
+        let is_at_risk = match self.launch.home {
+            Home::Lasting(_) => false,
+            Home::OfJob(_) => ![events::Outcome::Finished, events::Outcome::Requeued]
+                .contains(&conclusion.outcome),
+            Home::Temporary => true,
+        };
+        if is_at_risk && self.placement.agent() == 0 && self.run_dir.has_files_from_workers() {
+            self.output.say(&format!(
+                "the workers left files; to go on with them, pass --run-dir {}",
+                self.run_dir
+            ));
+        }
+    }
+
     /// Prints the last word, and only then lets the followers go: under `srun -K` the first task
     /// to exit ends the others.
     fn finish(mut self, conclusion: &Conclusion) -> u8 {
-        let patience =
-            if conclusion.code == exit::FINISHED { FLUSH_PATIENCE.1 } else { FLUSH_PATIENCE.0 };
+        let (start, is_finished) = (Instant::now(), conclusion.code == exit::FINISHED);
         // Once the job is requeued Slurm sends TERM, which is no reason to drop its last lines.
+        let is_hurry = |signal| signal == Signal::INT || (is_finished && signal == Signal::TERM);
         let is_interrupted = || {
-            conclusion.code == exit::FINISHED
-                && self
-                    .signals
-                    .take()
-                    .is_some_and(|signal| signal == Signal::INT || signal == Signal::TERM)
+            self.signals.take().is_some_and(is_hurry)
+                || (!is_finished && start.elapsed() > LAST_WORDS_PATIENCE)
         };
         self.output.show_bar(None);
-        self.output.flush(patience, is_interrupted);
+        self.output.flush(READER_PATIENCE, is_interrupted);
         if conclusion.error.is_some()
             && matches!(&self.role, Role::Leader(head) if !head.door.is_deserted())
         {
             std::thread::sleep(FORWARDING_TIME);
         }
-        if self.launch.run_dir.is_none() && self.run_dir.has_files_from_workers() {
-            self.output.say(&format!("the workers left files in {}", self.run_dir));
-        }
+        self.point_to_files(conclusion);
         conclusion.remark.iter().for_each(|remark| self.output.say(remark));
         conclusion.error.iter().for_each(|error| self.output.error(error));
-        self.output.flush(FLUSH_PATIENCE.0, || false);
+        let start = Instant::now();
+        self.output.flush(LAST_WORDS_PATIENCE, || start.elapsed() > LAST_WORDS_PATIENCE);
         if let Role::Leader(head) = &mut self.role {
             head.door.dismiss(conclusion.code, &mut self.poll, FAREWELL_PATIENCE);
         }

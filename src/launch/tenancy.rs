@@ -1,6 +1,6 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
-use super::Launch;
+use super::{Home, Launch};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller;
 use crate::error::{Context, Result};
@@ -12,6 +12,8 @@ use crate::record::{RunDir, files};
 pub struct Tenancy {
     pub claim: Claim,
     pub history: History,
+    /// How much of metrics.jsonl is from earlier runs.
+    pub metrics_bytes: usize,
     /// The directory still names the config that `--allow-changes` is to replace.
     pub owes_experiment: bool,
 }
@@ -23,14 +25,14 @@ impl Tenancy {
         replaces_another()?;
         let job = placement.job.as_ref().map(|job| claim::Job {
             cluster: job.cluster.clone(),
-            id: job.requeue_id(),
+            id: job.exact_id(),
             step: job.step,
             requeues: job.requeues,
         });
         let me = Holder::this_process(placement.host().into(), job.clone());
         let claim = Claim::acquire(run_dir, &me, |holder| {
             match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
-                job if job.id == holder.id && job.requeues > holder.requeues => Some(false),
+                job if job.id == holder.id && job.requeues != holder.requeues => Some(false),
                 _ => controller::is_alive(&holder.id, holder.requeues),
             }
         })?;
@@ -38,7 +40,7 @@ impl Tenancy {
         let owes_experiment = replaces_another()? && launch.experiment.kind == Kind::Train;
         let attempt = format!("cannot write to {run_dir}");
         if !owes_experiment {
-            launch.experiment.record(run_dir, launch.run_dir.is_some()).or_input(&attempt)?;
+            launch.experiment.record(run_dir, launch.home != Home::Temporary).or_input(&attempt)?;
         }
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
         std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
@@ -46,6 +48,8 @@ impl Tenancy {
             claim,
             history: History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?,
             owes_experiment,
+            metrics_bytes: std::fs::metadata(run_dir.metrics())
+                .map_or(0, |file| file.len() as usize),
         })
     }
 }

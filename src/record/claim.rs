@@ -143,7 +143,7 @@ fn live_holder(
     let known = if (&holder.host, &holder.pid_space) == (&me.host, &me.pid_space) {
         Some(
             procfs::stat(holder.pid)
-                .is_some_and(|stat| stat.start_ticks == holder.start_ticks && !stat.is_zombie),
+                .is_some_and(|stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting),
         )
     } else {
         holder.job.as_ref().and_then(ask_scheduler)

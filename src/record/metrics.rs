@@ -17,14 +17,21 @@ pub fn line(step: u64, values: &Map<String, Value>) -> Vec<u8> {
     format!("{}\n", Value::Object(object)).into_bytes()
 }
 
-/// Drops the reports from `first_step` on: they are from work that was lost and is done again.
-pub fn rewind(path: &Path, first_step: u64) -> io::Result<()> {
-    let Some(all) = files::read_if_present(path)? else { return Ok(()) };
+/// Drops the reports from `first_step` on among the first `earlier_bytes`, which earlier runs
+/// wrote: they are from work that was lost and is done again.
+pub fn rewind(path: &Path, earlier_bytes: usize, first_step: u64) -> io::Result<()> {
+    let all = files::read_if_present(path)?.unwrap_or_default();
+    let (earlier, current) = all.split_at(earlier_bytes.min(all.len()));
     let is_kept = |line: &&[u8]| {
-        serde_json::from_slice::<Value>(line)
-            .is_ok_and(|report| report["step"].as_u64() < Some(first_step))
+        line.ends_with(b"\n")
+            && serde_json::from_slice::<Value>(line)
+                .is_ok_and(|report| report["step"].as_u64() < Some(first_step))
     };
-    let kept =
-        all.split_inclusive(|&byte| byte == b'\n').filter(is_kept).collect::<Vec<_>>().concat();
+    let kept = earlier
+        .split_inclusive(|&byte| byte == b'\n')
+        .filter(is_kept)
+        .chain([current.trim_ascii_start()])
+        .collect::<Vec<_>>()
+        .concat();
     if kept.len() < all.len() { files::publish(path, &kept) } else { Ok(()) }
 }

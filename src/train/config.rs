@@ -183,7 +183,10 @@ fn kind(table: &Section, tag: &str, kinds: &[(&'static str, &[&str])]) -> Result
             keys.push(key);
         }
     }
-    table.allow(&keys)?;
+    table.allow(&keys).map_err(|error| match chosen {
+        Some(chosen) => error.note(format_args!("(for {tag} = \"{chosen}\")")),
+        None => error,
+    })?;
     table
         .need(tag)
         .map_err(|error| error.help(format_args!("the choices are {}", names.join(", "))))?

@@ -193,7 +193,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     fn diverged(&self, what: &str) -> Error {
         Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
             .note("nothing from after that was saved: any checkpoint is from before it")
-            .help("lower `optimizer.lr`; --allow-changes then goes on from the last checkpoint")
+            .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir")
     }
 
     fn snapshot(&mut self) -> Result<Checkpoint> {

@@ -155,6 +155,9 @@ fn describe(data: &Dataset, model: &Model, place: &Place, isa: Isa, position: Po
         isa.name(),
         place.threads
     );
+    if place.has_gpu {
+        eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");
+    }
     if model.outputs > *classes {
         eprintln!(
             "warning: the model has {} outputs, and the data only {classes} classes",

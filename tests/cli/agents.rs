@@ -120,13 +120,18 @@ fn the_end_time_of_a_newer_slurm_stops_the_job_without_a_controller() {
 #[test]
 fn an_error_that_only_a_follower_has_is_not_swallowed() {
     let (sandbox, step) = (Sandbox::new(), Step::new());
-    let leader = step.task(sandbox.ddpl("train c.toml"), 0).start();
+    let leader = step
+        .task(sandbox.ddpl(&format!("train c.toml --control-port {}", step.port(7) + 1)), 0)
+        .start();
     wait_for("the leader's key", || sandbox.names_in("ddpl-runs/c/keys").pop());
-    step.task(sandbox.ddpl("train elsewhere.toml"), 1)
-        .start()
-        .finish()
-        .exits(2)
-        .says_once("cannot read the config");
+    step.task(
+        sandbox.ddpl(&format!("train elsewhere.toml --control-port {}", step.port(7) + 1)),
+        1,
+    )
+    .start()
+    .finish()
+    .exits(2)
+    .says_once("cannot read the config");
     leader.signal(Signal::SIGTERM);
     leader.finish().exits(143);
 }

@@ -101,3 +101,33 @@ fn a_rank_that_breaks_the_rules_is_named() {
         job.finish().exits(1).says_once("error: rank 1 on").says_once(complaint);
     }
 }
+
+#[test]
+fn only_the_step_that_a_run_starts_from_rewinds_the_metrics() {
+    let sandbox = Sandbox::new();
+    sandbox.write("r/metrics.jsonl", "{\"step\":4}\n{\"step\":5}\n{\"step\":6}\n{\"st");
+    let (job, [mut worker]) = start(&sandbox, "");
+    worker.tell(json!({"type": "log", "step": 0, "values": {"parameters": 7}}));
+    worker.tell(json!({"type": "log", "step": 6, "values": {}}));
+    worker.step(6);
+    worker.tell(json!({"type": "log", "step": 7, "values": {}}));
+    sandbox.write("exit", "");
+    job.finish().exits(0);
+    assert_eq!(
+        sandbox
+            .json_lines("r/metrics.jsonl")
+            .iter()
+            .map(|report| &report["step"])
+            .collect::<Vec<_>>(),
+        [4, 5, 0, 6, 7]
+    );
+}
+
+#[test]
+fn a_save_that_is_never_confirmed_is_pointed_out() {
+    let sandbox = Sandbox::new();
+    let (job, [mut worker]) = start(&sandbox, "--checkpoint-every 10ms");
+    let step = (1..).find(|&step| worker.step(step) == "save").unwrap();
+    sandbox.write("exit", "");
+    job.finish().exits(0).says_once(&format!("rank 0 never said that it saved step {step}"));
+}

@@ -50,6 +50,8 @@ fn a_mistake_is_shown_with_its_line_and_creates_nothing() {
         ("0.01", "\"0.01\"", 21, "must be a number that is 0 or more, not the text \"0.01\""),
         ("0.01", "nan", 21, "`optimizer.lr` must be a number"),
         ("0.01", "0,01", 21, "invalid TOML"),
+        ("= 0.01", "=\u{a0}0.01", 21, "there is a U+00A0 here"),
+        ("\"adamw\"", "“adamw”", 20, "there is a U+201C here"),
         ("p = 0.1", "p = 1", 15, "at least 0 and below 1"),
         ("batch_size = 8", "batch_size = 0", 25, "must be a whole number from 1"),
         ("batch_size = 8", "batch_size = 8\nsteps = 3", 26, "are both given"),

@@ -159,7 +159,6 @@ fn a_broken_variable_is_named() {
     for (name, value) in [
         ("SLURM_STEP_NODELIST", "gpu[1-99999999]"),
         ("SLURM_STEP_TASKS_PER_NODE", "1(x3)"),
-        ("SLURM_NODEID", "2"),
         ("SLURM_LOCALID", "-1"),
         ("SLURM_RESTART_COUNT", "many"),
     ] {

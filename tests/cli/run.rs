@@ -206,7 +206,7 @@ fn a_worker_without_a_handler_is_left_to_finish() {
         sandbox.shell("", "echo > up; until [ -e go ]; do sleep 0.05; done; sleep 0.5").start();
     sandbox.line("up");
     job.signal(Signal::SIGUSR1);
-    job.wait_for_stderr("stopping");
+    job.wait_for_stderr("no worker handles SIGUSR1 so far");
     sandbox.write("go", "");
     job.finish().exits(0);
 }
@@ -267,4 +267,24 @@ fn a_run_directory_with_results_refuses_another_command() {
     sandbox.shell("--run-dir r", "echo > $DDPL_RUN_DIR/result").start().finish().exits(0);
     sandbox.run("run --run-dir r true").exits(2).says_once("`command` was");
     sandbox.run("run --run-dir r --allow-changes true").exits(0);
+}
+
+#[test]
+fn a_notice_that_misses_the_agent_still_stops_the_job() {
+    let script =
+        format!("trap 'echo > $DDPL_RUN_DIR/saved; exit 0' USR1; kill -USR1 $PPID $$; {IDLE}");
+    Sandbox::new().shell("", &script).start().finish().exits(75).says_once("pass --run-dir");
+}
+
+#[test]
+fn a_crash_that_the_clean_up_causes_is_not_the_first_cause() {
+    let script = format!(
+        "[ $RANK = 0 ] || {{ trap 'kill -9 $$' TERM; echo > up; {IDLE}; }}; until [ -e up ]; do sleep 0.05; done; exit 3"
+    );
+    Sandbox::new()
+        .shell("--nproc-per-node 2", &script)
+        .start()
+        .finish()
+        .exits(1)
+        .says_once("exited with status 3");
 }

@@ -28,6 +28,8 @@ LAYOUTS = [
         "--het-group=0,1",
         "gpu01:0 gpu01:1 gpu02:0 gpu03:0",
     ),
+    # The first component is on the last node.
+    ("-N1 -n2 -w gpu03 : -N1 -n1 -w gpu01", "--het-group=0,1", "gpu01:0 gpu03:0 gpu03:1"),
 ]
 
 

@@ -114,6 +114,44 @@ def test_only_the_element_of_an_array_that_stops_is_requeued(lab):
     lab.shell(f"scancel -s USR1 {job}_1")
     lab.wait_for_output(f"{job}_1", "up 1.")
     assert lab.field(f"{job}_0", "RestartCnt") == "0"
+    lab.shell(f"scancel -s USR1 {job}_0")
+    lab.wait_for_output(f"{job}_0", "up 1.")
+    assert lab.field(f"{job}_1", "RestartCnt") == "1"
+
+
+def test_a_job_is_not_misled_by_the_variables_of_the_job_that_submitted_it(lab):
+    parent = lab.submit("--array=7", "sleep 200")
+    inherited = f"SLURM_ARRAY_JOB_ID={parent} SLURM_ARRAY_TASK_ID=7 SLURM_RESTART_COUNT=2"
+    (lab.home / "worker.sh").write_text("trap 'exit 0' USR1; while :; do sleep 0.1; done")
+    run = "ddpl run --lead 55s --max-requeues 1 sh worker.sh"
+    job = lab.shell(f"{inherited} sbatch --parsable --qos=short --wrap 'srun {run}'").stdout.strip()
+    assert lab.wait_for_end(job) == "FAILED"
+    assert "has had its 1 requeue(s)" in lab.output(job)
+    assert (lab.field(job, "RestartCnt"), lab.field(parent, "RestartCnt")) == ("1", "0")
+
+
+def test_a_script_that_dies_of_a_preemptions_term_is_still_requeued(lab):
+    (lab.home / "worker.sh").write_text("trap 'exit 0' USR1; echo up $SLURM_RESTART_COUNT.; sleep 200 & wait")
+    job = lab.submit("--qos=low --gres=gpu:1 --open-mode=append", "srun ddpl run sh worker.sh")
+    lab.wait_for_output(job, "up .")
+    lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
+    lab.wait_for_output(job, "up 1.")
+    assert "rank 0 was killed by SIGTERM before it could save" in lab.output(job)
+
+
+@pytest.mark.parametrize("tracker", ["linuxproc", "cgroup"])
+def test_the_template_survives_signals_to_its_shell(lab):
+    lab.control("throttle", SLOW)
+    job = lab.sbatch("--gres=gpu:2 task-per-node.sbatch train train.toml")
+    lab.wait_for_steps()
+    lab.shell(f"scancel --batch -s USR1 {job}; scancel -s USR1 {job}")
+    lab.wait_for_output(job, "resuming after step")
+    lab.shell(f"scancel {job}")
+    assert lab.wait_for_end(job) == "CANCELLED"
+    assert [end["outcome"] for end in lab.events("run_ended")] == ["requeued", "cancelled"]
+    assert lab.field(job, "RestartCnt") == "1"
+    assert f"requeued job {job}" in lab.output(job)
+    assert "stopped by SIGTERM" in lab.output(job)
 
 
 def test_a_job_that_saves_nothing_new_is_not_requeued_for_ever(lab):

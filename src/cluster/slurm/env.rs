@@ -81,8 +81,17 @@ impl Job {
     }
 
     /// The id to give to Slurm's commands. One element of an array has the array's own id, which
-    /// would mean all of them.
-    pub fn requeue_id(&self) -> String {
+    /// would mean all of them. In any other job the array's variables may be inherited ones.
+    pub fn exact_id(&self) -> String {
+        if self.array.is_some_and(|(array, _)| array == self.id) {
+            self.name()
+        } else {
+            self.id.to_string()
+        }
+    }
+
+    /// As `squeue` shows it.
+    pub fn name(&self) -> String {
         self.array.map_or(self.id.to_string(), |(array, index)| format!("{array}_{index}"))
     }
 }
@@ -106,7 +115,7 @@ pub fn place(surroundings: &Surroundings, job: Job) -> Result<Placement> {
     Ok(placement)
 }
 
-/// Only the `STEP` variables, `NODEID` and `LOCALID` describe the step. `PROCID` is of no use:
+/// The `JOB` variables describe the whole job, not the step. `PROCID` is of no use:
 /// it follows `--distribution`, not the order of nodes.
 fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
     let nodes = read(surroundings, "SLURM_STEP_NODELIST", hostlist::expand)?;
@@ -118,7 +127,10 @@ fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
             &format!("the step has {} node(s)", nodes.len()),
         ));
     }
-    let node_rank = index(surroundings, "SLURM_NODEID", nodes.len())?;
+    // In a heterogeneous step the list is sorted, while `NODEID` follows the components.
+    let by_name =
+        nodes.iter().position(|node| Some(node.as_str()) == surroundings.get("SLURMD_NODENAME"));
+    let node_rank = by_name.map_or_else(|| index(surroundings, "SLURM_NODEID", nodes.len()), Ok)?;
     let local_task = index(surroundings, "SLURM_LOCALID", tasks_per_node[node_rank])?;
     let mut placement = Placement {
         nodes,
@@ -131,7 +143,7 @@ fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
         ("nodes", "SLURM_STEP_NODELIST"),
         ("master_addr", "SLURM_STEP_NODELIST"),
         ("tasks_per_node", "SLURM_STEP_TASKS_PER_NODE"),
-        ("node_rank", "SLURM_NODEID"),
+        ("node_rank", if by_name.is_some() { "SLURMD_NODENAME" } else { "SLURM_NODEID" }),
         ("local_task", "SLURM_LOCALID"),
     ]);
     Ok(placement)

@@ -47,6 +47,10 @@ impl Gate {
         self.workers[worker].told_to_stop
     }
 
+    pub fn unconfirmed_save(&self, worker: usize) -> Option<u64> {
+        if let Save::Writing { step } = self.workers[worker].save { Some(step) } else { None }
+    }
+
     pub fn set_total(&mut self, worker: usize, total: Option<u64>) {
         self.workers[worker].total = total;
     }

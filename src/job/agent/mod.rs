@@ -1,13 +1,16 @@
 //! One task's workers: answering their channel, telling them of a stop, and judging their exits.
 
 mod gate;
+mod stop;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use self::gate::Gate;
+pub use self::stop::Exit;
+use self::stop::Suspect;
 use super::failure::{Failure, Status};
-use super::protocol::{Ending, Order, Report, Start};
+use super::protocol::{Order, Report, Start};
 use super::signal::Signal;
 use crate::channel::{self, Reply, Request};
 use crate::error::{Error, exit};
@@ -19,6 +22,7 @@ const GRACE: Duration = Duration::from_secs(1);
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);
+const SAVE_REMINDER: Duration = Duration::from_secs(300);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// Longer than the leader waits for a hold, so that it ends one first if it can.
 const HOLD_PATIENCE: Duration = Duration::from_secs(180);
@@ -37,10 +41,13 @@ pub enum WorkerEvent {
     Unreadable(String),
     /// The answer to [`Deed::Probe`].
     Catches(SignalSet),
-    /// Slurm sent the worker this signal directly, and the worker has a handler for it.
-    CaughtDirectly(Signal),
+    /// A signal that stops the job was sent to the worker, and not by its agent.
+    SignalledDirectly {
+        signal: Signal,
+        is_caught: bool,
+    },
     Exited {
-        status: Status,
+        exit: Exit,
         last_stderr: Vec<String>,
     },
     /// Its descendants have exited too.
@@ -79,8 +86,11 @@ struct Worker {
     has_notice: bool,
     has_forwarded_signal: bool,
     message: Option<String>,
-    /// It died of a signal that Slurm may be about to send to the agent too.
-    suspect: Option<(Instant, Failure)>,
+    /// The last signal that came to it directly and that it did not catch, and when.
+    uncaught: Option<(Instant, Signal)>,
+    suspect: Option<Suspect>,
+    /// When it was first seen to step on with a save still owed.
+    overdue_since: Option<Instant>,
     kill_at: Option<Instant>,
     killed_at: Option<Instant>,
 }
@@ -130,13 +140,7 @@ impl Agent {
     pub fn handle(&mut self, now: Instant, input: Input) {
         match input {
             Input::Order(order) => self.obey(now, order),
-            Input::Signal(signal) => {
-                self.is_stopping = true;
-                // Some tools send one signal twice: to the process, and to its group.
-                let is_second = signal == Signal::INT
-                    && now > *self.first_interrupt.get_or_insert(now) + SIGNAL_SKEW;
-                self.report(if is_second { Report::Impatient } else { Report::Signalled(signal) });
-            }
+            Input::Signal(signal) => self.signalled(now, signal),
             Input::LeaderLost => self.orphan(now, "the connection to the leader was lost"),
             Input::NotSpawned(why) => {
                 let rank =
@@ -162,7 +166,7 @@ impl Agent {
         let of_worker = |worker: &Worker| {
             let give_up = worker.killed_at.map(|at| at + KILL_PATIENCE);
             [
-                worker.suspect.as_ref().map(|(at, _)| *at),
+                worker.suspect.as_ref().map(|suspect| suspect.until),
                 worker.kill_at.or(give_up).filter(|_| !worker.is_gone),
             ]
         };
@@ -176,16 +180,7 @@ impl Agent {
         }
         let is_probe_due = self.next_probe.take_if(|at| now >= *at).is_some();
         for index in 0..self.workers.len() {
-            if let Some((_, failure)) =
-                self.workers[index].suspect.take_if(|(at, _)| self.is_stopping || now >= *at)
-            {
-                match self.is_stopping {
-                    true => {
-                        self.report(Report::Exited { rank: failure.rank, ending: Ending::Stopped })
-                    }
-                    false => self.fail(now, failure),
-                }
-            }
+            self.settle_suspect(now, index);
             let worker = &mut self.workers[index];
             if is_probe_due
                 && !(worker.has_exited
@@ -298,17 +293,16 @@ impl Agent {
     fn observe(&mut self, now: Instant, index: usize, event: WorkerEvent) {
         let worker = &mut self.workers[index];
         let broken_rule = match event {
-            WorkerEvent::Request(request) => self.serve(index, request).err(),
+            WorkerEvent::Request(request) => self.serve(now, index, request).err(),
             WorkerEvent::Unreadable(why) => {
                 Some(format!("sent an invalid message on the channel: {why}"))
             }
             WorkerEvent::Catches(caught) => return self.notify(now, index, caught),
-            WorkerEvent::CaughtDirectly(signal) => {
-                worker.has_notice |= signal == self.notice;
-                return self.warned(index);
+            WorkerEvent::SignalledDirectly { signal, is_caught } => {
+                return self.signalled_directly(now, index, signal, is_caught);
             }
-            WorkerEvent::Exited { status, last_stderr } => {
-                return self.judge(now, index, status, last_stderr);
+            WorkerEvent::Exited { exit, last_stderr } => {
+                return self.judge(now, index, exit, last_stderr);
             }
             WorkerEvent::Gone => return worker.is_gone = true,
         };
@@ -317,7 +311,17 @@ impl Agent {
         }
     }
 
-    fn serve(&mut self, index: usize, request: Request) -> Result<(), String> {
+    /// Without its "saved" there is no further save, and so no stop.
+    fn remind_of_save(&mut self, now: Instant, index: usize) {
+        let Worker { rank, overdue_since, .. } = &mut self.workers[index];
+        let Some(step) = self.gate.unconfirmed_save(index) else { return *overdue_since = None };
+        if now >= *overdue_since.get_or_insert(now) + SAVE_REMINDER {
+            *overdue_since = Some(now);
+            self.actions.push_back(Action::Warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved")));
+        }
+    }
+
+    fn serve(&mut self, now: Instant, index: usize, request: Request) -> Result<(), String> {
         let worker = &mut self.workers[index];
         let rank = worker.rank;
         if matches!(request, Request::Begin { .. } | Request::Step { .. })
@@ -336,6 +340,7 @@ impl Agent {
                     .extend((rank == 0).then_some(Action::Report(Report::Began { step, total })));
             }
             Request::Step { step } => {
+                self.remind_of_save(now, index);
                 self.actions.extend(
                     self.gate
                         .step(index, step)?
@@ -354,67 +359,5 @@ impl Agent {
             Request::Fail { message } => self.workers[index].message = Some(message),
         }
         Ok(())
-    }
-
-    fn warned(&mut self, index: usize) {
-        self.workers[index].is_warned = true;
-        self.report(Report::Warned);
-    }
-
-    /// The notice would kill a worker that has no handler yet, so it waits for one.
-    fn notify(&mut self, now: Instant, index: usize, caught: SignalSet) {
-        let worker = &mut self.workers[index];
-        if caught.contains(self.notice.0) {
-            worker.has_notice = true;
-            self.actions.push_back(Action::Worker(index, Deed::Signal(self.notice)));
-            self.warned(index);
-        } else if let Some(signal) =
-            self.forward.filter(|_| !worker.is_warned && !worker.has_forwarded_signal)
-        {
-            worker.has_forwarded_signal = true;
-            // TERM comes to one process; the others come from a terminal, to a whole group.
-            self.actions.push_back(if signal == Signal::TERM {
-                Action::Worker(index, Deed::Signal(signal))
-            } else {
-                Action::Worker(index, Deed::SignalGroup(signal))
-            });
-            if !caught.contains(signal.0) {
-                worker.kill_at = Some(now + GRACE);
-            }
-        }
-    }
-
-    fn judge(&mut self, now: Instant, index: usize, status: Status, last_stderr: Vec<String>) {
-        let worker = &mut self.workers[index];
-        worker.has_exited = true;
-        worker.kill_at.get_or_insert(now + GRACE);
-        let was_told =
-            if worker.uses_channel { self.gate.was_told_to_stop(index) } else { worker.is_warned };
-        // A shell passes on the signal that killed its child as 128 + N.
-        let died_of = |signal: Signal| {
-            status == Status::Signal(signal)
-                || status == Status::Code(exit::by_signal(signal.0).into())
-        };
-        let died_of_a_stop = Signal::STOPS.into_iter().chain([self.notice]).any(died_of);
-        let failure =
-            Failure { rank: worker.rank, status, message: worker.message.take(), last_stderr };
-        let ending = match failure.status {
-            _ if self.is_aborting
-                && worker.killed_at.is_none()
-                && failure.status.is_certainly_a_cause() =>
-            {
-                return self.fail(now, failure);
-            }
-            _ if self.is_aborting || worker.has_forwarded_signal => Ending::Stopped,
-            Status::Code(code)
-                if was_told && (code == 0 || code == i32::from(exit::UNFINISHED)) =>
-            {
-                Ending::Stopped
-            }
-            Status::Code(0) => Ending::Finished,
-            _ if died_of_a_stop => return worker.suspect = Some((now + SIGNAL_SKEW, failure)),
-            _ => return self.fail(now, failure),
-        };
-        self.report(Report::Exited { rank: failure.rank, ending });
     }
 }

@@ -38,7 +38,8 @@ pub enum Verdict {
 
 pub struct Fate {
     pub clock: Clock,
-    requeues: u32,
+    /// Before this run.
+    pub requeues: u32,
     pub first_cause: Option<Cause>,
     /// The timer or a warning signal.
     has_notice: bool,
@@ -129,6 +130,8 @@ impl Fate {
             }
             Ok(status) => {
                 self.failures = 0;
+                // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
+                self.requeues = self.requeues.min(status.requeues);
                 if status.phase == Phase::Running && status.requeues == self.requeues {
                     self.clock.set(now, status.time);
                 }

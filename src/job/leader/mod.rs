@@ -7,16 +7,18 @@ mod fate;
 pub mod requeue;
 mod roster;
 mod saves;
+mod stop;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use self::board::Board;
 use self::clock::Clock;
-use self::fate::{Fate, Verdict};
-use self::requeue::{Conclusion, Evidence, Mode, Policy};
+use self::fate::Fate;
+use self::requeue::{Conclusion, Evidence, Policy};
 use self::roster::Roster;
 use self::saves::Saves;
+use self::stop::Stop;
 use super::failure::Failure;
 use super::layout::{Nproc, Seat};
 use super::protocol::{Ending, Order, Report};
@@ -33,8 +35,6 @@ const JOIN_REMINDER: Duration = Duration::from_secs(15);
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
 /// From an abort until every agent has said that its workers are gone.
 const ABORT_PATIENCE: Duration = Duration::from_secs(30);
-/// How long workers may take to stop, when no time limit ends them sooner.
-const STOP_PATIENCE: Duration = Duration::from_secs(30 * 60);
 
 pub struct Settings {
     pub nodes: Vec<String>,
@@ -45,6 +45,7 @@ pub struct Settings {
     pub checkpoint_every: Duration,
     pub policy: Policy,
     pub expects_channel: bool,
+    pub notice: Signal,
     pub job: Option<Job>,
     pub history: History,
 }
@@ -74,7 +75,8 @@ pub enum Action {
     Tell(usize, Order),
     Broadcast(Order),
     AskSlurm,
-    Requeue,
+    /// With the count of requeues so far.
+    Requeue(u32),
     Record(Event),
     Say(String),
     Warn(String),
@@ -108,16 +110,18 @@ enum Phase {
 /// The failure to report.
 struct Cause {
     error: Error,
-    is_permanent: bool,
-    is_certain: bool,
+    kind: Kind,
     /// It came when the job was stopping already.
     is_late: bool,
 }
 
-enum Requeueing {
-    NotAsked,
-    Asked,
-    Answered(Requeue),
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// Workers also exit when they lose a peer.
+    PerhapsAnEcho,
+    Certain,
+    /// Running again would fail again.
+    Permanent,
 }
 
 pub struct Leader {
@@ -127,16 +131,10 @@ pub struct Leader {
     fate: Fate,
     board: Board,
     evidence: Evidence,
-    requeueing: Requeueing,
+    stop: Stop,
     cause: Option<Cause>,
     finished_ranks: u32,
     steps: Option<Steps>,
-    /// When the workers were told of the stop.
-    stop_since: Option<Instant>,
-    has_forwarded: bool,
-    has_passed_last_call: bool,
-    has_heard_slurm: bool,
-    has_missed_slurm: bool,
     pub actions: VecDeque<Action>,
 }
 
@@ -154,15 +152,10 @@ impl Leader {
                 is_resumable: true,
                 idle_runs: settings.history.idle_runs + 1,
             },
-            requeueing: Requeueing::NotAsked,
+            stop: Stop::default(),
             cause: None,
             finished_ranks: 0,
             steps: None,
-            stop_since: None,
-            has_forwarded: false,
-            has_passed_last_call: false,
-            has_heard_slurm: false,
-            has_missed_slurm: false,
             actions: VecDeque::new(),
             settings,
         }
@@ -179,15 +172,14 @@ impl Leader {
                 ));
                 self.roster.leave(agent);
                 if !matches!(self.phase, Phase::Concluding) {
-                    self.fail(now, error, false, true);
+                    self.fail(now, error, Kind::Certain);
                 }
             }
             Input::Status(answer) => {
-                self.fate.answered(now, &answer);
-                self.warn_once(answer);
+                self.hear_slurm(now, answer);
             }
-            Input::Requeued(result) => self.requeueing = Requeueing::Answered(result),
-            Input::Refuse(error) => self.fail(now, error, true, true),
+            Input::Requeued(result) => self.stop.requeued(result),
+            Input::Refuse(error) => self.fail(now, error, Kind::Permanent),
             Input::NotStarted(error) => self.give_up(now, error),
         }
         self.advance(now);
@@ -201,7 +193,7 @@ impl Leader {
                 Some(*since + if *has_reminded { JOIN_PATIENCE } else { JOIN_REMINDER })
             }
             Phase::Running(saves) => {
-                saves.deadline(self.save_period()).into_iter().chain(self.stop_deadline()).min()
+                saves.deadline(self.save_period()).into_iter().chain(self.stop_deadlines()).min()
             }
             Phase::Aborting { since } => Some(*since + ABORT_PATIENCE),
             Phase::Concluding => None,
@@ -247,9 +239,14 @@ impl Leader {
         match report {
             Report::Join { task, .. } => self.roster.join(agent, task),
             Report::Signalled(signal) => self.fate.signalled(now, signal),
-            Report::Impatient => self.abort(now),
+            Report::Impatient => {
+                self.actions.push_back(Action::Warn(
+                    "killing the workers, whether or not they have saved".into(),
+                ));
+                self.abort(now);
+            }
             Report::UsesChannel => self.evidence.uses_channel = true,
-            Report::Warned => self.evidence.is_resumable = true,
+            Report::CanSave { rank, can_save } => self.can_save(rank, can_save),
             Report::Held { highest } => {
                 saves.into_iter().for_each(|saves| saves.held(agent, highest))
             }
@@ -272,8 +269,7 @@ impl Leader {
                 None => self.fail(
                     now,
                     Error::failed("the workers put more than the limit of 16 MiB on the channel"),
-                    true,
-                    true,
+                    Kind::Permanent,
                 ),
             },
             Report::Get { rank, key } => {
@@ -282,6 +278,9 @@ impl Leader {
             Report::Exited { rank, ending } => {
                 saves.into_iter().for_each(|saves| saves.exited(rank));
                 self.finished_ranks += u32::from(ending == Ending::Finished);
+                if let Ending::Killed(signal) = ending {
+                    self.killed_unsaved(rank, signal);
+                }
             }
             Report::Failed(failure) => self.worker_failed(now, failure),
             Report::Done => self.roster.leave(agent),
@@ -293,58 +292,26 @@ impl Leader {
             .push_back(Action::Tell(self.roster.agent_of(rank), Order::Value { rank, value }));
     }
 
-    fn warn_once(&mut self, answer: Result<Status, Silence>) {
-        let Some(Job { id, .. }) = self.settings.job.as_ref().filter(|_| !self.has_heard_slurm)
-        else {
-            return;
-        };
-        let clock = &self.fate.clock;
-        match answer {
-            Ok(status) => {
-                self.has_heard_slurm = true;
-                self.actions.extend(self.settings.policy.warning(id, &status).map(Action::Warn));
-                if let Some(limit) = clock.limit().map(brief) {
-                    self.actions.extend(clock.is_lead_too_long().then(|| {
-                        Action::Warn(format!(
-                            "ignoring --lead, which is no shorter than the limit of {limit}"
-                        ))
-                    }));
-                    self.actions.push_back(Action::Say(format!(
-                        "the time limit is {limit}; the stop begins {} before it",
-                        brief(clock.lead())
-                    )));
-                }
-            }
-            Err(_) if std::mem::replace(&mut self.has_missed_slurm, true) => {}
-            Err(Silence::Unavailable(why) | Silence::Failed(why)) => {
-                let help = if clock.limit().is_some() {
-                    ""
-                } else {
-                    "submit with --signal=USR1@120 to stop in time, and "
-                };
-                self.actions.push_back(Action::Warn(format!(
-                    "cannot ask Slurm about job {id}, so ddpl may not be able to requeue it: {why}\n  help: {help}have the batch script requeue on exit code 75"
-                )));
-            }
-        }
-    }
-
     fn worker_failed(&mut self, now: Instant, failure: Failure) {
         let error = failure.report(self.roster.host(self.roster.agent_of(failure.rank)));
-        self.fail(
-            now,
-            error,
-            failure.is_permanent(),
-            failure.message.is_some() || failure.status.is_certainly_a_cause(),
-        );
+        let kind = if failure.is_permanent() {
+            Kind::Permanent
+        } else if failure.status.is_certainly_a_cause() {
+            Kind::Certain
+        } else {
+            Kind::PerhapsAnEcho
+        };
+        self.fail(now, error, kind);
     }
 
-    /// The first failure stands, unless it may be the echo of one that is certainly a cause.
-    fn fail(&mut self, now: Instant, error: Error, is_permanent: bool, is_certain: bool) {
-        if self.cause.as_ref().is_none_or(|cause| is_certain && !cause.is_certain) {
-            let is_late =
-                self.cause.as_ref().map_or(self.fate.is_stopping(), |cause| cause.is_late);
-            self.cause = Some(Cause { error, is_permanent, is_certain, is_late });
+    /// The first failure stands, unless it may be the echo of a later one.
+    fn fail(&mut self, now: Instant, error: Error, kind: Kind) {
+        match &mut self.cause {
+            None => self.cause = Some(Cause { error, kind, is_late: self.fate.is_stopping() }),
+            Some(first) if first.kind == Kind::PerhapsAnEcho && kind != first.kind => {
+                (first.error, first.kind) = (error, kind)
+            }
+            Some(_) => {}
         }
         self.abort(now);
     }
@@ -352,7 +319,7 @@ impl Leader {
     /// Fails before any worker has started.
     fn give_up(&mut self, now: Instant, error: Error) {
         self.phase = Phase::Concluding;
-        self.fail(now, error, true, true);
+        self.fail(now, error, Kind::Permanent);
     }
 
     fn abort(&mut self, now: Instant) {
@@ -409,78 +376,6 @@ impl Leader {
         }
     }
 
-    fn advance_stop(&mut self, now: Instant) {
-        let Some(cause) = self.fate.first_cause else { return };
-        if self.last_call().is_some_and(|at| now >= at) {
-            self.has_passed_last_call = true;
-            // The workers go on saving until Slurm kills them.
-            if self.wants_requeue() && self.refusal().is_none() {
-                self.actions.push_back(Action::Warn(
-                    "time is almost up and the workers have not stopped; requeueing now".into(),
-                ));
-                self.requeue();
-            }
-        }
-        if !matches!(self.phase, Phase::Running(_)) {
-            return;
-        }
-        if self.stop_since.is_none() {
-            self.stop_since = Some(now);
-            let hint = if cause == fate::Cause::Signal(Signal::INT) {
-                " (Ctrl-C again to kill)"
-            } else {
-                ""
-            };
-            self.actions.extend([
-                Action::Broadcast(Order::Stop),
-                Action::Record(Event::Stopping { cause: cause.to_string() }),
-                Action::Say(format!("stopping: {cause}{hint}")),
-            ]);
-        }
-        let last_signal = match self.fate.verdict() {
-            Some(Verdict::Cancelled(signal)) => Some(signal),
-            Some(Verdict::RequeuedBySlurm | Verdict::TimedOut) => Some(Signal::TERM),
-            Some(Verdict::RunAgain) | None => None,
-        };
-        if let Some(signal) = last_signal.filter(|_| !self.has_forwarded) {
-            (self.has_forwarded, self.stop_since) = (true, Some(now));
-            self.actions.push_back(Action::Broadcast(Order::Forward(signal)));
-        }
-        if self.stop_deadline().is_some_and(|at| now >= at) {
-            self.fail(
-                now,
-                Error::failed(format_args!(
-                    "waited {} for the workers on {} to stop",
-                    brief(STOP_PATIENCE),
-                    self.roster.awaited_hosts()
-                )),
-                false,
-                true,
-            );
-        }
-    }
-
-    /// Workers that took no notice of a mere warning are left to run.
-    fn stop_deadline(&self) -> Option<Instant> {
-        let must_stop =
-            self.has_forwarded || self.evidence.uses_channel || self.evidence.is_resumable;
-        self.stop_since
-            .filter(|_| must_stop)
-            .map(|since| since + STOP_PATIENCE.max(self.fate.clock.lead()))
-    }
-
-    fn last_call(&self) -> Option<Instant> {
-        let is_open = !self.has_passed_last_call
-            && matches!(
-                self.phase,
-                Phase::Joining { .. } | Phase::Running(_) | Phase::Aborting { .. }
-            );
-        self.fate
-            .clock
-            .last_call()
-            .filter(|_| is_open && self.fate.verdict() == Some(Verdict::RunAgain))
-    }
-
     fn save_period(&self) -> Option<Duration> {
         self.evidence.uses_channel.then_some(self.settings.checkpoint_every)
     }
@@ -511,64 +406,11 @@ impl Leader {
                             "the ddpl agent on {} did not answer for 2 minutes",
                             self.roster.host(agent)
                         )),
-                        false,
-                        true,
+                        Kind::Certain,
                     );
                 }
                 saves::Outcome::Failed(failure) => self.worker_failed(now, failure),
             }
         }
-    }
-
-    /// A crash in the middle of a stop does not cost the requeue, where lack of progress can be
-    /// seen and so cannot go on for ever.
-    fn is_failure_final(&self) -> bool {
-        let may_go_on = self.evidence.uses_channel || self.settings.policy.mode == Mode::Always;
-        self.cause.as_ref().is_some_and(|cause| cause.is_permanent || !cause.is_late || !may_go_on)
-    }
-
-    fn is_finished(&self) -> bool {
-        self.finished_ranks > 0 && self.finished_ranks == self.roster.ranks()
-    }
-
-    fn wants_requeue(&self) -> bool {
-        self.settings.job.is_some()
-            && !self.is_finished()
-            && !self.is_failure_final()
-            && self.fate.verdict() == Some(Verdict::RunAgain)
-    }
-
-    fn refusal(&self) -> Option<Error> {
-        self.settings.policy.refusal(self.settings.job.as_ref()?.requeues, self.evidence)
-    }
-
-    fn requeue(&mut self) {
-        if matches!(self.requeueing, Requeueing::NotAsked) {
-            self.requeueing = Requeueing::Asked;
-            self.actions.push_back(Action::Requeue);
-        }
-    }
-
-    /// Nothing while Slurm has yet to answer.
-    fn conclude(&mut self) -> Option<Conclusion> {
-        let error = self.cause.as_ref().map(|cause| cause.error.clone());
-        let conclusion = match (&self.requeueing, &self.settings.job) {
-            (Requeueing::Asked, _) => return None,
-            _ if self.is_finished() && error.is_none() => Conclusion::FINISHED,
-            (Requeueing::Answered(result), Some(job)) => Conclusion::of_requeue(&job.id, result),
-            _ if self.is_failure_final() => return error.map(Conclusion::failed),
-            _ if !self.wants_requeue() => Conclusion::of_verdict(self.fate.verdict()?),
-            _ => match (self.refusal(), &error) {
-                (Some(refusal), None) => return Some(Conclusion::failed(refusal)),
-                (Some(refusal), Some(_)) => {
-                    Conclusion { remark: Some(refusal.text.clone()), ..Conclusion::failed(refusal) }
-                }
-                (None, _) => {
-                    self.requeue();
-                    return None;
-                }
-            },
-        };
-        Some(Conclusion { error, ..conclusion })
     }
 }

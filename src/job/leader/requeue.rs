@@ -112,7 +112,7 @@ impl Conclusion {
             Verdict::RunAgain => Self::new(
                 Outcome::Unfinished,
                 exit::UNFINISHED,
-                "stopped unfinished; run the same command again to go on".into(),
+                "stopped unfinished; start it again to go on".into(),
             ),
             Verdict::RequeuedBySlurm => Self::new(
                 Outcome::Requeued,

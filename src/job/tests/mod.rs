@@ -111,6 +111,12 @@ fn the_timer_follows_a_limit_that_is_changed() {
 }
 
 #[test]
+fn an_inherited_restart_count_is_corrected_by_slurm() {
+    let mut world = World::new(0, |settings| settings.job.as_mut().unwrap().requeues = 100);
+    assert_eq!(world.finish(), (75, 1));
+}
+
+#[test]
 fn a_save_that_outlasts_the_limit_does_not_cost_the_requeue() {
     let mut world = World::new(0, |settings| settings.checkpoint_every = 2 * LIMIT);
     world.save_time = 5 * MINUTE;

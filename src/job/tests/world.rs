@@ -70,6 +70,7 @@ impl World {
             checkpoint_every: Duration::from_secs(600),
             policy: Policy { mode: Mode::Auto, max_requeues: None },
             expects_channel: true,
+            notice: Signal::USR1,
             job: Some(Job { id: "1".into(), requeues: 0, time: None }),
             history: History::default(),
         };
@@ -164,7 +165,7 @@ impl World {
             self.event(
                 rank,
                 Duration::ZERO,
-                WorkerEvent::Exited { status, last_stderr: Vec::new() },
+                WorkerEvent::Exited { exit: status.into(), last_stderr: Vec::new() },
             );
             self.event(rank, Duration::ZERO, WorkerEvent::Gone);
         }
@@ -235,7 +236,7 @@ impl World {
                     Message::Leader(leader::Input::Status(answer)),
                 );
             }
-            leader::Action::Requeue => {
+            leader::Action::Requeue(_) => {
                 self.requeues.push((self.now - self.start, self.has_exited.contains(&false)));
                 let result =
                     if self.slurm.as_ref().is_ok_and(|status| status.phase != Phase::Running) {

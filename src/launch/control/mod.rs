@@ -10,6 +10,7 @@ use std::net::Ipv4Addr;
 use sha2::{Digest, Sha256};
 
 pub use self::key::TOKEN_VARIABLE;
+use super::Meeting;
 use crate::cluster::Placement;
 
 /// A seat or a failure report takes a few hundred bytes; escaping can swell a worker's line.
@@ -29,11 +30,7 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn new(
-        placement: &Placement,
-        master_addr: Option<&str>,
-        control_port: Option<u16>,
-    ) -> Self {
+    pub fn new(placement: &Placement, Meeting { master_addr, control_port }: &Meeting) -> Self {
         let job = placement.job.as_ref().map(|job| (&job.cluster, job.id, job.step, job.requeues));
         let identity: [u8; 32] = Sha256::digest(serde_json::json!(job).to_string()).into();
         let derived = identity.as_chunks().0[..CANDIDATES]
@@ -41,7 +38,7 @@ impl Rendezvous {
             .map(|&bytes| PORTS.start + u16::from_le_bytes(bytes) % PORTS.len() as u16);
         let leader_host = match placement.node_rank {
             0 => Ipv4Addr::LOCALHOST.to_string(),
-            _ => master_addr.unwrap_or(&placement.nodes[0]).to_owned(),
+            _ => master_addr.as_ref().unwrap_or(&placement.nodes[0]).to_owned(),
         };
         Self {
             identity,

@@ -95,9 +95,12 @@ impl Output {
         self.files.push(bytes.len(), move |files| files.append(path, &bytes));
     }
 
-    /// Runs after the appends so far, and before later ones.
+    /// Runs after the appends so far, and before later ones. It may replace their files.
     pub fn then(&mut self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
-        self.files.push(0, |_| work());
+        self.files.push(0, |files| {
+            files.0.clear();
+            work()
+        });
     }
 
     fn worker_lines(&mut self, stream: Stream, log: &Arc<Path>, raw: Vec<u8>, prefixed: Vec<u8>) {

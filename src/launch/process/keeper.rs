@@ -3,7 +3,7 @@
 //! A parent-death signal does not reach grandchildren, and an agent that gets SIGKILL can do
 //! nothing. The keeper sees the agent's socket close, and kills the worker's whole tree.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -19,13 +19,16 @@ use super::program::Flavour;
 use super::signals::{self, Signals};
 use super::sys::{self, Reaped};
 use super::tree;
+use crate::job::agent::Exit;
 use crate::job::failure::Status;
 use crate::job::signal::Signal;
 use crate::launch::link::{Incoming, Link};
 use crate::launch::token::Source;
-use crate::procfs;
+use crate::procfs::{self, SignalSet};
 
 pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
+/// Without "ddpl" in it, so that `pkill -9 ddpl` leaves the keeper to clean up.
+pub(super) const NAME: &CStr = c"worker-keeper";
 const KILL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// From the agent. Closing the socket means "kill everything".
@@ -39,43 +42,51 @@ pub(super) enum Request {
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum News {
-    Catches(u64),
-    CaughtDirectly(Signal),
-    Exited(Status),
+    Catches(SignalSet),
+    SignalledDirectly { signal: Signal, is_caught: bool },
+    Exited(Exit),
 }
 
 struct Keeper {
     agent: Link<UnixStream>,
     /// Until it is reaped, after which its number may be another process's.
     worker: Option<i32>,
+    /// Its handlers when last seen. They can be read until it is reaped.
+    caught: SignalSet,
+    was_provoked: bool,
 }
 
 pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<()> {
     let socket = sys::adopt(socket)?;
     socket.set_nonblocking(true)?;
     nix::sys::prctl::set_child_subreaper(true)?;
-    let _ = nix::sys::prctl::set_name(c"ddpl-keeper");
+    let _ = nix::sys::prctl::set_name(NAME);
     let mut poll = Poll::new()?;
     let watched = || Signal::STOPS.into_iter().chain([Signal::CHLD]);
     signals::set_of(watched()).thread_block()?;
     let signals = Signals::watch(watched(), poll.registry())?;
     let agent =
         Link::new(UnixStream::from_std(socket), poll.registry(), Source::Leader, MAX_LINE_BYTES)?;
-    let mut keeper = Keeper { agent, worker: None };
+    let mut keeper =
+        Keeper { agent, worker: None, caught: SignalSet::default(), was_provoked: false };
     match spawn(flavour, command) {
         Ok(pid) => keeper.worker = Some(pid),
-        Err(why) => keeper.agent.send(&News::Exited(Status::NotStarted(why))),
+        Err(why) => keeper.agent.send(&News::Exited(Status::NotStarted(why).into())),
     }
     let mut events = Events::with_capacity(4);
     loop {
-        // Before reaping: a worker that has exited on a signal still shows its handlers.
+        keeper.caught = keeper.worker.map(procfs::caught_signals).unwrap_or_default();
         while let Some(signal) = signals.take() {
             // What reaches the keeper was sent to all descendants, and so to the worker too.
-            if signal != Signal::CHLD && keeper.caught().contains(signal.0) {
-                keeper.agent.send(&News::CaughtDirectly(signal));
+            if signal != Signal::CHLD {
+                keeper.agent.send(&News::SignalledDirectly {
+                    signal,
+                    is_caught: keeper.caught.contains(signal.0),
+                });
             }
         }
         if !keeper.serve() {
+            keeper.provoke();
             tree::kill_children(|_| true, KILL_PATIENCE, |reaped| keeper.note(&reaped));
             return Ok(());
         }
@@ -111,8 +122,9 @@ fn spawn(flavour: Flavour, command: &[OsString]) -> Result<i32, String> {
 }
 
 impl Keeper {
-    fn caught(&self) -> procfs::SignalSet {
-        self.worker.map(procfs::caught_signals).unwrap_or_default()
+    fn provoke(&mut self) {
+        self.was_provoked |=
+            self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
     }
 
     /// Returns whether the agent is still there.
@@ -122,12 +134,11 @@ impl Keeper {
             match incoming {
                 Incoming::Message(Request::Signal(signal)) => send(self.worker, signal),
                 Incoming::Message(Request::SignalGroup(signal)) => {
-                    send(self.worker.map(|pid| -pid), signal)
+                    self.provoke();
+                    send(self.worker.map(|pid| -pid), signal);
                 }
                 Incoming::Message(Request::Probe) if self.worker.is_none() => {}
-                Incoming::Message(Request::Probe) => {
-                    self.agent.send(&News::Catches(self.caught().0))
-                }
+                Incoming::Message(Request::Probe) => self.agent.send(&News::Catches(self.caught)),
                 Incoming::Invalid(_) | Incoming::Closed => return false,
             }
         }
@@ -138,7 +149,11 @@ impl Keeper {
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
-            self.agent.send(&News::Exited(describe(status)));
+            self.agent.send(&News::Exited(Exit {
+                status: describe(status),
+                caught: self.caught,
+                was_provoked: self.was_provoked,
+            }));
         }
     }
 }

@@ -22,7 +22,6 @@ use crate::job::layout::Seat;
 use crate::launch::link::{Incoming, Link};
 use crate::launch::output::{Output, Pipe, Stream};
 use crate::launch::token::{Part, Source};
-use crate::procfs::SignalSet;
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;
@@ -117,27 +116,26 @@ impl Workers {
     ) {
         let worker = &mut self.workers[index];
         while let Some(incoming) = worker.keeper.as_mut().and_then(Link::receive) {
-            let status = match incoming {
+            let exit = match incoming {
                 Incoming::Message(News::Catches(set)) => {
-                    events.push(WorkerEvent::Catches(SignalSet(set)));
+                    events.push(WorkerEvent::Catches(set));
                     continue;
                 }
-                Incoming::Message(News::CaughtDirectly(signal)) => {
-                    events.push(WorkerEvent::CaughtDirectly(signal));
+                Incoming::Message(News::SignalledDirectly { signal, is_caught }) => {
+                    events.push(WorkerEvent::SignalledDirectly { signal, is_caught });
                     continue;
                 }
-                Incoming::Message(News::Exited(status)) => status,
+                Incoming::Message(News::Exited(exit)) => exit,
                 Incoming::Invalid(_) | Incoming::Closed => {
                     worker.keeper = None;
-                    Status::Unknown
+                    Status::Unknown.into()
                 }
             };
             if !std::mem::replace(&mut worker.has_exited, true) {
                 // Its last words come before its exit.
                 worker.read_channel(index, registry, events);
                 worker.stderr.drain(output);
-                events
-                    .push(WorkerEvent::Exited { status, last_stderr: worker.stderr.last_lines() });
+                events.push(WorkerEvent::Exited { exit, last_stderr: worker.stderr.last_lines() });
             }
             if worker.keeper.is_none() {
                 // The keeper has closed its socket by exiting, so this does not wait.
@@ -203,7 +201,7 @@ impl Worker {
         let flavour =
             setting.program.flavour.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
-            .arg0("ddpl")
+            .arg0(&*keeper::NAME.to_string_lossy())
             .args(["internal-keep", &fd.to_string(), flavour.get_name(), "--"])
             .args(&setting.program.command);
         setting.export(&mut command, seat, socket);
