@@ -7,4 +7,5 @@ mod data;
 mod plan;
 mod run;
 mod support;
+mod terminal;
 mod train;
