@@ -21,7 +21,6 @@ use crate::job::layout::Seat;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Action, Input, Leader, Settings};
 use crate::job::protocol::{Order, Start};
-use crate::record::claim::Claim;
 use crate::record::events::{Event, Steps};
 use crate::record::{RunDir, metrics};
 
@@ -32,12 +31,8 @@ pub struct Head<'a> {
     pub machine: Leader,
     pub door: Door,
     /// Absent if the directory was refused, and then nothing is written to it.
-    claim: Option<Claim>,
-    /// A changed config is recorded only once the trainer has accepted the checkpoint under it.
-    owes_experiment: bool,
+    tenancy: Option<Tenancy>,
     progress: Progress,
-    /// How much of metrics.jsonl is from earlier runs, until this one shows where it starts.
-    earlier_metrics: Option<usize>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
     pub conclusion: Option<Conclusion>,
@@ -78,17 +73,15 @@ impl<'a> Head<'a> {
             run_dir,
             door: Door::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
             machine: Leader::new(Instant::now(), settings),
-            claim: None,
-            owes_experiment: false,
+            tenancy: None,
             progress: Progress::default(),
-            earlier_metrics: claimed.as_ref().ok().map(|tenancy| tenancy.metrics_bytes),
             orders: VecDeque::new(),
             conclusion: None,
         };
         match claimed {
-            Ok(Tenancy { claim, owes_experiment, .. }) => {
-                output.keep_messages_in(&run_dir.logs(claim.run).join("ddpl.log"));
-                (head.claim, head.owes_experiment) = (Some(claim), owes_experiment);
+            Ok(tenancy) => {
+                output.keep_messages_in(&run_dir.logs(tenancy.claim.run).join("ddpl.log"));
+                head.tenancy = Some(tenancy);
                 let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
                 head.record(
                     Event::RunStarted {
@@ -135,7 +128,9 @@ impl<'a> Head<'a> {
             Action::Say(text) => output.say(&text),
             Action::Warn(text) => output.warn(&text),
             Action::Began { step, total } => {
-                if std::mem::take(&mut self.owes_experiment) {
+                if let Some(tenancy) = &mut self.tenancy
+                    && std::mem::take(&mut tenancy.owes_experiment)
+                {
                     let (experiment, run_dir) =
                         (self.launch.experiment.clone(), self.run_dir.clone());
                     output.then(move || experiment.record(&run_dir, true));
@@ -160,7 +155,7 @@ impl<'a> Head<'a> {
     }
 
     fn record(&self, event: Event, output: &mut Output) {
-        if let Some(claim) = &self.claim {
+        if let Some(Tenancy { claim, .. }) = &self.tenancy {
             output.append(self.run_dir.events().into(), event.into_line(claim.run));
         }
     }
@@ -187,7 +182,7 @@ impl<'a> Head<'a> {
             options.meeting.master_addr.clone().unwrap_or_else(|| address.to_string());
         let master_port = options.master_port.map_or_else(|| free_port(address), Ok)?;
         let (run, world_size) = (
-            self.claim.as_ref().map_or(0, |claim| claim.run),
+            self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run),
             seats.iter().map(Vec::len).sum::<usize>() as u32,
         );
         if self.launch.home != Home::Temporary {
@@ -211,7 +206,9 @@ impl<'a> Head<'a> {
     }
 
     fn rewind_metrics(&mut self, first_step: u64, output: &mut Output) {
-        if let Some(earlier_bytes) = self.earlier_metrics.take() {
+        if let Some(earlier_bytes) =
+            self.tenancy.as_mut().and_then(|tenancy| tenancy.earlier_metrics.take())
+        {
             let path = self.run_dir.metrics();
             output.then(move || metrics::rewind(&path, earlier_bytes, first_step));
         }
@@ -225,7 +222,7 @@ impl<'a> Head<'a> {
             Event::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
             output,
         );
-        if let Some(claim) = self.claim.take() {
+        if let Some(Tenancy { claim, .. }) = self.tenancy.take() {
             output.then(claim.into_release());
         }
         self.door.close();

@@ -175,9 +175,7 @@ impl Leader {
                     self.fail(now, error, Kind::Certain);
                 }
             }
-            Input::Status(answer) => {
-                self.hear_slurm(now, answer);
-            }
+            Input::Status(answer) => self.hear_slurm(now, answer),
             Input::Requeued(result) => self.stop.requeued(result),
             Input::Refuse(error) => self.fail(now, error, Kind::Permanent),
             Input::NotStarted(error) => self.give_up(now, error),
@@ -217,11 +215,11 @@ impl Leader {
                 self.phase = Phase::Concluding
             }
             Phase::Aborting { since } if now >= since + ABORT_PATIENCE => {
-                self.actions.push_back(Action::Warn(format!(
+                self.warn(format!(
                     "no word from {} in {}",
                     self.roster.awaited_hosts(),
                     brief(ABORT_PATIENCE)
-                )));
+                ));
                 self.phase = Phase::Concluding;
             }
             _ => {}
@@ -240,9 +238,7 @@ impl Leader {
             Report::Join { task, .. } => self.roster.join(agent, task),
             Report::Signalled(signal) => self.fate.signalled(now, signal),
             Report::Impatient => {
-                self.actions.push_back(Action::Warn(
-                    "killing the workers, whether or not they have saved".into(),
-                ));
+                self.warn("killing the workers, whether or not they have saved".into());
                 self.abort(now);
             }
             Report::UsesChannel => self.evidence.uses_channel = true,
@@ -285,6 +281,10 @@ impl Leader {
             Report::Failed(failure) => self.worker_failed(now, failure),
             Report::Done => self.roster.leave(agent),
         }
+    }
+
+    fn warn(&mut self, text: String) {
+        self.actions.push_back(Action::Warn(text));
     }
 
     fn send_value(&mut self, rank: u32, value: String) {

@@ -60,10 +60,6 @@ impl Stop {
 }
 
 impl Leader {
-    fn warn(&mut self, text: String) {
-        self.actions.push_back(Action::Warn(text));
-    }
-
     pub(super) fn hear_slurm(&mut self, now: Instant, answer: Result<Status, Silence>) {
         self.fate.answered(now, &answer);
         let Some(id) = self.settings.job.as_ref().map(|job| job.id.clone()) else { return };

@@ -96,6 +96,17 @@ impl Geometry {
         self.taps.as_slice().len()
     }
 
+    /// Values in one row of a patch. They lie side by side in an image.
+    #[inline(always)]
+    fn patch_row(&self) -> usize {
+        self.window.kernel * self.input.channels
+    }
+
+    #[inline(always)]
+    fn padded_row(&self) -> usize {
+        self.padded.width * self.input.channels
+    }
+
     /// Where each row of the input lies in a padded image.
     fn interior(&self) -> impl Iterator<Item = Range<usize>> {
         let (padding, Shape { height, width, channels }) = (self.window.padding, self.input);

@@ -17,7 +17,7 @@ const WORD: usize = u64::BITS as usize;
 
 /// Whether pooling thins the gradient enough, and a row of a patch is a few of the widest vectors.
 pub fn suits(g: &Geometry) -> bool {
-    let run = g.window.kernel * g.input.channels;
+    let run = g.patch_row();
     4 * g.output.pixels() <= g.convolved.pixels() && run.is_multiple_of(16) && run >= 48
 }
 
@@ -78,7 +78,7 @@ impl Method for Sparse {
 
     fn prepare(&mut self, g: &Geometry, weights: &[f32]) {
         let (kernel, channels) = (g.window.kernel, g.output.channels);
-        let run = kernel * g.input.channels;
+        let run = g.patch_row();
         for (index, to) in self.rows.chunks_exact_mut(run).enumerate() {
             to.copy_from_slice(
                 &weights[(index % channels * kernel + index / channels) * run..][..run],
@@ -126,8 +126,7 @@ impl WithSimd for WeightSums<'_> {
             }
             *length = count;
         }
-        let (run, image_row) =
-            (g.window.kernel * g.input.channels, g.padded.width * g.input.channels);
+        let (run, image_row) = (g.patch_row(), g.padded_row());
         let lists = terms.chunks_exact(capacity).zip(lengths.iter());
         for (filter, (terms, &length)) in
             sums.chunks_exact_mut(g.patch_size()).zip(lists).take(channels.len())
@@ -158,11 +157,7 @@ impl WithSimd for InputGradient<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { g, image, rows, scratch: Scratch { wins, padded_dx, .. } } = self;
-        let (channels, run, image_row) = (
-            g.output.channels,
-            g.window.kernel * g.input.channels,
-            g.padded.width * g.input.channels,
-        );
+        let (channels, run, image_row) = (g.output.channels, g.patch_row(), g.padded_row());
         padded_dx.fill(0.0);
         for first in (0..channels).step_by(WORD) {
             let (len, mut count) = (WORD.min(channels - first), 0);

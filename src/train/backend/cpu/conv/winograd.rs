@@ -68,7 +68,7 @@ impl Winograd {
         vectorised!(g.isa, {
             for (output, filter) in weights.chunks_exact(9 * inputs).enumerate() {
                 for first in (0..inputs).step_by(LANES) {
-                    let points = transform(&filter[first..], 3 * inputs, inputs, filter_points);
+                    let points = transform(&filter[first..], g.patch_row(), inputs, filter_points);
                     store(points, &mut filters[output * inputs + first..], 4 * pairs, pairs);
                 }
             }
@@ -91,12 +91,8 @@ impl Winograd {
                 for (slot, tile) in block.clone().enumerate() {
                     let patch = &padded[corner(tile, g.padded.width) * inputs..];
                     for first in (0..inputs).step_by(LANES) {
-                        let points = transform(
-                            &patch[first..],
-                            g.padded.width * inputs,
-                            inputs,
-                            input_points,
-                        );
+                        let points =
+                            transform(&patch[first..], g.padded_row(), inputs, input_points);
                         store(
                             points,
                             &mut transformed[slot * inputs + first..],
