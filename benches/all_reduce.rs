@@ -6,22 +6,21 @@ use std::time::Instant;
 
 use ddpl::channel::Client;
 use ddpl::train::Place;
-use ddpl::train::collective::{Collective, tcp};
+use ddpl::train::collective;
 
 fn main() {
     let argument = |index| std::env::args().nth(index).unwrap().parse::<usize>().unwrap();
     let (bytes, repeats) = (argument(1), argument(2));
     let place = Place::from_env().unwrap();
     let mut channel = Client::connect(&place.socket).unwrap();
-    let ring = tcp::connect(&mut channel, place.rank, place.ranks, &place.master_addr).unwrap();
-    let mut collective = tcp::Tcp::new(ring, 1).unwrap();
+    let mut collective = collective::among_cpus(&place, &mut channel, 1).unwrap();
 
     let (mut values, mut seconds) = (vec![0.0; bytes / size_of::<f32>()], Vec::new());
     for _ in 0..repeats {
         values.fill(1.0);
         collective.sum(&mut [0.0; 2]).unwrap();
         let start = Instant::now();
-        collective.start(values);
+        collective.start(values).unwrap();
         values = collective.finish().unwrap();
         seconds.push(start.elapsed().as_secs_f64());
     }

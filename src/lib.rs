@@ -13,4 +13,5 @@ mod launch;
 mod procfs;
 mod record;
 mod share;
+mod subprocess;
 pub mod train;

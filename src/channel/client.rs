@@ -1,9 +1,12 @@
 //! The worker's end of the channel.
 
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{Reply, Request, VERSION};
 use crate::duration::brief;
@@ -70,6 +73,18 @@ impl Client {
                 Err(Error::failed(format_args!("asked the agent for a value and got {other:?}")))
             }
         }
+    }
+
+    /// A check that fails once the agent has hung up, for waits that are not on the channel.
+    pub fn hang_up_alarm(&self) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
+        let socket = self.stream.get_ref().try_clone()?;
+        // A hang-up is reported without being asked for.
+        Ok(move || {
+            match poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) {
+                Ok(1..) => Err(io::Error::other("the agent closed the channel")),
+                _ => Ok(()),
+            }
+        })
     }
 
     /// Whether the agent hangs up within `patience`, as it does when it ends the job.

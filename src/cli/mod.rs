@@ -1,5 +1,6 @@
 //! The command line: one file for each command.
 
+mod doctor;
 mod options;
 mod plan;
 mod run;
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Arguments),
     /// Show what this process derives from its environment
     Plan(plan::Arguments),
+    /// Test each GPU against the CPU, and the all-reduce between workers
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     InternalKeep {
         socket: i32,
@@ -42,6 +45,8 @@ enum Command {
     },
     #[command(hide = true)]
     InternalTrain { task: String },
+    #[command(hide = true)]
+    InternalDoctor,
 }
 
 pub fn main() -> ExitCode {
@@ -74,15 +79,18 @@ fn execute(command: Command) -> Result<u8> {
             start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
         }
         Command::Plan(arguments) => arguments.show(),
+        Command::Doctor(arguments) => {
+            start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
+        }
         Command::InternalKeep { socket, flavour, command } => {
             keeper::keep(socket, flavour, &command)
                 .map(|()| exit::FINISHED)
                 .or_failed("cannot watch a worker")
         }
         Command::InternalTrain { task } => {
-            let _ = nix::sys::prctl::set_name(c"ddpl-trainer");
-            crate::train::work(&serde_json::from_str(&task).or_input("invalid task")?)
+            crate::train::train(&serde_json::from_str(&task).or_input("invalid task")?)
         }
+        Command::InternalDoctor => crate::train::doctor(),
     }
 }
 

@@ -6,7 +6,7 @@ use super::options::{Flags, default_run_dir, short_hash};
 use crate::cluster::Placement;
 use crate::config::Document;
 use crate::error::Result;
-use crate::launch::process::program::{Flavour, OWN_BINARY, Program};
+use crate::launch::process::program::Program;
 use crate::launch::{Home, Launch};
 use crate::record::experiment::{Experiment, Kind};
 use crate::train::Task;
@@ -47,10 +47,7 @@ impl Arguments {
             (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
         let task =
             serde_json::json!(Task { config, allow_changes: options.allow_changes }).to_string();
-        let program = Program {
-            flavour: Flavour::Trainer,
-            command: vec![OWN_BINARY.into(), "internal-train".into(), task.into()],
-        };
+        let program = Program::own(["internal-train".into(), task.into()]);
         Ok(Launch { options, program, experiment, home: Home::Lasting(run_dir) })
     }
 }

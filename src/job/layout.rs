@@ -51,7 +51,18 @@ pub struct Seat {
     pub groups: u32,
     /// An index into the task's visible devices.
     pub gpu: Option<usize>,
+    pub gpu_access: GpuAccess,
     pub threads: usize,
+}
+
+/// What stands between a worker's GPU and those of the node's other workers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GpuAccess {
+    Open,
+    /// Some workers have the same GPU.
+    Shared,
+    /// A cgroup keeps the worker from opening the others.
+    Confined,
 }
 
 pub struct Layout {
@@ -86,6 +97,14 @@ pub fn deal<'a>(
                 Nproc::Cpu => share(cpu_count(tasks), index, pools.len()).len(),
                 Nproc::Count(count) => share(count, index, pools.len()).len(),
             };
+            // Different GPUs under one name have been renumbered by a cgroup.
+            let namesakes =
+                pools.iter().filter(|other| tasks[other[0]].devices == tasks[pool[0]].devices);
+            let gpu_access = match namesakes.count() {
+                _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
+                2.. => GpuAccess::Confined,
+                _ => GpuAccess::Open,
+            };
             for (position, &task) in pool.iter().enumerate() {
                 seats[task].extend(share(workers, position, pool.len()).map(|local| Seat {
                     rank: ranks + local as u32,
@@ -93,6 +112,7 @@ pub fn deal<'a>(
                     local_world_size: workers as u32,
                     group_rank: groups,
                     gpu: local.checked_rem(gpus),
+                    gpu_access,
                     world_size: 0,
                     groups: 0,
                     threads: 0,
@@ -206,6 +226,20 @@ mod tests {
         assert_eq!(dealt(&[&pairs], Nproc::Auto), [vec![(0, 0)], vec![], vec![(1, 0)], vec![]]);
         let renumbered_pairs = ["0"; 4].map(|name| task(name, 2));
         assert!(deal([("n", &renumbered_pairs[..])].into_iter(), Nproc::Auto).is_err());
+    }
+
+    #[test]
+    fn workers_know_what_keeps_their_gpus_apart() {
+        for (names, nproc, access) in [
+            (["0,1", "0,1"], Nproc::Auto, GpuAccess::Open),
+            (["0", "1"], Nproc::Auto, GpuAccess::Open),
+            (["0", "0"], Nproc::Auto, GpuAccess::Confined),
+            (["0,1", "0,1"], Nproc::Count(3), GpuAccess::Shared),
+        ] {
+            let tasks = names.map(|name| task(name, 2));
+            let seats = deal([("n", &tasks[..])].into_iter(), nproc).unwrap().seats.concat();
+            assert!(seats.iter().all(|seat| seat.gpu_access == access), "{names:?}");
+        }
     }
 
     #[test]

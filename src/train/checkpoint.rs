@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::backend::State;
 use super::config::Optimizer;
 use super::model::{Model, weights};
+use super::precision::Scaler;
 use crate::error::Result;
 
 const FORMAT: u32 = 1;
@@ -19,6 +20,15 @@ pub struct Position {
     pub samples: u64,
     /// The fingerprint of the training set that those samples are from.
     pub data: u32,
+}
+
+/// All of a checkpoint that is not a tensor.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Header {
+    #[serde(flatten)]
+    pub position: Position,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scaler: Option<Scaler>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -59,12 +69,16 @@ fn checksum<'a>(
 }
 
 impl Checkpoint {
+    pub fn header(&self) -> Header {
+        Header { position: self.position, scaler: self.state.scaler }
+    }
+
     pub fn encode(&self, model: &Model, optimizer: &Optimizer) -> Result<Vec<u8>> {
         let mut tensors = model.to_tensors(&self.state.weights, weight_name);
         for (moment, values) in optimizer.moment_names().iter().zip(&self.state.moments) {
             tensors.extend(model.to_tensors(values, moment_name(moment)));
         }
-        let position = serde_json::json!(self.position).to_string();
+        let position = serde_json::json!(self.header()).to_string();
         let sum = checksum(
             &position,
             tensors.iter().map(|(name, (shape, values))| {
@@ -104,16 +118,18 @@ impl Checkpoint {
         {
             return Err(damaged(&"its checksum does not match"));
         }
+        let Header { position, scaler } =
+            serde_json::from_str(position).map_err(|why| damaged(&why))?;
         let moments =
             optimizer.moment_names().iter().map(|moment| model.gather(&file, moment_name(moment)));
-        let state = model
-            .gather(&file, weight_name)
-            .and_then(|weights| Ok(State { weights, moments: moments.collect::<Result<_, _>>()? }));
+        let state = model.gather(&file, weight_name).and_then(|weights| {
+            Ok(State { weights, moments: moments.collect::<Result<_, _>>()?, scaler })
+        });
         let state = state.map_err(Unusable::Foreign)?;
         if tensors.len() != model.parameters.len() * (1 + state.moments.len()) {
             return Err(Unusable::Foreign("it has more layers than the model".into()));
         }
-        Ok(Self { position: serde_json::from_str(position).map_err(|why| damaged(&why))?, state })
+        Ok(Self { position, state })
     }
 }
 
@@ -132,6 +148,7 @@ mod tests {
         let state = State {
             weights: model.random_weights(0),
             moments: vec![model.random_weights(1), model.random_weights(2)],
+            scaler: Some(Scaler { scale: 512.0, good_steps: 3, skipped: 7 }),
         };
         let checkpoint =
             Checkpoint { position: Position { step: 12, samples: 340, data: 5 }, state };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::precision::Precision;
 use crate::config::{Field, Section, expand_path};
 use crate::error::Result;
 
@@ -14,11 +15,14 @@ const MAX_WINDOW: usize = 1 << 10;
 const MAX_COUNT: usize = u32::MAX as usize;
 
 /// The keys in which a resumed run may differ from the one that began it.
-const FREE_KEYS: [&str; 6] = [
+const FREE_KEYS: [&str; 9] = [
     "data.path",
     "train.epochs",
     "train.steps",
     "train.device",
+    "train.precision",
+    "train.cuda_graph",
+    "train.deterministic",
     "train.log_every",
     "train.keep_checkpoints",
 ];
@@ -81,6 +85,10 @@ pub struct Schedule {
     pub batch_size: usize,
     pub shuffle: bool,
     pub device: Device,
+    /// Absent for `auto`.
+    pub precision: Option<Precision>,
+    pub cuda_graph: bool,
+    pub deterministic: bool,
     pub log_every: u64,
     pub keep_checkpoints: usize,
 }
@@ -97,6 +105,7 @@ pub enum Length {
 pub enum Device {
     Auto,
     Cpu,
+    Cuda,
 }
 
 impl Config {
@@ -296,25 +305,27 @@ fn read_schedule(train: &Section) -> Result<Schedule> {
         "shuffle",
         "device",
         "precision",
+        "cuda_graph",
+        "deterministic",
         "log_every",
         "keep_checkpoints",
     ])?;
-    train.optional("precision", |precision| precision.choice(&["f32", "auto"]))?;
+    let precision = train
+        .or("precision", "f32", |precision| precision.choice(&["f32", "bf16", "f16", "auto"]))?;
     let device =
         match train.or("device", "auto", |device| device.choice(&["auto", "cpu", "cuda"]))? {
             "auto" => Device::Auto,
             "cpu" => Device::Cpu,
-            _ => {
-                return Err(train
-                    .need("device")?
-                    .error("is \"cuda\", but this version of ddpl trains on CPUs only"));
-            }
+            _ => Device::Cuda,
         };
     Ok(Schedule {
         length: read_length(train)?,
         batch_size: train.need("batch_size")?.whole(1..=MAX_WIDTH)?,
         shuffle: train.or("shuffle", true, Field::boolean)?,
         device,
+        precision: Precision::ALL.into_iter().find(|known| known.to_string() == precision),
+        cuda_graph: train.or("cuda_graph", false, Field::boolean)?,
+        deterministic: train.or("deterministic", true, Field::boolean)?,
         log_every: train.or("log_every", 50, count(MAX_COUNT))? as u64,
         keep_checkpoints: train.or("keep_checkpoints", 3, count(MAX_COUNT))?,
     })

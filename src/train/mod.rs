@@ -5,13 +5,18 @@ mod checkpoint;
 pub mod collective;
 pub mod config;
 mod data;
+mod doctor;
+mod engine;
+mod gpu;
 mod model;
+mod precision;
 mod random;
 mod session;
 mod start;
 mod store;
 
 use std::env;
+use std::ffi::CStr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -37,12 +42,13 @@ pub struct Task {
 pub struct Place {
     pub rank: usize,
     pub ranks: usize,
-    pub master_addr: String,
+    master_addr: String,
     pub socket: PathBuf,
     run_dir: RunDir,
     run_number: u32,
     threads: usize,
-    has_gpu: bool,
+    /// An index among the visible GPUs.
+    gpu: Option<usize>,
 }
 
 impl Place {
@@ -67,12 +73,14 @@ impl Place {
             threads: threads
                 .unwrap_or(1)
                 .clamp(1, std::thread::available_parallelism().map_or(1, usize::from)),
-            has_gpu: env::var_os(channel::env::GPU).is_some(),
+            gpu: env::var_os(channel::env::GPU).map(|_| variable(channel::env::GPU)).transpose()?,
         })
     }
 }
 
-enum Halt {
+/// Why a rank cannot go on.
+#[derive(Debug)]
+pub enum Halt {
     Cause(Error),
     /// Most likely the echo of another rank's failure.
     LostPeer(std::io::Error),
@@ -84,11 +92,22 @@ impl From<Error> for Halt {
     }
 }
 
+pub fn train(task: &Task) -> Result<u8> {
+    work(c"ddpl-trainer", |place, channel| start::train(task, place, channel))
+}
+
+pub fn doctor() -> Result<u8> {
+    work(c"ddpl-doctor", doctor::examine)
+}
+
 /// Runs one rank and returns its exit code. Errors go to the agent, which prints one for the job.
-pub fn work(task: &Task) -> Result<u8> {
+fn work(name: &CStr, job: impl FnOnce(&Place, &mut Client) -> Result<(), Halt>) -> Result<u8> {
+    let _ = nix::sys::prctl::set_name(name);
     let place = Place::from_env()?;
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(place.threads).use_current_thread();
+    threads.build_global().or_failed("cannot start threads")?;
     let mut channel = Client::connect(&place.socket)?;
-    match start::train(task, &place, &mut channel) {
+    match job(&place, &mut channel) {
         Ok(()) => Ok(exit::FINISHED),
         Err(Halt::Cause(error)) => {
             // If this fails the agent has hung up, and has a cause already.

@@ -26,6 +26,11 @@ impl Random {
         Self(Self(self.bits() ^ label).bits())
     }
 
+    /// For the GPU, which goes on from here.
+    pub fn state(self) -> u64 {
+        self.0
+    }
+
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(GOLDEN_GAMMA);
         let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -50,6 +55,19 @@ pub fn element_bits(key: u64, element: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b) ^ (key >> 32) as u32;
     let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
     x ^ (x >> 16)
+}
+
+/// Dropout zeroes an element whose bits are below a threshold, and scales the others.
+#[derive(Clone, Copy)]
+pub struct Dropping {
+    pub below: u32,
+    pub scale: f32,
+}
+
+impl Dropping {
+    pub fn new(p: f64) -> Self {
+        Self { below: (p * (1_u64 << 32) as f64) as u32, scale: (1.0 / (1.0 - p)) as f32 }
+    }
 }
 
 #[cfg(test)]

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::backend::{Backend, Batch, Training};
+use super::backend::{Backend, Batch, Totals, Training};
 use super::checkpoint::{Checkpoint, Position};
 use super::collective::Collective;
 use super::config::{Config, Length};
 use super::data::Dataset;
 use super::data::order::Order;
-use super::model::Model;
+use super::precision::Scaler;
 use super::random::{Purpose, Random};
 use super::store::Store;
 use super::{Halt, Place};
@@ -25,7 +25,7 @@ pub struct Setting<'a> {
     pub config: &'a Config,
     pub place: &'a Place,
     pub data: &'a Dataset,
-    pub model: &'a Model,
+
     /// Only rank 0 has one.
     pub store: Option<Store<'a>>,
     /// The most samples that the backend takes at once.
@@ -51,6 +51,7 @@ pub struct Session<'scope, 'a, B: Backend> {
 struct Score {
     loss: f32,
     accuracy: f32,
+    scaler: Option<Scaler>,
 }
 
 impl<'a, B: Backend> Session<'_, 'a, B> {
@@ -92,12 +93,12 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             self.collect_write(is_last)?;
             let reply = self.channel.ask(&Request::Step { step })?;
             match reply {
-                _ if is_last => return Ok(self.finish()?),
+                _ if is_last => return self.finish(),
                 Reply::Save | Reply::Stop => {
                     // Also makes sure that the loss is still finite.
                     self.report(false)?;
                     if reply == Reply::Stop {
-                        return Ok(self.stop()?);
+                        return self.stop();
                     }
                     self.save_in_background()?;
                 }
@@ -107,34 +108,28 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     fn step(&mut self) -> Result<(), Halt> {
-        let Setting { config, place, data, model, .. } = self.setting;
+        let Setting { config, place, data, .. } = self.setting;
         let (epoch, _) = self.order.position(self.position.samples);
         let batch = self.order.batch(self.position.samples);
         self.position.samples += batch.len() as u64;
         self.position.step += 1;
-        self.backend.forward(&Batch {
+        let batch = Batch {
             split: &data.train,
             samples: &batch[share(batch.len(), place.rank, place.ranks)],
             training: Some(Training {
+                step: self.position.step,
                 dropout: Random::new(config.seed, Purpose::Dropout).fork(epoch),
                 loss_weight: 1.0 / batch.len() as f32,
             }),
-        });
-        for bucket in 0..model.buckets.len() {
-            self.collective.start(self.backend.backward(bucket));
-        }
-        for bucket in 0..model.buckets.len() {
-            let gradients = self.collective.finish().map_err(Halt::LostPeer)?;
-            self.backend.update(bucket, gradients, &config.optimizer, self.position.step);
-        }
-        Ok(())
+        };
+        self.backend.run(&batch, self.collective)
     }
 
     fn score(&mut self) -> Result<Score, Halt> {
-        let totals = self.backend.take_totals();
-        let mut sums = [totals.loss as f32, totals.correct as f32, totals.samples as f32];
-        self.collective.sum(&mut sums).map_err(Halt::LostPeer)?;
-        Ok(Score { loss: sums[0] / sums[2], accuracy: sums[1] / sums[2] })
+        let Totals { loss, correct, samples, scaler } = self.backend.take_totals()?;
+        let mut sums = [loss as f32, correct as f32, samples as f32];
+        self.collective.sum(&mut sums)?;
+        Ok(Score { loss: sums[0] / sums[2], accuracy: sums[1] / sums[2], scaler })
     }
 
     fn evaluate(&mut self) -> Result<Score, Halt> {
@@ -143,7 +138,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             .map(|sample| sample as u32)
             .collect();
         for samples in mine.chunks(capacity) {
-            self.backend.forward(&Batch { split: &data.test, samples, training: None });
+            self.backend
+                .run(&Batch { split: &data.test, samples, training: None }, self.collective)?;
         }
         self.score()
     }
@@ -173,6 +169,10 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         add("loss", train.loss);
         add("accuracy", train.accuracy);
         add("images_per_s", speed.round() as f32);
+        if let Some(scaler) = train.scaler {
+            add("loss_scale", scaler.scale);
+            add("skipped_steps", scaler.skipped as f32);
+        }
         if let Some(test) = test {
             add("test_loss", test.loss);
             add("test_accuracy", test.accuracy);
@@ -196,18 +196,18 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir")
     }
 
-    fn snapshot(&mut self) -> Result<Checkpoint> {
-        let state = self.backend.export();
+    fn snapshot(&mut self) -> Result<Checkpoint, Halt> {
+        let state = self.backend.export()?;
         if !state.moments.iter().flatten().chain(&state.weights).all(|value| value.is_finite()) {
-            return Err(self.diverged("the weights are"));
+            return Err(self.diverged("the weights are").into());
         }
         Ok(Checkpoint { position: self.position, state })
     }
 
-    fn save_in_background(&mut self) -> Result<()> {
+    fn save_in_background(&mut self) -> Result<(), Halt> {
         let step = self.position.step;
         let Some(store) = self.setting.store else {
-            return self.channel.tell(&Request::Saved { step, background: true });
+            return Ok(self.channel.tell(&Request::Saved { step, background: true })?);
         };
         let checkpoint = self.snapshot()?;
         let writer = thread::Builder::new()
@@ -226,14 +226,15 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         self.channel.tell(&Request::Saved { step, background: true })
     }
 
-    fn stop(mut self) -> Result<()> {
+    fn stop(mut self) -> Result<(), Halt> {
         if let Some(store) = self.setting.store {
             store.save(&self.snapshot()?)?;
         }
-        self.channel.ask(&Request::Saved { step: self.position.step, background: false }).map(drop)
+        self.channel.ask(&Request::Saved { step: self.position.step, background: false })?;
+        Ok(())
     }
 
-    fn finish(mut self) -> Result<()> {
+    fn finish(mut self) -> Result<(), Halt> {
         if let Some(store) = self.setting.store {
             let checkpoint = self.snapshot()?;
             store.save(&checkpoint)?;
@@ -242,6 +243,6 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 store.save_weights(&checkpoint.state.weights)?.display()
             );
         }
-        Ok(())
+        self.collective.close(self.channel)
     }
 }

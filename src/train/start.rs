@@ -1,78 +1,46 @@
-//! From a config to the first step: data, model, ring, and the state to start from.
+//! From a config to the first step: device, data, model, collective, and the state to start from.
 
 use serde::{Deserialize, Serialize};
 
-use super::backend::State;
 use super::backend::cpu::{Cpu, Isa};
-use super::checkpoint::{Checkpoint, Position};
-use super::collective::{Alone, Collective, tcp};
-use super::config::{Config, Device, Length};
+use super::backend::cuda::{self, Cuda, Kernels};
+use super::backend::{State, Workload};
+use super::checkpoint::{Checkpoint, Header, Position};
+use super::collective::{self, Collective};
+use super::config::{Length, Schedule};
 use super::data::Dataset;
 use super::data::order::Order;
+use super::engine::Engine;
 use super::model::Model;
+use super::precision::Precision;
 use super::session::{Session, Setting};
 use super::store::Store;
 use super::{Halt, Place, Task};
 use crate::channel::Client;
 use crate::config::expand_path;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
 struct Opening {
-    position: Position,
+    header: Header,
     config_checksum: u32,
+    engine: String,
 }
 
 pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Halt> {
     let config = &task.config;
-    if place.has_gpu && config.train.device == Device::Auto {
-        return Err(Error::input(
-            "this job has GPUs, but this version of ddpl trains on CPUs only",
-        )
-        .help("ask for no GPU, or set `device = \"cpu\"` under [train] to leave them idle")
-        .into());
-    }
-    let threads = rayon::ThreadPoolBuilder::new().num_threads(place.threads).use_current_thread();
-    threads.build_global().or_failed("cannot start threads")?;
     let data = Dataset::load(&config.data)?;
     let model = Model::new(&config.model.layers, data.shape, data.classes)?;
+    let engine = Engine::choose(&config.train, place, channel)?;
     let store = (place.rank == 0).then_some(Store {
         run_dir: &place.run_dir,
         run_number: place.run_number,
         config,
         model: &model,
     });
-
-    let mut collective: Box<dyn Collective<Gradients = Vec<f32>>> = if place.ranks == 1 {
-        Box::new(Alone::default())
-    } else {
-        let ring = tcp::connect(channel, place.rank, place.ranks, &place.master_addr)?;
-        Box::new(tcp::Tcp::new(ring, model.buckets.len()).or_failed("cannot start threads")?)
-    };
-    let config_checksum = crc32c::crc32c(serde_json::json!(config).to_string().as_bytes());
-    let Checkpoint { position, mut state } = if let Some(store) = store {
-        let start = resume_or_begin(task, &data, store)?;
-        channel.put("opening".into(), &Opening { position: start.position, config_checksum })?;
-        start
-    } else {
-        let opening: Opening = channel.get("opening".into())?;
-        if (opening.config_checksum, opening.position.data) != (config_checksum, data.fingerprint())
-        {
-            let what =
-                if opening.config_checksum == config_checksum { "training data" } else { "config" };
-            return Err(Error::input(format_args!("this rank's {what} differs from rank 0's"))
-                .help("give every node the same files")
-                .into());
-        }
-        Checkpoint {
-            position: opening.position,
-            state: fresh_state(config, vec![0.0; model.parameter_count()]),
-        }
-    };
-    for buffer in [&mut state.weights].into_iter().chain(&mut state.moments) {
-        collective.broadcast(buffer).map_err(Halt::LostPeer)?;
-    }
+    let Checkpoint { position, mut state } =
+        agree_on_start(task, &data, &model, &engine, store, channel)?;
 
     let samples = data.train.labels.len();
     let order =
@@ -85,37 +53,101 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
         ),
     };
     if position.step >= last_step {
-        if let Some(store) = store {
-            let step = position.step;
-            if is_past_end {
-                println!(
-                    "already finished: this run is at step {step}, past the end that the config asks for"
-                );
-            } else {
-                println!(
-                    "already finished at step {step}; the weights are in {}",
-                    store.save_weights(&state.weights)?.display()
+        return Ok(store
+            .map_or(Ok(()), |store| say_finished(store, position.step, is_past_end, &state))?);
+    }
+
+    let capacity = config.train.batch_size.min(samples).div_ceil(place.ranks);
+    let workload = Workload { model: &model, data: &data, optimizer: config.optimizer, capacity };
+    let setting = Setting { config, place, data: &data, store, capacity, last_step };
+    match engine {
+        Engine::Cpu => {
+            let mut collective = collective::among_cpus(place, channel, model.buckets.len())?;
+            broadcast(&mut state, &mut *collective)?;
+            let isa = Isa::detect();
+            let backend = Cpu::new(isa, workload, state)?;
+            if place.rank == 0 {
+                let device =
+                    format!("the CPU ({}), {} thread(s) a worker", isa.name(), place.threads);
+                describe(workload, &device, position);
+                warn_of_unmet_wishes(&config.train, place);
+            }
+            Session::run(setting, backend, &mut *collective, channel, order, position)
+        }
+        Engine::Gpu(gpu, precision) => {
+            let kernels = Kernels::compile(&gpu, precision)?;
+            let mut collective = collective::among_gpus(&gpu, place, channel)?;
+            broadcast(&mut state, &mut *collective)?;
+            let Schedule { cuda_graph: graph, deterministic, .. } = config.train;
+            let options = cuda::Options { graph, deterministic, resident_data: true };
+            let backend = Cuda::new(&kernels, workload, &{ state }, options)?;
+            if place.rank == 0 {
+                let feed =
+                    if backend.holds_the_data() { "on the GPU" } else { "streamed from the host" };
+                describe(
+                    workload,
+                    &format!("{} in {precision}, with the data {feed}", gpu.device),
+                    position,
                 );
             }
+            Session::run(setting, backend, &mut *collective, channel, order, position)
         }
-        return Ok(());
     }
-
-    let (isa, capacity) =
-        (Isa::detect(), config.train.batch_size.min(samples).div_ceil(place.ranks));
-    let backend = Cpu::new(isa, &model, &data, state, capacity)?;
-    if place.rank == 0 {
-        describe(&data, &model, place, isa, position);
-    }
-    let setting = Setting { config, place, data: &data, model: &model, store, capacity, last_step };
-    Session::run(setting, backend, &mut *collective, channel, order, position)
 }
 
-fn fresh_state(config: &Config, weights: Vec<f32>) -> State {
-    State {
-        moments: vec![vec![0.0; weights.len()]; config.optimizer.moment_names().len()],
-        weights,
+/// Only rank 0's tensors are filled in.
+fn agree_on_start(
+    task: &Task,
+    data: &Dataset,
+    model: &Model,
+    engine: &Engine,
+    store: Option<Store>,
+    channel: &mut Client,
+) -> Result<Checkpoint> {
+    let config_checksum = crc32c::crc32c(serde_json::json!(task.config).to_string().as_bytes());
+    let engine = engine.kind();
+    if let Some(store) = store {
+        let start = resume_or_begin(task, data, store)?;
+        channel
+            .put("opening".into(), &Opening { header: start.header(), config_checksum, engine })?;
+        return Ok(start);
     }
+    let opening: Opening = channel.get("opening".into())?;
+    let Header { position, scaler } = opening.header;
+    if (opening.config_checksum, position.data) != (config_checksum, data.fingerprint()) {
+        let what =
+            if opening.config_checksum == config_checksum { "training data" } else { "config" };
+        return Err(Error::input(format_args!("this rank's {what} differs from rank 0's"))
+            .help("give every node the same files"));
+    }
+    if opening.engine != engine {
+        return Err(Error::input(format_args!("this rank would train {engine}, and rank 0 {}", opening.engine))
+            .help("ask for nodes of one kind, or set `train.device` and `train.precision` to what all have"));
+    }
+    let state = State::new(&task.config.optimizer, vec![0.0; model.parameter_count()]);
+    Ok(Checkpoint { position, state: State { scaler, ..state } })
+}
+
+fn broadcast<G>(
+    state: &mut State,
+    collective: &mut dyn Collective<Gradients = G>,
+) -> Result<(), Halt> {
+    [&mut state.weights]
+        .into_iter()
+        .chain(&mut state.moments)
+        .try_for_each(|buffer| collective.broadcast(buffer))
+}
+
+fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Result<()> {
+    if is_past_end {
+        println!(
+            "already finished: this run is at step {step}, past the end that the config asks for"
+        );
+    } else {
+        let path = store.save_weights(&state.weights)?;
+        println!("already finished at step {step}; the weights are in {}", path.display());
+    }
+    Ok(())
 }
 
 fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoint> {
@@ -138,26 +170,18 @@ fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoi
     };
     Ok(Checkpoint {
         position: Position { step: 0, samples: 0, data: fingerprint },
-        state: fresh_state(&task.config, weights),
+        state: State::new(&task.config.optimizer, weights),
     })
 }
 
-fn describe(data: &Dataset, model: &Model, place: &Place, isa: Isa, position: Position) {
+fn describe(Workload { data, model, .. }: Workload, device: &str, position: Position) {
     let Dataset { name, shape, classes, train, test, .. } = data;
     println!(
         "{name}: {} training and {} test images of {shape}, in {classes} classes",
         train.labels.len(),
         test.labels.len()
     );
-    println!(
-        "{} parameters, on the CPU ({}), {} thread(s) a worker",
-        model.parameter_count(),
-        isa.name(),
-        place.threads
-    );
-    if place.has_gpu {
-        eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");
-    }
+    println!("{} parameters, on {device}", model.parameter_count());
     if model.outputs > *classes {
         eprintln!(
             "warning: the model has {} outputs, and the data only {classes} classes",
@@ -166,5 +190,15 @@ fn describe(data: &Dataset, model: &Model, place: &Place, isa: Isa, position: Po
     }
     if position.step > 0 {
         println!("resuming after step {}", position.step);
+    }
+}
+
+/// For a run on the CPU.
+fn warn_of_unmet_wishes(wishes: &Schedule, place: &Place) {
+    if place.gpu.is_some() {
+        eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");
+    }
+    if let Some(precision) = wishes.precision.filter(|&precision| precision != Precision::F32) {
+        eprintln!("warning: `train.precision` is \"{precision}\", but the CPU trains in f32");
     }
 }

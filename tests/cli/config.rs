@@ -55,7 +55,7 @@ fn a_mistake_is_shown_with_its_line_and_creates_nothing() {
         ("p = 0.1", "p = 1", 15, "at least 0 and below 1"),
         ("batch_size = 8", "batch_size = 0", 25, "must be a whole number from 1"),
         ("batch_size = 8", "batch_size = 8\nsteps = 3", 26, "are both given"),
-        ("batch_size = 8", "batch_size = 8\ndevice = \"cuda\"", 26, "trains on CPUs only"),
+        ("batch_size = 8", "batch_size = 8\nprecision = \"fp16\"", 26, "cannot be \"fp16\""),
         ("batch_size = 8", "batch_size = 8\n[launch]\nlead = 5", 27, "write 5s or 5m"),
         (
             "[model]",

@@ -201,9 +201,32 @@ fn starting_weights_must_fit() {
 #[test]
 fn gpus_are_not_left_idle_in_silence() {
     let sandbox = Sandbox::new();
-    let train = |words| sandbox.ddpl(words).env("CUDA_VISIBLE_DEVICES", "0,1").start().finish();
-    train("train c.toml").exits(2).says_once("this job has GPUs");
-    train("train c.toml --set train.device=cpu").exits(0).says_once("starting 2 worker(s)");
+    // No machine has these, whether or not it has a driver.
+    let train = |words| sandbox.ddpl(words).env("CUDA_VISIBLE_DEVICES", "998,999").start().finish();
+    train("train c.toml").exits(2).says_once("this job has GPUs, but no usable NVIDIA driver");
+    train("train c.toml --set train.device=cpu")
+        .exits(0)
+        .says_once("starting 2 worker(s)")
+        .says_once("GPUs are idle");
+}
+
+#[test]
+fn a_config_for_gpus_says_what_it_lacks_on_a_cpu() {
+    let sandbox = Sandbox::new();
+    sandbox.run("train c.toml --set train.device=cuda").exits(2).says_once("has no GPU");
+    sandbox
+        .run("train c.toml --set train.precision=bf16")
+        .exits(0)
+        .says_once("the CPU trains in f32");
+}
+
+#[test]
+fn the_doctor_tests_the_all_reduce_without_gpus_too() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run("doctor --nproc-per-node 3")
+        .exits(0)
+        .says_once("all-reduce: ok, through TCP among 3 workers");
 }
 
 /// The fixture ends in the middle of its second epoch.

@@ -1,12 +1,12 @@
 //! Asking Slurm about a job, and requeueing it. These calls block, so the launcher runs them on
 //! threads. The commands inherit its blocked signals and so survive the TERM that ends a job.
 
-use std::io::{ErrorKind, Read};
-use std::process::{Command, Stdio};
+use std::io::ErrorKind;
+use std::process::Command;
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use crate::duration::brief;
+use crate::subprocess;
 
 const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
 const REQUEUE_ATTEMPTS: u32 = 5;
@@ -158,37 +158,11 @@ fn parse_line(line: &str, now: SystemTime) -> Option<Status> {
     })
 }
 
-/// For commands whose output fits in a pipe.
-fn run(mut command: Command) -> Result<String, Silence> {
-    let name = command.get_program().display().to_string();
-    let spawned =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = spawned.map_err(|error| match error.kind() {
-        ErrorKind::NotFound => Silence::Unavailable(format!("there is no {name} on the PATH")),
-        _ => Silence::Failed(format!("cannot run {name}: {error}")),
-    })?;
-    let deadline = Instant::now() + COMMAND_PATIENCE;
-    let status = loop {
-        match child.try_wait() {
-            Ok(Some(status)) => break status,
-            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
-            _ => {
-                let _ = child.kill().and_then(|()| child.wait());
-                return Err(Silence::Failed(format!(
-                    "{name} gave no answer in {}",
-                    brief(COMMAND_PATIENCE)
-                )));
-            }
-        }
-    };
-    fn text(pipe: Option<impl Read>) -> String {
-        pipe.and_then(|pipe| std::io::read_to_string(pipe).ok()).unwrap_or_default()
-    }
-    if status.success() {
-        Ok(text(child.stdout))
-    } else {
-        Err(Silence::Failed(format!("{name} failed ({status}): {}", text(child.stderr).trim())))
-    }
+fn run(command: Command) -> Result<String, Silence> {
+    subprocess::output(command, COMMAND_PATIENCE).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => Silence::Unavailable(error.to_string()),
+        _ => Silence::Failed(error.to_string()),
+    })
 }
 
 #[cfg(test)]

@@ -5,13 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
 
-use nix::unistd::{AccessFlags, access};
-
 use crate::channel;
-use crate::job::layout::Seat;
+use crate::job::layout::{GpuAccess, Seat};
 use crate::job::protocol::Start;
 use crate::launch::control::TOKEN_VARIABLE;
 use crate::record::RunDir;
+use crate::subprocess::{self, is_executable, is_on_path};
 
 /// Always the running binary, even after an upgrade has replaced its file.
 pub const OWN_BINARY: &str = "/proc/self/exe";
@@ -37,16 +36,15 @@ pub enum Python {
     Never,
 }
 
-fn is_executable(path: &Path) -> bool {
-    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
-}
-
-fn is_on_path(name: &OsStr) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .any(|directory| is_executable(&directory.join(name)))
-}
-
 impl Program {
+    /// One of ddpl's own workers.
+    pub fn own(arguments: impl IntoIterator<Item = OsString>) -> Self {
+        Self {
+            flavour: Flavour::Trainer,
+            command: [OWN_BINARY.into()].into_iter().chain(arguments).collect(),
+        }
+    }
+
     /// `command` is the user's program and its arguments.
     pub fn of_user(mut command: Vec<OsString>, python: Python) -> Self {
         let path =
@@ -56,9 +54,7 @@ impl Program {
         let is_script = path.extension().is_some_and(|extension| extension == "py")
             || (is_local_file && !is_executable(&path));
         if python == Python::Module || (python == Python::Auto && is_script) {
-            let fallback =
-                || if is_on_path("python3".as_ref()) { "python3".into() } else { "python".into() };
-            let interpreter = [env::var_os("PYTHON_EXEC").unwrap_or_else(fallback), "-u".into()];
+            let interpreter = [subprocess::python(), "-u".into()];
             command.splice(
                 ..0,
                 interpreter.into_iter().chain((python == Python::Module).then(|| "-m".into())),
@@ -118,16 +114,26 @@ impl Setting<'_> {
             Some(index) => command.env(channel::env::GPU, index.to_string()),
             None => command.env_remove(channel::env::GPU),
         };
-        let defaults = [
-            ("OMP_NUM_THREADS", seat.threads),
-            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
-            ("PYTHONUNBUFFERED", 1),
+        let mut defaults = vec![
+            ("OMP_NUM_THREADS", seat.threads.to_string()),
+            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
+            ("PYTHONUNBUFFERED", "1".into()),
         ];
-        command.envs(
-            defaults
-                .into_iter()
-                .filter(|(name, _)| env::var_os(name).is_none())
-                .map(|(name, value)| (name, value.to_string())),
-        );
+        if self.program.flavour == Flavour::Trainer {
+            defaults.extend(nccl_settings(seat));
+        }
+        command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    }
+}
+
+/// Keeps NCCL from the ways of linking GPUs that would fail.
+fn nccl_settings(seat: &Seat) -> Vec<(&'static str, String)> {
+    match seat.gpu_access {
+        GpuAccess::Open => Vec::new(),
+        // NCCL refuses two ranks on one GPU, unless it believes them to be on different hosts.
+        GpuAccess::Shared => vec![("NCCL_HOSTID", format!("ddpl-rank-{}", seat.rank))],
+        GpuAccess::Confined => {
+            vec![("NCCL_P2P_DISABLE", "1".into()), ("NCCL_NVLS_ENABLE", "0".into())]
+        }
     }
 }

@@ -17,8 +17,10 @@ use rayon::prelude::*;
 use self::buffer::{Buffer, zeros};
 pub use self::isa::Isa;
 use self::isa::vectorised;
-use super::{Backend, Batch, State, Totals};
+use super::{Backend, Batch, State, Totals, Workload};
 use crate::error::Result;
+use crate::train::Halt;
+use crate::train::collective::Collective;
 use crate::train::config::Optimizer;
 use crate::train::data::Dataset;
 use crate::train::model::{Model, Op, Stage};
@@ -51,6 +53,7 @@ pub struct Cpu<'a> {
     isa: Isa,
     model: &'a Model,
     data: &'a Dataset,
+    optimizer: Optimizer,
     state: State,
     kernels: Vec<Box<dyn Kernel>>,
     /// The input, then each stage's output.
@@ -65,14 +68,8 @@ pub struct Cpu<'a> {
 }
 
 impl<'a> Cpu<'a> {
-    /// Allocates for batches of up to `capacity` samples.
-    pub fn new(
-        isa: Isa,
-        model: &'a Model,
-        data: &'a Dataset,
-        state: State,
-        capacity: usize,
-    ) -> Result<Self> {
+    pub fn new(isa: Isa, workload: Workload<'a>, state: State) -> Result<Self> {
+        let Workload { model, data, optimizer, capacity } = workload;
         let sizes = || {
             [data.shape]
                 .into_iter()
@@ -84,6 +81,7 @@ impl<'a> Cpu<'a> {
             isa,
             model,
             data,
+            optimizer,
             state,
             dy: Buffer::zeros(largest)?,
             dx: Buffer::zeros(largest)?,
@@ -145,27 +143,6 @@ impl<'a> Cpu<'a> {
             self.totals.samples += 1;
         }
     }
-}
-
-fn kernel(isa: Isa, stage: &Stage, capacity: usize) -> Result<Box<dyn Kernel>> {
-    let Stage { input, output, .. } = *stage;
-    Ok(match stage.op {
-        Op::Conv { window, relu, pool } => {
-            Box::new(conv::Conv::new(isa, input, output.channels, window, relu, pool, capacity)?)
-        }
-        Op::Linear { relu } => {
-            Box::new(linear::Linear::new(isa, input.size(), output.size(), relu, capacity)?)
-        }
-        Op::MaxPool(window) => Box::new(pool::MaxPool::new(isa, window, input, capacity)?),
-        Op::Relu => Box::new(pointwise::Relu(isa)),
-        Op::Dropout { p, layer } => {
-            Box::new(pointwise::Dropout::new(isa, p, layer, input.size(), capacity)?)
-        }
-    })
-}
-
-impl Backend for Cpu<'_> {
-    type Gradients = Vec<f32>;
 
     fn forward(&mut self, batch: &Batch) {
         self.samples = batch.samples.len();
@@ -210,13 +187,13 @@ impl Backend for Cpu<'_> {
         gradients
     }
 
-    fn update(&mut self, bucket: usize, gradients: Vec<f32>, optimizer: &Optimizer, step: u64) {
+    fn update(&mut self, bucket: usize, gradients: Vec<f32>, step: u64) {
         let range = &self.model.buckets[bucket].parameters;
-        let State { weights, moments } = &mut self.state;
+        let State { weights, moments, scaler } = &mut self.state;
         optimizer::update(
             self.isa,
-            optimizer,
-            step,
+            &self.optimizer,
+            step.saturating_sub(scaler.map_or(0, |scaler| scaler.skipped)),
             &gradients,
             &mut weights[range.clone()],
             moments,
@@ -224,12 +201,49 @@ impl Backend for Cpu<'_> {
         );
         self.gradients[bucket] = gradients;
     }
+}
 
-    fn take_totals(&mut self) -> Totals {
-        std::mem::take(&mut self.totals)
+fn kernel(isa: Isa, stage: &Stage, capacity: usize) -> Result<Box<dyn Kernel>> {
+    let Stage { input, output, .. } = *stage;
+    Ok(match stage.op {
+        Op::Conv { window, relu, pool } => {
+            Box::new(conv::Conv::new(isa, input, output.channels, window, relu, pool, capacity)?)
+        }
+        Op::Linear { relu } => {
+            Box::new(linear::Linear::new(isa, input.size(), output.size(), relu, capacity)?)
+        }
+        Op::MaxPool(window) => Box::new(pool::MaxPool::new(isa, window, input, capacity)?),
+        Op::Relu => Box::new(pointwise::Relu(isa)),
+        Op::Dropout { p, layer } => {
+            Box::new(pointwise::Dropout::new(isa, p, layer, input.size(), capacity)?)
+        }
+    })
+}
+
+impl Backend for Cpu<'_> {
+    type Gradients = Vec<f32>;
+
+    fn run(
+        &mut self,
+        batch: &Batch,
+        collective: &mut dyn Collective<Gradients = Vec<f32>>,
+    ) -> Result<(), Halt> {
+        self.forward(batch);
+        let Some(training) = batch.training else { return Ok(()) };
+        for bucket in 0..self.model.buckets.len() {
+            collective.start(self.backward(bucket))?;
+        }
+        for bucket in 0..self.model.buckets.len() {
+            self.update(bucket, collective.finish()?, training.step);
+        }
+        Ok(())
     }
 
-    fn export(&mut self) -> State {
-        self.state.clone()
+    fn take_totals(&mut self) -> Result<Totals, Halt> {
+        Ok(std::mem::take(&mut self.totals))
+    }
+
+    fn export(&mut self) -> Result<State, Halt> {
+        Ok(self.state.clone())
     }
 }

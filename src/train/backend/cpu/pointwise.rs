@@ -6,7 +6,7 @@ use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
 use super::{Backward, Forward, Kernel};
 use crate::error::Result;
-use crate::train::random::element_bits;
+use crate::train::random::{Dropping, element_bits};
 
 /// Keeps NaN, as PyTorch does: a diverged model must show in the loss.
 #[inline(always)]
@@ -51,37 +51,24 @@ pub struct Dropout {
     isa: Isa,
     layer: usize,
     size: usize,
-    drop_below: u32,
-    scale: f32,
+    dropping: Dropping,
     /// Each sample's mask is computed again from its key, not stored.
     keys: Vec<u64>,
 }
 
 impl Dropout {
     pub fn new(isa: Isa, p: f64, layer: usize, size: usize, capacity: usize) -> Result<Self> {
-        let drop_below = (p * (1_u64 << 32) as f64) as u32;
-        Ok(Self {
-            isa,
-            layer,
-            size,
-            drop_below,
-            scale: (1.0 / (1.0 - p)) as f32,
-            keys: zeros(capacity)?,
-        })
+        Ok(Self { isa, layer, size, dropping: Dropping::new(p), keys: zeros(capacity)? })
     }
 
     fn mask(&self, from: &[f32], to: &mut [f32]) {
-        let Self { isa, size, drop_below, scale, .. } = *self;
+        let Self { isa, size, dropping: Dropping { below, scale }, .. } = *self;
         (from.par_chunks(size), to.par_chunks_mut(size), &self.keys).into_par_iter().for_each(
             |(from, to, &key)| {
                 vectorised!(isa, {
                     for (element, (to, from)) in to.iter_mut().zip(from).enumerate() {
                         *to = from
-                            * if element_bits(key, element as u32) < drop_below {
-                                0.0
-                            } else {
-                                scale
-                            };
+                            * if element_bits(key, element as u32) < below { 0.0 } else { scale };
                     }
                 })
             },

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::train::backend::Training;
+use crate::train::collective::Alone;
 use crate::train::config::{Data, Layer, Source};
 use crate::train::model::{Shape, Window};
 use crate::train::random::{Purpose, Random};
@@ -126,25 +127,18 @@ fn dataset(shape: [usize; 3]) -> Dataset {
 }
 
 fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) -> (f64, Vec<f32>) {
-    let state = State {
-        weights: model.random_weights(1),
-        moments: vec![vec![0.0; model.parameter_count()]],
-    };
-    let mut cpu = Cpu::new(isa, model, data, state, 40).unwrap();
-    let training = Some(Training { dropout: Random::new(0, Purpose::Dropout), loss_weight: 1.0 });
-    let stand_still = Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
-    let mut all = vec![0.0; model.parameter_count()];
+    // With no momentum, the buffer holds the last gradient.
+    let optimizer = Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
+    let state = State::new(&optimizer, model.random_weights(1));
+    let mut cpu = Cpu::new(isa, Workload { model, data, optimizer, capacity: 40 }, state).unwrap();
+    let training =
+        Some(Training { step: 1, dropout: Random::new(0, Purpose::Dropout), loss_weight: 1.0 });
     // The first batch leaves its traces in every buffer.
     for samples in [&[9, 8, 7, 6, 5, 4, 3], samples] {
-        cpu.take_totals();
-        cpu.forward(&Batch { split: &data.train, samples, training });
-        for (index, bucket) in model.buckets.iter().enumerate() {
-            let gradients = cpu.backward(index);
-            all[bucket.parameters.clone()].copy_from_slice(&gradients);
-            cpu.update(index, gradients, &stand_still, 1);
-        }
+        cpu.take_totals().unwrap();
+        cpu.run(&Batch { split: &data.train, samples, training }, &mut Alone::default()).unwrap();
     }
-    (cpu.take_totals().loss, all)
+    (cpu.take_totals().unwrap().loss, cpu.export().unwrap().moments.remove(0))
 }
 
 fn check(layers: &[Layer], shape: [usize; 3], samples: u32) {

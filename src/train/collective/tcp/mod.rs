@@ -10,6 +10,7 @@ use std::{io, thread};
 pub use self::ring::Ring;
 pub use self::setup::connect;
 use super::Collective;
+use crate::train::Halt;
 
 pub struct Tcp {
     ring: Arc<Mutex<Ring>>,
@@ -43,21 +44,25 @@ impl Tcp {
 impl Collective for Tcp {
     type Gradients = Vec<f32>;
 
-    fn start(&mut self, gradients: Vec<f32>) {
+    fn start(&mut self, gradients: Vec<f32>) -> Result<(), Halt> {
         // If the thread is gone, `finish` says so.
         let _ = self.started.send(gradients);
+        Ok(())
     }
 
-    fn finish(&mut self) -> io::Result<Vec<f32>> {
+    fn finish(&mut self) -> Result<Vec<f32>, Halt> {
         // The ring has the deadline.
-        self.finished.recv().map_err(io::Error::other)?
+        self.finished
+            .recv()
+            .unwrap_or_else(|gone| Err(io::Error::other(gone)))
+            .map_err(Halt::LostPeer)
     }
 
-    fn sum(&mut self, values: &mut [f32]) -> io::Result<()> {
-        lock(&self.ring).all_reduce(values)
+    fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+        lock(&self.ring).all_reduce(values).map_err(Halt::LostPeer)
     }
 
-    fn broadcast(&mut self, values: &mut [f32]) -> io::Result<()> {
-        lock(&self.ring).broadcast(values)
+    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+        lock(&self.ring).broadcast(values).map_err(Halt::LostPeer)
     }
 }

@@ -1,0 +1,62 @@
+//! Asking another program a short question.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use nix::unistd::{AccessFlags, access};
+
+use crate::duration::brief;
+
+pub fn is_executable(path: &Path) -> bool {
+    path.is_file() && access(path, AccessFlags::X_OK).is_ok()
+}
+
+pub fn is_on_path(name: &OsStr) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|directory| is_executable(&directory.join(name)))
+}
+
+/// The user's Python.
+pub fn python() -> OsString {
+    let fallback = || if is_on_path("python3".as_ref()) { "python3" } else { "python" }.into();
+    env::var_os("PYTHON_EXEC").unwrap_or_else(fallback)
+}
+
+/// What a command prints, which must fit in a pipe. The error names the command.
+pub fn output(mut command: Command, patience: Duration) -> io::Result<String> {
+    let name = command.get_program().display().to_string();
+    let spawned =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child = spawned.map_err(|error| match error.kind() {
+        kind @ ErrorKind::NotFound => {
+            io::Error::new(kind, format!("there is no {name} on the PATH"))
+        }
+        _ => io::Error::other(format!("cannot run {name}: {error}")),
+    })?;
+    let deadline = Instant::now() + patience;
+    let status = loop {
+        match child.try_wait() {
+            Ok(Some(status)) => break status,
+            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
+            _ => {
+                let _ = child.kill().and_then(|()| child.wait());
+                return Err(io::Error::other(format!(
+                    "{name} gave no answer in {}",
+                    brief(patience)
+                )));
+            }
+        }
+    };
+    fn text(pipe: Option<impl Read>) -> String {
+        pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default()
+    }
+    if status.success() {
+        Ok(text(child.stdout))
+    } else {
+        Err(io::Error::other(format!("{name} failed ({status}): {}", text(child.stderr).trim())))
+    }
+}

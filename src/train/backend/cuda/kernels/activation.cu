@@ -1,0 +1,121 @@
+// Bias, max pooling and ReLU in one pass, and the way back. Each of the three is optional.
+
+struct Activation {
+    unsigned rows;
+    unsigned in_height, in_width;
+    unsigned out_height, out_width;
+    unsigned packs_per_pixel;
+    // Both are 1 without pooling.
+    unsigned kernel, stride;
+    unsigned relu;
+};
+
+// In place of the window's winning position, where ReLU lets no gradient through.
+constexpr unsigned short NO_WINNER = 0xffff;
+
+// One thread for each pack of `y`. `bias` may be null, and `winners` is null without pooling.
+extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, Shorts *winners, Activation a) {
+    unsigned pack = thread_number(), channel = pack % a.packs_per_pixel, pixel = pack / a.packs_per_pixel;
+    unsigned across = pixel % a.out_width, down = pixel / a.out_width % a.out_height;
+    unsigned row = pixel / a.out_width / a.out_height;
+    if (row >= a.rows) return;
+
+    unsigned corner = (row * a.in_height + down * a.stride) * a.in_width + across * a.stride;
+    Floats shift = {};
+    if (bias) shift = bias[channel];
+    Floats best = widen(x[corner * a.packs_per_pixel + channel]);
+    unsigned winner[PACK] = {};
+#pragma unroll 3
+    for (unsigned tap = 1; tap < a.kernel * a.kernel; ++tap) {
+        unsigned from = corner + tap / a.kernel * a.in_width + tap % a.kernel;
+        Floats values = widen(x[from * a.packs_per_pixel + channel]);
+        // As in PyTorch, the first of equals wins, and so does NaN: a diverged model must show.
+        EACH_LANE if (values.at[lane] > best.at[lane] || values.at[lane] != values.at[lane]) {
+            best.at[lane] = values.at[lane];
+            winner[lane] = tap;
+        }
+    }
+    Shorts packed = {};
+    EACH_LANE {
+        best.at[lane] += shift.at[lane];
+        bool is_cut = a.relu && best.at[lane] <= 0;
+        if (is_cut) best.at[lane] = 0;
+        packed.set(lane, is_cut ? NO_WINNER : winner[lane]);
+    }
+    y[pack] = narrow(best);
+    if (winners) winners[pack] = packed;
+}
+
+// The sum of the gradients of the windows that this pack of the input has won.
+__device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, unsigned pixel, unsigned channel) {
+    unsigned across = pixel % a.in_width, down = pixel / a.in_width % a.in_height;
+    unsigned row = pixel / a.in_width / a.in_height;
+    Floats sum = {};
+    // Each loop runs through the windows from the last one that starts at or before this pixel.
+    for (int i = min(down / a.stride, a.out_height - 1); i >= 0 && down - i * a.stride < a.kernel; --i) {
+        for (int j = min(across / a.stride, a.out_width - 1); j >= 0 && across - j * a.stride < a.kernel; --j) {
+            unsigned window = ((row * a.out_height + i) * a.out_width + j) * a.packs_per_pixel + channel;
+            unsigned tap = (down - i * a.stride) * a.kernel + across - j * a.stride;
+            Shorts winner = winners[window];
+            Floats gradient = widen(dy[window]);
+            EACH_LANE if (winner.get(lane) == tap) sum.at[lane] += gradient.at[lane];
+        }
+    }
+    return sum;
+}
+
+// Threads run across the packs of a pixel in x, and down the pixels in y. Each row of blocks leaves
+// its share of the bias's gradient in `bias_shares`, unless that is null.
+extern "C" __global__ void activate_backward(const Pack *dy, const Pack *y, const Shorts *winners, Pack *dx,
+                                             float *bias_shares, Activation a) {
+    unsigned channel = thread_number(), pixels = a.rows * a.in_height * a.in_width;
+    Floats sum = {};
+    for (unsigned pixel = blockIdx.y * blockDim.y + threadIdx.y; pixel < pixels && channel < a.packs_per_pixel;
+         pixel += gridDim.y * blockDim.y) {
+        unsigned pack = pixel * a.packs_per_pixel + channel;
+        Floats gradient = winners ? unpool(dy, winners, a, pixel, channel) : widen(dy[pack]);
+        if (a.relu && !winners) {
+            Floats output = widen(y[pack]);
+            EACH_LANE if (!(output.at[lane] > 0)) gradient.at[lane] = 0;
+        }
+        dx[pack] = narrow(gradient);
+        EACH_LANE sum.at[lane] += gradient.at[lane];
+    }
+    if (!bias_shares) return;
+
+    // No atomics: the order of a sum decides its bits.
+    __shared__ Floats sums[BLOCK];
+    unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    sums[thread] = sum;
+    __syncthreads();
+    unsigned column = blockIdx.x * blockDim.x * PACK + thread, columns = a.packs_per_pixel * PACK;
+    if (thread >= blockDim.x * PACK || column >= columns) return;
+    float total = 0;
+#pragma unroll 8
+    for (unsigned i = 0; i < blockDim.y; ++i) total += sums[i * blockDim.x + thread / PACK].at[thread % PACK];
+    bias_shares[blockIdx.y * columns + column] = total;
+}
+
+// Completes a layer's f32 gradients. The first blocks add up the shares of one pack of biases each.
+// The others widen the weights' gradients, where cuDNN has left them in 16 bits.
+extern "C" __global__ void collect_gradients(const float *bias_shares, float *bias_gradients, const Pack *narrow_weights,
+                                             Floats *weight_gradients, unsigned shares, unsigned bias_packs,
+                                             unsigned weight_packs) {
+    if (blockIdx.x >= bias_packs) {
+        unsigned pack = thread_number() - bias_packs * BLOCK;
+        if (pack < weight_packs) weight_gradients[pack] = widen(narrow_weights[pack]);
+        return;
+    }
+    __shared__ float sums[BLOCK];
+    unsigned column = blockIdx.x * PACK + threadIdx.x % PACK;
+    float sum = 0;
+#pragma unroll 8
+    for (unsigned share = threadIdx.x / PACK; share < shares; share += BLOCK / PACK) {
+        sum += bias_shares[share * bias_packs * PACK + column];
+    }
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= PACK) return;
+    for (unsigned other = threadIdx.x + PACK; other < BLOCK; other += PACK) sum += sums[other];
+    bias_gradients[column] = sum;
+}

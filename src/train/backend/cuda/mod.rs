@@ -1,0 +1,120 @@
+//! Training on one GPU. The host only queues work, and stays a few steps ahead of it.
+
+mod activation;
+mod feed;
+mod kernels;
+mod layout;
+mod network;
+mod parameters;
+mod tensor;
+mod weighted;
+
+use bytemuck::Zeroable;
+
+use self::feed::Feed;
+pub use self::kernels::Kernels;
+use self::kernels::RowTotals;
+use self::network::Network;
+use super::{Backend, Batch, State, Totals, Workload};
+use crate::train::Halt;
+use crate::train::collective::Collective;
+use crate::train::gpu::{Graph, Memory, Stream};
+
+/// One bucket, which is complete once the work queued on a stream is.
+pub struct Gradients {
+    pub values: Memory,
+    pub ready_on: Stream,
+}
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub graph: bool,
+    pub deterministic: bool,
+    /// Whether a data set that fits is kept on the GPU.
+    pub resident_data: bool,
+}
+
+pub struct Cuda<'a> {
+    kernels: &'a Kernels<'a>,
+    network: Network<'a>,
+    feed: Feed<'a>,
+    uses_graphs: bool,
+    /// For evaluating and for training, each captured at its first use.
+    graphs: [Option<Graph>; 2],
+    rows: Vec<RowTotals>,
+    samples: u64,
+}
+
+impl<'a> Cuda<'a> {
+    pub fn new(
+        kernels: &'a Kernels<'a>,
+        workload: Workload<'a>,
+        state: &State,
+        options: Options,
+    ) -> Result<Self, Halt> {
+        let network = Network::new(kernels, workload, state, options.deterministic)?;
+        Ok(Self {
+            kernels,
+            feed: Feed::new(
+                kernels,
+                workload.data,
+                network.input,
+                network.current,
+                options.resident_data,
+            )?,
+            network,
+            uses_graphs: options.graph,
+            graphs: [None, None],
+            rows: vec![RowTotals::zeroed(); workload.capacity],
+            samples: 0,
+        })
+    }
+
+    pub fn holds_the_data(&self) -> bool {
+        self.feed.is_resident()
+    }
+}
+
+impl Backend for Cuda<'_> {
+    type Gradients = Gradients;
+
+    fn run(
+        &mut self,
+        batch: &Batch,
+        collective: &mut dyn Collective<Gradients = Gradients>,
+    ) -> Result<(), Halt> {
+        let Self { kernels, network, feed, .. } = self;
+        let mut queue = || match batch.training {
+            Some(_) => network.train(collective),
+            None => Ok(network.forward()?),
+        };
+        let graph = &mut self.graphs[usize::from(batch.training.is_some())];
+        if self.uses_graphs && graph.is_none() {
+            // The libraries load code and connect ranks at their first calls, which capture forbids.
+            // A rehearsal that changes nothing lets every real step run in the same way.
+            feed.load(kernels, &Batch { split: batch.split, samples: &[], training: None })?;
+            queue()?;
+            kernels.gpu.main.stream.finish("the first step")?;
+            *graph = Some(kernels.gpu.main.stream.capture(&mut queue)?);
+        }
+        feed.load(kernels, batch)?;
+        self.samples += batch.samples.len() as u64;
+        graph.as_ref().map_or_else(queue, |graph| Ok(graph.launch()?))
+    }
+
+    fn take_totals(&mut self) -> Result<Totals, Halt> {
+        let stream = self.kernels.gpu.main.stream;
+        stream.download(self.network.totals, &mut self.rows)?;
+        stream.zero(self.network.totals)?;
+        Ok(Totals {
+            loss: self.rows.iter().map(|row| row.loss).sum(),
+            correct: self.rows.iter().map(|row| row.correct).sum(),
+            samples: std::mem::take(&mut self.samples),
+            scaler: self.network.parameters.active_scaler(self.kernels)?,
+        })
+    }
+
+    fn export(&mut self) -> Result<State, Halt> {
+        self.network.parameters.export(self.kernels, &self.network.layout)
+    }
+}

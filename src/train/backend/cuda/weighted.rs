@@ -1,0 +1,192 @@
+//! A convolution or a linear layer: a product by one of NVIDIA's libraries, then an activation.
+
+use super::activation::Activation;
+use super::kernels::{BLOCK, Kernels, PACK, threads};
+use super::layout::{Placed, padded};
+use super::parameters::Parameters;
+use super::tensor::Tensor;
+use crate::error::Result;
+use crate::train::Halt;
+use crate::train::gpu::cudnn::{Convolution, Pass, Plan};
+use crate::train::gpu::{Lane, Matrix, Memory};
+use crate::train::model::Op;
+use crate::train::precision::Precision;
+
+/// cuDNN's scratch memory for each lane.
+#[derive(Clone, Copy)]
+pub struct Workspaces {
+    pub main: Memory,
+    pub side: Memory,
+}
+
+struct Plans {
+    output: Plan,
+    filter_gradient: Plan,
+    /// The first layer needs none.
+    input_gradient: Option<Plan>,
+}
+
+pub struct Weighted {
+    x: Tensor,
+    /// Absent for a linear layer.
+    plans: Option<Plans>,
+    /// Its input holds the product on the way forward, and the product's gradient on the way back.
+    activation: Activation,
+    weights: Memory,
+    biases: Memory,
+    weight_gradients: Memory,
+    bias_gradients: Memory,
+    /// cuDNN leaves the filters' gradients in the filters' own precision. Empty where that is f32.
+    narrow_gradients: Memory,
+    bias_shares: Memory,
+}
+
+impl Weighted {
+    pub fn new(
+        kernels: &Kernels,
+        stage: &Placed,
+        parameters: &Parameters,
+        [x, y]: [Tensor; 2],
+        deterministic: bool,
+    ) -> Result<Self, Halt> {
+        let (gpu, precision) = (kernels.gpu, kernels.precision);
+        let (window, relu, pool) = match stage.op {
+            Op::Conv { window, relu, pool } => (Some(window), relu, pool),
+            op => (None, op == Op::Linear { relu: true }, None),
+        };
+        let shape = window.map_or(y.shape, |window| window.slide(x.shape, y.shape.channels));
+        let activation =
+            Activation::new(kernels, Tensor::new(kernels, x.rows, shape)?, y, relu, pool)?;
+        let weights = parameters.working.elements(&stage.weights, precision.bytes());
+        let biases = parameters.master.elements(&stage.biases, size_of::<f32>());
+        let is_narrow = window.is_some() && precision != Precision::F32;
+        let mut new = Self {
+            x,
+            plans: None,
+            weights,
+            biases,
+            weight_gradients: parameters.gradients.elements(&stage.weights, size_of::<f32>()),
+            bias_gradients: parameters.gradients.elements(&stage.biases, size_of::<f32>()),
+            narrow_gradients: gpu.device.allocate(if is_narrow { weights.bytes } else { 0 })?,
+            bias_shares: gpu.device.allocate(activation.shares() as usize * biases.bytes)?,
+            activation,
+        };
+        if let Some(window) = window {
+            let (input, filters) = (padded(x.shape), stage.biases.len());
+            let convolution = Convolution { samples: x.rows, input, filters, window, precision };
+            new.plans =
+                Some(new.plan(kernels, &convolution, stage.weights.start > 0, deterministic)?);
+        }
+        Ok(new)
+    }
+
+    fn plan(
+        &self,
+        kernels: &Kernels,
+        convolution: &Convolution,
+        needs_input_gradient: bool,
+        deterministic: bool,
+    ) -> Result<Plans, Halt> {
+        let gpu = kernels.gpu;
+        // Timing works on these, none of which holds anything yet.
+        let scratch = [self.x.memory, self.filter_gradients(), self.activation.x.memory];
+        let plan = |lane: &Lane, pass| {
+            if deterministic {
+                return Ok(Plan::deterministic(gpu.dnn(lane)?, convolution, pass)?);
+            }
+            scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
+            Plan::fastest(gpu.dnn(lane)?, convolution, pass, scratch)
+        };
+        Ok(Plans {
+            output: plan(&gpu.main, Pass::Output)?,
+            filter_gradient: plan(&gpu.side, Pass::FilterGradient)?,
+            input_gradient: needs_input_gradient
+                .then(|| plan(&gpu.main, Pass::InputGradient))
+                .transpose()?,
+        })
+    }
+
+    fn filter_gradients(&self) -> Memory {
+        if self.narrow_gradients.bytes > 0 { self.narrow_gradients } else { self.weight_gradients }
+    }
+
+    /// For the main lane, and for the side lane.
+    pub fn workspace_bytes(&self) -> [usize; 2] {
+        self.plans.as_ref().map_or([0; 2], |plans| {
+            let backward = plans.input_gradient.as_ref().map_or(0, |plan| plan.workspace_bytes);
+            [plans.output.workspace_bytes.max(backward), plans.filter_gradient.workspace_bytes]
+        })
+    }
+
+    /// With a row for each output.
+    fn matrix(&self, weights: Memory, precision: Precision) -> Matrix {
+        Matrix::new(
+            weights,
+            precision,
+            padded(self.activation.x.shape).channels,
+            padded(self.x.shape).size(),
+        )
+    }
+
+    pub fn forward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
+        let (x, product, precision) = (self.x, self.activation.x, kernels.precision);
+        match &self.plans {
+            Some(plans) => {
+                plans.output.run([x.memory, self.weights, product.memory], workspaces.main)?
+            }
+            None => kernels.gpu.main.blas.multiply(
+                x.matrix(precision),
+                self.matrix(self.weights, precision).transposed(),
+                product.matrix(precision),
+            )?,
+        }
+        self.activation.forward(kernels, self.biases)
+    }
+
+    /// The parameters' gradients are ready on the side lane. `dx` is absent for the first layer.
+    pub fn backward(
+        &self,
+        kernels: &Kernels,
+        workspaces: Workspaces,
+        dy: Memory,
+        dx: Option<Memory>,
+    ) -> Result<()> {
+        let (main, side, precision) = (&kernels.gpu.main, &kernels.gpu.side, kernels.precision);
+        let (x, d_product) = (self.x, self.activation.x);
+        self.activation.backward(kernels, dy, d_product.memory, self.bias_shares)?;
+        side.stream.follow(main.stream)?;
+        match &self.plans {
+            Some(plans) => {
+                if let Some((plan, dx)) = plans.input_gradient.as_ref().zip(dx) {
+                    plan.run([dx, self.weights, d_product.memory], workspaces.main)?;
+                }
+                let operands = [x.memory, self.filter_gradients(), d_product.memory];
+                plans.filter_gradient.run(operands, workspaces.side)?;
+            }
+            None => {
+                let d_product = d_product.matrix(precision);
+                if let Some(memory) = dx {
+                    let dx = Tensor { memory, ..x }.matrix(precision);
+                    main.blas.multiply(d_product, self.matrix(self.weights, precision), dx)?;
+                }
+                let gradients = self.matrix(self.weight_gradients, Precision::F32);
+                side.blas.multiply(d_product.transposed(), x.matrix(precision), gradients)?;
+            }
+        }
+        let bias_packs = (self.biases.bytes / size_of::<[f32; PACK]>()) as u32;
+        let weight_packs = (self.narrow_gradients.bytes / size_of::<[u16; PACK]>()) as u32;
+        kernels.collect_gradients.launch(
+            side.stream,
+            threads(bias_packs * BLOCK + weight_packs),
+            &[
+                &self.bias_shares.at(),
+                &self.bias_gradients.at(),
+                &self.narrow_gradients.at(),
+                &self.weight_gradients.at(),
+                &self.activation.shares(),
+                &bias_packs,
+                &weight_packs,
+            ],
+        )
+    }
+}

@@ -1,0 +1,108 @@
+//! Sums across GPUs, on a stream of their own, so that the backward pass goes on meanwhile.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::{Collective, NOTHING_STARTED};
+use crate::channel::Client;
+use crate::error::{Context, Error};
+use crate::train::backend::cuda::Gradients;
+use crate::train::gpu::nccl::{Communicator, UniqueId};
+use crate::train::gpu::{Gpu, Memory, Stream};
+use crate::train::{Halt, Place};
+
+const ID_KEY: &str = "nccl-id";
+/// The host's values pass through a buffer of this many.
+const STAGED_VALUES: usize = 1 << 22;
+
+pub struct Nccl {
+    communicator: Rc<Communicator>,
+    rank: usize,
+    ranks: usize,
+    stream: Stream,
+    staging: Memory,
+    started: VecDeque<Memory>,
+}
+
+impl Nccl {
+    pub fn connect(gpu: &Gpu, place: &Place, channel: &mut Client) -> Result<Self, Halt> {
+        let nccl = gpu.nccl()?;
+        if place.rank == 0 {
+            channel.put(ID_KEY.into(), &hex::encode(nccl.unique_id().map_err(blame)?.0))?;
+        }
+        let mut id = UniqueId([0; _]);
+        hex::decode_to_slice(channel.get::<String>(ID_KEY.into())?, &mut id.0)
+            .or_failed("cannot read rank 0's NCCL id")?;
+        let joined = Communicator::join(nccl, gpu.device, id, place.rank, place.ranks);
+        let communicator = Rc::new(joined.map_err(blame)?);
+        let watched = Rc::downgrade(&communicator);
+        gpu.device.watch(move || watched.upgrade().map_or(Ok(()), |alive| alive.health()));
+        Ok(Self {
+            communicator,
+            rank: place.rank,
+            ranks: place.ranks,
+            stream: Stream::new(gpu.device)?,
+            staging: gpu.device.allocate(STAGED_VALUES * size_of::<f32>())?,
+            started: VecDeque::new(),
+        })
+    }
+
+    fn through_the_gpu(
+        &self,
+        values: &mut [f32],
+        operation: impl Fn(&Communicator, Memory, Stream) -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
+        values.chunks_mut(STAGED_VALUES).try_for_each(|values| {
+            let staged = self.staging.slice(0..size_of_val(values));
+            self.stream.upload(values, staged)?;
+            operation(&self.communicator, staged, self.stream)?;
+            self.stream.finish("the other ranks")?;
+            self.stream.download(staged, values)
+        })
+    }
+}
+
+/// What goes wrong before the first collective is far more often the network than a peer.
+fn blame(halt: Halt) -> Error {
+    let error = match halt {
+        Halt::Cause(error) => error,
+        Halt::LostPeer(cause) => Error::failed(cause),
+    };
+    error.help(
+        "run with NCCL_DEBUG=INFO; on a node with several networks, name one in NCCL_SOCKET_IFNAME",
+    )
+}
+
+impl Collective for Nccl {
+    type Gradients = Gradients;
+
+    fn start(&mut self, Gradients { values, ready_on }: Gradients) -> Result<(), Halt> {
+        self.stream.follow(ready_on)?;
+        self.started.push_back(values);
+        self.communicator.all_reduce(values, self.stream)
+    }
+
+    fn finish(&mut self) -> Result<Gradients, Halt> {
+        let values = self.started.pop_front().expect(NOTHING_STARTED);
+        Ok(Gradients { values, ready_on: self.stream })
+    }
+
+    fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+        self.through_the_gpu(values, Communicator::all_reduce)
+    }
+
+    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+        self.through_the_gpu(values, Communicator::broadcast)
+    }
+
+    /// A collective can be over on one GPU while NCCL's threads are still sending its data. So the
+    /// word passes up the ranks that all are done, and the last one says so.
+    fn close(&mut self, channel: &mut Client) -> Result<(), Halt> {
+        let done_up_to = |rank: usize| format!("nccl-done/{rank}");
+        if let Some(previous) = self.rank.checked_sub(1) {
+            channel.get::<()>(done_up_to(previous))?;
+        }
+        channel.put(done_up_to(self.rank), &())?;
+        Ok(channel.get(done_up_to(self.ranks - 1))?)
+    }
+}

@@ -1,0 +1,166 @@
+//! Comparing what a GPU computes with what the CPU does.
+
+use super::cases::{Case, SAMPLES};
+use crate::share::share;
+use crate::train::backend::cpu::{Cpu, Isa};
+use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
+use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
+use crate::train::collective::{Alone, Collective};
+use crate::train::precision::{Precision, Scaler};
+use crate::train::random::{Purpose, Random};
+use crate::train::{Halt, Place};
+
+const USUAL: Options = Options { graph: true, deterministic: true, resident_data: true };
+const OTHERWISE: Options = Options { graph: false, resident_data: false, ..USUAL };
+const ALONE: (usize, usize) = (0, 1);
+
+/// What is wrong, if anything.
+pub type Fault = Option<String>;
+
+#[derive(PartialEq)]
+struct Outcome {
+    /// Of training, and of evaluating.
+    totals: [Totals; 2],
+    state: State,
+}
+
+/// For the length of an error, as a share of the length of the right values.
+fn tolerance(precision: Precision) -> f64 {
+    match precision {
+        Precision::F32 => 2e-5,
+        Precision::Bf16 => 2e-2,
+        Precision::F16 => 3e-3,
+    }
+}
+
+fn workload(case: &Case) -> Workload<'_> {
+    Workload {
+        model: &case.model,
+        data: &case.data,
+        optimizer: case.optimizer,
+        capacity: case.batches[0],
+    }
+}
+
+fn run<B: Backend>(
+    case: &Case,
+    mut backend: B,
+    collective: &mut dyn Collective<Gradients = B::Gradients>,
+    (rank, ranks): (usize, usize),
+) -> Result<Outcome, Halt> {
+    let mut order = (0..SAMPLES as u32).cycle().step_by(7);
+    for (&size, step) in case.batches.iter().zip(1..) {
+        let all: Vec<_> = order.by_ref().take(size).collect();
+        let dropout = Random::new(step, Purpose::Dropout);
+        let training = Some(Training { step, dropout, loss_weight: 1.0 / size.max(1) as f32 });
+        let samples = &all[share(size, rank, ranks)];
+        backend.run(&Batch { split: &case.data.train, samples, training }, collective)?;
+    }
+    let trained = backend.take_totals()?;
+    let samples: Vec<_> = order.take(case.batches[0] - 1).collect();
+    backend
+        .run(&Batch { split: &case.data.test, samples: &samples, training: None }, collective)?;
+    Ok(Outcome { totals: [trained, backend.take_totals()?], state: backend.export()? })
+}
+
+fn on_cpu(case: &Case, state: State) -> Result<Outcome, Halt> {
+    run(case, Cpu::new(Isa::detect(), workload(case), state)?, &mut Alone::default(), ALONE)
+}
+
+fn on_gpu(
+    case: &Case,
+    kernels: &Kernels,
+    state: &State,
+    options: Options,
+) -> Result<Outcome, Halt> {
+    run(case, Cuda::new(kernels, workload(case), state, options)?, &mut Alone::default(), ALONE)
+}
+
+pub fn test_alone(kernels: &Kernels) -> Result<Fault, Halt> {
+    for case in Case::all()? {
+        let start = case.state();
+        let (found, expected) =
+            (on_gpu(&case, kernels, &start, USUAL)?, on_cpu(&case, case.state())?);
+        let mut fault = compare_totals(&case, kernels.precision, &found, &expected)
+            .or_else(|| compare_states(&case, kernels.precision, &found.state, &expected.state));
+        if fault.is_none() && on_gpu(&case, kernels, &start, OTHERWISE)? != found {
+            fault = Some("a second run gave other bits".into());
+        }
+        if fault.is_none() && kernels.precision == Precision::F16 {
+            fault = test_overflow(&case, kernels)?;
+        }
+        if let Some(fault) = fault {
+            return Ok(Some(format!("{}: {fault}", case.name)));
+        }
+    }
+    Ok(None)
+}
+
+fn test_overflow(case: &Case, kernels: &Kernels) -> Result<Fault, Halt> {
+    let scaler = |halvings: usize| Scaler {
+        scale: 2_f32.powi(40 - halvings as i32),
+        good_steps: 0,
+        skipped: halvings as u64,
+    };
+    let start = State { scaler: Some(scaler(0)), ..case.state() };
+    let end = on_gpu(case, kernels, &start, USUAL)?.state;
+    let empty = case.batches.iter().filter(|&&size| size == 0).count();
+    let expected = Scaler { good_steps: empty as u32, ..scaler(case.batches.len() - empty) };
+    Ok((end != State { scaler: Some(expected), ..start })
+        .then(|| "steps that overflowed were not skipped".into()))
+}
+
+/// The ranks share each batch, and must end where one CPU does.
+pub fn test_together(
+    kernels: &Kernels,
+    collective: &mut dyn Collective<Gradients = Gradients>,
+    place: &Place,
+) -> Result<Fault, Halt> {
+    let case = Case::shared()?;
+    let backend = Cuda::new(kernels, workload(&case), &case.state(), USUAL)?;
+    let found = run(&case, backend, collective, (place.rank, place.ranks))?;
+    let fault =
+        compare_states(&case, kernels.precision, &found.state, &on_cpu(&case, case.state())?.state);
+    Ok(fault.map(|fault| format!("{}: {fault}", case.name)))
+}
+
+fn compare_totals(case: &Case, precision: Precision, found: &Outcome, expected: &Outcome) -> Fault {
+    // Once weights have moved, rounding can change a close guess.
+    let slack = if found.state.weights == case.state().weights { 0 } else { 2 };
+    found.totals.iter().zip(&expected.totals).find_map(|(found, expected)| {
+        let is_close = (found.loss - expected.loss).abs() <= tolerance(precision) * expected.loss
+            && found.correct.abs_diff(expected.correct) <= slack;
+        (!is_close).then(|| {
+            format!(
+                "the loss is {:.6} with {} right, and the CPU's is {:.6} with {}",
+                found.loss, found.correct, expected.loss, expected.correct
+            )
+        })
+    })
+}
+
+fn compare_states(case: &Case, precision: Precision, found: &State, expected: &State) -> Fault {
+    let change = |state: &State| {
+        state.weights.iter().zip(case.state().weights).map(|(end, start)| end - start).collect()
+    };
+    let changes: [Vec<f32>; 2] = [change(found), change(expected)];
+    let moments = found.moments.iter().zip(&expected.moments).map(|pair| ("gradient", pair));
+    moments.chain([("update", (&changes[0], &changes[1]))]).find_map(|(what, (found, expected))| {
+        case.model.parameters.iter().find_map(|parameter| {
+            let length = |value: &dyn Fn(usize) -> f32| {
+                parameter.range.clone().map(|at| f64::from(value(at)).powi(2)).sum::<f64>().sqrt()
+            };
+            let (error, size) =
+                (length(&|at| found[at] - expected[at]), length(&|at| expected[at]));
+            // Written so that NaN fails.
+            let is_close = error <= tolerance(precision) * size;
+            (!is_close).then(|| {
+                format!(
+                    "the {what} of `{}` is off the CPU's by {:.3}%",
+                    parameter.name,
+                    100.0 * error / size
+                )
+            })
+        })
+    })
+}

@@ -1,0 +1,55 @@
+//! Choosing between the CPU and the GPU, and the precision.
+
+use super::Place;
+use super::config::{Device, Schedule};
+use super::gpu::Gpu;
+use super::precision::Precision;
+use crate::channel::Client;
+use crate::error::{Context, Error, Result};
+
+pub enum Engine {
+    Cpu,
+    Gpu(Box<Gpu>, Precision),
+}
+
+impl Engine {
+    pub fn choose(wishes: &Schedule, place: &Place, channel: &Client) -> Result<Self> {
+        let gpu = match (wishes.device, place.gpu) {
+            (Device::Cpu, _) | (Device::Auto, None) => return Ok(Self::Cpu),
+            (_, Some(index)) => open_gpu(index, channel)?,
+            (Device::Cuda, None) => {
+                return Err(Error::input("`train.device` is \"cuda\", but this worker has no GPU").help(
+                    "under Slurm, ask for GPUs with --gres=gpu:N; elsewhere, check CUDA_VISIBLE_DEVICES",
+                ));
+            }
+        };
+        let device = gpu.device;
+        let precision = match wishes.precision {
+            Some(Precision::Bf16) if !device.has_bf16() => {
+                return Err(Error::input(format_args!(
+                    "`train.precision` is \"bf16\", which the {device} does not have"
+                ))
+                .help("use \"auto\", which takes f16 on such a GPU"));
+            }
+            Some(precision) => precision,
+            None if device.has_bf16() => Precision::Bf16,
+            None => Precision::F16,
+        };
+        Ok(Self::Gpu(Box::new(gpu), precision))
+    }
+
+    /// What all ranks must have in common.
+    pub fn kind(&self) -> String {
+        match self {
+            Self::Cpu => "on the CPU".into(),
+            Self::Gpu(_, precision) => format!("on a GPU in {precision}"),
+        }
+    }
+}
+
+/// Waits for that GPU end when the agent hangs up, as it does when any rank fails.
+pub fn open_gpu(index: usize, channel: &Client) -> Result<Gpu> {
+    let gpu = Gpu::open(index)?;
+    gpu.device.watch(channel.hang_up_alarm().or_failed("cannot watch the channel")?);
+    Ok(gpu)
+}

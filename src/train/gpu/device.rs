@@ -1,0 +1,129 @@
+//! One GPU's context, and the one way in which the host waits for it.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+use std::{fmt, io, ptr, thread};
+
+use super::driver::Driver;
+use super::library::{self, Handle, call};
+use crate::duration::brief;
+use crate::error::{Error, Result};
+use crate::train::Halt;
+
+const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+
+/// Volta.
+const OLDEST_CAPABILITY: i32 = 70;
+const OLDEST_CAPABILITY_OF_CUDA_13: i32 = 75;
+/// As long as a rank on CPUs waits for its peers.
+const PATIENCE: Duration = Duration::from_secs(30 * 60);
+/// A sleep overshoots by about as long as a small model's step takes, so short waits spin.
+const SPIN: Duration = Duration::from_millis(2);
+const NAP: Duration = Duration::from_micros(100);
+
+type Alarm = Box<dyn Fn() -> io::Result<()>>;
+
+pub struct Device {
+    pub(super) driver: Driver,
+    pub(super) context: Handle,
+    name: String,
+    /// 90 for compute capability 9.0.
+    pub capability: i32,
+    alarms: RefCell<Vec<Alarm>>,
+}
+
+impl Device {
+    pub(super) fn open(index: usize) -> Result<&'static Self> {
+        let driver = Driver::load()?;
+        let (mut device, mut name, mut context) = (0, [0_u8; 256], ptr::null_mut());
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: every pointer is to a live local, and the name's length is given.
+        let mut open = || unsafe {
+            call!(driver, cuDeviceGet(&mut device, index as c_int))?;
+            call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
+            for (value, attribute) in [
+                (&mut major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                (&mut minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+            ] {
+                call!(driver, cuDeviceGetAttribute(value, attribute, device))?;
+            }
+            // The libraries work in the primary context.
+            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(driver, cuCtxSetCurrent(context))
+        };
+        open().map_err(|error| {
+            Error::input(format_args!("cannot open GPU {index} of those that this task sees"))
+                .note(error.text.lines().next().unwrap_or_default())
+                .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
+        })?;
+        let (name, capability) = (library::text_in(&name), 10 * major + minor);
+        if capability < OLDEST_CAPABILITY {
+            return Err(Error::input(format_args!(
+                "the {name} has compute capability {major}.{minor}, and ddpl needs 7.0 or later"
+            ))
+            .help("ask for a V100 or anything newer"));
+        }
+        Ok(Box::leak(Box::new(Self {
+            driver,
+            context,
+            name,
+            capability,
+            alarms: RefCell::default(),
+        })))
+    }
+
+    /// The versions of CUDA whose libraries run on this driver and GPU, best first.
+    pub(super) fn cuda_majors(&self) -> Vec<i32> {
+        let runs_13 =
+            self.driver.version.0 >= 13 && self.capability >= OLDEST_CAPABILITY_OF_CUDA_13;
+        if runs_13 { vec![13, 12] } else { vec![12] }
+    }
+
+    pub fn has_bf16(&self) -> bool {
+        self.capability >= 80
+    }
+
+    pub fn driver_version(&self) -> String {
+        format!("{}.{}", self.driver.version.0, self.driver.version.1)
+    }
+
+    /// Makes every wait end as soon as `alarm` fails.
+    pub fn watch(&self, alarm: impl Fn() -> io::Result<()> + 'static) {
+        self.alarms.borrow_mut().push(Box::new(alarm));
+    }
+
+    /// The driver's own waits would never end if the GPU were waiting for a dead rank.
+    pub(super) fn wait_until(
+        &self,
+        what: &str,
+        mut is_done: impl FnMut() -> Result<bool>,
+    ) -> Result<(), Halt> {
+        let start = Instant::now();
+        while !is_done()? {
+            let waited = start.elapsed();
+            if waited < SPIN {
+                thread::yield_now();
+            } else if waited < PATIENCE {
+                self.alarms
+                    .borrow()
+                    .iter()
+                    .try_for_each(|alarm| alarm())
+                    .map_err(Halt::LostPeer)?;
+                thread::sleep(NAP);
+            } else {
+                return Err(Error::failed(format_args!("waited {} for {what}", brief(PATIENCE)))
+                    .help("test the GPUs and their network with `srun ddpl doctor`")
+                    .into());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

@@ -1,0 +1,110 @@
+//! NVIDIA's libraries, loaded at run time. This is the only code that calls them.
+//!
+//! Memory, streams and handles last until the worker exits. Freeing them would wait for the GPU,
+//! which may itself be waiting for a rank that has died.
+#![allow(unsafe_code)]
+
+mod cublas;
+pub mod cudnn;
+mod device;
+mod driver;
+mod kernel;
+mod library;
+mod memory;
+pub mod nccl;
+mod nvrtc;
+mod places;
+mod stream;
+
+use std::cell::OnceCell;
+
+use self::cublas::Cublas;
+pub use self::cublas::{Blas, Matrix};
+use self::cudnn::{Cudnn, Dnn};
+pub use self::device::Device;
+pub use self::kernel::{Argument, Grid, Kernel, Module};
+pub use self::memory::{Memory, Pinned};
+use self::nccl::Nccl;
+use self::nvrtc::Nvrtc;
+use self::places::Places;
+pub use self::stream::{Event, Graph, Stream};
+use crate::error::Result;
+
+/// One GPU, and the libraries that run on it. cuDNN and NCCL load when they are first needed.
+pub struct Gpu {
+    pub device: &'static Device,
+    /// For the chain of work from a batch to new weights.
+    pub main: Lane,
+    /// For the gradients of weights, on which nothing else in the backward pass waits.
+    pub side: Lane,
+    pub uploads: Stream,
+    places: Places,
+    nvrtc: Nvrtc,
+    cublas: &'static Cublas,
+    cudnn: OnceCell<&'static Cudnn>,
+    nccl: OnceCell<&'static Nccl>,
+}
+
+/// A stream with its own library handles.
+pub struct Lane {
+    pub stream: Stream,
+    pub blas: Blas,
+    dnn: OnceCell<Dnn>,
+}
+
+impl Gpu {
+    /// Opens the GPU with that index among the visible ones, for the calling thread.
+    pub fn open(index: usize) -> Result<Self> {
+        let device = Device::open(index)?;
+        let places = Places::default();
+        let nvrtc = Nvrtc::load(&places, device)?;
+        let cublas = Cublas::load(&places, device)?;
+        let lane = || {
+            let stream = Stream::new(device)?;
+            Ok(Lane { stream, blas: Blas::new(cublas, stream)?, dnn: OnceCell::new() })
+        };
+        Ok(Self {
+            device,
+            main: lane()?,
+            side: lane()?,
+            uploads: Stream::new(device)?,
+            places,
+            nvrtc,
+            cublas,
+            cudnn: OnceCell::new(),
+            nccl: OnceCell::new(),
+        })
+    }
+
+    pub fn compile(&self, source: &str, defines: &[String]) -> Result<Module> {
+        Module::load(self.device, &self.nvrtc.compile(source, defines)?)
+    }
+
+    pub fn dnn(&self, lane: &Lane) -> Result<Dnn> {
+        let cudnn = once(&self.cudnn, || Cudnn::load(&self.places, self.device))?;
+        once(&lane.dnn, || Dnn::new(cudnn, lane.stream))
+    }
+
+    pub fn nccl(&self) -> Result<&'static Nccl> {
+        once(&self.nccl, || Nccl::load(&self.places, self.device))
+    }
+
+    /// The name, version and origin of each library that is loaded.
+    pub fn libraries(&self) -> Vec<&str> {
+        let lazy = [
+            self.cudnn.get().map(|cudnn| cudnn.origin.as_str()),
+            self.nccl.get().map(|nccl| nccl.origin.as_str()),
+        ];
+        [self.nvrtc.origin.as_str(), &self.cublas.origin]
+            .into_iter()
+            .chain(lazy.into_iter().flatten())
+            .collect()
+    }
+}
+
+fn once<T: Copy>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<T> {
+    match cell.get() {
+        Some(&made) => Ok(made),
+        None => make().map(|made| *cell.get_or_init(|| made)),
+    }
+}

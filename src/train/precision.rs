@@ -1,0 +1,47 @@
+//! The number formats of activations. Weights and the optimiser's state are always f32.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Precision {
+    pub const ALL: [Self; 3] = [Self::F32, Self::Bf16, Self::F16];
+
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+        })
+    }
+}
+
+/// Dynamic loss scaling, which keeps small gradients within the range of f16.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scaler {
+    pub scale: f32,
+    /// Since the scale last changed.
+    pub good_steps: u32,
+    /// Steps that overflowed and changed nothing. AdamW does not count them, in any precision.
+    pub skipped: u64,
+}
+
+impl Default for Scaler {
+    fn default() -> Self {
+        Self { scale: 65536.0, good_steps: 0, skipped: 0 }
+    }
+}
