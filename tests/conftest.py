@@ -1,6 +1,9 @@
-"""What the Slurm and PyTorch suites share. Both fail, and do not skip, when something is missing."""
+"""What the pytest suites share. They fail, and do not skip, when something is missing."""
 
+import hashlib
 import os
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -20,3 +23,22 @@ def fashion_mnist():
     path = Path("/usr/share/datasets/fashion-mnist")
     assert path.is_dir(), f"{path} is missing: install Debian's dataset-fashion-mnist"
     return path
+
+
+@pytest.fixture(scope="session")
+def wheels():
+    """The `nvidia` directory of this Python's packages."""
+    return Path(sysconfig.get_path("purelib"), "nvidia")
+
+
+@pytest.fixture(scope="session")
+def standins(wheels):
+    """A directory of stand-ins for NVIDIA's libraries, which every user can read."""
+    source = ROOT / "tests/cuda/standins"
+    inputs = [ROOT / "tests/requirements.txt", *sorted(source.iterdir())]
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:12]
+    directory = Path(f"/tmp/ddpl-standins-{os.getuid()}-{version}")
+    directory.mkdir(exist_ok=True)
+    make = ["make", "-sj2", "-f", source / "Makefile", f"SOURCE={source}", f"NVIDIA={wheels}"]
+    subprocess.run(["flock", directory, *make], cwd=directory, check=True, timeout=600, umask=0o022)
+    return directory

@@ -45,6 +45,13 @@ def test_every_layout_gets_one_worker_for_each_gpu(lab):
         assert master.startswith(f"10.77.0.1{expected[4]}:")
 
 
+def test_the_doctor_examines_every_gpu_of_a_job(lab, standins):
+    done = lab.shell(f"srun {PAIR} --gres=gpu:2 env LD_LIBRARY_PATH={standins} ddpl doctor")
+    found = re.findall(r"rank (\d) on (\w+): Stand-in GPU (\d), 1 GiB; f32 ok; bf16 ok; f16 ok", done.stdout)
+    assert [f"{host}:{gpu}" for _, host, gpu in sorted(found)] == FULL.split()
+    assert "all-reduce: ok, through NCCL among 4 workers" in done.stdout
+
+
 def test_templates_train_to_the_same_bits(lab, unbroken):
     lab_sizes = "--gres=gpu:2 --cpus-per-task=2 --qos=normal"
     for name, tasks in [("task-per-node", 1), ("task-per-gpu", 2), ("jean-zay", 2)]:

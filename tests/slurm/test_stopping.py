@@ -52,6 +52,24 @@ def test_a_job_outlives_its_time_limit(lab, unbroken, options, srun, cause):
 
 
 @pytest.mark.parametrize(
+    ("tracker", "layout", "precision"),
+    [("linuxproc", TWO_BY_TWO, "bf16"), ("cgroup", "-N2 --ntasks-per-node=2 --gpus-per-task=1", "f16")],
+)
+def test_a_job_on_gpus_outlives_its_time_limit(lab, standins, layout, precision):
+    """Through the CUDA and NCCL code, on stand-ins. In the second layout each task sees one GPU."""
+    keys = ["device=auto", f"precision={precision}", "batch_size=8", "cuda_graph=true"]
+    train = " --set train.".join([f"env LD_LIBRARY_PATH={standins} {TRAIN}", *keys])
+    alone = "CUDA_VISIBLE_DEVICES=0,1,2,3 NCCL_SOCKET_IFNAME=lo"
+    lab.shell(f"{alone} {train} --run-dir unbroken")
+
+    lab.control("throttle", SLOW)
+    job = lab.submit(f"{layout} --qos=short", f"srun -K {train} --run-dir ddpl-runs/train")
+    finish_and_compare(lab, job, (lab.home / "unbroken/model.safetensors").read_bytes())
+    assert lab.events("stopping")[0]["cause"] == "the time limit is near"
+    assert f"Stand-in GPU 0 in {precision}" in lab.output(job)
+
+
+@pytest.mark.parametrize(
     ("tracker", "qos", "srun"), [("linuxproc", "low", "srun -K"), ("cgroup", "scavenge", "srun")]
 )
 def test_a_job_outlives_a_preemption(lab, unbroken, qos, srun):

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cudnn.h>
+
+#include <map>
+
+#include "standin.hpp"
+
+struct cudnnContext {
+    CUstream stream;
+};
+
+struct Descriptor {
+    cudnnBackendDescriptorType_t kind;
+    std::map<cudnnBackendAttributeName_t, std::string> attributes;
+    bool is_final = false, is_destroyed = false;
+
+    template <class T>
+    std::vector<T> list(cudnnBackendAttributeName_t name) const {
+        standin::require(!is_destroyed, "a cuDNN descriptor was used after it was destroyed");
+        auto found = attributes.find(name);
+        if (found == attributes.end()) standin::fail("cuDNN attribute " + std::to_string(name) + " is required");
+        auto *start = reinterpret_cast<const T *>(found->second.data());
+        return {start, start + found->second.size() / sizeof(T)};
+    }
+
+    template <class T>
+    T one(cudnnBackendAttributeName_t name) const {
+        standin::require(list<T>(name).size() == 1, "a cuDNN attribute must have one value");
+        return list<T>(name)[0];
+    }
+
+    const Descriptor &part(cudnnBackendAttributeName_t name) const { return *one<Descriptor *>(name); }
+};
+
+// In the order in which they are suggested, which puts those that ddpl must pass over first.
+enum Engine : int64_t { NONDETERMINISTIC, UNSUPPORTED, TENSOR_CORES, PLAIN, ENGINE_COUNT };
+
+constexpr int64_t WORKSPACE_BYTES = 4000;
+
+// Whether the shapes of a convolution's operation agree.
+bool is_consistent(const Descriptor &operation);

@@ -1,0 +1,66 @@
+// What the stand-in for the driver offers to the other stand-ins.
+//
+// Queued work runs in order on one thread, as late as possible. Any breach of NVIDIA's rules prints
+// "stand-in: ..." and aborts the process.
+#pragma once
+
+#include <cuda.h>
+#include <library_types.h>
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace standin {
+
+[[noreturn]] void fail(const std::string &what);
+
+inline void require(bool holds, const char *what) {
+    if (!holds) fail(what);
+}
+
+// The variable STANDIN_<name>.
+long setting(const char *name, long otherwise);
+// Whether STANDIN_FAULT names this fault, which a test wants planted.
+bool is_planted(const char *fault);
+// Prints a line if STANDIN_TRACE is set.
+void trace(const std::string &what);
+
+void require_context(const char *call);
+// For calls that may synchronise, which a thread must not make while it captures.
+void forbid_in_capture(const char *call);
+bool is_capturing(CUstream stream);
+// This thread's entry in CUDA_VISIBLE_DEVICES.
+std::string device_name();
+
+void enqueue(CUstream stream, const char *name, std::function<void()> work);
+
+enum Use { READ, WRITE };
+
+// The host's view of device memory, for queued work only. Checks the bounds, and that the work is
+// ordered after all that it conflicts with.
+void *touch(const void *device, size_t bytes, Use use);
+// Fills with what reads as NaN, as work may do to its scratch memory.
+void scribble(const void *device, size_t bytes);
+
+struct Allocation {
+    const char *start;
+    size_t bytes;
+};
+
+Allocation allocation_of(const void *device, const char *user);
+// What to add to a device address to get the host's view of it.
+ptrdiff_t host_offset();
+bool is_host_view(const void *address);
+bool is_device(const void *address);
+// Checks the running work against earlier work, and remembers it.
+void note_access(const char *device, size_t bytes, Use use);
+// Makes the host wait for all queued work.
+void synchronize_device();
+
+size_t size_of(cudaDataType type);
+float load(const void *array, size_t index, cudaDataType type);
+void store(void *array, size_t index, cudaDataType type, float value);
+
+}  // namespace standin
