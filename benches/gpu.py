@@ -92,11 +92,11 @@ class Bench:
 
     def accuracy(self) -> None:
         name, least = ("Fashion-MNIST", 0.915) if self.data else ("synthetic data", 0.95)
-        for precision in ["f32", "f16", "bf16"][: 3 if torch.cuda.get_device_capability() >= (8, 0) else 2]:
-            run, start = self.recipe(f"train.precision={precision}"), time.monotonic()
+        for setting in ["precision=f32", "precision=f16", "precision=auto", "deterministic=false"]:
+            run, start = self.recipe(f"train.{setting}"), time.monotonic()
             run.finish()
             accuracy, seconds = run.reports()[-1]["test_accuracy"], time.monotonic() - start
-            print(f"{name} in {precision}: {accuracy:.2%} of the test set, in {seconds:.1f} s")
+            print(f"{name}, {setting}: {accuracy:.2%} of the test set, in {seconds:.1f} s")
             expect(accuracy >= least, f"below {least:.1%}")
 
     def check_resume(self, *settings: str, workers: int = 1) -> None:
@@ -178,8 +178,9 @@ def main() -> None:
             print(f"\n== {name} (at {time.monotonic() - start:.0f} s)", flush=True)
             try:
                 parts[name](bench)
-            except (Failed, subprocess.TimeoutExpired) as failure:
-                print(f"FAILED: {failure}")
+            # GPU time is scarce, so no part may cost the others their turn.
+            except Exception as failure:
+                print(f"FAILED: {type(failure).__name__}: {failure}")
                 failed.append(name)
     print(f"\n== done in {time.monotonic() - start:.0f} s")
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -45,9 +45,12 @@ impl Arguments {
 
         let (options, experiment) =
             (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
+        let deterministic = config.train.deterministic;
         let task =
             serde_json::json!(Task { config, allow_changes: options.allow_changes }).to_string();
-        let program = Program::own(["internal-train".into(), task.into()]);
+        let mut program = Program::own(["internal-train".into(), task.into()]);
+        // An NVSwitch does not always sum in the same order.
+        program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));
         Ok(Launch { options, program, experiment, home: Home::Lasting(run_dir) })
     }
 }

@@ -100,21 +100,25 @@ pub fn doctor() -> Result<u8> {
     work(c"ddpl-doctor", doctor::examine)
 }
 
-/// Runs one rank and returns its exit code. Errors go to the agent, which prints one for the job.
+/// Runs one rank, and exits. Errors go to the agent, which prints one for the job.
 fn work(name: &CStr, job: impl FnOnce(&Place, &mut Client) -> Result<(), Halt>) -> Result<u8> {
     let _ = nix::sys::prctl::set_name(name);
     let place = Place::from_env()?;
     let threads = rayon::ThreadPoolBuilder::new().num_threads(place.threads).use_current_thread();
     threads.build_global().or_failed("cannot start threads")?;
     let mut channel = Client::connect(&place.socket)?;
-    match job(&place, &mut channel) {
-        Ok(()) => Ok(exit::FINISHED),
+    let code = match job(&place, &mut channel) {
+        Ok(()) => exit::FINISHED,
         Err(Halt::Cause(error)) => {
             // If this fails the agent has hung up, and has a cause already.
             let _ = channel.tell(&Request::Fail { message: error.text });
-            Ok(error.code)
+            error.code
         }
-        Err(Halt::LostPeer(_)) if channel.is_closed_within(BYSTANDER_PATIENCE) => Ok(exit::FAILED),
-        Err(Halt::LostPeer(cause)) => Err(cause).or_failed("the all-reduce failed"),
-    }
+        Err(Halt::LostPeer(_)) if channel.is_closed_within(BYSTANDER_PATIENCE) => exit::FAILED,
+        Err(Halt::LostPeer(cause)) => {
+            eprintln!("error: the all-reduce failed: {cause}");
+            exit::FAILED
+        }
+    };
+    gpu::exit(code)
 }

@@ -89,6 +89,7 @@ def test_the_real_libraries_load_from_their_wheels(bare, wheels):
         ("", {"capability": 990}, "libnvrtc.so.13: version 13.2 cannot compile for the Stand-in"),
         ("", {"capability": 70}, "pip install 'nvidia-cudnn-cu12<9.11'"),
         ("", {"driver": 12080, "cudnn_cuda": 13000}, "it is for CUDA 13"),
+        ("", {"cudnn_cuda": 12090}, "looked for libcublasLt.so.12"),
         ("", {"nccl": 21403, "gpus": 2}, "it is version 2.14, and ddpl needs 2.18"),
         ("", {"fault": "no-engine"}, "cuDNN has no way to convolve 8 images"),
         ("precision=bf16", {"capability": 75}, "which the Stand-in GPU 0 does not have"),

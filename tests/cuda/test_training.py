@@ -75,8 +75,10 @@ def test_a_step_is_one_graph_and_no_wait(machine):
 
 
 def test_engines_may_be_timed_if_the_bits_need_not_repeat(machine):
-    machine.train("usual")
-    assert "a graph" in machine.train("timed", "deterministic=false cuda_graph=false", trace=1)
+    assert "NCCL_NVLS_ENABLE=0." in machine.train("usual", gpus=2, trace=1)
+    output = machine.train("timed", "deterministic=false cuda_graph=false", gpus=2, trace=1)
+    assert "a graph" in output
+    assert "NCCL_NVLS_ENABLE=." in output
     assert largest_difference(machine, "usual", "timed") < 1e-4
 
 

@@ -27,6 +27,8 @@ pub enum Flavour {
 pub struct Program {
     pub flavour: Flavour,
     pub command: Vec<OsString>,
+    /// Variables that it gets unless the user has set them.
+    pub defaults: Vec<(&'static str, String)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +44,7 @@ impl Program {
         Self {
             flavour: Flavour::Trainer,
             command: [OWN_BINARY.into()].into_iter().chain(arguments).collect(),
+            defaults: Vec::new(),
         }
     }
 
@@ -59,14 +62,18 @@ impl Program {
                 ..0,
                 interpreter.into_iter().chain((python == Python::Module).then(|| "-m".into())),
             );
-            return Self { flavour: Flavour::Python, command };
+            return Self { flavour: Flavour::Python, command, defaults: Vec::new() };
         }
         if is_local_file {
             command[0] = Path::new(".").join(&path).into();
         }
         let is_python =
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
-        Self { flavour: if is_python { Flavour::Python } else { Flavour::Other }, command }
+        Self {
+            flavour: if is_python { Flavour::Python } else { Flavour::Other },
+            command,
+            defaults: Vec::new(),
+        }
     }
 }
 
@@ -119,6 +126,7 @@ impl Setting<'_> {
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
             ("PYTHONUNBUFFERED", "1".into()),
         ];
+        defaults.extend_from_slice(&self.program.defaults);
         if self.program.flavour == Flavour::Trainer {
             defaults.extend(nccl_settings(seat));
         }

@@ -25,6 +25,8 @@ const MINOR_VERSION: c_int = 1;
 /// What NVIDIA recommends for Hopper, and more than earlier GPUs need.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
+pub const WHEELS: [&str; 2] = ["nvidia-cublas-cu12", "nvidia-cublas<14"];
+
 functions!(Functions {
     fn cublasGetProperty(c_int, *mut c_int) -> c_int;
     fn cublasGetStatusString(c_int) -> *const c_char;
@@ -41,6 +43,7 @@ functions!(Functions {
 
 pub struct Cublas {
     functions: Functions,
+    pub major: c_int,
     pub origin: String,
 }
 
@@ -51,18 +54,19 @@ impl Cublas {
             stem: "libcublas",
             majors: device.cuda_majors(),
             companion: Some("libcublasLt"),
-            wheels: ["nvidia-cublas-cu12", "nvidia-cublas<14"],
+            is_irrevocable: false,
+            wheels: WHEELS,
         };
-        let (functions, origin) = places.find(device, &wanted, |library| {
+        let ((functions, major), origin) = places.find(device, &wanted, |library| {
             let (functions, mut major, mut minor) = (Functions::bind(library)?, 0, 0);
             // SAFETY: the pointers are to live locals.
             unsafe {
                 (functions.cublasGetProperty)(MAJOR_VERSION, &mut major);
                 (functions.cublasGetProperty)(MINOR_VERSION, &mut minor);
             }
-            Ok((functions, format!("{major}.{minor}")))
+            Ok(((functions, major), format!("{major}.{minor}")))
         })?;
-        Ok(Box::leak(Box::new(Self { functions, origin })))
+        Ok(Box::leak(Box::new(Self { functions, major, origin })))
     }
 
     fn check(&self, function: &str, status: c_int) -> Result<()> {

@@ -18,6 +18,8 @@ mod stream;
 
 use std::cell::OnceCell;
 
+use nix::libc;
+
 use self::cublas::Cublas;
 pub use self::cublas::{Blas, Matrix};
 use self::cudnn::{Cudnn, Dnn};
@@ -81,7 +83,8 @@ impl Gpu {
     }
 
     pub fn dnn(&self, lane: &Lane) -> Result<Dnn> {
-        let cudnn = once(&self.cudnn, || Cudnn::load(&self.places, self.device))?;
+        let cudnn =
+            once(&self.cudnn, || Cudnn::load(&self.places, self.device, self.cublas.major))?;
         once(&lane.dnn, || Dnn::new(cudnn, lane.stream))
     }
 
@@ -99,6 +102,16 @@ impl Gpu {
             .into_iter()
             .chain(lazy.into_iter().flatten())
             .collect()
+    }
+}
+
+/// Ends the process without the libraries' exit handlers, which would take them apart under any
+/// thread that is still inside NCCL.
+pub fn exit(code: u8) -> ! {
+    // SAFETY: a null stream means all of them, and `_exit` asks nothing.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(code.into())
     }
 }
 

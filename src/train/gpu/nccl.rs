@@ -13,6 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::train::Halt;
 
 const NCCL_UNIQUE_ID_BYTES: usize = 128;
+const ncclUnhandledCudaError: c_int = 1;
 const ncclSystemError: c_int = 2;
 const ncclRemoteError: c_int = 6;
 const ncclFloat32: c_int = 7;
@@ -22,6 +23,9 @@ const ncclSum: c_int = 0;
 const OLDEST_VERSION: c_int = 21800;
 /// An abort can itself wait for the node's other ranks. The exit that follows frees everything.
 const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// NCCL searches the topology by recursion, and counts on at least 8 MiB.
+const STACK_BYTES: usize = 16 << 20;
 
 /// Where rank 0 listens, and the number that proves to it that a caller belongs.
 #[derive(Clone, Copy)]
@@ -52,6 +56,7 @@ impl Nccl {
             stem: "libnccl",
             majors: vec![2],
             companion: None,
+            is_irrevocable: false,
             wheels: ["nvidia-nccl-cu12", "nvidia-nccl-cu13"],
         };
         let (functions, origin) = places.find(device, &wanted, |library| {
@@ -85,6 +90,10 @@ impl Nccl {
         match status {
             0 => Ok(()),
             ncclSystemError | ncclRemoteError => Err(Halt::LostPeer(io::Error::other(what()))),
+            ncclUnhandledCudaError => Err(Error::failed(what())
+                .note(&self.origin)
+                .help("NCCL must be built for a CUDA that the driver and the GPU run")
+                .into()),
             _ => Err(Error::failed(what()).note(&self.origin).into()),
         }
     }
@@ -105,7 +114,7 @@ fn beside<T: Send + 'static>(
     let (enter, context) =
         (device.driver.functions.cuCtxSetCurrent, device.context.expose_provenance());
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().name("nccl-call".into()).spawn(move || {
+    thread::Builder::new().name("nccl-call".into()).stack_size(STACK_BYTES).spawn(move || {
         // SAFETY: the context is never released, and any thread may use it.
         unsafe { enter(ptr::with_exposed_provenance_mut(context)) };
         sender.send(call())

@@ -37,6 +37,7 @@ impl Nvrtc {
             stem: "libnvrtc",
             majors: device.cuda_majors(),
             companion: Some("libnvrtc-builtins"),
+            is_irrevocable: false,
             wheels: ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc<14"],
         };
         let ((functions, architecture), origin) = places.find(device, &wanted, |library| {

@@ -1,6 +1,6 @@
 //! Finding a library among the places where users have one.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -23,6 +23,8 @@ pub struct Wanted {
     pub majors: Vec<i32>,
     /// The stem of a library that this one opens by name, and may not find beside itself.
     pub companion: Option<&'static str>,
+    /// Once it is opened, parts of it stay loaded that any other copy would use as its own.
+    pub is_irrevocable: bool,
     /// The wheels that have it, for CUDA 12 and for CUDA 13.
     pub wheels: [&'static str; 2],
 }
@@ -47,18 +49,27 @@ impl Places {
             (prefix_directories().chain(std::iter::once_with(wheels).flatten().flatten().cloned()))
                 .map(Some),
         );
-        let mut objections = Vec::new();
+        let wheel = wanted.wheels[usize::from(device.cuda_majors().contains(&13))];
+        let (mut objections, was_opened) = (Vec::new(), Cell::new(false));
+        let accept = |library: &Library| {
+            was_opened.set(true);
+            accept(library)
+        };
         for directory in directories {
             for major in &wanted.majors {
-                match try_one(wanted, directory.as_deref(), *major, &accept) {
+                match try_one(wanted, directory.as_deref(), *major, accept) {
                     Ok(Some(found)) => return Ok(found),
                     Ok(None) => {}
+                    Err(objection) if wanted.is_irrevocable && was_opened.get() => {
+                        return Err(unusable(wanted).note(objection).help(format_args!(
+                            "a process can load only one, so unload or remove this one, and `pip install '{wheel}'`"
+                        )));
+                    }
                     Err(objection) => objections.push(objection),
                 }
             }
         }
         let error = missing(wanted, wheels());
-        let wheel = wanted.wheels[usize::from(device.cuda_majors().contains(&13))];
         Err(objections.into_iter().fold(error, Error::note).help(format_args!(
             "load your cluster's module for it, or `pip install '{wheel}'`; PyTorch's wheels bring it too"
         )))
@@ -98,10 +109,14 @@ fn try_one<T>(
     Ok(Some((accepted, format!("{} {version}, from {place}", wanted.name))))
 }
 
+fn unusable(wanted: &Wanted) -> Error {
+    Error::input(format_args!("this job has GPUs, but no usable {}", wanted.name))
+}
+
 fn missing(wanted: &Wanted, wheels: &Result<Vec<PathBuf>, String>) -> Error {
     let files: Vec<_> =
         wanted.majors.iter().map(|major| format!("{}.so.{major}", wanted.stem)).collect();
-    let mut error = Error::input(format_args!("this job has GPUs, but no usable {}", wanted.name))
+    let mut error = unusable(wanted)
         .note(format_args!("looked for {} in:", files.join(" or ")))
         .note("- the loader's path, which includes LD_LIBRARY_PATH");
     for name in PREFIX_VARIABLES {

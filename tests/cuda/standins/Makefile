@@ -14,8 +14,8 @@ all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 lib
 libcuda.so.1: device.o kernels.o memory.o queue.o streams.o
 	$(LINK)
 
-libcublas.so.13 libcublas.so.12: cublas.o libcuda.so.1
-	$(LINK)
+libcublas.so.%: cublas.cpp libcuda.so.1
+	$(LINK) $(CXXFLAGS) -DMAJOR=$*
 
 libcudnn.so.9: cudnn_convolution.o cudnn_descriptors.o libcuda.so.1
 	$(LINK)

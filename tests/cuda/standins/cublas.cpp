@@ -34,7 +34,7 @@ struct Matrix {
 };
 
 cublasStatus_t cublasGetProperty(libraryPropertyType type, int *value) {
-    *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : type == MINOR_VERSION ? CUBLAS_VER_MINOR : CUBLAS_VER_PATCH;
+    *value = type == MAJOR_VERSION ? MAJOR : 0;
     return CUBLAS_STATUS_SUCCESS;
 }
 

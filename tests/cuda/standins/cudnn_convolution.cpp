@@ -135,6 +135,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     const Descriptor &plan = *static_cast<Descriptor *>(plan_handle), &pack = *static_cast<Descriptor *>(pack_handle);
     if (!plan.is_final || !pack.is_final) return CUDNN_STATUS_BAD_PARAM_NOT_FINALIZED;
     const Descriptor &config = plan.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
+    if (config.one<Engine>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == FAILS_TO_RUN) return CUDNN_STATUS_NOT_SUPPORTED_BAD_LAUNCH_PARAM;
     Convolution convolution(config.part(CUDNN_ATTR_ENGINE_OPERATION_GRAPH).part(CUDNN_ATTR_OPERATIONGRAPH_OPS));
     auto ids = pack.list<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
     auto pointers = pack.list<void *>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);

@@ -34,7 +34,7 @@ struct Descriptor {
 };
 
 // In the order in which they are suggested, which puts those that ddpl must pass over first.
-enum Engine : int64_t { NONDETERMINISTIC, UNSUPPORTED, TENSOR_CORES, PLAIN, ENGINE_COUNT };
+enum Engine : int64_t { NONDETERMINISTIC, UNSUPPORTED, FAILS_TO_RUN, TENSOR_CORES, PLAIN, ENGINE_COUNT };
 
 constexpr int64_t WORKSPACE_BYTES = 4000;
 

@@ -63,7 +63,9 @@ static Descriptor &alive(cudnnBackendDescriptor_t handle) {
 
 size_t cudnnGetVersion() { return setting("CUDNN", CUDNN_VERSION); }
 
-size_t cudnnGetCudartVersion() { return setting("CUDNN_CUDA", 12090); }
+size_t cudnnGetCudartVersion() {
+    return setting("CUDNN_CUDA", setting("CAPABILITY", 90) < 75 ? 12090 : setting("DRIVER", 13000));
+}
 
 const char *cudnnGetErrorString(cudnnStatus_t status) {
     return CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_BAD_PARAM ? "CUDNN_STATUS_BAD_PARAM" : "CUDNN_STATUS_NOT_SUPPORTED";

@@ -120,6 +120,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int ranks, ncclUniqueId id, int rank) {
     forbid_in_capture("ncclCommInitRank");
+    trace("NCCL_NVLS_ENABLE=" + variable("NCCL_NVLS_ENABLE") + ".");
     if (rank < 0 || rank >= ranks) return ncclInvalidArgument;
     require((rank == 0) == (listener >= 0), "an id that another rank than 0 has made is not covered");
     Member self{rank, ranks, {}, {}, {}, variable("NCCL_P2P_DISABLE") != "1"};

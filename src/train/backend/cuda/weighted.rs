@@ -88,14 +88,11 @@ impl Weighted {
         deterministic: bool,
     ) -> Result<Plans, Halt> {
         let gpu = kernels.gpu;
-        // Timing works on these, none of which holds anything yet.
+        // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.filter_gradients(), self.activation.x.memory];
         let plan = |lane: &Lane, pass| {
-            if deterministic {
-                return Ok(Plan::deterministic(gpu.dnn(lane)?, convolution, pass)?);
-            }
             scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
-            Plan::fastest(gpu.dnn(lane)?, convolution, pass, scratch)
+            Plan::choose(gpu.dnn(lane)?, convolution, pass, scratch, deterministic)
         };
         Ok(Plans {
             output: plan(&gpu.main, Pass::Output)?,

@@ -12,7 +12,7 @@ pub use self::plan::Plan;
 use super::driver::out_of_memory;
 use super::library::{self, Handle, call, functions};
 use super::places::{Places, Wanted};
-use super::{Device, Stream};
+use super::{Device, Stream, cublas};
 use crate::error::{Error, Result};
 
 const CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED: c_int = 4004;
@@ -40,19 +40,24 @@ pub struct Cudnn {
 }
 
 impl Cudnn {
-    pub(super) fn load(places: &Places, device: &Device) -> Result<&'static Self> {
+    pub(super) fn load(
+        places: &Places,
+        device: &Device,
+        cublas_major: i32,
+    ) -> Result<&'static Self> {
         let is_volta = device.capability < 75;
         let wanted = Wanted {
             name: "cuDNN",
             stem: "libcudnn",
             majors: vec![9],
             companion: Some("libcudnn_graph"),
+            is_irrevocable: true,
             wheels: [
                 if is_volta { "nvidia-cudnn-cu12<9.11" } else { "nvidia-cudnn-cu12<10" },
                 "nvidia-cudnn-cu13<10",
             ],
         };
-        let (functions, origin) = places.find(device, &wanted, |library| {
+        let ((functions, cuda), origin) = places.find(device, &wanted, |library| {
             let functions = Functions::bind(library)?;
             // SAFETY: they take nothing.
             let (version, cuda) = unsafe {
@@ -64,9 +69,21 @@ impl Cudnn {
             } else if is_volta && version >= FIRST_WITHOUT_VOLTA {
                 Err(format!("version {shown} no longer supports the {device}"))
             } else {
-                Ok((functions, shown))
+                Ok(((functions, cuda as i32), shown))
             }
         })?;
+        // cuDNN opens the cuBLASLt of its own CUDA by name, and ends the process if there is none.
+        if cuda != cublas_major {
+            let wanted = Wanted {
+                name: "cuBLASLt for cuDNN",
+                stem: "libcublasLt",
+                majors: vec![cuda],
+                companion: None,
+                is_irrevocable: false,
+                wheels: [cublas::WHEELS[usize::from(cuda == 13)]; 2],
+            };
+            places.find(device, &wanted, |_| Ok(((), String::new())))?;
+        }
         Ok(Box::leak(Box::new(Self { functions, origin })))
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::convolution::TENSOR_IDS;
 use super::descriptor::{Descriptor, Value};
 use super::{Convolution, Dnn, Pass};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, exit};
 use crate::train::Halt;
 use crate::train::gpu::Memory;
 use crate::train::gpu::library::call;
@@ -59,67 +59,53 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The first deterministic engine that cuDNN suggests. Timing them would not give the same
-    /// choice, and so the same bits, in every run.
-    pub fn deterministic(dnn: Dnn, convolution: &Convolution, pass: Pass) -> Result<Self> {
-        let mut plans = Self::suggestions(dnn, convolution, pass, true, 1)?;
-        Ok(plans.remove(0))
-    }
-
-    /// The fastest of cuDNN's suggestions. Overwrites the pass's result.
-    pub fn fastest(
+    /// If it must be deterministic, the first such engine that cuDNN suggests: timing would not give
+    /// the same choice, and so the same bits, in every run. Otherwise the fastest. Trial runs
+    /// overwrite the pass's result.
+    pub fn choose(
         dnn: Dnn,
         convolution: &Convolution,
         pass: Pass,
         operands: Operands,
-    ) -> Result<Self, Halt> {
-        let mut plans = Self::suggestions(dnn, convolution, pass, false, MAX_TIMED_ENGINES)?;
-        let device = dnn.stream.device;
-        let most = plans.iter().map(|plan| plan.workspace_bytes).max().unwrap_or(0);
-        let workspace = device.allocate(most)?;
-        let times = plans.iter().map(|plan| plan.time(operands, workspace));
-        let times = times.collect::<Result<Vec<_>, _>>()?;
-        device.free(workspace)?;
-        Ok(plans.swap_remove((0..times.len()).min_by_key(|&index| times[index]).unwrap_or(0)))
-    }
-
-    /// From one plan up to `most`, best first.
-    fn suggestions(
-        dnn: Dnn,
-        convolution: &Convolution,
-        pass: Pass,
         deterministic: bool,
-        most: usize,
-    ) -> Result<Vec<Self>> {
-        let is_unwanted = |note: &c_int| match *note {
-            CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC
-            | CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION => deterministic,
-            // On f32, tensor cores round the inputs to 10 bits.
-            CUDNN_NUMERICAL_NOTE_TENSOR_CORE => convolution.precision == Precision::F32,
-            CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
-            | CUDNN_NUMERICAL_NOTE_FFT
-            | CUDNN_NUMERICAL_NOTE_WINOGRAD => true,
-            _ => false,
-        };
-        let (graph, mut plans, mut refusal) = (convolution.graph(dnn, pass)?, Vec::new(), None);
+    ) -> Result<Self, Halt> {
+        let (graph, device) = (convolution.graph(dnn, pass)?, dnn.stream.device);
+        let (mut timed, mut refusal) = (Vec::new(), None);
+        // A heuristic may refuse the convolution, and an engine that it suggests may refuse it too,
+        // even as late as its first run.
         for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
-            // One heuristic may refuse a convolution that the next one takes.
             let configs = configs(dnn, &graph, mode).map_err(|error| refusal = Some(error));
             for config in configs.unwrap_or_default() {
-                if notes(&config)?.iter().any(is_unwanted) {
+                let is_unwanted =
+                    |&note: &c_int| is_unwanted(note, convolution.precision, deterministic);
+                if timed.len() == MAX_TIMED_ENGINES || notes(&config)?.iter().any(is_unwanted) {
                     continue;
                 }
-                // A suggestion may still turn out not to support the shapes.
-                match Self::new(dnn, &config) {
-                    Ok(plan) if plan.workspace_bytes <= MAX_WORKSPACE_BYTES => plans.push(plan),
-                    other => refusal = other.err().or(refusal),
-                }
-                if plans.len() == most {
-                    return Ok(plans);
+                let plan = Self::new(dnn, &config).map_err(|error| refusal = Some(error)).ok();
+                let Some(plan) = plan.filter(|plan| plan.workspace_bytes <= MAX_WORKSPACE_BYTES)
+                else {
+                    continue;
+                };
+                let workspace = device.allocate(plan.workspace_bytes)?;
+                let trial = match plan.run(operands, workspace) {
+                    Ok(()) if deterministic => Ok(Duration::ZERO),
+                    Ok(()) => plan.time(operands, workspace),
+                    Err(error) => Err(error.into()),
+                };
+                dnn.stream.finish("a trial of a convolution")?;
+                device.free(workspace)?;
+                match trial {
+                    Ok(_) if deterministic => return Ok(plan),
+                    Ok(time) => timed.push((time, plan)),
+                    Err(Halt::Cause(error)) if error.code != exit::BAD_INPUT => {
+                        refusal = Some(error)
+                    }
+                    // Running out of memory must not change the choice.
+                    Err(halt) => return Err(halt),
                 }
             }
-            if !plans.is_empty() {
-                return Ok(plans);
+            if let Some((_, fastest)) = timed.drain(..).min_by_key(|&(time, _)| time) {
+                return Ok(fastest);
             }
         }
         let Convolution { samples, input, precision, .. } = convolution;
@@ -127,7 +113,8 @@ impl Plan {
             "cuDNN has no way to convolve {samples} images of {input} in {precision}"
         ))
         .note(refusal.map_or_else(|| dnn.cudnn.origin.clone(), |error| error.text))
-        .help("try a lower `train.batch_size`, another `train.precision`, or `train.deterministic = false`"))
+        .help("try a lower `train.batch_size`, another `train.precision`, or `train.deterministic = false`")
+        .into())
     }
 
     fn new(dnn: Dnn, config: &Rc<Descriptor>) -> Result<Self> {
@@ -146,7 +133,6 @@ impl Plan {
     /// In a graph, or the host's share would hide the differences between small kernels.
     fn time(&self, operands: Operands, workspace: Memory) -> Result<Duration, Halt> {
         let stream = self.dnn.stream;
-        self.run(operands, workspace)?;
         let graph = stream
             .capture(|| Ok((0..TIMED_RUNS).try_for_each(|_| self.run(operands, workspace))?))?;
         let mut best = Duration::MAX;
@@ -173,6 +159,20 @@ impl Plan {
         let Dnn { cudnn, handle, .. } = self.dnn;
         // SAFETY: both descriptors are alive, and no host memory is involved.
         unsafe { call!(cudnn, cudnnBackendExecute(handle, self.descriptor.handle, pack.handle)) }
+    }
+}
+
+fn is_unwanted(note: c_int, precision: Precision, deterministic: bool) -> bool {
+    match note {
+        CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC
+        | CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION => deterministic,
+        // On f32, tensor cores round the inputs to 10 bits.
+        CUDNN_NUMERICAL_NOTE_TENSOR_CORE => precision == Precision::F32,
+        // These lose more than the precision promises.
+        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
+        | CUDNN_NUMERICAL_NOTE_FFT
+        | CUDNN_NUMERICAL_NOTE_WINOGRAD => true,
+        _ => false,
     }
 }
 
