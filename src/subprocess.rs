@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -20,10 +20,18 @@ pub fn is_on_path(name: &OsStr) -> bool {
         .any(|directory| is_executable(&directory.join(name)))
 }
 
-/// The user's Python.
+/// The user's Python. As with torchrun, `venv/bin/ddpl` means that environment's, active or not.
 pub fn python() -> OsString {
     let fallback = || if is_on_path("python3".as_ref()) { "python3" } else { "python" }.into();
-    env::var_os("PYTHON_EXEC").unwrap_or_else(fallback)
+    let beside = || {
+        let called = PathBuf::from(env::args_os().next()?);
+        let prefix = called.parent().filter(|bin| !bin.as_os_str().is_empty())?.join("..");
+        let is_environment =
+            ["pyvenv.cfg", "conda-meta"].iter().any(|name| prefix.join(name).exists());
+        let python = std::path::absolute(called.with_file_name("python3")).ok()?;
+        (is_environment && is_executable(&python)).then(|| python.into())
+    };
+    env::var_os("PYTHON_EXEC").or_else(beside).unwrap_or_else(fallback)
 }
 
 /// What a command prints, which must fit in a pipe. The error names the command.

@@ -15,6 +15,9 @@ pub mod env {
     pub const SOCKET: &str = "DDPL_SOCKET";
     pub const RUN_DIR: &str = "DDPL_RUN_DIR";
     pub const RUN_NUMBER: &str = "DDPL_RUN_NUMBER";
+    pub const NOTICE_SIGNAL: &str = "DDPL_NOTICE_SIGNAL";
+    /// Set by the Python client, and of no meaning to a new job.
+    pub const OWNER: &str = "_DDPL_CHANNEL_OWNER";
     pub const GPU: &str = "DDPL_GPU";
 }
 
@@ -43,6 +46,10 @@ pub enum Request {
     Log {
         step: u64,
         values: Metrics,
+    },
+    /// A long stretch without steps begins, or with no name ends.
+    Phase {
+        name: Option<String>,
     },
     Put {
         key: String,

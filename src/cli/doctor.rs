@@ -26,11 +26,7 @@ impl Arguments {
         };
         let mut options = self.flags.with_defaults();
         options.policy.mode = Mode::Never;
-        Launch {
-            options,
-            program: Program::own(["internal-doctor".into()]),
-            experiment: Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into()),
-            home,
-        }
+        let experiment = Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into());
+        Launch::new(options, Program::own(["internal-doctor".into()]), experiment, home)
     }
 }

@@ -4,6 +4,7 @@ mod doctor;
 mod options;
 mod plan;
 mod run;
+mod torchrun;
 mod train;
 
 use std::ffi::OsString;
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use self::run::Peer;
 use crate::cluster::{Placement, Surroundings};
 use crate::error::{Context, Result, exit};
 use crate::launch::process::program::Flavour;
@@ -20,18 +22,21 @@ use crate::launch::{self, Launch, Meeting};
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
 #[derive(Parser)]
-#[command(name = "ddpl", version, max_term_width = 100)]
+#[command(name = "ddpl", version, max_term_width = 100, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant)]
 enum Command {
     /// Train the model of a config, or resume its training
     Train(train::Arguments),
     /// Launch a program, once for each GPU
     Run(run::Arguments),
+    /// The same in place of torch.distributed.launch: passes --local-rank=N unless given --use-env
+    Launch(run::Arguments),
     /// Show what this process derives from its environment
     Plan(plan::Arguments),
     /// Test each GPU against the CPU, and the all-reduce between workers
@@ -76,8 +81,11 @@ fn execute(command: Command) -> Result<u8> {
             start(&arguments.flags.meeting(), |placement| arguments.prepare(placement))
         }
         Command::Run(arguments) => {
-            start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
+            start(&arguments.meeting(), |placement| arguments.prepare(placement, Peer::Torchrun))
         }
+        Command::Launch(arguments) => start(&arguments.meeting(), |placement| {
+            arguments.prepare(placement, Peer::DistributedLaunch)
+        }),
         Command::Plan(arguments) => arguments.show(),
         Command::Doctor(arguments) => {
             start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use crate::config::{Section, expand_path};
+use crate::config::{Field, Section, expand_path};
 use crate::duration;
 use crate::error::Result;
 use crate::job::layout::Nproc;
@@ -17,7 +17,7 @@ use crate::launch::{Meeting, Options};
 #[command(next_help_heading = "Launch options")]
 pub struct Flags {
     /// Workers on each node: a number, gpu or cpu [default: auto, one for each GPU, else for each task]
-    #[arg(long, value_name = "N", value_parser = Nproc::parse)]
+    #[arg(long, value_name = "N", aliases = ["nproc_per_node", "nproc"], env = "PET_NPROC_PER_NODE", value_parser = Nproc::parse)]
     nproc_per_node: Option<Nproc>,
 
     /// Where checkpoints, metrics and logs go [default: ddpl-runs/NAME]
@@ -48,12 +48,20 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     max_requeues: Option<u32>,
 
+    /// How long workers may go on after another has finished [default: 30m]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    exit_timeout: Option<Duration>,
+
+    /// Do not bind workers to the CPUs near their GPUs
+    #[arg(long)]
+    no_cpu_bind: bool,
+
     /// The address of the first node [default: found]
-    #[arg(long, value_name = "HOST")]
+    #[arg(long, value_name = "HOST", alias = "master_addr", env = "PET_MASTER_ADDR", value_parser = parse_host)]
     master_addr: Option<String>,
 
     /// The workers' MASTER_PORT [default: a free one]
-    #[arg(long, value_name = "PORT", value_parser = parse_port)]
+    #[arg(long, value_name = "PORT", alias = "master_port", env = "PET_MASTER_PORT", value_parser = parse_port)]
     master_port: Option<u16>,
 
     /// The port on which ddpl's own processes meet [default: derived from the job]
@@ -61,7 +69,12 @@ pub struct Flags {
     control_port: Option<u16>,
 }
 
-fn parse_port(text: &str) -> Result<u16, String> {
+/// An IPv6 address may be in brackets.
+pub fn parse_host(text: &str) -> Result<String, String> {
+    Ok(text.trim().trim_start_matches('[').trim_end_matches(']').into())
+}
+
+pub fn parse_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
 }
 
@@ -83,6 +96,8 @@ impl Flags {
             "notice_signal",
             "requeue",
             "max_requeues",
+            "exit_timeout",
+            "no_cpu_bind",
             "master_addr",
             "master_port",
             "control_port",
@@ -105,21 +120,29 @@ impl Flags {
             max_requeues: self.max_requeues.or(launch.optional("max_requeues", |field| {
                 Ok(field.whole(0..=u32::MAX as usize)? as u32)
             })?),
-            master_addr: self.master_addr.or(key(launch, "master_addr", |host| Ok(host.into()))?),
+            exit_timeout: self.exit_timeout.or(key(launch, "exit_timeout", duration::parse)?),
+            no_cpu_bind: self.no_cpu_bind | launch.or("no_cpu_bind", false, Field::boolean)?,
+            master_addr: self.master_addr.or(key(launch, "master_addr", parse_host)?),
             master_port: self.master_port.or(key(launch, "master_port", parse_port)?),
             control_port: self.control_port.or(key(launch, "control_port", parse_port)?),
         })
     }
 
     pub fn meeting(&self) -> Meeting {
-        Meeting { master_addr: self.master_addr.clone(), control_port: self.control_port }
+        Meeting {
+            master_addr: self.master_addr.clone().filter(|host| !host.is_empty()),
+            local_addr: None,
+            master_port: self.master_port,
+            control_port: self.control_port,
+        }
     }
 
     pub fn with_defaults(self) -> Options {
         Options {
             nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
             meeting: self.meeting(),
-            master_port: self.master_port,
+            exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
+            binds_cpus: !self.no_cpu_bind,
             lead: self.lead,
             checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
             notice_signal: self.notice_signal.unwrap_or(Signal::USR1),

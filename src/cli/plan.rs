@@ -80,7 +80,7 @@ fn likely_tasks(placement: &Placement) -> Vec<Task> {
             .visible
             .iter_mut()
             .for_each(|name| *name = format!("{}/{name}", task * shares / tasks));
-        Task { devices, cpus }
+        Task { devices, cpus, ..Task::default() }
     };
     (0..tasks).map(like_mine).collect()
 }

@@ -1,33 +1,62 @@
-//! `ddpl run`
+//! `ddpl run` and `ddpl launch`
 
 use std::ffi::OsString;
 
+use clap::builder::FalseyValueParser;
+
 use super::options::{Flags, default_run_dir, short_hash};
+use super::torchrun;
 use crate::cluster::Placement;
-use crate::launch::process::program::{Program, Python};
-use crate::launch::{Home, Launch};
+use crate::error::{Error, Result};
+use crate::launch::process::program::{Manners, Program, Python};
+use crate::launch::{Home, Launch, Meeting, Options};
 use crate::record::experiment::{Experiment, Kind};
+
+/// The launcher whose way of starting a script is followed.
+#[derive(PartialEq)]
+pub enum Peer {
+    Torchrun,
+    DistributedLaunch,
+}
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Run PROGRAM as a Python module
-    #[arg(short, long, conflicts_with = "no_python")]
+    #[arg(short, long, env = "PET_MODULE", value_parser = FalseyValueParser::new())]
     module: bool,
 
     /// Run PROGRAM directly, even if it looks like a Python script
-    #[arg(long)]
+    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = FalseyValueParser::new())]
     no_python: bool,
+
+    /// Do not protect Python's child processes from Slurm's signals
+    #[arg(long)]
+    no_python_hook: bool,
+
+    /// Leave SLURM_PROCID and the like as they are, and do not make them describe the worker
+    #[arg(long)]
+    keep_slurm_env: bool,
 
     /// The program and its arguments. A .py file, or a file that is not executable, runs under Python
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 
     #[command(flatten)]
-    pub flags: Flags,
+    flags: Flags,
+
+    #[command(flatten)]
+    torchrun: torchrun::Flags,
 }
 
 impl Arguments {
-    pub fn prepare(self, placement: &Placement) -> Launch {
+    pub fn meeting(&self) -> Meeting {
+        let mut meeting = self.flags.meeting();
+        self.torchrun.adjust(&mut meeting);
+        meeting
+    }
+
+    pub fn prepare(self, placement: &Placement, peer: Peer) -> Result<Launch> {
+        let (warnings, meeting) = (self.torchrun.check(placement)?, self.meeting());
         let words = self
             .module
             .then_some("-m".into())
@@ -43,19 +72,34 @@ impl Arguments {
             )
         });
         let python = match (self.module, self.no_python) {
+            _ if self.torchrun.run_path => Python::Script,
+            (true, true) => {
+                return Err(Error::input("--module and --no-python exclude each other"));
+            }
             (true, _) => Python::Module,
             (_, true) => Python::Never,
             _ => Python::Auto,
         };
-        Launch {
+        let own_arguments = self.command.len() - 1;
+        let mut program = Program::of_user(self.command, python);
+        let takes_local_rank = peer == Peer::DistributedLaunch && !self.torchrun.use_env;
+        program.manners = Manners {
+            keeps_slurm_env: self.keep_slurm_env,
+            has_python_hook: !self.no_python_hook,
+            local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
+            ..self.torchrun.manners()
+        };
+        Ok(Launch {
             home: match (self.flags.run_dir.clone(), name) {
                 (Some(path), _) => Home::Lasting(path),
                 (None, Some(name)) => Home::OfJob(default_run_dir(&name)),
                 (None, None) => Home::Temporary,
             },
-            options: self.flags.with_defaults(),
-            program: Program::of_user(self.command, python),
+            options: Options { meeting, ..self.flags.with_defaults() },
+            program,
             experiment: Experiment::new(Kind::Run, [("command".into(), words.into())].into()),
-        }
+            routing: self.torchrun.routing(),
+            warnings,
+        })
     }
 }

@@ -51,6 +51,6 @@ impl Arguments {
         let mut program = Program::own(["internal-train".into(), task.into()]);
         // An NVSwitch does not always sum in the same order.
         program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));
-        Ok(Launch { options, program, experiment, home: Home::Lasting(run_dir) })
+        Ok(Launch::new(options, program, experiment, Home::Lasting(run_dir)))
     }
 }

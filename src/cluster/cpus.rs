@@ -11,11 +11,15 @@ pub struct Cpus {
     pub set: u32,
 }
 
+pub(super) fn allowed() -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::this()).unwrap_or_default();
+    (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect()
+}
+
 impl Cpus {
     pub fn observe() -> Self {
-        let allowed = sched_getaffinity(Pid::this()).unwrap_or_default();
-        let members = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-        let set = members.fold(0, |sum, cpu| crc32c::crc32c_append(sum, &cpu.to_le_bytes()));
+        let set =
+            allowed().iter().fold(0, |sum, cpu| crc32c::crc32c_append(sum, &cpu.to_le_bytes()));
         Self { count: std::thread::available_parallelism().map_or(1, usize::from), set }
     }
 }

@@ -3,12 +3,14 @@
 mod cpus;
 mod devices;
 pub mod slurm;
+mod topology;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
 
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
+pub use self::topology::{Core, Topology};
 use crate::error::Result;
 
 /// Everything that a placement is derived from.

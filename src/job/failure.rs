@@ -25,7 +25,9 @@ pub struct Failure {
     pub status: Status,
     /// The worker's own explanation, from the channel.
     pub message: Option<String>,
-    pub last_stderr: Vec<String>,
+    /// Of the error that it recorded, or else of its stderr.
+    pub last_lines: Vec<String>,
+    pub is_recorded: bool,
 }
 
 impl Status {
@@ -49,7 +51,13 @@ impl fmt::Display for Status {
 
 impl Failure {
     pub fn misbehaved(rank: u32, how: String) -> Self {
-        Self { rank, status: Status::Misbehaved(how), message: None, last_stderr: Vec::new() }
+        Self {
+            rank,
+            status: Status::Misbehaved(how),
+            message: None,
+            last_lines: Vec::new(),
+            is_recorded: false,
+        }
     }
 
     fn is_bad_input(&self) -> bool {
@@ -68,10 +76,14 @@ impl Failure {
         let what = format!("rank {} on {host} {}", self.rank, self.status);
         let mut error = match &self.message {
             Some(message) => Error::failed(message).note(format_args!("({what})")),
-            None if self.last_stderr.is_empty() => Error::failed(what),
+            None if self.last_lines.is_empty() => Error::failed(what),
             None => {
-                let heading = Error::failed(what).note("its last lines of stderr:");
-                self.last_stderr
+                let heading = Error::failed(what).note(if self.is_recorded {
+                    "the error that it recorded:"
+                } else {
+                    "its last lines of stderr:"
+                });
+                self.last_lines
                     .iter()
                     .fold(heading, |error, line| error.note(format_args!("| {line}")))
             }

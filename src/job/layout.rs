@@ -1,8 +1,11 @@
 //! Dealing out ranks: exactly one worker for each GPU, however Slurm cut the nodes into tasks.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Cpus, Devices};
+use super::binding;
+use crate::cluster::{Cpus, Devices, Topology};
 use crate::error::{Error, Result};
 use crate::share::share;
 
@@ -35,6 +38,7 @@ impl Nproc {
 pub struct Task {
     pub devices: Devices,
     pub cpus: Cpus,
+    pub topology: Topology,
 }
 
 /// One worker's place in the job.
@@ -52,6 +56,8 @@ pub struct Seat {
     /// An index into the task's visible devices.
     pub gpu: Option<usize>,
     pub gpu_access: GpuAccess,
+    /// Empty if it is not bound.
+    pub cpus: Vec<usize>,
     pub threads: usize,
 }
 
@@ -115,6 +121,7 @@ pub fn deal<'a>(
                     gpu_access,
                     world_size: 0,
                     groups: 0,
+                    cpus: Vec::new(),
                     threads: 0,
                 }));
             }
@@ -136,6 +143,7 @@ pub fn deal<'a>(
                 crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
             }
         }
+        bind(tasks, &mut seats);
         if pools.len() > 1 {
             hidden.get_or_insert_with(|| {
                 format!("on {host}, each task sees only its own GPUs, which can keep NCCL from linking them directly\n  help: ask for --gres=gpu:N, with no --gpus-per-task or --gpu-bind")
@@ -148,6 +156,23 @@ pub fn deal<'a>(
         .flatten()
         .for_each(|seat| (seat.world_size, seat.groups) = (ranks, groups));
     Ok(Layout { seats: all_seats, warnings: crowded.into_iter().chain(hidden).collect() })
+}
+
+/// Binds the workers of one node, separately for each set of CPUs that its tasks have.
+fn bind(tasks: &[Task], seats: &mut [Vec<Seat>]) {
+    let sets: BTreeMap<_, _> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
+    for (set, count) in sets {
+        let sharers = tasks.iter().zip(&mut *seats).filter(|(task, _)| task.cpus.set == set);
+        let mut workers: Vec<_> = sharers
+            .flat_map(|(task, seats)| seats.iter_mut().map(move |seat| (task, seat)))
+            .collect();
+        let near = workers.iter().map(|(task, seat)| Some(&task.topology.near.get(seat.gpu?)?[..]));
+        let bound = near.collect::<Option<Vec<_>>>().and_then(|near| binding::bind(&near, count));
+        for ((_, seat), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
+            // A quota may allow fewer threads than there are CPUs.
+            (seat.threads, seat.cpus) = (cpus.len().min(count), cpus);
+        }
+    }
 }
 
 fn cpu_count(tasks: &[Task]) -> usize {
@@ -191,6 +216,7 @@ mod tests {
         Task {
             devices: Devices { visible, on_node: Some(on_node) },
             cpus: Cpus { count: 8, set: 0 },
+            topology: Topology::default(),
         }
     }
 

@@ -4,6 +4,7 @@
 //! [`leader::Leader`], which makes every decision that concerns the whole job.
 
 pub mod agent;
+mod binding;
 pub mod failure;
 pub mod layout;
 pub mod leader;

@@ -1,5 +1,7 @@
 //! What agents and their leader say to each other. Both ends are the same version of ddpl.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 
 use super::failure::Failure;
@@ -45,6 +47,10 @@ pub enum Report {
     Log {
         step: u64,
         values: Metrics,
+    },
+    /// From rank 0 only.
+    Phase {
+        name: Option<String>,
     },
     Put {
         key: String,
@@ -104,6 +110,9 @@ pub enum Order {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     pub seats: Vec<Seat>,
+    pub workers_per_node: Vec<usize>,
+    /// Where another node reached the leader, or loopback if there is none.
+    pub leader_address: IpAddr,
     pub master_addr: String,
     pub master_port: u16,
     pub run: u32,

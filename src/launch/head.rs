@@ -13,7 +13,7 @@ use super::output::progress::Progress;
 use super::process::program::Flavour;
 use super::tenancy::Tenancy;
 use super::wakeups::{Outcome, Wakeups};
-use super::{Home, Launch};
+use super::{Home, Launch, any_address_like};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
 use crate::error::{Context, Result};
@@ -22,7 +22,7 @@ use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Action, Input, Leader, Settings};
 use crate::job::protocol::{Order, Start};
 use crate::record::events::{Event, Steps};
-use crate::record::{RunDir, metrics};
+use crate::record::{RunDir, metrics, tensorboard};
 
 pub struct Head<'a> {
     placement: &'a Placement,
@@ -33,6 +33,7 @@ pub struct Head<'a> {
     /// Absent if the directory was refused, and then nothing is written to it.
     tenancy: Option<Tenancy>,
     progress: Progress,
+    board: tensorboard::Writer,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
     pub conclusion: Option<Conclusion>,
@@ -55,6 +56,7 @@ impl<'a> Head<'a> {
             nproc: options.nproc,
             lead: options.lead,
             checkpoint_every: options.checkpoint_every,
+            exit_timeout: options.exit_timeout,
             policy: options.policy,
             notice: options.notice_signal,
             expects_channel: launch.program.flavour == Flavour::Trainer,
@@ -75,6 +77,9 @@ impl<'a> Head<'a> {
             machine: Leader::new(Instant::now(), settings),
             tenancy: None,
             progress: Progress::default(),
+            board: tensorboard::Writer::new(
+                claimed.as_ref().map_or(0, |tenancy| tenancy.claim.run),
+            ),
             orders: VecDeque::new(),
             conclusion: None,
         };
@@ -92,7 +97,11 @@ impl<'a> Head<'a> {
                     },
                     output,
                 );
-                placement.warnings.iter().for_each(|warning| output.warn(warning));
+                placement
+                    .warnings
+                    .iter()
+                    .chain(&launch.warnings)
+                    .for_each(|warning| output.warn(warning));
             }
             // The followers must hear of it, so it goes the way of any other failure.
             Err(error) => head.machine.handle(Instant::now(), Input::Refuse(error)),
@@ -145,6 +154,8 @@ impl<'a> Head<'a> {
             Action::Log { step, values } => {
                 self.progress.note(&values);
                 output.append(self.run_dir.metrics().into(), metrics::line(step, &values));
+                let bytes = self.board.scalars(step, &values);
+                self.chart(bytes, output);
             }
             Action::End(conclusion, steps) => self.end(conclusion, steps, output),
         }
@@ -157,6 +168,15 @@ impl<'a> Head<'a> {
     fn record(&self, event: Event, output: &mut Output) {
         if let Some(Tenancy { claim, .. }) = &self.tenancy {
             output.append(self.run_dir.events().into(), event.into_line(claim.run));
+        }
+    }
+
+    fn chart(&self, bytes: Vec<u8>, output: &mut Output) {
+        if !bytes.is_empty() {
+            output.append_binary(
+                self.run_dir.tensorboard().join(&self.board.file_name).into(),
+                bytes,
+            );
         }
     }
 
@@ -173,14 +193,14 @@ impl<'a> Head<'a> {
     }
 
     fn start(&mut self, seats: Vec<Vec<Seat>>, output: &mut Output) -> Result<()> {
-        let options = &self.launch.options;
+        let meeting = &self.launch.options.meeting;
         let first_remote = self.placement.agent_nodes().position(|node| node > 0);
         let address = first_remote
             .and_then(|agent| self.door.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let master_addr =
-            options.meeting.master_addr.clone().unwrap_or_else(|| address.to_string());
-        let master_port = options.master_port.map_or_else(|| free_port(address), Ok)?;
+        let given = meeting.master_addr.as_ref().or(meeting.local_addr.as_ref());
+        let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
+        let master_port = meeting.master_port.map_or_else(|| free_port(address), Ok)?;
         let (run, world_size) = (
             self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run),
             seats.iter().map(Vec::len).sum::<usize>() as u32,
@@ -196,10 +216,22 @@ impl<'a> Head<'a> {
             Event::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
             output,
         );
+        let mut workers_per_node = vec![0; self.placement.nodes.len()];
+        self.placement
+            .agent_nodes()
+            .zip(&seats)
+            .for_each(|(node, seats)| workers_per_node[node] += seats.len());
         for (agent, seats) in seats.into_iter().enumerate() {
             self.tell(
                 agent,
-                Order::Start(Start { seats, master_addr: master_addr.clone(), master_port, run }),
+                Order::Start(Start {
+                    seats,
+                    workers_per_node: workers_per_node.clone(),
+                    leader_address: address,
+                    master_addr: master_addr.clone(),
+                    master_port,
+                    run,
+                }),
             );
         }
         Ok(())
@@ -209,6 +241,8 @@ impl<'a> Head<'a> {
         if let Some(earlier_bytes) =
             self.tenancy.as_mut().and_then(|tenancy| tenancy.earlier_metrics.take())
         {
+            let bytes = self.board.rewind(first_step, earlier_bytes > 0);
+            self.chart(bytes, output);
             let path = self.run_dir.metrics();
             output.then(move || metrics::rewind(&path, earlier_bytes, first_step));
         }
@@ -232,12 +266,7 @@ impl<'a> Head<'a> {
 
 /// PyTorch's store listens on every address, so the port must be free on all of them.
 fn free_port(address: IpAddr) -> Result<u16> {
-    let any: IpAddr = if address.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        std::net::Ipv6Addr::UNSPECIFIED.into()
-    };
-    TcpListener::bind((any, 0))
+    TcpListener::bind((any_address_like(address), 0))
         .and_then(|listener| listener.local_addr())
         .map(|bound| bound.port())
         .or_failed("cannot find a free port for the workers")

@@ -5,12 +5,13 @@ mod control;
 mod head;
 mod link;
 mod node;
-mod output;
+pub mod output;
 pub mod process;
 mod tenancy;
 mod token;
 mod wakeups;
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use nix::unistd::{AccessFlags, access};
 
 use self::control::Rendezvous;
 use self::node::Node;
+use self::output::routing::Routing;
 use self::process::program::Program;
 use crate::cluster::Placement;
 use crate::error::{Context, Error, Result};
@@ -34,17 +36,21 @@ const LEADER_SEARCH: Duration = Duration::from_secs(3);
 pub struct Options {
     pub nproc: Nproc,
     pub meeting: Meeting,
-    pub master_port: Option<u16>,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
+    pub exit_timeout: Duration,
+    pub binds_cpus: bool,
     pub notice_signal: Signal,
     pub policy: Policy,
     pub allow_changes: bool,
 }
 
-/// Where agents meet, if the user has said.
+/// Where agents and workers meet, if the user has said.
 pub struct Meeting {
     pub master_addr: Option<String>,
+    /// This node's own address.
+    pub local_addr: Option<String>,
+    pub master_port: Option<u16>,
     pub control_port: Option<u16>,
 }
 
@@ -53,6 +59,22 @@ pub struct Launch {
     pub program: Program,
     pub experiment: Experiment,
     pub home: Home,
+    pub routing: Routing,
+    /// For the leader to print.
+    pub warnings: Vec<String>,
+}
+
+impl Launch {
+    pub fn new(options: Options, program: Program, experiment: Experiment, home: Home) -> Self {
+        Self {
+            options,
+            program,
+            experiment,
+            home,
+            routing: Routing::default(),
+            warnings: Vec::new(),
+        }
+    }
 }
 
 /// Where the run directory is.
@@ -63,6 +85,10 @@ pub enum Home {
     /// Named after the job, so only a requeue finds it again.
     OfJob(PathBuf),
     Temporary,
+}
+
+fn any_address_like(address: IpAddr) -> IpAddr {
+    if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 /// Runs this task's part of the job, and returns the job's exit code.
@@ -76,7 +102,8 @@ pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
             std::path::absolute(temporary.keep()).or_input("cannot find the working directory")?,
         );
         let code = Node::run(placement, &launch, &run_dir);
-        if !run_dir.has_files_from_workers() {
+        if !run_dir.has_files_from_workers() && !launch.routing.leaves_output_only_in_the_run_dir()
+        {
             let _ = std::fs::remove_dir_all(run_dir.path());
         }
         return code;

@@ -10,13 +10,14 @@ use super::control::{self, Rendezvous};
 use super::head::Head;
 use super::link::{Incoming, Link};
 use super::output::Output;
-use super::process::program::{Flavour, Setting};
+use super::process::environment::Setting;
+use super::process::program::Flavour;
 use super::process::signals::Signals;
 use super::process::worker::Workers;
 use super::token::Source;
 use super::wakeups::{Outcome, Wakeups};
 use super::{Home, Launch};
-use crate::cluster::{Cpus, Placement};
+use crate::cluster::{Cpus, Placement, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
 use crate::job::layout::Task;
@@ -105,9 +106,14 @@ impl<'a> Node<'a> {
         };
         node.read_signals();
         node.settle();
+        let topology = if launch.options.binds_cpus {
+            Topology::observe(&placement.devices)
+        } else {
+            Topology::default()
+        };
         node.report(Report::Join {
             agent: placement.agent(),
-            task: Task { devices: placement.devices.clone(), cpus: Cpus::observe() },
+            task: Task { devices: placement.devices.clone(), cpus: Cpus::observe(), topology },
         });
         let conclusion = node.serve().unwrap_or_else(Conclusion::failed);
         Ok(node.finish(&conclusion))
@@ -286,18 +292,14 @@ impl<'a> Node<'a> {
             }
             agent::Action::Report(report) => self.report(report),
             agent::Action::Spawn(start) => {
-                let run_id = self
-                    .placement
-                    .job
-                    .as_ref()
-                    .map_or_else(|| format!("local-{}", std::process::id()), |job| job.name());
                 let setting = Setting {
                     program: &self.launch.program,
                     start: &start,
                     run_dir: self.run_dir,
-                    run_id: &run_id,
+                    placement: self.placement,
+                    notice: self.launch.options.notice_signal,
                 };
-                match Workers::spawn(&setting, self.poll.registry()) {
+                match Workers::spawn(&setting, &self.launch.routing, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
                         self.tell_agent(agent::Input::NotSpawned(format!("its keeper: {why}")))
@@ -328,6 +330,11 @@ impl<'a> Node<'a> {
                 "the workers left files; to go on with them, pass --run-dir {}",
                 self.run_dir
             ));
+        } else if self.launch.home == Home::Temporary
+            && self.launch.routing.leaves_output_only_in_the_run_dir()
+        {
+            self.output
+                .say(&format!("the redirected output is in {}", self.run_dir.logs(1).display()));
         }
     }
 
@@ -341,7 +348,7 @@ impl<'a> Node<'a> {
             self.signals.take().is_some_and(is_hurry)
                 || (!is_finished && start.elapsed() > LAST_WORDS_PATIENCE)
         };
-        self.output.show_bar(None);
+        self.output.clear_bars();
         self.output.flush(READER_PATIENCE, is_interrupted);
         if conclusion.error.is_some()
             && matches!(&self.role, Role::Leader(head) if !head.door.is_deserted())

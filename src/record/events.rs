@@ -12,6 +12,7 @@ use crate::error::{Context, Result};
 pub enum Event {
     RunStarted { version: String, job: Option<String>, requeues: u32, nodes: Vec<String> },
     WorkersStarted { world_size: u32, master_addr: String, master_port: u16 },
+    Phase { name: Option<String> },
     Stopping { cause: String },
     Saved { step: u64, seconds: f64 },
     Failed { message: String },

@@ -52,15 +52,19 @@ pub fn publish_if(
 pub fn remove_partial(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         if entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()) {
-            let _ = fs::remove_file(entry.path());
+            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
         }
     }
 }
 
+pub fn append(path: &Path) -> io::Result<File> {
+    parent(path)?;
+    OpenOptions::new().read(true).append(true).create(true).open(path)
+}
+
 /// Opens a file of lines for appending, and ends a last line that a kill cut short.
 pub fn append_lines(path: &Path) -> io::Result<File> {
-    parent(path)?;
-    let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
+    let mut file = append(path)?;
     let mut last = *b"\n";
     if let Some(at) = file.metadata()?.len().checked_sub(1) {
         file.read_exact_at(&mut last, at)?;

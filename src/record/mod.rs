@@ -5,6 +5,7 @@ pub mod events;
 pub mod experiment;
 pub mod files;
 pub mod metrics;
+pub mod tensorboard;
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -34,6 +35,10 @@ impl RunDir {
 
     pub fn metrics(&self) -> PathBuf {
         self.0.join("metrics.jsonl")
+    }
+
+    pub fn tensorboard(&self) -> PathBuf {
+        self.0.join("tensorboard")
     }
 
     pub fn checkpoints(&self) -> PathBuf {

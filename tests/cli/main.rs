@@ -8,4 +8,5 @@ mod plan;
 mod run;
 mod support;
 mod terminal;
+mod torchrun;
 mod train;

@@ -1,6 +1,7 @@
 //! `ddpl run` on programs that know nothing of ddpl.
 
 use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
@@ -37,11 +38,16 @@ fn workers_get_torchruns_environment() {
 fn python_is_chosen_by_the_file_and_arguments_pass_untouched() {
     let sandbox = Sandbox::new();
     sandbox.write("script", "");
+    sandbox.write("package/__main__.py", "");
+    sandbox.write("marked", "import os");
+    std::fs::set_permissions(sandbox.path("marked"), PermissionsExt::from_mode(0o755)).unwrap();
     std::os::unix::fs::symlink("/bin/echo", sandbox.path("bin/python3")).unwrap();
     for (words, expected) in [
         ("run a.py --lead x -m", "-u a.py --lead x -m"),
         ("run script -- -h", "-u script -- -h"),
         ("run -m a.b -c", "-u -m a.b -c"),
+        ("run package", "-u package"),
+        ("run marked", "-u marked"),
     ] {
         assert_eq!(sandbox.run(words).exits(0).stdout, format!("[0] {expected}\n"));
     }
@@ -287,4 +293,35 @@ fn a_crash_that_the_clean_up_causes_is_not_the_first_cause() {
         .finish()
         .exits(1)
         .says_once("exited with status 3");
+}
+
+#[test]
+fn a_rank_that_outstays_the_others_is_named() {
+    let script = format!("[ $RANK = 1 ] || {{ {IDLE}; }}");
+    let done =
+        Sandbox::new().shell("--nproc-per-node 3 --exit-timeout 1s", &script).start().finish();
+    let report = done.exits(1).stderr;
+    let ranks: Vec<_> = report.split("rank ").skip(1).map(|rest| &rest[..1]).collect();
+    assert_eq!(ranks, ["0", "2", "1"], "{report}");
+    assert!(report.contains("had not exited 1.0s after rank 1"), "{report}");
+}
+
+#[test]
+fn a_single_workers_prompt_is_shown_at_once_and_ddpl_starts_a_line_of_its_own() {
+    let sandbox = Sandbox::new();
+    let job = sandbox.shell("", &format!("printf 'one\\n(Pdb) ' >&2; {IDLE}")).start();
+    job.wait_for_stderr("[0] one\n[0] (Pdb) ");
+    job.signal(Signal::SIGINT);
+    assert!(job.finish().stderr.starts_with("[0] one\n[0] (Pdb) \nddpl "));
+}
+
+#[test]
+fn one_of_several_workers_bars_becomes_whole_lines_in_a_log() {
+    let sandbox = Sandbox::new();
+    let script = "[ $RANK = 0 ] && exit; printf '\\r0%%' >&2; until [ -e go ]; do sleep 0.05; done; \
+        printf '\\r50%%' >&2; sleep 0.1; printf '\\r100%%\\nnext\\n' >&2";
+    let job = sandbox.shell("--nproc-per-node 2", script).start();
+    job.wait_for_stderr("[1] 0%\n");
+    sandbox.write("go", "");
+    assert_eq!(job.finish().exits(0).stderr, "[1] 0%\n[1] 100%\n[1] next\n");
 }

@@ -2,7 +2,7 @@
 
 pub mod controller;
 mod env;
-mod hostlist;
+pub mod hostlist;
 
 pub use self::env::Job;
 pub(super) use self::env::place;

@@ -152,7 +152,8 @@ impl Agent {
                         rank,
                         status: Status::NotStarted(why),
                         message: None,
-                        last_stderr: Vec::new(),
+                        last_lines: Vec::new(),
+                        is_recorded: false,
                     },
                 );
             }
@@ -354,6 +355,9 @@ impl Agent {
                 self.report(Report::Saved { rank, step, waits: !background });
             }
             Request::Log { step, values } => self.report(Report::Log { step, values }),
+            Request::Phase { name } => {
+                self.actions.extend((rank == 0).then_some(Action::Report(Report::Phase { name })))
+            }
             Request::Put { key, value } => self.report(Report::Put { key, value }),
             Request::Get { key } => self.report(Report::Get { rank, key }),
             Request::Fail { message } => self.workers[index].message = Some(message),

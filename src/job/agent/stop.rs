@@ -18,11 +18,13 @@ pub struct Exit {
     pub caught: SignalSet,
     /// It was not yet dying when its agent set out to end it.
     pub was_provoked: bool,
+    /// The lines of the error that it wrote to its error file.
+    pub recorded: Option<Vec<String>>,
 }
 
 impl From<Status> for Exit {
     fn from(status: Status) -> Self {
-        Self { status, caught: SignalSet::default(), was_provoked: false }
+        Self { status, caught: SignalSet::default(), was_provoked: false, recorded: None }
     }
 }
 
@@ -116,7 +118,8 @@ impl Agent {
             rank: worker.rank,
             status: exit.status,
             message: worker.message.take(),
-            last_stderr,
+            is_recorded: exit.recorded.is_some(),
+            last_lines: exit.recorded.unwrap_or(last_stderr),
         };
         let ending = match (&failure.status, killer) {
             (status, _)

@@ -8,6 +8,7 @@ pub mod requeue;
 mod roster;
 mod saves;
 mod stop;
+mod stragglers;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use self::requeue::{Conclusion, Evidence, Policy};
 use self::roster::Roster;
 use self::saves::Saves;
 use self::stop::Stop;
+use self::stragglers::Stragglers;
 use super::failure::Failure;
 use super::layout::{Nproc, Seat};
 use super::protocol::{Ending, Order, Report};
@@ -43,6 +45,7 @@ pub struct Settings {
     pub nproc: Nproc,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
+    pub exit_timeout: Duration,
     pub policy: Policy,
     pub expects_channel: bool,
     pub notice: Signal,
@@ -133,7 +136,7 @@ pub struct Leader {
     evidence: Evidence,
     stop: Stop,
     cause: Option<Cause>,
-    finished_ranks: u32,
+    stragglers: Stragglers,
     steps: Option<Steps>,
     pub actions: VecDeque<Action>,
 }
@@ -148,13 +151,14 @@ impl Leader {
             fate: Fate::new(now, clock, settings.job.as_ref().map(|job| job.requeues)),
             board: Board::default(),
             evidence: Evidence {
-                uses_channel: settings.expects_channel,
+                // Workers that an earlier run saw save may be killed before they can say so again.
+                uses_channel: settings.expects_channel || settings.history.highest_saved.is_some(),
                 is_resumable: true,
                 idle_runs: settings.history.idle_runs + 1,
             },
             stop: Stop::default(),
             cause: None,
-            finished_ranks: 0,
+            stragglers: Stragglers::default(),
             steps: None,
             actions: VecDeque::new(),
             settings,
@@ -197,7 +201,10 @@ impl Leader {
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        [of_phase, self.fate.deadline(), self.last_call()].into_iter().flatten().min()
+        [of_phase, self.fate.deadline(), self.last_call(), self.straggler_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn advance(&mut self, now: Instant) {
@@ -210,6 +217,7 @@ impl Leader {
         self.advance_joining(now);
         self.advance_stop(now);
         self.advance_saves(now);
+        self.advance_stragglers(now);
         match self.phase {
             Phase::Running(_) | Phase::Aborting { .. } if self.roster.awaits_nobody() => {
                 self.phase = Phase::Concluding
@@ -255,9 +263,11 @@ impl Leader {
             Report::Stepped { step } => {
                 let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
                 (steps.last, steps.count) = (step, steps.count + 1);
+                self.stragglers.stepped(now);
                 self.actions.push_back(Action::Stepped(step));
             }
             Report::Log { step, values } => self.actions.push_back(Action::Log { step, values }),
+            Report::Phase { name } => self.actions.push_back(Action::Record(Event::Phase { name })),
             Report::Put { key, value } => match self.board.put(key, value.clone()) {
                 Some(waiting) => {
                     waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
@@ -273,9 +283,10 @@ impl Leader {
             }
             Report::Exited { rank, ending } => {
                 saves.into_iter().for_each(|saves| saves.exited(rank));
-                self.finished_ranks += u32::from(ending == Ending::Finished);
-                if let Ending::Killed(signal) = ending {
-                    self.killed_unsaved(rank, signal);
+                match ending {
+                    Ending::Finished => self.stragglers.finish(now, rank),
+                    Ending::Killed(signal) => self.killed_unsaved(rank, signal),
+                    Ending::Stopped => {}
                 }
             }
             Report::Failed(failure) => self.worker_failed(now, failure),

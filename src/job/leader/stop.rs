@@ -210,8 +210,9 @@ impl Leader {
             .is_some_and(|cause| cause.kind == Kind::Permanent || !cause.is_late || !may_go_on)
     }
 
-    fn is_finished(&self) -> bool {
-        self.finished_ranks > 0 && self.finished_ranks == self.roster.ranks()
+    pub(super) fn is_finished(&self) -> bool {
+        let finished = self.stragglers.finished.len() as u32;
+        finished > 0 && finished == self.roster.ranks()
     }
 
     fn wants_requeue(&self) -> bool {

@@ -68,6 +68,7 @@ impl World {
             nproc: Nproc::Count(WORKERS_EACH),
             lead: None,
             checkpoint_every: Duration::from_secs(600),
+            exit_timeout: Duration::from_secs(1800),
             policy: Policy { mode: Mode::Auto, max_requeues: None },
             expects_channel: true,
             notice: Signal::USR1,
@@ -213,6 +214,8 @@ impl World {
                     self.order(
                         agent,
                         Order::Start(Start {
+                            workers_per_node: vec![WORKERS_EACH; AGENTS],
+                            leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
                             seats,
                             master_addr: String::new(),
                             master_port: 1,

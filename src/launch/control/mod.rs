@@ -30,7 +30,7 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn new(placement: &Placement, Meeting { master_addr, control_port }: &Meeting) -> Self {
+    pub fn new(placement: &Placement, Meeting { master_addr, control_port, .. }: &Meeting) -> Self {
         let job = placement.job.as_ref().map(|job| (&job.cluster, job.id, job.step, job.requeues));
         let identity: [u8; 32] = Sha256::digest(serde_json::json!(job).to_string()).into();
         let derived = identity.as_chunks().0[..CANDIDATES]

@@ -23,6 +23,10 @@ pub struct Console {
     is_terminal: bool,
     /// As drawn, or empty.
     bar: String,
+    /// Then ddpl draws none of its own.
+    has_workers_bar: bool,
+    /// Whether the last line on stderr, and on a separate stdout, is unfinished.
+    is_open: [bool; 2],
     dropped_bytes: usize,
 }
 
@@ -38,6 +42,8 @@ impl Console {
             stdout: is_separate.then(|| Queue::new("stdout", stdout)).transpose()?,
             stderr: Queue::new("stderr", stderr)?,
             bar: String::new(),
+            has_workers_bar: false,
+            is_open: [false; 2],
             dropped_bytes: 0,
         })
     }
@@ -54,7 +60,7 @@ impl Console {
         self.stdout.as_ref().filter(|_| stream == Stream::Stdout)
     }
 
-    /// Takes whole lines.
+    /// The bar is drawn again behind the text.
     pub fn write(&self, stream: Stream, lines: Vec<u8>) {
         match self.own_queue(stream) {
             Some(queue) => push(queue, lines),
@@ -65,11 +71,28 @@ impl Console {
         }
     }
 
-    pub fn write_unless_stalled(&mut self, stream: Stream, lines: Vec<u8>) {
+    /// Shows a worker's text, unless the reader has stalled. It need not be whole lines.
+    pub fn relay(&mut self, stream: Stream, prefix: &str, text: &[u8]) {
         if self.own_queue(stream).unwrap_or(&self.stderr).is_overflowing() {
-            self.dropped_bytes += lines.len();
-        } else {
-            self.write(stream, lines);
+            self.dropped_bytes += text.len();
+            return;
+        }
+        let (side, mut shown) = (usize::from(self.own_queue(stream).is_some()), Vec::new());
+        for piece in text.split_inclusive(|&byte| byte == b'\n') {
+            if !std::mem::replace(&mut self.is_open[side], !piece.ends_with(b"\n")) {
+                shown.extend_from_slice(prefix.as_bytes());
+            }
+            shown.extend_from_slice(piece);
+        }
+        if self.is_open[0] {
+            self.draw(None);
+        }
+        self.write(stream, shown);
+    }
+
+    pub fn end_line(&mut self, stream: Stream) {
+        if std::mem::take(&mut self.is_open[usize::from(self.own_queue(stream).is_some())]) {
+            self.write(stream, b"\n".into());
         }
     }
 
@@ -77,7 +100,18 @@ impl Console {
         std::mem::take(&mut self.dropped_bytes)
     }
 
-    pub fn show_bar(&mut self, bar: Option<String>) {
+    pub fn show_own_bar(&mut self, bar: String) {
+        if !self.has_workers_bar && !self.is_open[0] {
+            self.draw(Some(bar));
+        }
+    }
+
+    pub fn show_workers_bar(&mut self, bar: Option<String>) {
+        self.has_workers_bar = bar.is_some();
+        self.draw(bar);
+    }
+
+    pub fn draw(&mut self, bar: Option<String>) {
         // With wrapping off, a narrow terminal cuts the bar short and one erase still removes it.
         let bar = bar.map(|bar| format!("\x1b[?7l{bar}\x1b[?7h")).unwrap_or_default();
         if bar != self.bar && (bar.is_empty() || self.stderr.is_idle()) {

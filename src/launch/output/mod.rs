@@ -5,6 +5,7 @@ mod console;
 mod pipe;
 pub mod progress;
 mod queue;
+pub mod routing;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,22 +17,22 @@ use std::time::{Duration, Instant, SystemTime};
 
 use self::console::Console;
 pub use self::console::Stream;
-pub use self::pipe::Pipe;
+pub use self::pipe::{LAST_LINES, Pipe, excerpt};
 use self::queue::Queue;
 use crate::error::Error;
 use crate::record::files;
 
-/// Files of lines, opened at their first write.
+type Open = fn(&Path) -> io::Result<File>;
+
+/// Files that are opened at their first write.
 #[derive(Default)]
 struct Appender(HashMap<Arc<Path>, File>);
 
 impl Appender {
-    fn append(&mut self, path: Arc<Path>, bytes: &[u8]) -> io::Result<()> {
+    fn append(&mut self, path: Arc<Path>, open: Open, bytes: &[u8]) -> io::Result<()> {
         let written = match self.0.entry(Arc::clone(&path)) {
             Entry::Occupied(file) => file.into_mut().write_all(bytes),
-            Entry::Vacant(slot) => {
-                files::append_lines(&path).and_then(|file| slot.insert(file).write_all(bytes))
-            }
+            Entry::Vacant(slot) => open(&path).and_then(|file| slot.insert(file).write_all(bytes)),
         };
         written.map_err(|why| io::Error::other(format!("cannot write {}: {why}", path.display())))
     }
@@ -81,18 +82,27 @@ impl Output {
     }
 
     fn message(&mut self, shown: String, kept: String) {
+        self.console.end_line(Stream::Stderr);
         self.console.write(Stream::Stderr, shown.into());
         if let Some(path) = self.own_log.clone() {
             self.append(path, kept.into());
         }
     }
 
-    pub fn show_bar(&mut self, bar: Option<String>) {
-        self.console.show_bar(bar);
+    fn show_bar(&mut self, bar: String) {
+        self.console.show_own_bar(bar);
+    }
+
+    pub fn clear_bars(&mut self) {
+        self.console.draw(None);
     }
 
     pub fn append(&mut self, path: Arc<Path>, bytes: Vec<u8>) {
-        self.files.push(bytes.len(), move |files| files.append(path, &bytes));
+        self.files.push(bytes.len(), move |files| files.append(path, files::append_lines, &bytes));
+    }
+
+    pub fn append_binary(&mut self, path: Arc<Path>, bytes: Vec<u8>) {
+        self.files.push(bytes.len(), move |files| files.append(path, files::append, &bytes));
     }
 
     /// Runs after the appends so far, and before later ones. It may replace their files.
@@ -103,8 +113,7 @@ impl Output {
         });
     }
 
-    fn worker_lines(&mut self, stream: Stream, log: &Arc<Path>, raw: Vec<u8>, prefixed: Vec<u8>) {
-        self.console.write_unless_stalled(stream, prefixed);
+    fn keep_worker_lines(&mut self, log: &Arc<Path>, raw: Vec<u8>) {
         if !self.files.is_overflowing() {
             self.append(Arc::clone(log), raw);
         }

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::path::Path;
-use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use mio::unix::pipe::Receiver;
 use mio::{Interest, Registry};
 
+use super::routing::Route;
 use super::{Output, Stream};
 use crate::launch::token::Source;
 
@@ -16,23 +16,30 @@ const CHUNK_BYTES: usize = 32 << 10;
 const MAX_LINE_BYTES: usize = 1 << 20;
 /// Enough for the largest pipe, so that a descendant that keeps writing cannot hold the loop.
 const MAX_DRAINED_CHUNKS: usize = 64;
-const LAST_LINES: usize = 20;
+pub const LAST_LINES: usize = 20;
 const LAST_LINE_BYTES: usize = 500;
+/// How often a batch log gets a line from a progress bar.
+const BAR_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Pipe {
     receiver: Receiver,
     is_ready: bool,
     stream: Stream,
-    prefix: String,
-    log: Arc<Path>,
+    route: Route,
     /// The start of a line.
     partial: Vec<u8>,
+    /// When that line was last shown, if it is a progress bar.
+    bar_shown_at: Option<Instant>,
     last_lines: VecDeque<String>,
 }
 
 /// What a terminal would show of a line that a progress bar has drawn over.
-fn excerpt(line: &[u8]) -> String {
-    let visible = line.trim_ascii_end().rsplit(|&byte| byte == b'\r').next().unwrap_or_default();
+fn visible(line: &[u8]) -> &[u8] {
+    line.trim_ascii_end().rsplit(|&byte| byte == b'\r').next().unwrap_or_default()
+}
+
+pub fn excerpt(line: &[u8]) -> String {
+    let visible = visible(line);
     String::from_utf8_lossy(&visible[..visible.len().min(LAST_LINE_BYTES)]).into_owned()
 }
 
@@ -40,21 +47,19 @@ impl Pipe {
     pub fn new(
         mut receiver: Receiver,
         stream: Stream,
-        rank: u32,
-        log: &Path,
+        route: Route,
         registry: &Registry,
         source: Source,
     ) -> io::Result<Self> {
         receiver.set_nonblocking(true)?;
         registry.register(&mut receiver, source.into(), Interest::READABLE)?;
-        let prefix = format!("[{rank}] ");
         Ok(Self {
             receiver,
             is_ready: false,
             stream,
-            prefix,
-            log: log.into(),
+            route,
             partial: Vec::new(),
+            bar_shown_at: None,
             last_lines: VecDeque::new(),
         })
     }
@@ -75,14 +80,20 @@ impl Pipe {
         let mut chunk = [0; CHUNK_BYTES];
         let chunk = self.receiver.read(&mut chunk).map_or(&[][..], |len| &chunk[..len]);
         self.is_ready = !chunk.is_empty();
-        let whole = chunk.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        if whole > 0 {
-            self.partial.extend_from_slice(&chunk[..whole]);
+        if self.route.is_alone {
+            self.show(chunk, output);
+        }
+        let (whole, rest) = chunk
+            .split_at(chunk.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        if !whole.is_empty() {
+            self.partial.extend_from_slice(whole);
             self.emit(output);
         }
-        self.partial.extend_from_slice(&chunk[whole..]);
+        self.partial.extend_from_slice(rest);
         if self.partial.len() > MAX_LINE_BYTES {
             self.end_line(output);
+        } else if !self.route.is_alone && rest.contains(&b'\r') {
+            self.show_bar(output);
         }
     }
 
@@ -96,10 +107,30 @@ impl Pipe {
         self.end_line(output);
     }
 
+    fn show(&self, text: &[u8], output: &mut Output) {
+        if let Some(prefix) = self.route.prefix.as_ref().filter(|_| !text.is_empty()) {
+            output.console.relay(self.stream, prefix, text);
+        }
+    }
+
+    fn show_bar(&mut self, output: &mut Output) {
+        let (Some(prefix), bar) = (&self.route.prefix, visible(&self.partial)) else { return };
+        if output.is_terminal() {
+            output.console.show_workers_bar(Some(format!("{prefix}{}", excerpt(bar))));
+        } else if !bar.is_empty() && self.bar_shown_at.is_none_or(|at| at.elapsed() >= BAR_INTERVAL)
+        {
+            self.show(&[bar, b"\n"].concat(), output);
+        } else {
+            return;
+        }
+        self.bar_shown_at = Some(Instant::now());
+    }
+
     fn end_line(&mut self, output: &mut Output) {
         if !self.partial.is_empty() {
             self.partial.push(b'\n');
             self.emit(output);
+            output.console.end_line(self.stream);
         }
     }
 
@@ -112,12 +143,13 @@ impl Pipe {
             );
             self.last_lines.drain(..self.last_lines.len().saturating_sub(LAST_LINES));
         }
-        let prefixed = lines
-            .iter()
-            .flat_map(|line| [self.prefix.as_bytes(), line])
-            .collect::<Vec<_>>()
-            .concat();
-        output.worker_lines(self.stream, &self.log, raw, prefixed);
+        if self.bar_shown_at.take().is_some() {
+            output.console.show_workers_bar(None);
+            self.show(&[visible(lines[0]), b"\n", &raw[lines[0].len()..]].concat(), output);
+        } else if !self.route.is_alone {
+            self.show(&raw, output);
+        }
+        self.route.logs.iter().for_each(|log| output.keep_worker_lines(log, raw.clone()));
     }
 
     pub fn last_lines(&self) -> Vec<String> {

@@ -49,9 +49,9 @@ impl Progress {
             Some(total) => {
                 let filled =
                     ((step as f64 / total as f64 * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
-                output.show_bar(Some(format!("[{:BAR_WIDTH$}] {text}", "=".repeat(filled))));
+                output.show_bar(format!("[{:BAR_WIDTH$}] {text}", "=".repeat(filled)));
             }
-            None => output.show_bar(Some(text)),
+            None => output.show_bar(text),
         }
     }
 

@@ -4,7 +4,8 @@
 //! nothing. The keeper sees the agent's socket close, and kills the worker's whole tree.
 
 use std::ffi::{CStr, OsString};
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use nix::sys::signal::{SigSet, Signal as Nix, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::environment::ERROR_FILE;
 use super::program::Flavour;
 use super::signals::{self, Signals};
 use super::sys::{self, Reaped};
@@ -23,6 +25,7 @@ use crate::job::agent::Exit;
 use crate::job::failure::Status;
 use crate::job::signal::Signal;
 use crate::launch::link::{Incoming, Link};
+use crate::launch::output::{LAST_LINES, excerpt};
 use crate::launch::token::Source;
 use crate::procfs::{self, SignalSet};
 
@@ -153,9 +156,30 @@ impl Keeper {
                 status: describe(status),
                 caught: self.caught,
                 was_provoked: self.was_provoked,
+                recorded: if status.success() || self.was_provoked {
+                    None
+                } else {
+                    recorded_error()
+                },
             }));
         }
     }
+}
+
+/// The end of the traceback that PyTorch's `@record` has left.
+fn recorded_error() -> Option<Vec<String>> {
+    let file = File::open(std::env::var_os(ERROR_FILE)?).ok()?.take(MAX_LINE_BYTES as u64);
+    let record: serde_json::Value = serde_json::from_reader(io::BufReader::new(file)).ok()?;
+    let message = &record["message"];
+    let texts = [&message["extraInfo"]["py_callstack"], &message["message"], message];
+    let lines: Vec<_> =
+        texts.into_iter().find_map(|text| text.as_str())?.trim_end().lines().collect();
+    Some(
+        lines[lines.len().saturating_sub(LAST_LINES)..]
+            .iter()
+            .map(|line| excerpt(line.as_bytes()))
+            .collect(),
+    )
 }
 
 fn send(target: Option<i32>, Signal(number): Signal) {

@@ -1,7 +1,9 @@
 //! Worker processes: what they run, how they are watched, and how they are ended.
 
+pub(super) mod environment;
 pub mod keeper;
 pub mod program;
+mod python;
 pub mod signals;
 mod sys;
 mod tree;

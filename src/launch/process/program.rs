@@ -1,15 +1,10 @@
-//! What a worker runs, and the environment that tells it who it is.
+//! What a worker runs.
 
-use std::env;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
-use std::process::Command;
 
-use crate::channel;
-use crate::job::layout::{GpuAccess, Seat};
-use crate::job::protocol::Start;
-use crate::launch::control::TOKEN_VARIABLE;
-use crate::record::RunDir;
 use crate::subprocess::{self, is_executable, is_on_path};
 
 /// Always the running binary, even after an upgrade has replaced its file.
@@ -29,23 +24,54 @@ pub struct Program {
     pub command: Vec<OsString>,
     /// Variables that it gets unless the user has set them.
     pub defaults: Vec<(&'static str, String)>,
+    pub manners: Manners,
+}
+
+/// What a user's program may expect of its launcher.
+#[derive(Clone, Debug, Default)]
+pub struct Manners {
+    pub role: Option<String>,
+    pub run_id: Option<String>,
+    pub sees_one_gpu: bool,
+    pub keeps_slurm_env: bool,
+    pub has_python_hook: bool,
+    /// Where in the command `--local-rank=N` goes, as under torch.distributed.launch.
+    pub local_rank_at: Option<usize>,
+}
+
+/// Whether the kernel could run it. A file that cannot be read may still be a binary.
+fn is_program(path: &Path) -> bool {
+    let mut start = [0; 4];
+    File::open(path).map_or(true, |mut file| {
+        file.read(&mut start).is_err() || start.starts_with(b"#!") || start == *b"\x7fELF"
+    })
+}
+
+impl Manners {
+    pub fn role(&self) -> &str {
+        self.role.as_deref().unwrap_or("default")
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Python {
     Auto,
+    Script,
     Module,
     Never,
 }
 
 impl Program {
+    fn new(flavour: Flavour, command: Vec<OsString>) -> Self {
+        Self { flavour, command, defaults: Vec::new(), manners: Manners::default() }
+    }
+
     /// One of ddpl's own workers.
     pub fn own(arguments: impl IntoIterator<Item = OsString>) -> Self {
-        Self {
-            flavour: Flavour::Trainer,
-            command: [OWN_BINARY.into()].into_iter().chain(arguments).collect(),
-            defaults: Vec::new(),
-        }
+        let command = [OWN_BINARY.into()].into_iter().chain(arguments).collect();
+        // It looks for NVIDIA's wheels there, and does not know how ddpl was called.
+        let python = subprocess::python().into_string().ok().map(|python| ("PYTHON_EXEC", python));
+        Self { defaults: python.into_iter().collect(), ..Self::new(Flavour::Trainer, command) }
     }
 
     /// `command` is the user's program and its arguments.
@@ -55,93 +81,21 @@ impl Program {
         let is_local_file =
             path.is_file() && (path.components().count() > 1 || !is_on_path(path.as_os_str()));
         let is_script = path.extension().is_some_and(|extension| extension == "py")
-            || (is_local_file && !is_executable(&path));
-        if python == Python::Module || (python == Python::Auto && is_script) {
+            || (is_local_file && !(is_executable(&path) && is_program(&path)))
+            || path.join("__main__.py").is_file();
+        if python != Python::Never && (python != Python::Auto || is_script) {
             let interpreter = [subprocess::python(), "-u".into()];
             command.splice(
                 ..0,
                 interpreter.into_iter().chain((python == Python::Module).then(|| "-m".into())),
             );
-            return Self { flavour: Flavour::Python, command, defaults: Vec::new() };
+            return Self::new(Flavour::Python, command);
         }
         if is_local_file {
             command[0] = Path::new(".").join(&path).into();
         }
         let is_python =
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
-        Self {
-            flavour: if is_python { Flavour::Python } else { Flavour::Other },
-            command,
-            defaults: Vec::new(),
-        }
-    }
-}
-
-/// What is the same for all of an agent's workers.
-pub struct Setting<'a> {
-    pub program: &'a Program,
-    pub start: &'a Start,
-    pub run_dir: &'a RunDir,
-    pub run_id: &'a str,
-}
-
-impl Setting<'_> {
-    /// Sets all that torchrun sets, and the channel's variables.
-    pub(super) fn export(&self, command: &mut Command, seat: &Seat, socket: &Path) {
-        let Start { master_addr, master_port, run, .. } = self.start;
-        let numbers = [
-            ("RANK", seat.rank),
-            ("WORLD_SIZE", seat.world_size),
-            ("LOCAL_RANK", seat.local_rank),
-            ("LOCAL_WORLD_SIZE", seat.local_world_size),
-            ("GROUP_RANK", seat.group_rank),
-            ("GROUP_WORLD_SIZE", seat.groups),
-            ("ROLE_RANK", seat.rank),
-            ("ROLE_WORLD_SIZE", seat.world_size),
-            ("MASTER_PORT", u32::from(*master_port)),
-            ("TORCHELASTIC_RESTART_COUNT", 0),
-            ("TORCHELASTIC_MAX_RESTARTS", 0),
-            (channel::env::RUN_NUMBER, *run),
-        ];
-        command
-            .envs(numbers.map(|(name, number)| (name, number.to_string())))
-            .env("ROLE_NAME", "default")
-            .env("MASTER_ADDR", master_addr)
-            .env("TORCHELASTIC_RUN_ID", self.run_id)
-            // Otherwise every rank would wait for a store that nobody hosts.
-            .env("TORCHELASTIC_USE_AGENT_STORE", "False")
-            .env(
-                "TORCHELASTIC_ERROR_FILE",
-                self.run_dir.rank_log(*run, seat.rank).with_extension("error.json"),
-            )
-            .env(channel::env::SOCKET, socket)
-            .env(channel::env::RUN_DIR, self.run_dir.path())
-            .env_remove(TOKEN_VARIABLE);
-        match seat.gpu {
-            Some(index) => command.env(channel::env::GPU, index.to_string()),
-            None => command.env_remove(channel::env::GPU),
-        };
-        let mut defaults = vec![
-            ("OMP_NUM_THREADS", seat.threads.to_string()),
-            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
-            ("PYTHONUNBUFFERED", "1".into()),
-        ];
-        defaults.extend_from_slice(&self.program.defaults);
-        if self.program.flavour == Flavour::Trainer {
-            defaults.extend(nccl_settings(seat));
-        }
-        command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-    }
-}
-
-/// Keeps NCCL from the ways of linking GPUs that would fail.
-fn nccl_settings(seat: &Seat) -> Vec<(&'static str, String)> {
-    match seat.gpu_access {
-        GpuAccess::Open => Vec::new(),
-        // NCCL refuses two ranks on one GPU, unless it believes them to be on different hosts.
-        GpuAccess::Shared => vec![("NCCL_HOSTID", format!("ddpl-rank-{}", seat.rank))],
-        GpuAccess::Confined => {
-            vec![("NCCL_P2P_DISABLE", "1".into()), ("NCCL_NVLS_ENABLE", "0".into())]
-        }
+        Self::new(if is_python { Flavour::Python } else { Flavour::Other }, command)
     }
 }

@@ -8,9 +8,10 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use nix::libc;
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::setsid;
+use nix::unistd::{Pid, setsid};
 
 /// Starts the child in a session of its own, out of reach of the terminal's signals and of those
 /// for the agent's group, and lets it inherit `socket`. Returns the socket's number.
@@ -28,6 +29,18 @@ pub fn detach(command: &mut Command, socket: &UnixStream) -> RawFd {
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
     unsafe { command.pre_exec(prepare) };
     fd
+}
+
+/// Starts the child on those CPUs, if there are any.
+pub fn bind(command: &mut Command, cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    if cpus.is_empty() || cpus.iter().try_for_each(|&cpu| set.set(cpu)).is_err() {
+        return;
+    }
+    // Binding is only for speed, so a refusal is no reason not to run.
+    let prepare = move || sched_setaffinity(Pid::from_raw(0), &set).or(Ok(()));
+    // SAFETY: the closure makes only a system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// Takes the socket that [`detach`] passed on, and keeps it from our own children.

@@ -1,5 +1,6 @@
 //! The agent's handles on its workers: for each a keeper, two pipes and a channel.
 
+use std::ffi::OsString;
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::process::CommandExt;
@@ -12,14 +13,16 @@ use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry};
 use tempfile::TempDir;
 
+use super::environment::Setting;
 use super::keeper::{self, News, Request};
-use super::program::{OWN_BINARY, Setting};
-use super::{sys, tree};
+use super::program::{Flavour, OWN_BINARY};
+use super::{python, sys, tree};
 use crate::channel;
 use crate::job::agent::{Deed, WorkerEvent};
 use crate::job::failure::Status;
 use crate::job::layout::Seat;
 use crate::launch::link::{Incoming, Link};
+use crate::launch::output::routing::{Names, Routing};
 use crate::launch::output::{Output, Pipe, Stream};
 use crate::launch::token::{Part, Source};
 
@@ -30,8 +33,8 @@ const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Workers {
     workers: Vec<Worker>,
-    /// Holds the channels' sockets, where only the user can reach them.
-    _sockets: Option<TempDir>,
+    /// Holds the channels' sockets and the Python package, where only the user can reach them.
+    _private: Option<TempDir>,
 }
 
 struct Worker {
@@ -46,7 +49,7 @@ struct Worker {
 }
 
 impl Workers {
-    pub fn spawn(setting: &Setting, registry: &Registry) -> io::Result<Self> {
+    pub fn spawn(setting: &Setting, routing: &Routing, registry: &Registry) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
         let mut private = tempfile::Builder::new();
@@ -54,11 +57,15 @@ impl Workers {
         // A job's TMPDIR can be too long for a socket, or exist only on the login node.
         let preferred = Some(std::env::temp_dir())
             .filter(|path| path.as_os_str().len() <= MAX_TEMP_DIR_BYTES && path.is_absolute());
-        let sockets = preferred
+        let private = preferred
             .and_then(|path| private.tempdir_in(path).ok())
             .map_or_else(|| private.tempdir_in("/tmp"), Ok)?;
-        let spawn = |(index, seat)| {
-            Worker::spawn(setting, seat, index, &sockets.path().join(index.to_string()), registry)
+        let python_path = (setting.program.flavour != Flavour::Trainer)
+            .then(|| python::unpack(private.path(), setting.program.manners.has_python_hook))
+            .transpose()?;
+        let spawn = |(index, seat): (usize, _)| {
+            let socket = private.path().join(index.to_string());
+            Worker::spawn(setting, routing, seat, index, &socket, python_path.as_ref(), registry)
         };
         Ok(Self {
             workers: setting
@@ -68,7 +75,7 @@ impl Workers {
                 .enumerate()
                 .map(spawn)
                 .collect::<io::Result<_>>()?,
-            _sockets: Some(sockets),
+            _private: Some(private),
         })
     }
 
@@ -181,9 +188,11 @@ impl Workers {
 impl Worker {
     fn spawn(
         setting: &Setting,
+        routing: &Routing,
         seat: &Seat,
         index: usize,
         socket: &Path,
+        python_path: Option<&OsString>,
         registry: &Registry,
     ) -> io::Result<Self> {
         let source = |part| Source::Worker(index, part);
@@ -198,13 +207,18 @@ impl Worker {
         ours.set_nonblocking(true)?;
         let mut command = Command::new(OWN_BINARY);
         let fd = sys::detach(&mut command, &theirs);
+        sys::bind(&mut command, &seat.cpus);
+        let mut words = setting.program.command.clone();
+        if let Some(at) = setting.program.manners.local_rank_at {
+            words.insert(at, format!("--local-rank={}", setting.local_rank(seat)).into());
+        }
         let flavour =
             setting.program.flavour.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
             .arg0(&*keeper::NAME.to_string_lossy())
             .args(["internal-keep", &fd.to_string(), flavour.get_name(), "--"])
-            .args(&setting.program.command);
-        setting.export(&mut command, seat, socket);
+            .args(words);
+        setting.export(&mut command, seat, socket, python_path);
         let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
         let mut process =
             command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -212,6 +226,15 @@ impl Worker {
         let (stdout, stderr) =
             process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let log = setting.run_dir.rank_log(setting.start.run, seat.rank);
+        let (run_id, role) = (&setting.run_id(), setting.program.manners.role());
+        let route = |stream| {
+            routing.route(
+                seat,
+                stream,
+                &Names { run_id, role, host: setting.placement.host() },
+                &log,
+            )
+        };
         Ok(Self {
             process,
             keeper: Some(Link::new(
@@ -224,16 +247,14 @@ impl Worker {
             stdout: Pipe::new(
                 stdout.into(),
                 Stream::Stdout,
-                seat.rank,
-                &log,
+                route(Stream::Stdout),
                 registry,
                 source(Part::Stdout),
             )?,
             stderr: Pipe::new(
                 stderr.into(),
                 Stream::Stderr,
-                seat.rank,
-                &log,
+                route(Stream::Stderr),
                 registry,
                 source(Part::Stderr),
             )?,

@@ -1,0 +1,99 @@
+"""Checkpoints that all ranks take at the same step, whenever the job needs one.
+
+    for step in range(start + 1, total + 1):
+        train_one_step()
+        if ddpl.checkpoint_due(step):
+            save(step)
+            ddpl.checkpoint_done(step)
+
+In a script that `ddpl run` did not start, no checkpoint is ever due and nothing is logged.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import SupportsFloat, SupportsIndex
+
+from ._channel import channel
+from ._files import Checkpoints, rank, run_dir
+
+__all__ = ["Checkpoints", "begin", "checkpoint_done", "checkpoint_due", "log", "phase", "run_dir"]
+
+# As many as fit in one message, even with long names.
+_VALUES_PER_LINE = 256
+
+
+def _count(step: SupportsIndex) -> int:
+    count = operator.index(step)
+    if not 0 <= count < 2**64:
+        raise ValueError(f"ddpl counts steps from 0 up, so {count} cannot be one")
+    return count
+
+
+def begin(step: SupportsIndex = 0, total: SupportsIndex | None = None) -> None:
+    """Says that work goes on after `step`, up to `total`.
+
+    Optional. It gives the time left, and spares a job a stop at its very last step.
+    """
+    channel.begin(_count(step), None if total is None else _count(total))
+
+
+def checkpoint_due(step: SupportsIndex) -> bool:
+    """Reports that `step` is finished, and says whether to save now.
+
+    Every rank must report the same rising steps, and then all get the same answers.
+    """
+    return channel.report_step(_count(step))
+
+
+def checkpoint_done(step: SupportsIndex) -> None:
+    """Waits until every rank has saved `step`. If the job is stopping, raises `SystemExit(0)`.
+
+    Every rank calls it, even one that has nothing to write. After a save that ddpl did not ask for,
+    it does nothing.
+    """
+    if channel.confirm_save(_count(step)):
+        raise SystemExit(0)
+
+
+def _plain(name: str, value: SupportsFloat | str) -> float | str | None:
+    if isinstance(value, (str, int)):
+        return value
+    try:
+        # PyTorch warns about float() on a tensor that has a gradient.
+        number = float(getattr(value, "detach", lambda: value)())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"ddpl logs single numbers and text, and `{name}` is neither: {error}") from None
+    return number if math.isfinite(number) else None
+
+
+def log(
+    step: SupportsIndex,
+    values: Mapping[str, SupportsFloat | str] | None = None,
+    /,
+    **more: SupportsFloat | str,
+) -> None:
+    """Adds rank 0's values to metrics.jsonl and to TensorBoard. On other ranks it does nothing."""
+    if rank() == 0:
+        plain = [(name, _plain(name, value)) for name, value in {**(values or {}), **more}.items()]
+        for start in range(0, len(plain), _VALUES_PER_LINE):
+            line = dict(plain[start : start + _VALUES_PER_LINE])
+            channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
+
+
+_phases: list[str] = []
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Marks a long stretch without steps, such as an evaluation."""
+    _phases.append(str(name))
+    channel.tell({"type": "phase", "name": _phases[-1]})
+    try:
+        yield
+    finally:
+        _phases.pop()
+        channel.tell({"type": "phase", "name": _phases[-1] if _phases else None})

@@ -1,0 +1,140 @@
+"""The worker's end of the channel to its agent."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import BinaryIO
+
+from ._signals import survive
+
+VERSION = 1
+MAX_LINE_BYTES = 64 << 10
+# Longer than any wait of the agent's own, which has the better report.
+PATIENCE_S = 45 * 60
+# Names the process that has the channel, so that its descendants leave it alone.
+OWNER = "_DDPL_CHANNEL_OWNER"
+CONTINUE = b'{"type":"continue"}\n'
+
+
+def _is_helper() -> bool:
+    """Whether this is a DataLoader's process, or another child of the one that trains."""
+    import multiprocessing
+
+    # A spawned child imports the script before it knows its parent.
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    is_owned_by_another = os.environ.get(OWNER, str(os.getpid())) != str(os.getpid())
+    return is_owned_by_another or multiprocessing.parent_process() is not None or is_starting
+
+
+class Channel:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._is_tried = False
+        self._socket: socket.socket | None = None
+        self._replies: BinaryIO | None = None
+        self._lock = threading.RLock()
+        self._has_joined = False
+        self._owed_step: int | None = None
+        self._last_step = 0
+        # Added to the script's steps, so that they go on rising when it trains a second model.
+        self.offset = 0
+
+    def _is_open(self) -> bool:
+        if not self._is_tried:
+            with self._lock:
+                if self._socket is None and "DDPL_SOCKET" in os.environ and not _is_helper():
+                    self._connect(os.environ["DDPL_SOCKET"])
+                self._is_tried = True
+        return self._socket is not None
+
+    def _connect(self, path: str) -> None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(PATIENCE_S)
+        try:
+            connection.connect(path)
+        except OSError as error:
+            connection.close()
+            raise ConnectionError(
+                f"cannot reach ddpl at {path}: {error}. In a container, mount that directory;"
+                " in a job that a worker has submitted, unset DDPL_SOCKET"
+            ) from None
+        self._socket, self._replies = connection, connection.makefile("rb")
+        os.environ[OWNER] = str(os.getpid())
+        self._exchange(b'{"type":"hello","version":%d}\n' % VERSION)
+
+    def _exchange(self, line: bytes, *, has_reply: bool = True) -> bytes:
+        assert self._socket
+        assert self._replies
+        try:
+            with self._lock:
+                self._socket.sendall(line)
+                reply = self._replies.readline() if has_reply else CONTINUE
+        except ConnectionError:
+            reply = b""
+        except socket.timeout:
+            raise TimeoutError(f"waited {PATIENCE_S // 60} minutes for ddpl to answer {line!r}") from None
+        if not reply:
+            # The agent is ending the job, and reports the cause itself.
+            raise SystemExit(1)
+        return reply
+
+    def tell(self, message: Mapping[str, object]) -> None:
+        if self._is_open():
+            line = json.dumps(message).encode() + b"\n"
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"a message to ddpl has at most {MAX_LINE_BYTES} bytes, not {len(line)}")
+            self._exchange(line, has_reply=False)
+
+    def join_saves(self) -> bool:
+        """Whether there is an agent. If so, stops now come from it, and no longer from signals."""
+        if not self._has_joined and self._is_open():
+            self._has_joined = True
+            survive(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+        return self._has_joined
+
+    def begin(self, step: int, total: int | None) -> None:
+        self.join_saves()
+        self.offset = max(self.offset, self._last_step - step)
+        end = None if total is None else total + self.offset
+        self.tell({"type": "begin", "step": step + self.offset, "total": end})
+
+    def report_step(self, step: int) -> bool:
+        if not self.join_saves():
+            if "DDPL_SOCKET" in os.environ:
+                warnings.warn(
+                    "no checkpoint is ever due in a child of the process that ddpl started", stacklevel=3
+                )
+            return False
+        if self._owed_step is not None:
+            raise RuntimeError(
+                f"a checkpoint was due at step {self._owed_step}, but this rank did not call"
+                f" ddpl.checkpoint_done({self._owed_step}). Every rank must, even one that writes nothing"
+            )
+        self._last_step = step + self.offset
+        reply = self._exchange(b'{"type":"step","step":%d}\n' % self._last_step)
+        if reply != CONTINUE and json.loads(reply)["type"] in ("save", "stop"):
+            self._owed_step = step
+        return self._owed_step is not None
+
+    def confirm_save(self, step: int) -> bool:
+        """Whether to exit."""
+        if self._owed_step is None:
+            return False
+        if step != self._owed_step:
+            raise ValueError(f"the checkpoint was due at step {self._owed_step}, not at step {step}")
+        self._owed_step = None
+        return bool(
+            json.loads(self._exchange(b'{"type":"saved","step":%d}\n' % self._last_step))["type"] == "stop"
+        )
+
+
+channel = Channel()

@@ -1,0 +1,82 @@
+"""Saves a Hugging Face `Trainer` whenever ddpl asks, and logs its metrics.
+
+trainer = Trainer(..., callbacks=[ddpl.huggingface.Callback()])
+trainer.train(resume_from_checkpoint=ddpl.huggingface.newest(args.output_dir))
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+import ddpl
+from ddpl._channel import channel
+
+__all__ = ["Callback", "newest"]
+
+# The Trainer's own name for the mark on a checkpoint that is being written.
+INCOMPLETE = "checkpoint-is-incomplete.txt"
+
+
+def newest(output_dir: str | os.PathLike[str]) -> str | None:
+    """The newest whole checkpoint, for `Trainer.train(resume_from_checkpoint=...)`."""
+    whole = [
+        (int(match[1]), str(path))
+        for path in Path(output_dir).glob("checkpoint-*")
+        if (match := re.fullmatch("checkpoint-([0-9]+)", path.name))
+        and (path / "trainer_state.json").exists()
+        and not (path / INCOMPLETE).exists()
+    ]
+    return max(whole)[1] if whole else None
+
+
+def _mark(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or ".", f"checkpoint-{state.global_step}", INCOMPLETE)
+
+
+class Callback(TrainerCallback):
+    _has_put_off = False
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        channel.join_saves()
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        ddpl.begin(state.global_step, state.max_steps or None)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # Under this strategy an evaluation overrules the wish to save, so the next step asks instead.
+        is_overruled = args.save_strategy == "best" and control.should_evaluate
+        self._has_put_off = is_overruled and not self._has_put_off
+        if not self._has_put_off and ddpl.checkpoint_due(state.global_step):
+            control.should_save = True
+            control.should_evaluate = control.should_evaluate and not is_overruled
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if control.should_save and args.should_save:
+            _mark(args, state).parent.mkdir(parents=True, exist_ok=True)
+            _mark(args, state).touch()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        # Each rank writes its own random state.
+        if dist.is_available() and dist.is_initialized():
+            dist.barrier()
+        if args.should_save:
+            _mark(args, state).unlink(missing_ok=True)
+        ddpl.checkpoint_done(state.global_step)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, **more: Any) -> None:
+        values = more.get("logs") or {}
+        ddpl.log(
+            state.global_step,
+            {name: value for name, value in values.items() if isinstance(value, (int, float))},
+        )

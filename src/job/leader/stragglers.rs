@@ -1,0 +1,76 @@
+//! Ranks that go on after others have finished: at work, or waiting for a peer that left too early.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::{Kind, Leader, Phase};
+use crate::duration::brief;
+use crate::error::Error;
+
+const REMINDER: Duration = Duration::from_secs(60);
+const MAX_RANKS_SHOWN: usize = 8;
+
+#[derive(Default)]
+pub struct Stragglers {
+    /// The ranks that exited with 0 unasked.
+    pub finished: BTreeSet<u32>,
+    /// The last sign of progress, once a rank has finished.
+    quiet_since: Option<Instant>,
+    has_reminded: bool,
+}
+
+impl Stragglers {
+    pub fn finish(&mut self, now: Instant, rank: u32) {
+        self.finished.insert(rank);
+        self.quiet_since = Some(now);
+    }
+
+    pub fn stepped(&mut self, now: Instant) {
+        self.quiet_since = self.quiet_since.and(Some(now));
+    }
+}
+
+impl Leader {
+    /// A stop has deadlines of its own.
+    pub(super) fn straggler_deadline(&self) -> Option<Instant> {
+        let is_open = matches!(self.phase, Phase::Running(_))
+            && !self.fate.is_stopping()
+            && !self.is_finished();
+        let timeout = self.settings.exit_timeout;
+        let wait = if self.stragglers.has_reminded { timeout } else { timeout.min(REMINDER) };
+        self.stragglers.quiet_since.filter(|_| is_open)?.checked_add(wait)
+    }
+
+    pub(super) fn advance_stragglers(&mut self, now: Instant) {
+        if self.straggler_deadline().is_none_or(|at| now < at) {
+            return;
+        }
+        let (finished, running): (Vec<_>, Vec<_>) =
+            (0..self.roster.ranks()).partition(|rank| self.stragglers.finished.contains(rank));
+        let (finished, running) = (self.name(&finished), self.name(&running));
+        let (timeout, help) = (
+            self.settings.exit_timeout,
+            "if ranks are meant to end that far apart, raise --exit-timeout",
+        );
+        let shown = brief(timeout);
+        if timeout > REMINDER && !std::mem::replace(&mut self.stragglers.has_reminded, true) {
+            self.warn(format!("{finished} finished, but not {running}; the job fails if that lasts for {shown}\n  help: {help}"));
+        } else {
+            let error = Error::failed(format_args!(
+                "{running} had not exited {shown} after {finished} had"
+            ));
+            self.fail(now, error.help(help), Kind::Certain);
+        }
+    }
+
+    fn name(&self, ranks: &[u32]) -> String {
+        let shown = ranks.iter().take(MAX_RANKS_SHOWN);
+        let shown: Vec<_> = shown
+            .map(|&rank| format!("rank {rank} on {}", self.roster.host(self.roster.agent_of(rank))))
+            .collect();
+        match ranks.len() - shown.len() {
+            0 => shown.join(", "),
+            more => format!("{} and {more} more", shown.join(", ")),
+        }
+    }
+}

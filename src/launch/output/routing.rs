@@ -1,0 +1,101 @@
+//! Where each worker's output goes, besides the run directory: torchrun's choices.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Stream;
+use crate::job::layout::Seat;
+
+/// As in `3`, or `0:1,1:2`: for all local ranks or for each, 1 for stdout plus 2 for stderr.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Streams(Vec<(Option<u32>, u8)>);
+
+impl Streams {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let entry = |text: &str| {
+            let (rank, bits) =
+                text.split_once(':').map_or((None, text), |(rank, bits)| (Some(rank), bits));
+            let rank = rank.map(|rank| rank.trim().parse()).transpose().ok()?;
+            Some((rank, bits.trim().parse().ok().filter(|&bits| bits <= 3)?))
+        };
+        let entries = text.split(',').map(entry).collect::<Option<_>>();
+        entries.map(Self).ok_or(
+            "expected 0 (none), 1 (stdout), 2 (stderr), 3 (both), or a list such as 0:1,1:2".into(),
+        )
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.iter().all(|&(_, bits)| bits == 0)
+    }
+
+    fn has(&self, local_rank: u32, stream: Stream) -> bool {
+        let bit = if stream == Stream::Stdout { 1 } else { 2 };
+        self.0
+            .iter()
+            .any(|&(rank, bits)| rank.is_none_or(|rank| rank == local_rank) && bits & bit != 0)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Routing {
+    pub log_dir: Option<PathBuf>,
+    pub redirects: Streams,
+    pub tee: Streams,
+    /// The local ranks that are shown, or none for all.
+    pub shown: Vec<u32>,
+    pub prefix: Option<String>,
+}
+
+/// One stream of one worker.
+pub struct Route {
+    /// Absent if it is not shown.
+    pub prefix: Option<String>,
+    pub logs: Vec<Arc<Path>>,
+    /// No other worker writes, so a line may be shown before it is whole.
+    pub is_alone: bool,
+}
+
+/// What a prefix or a path may name.
+pub struct Names<'a> {
+    pub run_id: &'a str,
+    pub role: &'a str,
+    pub host: &'a str,
+}
+
+impl Routing {
+    pub fn leaves_output_only_in_the_run_dir(&self) -> bool {
+        self.log_dir.is_none() && !self.redirects.is_empty()
+    }
+
+    pub fn route(&self, seat: &Seat, stream: Stream, names: &Names, own_log: &Path) -> Route {
+        let [is_redirected, is_teed] =
+            [&self.redirects, &self.tee].map(|streams| streams.has(seat.local_rank, stream));
+        let is_shown = (is_teed || !is_redirected)
+            && (self.shown.is_empty() || self.shown.contains(&seat.local_rank));
+        let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
+            let file = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+            let job = format!("{}_{}", names.run_id.replace('/', "_"), seat.group_rank);
+            directory.join(format!("{job}/attempt_0/{}/{file}.log", seat.local_rank)).into()
+        });
+        Route {
+            prefix: is_shown.then(|| self.prefix(seat, names)),
+            logs: [own_log.into()].into_iter().chain(copy).collect(),
+            is_alone: seat.world_size == 1,
+        }
+    }
+
+    fn prefix(&self, seat: &Seat, names: &Names) -> String {
+        let value = |name: &str| match name {
+            "rank" => Some(seat.rank.to_string()),
+            "local_rank" => Some(seat.local_rank.to_string()),
+            "role_name" => Some(names.role.into()),
+            "hostname" => Some(names.host.into()),
+            _ => None,
+        };
+        shellexpand::env_with_context_no_errors(
+            self.prefix.as_deref().unwrap_or("[${rank}] "),
+            value,
+        )
+        .into()
+    }
+}

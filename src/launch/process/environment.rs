@@ -1,0 +1,161 @@
+//! The variables that tell a worker who it is.
+
+use std::env;
+use std::ffi::OsString;
+use std::net::{IpAddr, UdpSocket};
+use std::path::Path;
+use std::process::Command;
+
+use super::program::{Flavour, Program};
+use crate::channel;
+use crate::cluster::Placement;
+use crate::cluster::slurm::hostlist;
+use crate::job::layout::{GpuAccess, Seat};
+use crate::job::protocol::Start;
+use crate::job::signal::Signal;
+use crate::launch::control::TOKEN_VARIABLE;
+use crate::record::RunDir;
+
+pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
+
+/// What is the same for all of an agent's workers.
+pub struct Setting<'a> {
+    pub program: &'a Program,
+    pub placement: &'a Placement,
+    pub start: &'a Start,
+    pub run_dir: &'a RunDir,
+    pub notice: Signal,
+}
+
+impl Setting<'_> {
+    pub(super) fn run_id(&self) -> String {
+        let of_job = || self.placement.job.as_ref().map(|job| job.name());
+        let given = self.program.manners.run_id.clone();
+        given.or_else(of_job).unwrap_or_else(|| format!("local-{}", std::process::id()))
+    }
+
+    pub(super) fn local_rank(&self, seat: &Seat) -> u32 {
+        if self.program.manners.sees_one_gpu { 0 } else { seat.local_rank }
+    }
+
+    /// Sets all that torchrun sets, and the channel's variables.
+    pub(super) fn export(
+        &self,
+        command: &mut Command,
+        seat: &Seat,
+        socket: &Path,
+        python_path: Option<&OsString>,
+    ) {
+        let Start { master_addr, master_port, run, .. } = self.start;
+        let manners = &self.program.manners;
+        let numbers = [
+            ("RANK", seat.rank),
+            ("WORLD_SIZE", seat.world_size),
+            ("LOCAL_RANK", self.local_rank(seat)),
+            ("LOCAL_WORLD_SIZE", seat.local_world_size),
+            ("GROUP_RANK", seat.group_rank),
+            ("GROUP_WORLD_SIZE", seat.groups),
+            ("ROLE_RANK", seat.rank),
+            ("ROLE_WORLD_SIZE", seat.world_size),
+            ("MASTER_PORT", u32::from(*master_port)),
+            ("TORCHELASTIC_RESTART_COUNT", 0),
+            ("TORCHELASTIC_MAX_RESTARTS", 0),
+            (channel::env::RUN_NUMBER, *run),
+            (channel::env::NOTICE_SIGNAL, self.notice.0 as u32),
+        ];
+        command
+            .envs(numbers.map(|(name, number)| (name, number.to_string())))
+            .env("ROLE_NAME", manners.role())
+            .env("MASTER_ADDR", master_addr)
+            .env("TORCHELASTIC_RUN_ID", self.run_id())
+            // Otherwise every rank would wait for a store that nobody hosts.
+            .env("TORCHELASTIC_USE_AGENT_STORE", "False")
+            .env(ERROR_FILE, self.run_dir.rank_log(*run, seat.rank).with_extension("error.json"))
+            .env(channel::env::SOCKET, socket)
+            .env(channel::env::RUN_DIR, self.run_dir.path())
+            .envs(python_path.map(|path| ("PYTHONPATH", path)))
+            .env_remove(channel::env::OWNER)
+            .env_remove(TOKEN_VARIABLE);
+        match seat.gpu {
+            Some(index) if manners.sees_one_gpu => command
+                .env("CUDA_VISIBLE_DEVICES", &self.placement.devices.visible[index])
+                .env(channel::env::GPU, "0"),
+            Some(index) => command.env(channel::env::GPU, index.to_string()),
+            None => command.env_remove(channel::env::GPU),
+        };
+        if self.placement.job.is_some() && !manners.keeps_slurm_env {
+            command.envs(self.as_slurm_task(seat));
+        }
+        command
+            .envs(self.defaults(seat).into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    }
+
+    /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.
+    fn as_slurm_task(&self, seat: &Seat) -> impl Iterator<Item = (&'static str, String)> {
+        let counts = &self.start.workers_per_node;
+        let (node, per_node) = (self.placement.node_rank, hostlist::compress_counts(counts));
+        let first: usize = counts[..node].iter().sum();
+        let on_node: Vec<_> = (first..first + counts[node]).map(|rank| rank.to_string()).collect();
+        let world_size = seat.world_size.to_string();
+        let where_set = [
+            ("SLURM_NPROCS", world_size.clone()),
+            ("SLURM_STEP_NUM_TASKS", world_size.clone()),
+            ("SLURM_TASKS_PER_NODE", per_node.clone()),
+            ("SLURM_STEP_TASKS_PER_NODE", per_node),
+            ("SLURM_NTASKS_PER_NODE", counts[node].to_string()),
+            ("SLURM_CPUS_PER_TASK", seat.threads.to_string()),
+            ("SLURM_GTIDS", on_node.join(",")),
+        ];
+        where_set.into_iter().filter(|(name, _)| env::var_os(name).is_some()).chain([
+            ("SLURM_NTASKS", world_size),
+            ("SLURM_PROCID", seat.rank.to_string()),
+            ("SLURM_LOCALID", self.local_rank(seat).to_string()),
+            ("SLURM_NODEID", node.to_string()),
+        ])
+    }
+
+    /// Those that the user's own settings override.
+    fn defaults(&self, seat: &Seat) -> Vec<(&'static str, String)> {
+        let mut defaults = vec![
+            ("OMP_NUM_THREADS", seat.threads.to_string()),
+            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
+            ("PYTHONUNBUFFERED", "1".into()),
+        ];
+        // Gloo would offer the address of the host's name, which may be a loopback one.
+        defaults.extend(
+            interface_facing(self.start.leader_address).map(|name| ("GLOO_SOCKET_IFNAME", name)),
+        );
+        defaults.extend_from_slice(&self.program.defaults);
+        if self.program.flavour == Flavour::Trainer {
+            defaults.extend(nccl_settings(seat));
+        }
+        defaults
+    }
+}
+
+/// Connecting a UDP socket only looks up the route.
+fn interface_facing(leader: IpAddr) -> Option<String> {
+    let socket = UdpSocket::bind((crate::launch::any_address_like(leader), 0)).ok()?;
+    socket.connect((leader, 1)).ok()?;
+    let own = socket.local_addr().ok()?.ip();
+    let mut interfaces = nix::ifaddrs::getifaddrs().ok()?;
+    let facing = interfaces.find(|interface| {
+        interface.address.is_some_and(|address| {
+            address.as_sockaddr_in().is_some_and(|v4| v4.ip() == own)
+                || address.as_sockaddr_in6().is_some_and(|v6| v6.ip() == own)
+        })
+    });
+    Some(facing?.interface_name)
+}
+
+/// Keeps NCCL from the ways of linking GPUs that would fail.
+fn nccl_settings(seat: &Seat) -> Vec<(&'static str, String)> {
+    match seat.gpu_access {
+        GpuAccess::Open => Vec::new(),
+        // NCCL refuses two ranks on one GPU, unless it believes them to be on different hosts.
+        GpuAccess::Shared => vec![("NCCL_HOSTID", format!("ddpl-rank-{}", seat.rank))],
+        GpuAccess::Confined => {
+            vec![("NCCL_P2P_DISABLE", "1".into()), ("NCCL_NVLS_ENABLE", "0".into())]
+        }
+    }
+}

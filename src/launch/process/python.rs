@@ -1,0 +1,41 @@
+//! The Python package and the start-up hook, which the binary carries so that nothing needs installing.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::{env, fs, io};
+
+macro_rules! package {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../python/ddpl/", $name)))),*] };
+}
+
+const PACKAGE: [(&str, &str); 6] = package!(
+    "__init__.py",
+    "_channel.py",
+    "_files.py",
+    "_signals.py",
+    "huggingface.py",
+    "lightning.py"
+);
+const HOOK: [(&str, &str); 2] = package!("_sitecustomize.py", "_hook.py");
+
+/// Writes them below `directory`, and returns the workers' `PYTHONPATH`.
+pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
+    let (library, hook) = (directory.join("lib"), directory.join("hook"));
+    fs::create_dir_all(library.join("ddpl"))?;
+    for (name, source) in PACKAGE {
+        fs::write(library.join("ddpl").join(name), source)?;
+    }
+    let mut path = vec![library];
+    if with_hook {
+        fs::create_dir(&hook)?;
+        for (name, (_, source)) in ["sitecustomize.py", "_ddpl_hook.py"].into_iter().zip(HOOK) {
+            fs::write(hook.join(name), source)?;
+        }
+        path.insert(0, hook);
+    }
+    // An empty entry would stand for the working directory.
+    path.extend(
+        env::var_os("PYTHONPATH").iter().filter(|own| !own.is_empty()).flat_map(env::split_paths),
+    );
+    env::join_paths(path).map_err(io::Error::other)
+}
