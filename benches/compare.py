@@ -84,6 +84,12 @@ def all_reduce() -> Iterator[Row]:
         yield f"all-reduce of {name}; Gloo", "µs", False, next(measures), next(measures)
 
 
+def asking() -> Iterator[Row]:
+    command = [DDPL, "run", "--nproc-per-node=2", sys.executable, HERE / "checkpoint_due.py"]
+    ours, theirs = (partial(microseconds, *command, how) for how in ["ddpl", "gloo"])
+    yield "checkpoint_due; a flag summed by Gloo", "µs", False, ours, theirs
+
+
 def milliseconds_to_run(*launcher: object) -> float:
     start = time.perf_counter()
     # With a timeout, Python would poll for the exit and round the time up.
@@ -135,7 +141,8 @@ def main() -> None:
     subprocess.run(["cargo", "build", "--release", "--bins", "--examples"], cwd=HERE, check=True)
 
     print("| Benchmark; peer | ddpl | Peer | ddpl is better by | Range |\n|---|---|---|---|---|")
-    for name, unit, more_is_better, ours, theirs in [*training(arguments.data), *all_reduce(), *launching()]:
+    rows = [*training(arguments.data), *all_reduce(), *asking(), *launching()]
+    for name, unit, more_is_better, ours, theirs in rows:
         if arguments.only in name:
             pairs = [(ours(), theirs()) for _ in range(arguments.rounds)]
             ratios = [a / b if more_is_better else b / a for a, b in pairs]

@@ -143,7 +143,7 @@ def test_a_model_that_diverges_stops_the_run(machine, precision):
     ],
 )
 def test_a_batch_that_does_not_fit_names_batch_size(machine, keys, complaint):
-    output = machine.train("run", f"{keys} data.train_samples=20000", code=2, memory_mib=300)
+    output = machine.train("run", f"{keys} data.train_samples=20000", code=2, memory_mib=150)
     assert re.search(complaint, output)
     assert "help: lower `train.batch_size`" in output
 

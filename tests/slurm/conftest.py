@@ -16,13 +16,13 @@ ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"
 
 
 class Lab:
-    def __init__(self, tracker):
+    def __init__(self, tracker, user):
         name = next(NAMES)
         self.home = Path(f"/tmp/slurm-{name}/home/alice")
         self.env = {
             "PATH": f"{self.home}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "SLURMLAB_NAME": name,
-            "SLURMLAB_USER": "alice",
+            "SLURMLAB_USER": user,
             "SLURMLAB_CGROUP": str(int(tracker == "cgroup")),
         }
 
@@ -82,6 +82,27 @@ class Lab:
     def wait_for_steps(self, run="train"):
         self.wait("the first steps", lambda: self.lines("metrics.jsonl", run))
 
+    def finish_requeued(self, job, steps, run="train"):
+        """Lets a job that has been requeued finish, and checks that it lost and repeated nothing."""
+        self.wait("a requeue", lambda: self.events("run_ended", run))
+        self.control("throttle", "off")
+        assert self.wait_for_end(job) == "COMPLETED"
+        *stopped, last = self.events("run_ended", run)
+        assert stopped
+        assert {(end["outcome"], end["exit_code"]) for end in stopped} == {("requeued", 75)}
+        assert last["outcome"] == "finished"
+        assert int(self.field(job, "RestartCnt")) == len(stopped)
+        assert {start["world_size"] for start in self.events("workers_started", run)} == {4}
+
+        # The agent counts the steps as they are reported; metrics.jsonl plays no part in this.
+        counts = [end["steps"] for end in [*stopped, last] if end["steps"]]
+        assert len(counts) > 1
+        taken = [step for each in counts for step in range(each["first"], each["last"] + 1)]
+        assert taken == [*range(1, steps + 1)]
+        assert sum(each["count"] for each in counts) == steps
+        reported = [report["step"] for report in self.lines("metrics.jsonl", run)]
+        assert reported == sorted(set(reported))
+
     def processes(self, name):
         """The processes of that name on the lab's nodes, as (node, pid)."""
         found = []
@@ -103,8 +124,13 @@ def tracker():
 
 
 @pytest.fixture
-def lab(ddpl, fashion_mnist, tracker):
-    lab = Lab(tracker)
+def user():
+    return "alice"
+
+
+@pytest.fixture
+def lab(ddpl, fashion_mnist, tracker, user):
+    lab = Lab(tracker, user)
     try:
         lab.control("up")
         lab.install(ddpl)

@@ -43,6 +43,7 @@ def test_every_layout_gets_one_worker_for_each_gpu(lab):
         [(world_size, master)] = {(world_size, master) for _, _, world_size, master in ranks}
         assert [int(rank) for rank, *_ in ranks] == [*range(int(world_size))]
         assert master.startswith(f"10.77.0.1{expected[4]}:")
+        assert ("each task sees only its own GPUs" in lab.output(job)) == (expected == BOUND)
 
 
 def test_the_doctor_examines_every_gpu_of_a_job(lab, standins):

@@ -11,24 +11,7 @@ SLOW = "8mbit"
 
 
 def finish_and_compare(lab, job, unbroken, run="train"):
-    """Lets a job that has been requeued finish, and checks that it lost and repeated nothing."""
-    lab.wait("a requeue", lambda: lab.events("run_ended", run))
-    lab.control("throttle", "off")
-    assert lab.wait_for_end(job) == "COMPLETED"
-    *stopped, last = lab.events("run_ended", run)
-    assert stopped
-    assert {(end["outcome"], end["exit_code"]) for end in stopped} == {("requeued", 75)}
-    assert last["outcome"] == "finished"
-    assert int(lab.field(job, "RestartCnt")) == len(stopped)
-    assert {start["world_size"] for start in lab.events("workers_started", run)} == {4}
-
-    # The agent counts the steps as they are reported; metrics.jsonl plays no part in this.
-    counts = [end["steps"] for end in [*stopped, last] if end["steps"]]
-    assert len(counts) > 1
-    assert [step for each in counts for step in range(each["first"], each["last"] + 1)] == [*range(1, 1001)]
-    assert sum(each["count"] for each in counts) == 1000
-    reported = [report["step"] for report in lab.lines("metrics.jsonl", run)]
-    assert reported == sorted(set(reported))
+    lab.finish_requeued(job, 1000, run)
     assert (lab.home / "ddpl-runs" / run / "model.safetensors").read_bytes() == unbroken
 
 
