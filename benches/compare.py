@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -13,31 +12,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-BUILD = HERE.parent / "target" / "release"
-DDPL = BUILD / "ddpl"
-TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--master-addr=127.0.0.1"]
+from harness import BUILD, DDPL, FASHION_MNIST, HERE, TORCHRUN, Row, build, descendants, print_ratios, run
+
 # glibc otherwise hands PyTorch's activations back to the kernel at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-
-Measure = Callable[[], float]
-# What is measured, in which unit, whether more is better, and how: for ddpl and for its peer.
-Row = tuple[str, str, bool, Measure, Measure]
-
-
-def run(cores: int, *command: object, env: dict[str, str] | None = None) -> str:
-    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    done = subprocess.run(
-        ["taskset", "-c", cpus, *map(str, command)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    return done.stdout
 
 
 def result(output: str) -> float:
@@ -105,13 +83,10 @@ def launcher_memory(file: str, field: str, *launcher: object) -> float:
         assert process.stdout
         process.stdout.readline()
         process.stdout.readline()
-        pending, total = [str(process.pid)], 0
-        while pending:
-            proc = Path("/proc", pending.pop())
-            children = [pid for task in proc.glob("task/*/children") for pid in task.read_text().split()]
-            if children:  # the workers have none
-                total += int(re.findall(rf"{field}:\s*(\d+)", (proc / file).read_text())[0])
-                pending += children
+        # The workers have no children.
+        own = [pid for pid in [process.pid, *descendants(process.pid)] if descendants(pid)]
+        texts = [Path(f"/proc/{pid}", file).read_text() for pid in own]
+        total = sum(int(re.findall(rf"{field}:\s*(\d+)", text)[0]) for text in texts)
     return total / 1024
 
 
@@ -135,22 +110,12 @@ def launching() -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--data", type=Path, default=FASHION_MNIST)
     parser.add_argument("--only", default="", help="the rows whose name contains this")
     arguments = parser.parse_args()
-    subprocess.run(["cargo", "build", "--release", "--bins", "--examples"], cwd=HERE, check=True)
-
-    print("| Benchmark; peer | ddpl | Peer | ddpl is better by | Range |\n|---|---|---|---|---|")
+    build()
     rows = [*training(arguments.data), *all_reduce(), *asking(), *launching()]
-    for name, unit, more_is_better, ours, theirs in rows:
-        if arguments.only in name:
-            pairs = [(ours(), theirs()) for _ in range(arguments.rounds)]
-            ratios = [a / b if more_is_better else b / a for a, b in pairs]
-            medians = " | ".join(
-                f"{statistics.median(side):,.1f} {unit}" for side in zip(*pairs, strict=True)
-            )
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            print(f"| {name} | {medians} | {statistics.median(ratios):.2f}x | {spread} |", flush=True)
+    print_ratios((row for row in rows if arguments.only in row[0]), arguments.rounds)
 
 
 if __name__ == "__main__":

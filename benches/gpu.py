@@ -79,7 +79,7 @@ class Bench:
         options = [
             f"--set={setting}" for setting in (data, "train.device=cuda", "train.cuda_graph=true", *settings)
         ]
-        options += [f"--run-dir={directory}", f"--nproc-per-node={workers}"]
+        options += [f"--run-dir={directory}", f"--nproc-per-node={workers}", "--max-restarts=0"]
         return Run([str(self.ddpl), "train", str(config), *options], directory)
 
     def recipe(self, *settings: str, workers: int = 1) -> Run:

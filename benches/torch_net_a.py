@@ -18,19 +18,25 @@ def read(path: Path, header: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8, offset=header)
 
 
-def main(data: Path) -> None:
-    dist.init_process_group("gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(0)
-    # No DataLoader: a batch is one gather from memory, as in ddpl.
+def load(data: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """No DataLoader: a batch is one gather from memory, as in ddpl."""
     images = read(data / "train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)
-    images = (images / 255 - 0.286) / 0.353
-    labels = read(data / "train-labels-idx1-ubyte.gz", 8).long()
-    net = nn.Sequential(
+    return (images / 255 - 0.286) / 0.353, read(data / "train-labels-idx1-ubyte.gz", 8).long()
+
+
+def net_a() -> nn.Module:
+    return nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)),
     )
+
+
+def main(data: Path) -> None:
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    (images, labels), net = load(data), net_a()
     net.to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)

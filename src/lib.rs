@@ -2,16 +2,17 @@
 //! benchmarks can share it: it offers no public API, and anything in it may change.
 #![doc(hidden)]
 
+mod awake;
 pub mod channel;
 pub mod cli;
-mod cluster;
+pub mod cluster;
 mod config;
 mod duration;
 pub mod error;
-mod job;
-mod launch;
+pub mod job;
+pub mod launch;
 mod procfs;
-mod record;
+pub mod record;
 mod share;
 mod subprocess;
 pub mod train;

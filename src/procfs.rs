@@ -1,5 +1,6 @@
 //! What `/proc` says about processes.
 
+use std::collections::HashMap;
 use std::fs;
 
 /// One of the kernel's flags for a task.
@@ -7,6 +8,8 @@ const PF_EXITING: u64 = 0x4;
 
 pub struct Stat {
     pub pid: i32,
+    /// As `ps` shows it.
+    pub state: char,
     pub parent: i32,
     pub session: i32,
     /// True of a zombie too.
@@ -22,15 +25,32 @@ pub fn stat(pid: i32) -> Option<Stat> {
     Some(Stat {
         pid,
         is_exiting: fields.get(6)?.parse::<u64>().ok()? & PF_EXITING != 0,
+        state: fields.first()?.chars().next()?,
         parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         start_ticks: fields.get(19)?.parse().ok()?,
     })
 }
 
-pub fn all() -> Vec<Stat> {
+pub fn descendants(ancestor: i32) -> Vec<Stat> {
+    descendants_through(ancestor, |_| true)
+}
+
+/// The chosen children, and all of their descendants.
+pub fn descendants_through(ancestor: i32, is_chosen: impl Fn(&Stat) -> bool) -> Vec<Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)).collect()
+    let mut children_of = HashMap::<i32, Vec<Stat>>::new();
+    for process in entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?)) {
+        children_of.entry(process.parent).or_default().push(process);
+    }
+    let mut found: Vec<_> =
+        children_of.remove(&ancestor).into_iter().flatten().filter(is_chosen).collect();
+    let mut next = 0;
+    while let Some(process) = found.get(next) {
+        found.extend(children_of.remove(&process.pid).into_iter().flatten());
+        next += 1;
+    }
+    found
 }
 
 /// A set of signals, with bit N-1 for signal N.

@@ -4,6 +4,7 @@ import hashlib
 import os
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,15 @@ def standins(wheels):
     make = ["make", "-sj2", "-f", source / "Makefile", f"SOURCE={source}", f"NVIDIA={wheels}"]
     subprocess.run(["flock", directory, *make], cwd=directory, check=True, timeout=600, umask=0o022)
     return directory
+
+
+@pytest.fixture
+def disk():
+    """A small file system of its own, which every user can write to."""
+    with tempfile.NamedTemporaryFile() as image, tempfile.TemporaryDirectory() as path:
+        image.truncate(32 << 20)
+        subprocess.run(["mkfs.ext4", "-q", image.name], check=True)
+        subprocess.run(["mount", "-o", "loop", image.name, path], check=True)
+        Path(path).chmod(0o777)
+        yield Path(path)
+        subprocess.run(["umount", "--lazy", path], check=True)

@@ -24,6 +24,7 @@ __all__ = ["Checkpoints", "begin", "checkpoint_done", "checkpoint_due", "log", "
 
 # As many as fit in one message, even with long names.
 _VALUES_PER_LINE = 256
+_ERROR_CHARACTERS = 2000
 
 
 def _count(step: SupportsIndex) -> int:
@@ -49,13 +50,13 @@ def checkpoint_due(step: SupportsIndex) -> bool:
     return channel.report_step(_count(step))
 
 
-def checkpoint_done(step: SupportsIndex) -> None:
+def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = None) -> None:
     """Waits until every rank has saved `step`. If the job is stopping, raises `SystemExit(0)`.
 
     Every rank calls it, even one that has nothing to write. After a save that ddpl did not ask for,
-    it does nothing.
+    it does nothing. With `error`, ddpl reports that the save has failed, and the job goes on.
     """
-    if channel.confirm_save(_count(step)):
+    if channel.confirm_save(_count(step), None if error is None else str(error)[:_ERROR_CHARACTERS]):
         raise SystemExit(0)
 
 
@@ -84,16 +85,17 @@ def log(
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
 
 
-_phases: list[str] = []
+_phases: list[dict[str, object]] = [{"type": "phase", "name": None}]
 
 
 @contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Marks a long stretch without steps, such as an evaluation."""
-    _phases.append(str(name))
-    channel.tell({"type": "phase", "name": _phases[-1]})
+def phase(name: str, seconds: float | None = None) -> Iterator[None]:
+    """Marks a long stretch without steps, such as an evaluation, which is no hang for `seconds` (an hour)."""
+    allowance = None if seconds is None else math.ceil(min(max(seconds, 0), 2**32 - 1))
+    _phases.append({"type": "phase", "name": str(name), "seconds": allowance})
     try:
+        channel.tell(_phases[-1])
         yield
     finally:
         _phases.pop()
-        channel.tell({"type": "phase", "name": _phases[-1] if _phases else None})
+        channel.tell(_phases[-1])

@@ -6,10 +6,10 @@ import json
 import os
 import signal
 import socket
+import struct
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import BinaryIO
 
 from ._signals import survive
 
@@ -40,7 +40,6 @@ class Channel:
     def _reset(self) -> None:
         self._is_tried = False
         self._socket: socket.socket | None = None
-        self._replies: BinaryIO | None = None
         self._lock = threading.RLock()
         self._has_joined = False
         self._owed_step: int | None = None
@@ -58,7 +57,10 @@ class Channel:
 
     def _connect(self, path: str) -> None:
         connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(PATIENCE_S)
+        connection.settimeout(None)
+        # Unlike Python's own timeout, this one starts afresh after a suspension of the job.
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE_S, 0))
         try:
             connection.connect(path)
         except OSError as error:
@@ -67,20 +69,21 @@ class Channel:
                 f"cannot reach ddpl at {path}: {error}. In a container, mount that directory;"
                 " in a job that a worker has submitted, unset DDPL_SOCKET"
             ) from None
-        self._socket, self._replies = connection, connection.makefile("rb")
+        self._socket = connection
         os.environ[OWNER] = str(os.getpid())
         self._exchange(b'{"type":"hello","version":%d}\n' % VERSION)
 
     def _exchange(self, line: bytes, *, has_reply: bool = True) -> bytes:
         assert self._socket
-        assert self._replies
+        reply = b"" if has_reply else CONTINUE
         try:
             with self._lock:
                 self._socket.sendall(line)
-                reply = self._replies.readline() if has_reply else CONTINUE
+                while not reply.endswith(b"\n") and (more := self._socket.recv(4096)):
+                    reply += more
         except ConnectionError:
             reply = b""
-        except socket.timeout:
+        except BlockingIOError:
             raise TimeoutError(f"waited {PATIENCE_S // 60} minutes for ddpl to answer {line!r}") from None
         if not reply:
             # The agent is ending the job, and reports the cause itself.
@@ -125,16 +128,15 @@ class Channel:
             self._owed_step = step
         return self._owed_step is not None
 
-    def confirm_save(self, step: int) -> bool:
+    def confirm_save(self, step: int, error: str | None) -> bool:
         """Whether to exit."""
         if self._owed_step is None:
             return False
         if step != self._owed_step:
             raise ValueError(f"the checkpoint was due at step {self._owed_step}, not at step {step}")
         self._owed_step = None
-        return bool(
-            json.loads(self._exchange(b'{"type":"saved","step":%d}\n' % self._last_step))["type"] == "stop"
-        )
+        line = json.dumps({"type": "saved", "step": self._last_step, "error": error}).encode() + b"\n"
+        return bool(json.loads(self._exchange(line))["type"] == "stop")
 
 
 channel = Channel()

@@ -1,12 +1,16 @@
 """Keeps Slurm's signals from ruining the save of a script that knows nothing of ddpl.
 
 Some clusters signal every process of a job. A DataLoader's child would then die of TERM, or run a
-handler that it has inherited and save its stale copy of the model.
+handler that it has inherited and save its stale copy of the model. It also lets ddpl see the stack
+of a worker that hangs.
 """
 
 from __future__ import annotations
 
 import _thread
+import contextlib
+import faulthandler
+import fcntl
 import functools
 import os
 import signal
@@ -16,6 +20,7 @@ from typing import Any
 
 NOTICE = int(os.environ.get("DDPL_NOTICE_SIGNAL", signal.SIGUSR1))
 STOPS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, NOTICE}
+STACK_SIGNAL = 61
 # A worker and its descendants have a session to themselves.
 SESSION = os.getsid(0)
 # What `multiprocessing` runs with -c for a spawned child, its fork server and its resource tracker.
@@ -133,6 +138,19 @@ def after_fork() -> None:
         unblock()
 
 
+def offer_stack() -> None:
+    """The first of a worker's Pythons gets the file, and holds it until it exits."""
+    file = os.open(os.environ["DDPL_SOCKET"] + ".stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return os.close(file)
+    os.ftruncate(file, 0)
+    os.write(file, b"%d\n" % os.getpid())
+    # Reading the frames of threads that are running could crash it.
+    faulthandler.register(STACK_SIGNAL, file, all_threads=False)
+
+
 def install() -> None:
     os.register_at_fork(after_in_child=after_fork)
     with open("/proc/self/cmdline", "rb") as file:
@@ -142,5 +160,8 @@ def install() -> None:
         block()
         __import__("multiprocessing.process")
         watch_children()
-    elif os.getppid() == SESSION:
+        return
+    with contextlib.suppress(KeyError, OSError):
+        offer_stack()
+    if os.getppid() == SESSION:
         wait_for_the_notice_instead_of_term()

@@ -41,6 +41,7 @@ def _mark(args: TrainingArguments, state: TrainerState) -> Path:
 
 class Callback(TrainerCallback):
     _has_put_off = False
+    _is_evaluating = False
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         channel.join_saves()
@@ -65,6 +66,17 @@ class Callback(TrainerCallback):
         if control.should_save and args.should_save:
             _mark(args, state).parent.mkdir(parents=True, exist_ok=True)
             _mark(args, state).touch()
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if not self._is_evaluating:
+            self._is_evaluating = True
+            channel.tell({"type": "phase", "name": "evaluation"})
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._is_evaluating = False
+        channel.tell({"type": "phase", "name": None})
+
+    on_predict = on_evaluate
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         # Each rank writes its own random state.

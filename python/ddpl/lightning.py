@@ -73,7 +73,11 @@ class Callback(pl.Callback):
         if channel.join_saves():
             self._save(trainer)
 
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        channel.tell({"type": "phase", "name": "evaluation"})
+
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        channel.tell({"type": "phase", "name": None})
         if not trainer.sanity_checking:
             self._log(trainer)
 

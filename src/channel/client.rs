@@ -90,8 +90,11 @@ impl Client {
     /// Whether the agent hangs up within `patience`, as it does when it ends the job.
     pub fn is_closed_within(&mut self, patience: Duration) -> bool {
         let _ = self.stream.get_ref().set_read_timeout(Some(patience));
-        self.stream
-            .fill_buf()
-            .map_or_else(|error| error.kind() != ErrorKind::WouldBlock, <[u8]>::is_empty)
+        let is_closed = self.stream.fill_buf().map_or_else(
+            |error| ![ErrorKind::WouldBlock, ErrorKind::Interrupted].contains(&error.kind()),
+            <[u8]>::is_empty,
+        );
+        let _ = self.stream.get_ref().set_read_timeout(Some(PATIENCE));
+        is_closed
     }
 }

@@ -42,6 +42,9 @@ pub enum Request {
         /// The worker went on while it saved, and expects no reply.
         #[serde(default)]
         background: bool,
+        /// Why it could not be written.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
     },
     Log {
         step: u64,
@@ -50,6 +53,8 @@ pub enum Request {
     /// A long stretch without steps begins, or with no name ends.
     Phase {
         name: Option<String>,
+        /// How long it may take.
+        seconds: Option<u32>,
     },
     Put {
         key: String,
@@ -58,9 +63,12 @@ pub enum Request {
     Get {
         key: String,
     },
-    /// The worker is about to exit, for a reason that running again would not cure.
+    /// Why the worker is about to exit.
     Fail {
         message: String,
+        /// Running again may cure it.
+        #[serde(default)]
+        transient: bool,
     },
 }
 

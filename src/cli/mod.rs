@@ -105,7 +105,11 @@ fn execute(command: Command) -> Result<u8> {
 fn start(meeting: &Meeting, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
     signals::hold_stops();
     let placement = Placement::derive(&Surroundings::observe())?;
-    match prepare(&placement) {
+    let check = |launch: Launch| {
+        launch.options.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted))?;
+        Ok(launch)
+    };
+    match prepare(&placement).and_then(check) {
         Ok(launch) => launch::launch(&placement, launch),
         Err(error) => launch::refuse(&placement, meeting, error),
     }

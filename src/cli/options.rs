@@ -1,5 +1,6 @@
 //! The launch options, as flags and as keys of `[launch]`.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use crate::config::{Field, Section, expand_path};
 use crate::duration;
 use crate::error::Result;
 use crate::job::layout::Nproc;
+use crate::job::leader::hangs;
 use crate::job::leader::requeue::{Mode, Policy};
 use crate::job::signal::Signal;
 use crate::launch::{Meeting, Options};
@@ -19,6 +21,10 @@ pub struct Flags {
     /// Workers on each node: a number, gpu or cpu [default: auto, one for each GPU, else for each task]
     #[arg(long, value_name = "N", aliases = ["nproc_per_node", "nproc"], env = "PET_NPROC_PER_NODE", value_parser = Nproc::parse)]
     nproc_per_node: Option<Nproc>,
+
+    /// The job's nodes. With MIN:MAX it goes on without nodes that fail, while MIN are left [default: found]
+    #[arg(long, value_name = "N", alias = "nnode", env = "PET_NNODES", value_parser = parse_nodes)]
+    nnodes: Option<RangeInclusive<usize>>,
 
     /// Where checkpoints, metrics and logs go [default: ddpl-runs/NAME]
     #[arg(long, value_name = "DIR")]
@@ -48,6 +54,14 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     max_requeues: Option<u32>,
 
+    /// How often to restart the workers after a failure or a hang [default: 3 for train, else 0]
+    #[arg(long, value_name = "N", alias = "max_restarts", env = "PET_MAX_RESTARTS")]
+    pub max_restarts: Option<u32>,
+
+    /// End the workers after this long without a step [default: 10m for train; else only a warning, after 10m]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    hang_timeout: Option<Duration>,
+
     /// How long workers may go on after another has finished [default: 30m]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     exit_timeout: Option<Duration>,
@@ -74,6 +88,12 @@ pub fn parse_host(text: &str) -> Result<String, String> {
     Ok(text.trim().trim_start_matches('[').trim_end_matches(']').into())
 }
 
+fn parse_nodes(text: &str) -> Result<RangeInclusive<usize>, String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    let range = least.parse().ok().zip(most.parse().ok()).map(|(least, most)| least..=most);
+    range.filter(|range| !range.is_empty()).ok_or("expected a number, or MIN:MAX".into())
+}
+
 pub fn parse_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
 }
@@ -88,14 +108,19 @@ impl Flags {
         ) -> Result<Option<T>> {
             launch.optional(name, |field| field.parsed(parse))
         }
+        let count =
+            |name| launch.optional(name, |field| Ok(field.whole(0..=u32::MAX as usize)? as u32));
         launch.allow(&[
             "nproc_per_node",
+            "nnodes",
             "run_dir",
             "lead",
             "checkpoint_every",
             "notice_signal",
             "requeue",
             "max_requeues",
+            "max_restarts",
+            "hang_timeout",
             "exit_timeout",
             "no_cpu_bind",
             "master_addr",
@@ -104,6 +129,7 @@ impl Flags {
         ])?;
         Ok(Self {
             nproc_per_node: self.nproc_per_node.or(key(launch, "nproc_per_node", Nproc::parse)?),
+            nnodes: self.nnodes.or(key(launch, "nnodes", parse_nodes)?),
             // Its variables need not be set if the flag replaces it.
             run_dir: self
                 .run_dir
@@ -117,9 +143,9 @@ impl Flags {
             )?),
             notice_signal: self.notice_signal.or(key(launch, "notice_signal", Signal::parse)?),
             requeue: self.requeue.or(key(launch, "requeue", Mode::parse)?),
-            max_requeues: self.max_requeues.or(launch.optional("max_requeues", |field| {
-                Ok(field.whole(0..=u32::MAX as usize)? as u32)
-            })?),
+            max_requeues: self.max_requeues.or(count("max_requeues")?),
+            max_restarts: self.max_restarts.or(count("max_restarts")?),
+            hang_timeout: self.hang_timeout.or(key(launch, "hang_timeout", duration::parse)?),
             exit_timeout: self.exit_timeout.or(key(launch, "exit_timeout", duration::parse)?),
             no_cpu_bind: self.no_cpu_bind | launch.or("no_cpu_bind", false, Field::boolean)?,
             master_addr: self.master_addr.or(key(launch, "master_addr", parse_host)?),
@@ -142,6 +168,12 @@ impl Flags {
             nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
             meeting: self.meeting(),
             exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
+            nodes: self.nnodes,
+            max_restarts: self.max_restarts.unwrap_or(0),
+            hangs: hangs::Policy {
+                timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
+                is_fatal: self.hang_timeout.is_some(),
+            },
             binds_cpus: !self.no_cpu_bind,
             lead: self.lead,
             checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),

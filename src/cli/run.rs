@@ -56,7 +56,8 @@ impl Arguments {
     }
 
     pub fn prepare(self, placement: &Placement, peer: Peer) -> Result<Launch> {
-        let (warnings, meeting) = (self.torchrun.check(placement)?, self.meeting());
+        self.torchrun.check(placement)?;
+        let meeting = self.meeting();
         let words = self
             .module
             .then_some("-m".into())
@@ -99,7 +100,6 @@ impl Arguments {
             program,
             experiment: Experiment::new(Kind::Run, [("command".into(), words.into())].into()),
             routing: self.torchrun.routing(),
-            warnings,
         })
     }
 }

@@ -1,6 +1,5 @@
 //! The flags of torchrun that are not ddpl's own. Each works, has no purpose here, or is refused.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::builder::FalseyValueParser;
@@ -16,10 +15,6 @@ use crate::launch::process::program::Manners;
 #[command(next_help_heading = "Options from torchrun")]
 #[group(skip)]
 pub struct Flags {
-    /// Check that the job has this many nodes: N, or MIN:MAX
-    #[arg(long, value_name = "N", alias = "nnode", env = "PET_NNODES", value_parser = parse_nodes)]
-    nnodes: Option<RangeInclusive<usize>>,
-
     /// Check that the job is a single task
     #[arg(long, env = "PET_STANDALONE", value_parser = FalseyValueParser::new())]
     standalone: bool,
@@ -77,8 +72,6 @@ pub struct Flags {
     pub run_path: bool,
     #[arg(long, hide = true, alias = "use_env")]
     pub use_env: bool,
-    #[arg(long, hide = true, alias = "max_restarts", env = "PET_MAX_RESTARTS")]
-    max_restarts: Option<u32>,
 
     #[arg(long, hide = true, alias = "logs_specs", env = "PET_LOGS_SPECS")]
     logs_specs: Option<String>,
@@ -124,12 +117,6 @@ const WITHOUT_PURPOSE: [&str; 17] = [
     "exit_barrier_timeout",
 ];
 
-fn parse_nodes(text: &str) -> Result<RangeInclusive<usize>, String> {
-    let (least, most) = text.split_once(':').unwrap_or((text, text));
-    let range = least.parse().ok().zip(most.parse().ok()).map(|(least, most)| least..=most);
-    range.filter(|range| !range.is_empty()).ok_or("expected a number, or MIN:MAX".into())
-}
-
 /// Port 0 asks for a free one.
 fn parse_endpoint(text: &str) -> Result<(String, Option<u16>), String> {
     match text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
@@ -145,17 +132,8 @@ fn parse_ranks(text: &str) -> Result<Vec<u32>, String> {
 }
 
 impl Flags {
-    /// Returns the warnings.
-    pub fn check(&self, placement: &Placement) -> Result<Vec<String>> {
-        let (nodes, tasks) = (placement.nodes.len(), placement.agent_nodes().count());
-        if let Some(wanted) = self.nnodes.as_ref().filter(|wanted| !wanted.contains(&nodes)) {
-            let (least, most) = (wanted.start(), wanted.end());
-            let wanted = if least == most { least.to_string() } else { format!("{least}:{most}") };
-            return Err(Error::input(format_args!(
-                "--nnodes is {wanted}, but ddpl runs on {nodes} node(s)"
-            ))
-            .help("leave it out: the nodes are those that srun starts ddpl on"));
-        }
+    pub fn check(&self, placement: &Placement) -> Result<()> {
+        let tasks = placement.agent_nodes().count();
         if self.standalone && tasks > 1 {
             return Err(Error::input(format_args!("--standalone asks for a job apart in each of {tasks} tasks, which ddpl would join into one"))
                 .help("leave it out, or start each job with an srun of its own"));
@@ -190,10 +168,7 @@ impl Flags {
                     .help("leave it out"));
             }
         }
-        let restarts = self.max_restarts.filter(|&count| count > 0);
-        Ok(Vec::from_iter(
-            restarts.map(|_| "ignoring --max-restarts: a worker that fails ends the job".into()),
-        ))
+        Ok(())
     }
 
     /// As in torchrun, `--master-addr` and `--master-port` count only with the static backend, whose

@@ -31,7 +31,8 @@ impl Arguments {
         let root = document.root();
         root.allow(&[&Config::KEYS[..], &["launch"]].concat())?;
         let config = Config::read(&root)?;
-        let flags = self.flags.or_config(&root.section("launch")?)?;
+        let mut flags = self.flags.or_config(&root.section("launch")?)?;
+        flags.max_restarts.get_or_insert(3);
 
         let stem = self.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let index =
@@ -43,8 +44,9 @@ impl Arguments {
                 .collect();
         let run_dir = flags.run_dir.clone().unwrap_or_else(|| default_run_dir(&name.join("-")));
 
-        let (options, experiment) =
+        let (mut options, experiment) =
             (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
+        options.hangs.is_fatal = true;
         let deterministic = config.train.deterministic;
         let task =
             serde_json::json!(Task { config, allow_changes: options.allow_changes }).to_string();

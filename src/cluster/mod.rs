@@ -7,11 +7,12 @@ mod topology;
 
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
+use std::ops::RangeInclusive;
 
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
 pub use self::topology::{Core, Topology};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Everything that a placement is derived from.
 #[derive(Default)]
@@ -79,6 +80,16 @@ impl Placement {
             sources,
             warnings: Vec::new(),
         }
+    }
+
+    pub fn check_nodes(&self, wanted: &RangeInclusive<usize>) -> Result<()> {
+        let (nodes, least, most) = (self.nodes.len(), wanted.start(), wanted.end());
+        if wanted.contains(&nodes) {
+            return Ok(());
+        }
+        let wanted = if least == most { least.to_string() } else { format!("{least}:{most}") };
+        Err(Error::input(format_args!("--nnodes is {wanted}, but ddpl runs on {nodes} node(s)"))
+            .help("leave it out: the nodes are those that srun starts ddpl on"))
     }
 
     pub fn host(&self) -> &str {

@@ -25,6 +25,8 @@ pub struct Failure {
     pub status: Status,
     /// The worker's own explanation, from the channel.
     pub message: Option<String>,
+    /// It has said that running again would not help.
+    pub is_final: bool,
     /// Of the error that it recorded, or else of its stderr.
     pub last_lines: Vec<String>,
     pub is_recorded: bool,
@@ -50,11 +52,12 @@ impl fmt::Display for Status {
 }
 
 impl Failure {
-    pub fn misbehaved(rank: u32, how: String) -> Self {
+    pub fn new(rank: u32, status: Status) -> Self {
         Self {
             rank,
-            status: Status::Misbehaved(how),
+            status,
             message: None,
+            is_final: false,
             last_lines: Vec::new(),
             is_recorded: false,
         }
@@ -67,9 +70,7 @@ impl Failure {
 
     /// Whether running again would fail again.
     pub fn is_permanent(&self) -> bool {
-        self.is_bad_input()
-            || self.message.is_some()
-            || matches!(self.status, Status::Misbehaved(_))
+        self.is_bad_input() || self.is_final || matches!(self.status, Status::Misbehaved(_))
     }
 
     pub fn report(&self, host: &str) -> Error {

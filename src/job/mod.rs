@@ -8,6 +8,7 @@ mod binding;
 pub mod failure;
 pub mod layout;
 pub mod leader;
+mod liveness;
 pub mod protocol;
 pub mod signal;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What agents and their leader say to each other. Both ends are the same version of ddpl.
 
 use std::net::IpAddr;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,7 @@ pub enum Report {
         agent: usize,
         task: Task,
     },
+    Ping,
     Signalled(Signal),
     /// A second Ctrl-C.
     Impatient,
@@ -28,12 +30,14 @@ pub enum Report {
     },
     /// Steps wait for their answers now; this is the highest that has had one.
     Held {
+        attempt: u32,
         highest: Option<u64>,
     },
     Saved {
         rank: u32,
         step: u64,
         waits: bool,
+        error: Option<String>,
     },
     /// From rank 0 only.
     Began {
@@ -48,9 +52,10 @@ pub enum Report {
         step: u64,
         values: Metrics,
     },
-    /// From rank 0 only.
     Phase {
+        rank: u32,
         name: Option<String>,
+        seconds: Option<u32>,
     },
     Put {
         key: String,
@@ -65,8 +70,37 @@ pub enum Report {
         ending: Ending,
     },
     Failed(Failure),
+    /// A signal has stopped the worker, or let it go on.
+    Paused {
+        rank: u32,
+        is_paused: bool,
+    },
+    Seen {
+        rank: u32,
+        sighting: Sighting,
+    },
+    /// Some of a worker's processes have outlived SIGKILL.
+    Leftovers,
     /// Every process that this agent started is gone.
     Done,
+}
+
+/// Where a worker of a hung job is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Sighting {
+    pub step: Option<u64>,
+    pub posture: Posture,
+    /// Python's, with the innermost frame last.
+    pub stack: Vec<String>,
+}
+
+/// The most telling state among a worker's processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Posture {
+    Ordinary,
+    /// In a sleep that no signal ends.
+    InKernel,
+    Stopped,
 }
 
 /// How a worker that did not fail came to exit.
@@ -82,6 +116,7 @@ pub enum Ending {
 /// From the leader to an agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
+    Pong,
     Start(Start),
     /// Give the notice to workers that do not use the channel.
     Stop,
@@ -101,16 +136,25 @@ pub enum Order {
         rank: u32,
         value: String,
     },
+    /// Report where each worker is.
+    Inspect,
     Abort,
-    Exit {
+    /// The run is over. The leader has yet to print its last words, and answers no more pings.
+    Ended {
         code: u8,
     },
+    Exit,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     pub seats: Vec<Seat>,
-    pub workers_per_node: Vec<usize>,
+    /// How often this run has started its workers before.
+    pub attempt: u32,
+    pub lost_nodes: Vec<usize>,
+    pub ranks_on_node: Range<u32>,
+    /// In Slurm's notation. A list for each agent would grow with the square of the job.
+    pub workers_per_node: String,
     /// Where another node reached the leader, or loopback if there is none.
     pub leader_address: IpAddr,
     pub master_addr: String,

@@ -8,6 +8,7 @@ use mio::Registry;
 
 use super::control::Rendezvous;
 use super::control::door::Door;
+use super::journal::Journal;
 use super::output::Output;
 use super::output::progress::Progress;
 use super::process::program::Flavour;
@@ -16,13 +17,14 @@ use super::wakeups::{Outcome, Wakeups};
 use super::{Home, Launch, any_address_like};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
+use crate::cluster::slurm::hostlist;
 use crate::error::{Context, Result};
 use crate::job::layout::Seat;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Action, Input, Leader, Settings};
 use crate::job::protocol::{Order, Start};
+use crate::record::RunDir;
 use crate::record::events::{Event, Steps};
-use crate::record::{RunDir, metrics, tensorboard};
 
 pub struct Head<'a> {
     placement: &'a Placement,
@@ -33,7 +35,8 @@ pub struct Head<'a> {
     /// Absent if the directory was refused, and then nothing is written to it.
     tenancy: Option<Tenancy>,
     progress: Progress,
-    board: tensorboard::Writer,
+    journal: Journal<'a>,
+    last_port: Option<u16>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
     pub conclusion: Option<Conclusion>,
@@ -57,6 +60,9 @@ impl<'a> Head<'a> {
             lead: options.lead,
             checkpoint_every: options.checkpoint_every,
             exit_timeout: options.exit_timeout,
+            max_restarts: options.max_restarts,
+            least_nodes: options.nodes.as_ref().map(|nodes| *nodes.start()),
+            hangs: options.hangs,
             policy: options.policy,
             notice: options.notice_signal,
             expects_channel: launch.program.flavour == Flavour::Trainer,
@@ -77,9 +83,8 @@ impl<'a> Head<'a> {
             machine: Leader::new(Instant::now(), settings),
             tenancy: None,
             progress: Progress::default(),
-            board: tensorboard::Writer::new(
-                claimed.as_ref().map_or(0, |tenancy| tenancy.claim.run),
-            ),
+            journal: Journal::new(run_dir, claimed.as_ref().map_or(0, |tenancy| tenancy.claim.run)),
+            last_port: None,
             orders: VecDeque::new(),
             conclusion: None,
         };
@@ -97,11 +102,7 @@ impl<'a> Head<'a> {
                     },
                     output,
                 );
-                placement
-                    .warnings
-                    .iter()
-                    .chain(&launch.warnings)
-                    .for_each(|warning| output.warn(warning));
+                placement.warnings.iter().for_each(|warning| output.warn(warning));
             }
             // The followers must hear of it, so it goes the way of any other failure.
             Err(error) => head.machine.handle(Instant::now(), Input::Refuse(error)),
@@ -109,25 +110,31 @@ impl<'a> Head<'a> {
         Ok(head)
     }
 
-    pub fn perform(&mut self, action: Action, output: &mut Output, wakeups: &Wakeups) {
+    pub fn perform(
+        &mut self,
+        now: Instant,
+        action: Action,
+        output: &mut Output,
+        wakeups: &Wakeups,
+    ) {
         match action {
-            Action::Start(seats) => {
-                if let Err(error) = self.start(seats, output) {
-                    self.machine.handle(Instant::now(), Input::NotStarted(error));
+            Action::Start { seats, attempt, lost_nodes } => {
+                if let Err(error) = self.start(seats, attempt, lost_nodes, output) {
+                    self.machine.handle(now, Input::NotStarted(error));
                 }
             }
+            Action::HangUp(agent) => self.door.hang_up(agent),
             Action::Tell(agent, order) => self.tell(agent, order),
-            Action::Broadcast(order) => {
-                self.door.broadcast(&order);
-                self.orders.push_back(order);
-            }
+            Action::Broadcast(order) => self.broadcast(order),
             Action::AskSlurm => self.call_slurm(
+                now,
                 wakeups,
                 |id| Input::Status(controller::status(id)),
                 |why| Input::Status(Err(Silence::Failed(why))),
             ),
             Action::Requeue(requeues) => {
                 self.call_slurm(
+                    now,
                     wakeups,
                     move |id| Input::Requeued(controller::requeue(id, requeues)),
                     |why| Input::Requeued(Requeue::Refused(why)),
@@ -145,17 +152,15 @@ impl<'a> Head<'a> {
                     output.then(move || experiment.record(&run_dir, true));
                 }
                 self.progress.set_total(total);
-                self.rewind_metrics(step.saturating_add(1), output);
+                self.journal.work_goes_on_from(step.saturating_add(1), output);
             }
             Action::Stepped(step) => {
-                self.rewind_metrics(step, output);
-                self.progress.step(Instant::now(), step, output);
+                self.journal.work_goes_on_from(step, output);
+                self.progress.step(now, step, output);
             }
             Action::Log { step, values } => {
                 self.progress.note(&values);
-                output.append(self.run_dir.metrics().into(), metrics::line(step, &values));
-                let bytes = self.board.scalars(step, &values);
-                self.chart(bytes, output);
+                self.journal.log(step, &values, output);
             }
             Action::End(conclusion, steps) => self.end(conclusion, steps, output),
         }
@@ -171,44 +176,55 @@ impl<'a> Head<'a> {
         }
     }
 
-    fn chart(&self, bytes: Vec<u8>, output: &mut Output) {
-        if !bytes.is_empty() {
-            output.append_binary(
-                self.run_dir.tensorboard().join(&self.board.file_name).into(),
-                bytes,
-            );
-        }
-    }
-
     fn call_slurm(
         &mut self,
+        now: Instant,
         wakeups: &Wakeups,
         call: impl FnOnce(&str) -> Input + Send + 'static,
         failed: fn(String) -> Input,
     ) {
         let Some(job) = self.placement.job.clone() else { return };
         if let Err(why) = wakeups.spawn(move || Outcome::ForLeader(call(&job.exact_id()))) {
-            self.machine.handle(Instant::now(), failed(format!("cannot start a thread: {why}")));
+            self.machine.handle(now, failed(format!("cannot start a thread: {why}")));
         }
     }
 
-    fn start(&mut self, seats: Vec<Vec<Seat>>, output: &mut Output) -> Result<()> {
-        let meeting = &self.launch.options.meeting;
-        let first_remote = self.placement.agent_nodes().position(|node| node > 0);
-        let address = first_remote
-            .and_then(|agent| self.door.address_used_by(agent))
+    fn start(
+        &mut self,
+        seats: Vec<Vec<Seat>>,
+        attempt: u32,
+        lost_nodes: Vec<usize>,
+        output: &mut Output,
+    ) -> Result<()> {
+        self.close_door(output);
+        self.progress.restart();
+        self.journal.workers_start(output);
+        let (meeting, nodes) =
+            (&self.launch.options.meeting, Vec::from_iter(self.placement.agent_nodes()));
+        let mut remote = (0..nodes.len()).filter(|&agent| nodes[agent] > 0);
+        let address = remote
+            .find_map(|agent| self.door.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
         let given = meeting.master_addr.as_ref().or(meeting.local_addr.as_ref());
         let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
-        let master_port = meeting.master_port.map_or_else(|| free_port(address), Ok)?;
-        let (run, world_size) = (
-            self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run),
-            seats.iter().map(Vec::len).sum::<usize>() as u32,
-        );
+        let master_port =
+            meeting.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
+        self.last_port = Some(master_port);
+        let run = self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run);
+
+        let mut counts = vec![0; self.placement.nodes.len()];
+        nodes.iter().zip(&seats).for_each(|(&node, seats)| counts[node] += seats.len());
+        let mut world_size = 0;
+        let ranks = Vec::from_iter(counts.iter().map(|&count| {
+            world_size += count as u32;
+            world_size - count as u32..world_size
+        }));
+        lost_nodes.iter().rev().for_each(|&node| _ = counts.remove(node));
+        let workers_per_node = hostlist::compress_counts(&counts);
         if self.launch.home != Home::Temporary {
             output.say(&format!(
                 "starting {world_size} worker(s) on {} node(s), in {} (run {run})",
-                self.placement.nodes.len(),
+                counts.len(),
                 self.run_dir
             ));
         }
@@ -216,36 +232,32 @@ impl<'a> Head<'a> {
             Event::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
             output,
         );
-        let mut workers_per_node = vec![0; self.placement.nodes.len()];
-        self.placement
-            .agent_nodes()
-            .zip(&seats)
-            .for_each(|(node, seats)| workers_per_node[node] += seats.len());
         for (agent, seats) in seats.into_iter().enumerate() {
-            self.tell(
-                agent,
-                Order::Start(Start {
-                    seats,
-                    workers_per_node: workers_per_node.clone(),
-                    leader_address: address,
-                    master_addr: master_addr.clone(),
-                    master_port,
-                    run,
-                }),
-            );
+            let start = Start {
+                seats,
+                attempt,
+                lost_nodes: lost_nodes.clone(),
+                ranks_on_node: ranks[nodes[agent]].clone(),
+                workers_per_node: workers_per_node.clone(),
+                leader_address: address,
+                master_addr: master_addr.clone(),
+                master_port,
+                run,
+            };
+            self.tell(agent, Order::Start(start));
         }
         Ok(())
     }
 
-    fn rewind_metrics(&mut self, first_step: u64, output: &mut Output) {
-        if let Some(earlier_bytes) =
-            self.tenancy.as_mut().and_then(|tenancy| tenancy.earlier_metrics.take())
-        {
-            let bytes = self.board.rewind(first_step, earlier_bytes > 0);
-            self.chart(bytes, output);
-            let path = self.run_dir.metrics();
-            output.then(move || metrics::rewind(&path, earlier_bytes, first_step));
+    fn close_door(&mut self, output: &mut Output) {
+        if let Some(key_file) = self.door.close() {
+            output.then(move || key_file.close());
         }
+    }
+
+    fn broadcast(&mut self, order: Order) {
+        self.door.broadcast(&order);
+        self.orders.push_back(order);
     }
 
     fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
@@ -259,15 +271,16 @@ impl<'a> Head<'a> {
         if let Some(Tenancy { claim, .. }) = self.tenancy.take() {
             output.then(claim.into_release());
         }
-        self.door.close();
+        self.close_door(output);
+        self.broadcast(Order::Ended { code: conclusion.code });
         self.conclusion = Some(conclusion);
     }
 }
 
 /// PyTorch's store listens on every address, so the port must be free on all of them.
-fn free_port(address: IpAddr) -> Result<u16> {
-    TcpListener::bind((any_address_like(address), 0))
-        .and_then(|listener| listener.local_addr())
-        .map(|bound| bound.port())
-        .or_failed("cannot find a free port for the workers")
+fn free_port(address: IpAddr, last: Option<u16>) -> Result<u16> {
+    let bind = |port| TcpListener::bind((any_address_like(address), port));
+    let _not_again = last.map(bind);
+    let bound = bind(0).and_then(|listener| listener.local_addr());
+    bound.map(|bound| bound.port()).or_failed("cannot find a free port for the workers")
 }

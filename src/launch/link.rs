@@ -121,3 +121,57 @@ impl<S: Read + Write + mio::event::Source> Link<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mio::Poll;
+    use mio::net::UnixStream;
+
+    use super::*;
+    use crate::job::protocol::Report;
+
+    /// What a link makes of `bytes` that arrive in random pieces, up to the first thing that is wrong.
+    fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Report>> {
+        let ((mut near, far), poll) = (UnixStream::pair().unwrap(), Poll::new().unwrap());
+        let mut link = Link::new(far, poll.registry(), Source::Leader, 1 << 14).unwrap();
+        let (mut rest, mut all) = (bytes, Vec::new());
+        while !rest.is_empty() {
+            let longest = dice.choice([3, 100, 9000]).unwrap().min(rest.len());
+            near.write_all(rest.split_off(..dice.usize(1..=longest)).unwrap()).unwrap();
+            while let Some(incoming) = link.receive() {
+                all.push(incoming);
+                if !matches!(all.last(), Some(Incoming::Message(_))) {
+                    return all;
+                }
+            }
+        }
+        all
+    }
+
+    #[test]
+    fn messages_survive_any_split_and_damage_reaches_no_earlier_one() {
+        for seed in 0..300 {
+            let dice = &mut fastrand::Rng::with_seed(seed);
+            let mut text = |most| -> String {
+                let count = dice.usize(..most);
+                (0..count)
+                    .map(|_| dice.choice(['a', '\n', '"', '\\', 'é', '\0']).unwrap())
+                    .collect()
+            };
+            let reports =
+                Vec::from_iter((0..8).map(|_| Report::Put { key: text(9), value: text(2000) }));
+            let lines = reports.iter().map(|report| format!("{}\n", serde_json::json!(report)));
+            let mut bytes = String::from_iter(lines).into_bytes();
+            let sent = Vec::from_iter(reports.into_iter().map(Incoming::Message));
+            assert_eq!(deliver(&bytes, dice), sent, "seed {seed}");
+
+            let at = dice.usize(..bytes.len());
+            let whole = bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
+            let (junk, is_too_long) = (dice.u8(b' '..), dice.bool());
+            bytes.splice(at..=at, vec![junk; if is_too_long { 1 << 15 } else { 1 }]);
+            let received = deliver(&bytes, dice);
+            assert_eq!(received[..whole], sent[..whole], "seed {seed}");
+            assert!(!is_too_long || matches!(received[whole], Incoming::Invalid(_)), "seed {seed}");
+        }
+    }
+}

@@ -1,17 +1,19 @@
 //! The one poll loop that runs `job`'s state machines, and the sockets, signals, processes and
 //! files around it.
 
-mod control;
+pub mod control;
 mod head;
-mod link;
+mod journal;
+pub mod link;
 mod node;
 pub mod output;
 pub mod process;
 mod tenancy;
-mod token;
+pub mod token;
 mod wakeups;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -24,6 +26,7 @@ use self::process::program::Program;
 use crate::cluster::Placement;
 use crate::error::{Context, Error, Result};
 use crate::job::layout::Nproc;
+use crate::job::leader::hangs;
 use crate::job::leader::requeue::Policy;
 use crate::job::signal::Signal;
 use crate::record::RunDir;
@@ -35,10 +38,13 @@ const LEADER_SEARCH: Duration = Duration::from_secs(3);
 /// The launch options, with their defaults filled in.
 pub struct Options {
     pub nproc: Nproc,
+    pub nodes: Option<RangeInclusive<usize>>,
     pub meeting: Meeting,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
     pub exit_timeout: Duration,
+    pub max_restarts: u32,
+    pub hangs: hangs::Policy,
     pub binds_cpus: bool,
     pub notice_signal: Signal,
     pub policy: Policy,
@@ -46,6 +52,7 @@ pub struct Options {
 }
 
 /// Where agents and workers meet, if the user has said.
+#[derive(Default)]
 pub struct Meeting {
     pub master_addr: Option<String>,
     /// This node's own address.
@@ -60,20 +67,11 @@ pub struct Launch {
     pub experiment: Experiment,
     pub home: Home,
     pub routing: Routing,
-    /// For the leader to print.
-    pub warnings: Vec<String>,
 }
 
 impl Launch {
     pub fn new(options: Options, program: Program, experiment: Experiment, home: Home) -> Self {
-        Self {
-            options,
-            program,
-            experiment,
-            home,
-            routing: Routing::default(),
-            warnings: Vec::new(),
-        }
+        Self { options, program, experiment, home, routing: Routing::default() }
     }
 }
 

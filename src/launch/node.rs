@@ -11,12 +11,14 @@ use super::head::Head;
 use super::link::{Incoming, Link};
 use super::output::Output;
 use super::process::environment::Setting;
+use super::process::private::Private;
 use super::process::program::Flavour;
 use super::process::signals::Signals;
 use super::process::worker::Workers;
 use super::token::Source;
 use super::wakeups::{Outcome, Wakeups};
 use super::{Home, Launch};
+use crate::awake::{Awake, TICK};
 use crate::cluster::{Cpus, Placement, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
@@ -51,6 +53,8 @@ pub struct Node<'a> {
     placement: &'a Placement,
     launch: &'a Launch,
     run_dir: &'a RunDir,
+    private: Private,
+    clock: Awake,
     poll: Poll,
     signals: Signals,
     wakeups: Wakeups,
@@ -70,6 +74,13 @@ impl<'a> Node<'a> {
         let poll = Poll::new().or_failed(attempt)?;
         let wakeups = Wakeups::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
+        let private =
+            Private::create(&launch.program).or_failed("cannot create a temporary directory")?;
+        let topology = if launch.options.binds_cpus {
+            Topology::observe(&placement.devices)
+        } else {
+            Topology::default()
+        };
         let rendezvous = Rendezvous::new(placement, &launch.options.meeting);
         let role = if placement.agent() == 0 {
             Role::Leader(Box::new(Head::open(
@@ -92,6 +103,8 @@ impl<'a> Node<'a> {
             launch,
             run_dir,
             signals: Signals::watch(Signal::STOPS, poll.registry()).or_failed(attempt)?,
+            private,
+            clock: Awake::new(Instant::now()),
             poll,
             wakeups,
             output,
@@ -106,11 +119,6 @@ impl<'a> Node<'a> {
         };
         node.read_signals();
         node.settle();
-        let topology = if launch.options.binds_cpus {
-            Topology::observe(&placement.devices)
-        } else {
-            Topology::default()
-        };
         node.report(Report::Join {
             agent: placement.agent(),
             task: Task { devices: placement.devices.clone(), cpus: Cpus::observe(), topology },
@@ -128,7 +136,8 @@ impl<'a> Node<'a> {
             if let Some(conclusion) = of_leader.or(self.conclusion.take()) {
                 return Ok(conclusion);
             }
-            match self.poll.poll(&mut events, self.timeout()) {
+            let timeout = self.timeout();
+            match self.poll.poll(&mut events, Some(timeout)) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 polled => polled.or_failed("cannot poll")?,
             }
@@ -146,18 +155,19 @@ impl<'a> Node<'a> {
         self.output.is_congested() && !self.agent.is_ending()
     }
 
-    fn timeout(&self) -> Option<Duration> {
+    fn timeout(&mut self) -> Duration {
+        let now = self.clock.now();
         let of_leader =
             if let Role::Leader(head) = &self.role { head.machine.deadline() } else { None };
         let timers = [self.agent.deadline(), of_leader]
             .into_iter()
             .flatten()
-            .map(|at| at.saturating_duration_since(Instant::now()));
+            .map(|at| at.saturating_duration_since(now));
         let pipes = self
             .workers
             .has_output_waiting()
             .then(|| if self.is_output_paused() { RECHECK } else { Duration::ZERO });
-        timers.chain(pipes).chain(self.done_by.map(|_| RECHECK)).min()
+        timers.chain(pipes).chain(self.done_by.map(|_| RECHECK)).fold(TICK, Duration::min)
     }
 
     fn read_signals(&mut self) {
@@ -173,7 +183,7 @@ impl<'a> Node<'a> {
     }
 
     fn tell_agent(&mut self, input: agent::Input) {
-        self.agent.handle(Instant::now(), input);
+        self.agent.handle(self.clock.now(), input);
     }
 
     fn dispatch(&mut self, source: Source) {
@@ -192,19 +202,19 @@ impl<'a> Node<'a> {
             (Source::Door, Role::Leader(head)) => head.door.accept(self.poll.registry()),
             (Source::Peer(peer), Role::Leader(head)) => {
                 while let Some(input) = head.door.receive(peer) {
-                    head.machine.handle(Instant::now(), input);
+                    head.machine.handle(self.clock.now(), input);
                 }
             }
             (Source::Leader, Role::Follower(link)) => {
                 link.flush();
                 while let Some(incoming) = link.receive() {
-                    let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit { .. }));
+                    let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit));
                     let input = if let Incoming::Message(order) = incoming {
                         agent::Input::Order(order)
                     } else {
                         agent::Input::LeaderLost
                     };
-                    self.agent.handle(Instant::now(), input);
+                    self.agent.handle(self.clock.now(), input);
                     if is_last {
                         return self.role = Role::Dismissed;
                     }
@@ -217,7 +227,7 @@ impl<'a> Node<'a> {
     fn collect(&mut self, outcome: Outcome) {
         match (outcome, &mut self.role) {
             (Outcome::ForLeader(input), Role::Leader(head)) => {
-                head.machine.handle(Instant::now(), input)
+                head.machine.handle(self.clock.now(), input)
             }
             (Outcome::Dialled(stream), Role::Dialling(waiting)) => {
                 let link = stream.and_then(|stream| {
@@ -240,6 +250,7 @@ impl<'a> Node<'a> {
                         waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
                         waiting.iter().for_each(|report| link.send(report));
                         self.role = Role::Follower(link);
+                        self.tell_agent(agent::Input::LeaderFound);
                     }
                     Err(error) => self.exit(error.code, Some(error)),
                 }
@@ -250,9 +261,12 @@ impl<'a> Node<'a> {
 
     /// Runs the timers, then passes actions round until no machine has any left.
     fn settle(&mut self) {
-        let now = Instant::now();
+        let now = self.clock.now();
         self.agent.advance(now);
         if let Role::Leader(head) = &mut self.role {
+            if self.clock.take_gap() {
+                head.machine.handle(now, leader::Input::Woke);
+            }
             head.machine.advance(now);
         }
         if self.done_by.take_if(|by| now >= *by || self.output.is_idle()).is_some() {
@@ -267,7 +281,7 @@ impl<'a> Node<'a> {
             if let Some(order) = head.orders.pop_front() {
                 self.tell_agent(agent::Input::Order(order));
             } else if let Some(action) = head.machine.actions.pop_front() {
-                head.perform(action, &mut self.output, &self.wakeups);
+                head.perform(self.clock.now(), action, &mut self.output, &self.wakeups);
             } else {
                 return;
             }
@@ -277,7 +291,7 @@ impl<'a> Node<'a> {
     fn report(&mut self, report: Report) {
         match &mut self.role {
             Role::Leader(head) => {
-                head.machine.handle(Instant::now(), leader::Input::Report(0, report))
+                head.machine.handle(self.clock.now(), leader::Input::Report(0, report))
             }
             Role::Dialling(waiting) => waiting.push(report),
             Role::Follower(link) => link.send(&report),
@@ -288,7 +302,7 @@ impl<'a> Node<'a> {
     fn perform(&mut self, action: agent::Action) {
         match action {
             agent::Action::Report(Report::Done) if matches!(self.role, Role::Follower(_)) => {
-                self.done_by = Some(Instant::now() + DONE_PATIENCE)
+                self.done_by = Some(self.clock.now() + DONE_PATIENCE)
             }
             agent::Action::Report(report) => self.report(report),
             agent::Action::Spawn(start) => {
@@ -297,6 +311,8 @@ impl<'a> Node<'a> {
                     start: &start,
                     run_dir: self.run_dir,
                     placement: self.placement,
+                    private: &self.private,
+                    max_restarts: self.launch.options.max_restarts,
                     notice: self.launch.options.notice_signal,
                 };
                 match Workers::spawn(&setting, &self.launch.routing, self.poll.registry()) {
@@ -361,7 +377,7 @@ impl<'a> Node<'a> {
         let start = Instant::now();
         self.output.flush(LAST_WORDS_PATIENCE, || start.elapsed() > LAST_WORDS_PATIENCE);
         if let Role::Leader(head) = &mut self.role {
-            head.door.dismiss(conclusion.code, &mut self.poll, FAREWELL_PATIENCE);
+            head.door.dismiss(&mut self.poll, FAREWELL_PATIENCE);
         }
         conclusion.code
     }

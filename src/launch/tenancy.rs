@@ -12,8 +12,6 @@ use crate::record::{RunDir, files};
 pub struct Tenancy {
     pub claim: Claim,
     pub history: History,
-    /// How much of metrics.jsonl is from earlier runs, until this one shows where it starts.
-    pub earlier_metrics: Option<usize>,
     /// The directory still names the config that `--allow-changes` is to replace. The new one
     /// is recorded only once the trainer has accepted the checkpoint under it.
     pub owes_experiment: bool,
@@ -49,9 +47,6 @@ impl Tenancy {
             claim,
             history: History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?,
             owes_experiment,
-            earlier_metrics: Some(
-                std::fs::metadata(run_dir.metrics()).map_or(0, |file| file.len() as usize),
-            ),
         })
     }
 }

@@ -15,6 +15,8 @@ pub enum Event {
     Phase { name: Option<String> },
     Stopping { cause: String },
     Saved { step: u64, seconds: f64 },
+    SaveFailed { step: u64, message: String },
+    Restarting { cause: String, lost_nodes: Vec<String> },
     Failed { message: String },
     RunEnded { outcome: Outcome, exit_code: u8, steps: Option<Steps> },
 }

@@ -17,8 +17,12 @@ pub fn line(step: u64, values: &Map<String, Value>) -> Vec<u8> {
     format!("{}\n", Value::Object(object)).into_bytes()
 }
 
-/// Drops the reports from `first_step` on among the first `earlier_bytes`, which earlier runs
-/// wrote: they are from work that was lost and is done again.
+pub fn length(path: &Path) -> usize {
+    std::fs::metadata(path).map_or(0, |file| file.len() as usize)
+}
+
+/// Drops the reports from `first_step` on among the first `earlier_bytes`, which earlier
+/// workers wrote: they are from work that was lost and is done again.
 pub fn rewind(path: &Path, earlier_bytes: usize, first_step: u64) -> io::Result<()> {
     let all = files::read_if_present(path)?.unwrap_or_default();
     let (earlier, current) = all.split_at(earlier_bytes.min(all.len()));

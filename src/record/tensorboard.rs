@@ -71,6 +71,11 @@ impl Writer {
         Self { file_name, has_header: false, early: Some(Vec::new()) }
     }
 
+    /// Prepares another rewind.
+    pub fn restart(&mut self) {
+        self.early = Some(Vec::new());
+    }
+
     fn header(&mut self) -> Vec<u8> {
         if std::mem::replace(&mut self.has_header, true) {
             return Vec::new();

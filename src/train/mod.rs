@@ -82,6 +82,8 @@ impl Place {
 #[derive(Debug)]
 pub enum Halt {
     Cause(Error),
+    /// A restart would only repeat it.
+    Final(Error),
     /// Most likely the echo of another rank's failure.
     LostPeer(std::io::Error),
 }
@@ -109,11 +111,8 @@ fn work(name: &CStr, job: impl FnOnce(&Place, &mut Client) -> Result<(), Halt>) 
     let mut channel = Client::connect(&place.socket)?;
     let code = match job(&place, &mut channel) {
         Ok(()) => exit::FINISHED,
-        Err(Halt::Cause(error)) => {
-            // If this fails the agent has hung up, and has a cause already.
-            let _ = channel.tell(&Request::Fail { message: error.text });
-            error.code
-        }
+        Err(Halt::Cause(error)) => fail(&mut channel, error.code != exit::BAD_INPUT, error),
+        Err(Halt::Final(error)) => fail(&mut channel, false, error),
         Err(Halt::LostPeer(_)) if channel.is_closed_within(BYSTANDER_PATIENCE) => exit::FAILED,
         Err(Halt::LostPeer(cause)) => {
             eprintln!("error: the all-reduce failed: {cause}");
@@ -121,4 +120,10 @@ fn work(name: &CStr, job: impl FnOnce(&Place, &mut Client) -> Result<(), Halt>) 
         }
     };
     gpu::exit(code)
+}
+
+fn fail(channel: &mut Client, transient: bool, error: Error) -> u8 {
+    // If this fails the agent has hung up, and has a cause already.
+    let _ = channel.tell(&Request::Fail { message: error.text, transient });
+    error.code
 }

@@ -1,7 +1,7 @@
 //! The training loop: steps, reports and saves, on any backend and collective.
 
 use std::thread::{self, Scope, ScopedJoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -16,8 +16,12 @@ use super::random::{Purpose, Random};
 use super::store::Store;
 use super::{Halt, Place};
 use crate::channel::{Client, Metrics, Reply, Request};
+use crate::duration::brief;
 use crate::error::{Context, Error, Result};
 use crate::share::share;
+
+/// How long the last save is tried again. Nothing else holds the run's result.
+const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10 * 60);
 
 /// What stays the same throughout a run.
 #[derive(Clone, Copy)]
@@ -132,7 +136,21 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(Score { loss: sums[0] / sums[2], accuracy: sums[1] / sums[2], scaler })
     }
 
-    fn evaluate(&mut self) -> Result<Score, Halt> {
+    /// `speed` is that of training, which is slower.
+    fn evaluate(&mut self, speed: f64) -> Result<Score, Halt> {
+        let Setting { place, data, .. } = self.setting;
+        let seconds = (data.test.labels.len() as f64 / speed) as u32;
+        if place.rank > 0 || seconds == 0 {
+            return self.score_test_set();
+        }
+        self.channel
+            .tell(&Request::Phase { name: Some("evaluation".into()), seconds: Some(seconds) })?;
+        let score = self.score_test_set()?;
+        self.channel.tell(&Request::Phase { name: None, seconds: None })?;
+        Ok(score)
+    }
+
+    fn score_test_set(&mut self) -> Result<Score, Halt> {
         let Setting { place, data, capacity, .. } = self.setting;
         let mine: Vec<_> = share(data.test.labels.len(), place.rank, place.ranks)
             .map(|sample| sample as u32)
@@ -152,9 +170,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         }
         let train = self.score()?;
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
-        let test = if evaluate { Some(self.evaluate()?) } else { None };
+        let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
         if !train.loss.is_finite() || test.as_ref().is_some_and(|test| !test.loss.is_finite()) {
-            return Err(self.diverged("the loss is").into());
+            return Err(self.diverged("the loss is"));
         }
         self.reported = (Instant::now(), self.position);
         if self.setting.place.rank > 0 {
@@ -190,16 +208,16 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(self.channel.tell(&Request::Log { step, values })?)
     }
 
-    fn diverged(&self, what: &str) -> Error {
-        Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
+    fn diverged(&self, what: &str) -> Halt {
+        Halt::Final(Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
             .note("nothing from after that was saved: any checkpoint is from before it")
-            .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir")
+            .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir"))
     }
 
     fn snapshot(&mut self) -> Result<Checkpoint, Halt> {
         let state = self.backend.export()?;
         if !state.moments.iter().flatten().chain(&state.weights).all(|value| value.is_finite()) {
-            return Err(self.diverged("the weights are").into());
+            return Err(self.diverged("the weights are"));
         }
         Ok(Checkpoint { position: self.position, state })
     }
@@ -207,7 +225,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     fn save_in_background(&mut self) -> Result<(), Halt> {
         let step = self.position.step;
         let Some(store) = self.setting.store else {
-            return Ok(self.channel.tell(&Request::Saved { step, background: true })?);
+            return Ok(self.channel.tell(&saved(step, true, Ok(())))?);
         };
         let checkpoint = self.snapshot()?;
         let writer = thread::Builder::new()
@@ -217,32 +235,67 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn collect_write(&mut self, wait: bool) -> Result<()> {
+    fn collect_write(&mut self, wait: bool) -> Result<(), Halt> {
         let Some((step, writer)) = self.writing.take_if(|(_, writer)| wait || writer.is_finished())
         else {
             return Ok(());
         };
-        writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        self.channel.tell(&Request::Saved { step, background: true })
+        let result = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        match result {
+            Err(error) if self.has_lost_the_directory() => Err(Halt::Final(error)),
+            _ => Ok(self.channel.tell(&saved(step, true, result))?),
+        }
+    }
+
+    fn has_lost_the_directory(&self) -> bool {
+        self.setting.store.is_some_and(|store| store.is_lost())
     }
 
     fn stop(mut self) -> Result<(), Halt> {
-        if let Some(store) = self.setting.store {
-            store.save(&self.snapshot()?)?;
-        }
-        self.channel.ask(&Request::Saved { step: self.position.step, background: false })?;
+        let result = match self.setting.store {
+            Some(store) => store.save(&self.snapshot()?),
+            None => Ok(()),
+        };
+        self.channel.ask(&saved(self.position.step, false, result))?;
         Ok(())
     }
 
     fn finish(mut self) -> Result<(), Halt> {
         if let Some(store) = self.setting.store {
             let checkpoint = self.snapshot()?;
-            store.save(&checkpoint)?;
-            println!(
-                "the weights are in {}",
-                store.save_weights(&checkpoint.state.weights)?.display()
-            );
+            self.insist(|| store.save(&checkpoint))?;
+            let path = self.insist(|| store.save_weights(&checkpoint.state.weights))?;
+            println!("the weights are in {}", path.display());
         }
         self.collective.close(self.channel)
     }
+
+    /// Gives the user time to make room.
+    fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, Halt> {
+        let (start, mut has_warned) = (Instant::now(), false);
+        loop {
+            let error = match write() {
+                Ok(written) => return Ok(written),
+                Err(error) if self.has_lost_the_directory() => return Err(Halt::Final(error)),
+                Err(error) => error,
+            };
+            if !std::mem::replace(&mut has_warned, true) {
+                eprintln!(
+                    "warning: {}; trying again for {}",
+                    error.text,
+                    brief(LAST_SAVE_PATIENCE)
+                );
+            }
+            let pause = (start.elapsed() / 4).max(Duration::from_secs(1));
+            if start.elapsed() > LAST_SAVE_PATIENCE || self.channel.is_closed_within(pause) {
+                return Err(Halt::Final(
+                    error.help("the same command goes on from the last checkpoint"),
+                ));
+            }
+        }
+    }
+}
+
+fn saved(step: u64, background: bool, result: Result<()>) -> Request {
+    Request::Saved { step, background, error: result.err().map(|error| error.text) }
 }

@@ -19,6 +19,7 @@ use super::{Halt, Place, Task};
 use crate::channel::Client;
 use crate::config::expand_path;
 use crate::error::{Error, Result};
+use crate::record::files;
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
@@ -151,6 +152,8 @@ fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Re
 }
 
 fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoint> {
+    // A restart may have killed a write.
+    files::remove_partial(&store.run_dir.checkpoints());
     let fingerprint = data.fingerprint();
     if let Some(mut checkpoint) = store.newest()? {
         if checkpoint.position.data != fingerprint && !task.allow_changes {

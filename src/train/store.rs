@@ -90,6 +90,12 @@ impl Store<'_> {
         Ok(path)
     }
 
+    /// A run whose directory another job has taken over has no reason to go on.
+    pub fn is_lost(&self) -> bool {
+        let claim = record::claim::check(self.run_dir, self.run_number);
+        claim.is_err_and(|error| error.raw_os_error().is_none())
+    }
+
     fn publish(&self, path: PathBuf, bytes: &[u8]) -> Result<()> {
         record::files::publish_if(&path, bytes, || {
             record::claim::check(self.run_dir, self.run_number)

@@ -1,47 +1,17 @@
-//! Several agents on loopback, with the environment that srun would give them and no controller.
+//! Several agents on loopback.
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::SystemTime;
 
 use nix::sys::signal::Signal;
-use sha2::{Digest, Sha256};
 
+use crate::step::Step;
 use crate::support::{IDLE, Sandbox, Start, is_alive, signal, wait_for};
-
-struct Step(u32);
-
-impl Step {
-    fn new() -> Self {
-        static JOBS: AtomicU32 = AtomicU32::new(0);
-        Self(std::process::id() * 100 + JOBS.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// The task on one of two nodes, each with two GPUs.
-    fn task(&self, mut command: Command, node: usize) -> Command {
-        command.env("SLURM_JOB_ID", self.0.to_string()).env("SLURM_NODEID", node.to_string()).envs(
-            [
-                ("SLURM_STEP_ID", "0"),
-                ("SLURM_STEP_NODELIST", "127.0.0.[1-2]"),
-                ("SLURM_STEP_TASKS_PER_NODE", "1(x2)"),
-                ("SLURM_LOCALID", "0"),
-                ("CUDA_VISIBLE_DEVICES", "0,1"),
-            ],
-        );
-        command
-    }
-
-    fn port(&self, index: usize) -> u16 {
-        let identity = Sha256::digest(format!(r#"["",{},0,0]"#, self.0));
-        20_000 + u16::from_le_bytes([identity[2 * index], identity[2 * index + 1]]) % 10_000
-    }
-}
 
 #[test]
 fn agents_meet_in_any_order_past_a_busy_port_and_strangers() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let _squatter = TcpListener::bind(("127.0.0.1", step.port(0)));
     let task = |node| {
         step.task(sandbox.shell("", "echo $LOCAL_RANK $GROUP_RANK $WORLD_SIZE"), node).start()
@@ -59,12 +29,12 @@ fn agents_meet_in_any_order_past_a_busy_port_and_strangers() {
     let follower = task(1);
     task(0).finish().exits(0);
     follower.finish().exits(0);
-    assert!(sandbox.names_in(&format!("ddpl-runs/{}.0/keys", step.0)).is_empty());
+    assert!(sandbox.names_in(&format!("ddpl-runs/{}.0/keys", step.job)).is_empty());
 }
 
 #[test]
 fn an_agent_with_another_key_is_turned_away() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let task =
         |node, token| step.task(sandbox.ddpl("run true"), node).env("DDPL_TOKEN", token).start();
     let leader = task(0, "right");
@@ -75,7 +45,7 @@ fn an_agent_with_another_key_is_turned_away() {
 
 #[test]
 fn a_failure_on_one_node_is_reported_once_by_the_leader() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let [leader, follower] = [0, 1].map(|node| {
         step.task(sandbox.shell("", &format!("echo $$ > worker$RANK; {IDLE}")), node).start()
     });
@@ -88,7 +58,7 @@ fn a_failure_on_one_node_is_reported_once_by_the_leader() {
 
 #[test]
 fn followers_clean_up_when_the_leader_is_killed() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let [leader, follower] = [0, 1].map(|node| {
         step.task(sandbox.shell("", &format!("echo $$ > worker$RANK; {IDLE}")), node).start()
     });
@@ -100,7 +70,7 @@ fn followers_clean_up_when_the_leader_is_killed() {
 
 #[test]
 fn the_end_time_of_a_newer_slurm_stops_the_job_without_a_controller() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let times = [("SLURM_JOB_START_TIME", now - 3600), ("SLURM_JOB_END_TIME", now + 122)]
         .map(|(name, time)| (name, time.to_string()));
@@ -119,7 +89,7 @@ fn the_end_time_of_a_newer_slurm_stops_the_job_without_a_controller() {
 
 #[test]
 fn an_error_that_only_a_follower_has_is_not_swallowed() {
-    let (sandbox, step) = (Sandbox::new(), Step::new());
+    let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let leader = step
         .task(sandbox.ddpl(&format!("train c.toml --control-port {}", step.port(7) + 1)), 0)
         .start();

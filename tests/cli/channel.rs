@@ -131,3 +131,32 @@ fn a_save_that_is_never_confirmed_is_pointed_out() {
     sandbox.write("exit", "");
     job.finish().exits(0).says_once(&format!("rank 0 never said that it saved step {step}"));
 }
+
+#[test]
+fn no_sequence_of_messages_brings_an_agent_down() {
+    for seed in 0..60 {
+        let (sandbox, mut dice) = (Sandbox::new(), fastrand::Rng::with_seed(seed));
+        let (job, mut workers) = start::<2>(&sandbox, "--checkpoint-every 1ms");
+        for _ in 0..20 {
+            let mut number = || dice.choice([0, 1, 2, u32::MAX.into(), u64::MAX - 1, u64::MAX]);
+            let mut message = json!({
+                "step": number(), "total": number(), "seconds": number().map(|all| all as u32),
+                "values": {"step": "x", "": 1e308, "deep": [[{}]], "loss": number()},
+                "version": 1, "name": "\u{1b}", "key": "k", "value": "v", "message": "m",
+                "background": dice.bool(),
+            });
+            let kinds = "begin begin step step log log log log phase phase put put fail get saved";
+            message["type"] = dice.choice(Vec::from_iter(kinds.split(' '))).into();
+            let mut line = format!("{message}\n").into_bytes();
+            if dice.u8(..30) == 0 {
+                let at = dice.usize(..line.len());
+                line[at] = dice.u8(..);
+            }
+            let _ = workers[dice.usize(..2)].0.get_mut().write_all(&line);
+        }
+        sandbox.write("exit", "");
+        let done = job.finish();
+        let is_explained = done.code == Some(1) && done.stderr.contains("error: ");
+        assert!(done.code == Some(0) || is_explained, "seed {seed}: {done:?}");
+    }
+}

@@ -2,10 +2,14 @@
 
 mod agents;
 mod channel;
+mod chaos;
 mod config;
 mod data;
+mod faults;
 mod plan;
 mod run;
+mod step;
+mod strangers;
 mod support;
 mod terminal;
 mod torchrun;

@@ -301,8 +301,7 @@ fn a_rank_that_outstays_the_others_is_named() {
     let done =
         Sandbox::new().shell("--nproc-per-node 3 --exit-timeout 1s", &script).start().finish();
     let report = done.exits(1).stderr;
-    let ranks: Vec<_> = report.split("rank ").skip(1).map(|rest| &rest[..1]).collect();
-    assert_eq!(ranks, ["0", "2", "1"], "{report}");
+    assert!(report.contains("error: ranks 0, 2 on"), "{report}");
     assert!(report.contains("had not exited 1.0s after rank 1"), "{report}");
 }
 

@@ -36,6 +36,8 @@ epochs = 2
 batch_size = 8
 "#;
 
+pub const ENDLESS: &str = "--set train.epochs=1000000";
+
 /// A shell worker's main loop. It ends by itself if a failed test leaves it behind.
 pub const IDLE: &str = "n=0; while [ $((n += 1)) -lt 2400 ]; do sleep 0.05; done";
 
@@ -121,6 +123,30 @@ impl Sandbox {
             .collect()
     }
 
+    pub fn reported_steps(&self, run_dir: &str) -> Vec<u64> {
+        let reports = self.json_lines(&format!("{run_dir}/metrics.jsonl"));
+        reports.iter().map(|report| report["step"].as_u64().unwrap()).collect()
+    }
+
+    /// The live processes that work in this directory, and whose name starts so.
+    pub fn processes(&self, name: &str) -> Vec<i32> {
+        let entries = fs::read_dir("/proc").unwrap();
+        let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(|pid| {
+            fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == self.0.path())
+                && fs::read(format!("/proc/{pid}/comm"))
+                    .is_ok_and(|comm| comm.starts_with(name.as_bytes()))
+        })
+        .collect()
+    }
+
+    pub fn trainer(&self, rank: usize) -> Option<i32> {
+        self.processes("ddpl-trainer").into_iter().find(|pid| {
+            fs::read_to_string(format!("/proc/{pid}/environ"))
+                .is_ok_and(|all| all.split('\0').any(|pair| pair == format!("RANK={rank}")))
+        })
+    }
+
     /// Waits for a worker to write a line to a file.
     pub fn line(&self, name: &str) -> String {
         wait_for(name, || self.text(name).strip_suffix('\n').map(String::from))
@@ -177,8 +203,12 @@ impl Running {
         Self { child, output: tempfile::tempdir().unwrap() }
     }
 
+    pub fn pid(&self) -> i32 {
+        self.child.id() as i32
+    }
+
     pub fn signal(&self, which: Signal) {
-        signal(self.child.id() as i32, which);
+        signal(self.pid(), which);
     }
 
     fn text(&self, name: &str) -> String {

@@ -61,7 +61,6 @@ fn what_cannot_be_done_is_said() {
     sandbox.run("run --logs-specs mine true").exits(2).says_once("Python plugin");
     sandbox.run("run -r 4 true").exits(2).says_once("3 (both)");
     sandbox.run("run -m --no-python x").exits(2).says_once("exclude each other");
-    sandbox.run("run --max-restarts 3 true").exits(0).says_once("ignoring --max-restarts");
 }
 
 #[test]

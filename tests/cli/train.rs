@@ -4,17 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Running, Sandbox, Start, repository, wait_for};
-
-const ENDLESS: &str = "--set train.epochs=1000000";
-
-fn reported_steps(sandbox: &Sandbox, run_dir: &str) -> Vec<u64> {
-    sandbox
-        .json_lines(&format!("{run_dir}/metrics.jsonl"))
-        .iter()
-        .map(|report| report["step"].as_u64().unwrap())
-        .collect()
-}
+use crate::support::{ENDLESS, Running, Sandbox, Start, repository, wait_for};
 
 /// Starts an endless run in `r`, and waits for its `saves`th periodic checkpoint.
 fn start_and_save(sandbox: &Sandbox, options: &str, saves: usize) -> Running {
@@ -68,7 +58,7 @@ fn a_run_that_is_stopped_and_killed_ends_with_the_bits_of_an_unbroken_one() {
         .says_once(&format!("resuming after step {}", ends[2][1]));
     sandbox.run(&format!("train c.toml --run-dir unbroken {steps}")).exits(0);
     assert!(sandbox.read("r/model.safetensors") == sandbox.read("unbroken/model.safetensors"));
-    assert!(reported_steps(&sandbox, "r").is_sorted_by(|a, b| a < b));
+    assert!(sandbox.reported_steps("r").is_sorted_by(|a, b| a < b));
     assert_eq!(sandbox.names_in("r/checkpoints").len(), 3);
 }
 
@@ -88,7 +78,7 @@ fn a_finished_run_says_so_and_can_be_made_longer_on_other_workers() {
         .run("train c.toml --run-dir ddpl-runs/c --set train.epochs=3 --nproc-per-node 5")
         .exits(0)
         .says_once("epoch 3/3");
-    assert_eq!(reported_steps(&sandbox, "ddpl-runs/c"), [32, 50, 64, 96]);
+    assert_eq!(sandbox.reported_steps("ddpl-runs/c"), [32, 50, 64, 96]);
     sandbox.run("train c.toml").exits(0).says_once("past the end");
 }
 
@@ -125,7 +115,7 @@ fn a_changed_config_is_refused_by_name_and_nothing_is_touched() {
     // That attempt did no work, so the directory still belongs to the first config.
     sandbox.run("train c.toml --run-dir r").exits(0);
     sandbox.run(&format!("{changed} --set train.batch_size=125")).exits(0);
-    assert_eq!(reported_steps(&sandbox, "r").pop(), Some(66));
+    assert_eq!(sandbox.reported_steps("r").pop(), Some(66));
 }
 
 #[test]
@@ -162,7 +152,7 @@ fn a_damaged_checkpoint_is_skipped() {
         .says_once("skipping the damaged checkpoint")
         .says_once("resuming after step 32");
     assert!(sandbox.read("r/model.safetensors") == weights);
-    assert_eq!(reported_steps(&sandbox, "r"), [32, 50, 64]);
+    assert_eq!(sandbox.reported_steps("r"), [32, 50, 64]);
 
     let names = sandbox.names_in("r/checkpoints");
     assert_eq!(names, ["step-32.safetensors", "step-64.safetensors"]);
@@ -248,7 +238,7 @@ fn a_run_directory_of_format_1_resumes() {
         .exits(0)
         .says_once("(run 2)")
         .says_once("resuming after step 40");
-    assert_eq!(reported_steps(&sandbox, "r"), [32, 40, 50, 64]);
+    assert_eq!(sandbox.reported_steps("r"), [32, 40, 50, 64]);
     let weights = [
         sandbox.read("r/model.safetensors"),
         fs::read(fixture.join("finished.safetensors")).unwrap(),

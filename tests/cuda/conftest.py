@@ -39,7 +39,7 @@ class Machine:
 
     def start_training(self, run, keys="", **options):
         settings = "".join(f" --set {key if '.' in key else 'train.' + key}" for key in keys.split())
-        return self.start(f"train train.toml --run-dir {run}{settings}", **options)
+        return self.start(f"train train.toml --max-restarts 0 --run-dir {run}{settings}", **options)
 
     def train(self, run, keys="", code=0, **options):
         """`keys` are those of [train], unless they have a dot."""

@@ -55,10 +55,13 @@ class Desk:
         return self.finish(self.start(line, **options), code)
 
     def wait_for(self, *names):
+        self.wait_until(names, lambda: all((self.home / name).exists() for name in names))
+
+    def wait_until(self, what, condition):
         deadline = time.monotonic() + 200
-        while not all((self.home / name).exists() for name in names):
+        while not condition():
             assert self.processes[-1].poll() is None, self.processes[-1].stdout.read()
-            assert time.monotonic() < deadline, f"waited 200 s for {names}"
+            assert time.monotonic() < deadline, f"waited 200 s for {what}"
             time.sleep(0.01)
 
     def signal_all(self, process, number):
@@ -68,7 +71,7 @@ class Desk:
                 os.kill(pid, number)
 
     def lines(self, name):
-        return [json.loads(line) for line in (self.home / "run" / name).read_text().splitlines()]
+        return [json.loads(line) for line in (self.home / "run" / name).read_text().split("\n")[:-1]]
 
     def events(self, kind):
         return [event for event in self.lines("events.jsonl") if event["event"] == kind]

@@ -43,6 +43,10 @@ class Lab:
         assert not check or done.returncode == 0, done
         return done
 
+    def as_root(self, line):
+        env = self.env | {"SLURMLAB_USER": "root"}
+        subprocess.run([HERE / "lab", "exec", *line.split()], env=env, check=True, timeout=200)
+
     def sbatch(self, arguments):
         return self.shell(f"sbatch --parsable {arguments}").stdout.strip()
 

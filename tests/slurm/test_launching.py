@@ -1,6 +1,8 @@
 """Ranks, failures and run directories across real nodes."""
 
+import json
 import os
+import random
 import re
 import signal
 
@@ -92,16 +94,9 @@ def test_bad_input_gets_one_message_for_the_whole_job(lab):
     assert "start it with srun" in lab.output(job)
 
 
-@pytest.mark.parametrize(
-    ("tracker", "victim", "report"),
-    [
-        ("linuxproc", "ddpl-trainer", "on gpu02 was killed by SIGKILL"),
-        ("cgroup", "ddpl", "the ddpl agent on gpu02 is gone"),
-    ],
-)
-def test_a_kill_ends_the_job_with_one_report_and_a_second_job_resumes(lab, unbroken, victim, report):
+def test_a_kill_ends_the_job_with_one_report_and_a_second_job_resumes(lab, unbroken):
     lab.control("throttle", "8mbit")
-    train = "srun ddpl train train.toml --checkpoint-every 1s"
+    train = "srun ddpl train train.toml --checkpoint-every 1s --max-restarts 0"
     job = lab.submit(f"{PAIR} --gres=gpu:2", train)
     lab.wait("a checkpoint", lambda: lab.events("saved"))
 
@@ -109,10 +104,10 @@ def test_a_kill_ends_the_job_with_one_report_and_a_second_job_resumes(lab, unbro
     assert refused.returncode == 2
     assert f"is in use by job {job}" in refused.stderr
 
-    os.kill(max(lab.processes(victim))[1], signal.SIGKILL)
+    os.kill(max(lab.processes("ddpl-trainer"))[1], signal.SIGKILL)
     assert lab.wait_for_end(job) == "FAILED"
     lines = [line for line in lab.output(job).splitlines() if not line.startswith(("srun:", "  "))]
-    assert report in lines[-1]
+    assert "on gpu02 was killed by SIGKILL" in lines[-1]
     assert sum(line.startswith("error") or "] error" in line for line in lines) == 1
     assert not lab.processes("ddpl-trainer")
 
@@ -138,15 +133,29 @@ def test_a_run_directory_that_the_nodes_do_not_share_needs_a_token(lab):
     assert sorted(lab.shell(f"DDPL_TOKEN=secret {line}").stdout.splitlines()) == ["[0] 2", "[1] 2"]
 
 
+def random_host_list(dice):
+    def span():
+        low, width = dice.choice([0, 7, 9, 98, 999]) + dice.randrange(2), dice.randrange(5)
+        return f"{low:0{width}}" + dice.choice(["", f"-{low + dice.randrange(4):0{dice.choice([0, width])}}"])
+
+    def name():
+        return dice.choice(["n", "gpu", "r1i", "jean-zay-", "a.b", "x_"])
+
+    def item():
+        brackets = (",".join(span() for _ in range(dice.randint(1, 2))) for _ in range(dice.randrange(4)))
+        return "".join(f"{name()}[{ranges}]" for ranges in brackets) or name() + dice.choice(["", "7", "007"])
+
+    return ",".join(item() for _ in range(dice.randint(1, 3)))
+
+
 def test_host_lists_expand_as_in_scontrol(lab):
-    for hosts in [
-        "n[098-101]",
-        "n[9,010],m[8-010]",
-        "a[7],b[1-2]",
-        "r[1-2]n[3-4]",
-        "a[1-2]b[3-4]c[5-6]d[7-8]",
-    ]:
-        expected = lab.shell(f"scontrol show hostnames '{hosts}'").stdout.split()
-        step = f"SLURM_STEP_NODELIST='{hosts}' SLURM_STEP_TASKS_PER_NODE='1(x{len(expected)})'"
-        plan = lab.shell(f"SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_NODEID=0 SLURM_LOCALID=0 {step} ddpl plan")
-        assert f" {','.join(expected)} " in plan.stdout
+    dice = random.Random(0)
+    lists = ["n[9,010],m[8-010]", "a[1-2]b[3-4]c[5-6]d[7-8]", *(random_host_list(dice) for _ in range(300))]
+    (lab.home / "lists").write_text("".join(f"{hosts}\n" for hosts in lists))
+    both = lab.shell("""while read -r list; do
+        hosts=$(scontrol show hostnames "$list"); echo $hosts
+        SLURM_STEP_NODELIST=$list SLURM_STEP_TASKS_PER_NODE="1(x$(wc -l <<< "$hosts"))" \\
+            SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_NODEID=0 SLURM_LOCALID=0 ddpl plan --json
+    done < lists""").stdout.splitlines()
+    for hosts, expected, plan in zip(lists, both[::2], both[1::2], strict=True):
+        assert json.loads(plan)["nodes"] == expected.split(), hosts

@@ -47,6 +47,10 @@ impl Gate {
         self.workers[worker].told_to_stop
     }
 
+    pub fn last_step(&self, worker: usize) -> Option<u64> {
+        self.workers[worker].last
+    }
+
     pub fn unconfirmed_save(&self, worker: usize) -> Option<u64> {
         if let Save::Writing { step } = self.workers[worker].save { Some(step) } else { None }
     }

@@ -1,18 +1,23 @@
 //! One task's workers: answering their channel, telling them of a stop, and judging their exits.
 
 mod gate;
+mod requests;
 mod stop;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use self::gate::Gate;
 pub use self::stop::Exit;
 use self::stop::Suspect;
 use super::failure::{Failure, Status};
-use super::protocol::{Order, Report, Start};
+use super::liveness::{LEASE, Lease};
+use super::protocol::{Order, Posture, Report, Sighting, Start};
 use super::signal::Signal;
-use crate::channel::{self, Reply, Request};
+use crate::channel::{Reply, Request};
+use crate::duration::brief;
 use crate::error::{Error, exit};
 use crate::procfs::SignalSet;
 
@@ -22,14 +27,15 @@ const GRACE: Duration = Duration::from_secs(1);
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);
-const SAVE_REMINDER: Duration = Duration::from_secs(300);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
-/// Longer than the leader waits for a hold, so that it ends one first if it can.
-const HOLD_PATIENCE: Duration = Duration::from_secs(180);
+/// How long the leader may take to print its last words.
+const DISMISSAL_PATIENCE: Duration = Duration::from_secs(300);
 
 pub enum Input {
     Order(Order),
     Signal(Signal),
+    /// Only a follower has these two.
+    LeaderFound,
     LeaderLost,
     /// [`Action::Spawn`] could not be carried out.
     NotSpawned(String),
@@ -39,19 +45,28 @@ pub enum Input {
 pub enum WorkerEvent {
     Request(Request),
     Unreadable(String),
-    /// The answer to [`Deed::Probe`].
-    Catches(SignalSet),
-    /// A signal that stops the job was sent to the worker, and not by its agent.
-    SignalledDirectly {
-        signal: Signal,
-        is_caught: bool,
-    },
+    Sign(Sign),
     Exited {
         exit: Exit,
         last_stderr: Vec<String>,
     },
     /// Its descendants have exited too.
     Gone,
+}
+
+/// What is learnt about a living worker from outside.
+#[derive(Serialize, Deserialize)]
+pub enum Sign {
+    /// The answer to [`Deed::Probe`].
+    Catches(SignalSet),
+    /// The answer to [`Deed::Inspect`].
+    Seen(Posture, Vec<String>),
+    /// A signal that stops the job was sent to the worker, and not by its agent.
+    SignalledDirectly {
+        signal: Signal,
+        is_caught: bool,
+    },
+    Paused(bool),
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,6 +83,8 @@ pub enum Deed {
     Reply(Reply),
     /// Find out which signals it catches.
     Probe,
+    /// Find out its posture and its stack.
+    Inspect,
     Signal(Signal),
     SignalGroup(Signal),
     CloseChannel,
@@ -86,6 +103,7 @@ struct Worker {
     has_notice: bool,
     has_forwarded_signal: bool,
     message: Option<String>,
+    is_message_final: bool,
     /// The last signal that came to it directly and that it did not catch, and when.
     uncaught: Option<(Instant, Signal)>,
     suspect: Option<Suspect>,
@@ -95,39 +113,50 @@ struct Worker {
     killed_at: Option<Instant>,
 }
 
+enum Tie {
+    /// In the leader's process, or not connected yet.
+    None,
+    Leased(Lease),
+    /// This agent has to end the run by itself, once its workers are gone.
+    Cut(Error),
+    Ended {
+        code: u8,
+        until: Instant,
+    },
+}
+
 pub struct Agent {
+    tie: Tie,
+    attempt: u32,
     notice: Signal,
     /// Known in advance for the trainer.
     expects_channel: bool,
     workers: Vec<Worker>,
     gate: Gate,
-    held_since: Option<Instant>,
     is_stopping: bool,
     is_aborting: bool,
     next_probe: Option<Instant>,
     forward: Option<Signal>,
     first_interrupt: Option<Instant>,
     owes_done: bool,
-    /// Why this agent has to end the run by itself.
-    orphaned: Option<Error>,
     pub actions: VecDeque<Action>,
 }
 
 impl Agent {
     pub fn new(notice: Signal, expects_channel: bool) -> Self {
         Self {
+            tie: Tie::None,
+            attempt: 0,
             notice,
             expects_channel,
             workers: Vec::new(),
             gate: Gate::new(0),
-            held_since: None,
             is_stopping: false,
             is_aborting: false,
             next_probe: None,
             forward: None,
             first_interrupt: None,
             owes_done: false,
-            orphaned: None,
             actions: VecDeque::new(),
         }
     }
@@ -139,23 +168,16 @@ impl Agent {
 
     pub fn handle(&mut self, now: Instant, input: Input) {
         match input {
+            Input::Order(_) if matches!(self.tie, Tie::Cut(_)) => {}
             Input::Order(order) => self.obey(now, order),
+            Input::LeaderFound => self.tie = Tie::Leased(Lease::new(now)),
             Input::Signal(signal) => self.signalled(now, signal),
-            Input::LeaderLost => self.orphan(now, "the connection to the leader was lost"),
+            Input::LeaderLost => self.cut_off(now, "the connection to the leader was lost".into()),
             Input::NotSpawned(why) => {
                 let rank =
                     std::mem::take(&mut self.workers).first().map_or(0, |worker| worker.rank);
                 self.gate = Gate::new(0);
-                self.fail(
-                    now,
-                    Failure {
-                        rank,
-                        status: Status::NotStarted(why),
-                        message: None,
-                        last_lines: Vec::new(),
-                        is_recorded: false,
-                    },
-                );
+                self.fail(now, Failure::new(rank, Status::NotStarted(why)));
             }
             Input::Worker(worker, event) => self.observe(now, worker, event),
         }
@@ -171,14 +193,17 @@ impl Agent {
                 worker.kill_at.or(give_up).filter(|_| !worker.is_gone),
             ]
         };
-        let own = [self.next_probe, self.held_since.map(|since| since + HOLD_PATIENCE)];
+        let of_tie = match &self.tie {
+            Tie::Leased(lease) => Some(lease.deadline()),
+            Tie::Ended { until, .. } => Some(*until),
+            Tie::None | Tie::Cut(_) => None,
+        };
+        let own = [self.next_probe, of_tie];
         self.workers.iter().flat_map(of_worker).chain(own).flatten().min()
     }
 
     pub fn advance(&mut self, now: Instant) {
-        if self.held_since.take_if(|since| now >= *since + HOLD_PATIENCE).is_some() {
-            self.orphan(now, "the leader did not name the step of a save within 3 minutes");
-        }
+        self.advance_tie(now);
         let is_probe_due = self.next_probe.take_if(|at| now >= *at).is_some();
         for index in 0..self.workers.len() {
             self.settle_suspect(now, index);
@@ -198,6 +223,7 @@ impl Agent {
             }
             if !worker.is_gone && worker.killed_at.is_some_and(|at| now >= at + KILL_PATIENCE) {
                 worker.is_gone = true;
+                self.actions.push_back(Action::Report(Report::Leftovers));
                 self.actions.push_back(Action::Warn(format!(
                     "processes of rank {} are still there 20 s after SIGKILL",
                     worker.rank
@@ -205,11 +231,30 @@ impl Agent {
             }
         }
         if self.workers.iter().all(|worker| worker.is_gone && worker.suspect.is_none()) {
-            if let Some(error) = self.orphaned.take() {
-                self.actions.push_back(Action::Exit(error.code, Some(error)));
+            if let Tie::Cut(error) = &self.tie {
+                self.actions.push_back(Action::Exit(error.code, Some(error.clone())));
             } else if std::mem::take(&mut self.owes_done) {
                 self.report(Report::Done);
             }
+        }
+    }
+
+    fn advance_tie(&mut self, now: Instant) {
+        match &mut self.tie {
+            Tie::Leased(lease) if lease.is_over(now) => {
+                self.cut_off(now, format!("no word from the leader for {}", brief(LEASE)))
+            }
+            Tie::Leased(lease) => {
+                self.actions.extend(lease.ping(now).then_some(Action::Report(Report::Ping)))
+            }
+            Tie::Ended { until, .. } if now >= *until => self.leave(),
+            _ => {}
+        }
+    }
+
+    fn leave(&mut self) {
+        if let Tie::Ended { code, .. } = self.tie {
+            self.actions.push_back(Action::Exit(code, None));
         }
     }
 
@@ -225,7 +270,13 @@ impl Agent {
 
     fn obey(&mut self, now: Instant, order: Order) {
         match order {
+            Order::Pong => {
+                if let Tie::Leased(lease) = &mut self.tie {
+                    lease.answered();
+                }
+            }
             Order::Start(start) => {
+                (self.attempt, self.is_aborting) = (start.attempt, false);
                 let worker =
                     |rank| Worker { rank, uses_channel: self.expects_channel, ..Worker::default() };
                 self.workers = start.seats.iter().map(|seat| worker(seat.rank)).collect();
@@ -240,12 +291,10 @@ impl Agent {
             }
             Order::Forward(signal) => self.forward = Some(signal),
             Order::Hold => {
-                self.held_since = Some(now);
                 let highest = self.gate.hold();
-                self.report(Report::Held { highest });
+                self.report(Report::Held { attempt: self.attempt, highest });
             }
             Order::Save { after, stop } => {
-                self.held_since = None;
                 let answers = self.gate.schedule(after, stop);
                 self.reply_to_all(answers);
             }
@@ -260,17 +309,27 @@ impl Agent {
                 );
             }
             Order::Abort => self.abort(now),
-            Order::Exit { code } => self.actions.push_back(Action::Exit(code, None)),
+            Order::Inspect => {
+                let live = (0..self.workers.len()).filter(|&index| !self.workers[index].has_exited);
+                self.actions.extend(live.map(|index| Action::Worker(index, Deed::Inspect)));
+            }
+            Order::Ended { code } => {
+                self.tie = Tie::Ended { code, until: now + DISMISSAL_PATIENCE }
+            }
+            Order::Exit => self.leave(),
         }
     }
 
-    fn orphan(&mut self, now: Instant, why: &str) {
-        self.orphaned = Some(Error { code: exit::UNFINISHED, text: why.into() });
+    fn cut_off(&mut self, now: Instant, text: String) {
+        match self.tie {
+            Tie::Ended { .. } => self.leave(),
+            Tie::Cut(_) => {}
+            _ => self.tie = Tie::Cut(Error { code: exit::UNFINISHED, text }),
+        }
         self.abort(now);
     }
 
     fn abort(&mut self, now: Instant) {
-        self.held_since = None;
         if std::mem::replace(&mut self.is_aborting, true) {
             return;
         }
@@ -298,70 +357,26 @@ impl Agent {
             WorkerEvent::Unreadable(why) => {
                 Some(format!("sent an invalid message on the channel: {why}"))
             }
-            WorkerEvent::Catches(caught) => return self.notify(now, index, caught),
-            WorkerEvent::SignalledDirectly { signal, is_caught } => {
+            WorkerEvent::Sign(Sign::Catches(caught)) => return self.notify(now, index, caught),
+            WorkerEvent::Sign(Sign::SignalledDirectly { signal, is_caught }) => {
                 return self.signalled_directly(now, index, signal, is_caught);
             }
             WorkerEvent::Exited { exit, last_stderr } => {
                 return self.judge(now, index, exit, last_stderr);
             }
+            WorkerEvent::Sign(Sign::Paused(is_paused)) => {
+                let rank = worker.rank;
+                return self.report(Report::Paused { rank, is_paused });
+            }
+            WorkerEvent::Sign(Sign::Seen(posture, stack)) => {
+                let (rank, step) = (worker.rank, self.gate.last_step(index));
+                return self
+                    .report(Report::Seen { rank, sighting: Sighting { step, posture, stack } });
+            }
             WorkerEvent::Gone => return worker.is_gone = true,
         };
         if let Some(how) = broken_rule.filter(|_| !self.is_aborting) {
-            self.fail(now, Failure::misbehaved(self.workers[index].rank, how));
+            self.fail(now, Failure::new(self.workers[index].rank, Status::Misbehaved(how)));
         }
-    }
-
-    /// Without its "saved" there is no further save, and so no stop.
-    fn remind_of_save(&mut self, now: Instant, index: usize) {
-        let Worker { rank, overdue_since, .. } = &mut self.workers[index];
-        let Some(step) = self.gate.unconfirmed_save(index) else { return *overdue_since = None };
-        if now >= *overdue_since.get_or_insert(now) + SAVE_REMINDER {
-            *overdue_since = Some(now);
-            self.actions.push_back(Action::Warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved")));
-        }
-    }
-
-    fn serve(&mut self, now: Instant, index: usize, request: Request) -> Result<(), String> {
-        let worker = &mut self.workers[index];
-        let rank = worker.rank;
-        if matches!(request, Request::Begin { .. } | Request::Step { .. })
-            && !std::mem::replace(&mut worker.uses_channel, true)
-        {
-            self.report(Report::UsesChannel);
-        }
-        match request {
-            Request::Hello { .. } => self.actions.push_back(Action::Worker(
-                index,
-                Deed::Reply(Reply::Welcome { version: channel::VERSION }),
-            )),
-            Request::Begin { step, total } => {
-                self.gate.set_total(index, total);
-                self.actions
-                    .extend((rank == 0).then_some(Action::Report(Report::Began { step, total })));
-            }
-            Request::Step { step } => {
-                self.remind_of_save(now, index);
-                self.actions.extend(
-                    self.gate
-                        .step(index, step)?
-                        .map(|reply| Action::Worker(index, Deed::Reply(reply))),
-                );
-                self.actions
-                    .extend((rank == 0).then_some(Action::Report(Report::Stepped { step })));
-            }
-            Request::Saved { step, background } => {
-                self.gate.saved(index, step, !background)?;
-                self.report(Report::Saved { rank, step, waits: !background });
-            }
-            Request::Log { step, values } => self.report(Report::Log { step, values }),
-            Request::Phase { name } => {
-                self.actions.extend((rank == 0).then_some(Action::Report(Report::Phase { name })))
-            }
-            Request::Put { key, value } => self.report(Report::Put { key, value }),
-            Request::Get { key } => self.report(Report::Get { rank, key }),
-            Request::Fail { message } => self.workers[index].message = Some(message),
-        }
-        Ok(())
     }
 }

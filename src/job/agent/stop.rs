@@ -118,12 +118,16 @@ impl Agent {
             rank: worker.rank,
             status: exit.status,
             message: worker.message.take(),
+            is_final: worker.is_message_final,
             is_recorded: exit.recorded.is_some(),
             last_lines: exit.recorded.unwrap_or(last_stderr),
         };
         let ending = match (&failure.status, killer) {
+            // Its peers may have failed first, of having lost it.
             (status, _)
-                if self.is_aborting && !exit.was_provoked && status.is_certainly_a_cause() =>
+                if self.is_aborting
+                    && (failure.is_final
+                        || !exit.was_provoked && status.is_certainly_a_cause()) =>
             {
                 return self.fail(now, failure);
             }

@@ -16,12 +16,14 @@ const SOONEST_RETRY: Duration = Duration::from_millis(500);
 pub enum Cause {
     TimeLimit,
     Signal(Signal),
+    BadNode,
 }
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TimeLimit => f.write_str("the time limit is near"),
+            Self::BadNode => f.write_str("a node has failed"),
             Self::Signal(signal) => write!(f, "got {signal}"),
         }
     }
@@ -41,7 +43,9 @@ pub struct Fate {
     /// Before this run.
     pub requeues: u32,
     pub first_cause: Option<Cause>,
-    /// The timer or a warning signal.
+    /// Explains a TERM too: `srun --kill-on-bad-exit` sends one when a task dies.
+    pub has_lost_a_node: bool,
+    /// The timer, a warning signal, or a bad node.
     has_notice: bool,
     interrupt: Option<Signal>,
     /// When the first TERM came.
@@ -71,6 +75,7 @@ impl Fate {
             clock,
             requeues: requeues.unwrap_or(0),
             first_cause: None,
+            has_lost_a_node: false,
             has_notice: false,
             interrupt: None,
             term: None,
@@ -104,6 +109,14 @@ impl Fate {
             }
             _ => return self.interrupt = self.interrupt.or(Some(signal)),
         }
+        self.ask_again(now);
+    }
+
+    pub fn give_up_allocation(&mut self) {
+        (self.first_cause, self.has_notice) = (Some(Cause::BadNode), true);
+    }
+
+    pub fn ask_again(&mut self, now: Instant) {
         self.failures = 0;
         match &mut self.question {
             Question::Never => {}
@@ -182,14 +195,16 @@ impl Fate {
         if self.doubt_until.is_some() {
             return None;
         }
-        let is_near_end = self.clock.is_near_end(term);
+        let is_explained = self.clock.is_near_end(term) || self.has_lost_a_node;
         Some(match self.after_term {
             Some(status) if status.requeues > self.requeues => Verdict::RequeuedBySlurm,
-            Some(status) if status.phase == Phase::Running && (status.preempted || is_near_end) => {
+            Some(status)
+                if status.phase == Phase::Running && (status.preempted || is_explained) =>
+            {
                 Verdict::RunAgain
             }
             Some(status) if status.hit_time_limit => Verdict::TimedOut,
-            None if self.has_notice || is_near_end => Verdict::RunAgain,
+            None if self.has_notice || is_explained => Verdict::RunAgain,
             _ => Verdict::Cancelled(Signal::TERM),
         })
     }

@@ -3,7 +3,11 @@
 
 mod board;
 mod clock;
+mod diagnosis;
 mod fate;
+pub mod hangs;
+mod joining;
+mod recovery;
 pub mod requeue;
 mod roster;
 mod saves;
@@ -16,13 +20,16 @@ use std::time::{Duration, Instant};
 use self::board::Board;
 use self::clock::Clock;
 use self::fate::Fate;
+use self::hangs::Watch;
+pub use self::joining::JOIN_PATIENCE;
+use self::recovery::{Cause, Kind, Recovery};
 use self::requeue::{Conclusion, Evidence, Policy};
 use self::roster::Roster;
 use self::saves::Saves;
 use self::stop::Stop;
 use self::stragglers::Stragglers;
-use super::failure::Failure;
 use super::layout::{Nproc, Seat};
+use super::liveness::{SILENCE, Vigil};
 use super::protocol::{Ending, Order, Report};
 use super::signal::Signal;
 use crate::channel::Metrics;
@@ -31,10 +38,6 @@ use crate::duration::brief;
 use crate::error::Error;
 use crate::record::events::{Event, History, Steps};
 
-pub const JOIN_PATIENCE: Duration = Duration::from_secs(300);
-const JOIN_REMINDER: Duration = Duration::from_secs(15);
-/// How long agents have to join a job that has failed already, to be told so.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
 /// From an abort until every agent has said that its workers are gone.
 const ABORT_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -46,6 +49,10 @@ pub struct Settings {
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
     pub exit_timeout: Duration,
+    pub max_restarts: u32,
+    /// How far the job may shrink.
+    pub least_nodes: Option<usize>,
+    pub hangs: hangs::Policy,
     pub policy: Policy,
     pub expects_channel: bool,
     pub notice: Signal,
@@ -65,6 +72,8 @@ pub enum Input {
     Lost(usize),
     Status(Result<Status, Silence>),
     Requeued(Requeue),
+    /// The clock has left out some time, which Slurm may have counted.
+    Woke,
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`Action::Start`] could not be carried out.
@@ -74,7 +83,12 @@ pub enum Input {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     /// Find the workers' address and port, and send each agent its seats.
-    Start(Vec<Vec<Seat>>),
+    Start {
+        seats: Vec<Vec<Seat>>,
+        attempt: u32,
+        lost_nodes: Vec<usize>,
+    },
+    HangUp(usize),
     Tell(usize, Order),
     Broadcast(Order),
     AskSlurm,
@@ -105,26 +119,10 @@ enum Phase {
     Aborting {
         since: Instant,
     },
-    /// Every worker is gone.
+    /// Every worker is gone, and they may be started again.
+    Recovering,
     Concluding,
     Ended,
-}
-
-/// The failure to report.
-struct Cause {
-    error: Error,
-    kind: Kind,
-    /// It came when the job was stopping already.
-    is_late: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// Workers also exit when they lose a peer.
-    PerhapsAnEcho,
-    Certain,
-    /// Running again would fail again.
-    Permanent,
 }
 
 pub struct Leader {
@@ -136,6 +134,9 @@ pub struct Leader {
     evidence: Evidence,
     stop: Stop,
     cause: Option<Cause>,
+    recovery: Recovery,
+    vigil: Vigil,
+    watch: Watch,
     stragglers: Stragglers,
     steps: Option<Steps>,
     pub actions: VecDeque<Action>,
@@ -158,6 +159,9 @@ impl Leader {
             },
             stop: Stop::default(),
             cause: None,
+            recovery: Recovery::default(),
+            vigil: Vigil::new(settings.agent_nodes.len()),
+            watch: Watch::new(now),
             stragglers: Stragglers::default(),
             steps: None,
             actions: VecDeque::new(),
@@ -168,17 +172,16 @@ impl Leader {
     pub fn handle(&mut self, now: Instant, input: Input) {
         match input {
             _ if matches!(self.phase, Phase::Ended) => return,
+            Input::Report(agent, _) | Input::Lost(agent) if !self.listens_to(agent) => {}
             Input::Report(agent, report) => self.hear(now, agent, report),
             Input::Lost(agent) => {
                 let error = Error::failed(format_args!(
                     "the ddpl agent on {} is gone: it was killed, or its node failed",
                     self.roster.host(agent)
                 ));
-                self.roster.leave(agent);
-                if !matches!(self.phase, Phase::Concluding) {
-                    self.fail(now, error, Kind::Certain);
-                }
+                self.lose(now, agent, error);
             }
+            Input::Woke => self.fate.ask_again(now),
             Input::Status(answer) => self.hear_slurm(now, answer),
             Input::Requeued(result) => self.stop.requeued(result),
             Input::Refuse(error) => self.fail(now, error, Kind::Permanent),
@@ -187,21 +190,30 @@ impl Leader {
         self.advance(now);
     }
 
+    pub fn listens_to(&self, agent: usize) -> bool {
+        !self.roster.is_lost(agent)
+    }
+
     /// When [`Self::advance`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
         let of_phase = match &self.phase {
-            Phase::Joining { since, .. } if self.cause.is_some() => Some(*since + REFUSAL_PATIENCE),
-            Phase::Joining { since, has_reminded } => {
-                Some(*since + if *has_reminded { JOIN_PATIENCE } else { JOIN_REMINDER })
+            &Phase::Joining { since, has_reminded } => {
+                Some(self.joining_deadline(since, has_reminded))
             }
             Phase::Running(saves) => {
-                saves.deadline(self.save_period()).into_iter().chain(self.stop_deadlines()).min()
+                let own = [
+                    saves.deadline(self.save_period()),
+                    self.hang_deadline(),
+                    self.straggler_deadline(),
+                ];
+                own.into_iter().flatten().chain(self.stop_deadlines()).min()
             }
             Phase::Aborting { since } => Some(*since + ABORT_PATIENCE),
+            Phase::Recovering => self.recovery_deadline(),
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        [of_phase, self.fate.deadline(), self.last_call(), self.straggler_deadline()]
+        [of_phase, self.fate.deadline(), self.last_call(), self.vigil.next_search]
             .into_iter()
             .flatten()
             .min()
@@ -214,23 +226,31 @@ impl Leader {
         if self.fate.advance(now) {
             self.actions.push_back(Action::AskSlurm);
         }
+        for agent in self.vigil.silent(now) {
+            let (host, silence) = (self.roster.host(agent), brief(SILENCE));
+            let error =
+                format!("no word from {host} for {silence}: the node or its network has failed");
+            self.lose(now, agent, Error::failed(error));
+        }
         self.advance_joining(now);
         self.advance_stop(now);
         self.advance_saves(now);
         self.advance_stragglers(now);
+        self.advance_hangs(now);
         match self.phase {
             Phase::Running(_) | Phase::Aborting { .. } if self.roster.awaits_nobody() => {
-                self.phase = Phase::Concluding
+                self.phase = Phase::Recovering
             }
             Phase::Aborting { since } if now >= since + ABORT_PATIENCE => {
-                self.warn(format!(
-                    "no word from {} in {}",
-                    self.roster.awaited_hosts(),
-                    brief(ABORT_PATIENCE)
-                ));
-                self.phase = Phase::Concluding;
+                let (waited, hosts) = (brief(ABORT_PATIENCE), self.roster.awaited_hosts());
+                self.warn(format!("waited {waited} for the workers on {hosts} to go"));
+                self.recovery.has_leftovers = true;
+                self.phase = Phase::Recovering;
             }
             _ => {}
+        }
+        if matches!(self.phase, Phase::Recovering) {
+            self.advance_recovery(now);
         }
         if matches!(self.phase, Phase::Concluding)
             && let Some(conclusion) = self.conclude()
@@ -241,9 +261,13 @@ impl Leader {
     }
 
     fn hear(&mut self, now: Instant, agent: usize, report: Report) {
+        if agent > 0 {
+            self.vigil.heard(now, agent);
+        }
         let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
         match report {
             Report::Join { task, .. } => self.roster.join(agent, task),
+            Report::Ping => self.actions.push_back(Action::Tell(agent, Order::Pong)),
             Report::Signalled(signal) => self.fate.signalled(now, signal),
             Report::Impatient => {
                 self.warn("killing the workers, whether or not they have saved".into());
@@ -251,23 +275,34 @@ impl Leader {
             }
             Report::UsesChannel => self.evidence.uses_channel = true,
             Report::CanSave { rank, can_save } => self.can_save(rank, can_save),
-            Report::Held { highest } => {
+            // An agent with no workers left can answer a hold so late that a restart has begun.
+            Report::Held { attempt, .. } if attempt + 1 != self.recovery.starts => {}
+            Report::Held { highest, .. } => {
                 saves.into_iter().for_each(|saves| saves.held(agent, highest))
             }
-            Report::Saved { rank, step, waits } => {
-                if let Some(Err(failure)) = saves.map(|saves| saves.saved(now, rank, step, waits)) {
+            Report::Saved { rank, step, waits, error } => {
+                if let Some(Err(failure)) =
+                    saves.map(|saves| saves.saved(now, rank, step, waits, error))
+                {
                     self.worker_failed(now, failure);
                 }
             }
-            Report::Began { step, total } => self.actions.push_back(Action::Began { step, total }),
+            Report::Began { step, total } => {
+                self.watch.began(now, total);
+                self.actions.push_back(Action::Began { step, total });
+            }
             Report::Stepped { step } => {
                 let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
                 (steps.last, steps.count) = (step, steps.count + 1);
                 self.stragglers.stepped(now);
+                self.watch.stepped(now, step);
                 self.actions.push_back(Action::Stepped(step));
             }
             Report::Log { step, values } => self.actions.push_back(Action::Log { step, values }),
-            Report::Phase { name } => self.actions.push_back(Action::Record(Event::Phase { name })),
+            Report::Phase { rank, name, seconds } => {
+                self.watch.phase(now, rank, name.clone(), seconds);
+                self.actions.extend((rank == 0).then_some(Action::Record(Event::Phase { name })));
+            }
             Report::Put { key, value } => match self.board.put(key, value.clone()) {
                 Some(waiting) => {
                     waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
@@ -283,6 +318,7 @@ impl Leader {
             }
             Report::Exited { rank, ending } => {
                 saves.into_iter().for_each(|saves| saves.exited(rank));
+                self.watch.continued(now, rank);
                 match ending {
                     Ending::Finished => self.stragglers.finish(now, rank),
                     Ending::Killed(signal) => self.killed_unsaved(rank, signal),
@@ -290,6 +326,10 @@ impl Leader {
                 }
             }
             Report::Failed(failure) => self.worker_failed(now, failure),
+            Report::Paused { rank, is_paused: true } => self.watch.paused(now, rank),
+            Report::Paused { rank, .. } => self.watch.continued(now, rank),
+            Report::Seen { rank, sighting } => self.watch.sighted(rank, sighting),
+            Report::Leftovers => self.recovery.has_leftovers = true,
             Report::Done => self.roster.leave(agent),
         }
     }
@@ -303,90 +343,6 @@ impl Leader {
             .push_back(Action::Tell(self.roster.agent_of(rank), Order::Value { rank, value }));
     }
 
-    fn worker_failed(&mut self, now: Instant, failure: Failure) {
-        let error = failure.report(self.roster.host(self.roster.agent_of(failure.rank)));
-        let kind = if failure.is_permanent() {
-            Kind::Permanent
-        } else if failure.status.is_certainly_a_cause() {
-            Kind::Certain
-        } else {
-            Kind::PerhapsAnEcho
-        };
-        self.fail(now, error, kind);
-    }
-
-    /// The first failure stands, unless it may be the echo of a later one.
-    fn fail(&mut self, now: Instant, error: Error, kind: Kind) {
-        match &mut self.cause {
-            None => self.cause = Some(Cause { error, kind, is_late: self.fate.is_stopping() }),
-            Some(first) if first.kind == Kind::PerhapsAnEcho && kind != first.kind => {
-                (first.error, first.kind) = (error, kind)
-            }
-            Some(_) => {}
-        }
-        self.abort(now);
-    }
-
-    /// Fails before any worker has started.
-    fn give_up(&mut self, now: Instant, error: Error) {
-        self.phase = Phase::Concluding;
-        self.fail(now, error, Kind::Permanent);
-    }
-
-    fn abort(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Running(_)) {
-            self.phase = Phase::Aborting { since: now };
-            self.actions.push_back(Action::Broadcast(Order::Abort));
-        }
-    }
-
-    fn advance_joining(&mut self, now: Instant) {
-        let Phase::Joining { since, ref mut has_reminded } = self.phase else { return };
-        let is_refused = self.cause.is_some();
-        if self.fate.is_urgent()
-            || (is_refused && (self.roster.awaits_nobody() || now >= since + REFUSAL_PATIENCE))
-        {
-            self.phase = Phase::Concluding;
-        } else if self.roster.awaits_nobody() {
-            self.start(now);
-        } else if now >= since + JOIN_PATIENCE {
-            let error = Error::failed(format_args!(
-                "waited {} for the tasks on {} to join",
-                brief(JOIN_PATIENCE),
-                self.roster.awaited_hosts()
-            ));
-            self.give_up(
-                now,
-                error.help(
-                    "see their output for errors; they must be able to reach this node over TCP",
-                ),
-            );
-        } else if now >= since + JOIN_REMINDER && !std::mem::replace(has_reminded, true) {
-            self.actions.push_back(Action::Say(format!(
-                "waiting for the tasks on {} to join",
-                self.roster.awaited_hosts()
-            )));
-        }
-    }
-
-    fn start(&mut self, now: Instant) {
-        match self.roster.deal(self.settings.nproc) {
-            Ok(layout) => {
-                self.actions.extend(
-                    layout
-                        .warnings
-                        .into_iter()
-                        .map(Action::Warn)
-                        .chain([Action::Start(layout.seats)]),
-                );
-                self.evidence.is_resumable = false;
-                self.phase =
-                    Phase::Running(Saves::new(now, self.roster.agents(), self.roster.ranks()));
-            }
-            Err(error) => self.give_up(now, error),
-        }
-    }
-
     fn save_period(&self) -> Option<Duration> {
         self.evidence.uses_channel.then_some(self.settings.checkpoint_every)
     }
@@ -397,6 +353,9 @@ impl Leader {
         for outcome in saves.advance(now, period, self.fate.is_stopping()) {
             match outcome {
                 saves::Outcome::Broadcast(order) => {
+                    if matches!(order, Order::Release { .. }) {
+                        self.watch.progressed(now);
+                    }
                     self.actions.push_back(Action::Broadcast(order))
                 }
                 saves::Outcome::Saved { step, took } => {
@@ -410,17 +369,19 @@ impl Leader {
                         Action::Say(format!("saved step {step} in {}", brief(took))),
                     ]);
                 }
-                saves::Outcome::AgentIsSilent(agent) => {
-                    self.fail(
-                        now,
-                        Error::failed(format_args!(
-                            "the ddpl agent on {} did not answer for 2 minutes",
-                            self.roster.host(agent)
-                        )),
-                        Kind::Certain,
-                    );
+                saves::Outcome::NotSaved { rank, step, why } => {
+                    let rank = self.roster.name_ranks(&[rank]);
+                    self.warn(format!(
+                        "{rank} could not save step {step}: {why}\n  earlier checkpoints are unharmed"
+                    ));
+                    self.actions
+                        .push_back(Action::Record(Event::SaveFailed { step, message: why }));
                 }
-                saves::Outcome::Failed(failure) => self.worker_failed(now, failure),
+                saves::Outcome::Overdue { step, ranks } => {
+                    let ranks = self.roster.name_ranks(&ranks);
+                    let error = format!("waited half an hour for {ranks} to save step {step}");
+                    self.fail(now, Error::failed(error), Kind::Certain);
+                }
             }
         }
     }

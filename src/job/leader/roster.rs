@@ -1,11 +1,11 @@
-//! Who has joined, who has which rank, and who is still at work.
+//! Who has joined, who has which rank, who is still at work, and who is lost.
 
 use std::collections::BTreeSet;
 
 use crate::error::Result;
 use crate::job::layout::{self, Layout, Nproc, Task};
 
-const MAX_HOSTS_SHOWN: usize = 16;
+const MAX_SHOWN: usize = 16;
 
 pub struct Roster {
     nodes: Vec<String>,
@@ -16,6 +16,19 @@ pub struct Roster {
     agent_of: Vec<usize>,
     /// Agents that have yet to join, and later agents whose workers are not gone.
     awaited: BTreeSet<usize>,
+    lost_agents: BTreeSet<usize>,
+    /// A node goes as a whole, with any of its agents.
+    lost_nodes: BTreeSet<usize>,
+    /// The lost nodes that the job has gone on without.
+    left_out: BTreeSet<usize>,
+}
+
+fn list(mut items: impl ExactSizeIterator<Item = String>) -> String {
+    let shown = Vec::from_iter(items.by_ref().take(MAX_SHOWN)).join(", ");
+    match items.len() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }
 
 impl Roster {
@@ -27,11 +40,10 @@ impl Roster {
             tasks: vec![Task::default(); agents],
             agent_of: Vec::new(),
             awaited: (0..agents).collect(),
+            lost_agents: BTreeSet::new(),
+            lost_nodes: BTreeSet::new(),
+            left_out: BTreeSet::new(),
         }
-    }
-
-    pub fn agents(&self) -> usize {
-        self.node_of.len()
     }
 
     pub fn ranks(&self) -> u32 {
@@ -46,6 +58,10 @@ impl Roster {
         self.agent_of[rank as usize]
     }
 
+    pub fn host_of_rank(&self, rank: u32) -> &str {
+        self.host(self.agent_of(rank))
+    }
+
     pub fn join(&mut self, agent: usize, task: Task) {
         self.tasks[agent] = task;
         self.awaited.remove(&agent);
@@ -55,33 +71,76 @@ impl Roster {
         self.awaited.remove(&agent);
     }
 
+    pub fn lose(&mut self, agent: usize) {
+        self.leave(agent);
+        self.lost_agents.insert(agent);
+        self.lost_nodes.insert(self.node_of[agent]);
+    }
+
+    pub fn is_lost(&self, agent: usize) -> bool {
+        self.lost_agents.contains(&agent)
+    }
+
+    pub fn is_left_out(&self, agent: usize) -> bool {
+        self.left_out.contains(&self.node_of[agent])
+    }
+
+    /// Nothing if the leader's own is not among them.
+    pub fn surviving_nodes(&self) -> Option<usize> {
+        (!self.lost_nodes.contains(&0)).then(|| self.nodes.len() - self.lost_nodes.len())
+    }
+
+    /// Returns those that are new.
+    pub fn leave_out_lost_nodes(&mut self) -> BTreeSet<usize> {
+        &self.lost_nodes - &std::mem::replace(&mut self.left_out, self.lost_nodes.clone())
+    }
+
+    pub fn left_out(&self) -> Vec<usize> {
+        self.left_out.iter().copied().collect()
+    }
+
+    pub fn awaited(&self) -> BTreeSet<usize> {
+        self.awaited.clone()
+    }
+
     pub fn awaits_nobody(&self) -> bool {
         self.awaited.is_empty()
     }
 
     pub fn awaited_hosts(&self) -> String {
-        let nodes: BTreeSet<_> = self.awaited.iter().map(|&agent| self.node_of[agent]).collect();
-        let shown: Vec<_> =
-            nodes.iter().take(MAX_HOSTS_SHOWN).map(|&node| self.nodes[node].as_str()).collect();
-        let more = if nodes.len() > shown.len() {
-            format!(" and {} more", nodes.len() - shown.len())
-        } else {
-            String::new()
-        };
-        shown.join(", ") + &more
+        self.name_nodes(&self.awaited.iter().map(|&agent| self.node_of[agent]).collect())
     }
 
+    pub fn name_nodes(&self, nodes: &BTreeSet<usize>) -> String {
+        list(nodes.iter().map(|&node| self.nodes[node].clone()))
+    }
+
+    /// As in "ranks 0-2, 5 on n1, n2". They must be in order.
+    pub fn name_ranks(&self, ranks: &[u32]) -> String {
+        let runs = ranks.chunk_by(|rank, next| rank + 1 == *next).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let nodes = ranks.iter().map(|&rank| self.node_of[self.agent_of(rank)]).collect();
+        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+        format!("{noun} {} on {}", list(Vec::from_iter(runs).into_iter()), self.name_nodes(&nodes))
+    }
+
+    /// Agents that are left out get no seats.
     pub fn deal(&mut self, nproc: Nproc) -> Result<Layout> {
         let mut rest = &self.tasks[..];
-        let nodes = self.node_of.chunk_by(PartialEq::eq).map(|agents| {
-            (self.nodes[agents[0]].as_str(), rest.split_off(..agents.len()).unwrap_or_default())
+        let nodes = self.node_of.chunk_by(PartialEq::eq).filter_map(|agents| {
+            let tasks = rest.split_off(..agents.len())?;
+            (!self.left_out.contains(&agents[0])).then(|| (self.nodes[agents[0]].as_str(), tasks))
         });
-        let layout = layout::deal(nodes, nproc)?;
-        self.agent_of = vec![0; layout.seats.iter().map(Vec::len).sum()];
-        for (agent, seats) in layout.seats.iter().enumerate() {
-            seats.iter().for_each(|seat| self.agent_of[seat.rank as usize] = agent);
+        let Layout { seats: dealt, warnings } = layout::deal(nodes, nproc)?;
+        self.awaited = (0..self.tasks.len()).filter(|&agent| !self.is_left_out(agent)).collect();
+        self.agent_of = vec![0; dealt.iter().map(Vec::len).sum()];
+        let mut seats = vec![Vec::new(); self.tasks.len()];
+        for (&agent, own) in self.awaited.iter().zip(dealt) {
+            own.iter().for_each(|seat| self.agent_of[seat.rank as usize] = agent);
+            seats[agent] = own;
         }
-        self.awaited = (0..self.agents()).collect();
-        Ok(layout)
+        Ok(Layout { seats, warnings })
     }
 }

@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::job::failure::Failure;
+use crate::job::failure::{Failure, Status};
 use crate::job::protocol::Order;
 
-const HOLD_PATIENCE: Duration = Duration::from_secs(120);
-/// From the first rank's "saved" to the last one's.
+/// How long ranks that have saved wait for the others.
 const SAVE_PATIENCE: Duration = Duration::from_secs(30 * 60);
 
 pub struct Saves {
-    agents: usize,
+    agents: BTreeSet<usize>,
     /// The ranks that have not exited.
-    live: BTreeSet<u32>,
+    pub live: BTreeSet<u32>,
     state: State,
 }
 
@@ -21,21 +20,27 @@ enum State {
     Idle {
         since: Instant,
     },
+    /// An agent that never answers is lost, which ends this wait.
     Holding {
         since: Instant,
         silent: BTreeSet<usize>,
         highest: Option<u64>,
     },
-    Saving {
-        since: Instant,
-        stop: bool,
-        owing: BTreeSet<u32>,
-        first: Option<First>,
-        all_wait: bool,
-        is_whole: bool,
-    },
+    Saving(Save),
     /// The workers have been told to stop.
     Over,
+}
+
+struct Save {
+    since: Instant,
+    after: Option<u64>,
+    stop: bool,
+    owing: BTreeSet<u32>,
+    first: Option<First>,
+    all_wait: bool,
+    is_whole: bool,
+    /// Of the first rank that could not write.
+    error: Option<(u32, String)>,
 }
 
 /// The first rank that saved.
@@ -53,12 +58,19 @@ pub enum Outcome {
         step: u64,
         took: Duration,
     },
-    AgentIsSilent(usize),
-    Failed(Failure),
+    NotSaved {
+        rank: u32,
+        step: u64,
+        why: String,
+    },
+    Overdue {
+        step: u64,
+        ranks: Vec<u32>,
+    },
 }
 
 impl Saves {
-    pub fn new(now: Instant, agents: usize, ranks: u32) -> Self {
+    pub fn new(now: Instant, agents: BTreeSet<usize>, ranks: u32) -> Self {
         Self { agents, live: (0..ranks).collect(), state: State::Idle { since: now } }
     }
 
@@ -69,17 +81,33 @@ impl Saves {
         }
     }
 
+    /// Whether a rank that has reported `step` is saving, or waiting for those that are.
+    pub fn has_begun_by(&self, step: Option<u64>) -> bool {
+        match &self.state {
+            State::Saving(save) => step > save.after,
+            state => matches!(state, State::Over),
+        }
+    }
+
+    /// The ranks that a save is waiting for.
+    pub fn owing(&self) -> Vec<u32> {
+        let State::Saving(save) = &self.state else { return Vec::new() };
+        save.owing.iter().copied().collect()
+    }
+
     pub fn saved(
         &mut self,
         now: Instant,
         rank: u32,
         step: u64,
         waits: bool,
+        error: Option<String>,
     ) -> Result<(), Failure> {
-        let State::Saving { owing, first, all_wait, .. } = &mut self.state else { return Ok(()) };
-        owing.remove(&rank);
-        *all_wait &= waits;
-        let first = first.get_or_insert(First { rank, step, at: now });
+        let State::Saving(save) = &mut self.state else { return Ok(()) };
+        save.owing.remove(&rank);
+        save.all_wait &= waits;
+        save.error = save.error.take().or(error.map(|why| (rank, why)));
+        let first = save.first.get_or_insert(First { rank, step, at: now });
         if first.step == step {
             return Ok(());
         }
@@ -87,24 +115,26 @@ impl Saves {
             "saved step {step} where rank {} saved step {}, but all ranks must report the same steps",
             first.rank, first.step
         );
-        Err(Failure::misbehaved(rank, how))
+        Err(Failure::new(rank, Status::Misbehaved(how)))
     }
 
     pub fn exited(&mut self, rank: u32) {
         self.live.remove(&rank);
-        if let State::Saving { owing, is_whole, .. } = &mut self.state {
-            *is_whole &= !owing.remove(&rank);
+        if let State::Saving(save) = &mut self.state {
+            save.is_whole &= !save.owing.remove(&rank);
         }
     }
 
     pub fn deadline(&self, period: Option<Duration>) -> Option<Instant> {
-        match self.state {
+        match &self.state {
             State::Idle { since } => {
-                period.map(|period| since + period).filter(|_| !self.live.is_empty())
+                period.map(|period| *since + period).filter(|_| !self.live.is_empty())
             }
-            State::Holding { since, .. } => Some(since + HOLD_PATIENCE),
-            State::Saving { first, .. } => first.map(|first| first.at + SAVE_PATIENCE),
-            State::Over => None,
+            // A write in the background that stalls is no reason to end the training.
+            State::Saving(save) if save.all_wait => {
+                save.first.map(|first| first.at + SAVE_PATIENCE)
+            }
+            _ => None,
         }
     }
 
@@ -120,51 +150,44 @@ impl Saves {
             self.state = match &self.state {
                 State::Idle { .. } if is_due || (is_stopping && !self.live.is_empty()) => {
                     outcomes.push(Outcome::Broadcast(Order::Hold));
-                    State::Holding { since: now, silent: (0..self.agents).collect(), highest: None }
+                    State::Holding { since: now, silent: self.agents.clone(), highest: None }
                 }
-                &State::Holding { since, ref silent, highest } if silent.is_empty() => {
-                    outcomes.push(Outcome::Broadcast(Order::Save {
-                        after: highest,
-                        stop: is_stopping,
-                    }));
-                    State::Saving {
+                &State::Holding { since, ref silent, highest: after } if silent.is_empty() => {
+                    outcomes.push(Outcome::Broadcast(Order::Save { after, stop: is_stopping }));
+                    State::Saving(Save {
                         since,
+                        after,
                         stop: is_stopping,
                         owing: self.live.clone(),
                         first: None,
                         all_wait: true,
                         is_whole: true,
-                    }
+                        error: None,
+                    })
                 }
-                &State::Saving { since, stop, ref owing, first, all_wait, is_whole }
-                    if owing.is_empty() =>
-                {
-                    outcomes.extend(
-                        first
-                            .filter(|_| is_whole)
-                            .map(|first| Outcome::Saved { step: first.step, took: now - since }),
-                    );
+                State::Saving(save) if save.owing.is_empty() => {
+                    outcomes.extend(save.outcome(now));
                     // A rank that went on while it saved is past that step, and needs another save.
-                    let stop = stop || (is_stopping && all_wait);
+                    let stop = save.stop || (is_stopping && save.all_wait && save.error.is_none());
                     outcomes.push(Outcome::Broadcast(Order::Release { stop }));
                     if stop { State::Over } else { State::Idle { since: now } }
                 }
-                State::Holding { silent, .. } if is_due => {
-                    outcomes.extend(silent.first().map(|&agent| Outcome::AgentIsSilent(agent)));
-                    State::Over
-                }
-                State::Saving { owing, first: Some(first), .. } if is_due => {
-                    let how = format!(
-                        "had not saved step {} half an hour after rank {} had",
-                        first.step, first.rank
-                    );
-                    outcomes.extend(
-                        owing.first().map(|&rank| Outcome::Failed(Failure::misbehaved(rank, how))),
-                    );
+                State::Saving(Save { first: Some(first), .. }) if is_due => {
+                    outcomes.push(Outcome::Overdue { step: first.step, ranks: self.owing() });
                     State::Over
                 }
                 _ => return outcomes,
             };
+        }
+    }
+}
+
+impl Save {
+    fn outcome(&self, now: Instant) -> Option<Outcome> {
+        let step = self.first?.step;
+        match self.error.clone() {
+            Some((rank, why)) => Some(Outcome::NotSaved { rank, step, why }),
+            None => self.is_whole.then(|| Outcome::Saved { step, took: now - self.since }),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::fate::{Cause, Verdict};
-use super::requeue::{Conclusion, Mode};
+use super::requeue::{Conclusion, Evidence, Mode};
 use super::{Action, Kind, Leader, Phase};
 use crate::cluster::slurm::controller::{Requeue, Silence, Status};
 use crate::duration::brief;
@@ -126,7 +126,15 @@ impl Leader {
             && self.wants_requeue()
             && self.refusal().is_none()
         {
-            self.warn("time is almost up; requeueing without waiting any longer".into());
+            let owing = match &self.phase {
+                Phase::Running(saves) if self.evidence.uses_channel => saves.owing(),
+                _ => Vec::new(),
+            };
+            let wait = match &owing[..] {
+                [] => String::new(),
+                ranks => format!(" for the save of {}", self.roster.name_ranks(ranks)),
+            };
+            self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
             self.requeue();
         }
         if !matches!(self.phase, Phase::Running(_)) {
@@ -205,9 +213,9 @@ impl Leader {
     /// seen and so cannot go on for ever.
     fn is_failure_final(&self) -> bool {
         let may_go_on = self.evidence.uses_channel || self.settings.policy.mode == Mode::Always;
-        self.cause
-            .as_ref()
-            .is_some_and(|cause| cause.kind == Kind::Permanent || !cause.is_late || !may_go_on)
+        let is_fatal = |kind, is_late: bool| kind == Kind::Permanent || !is_late || !may_go_on;
+        self.remedy().is_none()
+            && self.cause.as_ref().is_some_and(|cause| is_fatal(cause.kind, cause.is_late))
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -224,7 +232,9 @@ impl Leader {
     }
 
     fn refusal(&self) -> Option<Error> {
-        self.settings.policy.refusal(self.fate.requeues, self.evidence)
+        // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
+        let is_resumable = self.evidence.is_resumable || self.remedy().is_some();
+        self.settings.policy.refusal(self.fate.requeues, Evidence { is_resumable, ..self.evidence })
     }
 
     fn requeue(&mut self) {
@@ -236,7 +246,7 @@ impl Leader {
 
     /// Nothing while Slurm has yet to answer.
     pub(super) fn conclude(&mut self) -> Option<Conclusion> {
-        let error = self.cause.as_ref().map(|cause| cause.error.clone());
+        let error = self.final_error();
         let conclusion = match (&self.stop.requeueing, &self.settings.job) {
             (Requeueing::Asked, _) => return None,
             _ if self.is_finished() && error.is_none() => Conclusion::FINISHED,

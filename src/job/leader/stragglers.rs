@@ -8,7 +8,6 @@ use crate::duration::brief;
 use crate::error::Error;
 
 const REMINDER: Duration = Duration::from_secs(60);
-const MAX_RANKS_SHOWN: usize = 8;
 
 #[derive(Default)]
 pub struct Stragglers {
@@ -47,7 +46,8 @@ impl Leader {
         }
         let (finished, running): (Vec<_>, Vec<_>) =
             (0..self.roster.ranks()).partition(|rank| self.stragglers.finished.contains(rank));
-        let (finished, running) = (self.name(&finished), self.name(&running));
+        let (finished, running) =
+            (self.roster.name_ranks(&finished), self.roster.name_ranks(&running));
         let (timeout, help) = (
             self.settings.exit_timeout,
             "if ranks are meant to end that far apart, raise --exit-timeout",
@@ -60,17 +60,6 @@ impl Leader {
                 "{running} had not exited {shown} after {finished} had"
             ));
             self.fail(now, error.help(help), Kind::Certain);
-        }
-    }
-
-    fn name(&self, ranks: &[u32]) -> String {
-        let shown = ranks.iter().take(MAX_RANKS_SHOWN);
-        let shown: Vec<_> = shown
-            .map(|&rank| format!("rank {rank} on {}", self.roster.host(self.roster.agent_of(rank))))
-            .collect();
-        match ranks.len() - shown.len() {
-            0 => shown.join(", "),
-            more => format!("{} and {more} more", shown.join(", ")),
         }
     }
 }

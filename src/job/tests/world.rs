@@ -1,23 +1,22 @@
-//! The real state machines, joined by queues with seeded delays, on a clock that jumps. Workers
-//! and Slurm are scripted.
+//! Runs the machines against scripted workers and a scripted Slurm, and checks at each action what
+//! must always hold.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use crate::channel::{Reply, Request};
+use super::network::{Message, Network, Route};
+use super::workers::Worker;
+use crate::cluster::Cpus;
 use crate::cluster::slurm::controller::{Phase, Requeue, Silence, Status, TimeLimit};
-use crate::job::agent::{self, Agent, Deed, WorkerEvent};
-use crate::job::failure;
+use crate::job::agent::{self, Agent};
 use crate::job::layout::{Nproc, Task};
 use crate::job::leader::requeue::{Conclusion, Mode, Policy};
-use crate::job::leader::{self, Job, Leader, Settings};
-use crate::job::protocol::{Order, Report, Start};
+use crate::job::leader::{self, Job, Leader, Settings, hangs};
+use crate::job::protocol::{Order, Posture, Report, Start};
 use crate::job::signal::Signal;
-use crate::record::events::History;
+use crate::record::events::{Event, History};
 
 pub const AGENTS: usize = 3;
-const WORKERS_EACH: usize = 2;
-pub const RANKS: usize = AGENTS * WORKERS_EACH;
+pub const MINUTE: Duration = Duration::from_secs(60);
 pub const LIMIT: Duration = Duration::from_secs(3600);
 pub const RUNNING: Status = Status {
     phase: Phase::Running,
@@ -28,36 +27,51 @@ pub const RUNNING: Status = Status {
     may_requeue: true,
     is_batch: true,
 };
+pub const COMPLETING: Status = Status { phase: Phase::Completing, ..RUNNING };
 
-enum Message {
-    Agent(usize, agent::Input),
-    Leader(leader::Input),
+/// Planted between the machines, to show that the checks can fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bug {
+    RequeuesTwice,
+    RequeuesWithoutIncomplete,
+    HoldHidesTheHighestStep,
+    LeaseRenewsItself,
+    RestartsBeforeWorkersAreGone,
+    NeverKills,
+    WaitsForScontrolForEver,
 }
 
 pub struct World {
-    random: u64,
-    start: Instant,
-    now: Instant,
-    pending: BTreeMap<(Instant, usize), Message>,
-    sent: usize,
-    /// For each connection, when its last message arrives: none overtakes another.
-    last_arrival: HashMap<(&'static str, usize), Instant>,
+    pub network: Network,
+    pub start: Instant,
     leader: Leader,
-    agents: Vec<Agent>,
-    steps: [u64; RANKS],
-    has_exited: [bool; RANKS],
+    /// Until it exits or is killed.
+    agents: Vec<Option<Agent>>,
+    /// All that were ever started.
+    pub workers: Vec<Worker>,
+    pub bug: Option<Bug>,
 
-    pub slurm: Result<Status, Silence>,
+    pub slurm: Status,
+    pub is_slurm_silent: bool,
+    pub is_cancelled: bool,
     pub end: Duration,
     pub total_steps: u64,
     pub save_time: Duration,
     pub saves_in_background: bool,
+    pub is_disk_full: bool,
+    pub waits_for_kill: bool,
 
-    /// For each rank, the steps that it saved.
-    pub saves: [Vec<u64>; RANKS],
+    /// The signals that the leader has heard of.
+    heard: Vec<Signal>,
+    pub checkpoint: u64,
+    /// For each start of the workers: when, and how many.
+    pub starts: Vec<(Duration, usize)>,
     /// For each requeue: when, and whether any worker was alive.
     pub requeues: Vec<(Duration, bool)>,
+    pub warnings: Vec<String>,
     pub conclusion: Option<Conclusion>,
+    pub exit_codes: [Option<u8>; AGENTS],
+    pub violations: Vec<&'static str>,
 }
 
 impl World {
@@ -65,10 +79,13 @@ impl World {
         let mut settings = Settings {
             nodes: (0..AGENTS).map(|node| format!("n{node}")).collect(),
             agent_nodes: (0..AGENTS).collect(),
-            nproc: Nproc::Count(WORKERS_EACH),
+            nproc: Nproc::Count(2),
             lead: None,
-            checkpoint_every: Duration::from_secs(600),
-            exit_timeout: Duration::from_secs(1800),
+            checkpoint_every: 10 * MINUTE,
+            exit_timeout: 30 * MINUTE,
+            max_restarts: 0,
+            least_nodes: None,
+            hangs: hangs::Policy { timeout: 10 * MINUTE, is_fatal: true },
             policy: Policy { mode: Mode::Auto, max_requeues: None },
             expects_channel: true,
             notice: Signal::USR1,
@@ -78,257 +95,328 @@ impl World {
         adjust(&mut settings);
         let start = Instant::now();
         let mut world = Self {
-            random: seed,
+            network: Network::new(seed, start),
             start,
-            now: start,
-            pending: BTreeMap::new(),
-            sent: 0,
-            last_arrival: HashMap::new(),
             leader: Leader::new(start, settings),
-            agents: (0..AGENTS).map(|_| Agent::new(Signal::USR1, true)).collect(),
-            steps: [0; RANKS],
-            has_exited: [false; RANKS],
-            slurm: Ok(RUNNING),
+            agents: (0..AGENTS).map(|_| Some(Agent::new(Signal::USR1, true))).collect(),
+            workers: Vec::new(),
+            bug: None,
+            slurm: RUNNING,
+            is_slurm_silent: false,
+            is_cancelled: false,
             end: LIMIT,
             total_steps: u64::MAX,
             save_time: Duration::from_secs(1),
             saves_in_background: false,
-            saves: Default::default(),
+            is_disk_full: false,
+            waits_for_kill: false,
+            heard: Vec::new(),
+            checkpoint: 0,
+            starts: Vec::new(),
             requeues: Vec::new(),
+            warnings: Vec::new(),
             conclusion: None,
+            exit_codes: [None; AGENTS],
+            violations: Vec::new(),
         };
-        (0..AGENTS)
-            .for_each(|agent| world.report(agent, Report::Join { agent, task: Task::default() }));
+        for agent in 0..AGENTS {
+            if agent > 0 {
+                world.deliver(Message::Agent(agent, agent::Input::LeaderFound));
+            }
+            world.report(
+                agent,
+                Report::Join {
+                    agent,
+                    task: Task { cpus: Cpus { count: 8, set: 0 }, ..Task::default() },
+                },
+            );
+        }
         world
     }
 
-    pub fn up_to(&mut self, longest: Duration) -> Duration {
-        self.random = self
-            .random
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1_442_695_040_888_963_407);
-        longest.mul_f64((self.random >> 40) as f64 / f64::from(1 << 24))
+    pub fn after_a_minute(seed: u64, adjust: impl FnOnce(&mut Settings)) -> Self {
+        let mut world = Self::new(seed, adjust);
+        world.run(MINUTE);
+        world
     }
 
-    pub fn last_steps(&self) -> [u64; RANKS] {
-        self.steps
+    pub fn elapsed(&self) -> Duration {
+        self.network.now - self.start
     }
 
-    fn send(&mut self, connection: (&'static str, usize), after: Duration, message: Message) {
-        let earliest = self.now + after + self.up_to(Duration::from_millis(300));
-        let arrival = self
-            .last_arrival
-            .entry(connection)
-            .and_modify(|last| *last = earliest.max(*last))
-            .or_insert(earliest);
-        self.sent += 1;
-        self.pending.insert((*arrival, self.sent), message);
+    fn check(&mut self, holds: bool, otherwise: &'static str) {
+        self.violations.extend((!holds).then_some(otherwise));
     }
 
     fn report(&mut self, agent: usize, report: Report) {
-        self.send(
-            ("up", agent),
-            Duration::ZERO,
-            Message::Leader(leader::Input::Report(agent, report)),
-        );
+        self.network.send(Route::Up(agent), Message::Leader(leader::Input::Report(agent, report)));
     }
 
     fn order(&mut self, agent: usize, order: Order) {
-        self.send(
-            ("down", agent),
-            Duration::ZERO,
-            Message::Agent(agent, agent::Input::Order(order)),
-        );
+        self.network.send(Route::Down(agent), Message::Agent(agent, agent::Input::Order(order)));
     }
 
-    fn event(&mut self, rank: usize, after: Duration, event: WorkerEvent) {
-        self.send(
-            ("worker", rank),
-            after,
-            Message::Agent(rank / WORKERS_EACH, agent::Input::Worker(rank % WORKERS_EACH, event)),
-        );
+    fn broadcast(&mut self, order: &Order) {
+        (0..AGENTS).for_each(|agent| self.order(agent, order.clone()));
     }
 
     pub fn signal(&mut self, agent: usize, signal: Signal) {
-        self.send(
-            ("signal", agent),
-            Duration::ZERO,
-            Message::Agent(agent, agent::Input::Signal(signal)),
-        );
+        self.network
+            .send(Route::Signal(agent), Message::Agent(agent, agent::Input::Signal(signal)));
     }
 
     pub fn signal_all(&mut self, signal: Signal) {
         (0..AGENTS).for_each(|agent| self.signal(agent, signal));
     }
 
-    pub fn exit(&mut self, rank: usize, status: failure::Status) {
-        if !std::mem::replace(&mut self.has_exited[rank], true) {
-            self.event(
-                rank,
-                Duration::ZERO,
-                WorkerEvent::Exited { exit: status.into(), last_stderr: Vec::new() },
-            );
-            self.event(rank, Duration::ZERO, WorkerEvent::Gone);
+    pub fn cancel(&mut self) {
+        (self.slurm.phase, self.is_cancelled) = (Phase::Completing, true);
+        self.signal_all(Signal::TERM);
+    }
+
+    /// Its workers go with it. Peers see its connections close, unless its node has died.
+    pub fn kill_agent(&mut self, agent: usize, is_silent: bool) {
+        let own = self.workers.iter_mut().filter(|worker| worker.agent == agent);
+        own.for_each(|worker| worker.is_alive = false);
+        match self.agents[agent].take() {
+            Some(_) if is_silent => {}
+            Some(_) if agent == 0 => (1..AGENTS).for_each(|follower| self.hang_up(follower)),
+            Some(_) => {
+                self.network.send(Route::Up(agent), Message::Leader(leader::Input::Lost(agent)))
+            }
+            None => {}
         }
     }
 
-    /// Ranks run at their own pace, with no collective to keep them together.
-    fn step(&mut self, rank: usize) {
-        if self.steps[rank] == self.total_steps {
-            return self.exit(rank, failure::Status::Code(0));
-        }
-        self.steps[rank] += 1;
-        let takes = self.up_to(Duration::from_secs(1));
-        self.event(rank, takes, WorkerEvent::Request(Request::Step { step: self.steps[rank] }));
+    fn hang_up(&mut self, agent: usize) {
+        self.network.send(Route::Down(agent), Message::Agent(agent, agent::Input::LeaderLost));
     }
 
-    fn work(&mut self, rank: usize, deed: Deed) {
-        let step = self.steps[rank];
-        match deed {
-            _ if self.has_exited[rank] => {}
-            Deed::Reply(Reply::Continue) => self.step(rank),
-            Deed::Reply(Reply::Stop) if self.saves[rank].last() == Some(&step) => {
-                self.exit(rank, failure::Status::Code(0))
-            }
-            Deed::Reply(reply) => {
-                let background = reply == Reply::Save && self.saves_in_background;
-                self.saves[rank].push(step);
-                self.event(
-                    rank,
-                    self.save_time,
-                    WorkerEvent::Request(Request::Saved { step, background }),
-                );
-                if background {
-                    self.step(rank);
-                }
-            }
-            Deed::CloseChannel => self.exit(rank, failure::Status::Code(1)),
-            _ => {}
+    pub fn heal(&mut self) {
+        self.network.heal().into_iter().for_each(|message| self.deliver(message));
+    }
+
+    pub fn has_leader(&self) -> bool {
+        self.agents[0].is_some()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.agents.iter().all(Option::is_none)
+    }
+
+    fn requeue(&mut self) {
+        self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
+        self.check(self.requeues.len() == 1, "requeued twice");
+        let acts =
+            self.slurm.phase == Phase::Running || self.bug == Some(Bug::RequeuesWithoutIncomplete);
+        let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
+        self.check(!is_unwanted, "a cancelled job came back");
+        if acts {
+            self.slurm = Status { requeues: 1, ..COMPLETING };
+            self.signal_all(Signal::TERM);
         }
+        let result = if self.slurm.requeues > 0 { Requeue::Done } else { Requeue::TooLate };
+        self.network.send(Route::Scontrol, Message::Leader(leader::Input::Requeued(result)));
     }
 
     fn lead(&mut self, action: leader::Action) {
         match action {
-            leader::Action::Start(seats) => {
+            leader::Action::Start { seats, attempt, lost_nodes } => {
+                let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
+                self.check(!is_stopping, "restarted after a stop");
+                // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
+                let is_left = |worker: &Worker| {
+                    worker.is_alive
+                        && (worker.frozen != Some(Posture::InKernel) || lost_nodes.is_empty())
+                };
+                self.check(!self.workers.iter().any(is_left), "two groups were alive");
+                self.starts.push((self.elapsed(), seats.iter().map(Vec::len).sum()));
                 for (agent, seats) in seats.into_iter().enumerate() {
-                    self.order(
-                        agent,
-                        Order::Start(Start {
-                            workers_per_node: vec![WORKERS_EACH; AGENTS],
-                            leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
-                            seats,
-                            master_addr: String::new(),
-                            master_port: 1,
-                            run: 1,
-                        }),
-                    );
+                    let start = Start {
+                        seats,
+                        attempt,
+                        lost_nodes: lost_nodes.clone(),
+                        ranks_on_node: 0..0,
+                        workers_per_node: String::new(),
+                        leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
+                        master_addr: String::new(),
+                        master_port: 1,
+                        run: 1,
+                    };
+                    self.order(agent, Order::Start(start));
                 }
             }
+            leader::Action::Tell(agent, order) => self.order(agent, order),
             leader::Action::Broadcast(order) => {
-                (0..AGENTS).for_each(|agent| self.order(agent, order.clone()))
+                if order == Order::Abort && self.bug == Some(Bug::RestartsBeforeWorkersAreGone) {
+                    (0..AGENTS).for_each(|agent| self.report(agent, Report::Done));
+                }
+                self.broadcast(&order);
             }
+            leader::Action::HangUp(agent) => self.hang_up(agent),
             leader::Action::AskSlurm => {
                 let time = Some(TimeLimit {
                     whole: self.end,
-                    left: self.end.saturating_sub(self.now - self.start),
+                    left: self.end.saturating_sub(self.elapsed()),
                 });
-                let answer = self.slurm.clone().map(|status| Status { time, ..status });
-                self.send(
-                    ("squeue", 0),
-                    Duration::ZERO,
-                    Message::Leader(leader::Input::Status(answer)),
-                );
+                let answer = match self.is_slurm_silent {
+                    true => Err(Silence::Failed(String::new())),
+                    false => Ok(Status { time, ..self.slurm }),
+                };
+                self.network.send(Route::Squeue, Message::Leader(leader::Input::Status(answer)));
             }
+            leader::Action::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
             leader::Action::Requeue(_) => {
-                self.requeues.push((self.now - self.start, self.has_exited.contains(&false)));
-                let result =
-                    if self.slurm.as_ref().is_ok_and(|status| status.phase != Phase::Running) {
-                        Requeue::TooLate
-                    } else {
-                        Requeue::Done
-                    };
-                self.send(
-                    ("scontrol", 0),
-                    Duration::ZERO,
-                    Message::Leader(leader::Input::Requeued(result)),
-                );
+                self.requeue();
+                if self.bug == Some(Bug::RequeuesTwice) && self.requeues[0].1 {
+                    self.requeue();
+                }
             }
+            leader::Action::Record(Event::Saved { step, .. }) => {
+                let attempt = self.starts.len() as u32 - 1;
+                let mut group = self.workers.iter().filter(|worker| worker.attempt == attempt);
+                let is_whole = group.all(|worker| {
+                    worker.written.contains(&step) || worker.step == self.total_steps
+                });
+                self.check(is_whole, "a save was recorded that a rank had not written");
+                self.checkpoint = step;
+            }
+            leader::Action::Warn(text) => self.warnings.push(text),
             leader::Action::End(conclusion, _) => {
-                assert!(self.conclusion.replace(conclusion).is_none())
+                self.broadcast(&Order::Ended { code: conclusion.code });
+                self.broadcast(&Order::Exit);
+                assert!(self.conclusion.replace(conclusion).is_none());
             }
             _ => {}
         }
     }
 
     fn act(&mut self, agent: usize, action: agent::Action) {
-        match action {
-            agent::Action::Report(report) => self.report(agent, report),
-            agent::Action::Worker(worker, deed) => self.work(agent * WORKERS_EACH + worker, deed),
-            agent::Action::Spawn(start) => {
-                for rank in start.seats.iter().map(|seat| seat.rank as usize) {
-                    self.event(
-                        rank,
-                        Duration::ZERO,
-                        WorkerEvent::Request(Request::Begin {
-                            step: 0,
-                            total: Some(self.total_steps),
-                        }),
-                    );
-                    self.step(rank);
-                }
+        match (action, self.bug) {
+            (
+                agent::Action::Report(Report::Held { attempt, .. }),
+                Some(Bug::HoldHidesTheHighestStep),
+            ) if agent == 2 => self.report(agent, Report::Held { attempt, highest: None }),
+            (agent::Action::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
+                self.report(agent, Report::Ping);
+                self.deliver(Message::Agent(agent, agent::Input::Order(Order::Pong)));
             }
-            other => panic!("{other:?}"),
+            (agent::Action::Worker(_, agent::Deed::Kill), Some(Bug::NeverKills)) => {}
+            (agent::Action::Report(report), _) => self.report(agent, report),
+            (agent::Action::Worker(index, deed), _) => self.work(agent, index, deed),
+            (agent::Action::Spawn(start), _) => self.spawn(agent, &start),
+            (agent::Action::Warn(text), _) => self.warnings.push(text),
+            (agent::Action::Exit(code, _), _) => {
+                let is_left = |worker: &Worker| {
+                    worker.agent == agent
+                        && worker.is_alive
+                        && worker.frozen != Some(Posture::InKernel)
+                };
+                self.check(!self.workers.iter().any(is_left), "an agent exited before its workers");
+                self.exit_codes[agent].get_or_insert(code);
+                self.kill_agent(agent, false);
+            }
         }
     }
 
-    /// Runs for that long, or until the job ends.
-    pub fn run(&mut self, duration: Duration) -> &mut Self {
-        let until = self.now + duration;
-        while self.conclusion.is_none() && self.now < until {
-            let timers = self
-                .agents
-                .iter()
-                .map(Agent::deadline)
-                .chain([self.leader.deadline(), self.pending.keys().next().map(|key| key.0)]);
-            self.now = timers.flatten().fold(until, Instant::min).max(self.now);
-            match self
-                .pending
-                .first_entry()
-                .filter(|first| first.key().0 <= self.now)
-                .map(|first| first.remove())
-            {
-                Some(Message::Agent(agent, input)) => self.agents[agent].handle(self.now, input),
-                Some(Message::Leader(input)) => self.leader.handle(self.now, input),
-                None => {
-                    self.leader.advance(self.now);
-                    self.agents.iter_mut().for_each(|agent| agent.advance(self.now));
-                    let mut deadlines = self
-                        .agents
-                        .iter()
-                        .map(Agent::deadline)
-                        .chain([self.leader.deadline()])
-                        .flatten();
-                    assert!(
-                        deadlines.all(|deadline| deadline > self.now),
-                        "a timer that never clears would spin the loop"
-                    );
+    fn deliver(&mut self, message: Message) {
+        let now = self.network.now;
+        match message {
+            Message::Agent(agent, input) => self.agents[agent]
+                .iter_mut()
+                .zip([input])
+                .for_each(|(agent, input)| agent.handle(now, input)),
+            Message::Leader(input) if self.has_leader() => {
+                if let leader::Input::Report(agent, Report::Signalled(signal)) = input
+                    && self.leader.listens_to(agent)
+                {
+                    self.heard.push(signal);
                 }
+                self.leader.handle(now, input);
             }
-            std::mem::take(&mut self.leader.actions)
-                .into_iter()
-                .for_each(|action| self.lead(action));
-            for agent in 0..AGENTS {
-                std::mem::take(&mut self.agents[agent].actions)
-                    .into_iter()
-                    .for_each(|action| self.act(agent, action));
+            Message::Leader(_) => {}
+            Message::Worker(worker, chore) => self.finish_chore(worker, chore),
+        }
+        self.perform();
+    }
+
+    fn perform(&mut self) {
+        while let Some(action) = self.leader.actions.pop_front() {
+            self.lead(action);
+        }
+        for agent in 0..AGENTS {
+            while let Some(action) =
+                self.agents[agent].as_mut().and_then(|own| own.actions.pop_front())
+            {
+                self.act(agent, action);
             }
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let of_leader = self.leader.deadline().filter(|_| self.has_leader());
+        self.agents.iter().flatten().filter_map(Agent::deadline).chain(of_leader).min()
+    }
+
+    /// Runs for that long, or until every agent has exited.
+    pub fn run(&mut self, duration: Duration) -> &mut Self {
+        let until = self.network.now + duration;
+        while !self.is_over() && self.network.now < until {
+            let next = [self.next_timer(), self.network.next_arrival()].into_iter().flatten();
+            let now = next.fold(until, Instant::min).max(self.network.now);
+            self.network.now = now;
+            if let Some(message) = self.network.receive() {
+                self.deliver(message);
+                continue;
+            }
+            if self.has_leader() {
+                self.leader.advance(now);
+            }
+            self.agents.iter_mut().flatten().for_each(|agent| agent.advance(now));
+            self.perform();
+            assert!(
+                self.next_timer().is_none_or(|at| at > now),
+                "a timer that never clears would spin the loop"
+            );
         }
         self
     }
 
+    /// Runs to the end, and checks what can only be checked there.
+    pub fn play_out(&mut self) {
+        let steps = |world: &Self| Vec::from_iter(world.workers.iter().map(|worker| worker.step));
+        let mut goes_on = false;
+        self.run(self.end + MINUTE);
+        while !goes_on && !self.is_over() && self.elapsed() < 3 * LIMIT {
+            let before = steps(self);
+            // Without a word from Slurm a job knows no limit, and may train for ever.
+            goes_on =
+                steps(self.run(MINUTE)) != before && self.is_slurm_silent && self.heard.is_empty();
+        }
+        self.check(goes_on || self.is_over(), "the job neither ended nor went on");
+        let agree = |one: &Worker, other: &Worker| {
+            one.attempt != other.attempt || one.asked.iter().zip(&other.asked).all(|(a, b)| a == b)
+        };
+        let all_agree =
+            self.workers.iter().all(|one| self.workers.iter().all(|other| agree(one, other)));
+        self.check(all_agree, "ranks saved different steps");
+    }
+
     /// The exit code and the number of requeues.
+    #[track_caller]
     pub fn finish(&mut self) -> (u8, usize) {
-        self.run(2 * LIMIT);
-        (self.conclusion.as_ref().expect("the job never ended").code, self.requeues.len())
+        self.play_out();
+        assert_eq!(self.violations, [""; 0]);
+        (self.conclusion.as_ref().unwrap().code, self.requeues.len())
+    }
+
+    pub fn error(&self) -> &str {
+        &self.conclusion.as_ref().unwrap().error.as_ref().unwrap().text
+    }
+
+    pub fn has_lost_no_step(&self) -> bool {
+        let mut last =
+            self.workers.iter().filter(|worker| worker.attempt + 1 == self.starts.len() as u32);
+        last.all(|worker| worker.step == self.checkpoint)
     }
 }

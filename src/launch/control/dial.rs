@@ -38,7 +38,7 @@ impl Rendezvous {
                 {
                     None
                 }
-                result => Some(result),
+                result => result.transpose(),
             });
         found.unwrap_or_else(|why| {
             Err(Error::failed(format_args!("waited {} for the leader on {}", brief(JOIN_PATIENCE), self.leader_host))
@@ -89,11 +89,12 @@ impl Rendezvous {
         Ok(Greeted { stream, port: address.port(), key_name, nonce })
     }
 
+    /// Nothing if the connection broke, as when strangers crowd it out.
     fn authenticate(
         &self,
         Greeted { mut stream, port, key_name, nonce }: Greeted,
         run_dir: &RunDir,
-    ) -> Result<TcpStream> {
+    ) -> Result<Option<TcpStream>> {
         let help = format!(
             "put the run directory on a file system that all nodes share, or give every task the same secret in {TOKEN_VARIABLE}"
         );
@@ -118,8 +119,9 @@ impl Rendezvous {
             io::Result::Ok(transcript.is_proof(Role::Leader, &proof))
         };
         match exchange() {
-            Ok(true) => Ok(stream),
-            _ => Err(Error::input(format_args!(
+            Ok(true) => Ok(Some(stream)),
+            Err(_) => Ok(None),
+            Ok(false) => Err(Error::input(format_args!(
                 "the leader on {} does not have the same key as this task",
                 self.leader_host
             ))

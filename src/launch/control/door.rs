@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{Backlog, listen};
 use tempfile::TempPath;
 
 use super::handshake::{self, Answer, Block, Role, Transcript};
@@ -21,7 +22,11 @@ use crate::launch::token::Source;
 use crate::record::RunDir;
 
 /// Connections that have proved nothing yet, beyond one for each agent. The oldest makes way.
-const MAX_STRANGERS: usize = 256;
+const MAX_STRANGERS: usize = 1024;
+/// Descriptors that strangers must leave for the job's own use.
+const RESERVED_FILES: usize = 512;
+/// So that a flood of callers cannot hold the loop.
+const ACCEPTS_PER_TURN: usize = 32;
 
 /// Open until every follower has joined.
 struct Entrance {
@@ -30,13 +35,14 @@ struct Entrance {
     identity: Block,
     key: Key,
     key_name: Name,
-    _key_file: Option<TempPath>,
+    max_strangers: usize,
     /// By age, each with the nonce that it was sent.
     unproven: BTreeMap<usize, (Link<TcpStream>, Block)>,
 }
 
 pub struct Door {
     entrance: Option<Entrance>,
+    key_file: Option<TempPath>,
     next_peer: usize,
     /// Those with the key, and which agent each is once it has said.
     peers: HashMap<usize, (Link<TcpStream>, Option<usize>)>,
@@ -53,11 +59,11 @@ impl Door {
         agents: usize,
         registry: &Registry,
     ) -> Result<Self> {
-        let entrance = (agents > 1)
-            .then(|| Entrance::open(rendezvous, run_dir, agents, registry))
-            .transpose()?;
+        let opened = (agents > 1).then(|| Entrance::open(rendezvous, run_dir, agents, registry));
+        let (entrance, key_file) = opened.transpose()?.unzip();
         Ok(Self {
             entrance,
+            key_file: key_file.flatten(),
             next_peer: 0,
             peers: HashMap::new(),
             peer_of: vec![None; agents],
@@ -67,7 +73,7 @@ impl Door {
 
     pub fn accept(&mut self, registry: &Registry) {
         let Some(entrance) = &mut self.entrance else { return };
-        loop {
+        for _ in 0..ACCEPTS_PER_TURN {
             let stream = match entrance.listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
@@ -80,10 +86,13 @@ impl Door {
             let (Ok(mut link), Ok(nonce)) = (link, key::random()) else { continue };
             link.send_bytes(&handshake::greeting(&entrance.identity, &entrance.key_name, &nonce));
             entrance.unproven.insert(self.next_peer, (link, nonce));
-            if entrance.unproven.len() > self.absent + MAX_STRANGERS {
+            if entrance.unproven.len() > self.absent + entrance.max_strangers {
                 entrance.unproven.pop_first();
             }
         }
+        // This makes the poll tell of those that are still waiting.
+        let _ =
+            registry.reregister(&mut entrance.listener, Source::Door.into(), Interest::READABLE);
     }
 
     /// Call until it returns nothing.
@@ -126,13 +135,19 @@ impl Door {
         Some(link.stream().local_addr().ok()?.ip().to_canonical())
     }
 
-    pub fn close(&mut self) {
+    pub fn hang_up(&mut self, agent: usize) {
+        self.peer_of[agent].and_then(|peer| self.peers.remove(&peer));
+    }
+
+    /// Returns the key's file, whose removal may block.
+    pub fn close(&mut self) -> Option<TempPath> {
         self.entrance = None;
+        self.key_file.take()
     }
 
     /// Waits for the followers to hang up: closing first could reset the order away, unread.
-    pub fn dismiss(&mut self, code: u8, poll: &mut Poll, patience: Duration) {
-        self.broadcast(&Order::Exit { code });
+    pub fn dismiss(&mut self, poll: &mut Poll, patience: Duration) {
+        self.broadcast(&Order::Exit);
         let (start, mut events) = (Instant::now(), Events::with_capacity(256));
         while let Some(left) = patience.checked_sub(start.elapsed()).filter(|_| !self.is_deserted())
         {
@@ -156,17 +171,14 @@ impl Entrance {
         run_dir: &RunDir,
         agents: usize,
         registry: &Registry,
-    ) -> Result<Self> {
-        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(
-                Resource::RLIMIT_NOFILE,
-                soft.max((agents + 3 * MAX_STRANGERS) as _).min(hard),
-                hard,
-            );
-        }
+    ) -> Result<(Self, Option<TempPath>)> {
+        let own_files = agents + RESERVED_FILES;
+        let max_strangers = allow_files(own_files + MAX_STRANGERS)
+            .saturating_sub(own_files)
+            .clamp(16, MAX_STRANGERS);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
-        let (key, _key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
+        let (key, key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
         let mut obstacle = io::Error::from(ErrorKind::AddrInUse);
         for &port in &rendezvous.ports {
             let bind = |ip: IpAddr| TcpListener::bind((ip, port).into());
@@ -183,18 +195,22 @@ impl Entrance {
             };
             match bound {
                 Ok(mut listener) => {
+                    let _ = listen(&listener, Backlog::MAXALLOWABLE);
                     registry
                         .register(&mut listener, Source::Door.into(), Interest::READABLE)
                         .or_failed("cannot poll the control port")?;
-                    return Ok(Self {
-                        listener,
-                        port,
-                        identity: rendezvous.identity,
-                        key,
-                        key_name,
-                        _key_file,
-                        unproven: BTreeMap::new(),
-                    });
+                    return Ok((
+                        Self {
+                            listener,
+                            port,
+                            identity: rendezvous.identity,
+                            key,
+                            key_name,
+                            max_strangers,
+                            unproven: BTreeMap::new(),
+                        },
+                        key_file,
+                    ));
                 }
                 Err(error) => obstacle = error,
             }
@@ -219,9 +235,16 @@ impl Entrance {
             leader_nonce: &nonce,
             follower_nonce,
         };
-        transcript.is_proof(Role::Follower, proof).then(|| {
-            link.send_bytes(&transcript.proof(Role::Leader));
-            link
-        })
+        let is_proven = transcript.is_proof(Role::Follower, proof);
+        // A refusal is spoken, since a follower that is merely crowded out must try again.
+        link.send_bytes(&if is_proven { transcript.proof(Role::Leader) } else { Block::default() });
+        is_proven.then_some(link)
     }
+}
+
+/// Returns how many may be open.
+fn allow_files(wanted: usize) -> usize {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
+    let raised = soft.max(wanted as _).min(hard);
+    setrlimit(Resource::RLIMIT_NOFILE, raised, hard).map_or(soft, |()| raised) as usize
 }

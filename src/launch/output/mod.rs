@@ -38,6 +38,15 @@ impl Appender {
     }
 }
 
+/// ddpl's messages quote workers, whose text must not steer the terminal.
+fn inert(text: &str) -> String {
+    let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
 pub struct Output {
     console: Console,
     files: Queue<Appender>,
@@ -83,9 +92,9 @@ impl Output {
 
     fn message(&mut self, shown: String, kept: String) {
         self.console.end_line(Stream::Stderr);
-        self.console.write(Stream::Stderr, shown.into());
+        self.console.write(Stream::Stderr, inert(&shown).into());
         if let Some(path) = self.own_log.clone() {
-            self.append(path, kept.into());
+            self.append(path, inert(&kept).into());
         }
     }
 

@@ -26,6 +26,11 @@ impl Progress {
         self.total = total;
     }
 
+    /// Steps go back to the last checkpoint.
+    pub fn restart(&mut self) {
+        (self.first, self.next_update) = (None, None);
+    }
+
     pub fn note(&mut self, values: &Metrics) {
         self.loss = values.get("loss").and_then(|loss| loss.as_f64()).or(self.loss);
         self.images_per_s =

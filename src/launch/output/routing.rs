@@ -60,6 +60,7 @@ pub struct Names<'a> {
     pub run_id: &'a str,
     pub role: &'a str,
     pub host: &'a str,
+    pub attempt: u32,
 }
 
 impl Routing {
@@ -75,7 +76,9 @@ impl Routing {
         let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
             let file = if stream == Stream::Stdout { "stdout" } else { "stderr" };
             let job = format!("{}_{}", names.run_id.replace('/', "_"), seat.group_rank);
-            directory.join(format!("{job}/attempt_0/{}/{file}.log", seat.local_rank)).into()
+            directory
+                .join(format!("{job}/attempt_{}/{}/{file}.log", names.attempt, seat.local_rank))
+                .into()
         });
         Route {
             prefix: is_shown.then(|| self.prefix(seat, names)),

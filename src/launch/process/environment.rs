@@ -1,15 +1,14 @@
 //! The variables that tell a worker who it is.
 
 use std::env;
-use std::ffi::OsString;
 use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
+use super::private::Private;
 use super::program::{Flavour, Program};
 use crate::channel;
 use crate::cluster::Placement;
-use crate::cluster::slurm::hostlist;
 use crate::job::layout::{GpuAccess, Seat};
 use crate::job::protocol::Start;
 use crate::job::signal::Signal;
@@ -24,7 +23,9 @@ pub struct Setting<'a> {
     pub placement: &'a Placement,
     pub start: &'a Start,
     pub run_dir: &'a RunDir,
+    pub private: &'a Private,
     pub notice: Signal,
+    pub max_restarts: u32,
 }
 
 impl Setting<'_> {
@@ -39,14 +40,13 @@ impl Setting<'_> {
     }
 
     /// Sets all that torchrun sets, and the channel's variables.
-    pub(super) fn export(
-        &self,
-        command: &mut Command,
-        seat: &Seat,
-        socket: &Path,
-        python_path: Option<&OsString>,
-    ) {
-        let Start { master_addr, master_port, run, .. } = self.start;
+    pub(super) fn export(&self, command: &mut Command, seat: &Seat, socket: &Path) {
+        let Start { master_addr, master_port, run, attempt, .. } = self.start;
+        // An earlier attempt's must not be taken for this one's.
+        let error_file = match attempt {
+            0 => "error.json".into(),
+            _ => format!("error-{attempt}.json"),
+        };
         let manners = &self.program.manners;
         let numbers = [
             ("RANK", seat.rank),
@@ -58,8 +58,8 @@ impl Setting<'_> {
             ("ROLE_RANK", seat.rank),
             ("ROLE_WORLD_SIZE", seat.world_size),
             ("MASTER_PORT", u32::from(*master_port)),
-            ("TORCHELASTIC_RESTART_COUNT", 0),
-            ("TORCHELASTIC_MAX_RESTARTS", 0),
+            ("TORCHELASTIC_RESTART_COUNT", *attempt),
+            ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
             (channel::env::RUN_NUMBER, *run),
             (channel::env::NOTICE_SIGNAL, self.notice.0 as u32),
         ];
@@ -70,10 +70,10 @@ impl Setting<'_> {
             .env("TORCHELASTIC_RUN_ID", self.run_id())
             // Otherwise every rank would wait for a store that nobody hosts.
             .env("TORCHELASTIC_USE_AGENT_STORE", "False")
-            .env(ERROR_FILE, self.run_dir.rank_log(*run, seat.rank).with_extension("error.json"))
+            .env(ERROR_FILE, self.run_dir.rank_log(*run, seat.rank).with_extension(error_file))
             .env(channel::env::SOCKET, socket)
             .env(channel::env::RUN_DIR, self.run_dir.path())
-            .envs(python_path.map(|path| ("PYTHONPATH", path)))
+            .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
             .env_remove(channel::env::OWNER)
             .env_remove(TOKEN_VARIABLE);
         match seat.gpu {
@@ -92,20 +92,29 @@ impl Setting<'_> {
 
     /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.
     fn as_slurm_task(&self, seat: &Seat) -> impl Iterator<Item = (&'static str, String)> {
-        let counts = &self.start.workers_per_node;
-        let (node, per_node) = (self.placement.node_rank, hostlist::compress_counts(counts));
-        let first: usize = counts[..node].iter().sum();
-        let on_node: Vec<_> = (first..first + counts[node]).map(|rank| rank.to_string()).collect();
+        let Start { lost_nodes, workers_per_node: per_node, ranks_on_node, .. } = self.start;
+        let Placement { nodes, node_rank, .. } = self.placement;
+        let node = node_rank - lost_nodes.partition_point(|lost| lost < node_rank);
+        let on_node: Vec<_> = ranks_on_node.clone().map(|rank| rank.to_string()).collect();
         let world_size = seat.world_size.to_string();
-        let where_set = [
+        let mut where_set = vec![
             ("SLURM_NPROCS", world_size.clone()),
             ("SLURM_STEP_NUM_TASKS", world_size.clone()),
             ("SLURM_TASKS_PER_NODE", per_node.clone()),
-            ("SLURM_STEP_TASKS_PER_NODE", per_node),
-            ("SLURM_NTASKS_PER_NODE", counts[node].to_string()),
+            ("SLURM_STEP_TASKS_PER_NODE", per_node.clone()),
+            ("SLURM_NTASKS_PER_NODE", on_node.len().to_string()),
             ("SLURM_CPUS_PER_TASK", seat.threads.to_string()),
             ("SLURM_GTIDS", on_node.join(",")),
         ];
+        if !lost_nodes.is_empty() {
+            let left = (0..nodes.len()).filter(|node| lost_nodes.binary_search(node).is_err());
+            let left: Vec<_> = left.map(|node| nodes[node].as_str()).collect();
+            where_set.extend([
+                ("SLURM_STEP_NODELIST", left.join(",")),
+                ("SLURM_STEP_NUM_NODES", left.len().to_string()),
+                ("SLURM_NNODES", left.len().to_string()),
+            ]);
+        }
         where_set.into_iter().filter(|(name, _)| env::var_os(name).is_some()).chain([
             ("SLURM_NTASKS", world_size),
             ("SLURM_PROCID", seat.rank.to_string()),

@@ -12,16 +12,16 @@ use std::time::Duration;
 
 use mio::net::UnixStream;
 use mio::{Events, Poll};
-use nix::sys::signal::{SigSet, Signal as Nix, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::{SigSet, Signal as Nix};
 use serde::{Deserialize, Serialize};
 
 use super::environment::ERROR_FILE;
 use super::program::Flavour;
 use super::signals::{self, Signals};
 use super::sys::{self, Reaped};
-use super::tree;
-use crate::job::agent::Exit;
+use super::{inspect, tree};
+use crate::channel;
+use crate::job::agent::{Exit, Sign};
 use crate::job::failure::Status;
 use crate::job::signal::Signal;
 use crate::launch::link::{Incoming, Link};
@@ -40,13 +40,13 @@ pub(super) enum Request {
     Signal(Signal),
     SignalGroup(Signal),
     Probe,
+    Inspect,
 }
 
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum News {
-    Catches(SignalSet),
-    SignalledDirectly { signal: Signal, is_caught: bool },
+    Sign(Sign),
     Exited(Exit),
 }
 
@@ -82,7 +82,7 @@ pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<(
         while let Some(signal) = signals.take() {
             // What reaches the keeper was sent to all descendants, and so to the worker too.
             if signal != Signal::CHLD {
-                keeper.agent.send(&News::SignalledDirectly {
+                keeper.tell(Sign::SignalledDirectly {
                     signal,
                     is_caught: keeper.caught.contains(signal.0),
                 });
@@ -125,6 +125,10 @@ fn spawn(flavour: Flavour, command: &[OsString]) -> Result<i32, String> {
 }
 
 impl Keeper {
+    fn tell(&mut self, sign: Sign) {
+        self.agent.send(&News::Sign(sign));
+    }
+
     fn provoke(&mut self) {
         self.was_provoked |=
             self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
@@ -141,7 +145,12 @@ impl Keeper {
                     send(self.worker.map(|pid| -pid), signal);
                 }
                 Incoming::Message(Request::Probe) if self.worker.is_none() => {}
-                Incoming::Message(Request::Probe) => self.agent.send(&News::Catches(self.caught)),
+                Incoming::Message(Request::Probe) => self.tell(Sign::Catches(self.caught)),
+                Incoming::Message(Request::Inspect) => {
+                    let socket = std::env::var_os(channel::env::SOCKET).unwrap_or_default();
+                    let (posture, stack) = inspect::inspect(socket.as_ref());
+                    self.tell(Sign::Seen(posture, stack));
+                }
                 Incoming::Invalid(_) | Incoming::Closed => return false,
             }
         }
@@ -149,6 +158,11 @@ impl Keeper {
     }
 
     fn note(&mut self, reaped: &Reaped) {
+        if let &Reaped::Paused(pid, is_paused) = reaped
+            && self.worker == Some(pid)
+        {
+            self.tell(Sign::Paused(is_paused));
+        }
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
@@ -183,9 +197,7 @@ fn recorded_error() -> Option<Vec<String>> {
 }
 
 fn send(target: Option<i32>, Signal(number): Signal) {
-    if let Some((target, signal)) = target.zip(Nix::try_from(number).ok()) {
-        let _ = kill(Pid::from_raw(target), signal);
-    }
+    target.into_iter().for_each(|target| sys::send(target, number));
 }
 
 fn describe(status: ExitStatus) -> Status {

@@ -1,7 +1,9 @@
 //! Worker processes: what they run, how they are watched, and how they are ended.
 
 pub(super) mod environment;
+mod inspect;
 pub mod keeper;
+pub(super) mod private;
 pub mod program;
 mod python;
 pub mod signals;

@@ -78,8 +78,16 @@ pub fn expect_child_statuses() {
     let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
 }
 
+/// To a process, or to a group if `target` is negative. nix knows no real-time signals.
+pub fn send(target: i32, signal: i32) {
+    // SAFETY: it takes two integers and touches no memory.
+    unsafe { libc::kill(target, signal) };
+}
+
 pub enum Reaped {
     Child(i32, ExitStatus),
+    /// A signal has stopped the child, or let it go on.
+    Paused(i32, bool),
     NoneYet,
     NoChildren,
 }
@@ -88,8 +96,12 @@ pub enum Reaped {
 pub fn reap(pid: i32) -> Reaped {
     let mut status = 0;
     // SAFETY: `status` outlives the call.
-    match unsafe { libc::waitpid(pid, &mut status, libc::WNOHANG) } {
+    match unsafe {
+        libc::waitpid(pid, &mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED)
+    } {
         0 => Reaped::NoneYet,
+        pid @ 1.. if libc::WIFSTOPPED(status) => Reaped::Paused(pid, true),
+        pid @ 1.. if libc::WIFCONTINUED(status) => Reaped::Paused(pid, false),
         pid @ 1.. => Reaped::Child(pid, ExitStatus::from_raw(status)),
         _ => Reaped::NoChildren,
     }

@@ -1,40 +1,34 @@
 //! The agent's handles on its workers: for each a keeper, two pipes and a channel.
 
-use std::ffi::OsString;
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use clap::ValueEnum;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry};
-use tempfile::TempDir;
 
 use super::environment::Setting;
 use super::keeper::{self, News, Request};
-use super::program::{Flavour, OWN_BINARY};
-use super::{python, sys, tree};
+use super::program::OWN_BINARY;
+use super::{sys, tree};
 use crate::channel;
 use crate::job::agent::{Deed, WorkerEvent};
 use crate::job::failure::Status;
 use crate::job::layout::Seat;
+use crate::job::signal::Signal;
 use crate::launch::link::{Incoming, Link};
 use crate::launch::output::routing::{Names, Routing};
 use crate::launch::output::{Output, Pipe, Stream};
 use crate::launch::token::{Part, Source};
 
-/// A socket's path may have 107 bytes.
-const MAX_TEMP_DIR_BYTES: usize = 80;
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Workers {
     workers: Vec<Worker>,
-    /// Holds the channels' sockets and the Python package, where only the user can reach them.
-    _private: Option<TempDir>,
 }
 
 struct Worker {
@@ -52,44 +46,28 @@ impl Workers {
     pub fn spawn(setting: &Setting, routing: &Routing, registry: &Registry) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
-        let mut private = tempfile::Builder::new();
-        private.prefix("ddpl-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-        // A job's TMPDIR can be too long for a socket, or exist only on the login node.
-        let preferred = Some(std::env::temp_dir())
-            .filter(|path| path.as_os_str().len() <= MAX_TEMP_DIR_BYTES && path.is_absolute());
-        let private = preferred
-            .and_then(|path| private.tempdir_in(path).ok())
-            .map_or_else(|| private.tempdir_in("/tmp"), Ok)?;
-        let python_path = (setting.program.flavour != Flavour::Trainer)
-            .then(|| python::unpack(private.path(), setting.program.manners.has_python_hook))
-            .transpose()?;
-        let spawn = |(index, seat): (usize, _)| {
-            let socket = private.path().join(index.to_string());
-            Worker::spawn(setting, routing, seat, index, &socket, python_path.as_ref(), registry)
-        };
-        Ok(Self {
-            workers: setting
-                .start
-                .seats
-                .iter()
-                .enumerate()
-                .map(spawn)
-                .collect::<io::Result<_>>()?,
-            _private: Some(private),
-        })
+        let seats = setting.start.seats.iter().enumerate();
+        let workers =
+            seats.map(|(index, seat)| Worker::spawn(setting, routing, seat, index, registry));
+        Ok(Self { workers: workers.collect::<io::Result<_>>()? })
     }
 
     pub fn perform(&mut self, index: usize, deed: Deed) {
-        let Some(Worker { keeper: Some(keeper), channel, channel_door, .. }) =
+        let Some(Worker { keeper: Some(keeper), process, channel, channel_door, .. }) =
             self.workers.get_mut(index)
         else {
             return;
         };
         match deed {
             Deed::Probe => keeper.send(&Request::Probe),
+            Deed::Inspect => keeper.send(&Request::Inspect),
             Deed::Signal(signal) => keeper.send(&Request::Signal(signal)),
             Deed::SignalGroup(signal) => keeper.send(&Request::SignalGroup(signal)),
-            Deed::Kill => drop(keeper.stream().shutdown(Shutdown::Write)),
+            Deed::Kill => {
+                let _ = keeper.stream().shutdown(Shutdown::Write);
+                // It may have been stopped along with its worker.
+                sys::send(process.id() as i32, Signal::CONT.0);
+            }
             Deed::Reply(reply) => channel.iter_mut().for_each(|channel| channel.send(&reply)),
             Deed::CloseChannel => (*channel, *channel_door) = (None, None),
         }
@@ -104,7 +82,8 @@ impl Workers {
         output: &mut Output,
     ) -> Vec<WorkerEvent> {
         let mut events = Vec::new();
-        let worker = &mut self.workers[index];
+        // An event may be left over from the workers before a restart.
+        let Some(worker) = self.workers.get_mut(index) else { return events };
         match part {
             Part::Stdout => worker.stdout.mark_ready(),
             Part::Stderr => worker.stderr.mark_ready(),
@@ -124,12 +103,8 @@ impl Workers {
         let worker = &mut self.workers[index];
         while let Some(incoming) = worker.keeper.as_mut().and_then(Link::receive) {
             let exit = match incoming {
-                Incoming::Message(News::Catches(set)) => {
-                    events.push(WorkerEvent::Catches(set));
-                    continue;
-                }
-                Incoming::Message(News::SignalledDirectly { signal, is_caught }) => {
-                    events.push(WorkerEvent::SignalledDirectly { signal, is_caught });
+                Incoming::Message(News::Sign(sign)) => {
+                    events.push(WorkerEvent::Sign(sign));
                     continue;
                 }
                 Incoming::Message(News::Exited(exit)) => exit,
@@ -191,10 +166,9 @@ impl Worker {
         routing: &Routing,
         seat: &Seat,
         index: usize,
-        socket: &Path,
-        python_path: Option<&OsString>,
         registry: &Registry,
     ) -> io::Result<Self> {
+        let socket = &setting.private.socket(setting.start.attempt, index);
         let source = |part| Source::Worker(index, part);
         let mut channel_door = UnixListener::bind(socket)?;
         registry.register(
@@ -218,7 +192,7 @@ impl Worker {
             .arg0(&*keeper::NAME.to_string_lossy())
             .args(["internal-keep", &fd.to_string(), flavour.get_name(), "--"])
             .args(words);
-        setting.export(&mut command, seat, socket, python_path);
+        setting.export(&mut command, seat, socket);
         let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
         let mut process =
             command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -231,7 +205,12 @@ impl Worker {
             routing.route(
                 seat,
                 stream,
-                &Names { run_id, role, host: setting.placement.host() },
+                &Names {
+                    run_id,
+                    role,
+                    host: setting.placement.host(),
+                    attempt: setting.start.attempt,
+                },
                 &log,
             )
         };

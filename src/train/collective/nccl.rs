@@ -65,7 +65,7 @@ impl Nccl {
 /// What goes wrong before the first collective is far more often the network than a peer.
 fn blame(halt: Halt) -> Error {
     let error = match halt {
-        Halt::Cause(error) => error,
+        Halt::Cause(error) | Halt::Final(error) => error,
         Halt::LostPeer(cause) => Error::failed(cause),
     };
     error.help(

@@ -160,3 +160,29 @@ fn parse(mut reader: impl Read) -> io::Result<(Vec<usize>, Vec<u8>)> {
         _ => Ok((sizes, bytes)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_read_as_its_header_says_or_not_at_all() {
+        for seed in 0..5000 {
+            let dice = &mut fastrand::Rng::with_seed(seed);
+            let sizes = Vec::from_iter((0..dice.u8(1..=4)).map(|_| dice.usize(1..5)));
+            let data = Vec::from_iter((0..sizes.iter().product()).map(|_: usize| dice.u8(..)));
+            let mut file = vec![0, 0, UNSIGNED_BYTES, sizes.len() as u8];
+            file.extend(sizes.iter().flat_map(|&size| (size as u32).to_be_bytes()));
+            let header = file.len();
+            file.extend(&data);
+            assert_eq!(parse(&file[..]).unwrap(), (sizes, data));
+            assert!(parse(&file[..dice.usize(..file.len())]).is_err());
+
+            file[dice.usize(..header)] = dice.u8(..);
+            if let Ok((sizes, data)) = parse(&file[..]) {
+                assert_eq!(sizes.iter().product::<usize>(), data.len());
+                assert_eq!(file[4 + 4 * sizes.len()..], data);
+            }
+        }
+    }
+}

@@ -7,6 +7,7 @@ use std::{fmt, io, ptr, thread};
 
 use super::driver::Driver;
 use super::library::{self, Handle, call};
+use crate::awake::Awake;
 use crate::duration::brief;
 use crate::error::{Error, Result};
 use crate::train::Halt;
@@ -101,8 +102,9 @@ impl Device {
         mut is_done: impl FnMut() -> Result<bool>,
     ) -> Result<(), Halt> {
         let start = Instant::now();
+        let mut clock = Awake::new(start);
         while !is_done()? {
-            let waited = start.elapsed();
+            let waited = clock.now() - start;
             if waited < SPIN {
                 thread::yield_now();
             } else if waited < PATIENCE {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::share::share;
 
@@ -126,17 +126,16 @@ impl Ring {
             PollFd::new(self.next.as_fd(), PollFlags::POLLOUT),
         ];
         let wanted = &mut both[usize::from(!to_read)..1 + usize::from(to_write)];
-        match poll(
-            wanted,
-            PollTimeout::try_from(PATIENCE_MINUTES * 60_000).unwrap_or(PollTimeout::MAX),
-        ) {
-            Ok(0) => {
-                let peer = (self.rank + if to_read { self.ranks - 1 } else { 1 }) % self.ranks;
-                Err(io::Error::other(format!("waited {PATIENCE_MINUTES} minutes for rank {peer}")))
+        // Minute by minute, so that a suspension of the job counts as one.
+        for _ in 0..PATIENCE_MINUTES {
+            match poll(wanted, 60_000_u16) {
+                Ok(0) => {}
+                Ok(_) | Err(Errno::EINTR) => return Ok(()),
+                Err(error) => return Err(error.into()),
             }
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(error) => Err(error.into()),
         }
+        let peer = (self.rank + if to_read { self.ranks - 1 } else { 1 }) % self.ranks;
+        Err(io::Error::other(format!("waited {PATIENCE_MINUTES} minutes for rank {peer}")))
     }
 }
 

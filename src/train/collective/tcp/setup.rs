@@ -1,7 +1,6 @@
 //! Forming the ring. Each rank publishes an address and a one-time password on the worker
 //! channel, and admits only the connection that presents that password.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{
     IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket,
@@ -9,7 +8,10 @@ use std::net::{
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{Backlog, listen};
+
 use super::Ring;
+use crate::awake::Awake;
 use crate::channel::Client;
 use crate::duration::brief;
 use crate::error::{Context, Result};
@@ -29,13 +31,18 @@ pub fn connect(channel: &mut Client, rank: usize, ranks: usize, master_addr: &st
     let mut password = Password::default();
     getrandom::fill(&mut password).or_failed("cannot make a password")?;
     channel.put(format!("ring/{rank}"), &(listener.local_addr().or_failed(&attempt)?, password))?;
+    // From the start, or strangers could fill the backlog of every rank while each is still calling.
+    let doorman = thread::Builder::new().spawn(move || admit(&listener, password));
+    let doorman = doorman.or_failed("cannot start a thread")?;
 
     let following = (rank + 1) % ranks;
     let (address, theirs): (SocketAddr, Password) = channel.get(format!("ring/{following}"))?;
     let next = TcpStream::connect_timeout(&address, CONNECT_PATIENCE)
         .and_then(|mut next| next.write_all(&theirs).map(|()| next))
         .or_failed(format_args!("cannot reach rank {following} at {address}"))?;
-    let previous = admit(&listener, password)
+    let previous = doorman
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         .or_failed(format_args!("no connection from rank {}", (rank + ranks - 1) % ranks))?;
     Ring::new(rank, ranks, next, previous).or_failed("cannot set up the ring")
 }
@@ -52,30 +59,29 @@ fn address_facing(host: &str) -> io::Result<IpAddr> {
 
 /// Never blocks on one caller, who may be a stranger that says nothing.
 fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
-    let deadline = Instant::now() + ACCEPT_PATIENCE;
-    let mut pending = VecDeque::new();
+    let start = Instant::now();
+    let (mut clock, mut pending) = (Awake::new(start), Vec::new());
     listener.set_nonblocking(true)?;
-    while Instant::now() < deadline {
-        match listener.accept() {
-            Ok((stream, _)) => {
-                stream.set_nonblocking(true)?;
-                pending.push_front(stream);
-                pending.truncate(MAX_PENDING);
-            }
-            Err(_) => thread::sleep(Duration::from_millis(2)),
+    listen(listener, Backlog::MAXALLOWABLE)?;
+    while clock.now() < start + ACCEPT_PATIENCE {
+        let callers = listener.incoming().map_while(Result::ok).take(MAX_PENDING / 4);
+        let before = pending.len();
+        pending.extend(callers.filter(|stream| stream.set_nonblocking(true).is_ok()));
+        if pending.len() == before {
+            thread::sleep(Duration::from_millis(1));
         }
         let mut offered = Password::default();
-        let complete = pending
-            .iter()
-            .position(|stream| stream.peek(&mut offered).is_ok_and(|len| len == password.len()));
-        if let Some(mut stream) = complete.and_then(|index| pending.remove(index)) {
+        let is_whole = |stream: &mut TcpStream| {
+            stream.peek(&mut Password::default()).is_ok_and(|len| len == password.len())
+        };
+        for mut stream in pending.extract_if(.., is_whole) {
+            let is_read = stream.read_exact(&mut offered).is_ok();
             // In constant time.
-            let difference = offered.iter().zip(password).fold(0, |bits, (a, b)| bits | a ^ b);
-            if difference == 0 {
-                stream.read_exact(&mut offered)?;
+            if is_read && offered.iter().zip(password).fold(0, |bits, (a, b)| bits | a ^ b) == 0 {
                 return Ok(stream);
             }
         }
+        pending.drain(..pending.len().saturating_sub(MAX_PENDING));
     }
     Err(io::Error::other(format!("waited {}", brief(ACCEPT_PATIENCE))))
 }

@@ -1,0 +1,71 @@
+//! Answering what workers say on the channel.
+
+use std::time::{Duration, Instant};
+
+use super::{Action, Agent, Deed, Worker};
+use crate::channel::{self, Reply, Request};
+use crate::job::protocol::Report;
+
+const SAVE_REMINDER: Duration = Duration::from_secs(300);
+
+impl Agent {
+    /// Without its "saved" there is no further save, and so no stop.
+    fn remind_of_save(&mut self, now: Instant, index: usize) {
+        let Worker { rank, overdue_since, .. } = &mut self.workers[index];
+        let Some(step) = self.gate.unconfirmed_save(index) else { return *overdue_since = None };
+        if now >= *overdue_since.get_or_insert(now) + SAVE_REMINDER {
+            *overdue_since = Some(now);
+            self.actions.push_back(Action::Warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved")));
+        }
+    }
+
+    /// Fails with the rule that the worker broke.
+    pub(super) fn serve(
+        &mut self,
+        now: Instant,
+        index: usize,
+        request: Request,
+    ) -> Result<(), String> {
+        let worker = &mut self.workers[index];
+        let rank = worker.rank;
+        if matches!(request, Request::Begin { .. } | Request::Step { .. })
+            && !std::mem::replace(&mut worker.uses_channel, true)
+        {
+            self.report(Report::UsesChannel);
+        }
+        match request {
+            Request::Hello { .. } => self.actions.push_back(Action::Worker(
+                index,
+                Deed::Reply(Reply::Welcome { version: channel::VERSION }),
+            )),
+            Request::Begin { step, total } => {
+                self.gate.set_total(index, total);
+                self.actions
+                    .extend((rank == 0).then_some(Action::Report(Report::Began { step, total })));
+            }
+            Request::Step { step } => {
+                self.remind_of_save(now, index);
+                self.actions.extend(
+                    self.gate
+                        .step(index, step)?
+                        .map(|reply| Action::Worker(index, Deed::Reply(reply))),
+                );
+                self.actions
+                    .extend((rank == 0).then_some(Action::Report(Report::Stepped { step })));
+            }
+            Request::Saved { step, background, error } => {
+                self.gate.saved(index, step, !background)?;
+                self.report(Report::Saved { rank, step, waits: !background, error });
+            }
+            Request::Log { step, values } => self.report(Report::Log { step, values }),
+            Request::Phase { name, seconds } => self.report(Report::Phase { rank, name, seconds }),
+            Request::Put { key, value } => self.report(Report::Put { key, value }),
+            Request::Get { key } => self.report(Report::Get { rank, key }),
+            Request::Fail { message, transient } => {
+                let worker = &mut self.workers[index];
+                (worker.message, worker.is_message_final) = (Some(message), !transient);
+            }
+        }
+        Ok(())
+    }
+}

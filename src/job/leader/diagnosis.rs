@@ -1,0 +1,157 @@
+//! Which ranks hold up a hung job, as opposed to those that wait for them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::roster::Roster;
+use crate::error::Error;
+use crate::job::protocol::{Posture, Sighting};
+
+const MAX_STACKS_SHOWN: usize = 4;
+/// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
+const WAITING_FRAMES: [&str; 4] =
+    ["/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/ddpl/_channel.py"];
+
+pub struct Findings {
+    unheard: BTreeSet<u32>,
+    /// Equal sightings are kept once.
+    groups: BTreeMap<Sighting, Vec<u32>>,
+}
+
+fn is_waiting(sighting: &Sighting) -> bool {
+    let innermost = sighting.stack.last();
+    innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
+}
+
+impl Findings {
+    pub fn awaiting(ranks: BTreeSet<u32>) -> Self {
+        Self { unheard: ranks, groups: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, rank: u32, sighting: Sighting) {
+        if self.unheard.remove(&rank) {
+            self.groups.entry(sighting).or_default().push(rank);
+        }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.unheard.is_empty()
+    }
+
+    fn ranks(&self, is_wanted: impl Fn(&Sighting) -> bool) -> Vec<u32> {
+        let groups = self.groups.iter().filter(|(sighting, _)| is_wanted(sighting));
+        let mut ranks: Vec<_> = groups.flat_map(|(_, ranks)| ranks).copied().collect();
+        ranks.sort_unstable();
+        ranks
+    }
+
+    /// The largest group first.
+    fn stacks(&self) -> Vec<(&[String], Vec<u32>)> {
+        let mut stacks = BTreeMap::<&[String], Vec<u32>>::new();
+        for (sighting, ranks) in self.groups.iter().filter(|(seen, _)| !seen.stack.is_empty()) {
+            stacks.entry(&sighting.stack).or_default().extend(ranks);
+        }
+        stacks.values_mut().for_each(|ranks| ranks.sort_unstable());
+        let mut stacks = Vec::from_iter(stacks);
+        stacks.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+        stacks
+    }
+
+    /// By the strongest sign that any rank shows.
+    fn suspects(&self) -> Option<(Vec<u32>, String)> {
+        let furthest = self.groups.keys().filter_map(|seen| seen.step).max();
+        let hindmost =
+            self.groups.keys().filter(|seen| !is_waiting(seen)).map(|seen| seen.step).min();
+        let behind = hindmost.filter(|&step| step < furthest);
+        let lag = match behind.flatten() {
+            Some(step) => format!("behind, at step {step}"),
+            None => "behind, with no step yet".into(),
+        };
+        let stacks = self.stacks();
+        let usual =
+            stacks.first().filter(|(_, ranks)| 2 * ranks.len() > self.ranks(|_| true).len());
+        let has_waiters = self.groups.keys().any(is_waiting);
+        let signs = [
+            (self.ranks(|seen| seen.posture == Posture::Stopped), "stopped by a signal".into()),
+            (
+                Vec::from_iter(self.unheard.clone()),
+                "frozen, with the process that watches it".into(),
+            ),
+            (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), lag),
+            (
+                self.ranks(|seen| seen.posture == Posture::InKernel),
+                "stuck in the kernel, as on a file system or a driver".into(),
+            ),
+            (
+                self.ranks(|seen| has_waiters && !is_waiting(seen)),
+                "keeping the others waiting".into(),
+            ),
+            (
+                self.ranks(|seen| usual.is_some_and(|(stack, _)| seen.stack != *stack)),
+                "not where the others are".into(),
+            ),
+        ];
+        signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
+    }
+
+    pub fn report(&self, symptom: &str, roster: &Roster) -> Error {
+        let (suspects, verdict) = match self.suspects() {
+            Some((ranks, sign)) => {
+                let verb = if ranks.len() == 1 { "is" } else { "are" };
+                let verdict = format!("{} {verb} {sign}", roster.name_ranks(&ranks));
+                (ranks, verdict)
+            }
+            None => (Vec::new(), "no rank stands out".into()),
+        };
+        let mut stacks = self.stacks();
+        stacks.sort_by_key(|(_, ranks)| suspects.binary_search(&ranks[0]).is_err());
+        let mut error = Error::failed(format_args!("{symptom}: {verdict}"));
+        for (stack, ranks) in stacks.iter().take(MAX_STACKS_SHOWN) {
+            error = error.note(format_args!("the stack of {}:", roster.name_ranks(ranks)));
+            error = stack.iter().fold(error, |error, frame| error.note(format_args!("| {frame}")));
+        }
+        match stacks.len().saturating_sub(MAX_STACKS_SHOWN) {
+            0 => error,
+            more => error.note(format_args!("and {more} other stack(s)")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WAITS: &str = "File \"/env/torch/distributed/distributed_c10d.py\", line 9 in all_reduce";
+
+    /// Of ranks that have this step and this innermost frame.
+    fn suspects(ranks: &[(u64, &str, Posture)]) -> Option<(Vec<u32>, String)> {
+        let mut findings = Findings::awaiting((0..ranks.len() as u32).collect());
+        for (rank, &(step, frame, posture)) in (0..).zip(ranks) {
+            let stack = frame.lines().map(String::from).collect();
+            findings.add(rank, Sighting { step: Some(step), posture, stack });
+        }
+        findings.suspects()
+    }
+
+    #[test]
+    fn ranks_that_wait_are_never_blamed() {
+        use Posture::{InKernel, Ordinary, Stopped};
+        for (ranks, culprits, sign) in [
+            (&[(4, "", Ordinary), (5, "", Stopped)][..], &[1][..], "stopped"),
+            (&[(5, "", Ordinary), (4, "", Ordinary), (5, "", InKernel)], &[1], "behind, at step 4"),
+            (&[(5, "", Ordinary), (5, "", InKernel)], &[1], "stuck in the kernel"),
+            // It has left out a collective, and so is ahead.
+            (&[(4, WAITS, Ordinary), (5, "load", Ordinary)], &[1], "keeping"),
+            (&[(5, "a", Ordinary), (5, "a", Ordinary), (5, WAITS, Ordinary)], &[0, 1], "keeping"),
+            (
+                &[(5, "item", Ordinary), (5, "load", Ordinary), (5, "item", Ordinary)],
+                &[1],
+                "not where",
+            ),
+        ] {
+            let (found, why) = suspects(ranks).unwrap();
+            assert!(found == culprits && why.starts_with(sign), "{ranks:?}: {found:?} {why}");
+        }
+        assert_eq!(suspects(&[(5, "a", Ordinary), (5, "b", Ordinary)]), None);
+        assert_eq!(suspects(&[(5, WAITS, Ordinary); 3]), None);
+    }
+}

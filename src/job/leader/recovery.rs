@@ -1,0 +1,169 @@
+//! What follows a failure: which one is the cause, and whether the job goes on.
+
+use std::time::{Duration, Instant};
+
+use super::{Action, Leader, Phase};
+use crate::error::Error;
+use crate::job::failure::Failure;
+use crate::job::protocol::Order;
+use crate::record::events::Event;
+
+/// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
+/// requeue the job for having lost the others.
+const KILL_SKEW: Duration = Duration::from_secs(2);
+
+/// The failure to report.
+pub struct Cause {
+    pub error: Error,
+    pub kind: Kind,
+    /// It came when the job was stopping already.
+    pub is_late: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Workers also exit when they lose a peer.
+    PerhapsAnEcho,
+    Certain,
+    /// Running again would fail again.
+    Permanent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Remedy {
+    Restart,
+    Shrink,
+    /// Only a new allocation will do.
+    Requeue,
+}
+
+#[derive(Default)]
+pub struct Recovery {
+    /// How often the workers have been started.
+    pub starts: u32,
+    restarts: u32,
+    /// Since the last start.
+    loss: Option<Loss>,
+    /// Some processes would not die, and may still hold their GPUs.
+    pub has_leftovers: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Loss {
+    noticed: Instant,
+    /// When the lost agents have certainly stopped their workers.
+    fenced: Instant,
+}
+
+impl Leader {
+    pub(super) fn worker_failed(&mut self, now: Instant, failure: Failure) {
+        let error = failure.report(self.roster.host_of_rank(failure.rank));
+        let kind = if failure.is_permanent() {
+            Kind::Permanent
+        } else if failure.status.is_certainly_a_cause() {
+            Kind::Certain
+        } else {
+            Kind::PerhapsAnEcho
+        };
+        self.fail(now, error, kind);
+    }
+
+    /// The first failure stands, unless it may be the echo of a later one.
+    pub(super) fn fail(&mut self, now: Instant, error: Error, kind: Kind) {
+        match &mut self.cause {
+            None => self.cause = Some(Cause { error, kind, is_late: self.fate.is_stopping() }),
+            Some(first) if first.kind == Kind::PerhapsAnEcho && kind != first.kind => {
+                (first.error, first.kind) = (error, kind)
+            }
+            Some(_) => {}
+        }
+        self.abort(now);
+    }
+
+    pub(super) fn abort(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Running(_)) {
+            self.phase = Phase::Aborting { since: now };
+            self.actions.push_back(Action::Broadcast(Order::Abort));
+        }
+    }
+
+    pub(super) fn lose(&mut self, now: Instant, agent: usize, error: Error) {
+        self.roster.lose(agent);
+        self.actions.push_back(Action::HangUp(agent));
+        let fenced = self.vigil.forget(agent).unwrap_or(now);
+        let is_needed = !matches!(self.phase, Phase::Concluding)
+            && !self.is_finished()
+            && !self.roster.is_left_out(agent);
+        if is_needed {
+            let fenced = self.recovery.loss.map_or(fenced, |earlier| earlier.fenced.max(fenced));
+            self.recovery.loss = Some(Loss { noticed: now, fenced });
+            self.fate.has_lost_a_node = true;
+            self.fail(now, error, Kind::Certain);
+        }
+    }
+
+    pub(super) fn may_shrink(&self) -> bool {
+        let survivors = self.roster.surviving_nodes();
+        survivors.zip(self.settings.least_nodes).is_some_and(|(nodes, least)| nodes >= least)
+    }
+
+    pub(super) fn remedy(&self) -> Option<Remedy> {
+        self.cause.as_ref().filter(|cause| cause.kind != Kind::Permanent)?;
+        let remedy = match self.recovery.loss {
+            Some(_) if self.may_shrink() => Remedy::Shrink,
+            Some(_) => Remedy::Requeue,
+            None if self.recovery.restarts < self.settings.max_restarts => Remedy::Restart,
+            None => return None,
+        };
+        Some(if self.recovery.has_leftovers { Remedy::Requeue } else { remedy })
+    }
+
+    pub(super) fn recovery_deadline(&self) -> Option<Instant> {
+        let loss = self.recovery.loss?;
+        match self.remedy()? {
+            Remedy::Shrink => Some(loss.fenced),
+            _ => self.settings.job.as_ref().map(|_| loss.noticed + KILL_SKEW),
+        }
+    }
+
+    /// Every worker that can be reached is gone. A stop wins over any remedy.
+    pub(super) fn advance_recovery(&mut self, now: Instant) {
+        match self.remedy().filter(|_| !self.fate.is_stopping()) {
+            None => self.phase = Phase::Concluding,
+            Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
+            Some(Remedy::Requeue) => {
+                self.fate.give_up_allocation();
+                self.phase = Phase::Concluding;
+            }
+            Some(remedy) => self.start_again(now, remedy),
+        }
+    }
+
+    fn start_again(&mut self, now: Instant, remedy: Remedy) {
+        let cause = self.cause.take().map(|cause| cause.error.text).unwrap_or_default();
+        let lost = self.roster.leave_out_lost_nodes();
+        let plan = if remedy == Remedy::Restart {
+            self.recovery.restarts += 1;
+            let (count, most) = (self.recovery.restarts, self.settings.max_restarts);
+            format!("restarting the workers ({count} of {most})")
+        } else {
+            format!("going on without {}", self.roster.name_nodes(&lost))
+        };
+        let lost_nodes = lost.iter().map(|&node| self.settings.nodes[node].clone()).collect();
+        self.actions.extend([
+            Action::Warn(cause.clone()),
+            Action::Say(plan),
+            Action::Record(Event::Restarting { cause, lost_nodes }),
+        ]);
+        (self.recovery.loss, self.fate.has_lost_a_node) = (None, false);
+        self.start(now);
+    }
+
+    pub(super) fn final_error(&self) -> Option<Error> {
+        let error = self.cause.as_ref()?.error.clone();
+        Some(match self.recovery.restarts {
+            0 => error,
+            count => error.note(format_args!("(after {count} restart(s))")),
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! The workers' metrics on their way to metrics.jsonl and TensorBoard, with no step twice.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::output::Output;
+use crate::channel::Metrics;
+use crate::record::{RunDir, metrics, tensorboard};
+
+pub struct Journal<'a> {
+    run_dir: &'a RunDir,
+    board: tensorboard::Writer,
+    has_earlier_reports: bool,
+    /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
+    /// start. The thread that writes the file measures it.
+    earlier_bytes: Option<Arc<AtomicUsize>>,
+}
+
+impl<'a> Journal<'a> {
+    pub fn new(run_dir: &'a RunDir, run: u32) -> Self {
+        Self {
+            run_dir,
+            board: tensorboard::Writer::new(run),
+            has_earlier_reports: metrics::length(&run_dir.metrics()) > 0,
+            earlier_bytes: None,
+        }
+    }
+
+    pub fn workers_start(&mut self, output: &mut Output) {
+        let (path, length) = (self.run_dir.metrics(), Arc::new(AtomicUsize::new(0)));
+        self.earlier_bytes = Some(Arc::clone(&length));
+        output.then(move || {
+            length.store(metrics::length(&path), Ordering::Relaxed);
+            Ok(())
+        });
+        self.board.restart();
+    }
+
+    /// Only the first call after the workers' start counts.
+    pub fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
+        let Some(length) = self.earlier_bytes.take() else { return };
+        let bytes = self.board.rewind(step, self.has_earlier_reports);
+        self.chart(bytes, output);
+        let path = self.run_dir.metrics();
+        output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step));
+    }
+
+    pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {
+        self.has_earlier_reports |= self.earlier_bytes.is_none();
+        output.append(self.run_dir.metrics().into(), metrics::line(step, values));
+        let bytes = self.board.scalars(step, values);
+        self.chart(bytes, output);
+    }
+
+    fn chart(&self, bytes: Vec<u8>, output: &mut Output) {
+        if !bytes.is_empty() {
+            let path = self.run_dir.tensorboard().join(&self.board.file_name);
+            output.append_binary(path.into(), bytes);
+        }
+    }
+}

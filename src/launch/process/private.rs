@@ -1,0 +1,41 @@
+//! A directory that only the user can reach, for the channels' sockets and the Python package.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::program::{Flavour, Program};
+use super::python;
+
+/// A socket's path may have 107 bytes.
+const MAX_TEMP_DIR_BYTES: usize = 80;
+
+pub struct Private {
+    directory: TempDir,
+    pub python_path: Option<OsString>,
+}
+
+impl Private {
+    /// Call it before the loop starts: peers would take a slow file system for silence.
+    pub fn create(program: &Program) -> io::Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("ddpl-").permissions(PermissionsExt::from_mode(0o700));
+        // A job's TMPDIR can be too long for a socket, or exist only on the login node.
+        let preferred = Some(std::env::temp_dir())
+            .filter(|path| path.as_os_str().len() <= MAX_TEMP_DIR_BYTES && path.is_absolute());
+        let directory = preferred
+            .and_then(|path| builder.tempdir_in(path).ok())
+            .map_or_else(|| builder.tempdir_in("/tmp"), Ok)?;
+        let python_path = (program.flavour != Flavour::Trainer)
+            .then(|| python::unpack(directory.path(), program.manners.has_python_hook))
+            .transpose()?;
+        Ok(Self { directory, python_path })
+    }
+
+    pub fn socket(&self, attempt: u32, worker: usize) -> PathBuf {
+        self.directory.path().join(format!("{attempt}-{worker}"))
+    }
+}

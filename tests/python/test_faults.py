@@ -1,0 +1,98 @@
+"""Hung Python ranks, and disks that take no checkpoint."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+CONFIG = Path(__file__).parent.parent / "fixtures/format-1/c.toml"
+DDP = """
+    import time, ddpl, torch, torch.distributed as dist
+    def load_batch():
+        time.sleep(1000)
+    dist.init_process_group("gloo")
+    for step in range(1, 100):
+        if (dist.get_rank(), step) == (1, 5):
+            load_batch()
+        dist.all_reduce(torch.ones(1))
+        ddpl.checkpoint_due(step)
+"""
+
+
+def test_a_hang_report_blames_the_rank_that_is_waited_for(desk):
+    desk.write(DDP)
+    report = desk.run("--hang-timeout=2s main.py", workers=3, code=1).split("error: ")[-1]
+    assert "after step 4: rank 1 on" in report.splitlines()[0]
+    culprit, others = report.split("the stack of ")[1:]
+    assert "load_batch" in culprit
+    assert others.startswith("ranks 0, 2 on")
+    assert "all_reduce" in others
+
+
+def test_a_declared_phase_has_its_own_allowance(desk):
+    desk.write("""
+        import time, ddpl
+        ddpl.checkpoint_due(1)
+        with ddpl.phase("evaluation"):
+            time.sleep(3)
+        ddpl.checkpoint_due(2)
+        with ddpl.phase("upload", seconds=1):
+            time.sleep(1000)
+    """)
+    assert "in the phase `upload`" in desk.run("--hang-timeout=1s main.py", code=1)
+
+
+def test_a_restart_leaves_no_step_twice_in_tensorboard(desk):
+    desk.write("""
+        import os, ddpl
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        ddpl.begin(3 * attempt, 8)
+        for step in range(3 * attempt + 1, 9):
+            ddpl.log(step, attempt=attempt)
+            ddpl.checkpoint_due(step)
+            assert (attempt, step) != (0, 6)
+    """)
+    desk.run("--max-restarts=1 main.py")
+    expected = [(step, int(step > 3)) for step in range(1, 9)]
+    assert [(line["step"], line["attempt"]) for line in desk.lines("metrics.jsonl")] == expected
+    board = EventAccumulator(str(desk.home / "run/tensorboard")).Reload()
+    assert [(point.step, point.value) for point in board.Scalars("attempt")] == expected
+
+
+@pytest.mark.parametrize(("fault", "complaint"), [("full", "No space left"), ("read-only", "Read-only")])
+def test_a_save_that_fails_harms_nothing_and_the_run_goes_on(disk, desk, fault, complaint):
+    (desk.home / "run").mkdir()
+    (desk.home / "run/checkpoints").symlink_to(disk)
+    train = [desk.ddpl, "train", CONFIG, "--run-dir=run", "--checkpoint-every=200ms"]
+    job = desk.spawn(*train, "--set=train.epochs=1000000")
+
+    def wait_for(kind):
+        before = len(desk.events(kind))
+        desk.wait_until(kind, lambda: len(desk.events(kind)) > before)
+
+    def remount(mode):
+        return subprocess.run(["mount", "-o", f"remount,{mode}", disk], check=False).returncode == 0
+
+    def contents():
+        return {path: path.read_bytes() for path in disk.glob("step-*")}
+
+    desk.wait_for("run/events.jsonl")
+    wait_for("saved")
+    if fault == "full":
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=1k"], check=False)
+    else:
+        desk.wait_until("the remount", lambda: remount("ro"))
+    wait_for("save_failed")
+    earlier = contents()
+    wait_for("save_failed")
+    assert earlier
+    assert contents() == earlier
+    assert remount("rw")
+    (disk / "filler").unlink(missing_ok=True)
+    wait_for("saved")
+    job.send_signal(signal.SIGUSR1)
+    assert complaint in desk.finish(job, 75)
+    assert len(desk.events("workers_started")) == 1
+    assert not [*disk.glob(".*")]
