@@ -97,7 +97,7 @@ fn main() {
     };
     let surroundings = Surroundings { variables: variables(1).into(), ..Default::default() };
     let meeting = Meeting { master_addr: Some("127.0.0.1".into()), ..Default::default() };
-    let rendezvous = Rendezvous::new(&Placement::derive(&surroundings).unwrap(), &meeting);
+    let rendezvous = Rendezvous::new(&Placement::derive(&surroundings).unwrap(), &meeting, None);
     let directory = tempfile::tempdir().unwrap();
     let run_dir = RunDir::new(directory.path().into());
 
@@ -116,7 +116,8 @@ fn main() {
     thread::scope(|scope| {
         let (rendezvous, run_dir, sender) = (&rendezvous, &run_dir, &sender);
         for agent in 1..agents {
-            scope.spawn(move || follow(agent, &rendezvous.dial(run_dir).unwrap(), sender));
+            scope
+                .spawn(move || follow(agent, &rendezvous.dial(run_dir, PATIENCE).unwrap(), sender));
         }
         let milliseconds_for_all = |since: Instant| {
             (1..agents).for_each(|_| milestones.recv_timeout(PATIENCE).unwrap());

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -12,42 +13,85 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from harness import BUILD, DDPL, FASHION_MNIST, HERE, TORCHRUN, Row, build, descendants, print_ratios, run
+from harness import BUILD, DDPL, HERE, TORCHRUN, Measure, Row, build, descendants, print_ratios, run
+from models import BATCH, WORKLOADS
 
+# GNU time gives the peak of the largest descendant.
+PEAK = ["/usr/bin/time", "--output=/dev/stdout", "--format=peak %M"]
 # glibc otherwise hands PyTorch's activations back to the kernel at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def result(output: str) -> float:
-    return float(output.split("result ")[1])
+    return float(output.split("result ")[1].split()[0])
 
 
-def ddpl_training(data: Path, workers: int, cores: int) -> float:
+def train(cores: int, workers: int, *arguments: object) -> tuple[float, float]:
+    """Images a second, and the peak RSS of the largest process."""
     with tempfile.TemporaryDirectory() as run_dir:
-        settings = [f"--set=train.batch_size={64 * workers}", f"--set=data.path={data}"]
-        launch = [f"--nproc-per-node={workers}", f"--run-dir={run_dir}"]
-        run(cores, DDPL, "train", HERE / "net-a.toml", *settings, *launch)
+        launch = [
+            f"--nproc-per-node={workers}",
+            f"--run-dir={run_dir}",
+            f"--set=train.batch_size={BATCH * workers}",
+        ]
+        output = run(cores, *PEAK, DDPL, "train", *arguments, *launch)
         reports = Path(run_dir, "metrics.jsonl").read_text().splitlines()
-    return statistics.median(float(json.loads(report)["images_per_s"]) for report in reports[1:])
+    return statistics.median(float(json.loads(it)["images_per_s"]) for it in reports[1:]), peak_mib(output)
 
 
-def torch_training(data: Path, workers: int, cores: int, malloc: dict[str, str]) -> float:
-    env = malloc | {"OMP_NUM_THREADS": str(cores // workers)}
-    return result(
-        run(cores, *TORCHRUN, f"--nproc-per-node={workers}", HERE / "torch_net_a.py", data, env=env)
-    )
+def train_torch(cores: int, workers: int, *arguments: object, tuned: bool = True) -> tuple[float, float]:
+    env = (TUNED_MALLOC if tuned else {}) | {"OMP_NUM_THREADS": str(cores // workers)}
+    script = [f"--nproc-per-node={workers}", HERE / "torch_train.py", *arguments]
+    output = run(cores, *PEAK, *TORCHRUN, *script, env=env)
+    return result(output), peak_mib(output)
 
 
-def training(data: Path) -> Iterator[Row]:
-    for workers, cores in [(1, 1), (2, 2), (1, 2)]:
-        for name, malloc in [("DDP", {}), ("DDP, malloc tuned", TUNED_MALLOC)]:
-            yield (
-                f"net A, {workers} worker(s) on {cores} core(s); {name}",
-                "images/s",
-                True,
-                partial(ddpl_training, data, workers, cores),
-                partial(torch_training, data, workers, cores, malloc),
-            )
+def peak_mib(output: str) -> float:
+    return int(output.split("peak ")[1]) / 1024
+
+
+def part(index: int, measure: Callable[[], tuple[float, float]]) -> Measure:
+    return lambda: measure()[index]
+
+
+def training() -> Iterator[Row]:
+    for name, workload in WORKLOADS.items():
+        for workers, cores in [(1, 1), (2, 2), (1, 2)]:
+            ours = partial(train, cores, workers, *workload.for_ddpl())
+            for peer, flags in [("eager", []), ("compiled", ["--compile"])]:
+                theirs = partial(train_torch, cores, workers, name, *flags)
+                title = f"{name}, {workers} worker(s) on {cores} core(s); DDP, {peer}"
+                yield title, "images/s", True, part(0, ours), part(0, theirs)
+        # PyTorch needs the least memory when it is eager and malloc is left alone.
+        ours, theirs = (
+            partial(train, 2, 2, *workload.for_ddpl()),
+            partial(train_torch, 2, 2, name, tuned=False),
+        )
+        yield f"{name}, peak RSS of a worker; DDP", "MiB", False, part(1, ours), part(1, theirs)
+
+
+def epoch(samples: int) -> tuple[float, float]:
+    """Seconds and peak RSS, for a whole run on an augmented data set in CIFAR's format."""
+    with tempfile.TemporaryDirectory() as data:
+        for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+            records = (bytes([index % 10]) + os.urandom(3072) for index in range(samples // 5))
+            Path(data, f"{name}.bin").write_bytes(b"".join(records))
+        keys = [
+            f"data.path={data}",
+            "model.preset=mlp",
+            "train.epochs=1",
+            "train.log_every=10",
+            "optimizer.lr=1e-3",
+        ]
+        start = time.perf_counter()
+        _, memory = train(2, 2, HERE.parent / "configs/cifar10.toml", *(f"--set={key}" for key in keys))
+        return time.perf_counter() - start, memory
+
+
+def growth() -> Iterator[Row]:
+    for index, (what, unit) in enumerate([("time", "s"), ("peak RSS", "MiB")]):
+        less, more = (part(index, partial(epoch, samples)) for samples in [10_000, 100_000])
+        yield f"an epoch of 10,000 images, {what}; ddpl on 100,000", unit, False, less, more
 
 
 def microseconds(*command: object) -> float:
@@ -110,12 +154,11 @@ def launching() -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=FASHION_MNIST)
-    parser.add_argument("--only", default="", help="the rows whose name contains this")
+    parser.add_argument("--only", default="", help="the rows whose name matches this pattern")
     arguments = parser.parse_args()
     build()
-    rows = [*training(arguments.data), *all_reduce(), *asking(), *launching()]
-    print_ratios((row for row in rows if arguments.only in row[0]), arguments.rounds)
+    rows = [*training(), *growth(), *all_reduce(), *asking(), *launching()]
+    print_ratios((row for row in rows if re.search(arguments.only, row[0])), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import BUILD, DDPL, FASHION_MNIST, HERE, TORCHRUN, Row, build, descendants, print_ratios, run
+from harness import BUILD, DDPL, HERE, TORCHRUN, Row, build, descendants, print_ratios, run
 
 T = TypeVar("T")
 # A command, and what to add to its environment.
@@ -83,8 +83,8 @@ def torchrun_nodes(*command: object) -> list[Launcher]:
     return [([*TORCHRUN, *flags, f"--node-rank={node}", *command], {}) for node in range(2)]
 
 
-def ddpl_new_step(data: Path) -> float:
-    keys = [f"--set={key}" for key in [f"data.path={data}", "train.log_every=1", "train.steps=100000"]]
+def ddpl_new_step() -> float:
+    keys = [f"--set={key}" for key in ["train.log_every=1", "train.steps=100000"]]
     flags = ["--nproc-per-node=2", "--run-dir=.", "--checkpoint-every=1s", "--set=train.batch_size=128"]
     with running(([DDPL, "train", HERE / "net-a.toml", *keys, *flags], {})) as (home, [launcher]):
         wait_for("a checkpoint", partial(times, home / "events.jsonl", "saved"))
@@ -95,8 +95,8 @@ def ddpl_new_step(data: Path) -> float:
         return 1e3 * (min(at for at in times(home / "metrics.jsonl") if at > restart) - crash)
 
 
-def torchrun_new_step(data: Path) -> float:
-    flags = ["--nproc-per-node=2", "--max-restarts=1", HERE / "torch_victim.py", data]
+def torchrun_new_step() -> float:
+    flags = ["--nproc-per-node=2", "--max-restarts=1", HERE / "torch_victim.py"]
     with running(([*TORCHRUN, *flags], {})) as (home, _):
         victim = wait_for("a step", partial(lines, home / "attempt-0-rank-1"))[0]["pid"]
         crash = time.time()
@@ -109,17 +109,22 @@ def all_gone(nodes: Callable[..., list[Launcher]], *arguments: object) -> float:
     with running(*nodes(sys.executable, HERE / "torch_victim.py", *arguments)) as (home, _):
         files = [home / f"attempt-0-rank-{rank}" for rank in range(4)]
         pids = [wait_for("a step", partial(lines, file))[0]["pid"] for file in files]
+        # Children count too: one that outlives its worker can hold a GPU.
+        pids += [child for pid in pids for child in descendants(pid)]
         crash = time.perf_counter()
         os.kill(pids[3], signal.SIGKILL)
         wait_for("the workers to go", lambda: not any(map(is_alive, pids)))
         return 1e3 * (time.perf_counter() - crash)
 
 
-def crashes(data: Path) -> Iterator[Row]:
-    ours, theirs = partial(ddpl_new_step, data), partial(torchrun_new_step, data)
-    yield "crash to first new step; torchrun", "ms", False, ours, theirs
-    for name, flags in [("", []), (", script handles TERM", ["--handle-term"])]:
-        ours, theirs = (partial(all_gone, nodes, data, *flags) for nodes in (ddpl_nodes, torchrun_nodes))
+def crashes() -> Iterator[Row]:
+    yield "crash to first new step; torchrun", "ms", False, ddpl_new_step, torchrun_new_step
+    for name, flags in [
+        ("", []),
+        (", with a DataLoader child", ["--loader-child"]),
+        (", with that and a TERM handler", ["--loader-child", "--handle-term"]),
+    ]:
+        ours, theirs = (partial(all_gone, nodes, *flags) for nodes in (ddpl_nodes, torchrun_nodes))
         yield f"crash to all workers gone{name}; torchrun", "ms", False, ours, theirs
 
 
@@ -149,10 +154,9 @@ def print_idling(seconds: int = 30) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=FASHION_MNIST)
     arguments = parser.parse_args()
     build()
-    print_ratios(crashes(arguments.data), arguments.rounds)
+    print_ratios(crashes(), arguments.rounds)
     print_scaling(arguments.rounds)
     print_idling()
 

@@ -11,14 +11,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch_net_a_gpu
+import torch_train_gpu
+from harness import DDPL, HERE, Row, print_ratios
+from models import WORKLOADS, Workload, net_a
 
-HERE = Path(__file__).resolve().parent
 PATIENCE_S = 120
-WINDOW = 100
 # All traffic stays on this machine, and ddpl takes NVIDIA's libraries from this Python if it must.
 ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PYTHON_EXEC": sys.executable}
 SYNTHETIC = 'data={format="synthetic", train_samples=60000, mean=0.5, std=0.25}'
@@ -126,24 +127,31 @@ class Bench:
         expect(code == 1 and "rank 1" in stderr and "SIGKILL" in stderr, f"exit code {code}\n{stderr}")
         print(f"the job ended {seconds:.2f} s after a rank was killed, and named it")
 
-    def ddpl_speed(self, batch: int, steps: int) -> float:
-        settings = [f"batch_size={batch}", f"steps={steps}", f"log_every={WINDOW}", "precision=auto"]
-        run = self.run(HERE / "net-a.toml", *(f"train.{setting}" for setting in settings))
+    def ddpl_speed(self, workload: Workload, batch: int, steps: int) -> float:
+        keys = [f"batch_size={batch}", f"steps={steps}", f"log_every={steps // 10}", "precision=auto"]
+        config, *own = (word.removeprefix("--set=") for word in workload.for_ddpl())
+        if workload.build is not net_a:
+            own.insert(0, "data={format='synthetic',train_samples=20000,test_samples=8}")
+        run = self.run(Path(config), *own, *(f"train.{key}" for key in keys))
         run.finish()
         return statistics.median(report["images_per_s"] for report in run.reports()[1:])
 
+    def compare_speeds(self, model: str, batch: int, steps: int, graphed: bool) -> Row:
+        ours = partial(self.ddpl_speed, WORKLOADS[model], batch, steps)
+        theirs = partial(torch_train_gpu.images_per_s, WORKLOADS[model], batch, graphed, steps, steps // 10)
+        return (
+            f"{model}, batch {batch}; PyTorch, {'CUDA graph' if graphed else 'eager'}",
+            "images/s",
+            True,
+            ours,
+            theirs,
+        )
+
     def speed(self) -> None:
-        print("| Batch; PyTorch | ddpl | PyTorch | ddpl is better by | Range |\n|---|---|---|---|---|")
-        for batch in [64, 1024]:
-            for name, graphed in [("eager", False), ("CUDA graph", True)]:
-                pairs = [
-                    (self.ddpl_speed(batch, 2000), torch_net_a_gpu.images_per_s(batch, graphed, 1000, WINDOW))
-                    for _ in range(self.rounds)
-                ]
-                ratios = sorted(ours / theirs for ours, theirs in pairs)
-                speeds = (f"{statistics.median(side):,.0f} images/s" for side in zip(*pairs, strict=True))
-                ratio = f"{statistics.median(ratios):.2f}x | {ratios[0]:.2f} to {ratios[-1]:.2f}"
-                print(f"| {batch}; {name} | {' | '.join(speeds)} | {ratio} |")
+        cases = [("net A", 64, 2000), ("net A", 1024, 1000), ("ResNet-18", 64, 300), ("ResNet-18", 512, 100)]
+        print_ratios(
+            (self.compare_speeds(*case, graphed) for case in cases for graphed in [False, True]), self.rounds
+        )
 
 
 def kill_last_worker(agent: int) -> None:
@@ -158,7 +166,7 @@ def main() -> None:
         part.__name__: part for part in [Bench.doctor, Bench.accuracy, Bench.resume, Bench.ranks, Bench.speed]
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ddpl", type=Path, default=HERE.parent / "target/release/ddpl")
+    parser.add_argument("--ddpl", type=Path, default=DDPL)
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's directory [default: synthetic data]")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import SupportsFloat, SupportsIndex
 
@@ -25,6 +25,7 @@ __all__ = ["Checkpoints", "begin", "checkpoint_done", "checkpoint_due", "log", "
 # As many as fit in one message, even with long names.
 _VALUES_PER_LINE = 256
 _ERROR_CHARACTERS = 2000
+_listeners: list[Callable[[dict[str, object]], None]] = []
 
 
 def _count(step: SupportsIndex) -> int:
@@ -83,6 +84,8 @@ def log(
         for start in range(0, len(plain), _VALUES_PER_LINE):
             line = dict(plain[start : start + _VALUES_PER_LINE])
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
+        for listener in _listeners:
+            listener({**dict(plain), "step": _count(step) + channel.offset})
 
 
 _phases: list[dict[str, object]] = [{"type": "phase", "name": None}]

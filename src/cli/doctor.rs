@@ -1,32 +1,87 @@
 //! `ddpl doctor`
 
+use std::time::Duration;
+
 use super::options::{Flags, default_run_dir};
 use crate::cluster::Placement;
+use crate::cluster::slurm::controller::{self, Silence, TimeLimit};
+use crate::duration::brief;
 use crate::job::leader::requeue::Mode;
 use crate::launch::process::program::Program;
 use crate::launch::{Home, Launch};
 use crate::record::experiment::{Experiment, Kind};
+use crate::train::{Check, Visit};
+
+/// Someone is waiting for the answer.
+const JOIN_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+
     #[command(flatten)]
     pub flags: Flags,
 }
 
+fn ask_slurm(job: &str) -> Vec<Check> {
+    let status = match controller::status(job) {
+        Ok(status) => status,
+        Err(Silence::Unavailable(why) | Silence::Failed(why)) => {
+            return vec![
+                Check::warning(
+                    "time limit",
+                    format!("unknown: {why}"),
+                    "submit with --signal=USR1@120",
+                ),
+                Check::warning(
+                    "requeue",
+                    "ddpl cannot ask for one",
+                    "use ddpl submit, whose script requeues",
+                ),
+            ];
+        }
+    };
+    let limit = match status.time.filter(TimeLimit::is_real) {
+        Some(time) => format!("{}, of which {} are left", brief(time.whole), brief(time.left)),
+        None => "none".into(),
+    };
+    let requeue = match (status.is_batch, status.may_requeue) {
+        (true, true) => Check::ok("requeue", "allowed"),
+        (true, _) => Check::warning(
+            "requeue",
+            "not allowed for this job",
+            "submit with --requeue, as ddpl submit does",
+        ),
+        _ => Check::warning(
+            "requeue",
+            "only a batch job can be requeued",
+            "start long runs with ddpl submit",
+        ),
+    };
+    vec![Check::ok("time limit", limit), requeue]
+}
+
 impl Arguments {
-    pub fn prepare(self, placement: &Placement) -> Launch {
+    pub fn prepare(mut self, placement: &Placement) -> Launch {
+        let job = placement.job.as_ref();
         // Only tasks that must find each other's key need a directory in common.
-        let shared = placement
-            .job
-            .as_ref()
-            .and_then(|job| Some(format!("doctor-{}.{}", job.name(), job.step?)));
+        let shared = job.and_then(|job| Some(format!("doctor-{}.{}", job.name(), job.step?)));
         let home = match self.flags.run_dir.clone().or(shared.map(|name| default_run_dir(&name))) {
             Some(path) => Home::OfJob(path),
             None => Home::Temporary,
         };
+        self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
         let mut options = self.flags.with_defaults();
         options.policy.mode = Mode::Never;
+        let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
+        let visit =
+            serde_json::json!(Visit { checks: checks.unwrap_or_default(), as_json: self.json });
+        let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
         let experiment = Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into());
-        Launch::new(options, Program::own(["internal-doctor".into()]), experiment, home)
+        let mut launch = Launch::new(options, program, experiment, home);
+        launch.routing.prefix = Some(String::new());
+        launch
     }
 }

@@ -1,24 +1,32 @@
 //! The command line: one file for each command.
 
 mod doctor;
+mod eval;
+mod fetch;
+mod init;
+mod manual;
 mod options;
 mod plan;
 mod run;
+mod status;
+mod submit;
 mod torchrun;
 mod train;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
 
+use self::options::{default_run_dir, short_hash};
 use self::run::Peer;
-use crate::cluster::{Placement, Surroundings};
-use crate::error::{Context, Result, exit};
+use crate::cluster::{Placement, Scheduler, Surroundings};
+use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::program::Flavour;
-use crate::launch::process::{keeper, signals};
-use crate::launch::{self, Launch, Meeting};
+use crate::launch::process::{self, keeper, signals};
+use crate::launch::{self, Home, Launch, Meeting};
+use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
 #[derive(Parser)]
@@ -39,27 +47,40 @@ enum Command {
     Launch(run::Arguments),
     /// Show what this process derives from its environment
     Plan(plan::Arguments),
-    /// Test each GPU against the CPU, and the all-reduce between workers
+    /// Check a command, and submit it to Slurm as a job that requeues itself
+    Submit(submit::Arguments),
+    /// Show how a job is doing
+    Status(status::Arguments),
+    /// Write a config to start from
+    Init(init::Arguments),
+    /// Test an allocation before it is trusted with a long job
     Doctor(doctor::Arguments),
-    #[command(hide = true)]
-    InternalKeep {
-        socket: i32,
-        flavour: Flavour,
-        #[arg(last = true)]
-        command: Vec<OsString>,
-    },
+    /// Score saved weights on the test set, for each class too
+    Eval(eval::Arguments),
+    /// Download a data set, on a node that has internet
+    Fetch(fetch::Arguments),
+    /// Print a script that completes ddpl's commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, for: man -l -
+    Man,
     #[command(hide = true)]
     InternalTrain { task: String },
     #[command(hide = true)]
-    InternalDoctor,
+    InternalDoctor { visit: String },
 }
 
 pub fn main() -> ExitCode {
-    let code = match Cli::try_parse() {
-        Ok(cli) => execute(cli.command).unwrap_or_else(|error| {
-            let _ = writeln!(std::io::stderr(), "{error}");
-            error.code
-        }),
+    let report = |error: Error| {
+        if !error.text.is_empty() {
+            let _ = writeln!(std::io::stderr(), "{}", inert(&error.to_string()));
+        }
+        error.code
+    };
+    if let Some(kept) = keep() {
+        return kept.unwrap_or_else(report).into();
+    }
+    let code = match manual::command().try_get_matches().and_then(|it| Cli::from_arg_matches(&it)) {
+        Ok(cli) => execute(cli.command).unwrap_or_else(report),
         Err(mut usage) => {
             // Its tip to put `--` before an unknown flag is never what the user meant.
             usage.remove(clap::error::ContextKind::Suggested);
@@ -75,6 +96,26 @@ pub fn main() -> ExitCode {
     code.into()
 }
 
+/// There is a keeper for each worker, and it stays small by not building the command line's parser.
+fn keep() -> Option<Result<u8>> {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let [_, name, socket, flavour, _, command @ ..] = &words[..] else { return None };
+    let socket = socket.to_str()?.parse().ok().filter(|_| name == "internal-keep")?;
+    let kept = keeper::keep(socket, Flavour::from_str(flavour.to_str()?, false).ok()?, command);
+    Some(kept.map(|()| exit::FINISHED).or_failed("cannot watch a worker"))
+}
+
+/// In one write, so that what a node's tasks print does not mix.
+fn print(text: &str) -> Result<u8> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        // As after `| head`.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            Err(Error { code: exit::by_signal(13), text: String::new() })
+        }
+        written => written.map(|()| exit::FINISHED).or_failed("cannot print"),
+    }
+}
+
 fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Train(arguments) => {
@@ -86,31 +127,50 @@ fn execute(command: Command) -> Result<u8> {
         Command::Launch(arguments) => start(&arguments.meeting(), |placement| {
             arguments.prepare(placement, Peer::DistributedLaunch)
         }),
+        Command::Eval(arguments) => arguments.show(),
+        Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),
         Command::Doctor(arguments) => {
             start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
         }
-        Command::InternalKeep { socket, flavour, command } => {
-            keeper::keep(socket, flavour, &command)
-                .map(|()| exit::FINISHED)
-                .or_failed("cannot watch a worker")
-        }
+        Command::Submit(arguments) => arguments.run(),
+        Command::Status(arguments) => arguments.show(),
+        Command::Init(arguments) => arguments.write(),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man => manual::man(),
         Command::InternalTrain { task } => {
             crate::train::train(&serde_json::from_str(&task).or_input("invalid task")?)
         }
-        Command::InternalDoctor => crate::train::doctor(),
+        Command::InternalDoctor { visit } => {
+            crate::train::doctor(serde_json::from_str(&visit).or_input("invalid task")?)
+        }
     }
 }
 
 fn start(meeting: &Meeting, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
     signals::hold_stops();
-    let placement = Placement::derive(&Surroundings::observe())?;
-    let check = |launch: Launch| {
-        launch.options.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted))?;
-        Ok(launch)
+    if std::process::id() == 1 {
+        return process::init::supervise().or_failed("cannot start the launcher");
+    }
+    let surroundings = Surroundings::observe();
+    let placement = Placement::derive(&surroundings)?;
+    let mut launch = match prepare(&placement) {
+        Ok(launch) => launch,
+        Err(error) => return launch::refuse(&placement, meeting, error),
     };
-    match prepare(&placement).and_then(check) {
-        Ok(launch) => launch::launch(&placement, launch),
+    let placement = launch.options.place(placement, &surroundings)?;
+    // The job will be started again, or its tasks must share the directory.
+    if launch.home == Home::Temporary
+        && ![Scheduler::Local, Scheduler::Slurm].contains(&placement.scheduler)
+    {
+        let name = format!(
+            "run-{}",
+            short_hash(&[serde_json::json!(launch.experiment.identity()).to_string()])
+        );
+        launch.home = Home::Lasting(default_run_dir(&name));
+    }
+    match launch.options.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)) {
+        Ok(()) => launch::launch(&placement, launch),
         Err(error) => launch::refuse(&placement, meeting, error),
     }
 }

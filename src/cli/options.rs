@@ -26,6 +26,10 @@ pub struct Flags {
     #[arg(long, value_name = "N", alias = "nnode", env = "PET_NNODES", value_parser = parse_nodes)]
     nnodes: Option<RangeInclusive<usize>>,
 
+    /// Without a scheduler: this node's number, from 0
+    #[arg(long, value_name = "N", alias = "node_rank", env = "PET_NODE_RANK")]
+    node_rank: Option<u32>,
+
     /// Where checkpoints, metrics and logs go [default: ddpl-runs/NAME]
     #[arg(long, value_name = "DIR")]
     pub run_dir: Option<PathBuf>,
@@ -65,6 +69,10 @@ pub struct Flags {
     /// How long workers may go on after another has finished [default: 30m]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     exit_timeout: Option<Duration>,
+
+    /// How long to wait for all nodes to start [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    pub join_timeout: Option<Duration>,
 
     /// Do not bind workers to the CPUs near their GPUs
     #[arg(long)]
@@ -113,6 +121,7 @@ impl Flags {
         launch.allow(&[
             "nproc_per_node",
             "nnodes",
+            "node_rank",
             "run_dir",
             "lead",
             "checkpoint_every",
@@ -122,6 +131,7 @@ impl Flags {
             "max_restarts",
             "hang_timeout",
             "exit_timeout",
+            "join_timeout",
             "no_cpu_bind",
             "master_addr",
             "master_port",
@@ -130,6 +140,7 @@ impl Flags {
         Ok(Self {
             nproc_per_node: self.nproc_per_node.or(key(launch, "nproc_per_node", Nproc::parse)?),
             nnodes: self.nnodes.or(key(launch, "nnodes", parse_nodes)?),
+            node_rank: self.node_rank.or(count("node_rank")?),
             // Its variables need not be set if the flag replaces it.
             run_dir: self
                 .run_dir
@@ -147,6 +158,7 @@ impl Flags {
             max_restarts: self.max_restarts.or(count("max_restarts")?),
             hang_timeout: self.hang_timeout.or(key(launch, "hang_timeout", duration::parse)?),
             exit_timeout: self.exit_timeout.or(key(launch, "exit_timeout", duration::parse)?),
+            join_timeout: self.join_timeout.or(key(launch, "join_timeout", duration::parse)?),
             no_cpu_bind: self.no_cpu_bind | launch.or("no_cpu_bind", false, Field::boolean)?,
             master_addr: self.master_addr.or(key(launch, "master_addr", parse_host)?),
             master_port: self.master_port.or(key(launch, "master_port", parse_port)?),
@@ -158,6 +170,7 @@ impl Flags {
         Meeting {
             master_addr: self.master_addr.clone().filter(|host| !host.is_empty()),
             local_addr: None,
+            endpoint: None,
             master_port: self.master_port,
             control_port: self.control_port,
         }
@@ -169,6 +182,8 @@ impl Flags {
             meeting: self.meeting(),
             exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
             nodes: self.nnodes,
+            node_rank: self.node_rank.map(|rank| rank as usize),
+            join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
             max_restarts: self.max_restarts.unwrap_or(0),
             hangs: hangs::Policy {
                 timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),

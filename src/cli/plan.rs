@@ -1,12 +1,10 @@
 //! `ddpl plan`
 
-use std::io::Write;
-
 use serde_json::{Value, json};
 
 use super::options::Flags;
-use crate::cluster::{Cpus, Placement, Surroundings};
-use crate::error::{Context, Result, exit};
+use crate::cluster::{Cpus, Placement, Scheduler, Surroundings};
+use crate::error::Result;
 use crate::job::layout::{self, Task};
 
 #[derive(clap::Args)]
@@ -21,8 +19,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn show(self) -> Result<u8> {
-        let placement = Placement::derive(&Surroundings::observe())?;
-        let options = self.flags.with_defaults();
+        let (surroundings, mut options) = (Surroundings::observe(), self.flags.with_defaults());
+        let placement = options.place(Placement::derive(&surroundings)?, &surroundings)?;
         let layout = layout::deal(
             [(placement.host(), &likely_tasks(&placement)[..])].into_iter(),
             options.nproc,
@@ -31,10 +29,19 @@ impl Arguments {
         let job = placement.job.as_ref();
         let mut sources = placement.sources.clone();
         sources.extend(sources.get("devices").map(|&source| ("visible_devices", source)));
-        sources
-            .extend(options.meeting.master_addr.as_ref().map(|_| ("master_addr", "--master-addr")));
+        let given = if placement.scheduler == Scheduler::Kubeflow {
+            "MASTER_ADDR"
+        } else {
+            "--master-addr"
+        };
+        sources.extend(options.meeting.master_addr.as_ref().map(|_| ("master_addr", given)));
+        let found = match placement.scheduler {
+            Scheduler::Local => Some("127.0.0.1"),
+            Scheduler::Slurm => Some(&*placement.nodes[0]),
+            _ => (placement.node_rank == 0).then(|| placement.host()),
+        };
         let mut plan = json!({
-            "scheduler": if job.is_some() { "slurm" } else { "local" },
+            "scheduler": placement.scheduler.name(),
             "requeue_id": job.map(|job| job.name()),
             "requeues": job.map(|job| job.requeues),
             "nodes": placement.nodes,
@@ -42,7 +49,7 @@ impl Arguments {
             "node_rank": placement.node_rank,
             "local_task": placement.local_task,
             "is_leader": placement.agent() == 0,
-            "master_addr": options.meeting.master_addr.as_deref().unwrap_or(if job.is_some() { &placement.nodes[0] } else { "127.0.0.1" }),
+            "master_addr": options.meeting.master_addr.as_deref().or(found),
             "visible_devices": visible,
             "devices": seats.iter().filter_map(|seat| visible.get(seat.gpu?)).collect::<Vec<_>>(),
             "local_workers": seats.len(),
@@ -61,9 +68,7 @@ impl Arguments {
             rows.chain(placement.warnings.iter().map(|warning| format!("warning: {warning}\n")))
                 .collect()
         };
-        // In one write, so that the plans of a node's tasks do not mix.
-        std::io::stdout().write_all(text.as_bytes()).or_failed("cannot print the plan")?;
-        Ok(exit::FINISHED)
+        super::print(&text)
     }
 }
 

@@ -39,7 +39,7 @@ pub struct Arguments {
 
     /// The program and its arguments. A .py file, or a file that is not executable, runs under Python
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
 
     #[command(flatten)]
     flags: Flags,
@@ -90,13 +90,18 @@ impl Arguments {
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
             ..self.torchrun.manners()
         };
+        let run_dir = self.flags.run_dir.clone();
+        let mut options = Options { meeting, ..self.flags.with_defaults() };
+        if self.torchrun.standalone {
+            (options.nodes, options.node_rank) = (options.nodes.or(Some(1..=1)), Some(0));
+        }
         Ok(Launch {
-            home: match (self.flags.run_dir.clone(), name) {
+            home: match (run_dir, name) {
                 (Some(path), _) => Home::Lasting(path),
                 (None, Some(name)) => Home::OfJob(default_run_dir(&name)),
                 (None, None) => Home::Temporary,
             },
-            options: Options { meeting, ..self.flags.with_defaults() },
+            options,
             program,
             experiment: Experiment::new(Kind::Run, [("command".into(), words.into())].into()),
             routing: self.torchrun.routing(),

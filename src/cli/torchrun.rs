@@ -17,7 +17,7 @@ use crate::launch::process::program::Manners;
 pub struct Flags {
     /// Check that the job is a single task
     #[arg(long, env = "PET_STANDALONE", value_parser = FalseyValueParser::new())]
-    standalone: bool,
+    pub standalone: bool,
 
     /// With the static backend, --master-addr and --master-port in one
     #[arg(long, value_name = "HOST:PORT", alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", value_parser = parse_endpoint)]
@@ -93,13 +93,11 @@ pub struct Flags {
     print_completion: Option<String>,
 
     /// Slurm or ddpl settles all of these.
-    #[arg(long = "node-rank", hide = true, aliases = WITHOUT_PURPOSE)]
+    #[arg(long = "rdzv-conf", hide = true, aliases = WITHOUT_PURPOSE)]
     without_purpose: Vec<String>,
 }
 
-const WITHOUT_PURPOSE: [&str; 17] = [
-    "node_rank",
-    "rdzv-conf",
+const WITHOUT_PURPOSE: [&str; 15] = [
     "rdzv_conf",
     "monitor-interval",
     "monitor_interval",
@@ -177,6 +175,8 @@ impl Flags {
         let is_static =
             !self.standalone && self.rdzv_backend.as_deref().is_none_or(|name| name == "static");
         if !is_static {
+            let endpoint = self.rdzv_endpoint.clone().map(|(host, _)| host);
+            meeting.endpoint = endpoint.or(meeting.master_addr.take());
             (meeting.master_addr, meeting.master_port) = (None, None);
         } else if let Some((host, port)) =
             self.rdzv_endpoint.clone().filter(|(host, _)| !host.is_empty())

@@ -13,37 +13,46 @@ use crate::train::Task;
 use crate::train::config::Config;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct ConfigFile {
     /// A TOML file with the data, the model and the optimiser
-    config: PathBuf,
+    pub config: PathBuf,
 
     /// Override a key of the config, as in --set optimizer.lr=0.01
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub file: ConfigFile,
 
     #[command(flatten)]
     pub flags: Flags,
 }
 
-impl Arguments {
-    pub fn prepare(self, placement: &Placement) -> Result<Launch> {
+impl ConfigFile {
+    pub fn read(&self) -> Result<(Document, Config)> {
         let document = Document::read(&self.config, &self.set)?;
-        let root = document.root();
-        root.allow(&[&Config::KEYS[..], &["launch"]].concat())?;
-        let config = Config::read(&root)?;
-        let mut flags = self.flags.or_config(&root.section("launch")?)?;
-        flags.max_restarts.get_or_insert(3);
+        document.root().allow(&[&Config::KEYS[..], &["launch", "slurm"]].concat())?;
+        Config::read(&document.root()).map(|config| (document, config))
+    }
 
+    pub fn default_run_dir(&self, placement: &Placement) -> PathBuf {
         let stem = self.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let index =
             placement.job.as_ref().and_then(|job| job.array).map(|(_, index)| index.to_string());
-        let name: Vec<_> =
-            [Some(stem), index, (!self.set.is_empty()).then(|| short_hash(&self.set))]
-                .into_iter()
-                .flatten()
-                .collect();
-        let run_dir = flags.run_dir.clone().unwrap_or_else(|| default_run_dir(&name.join("-")));
+        let parts = [Some(stem), index, (!self.set.is_empty()).then(|| short_hash(&self.set))];
+        default_run_dir(&Vec::from_iter(parts.into_iter().flatten()).join("-"))
+    }
+}
 
+impl Arguments {
+    pub fn prepare(self, placement: &Placement) -> Result<Launch> {
+        let (document, config) = self.file.read()?;
+        let mut flags = self.flags.or_config(&document.root().section("launch")?)?;
+        flags.max_restarts.get_or_insert(3);
+        let run_dir = flags.run_dir.clone().unwrap_or_else(|| self.file.default_run_dir(placement));
         let (mut options, experiment) =
             (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
         options.hangs.is_fatal = true;

@@ -1,7 +1,10 @@
 //! Where am I? What one process can tell from its environment, without asking anyone.
 
+mod by_hand;
 mod cpus;
 mod devices;
+mod kubeflow;
+mod mpi;
 pub mod slurm;
 mod topology;
 
@@ -9,6 +12,7 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::ops::RangeInclusive;
 
+pub use self::by_hand::Peers;
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
 pub use self::topology::{Core, Topology};
@@ -44,9 +48,40 @@ impl Surroundings {
     }
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scheduler {
+    Local,
+    Slurm,
+    /// With a name for this `mpirun`, if it has one.
+    Mpi {
+        world: String,
+    },
+    Kubeflow,
+    ByHand,
+}
+
+impl Scheduler {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::Slurm => "slurm",
+            Self::Mpi { .. } => "mpi",
+            Self::Kubeflow => "kubeflow",
+            Self::ByHand => "manual",
+        }
+    }
+
+    /// Whether each agent's output goes to a place of its own.
+    pub fn keeps_nodes_apart(&self) -> bool {
+        matches!(self, Self::Kubeflow | Self::ByHand)
+    }
+}
+
 /// This process's place among the agents of a job: one agent for each task.
 #[derive(Debug)]
 pub struct Placement {
+    pub scheduler: Scheduler,
+    /// Only Slurm tells the names of the others.
     pub nodes: Vec<String>,
     pub tasks_per_node: Vec<usize>,
     pub node_rank: usize,
@@ -61,16 +96,27 @@ pub struct Placement {
 
 impl Placement {
     pub fn derive(surroundings: &Surroundings) -> Result<Self> {
-        match slurm::Job::read(surroundings)? {
+        let job = slurm::Job::read(surroundings)?;
+        if let Some(placed) = mpi::place(surroundings, job.clone()) {
+            return placed;
+        }
+        match job {
             Some(job) => slurm::place(surroundings, job),
             None => Ok(Self::alone(surroundings, surroundings.host.clone(), None)),
         }
+    }
+
+    /// For work that needs no other task, and so can be done wherever it is started.
+    pub fn for_one_process(surroundings: &Surroundings) -> Self {
+        let alone = |_| Self::alone(surroundings, surroundings.host.clone(), None);
+        Self::derive(surroundings).unwrap_or_else(alone)
     }
 
     fn alone(surroundings: &Surroundings, host: String, job: Option<slurm::Job>) -> Self {
         let (devices, source) = Devices::read(surroundings, job.is_some());
         let sources = source.map(|source| ("devices", source)).into_iter().collect();
         Self {
+            scheduler: if job.is_some() { Scheduler::Slurm } else { Scheduler::Local },
             nodes: vec![host],
             tasks_per_node: vec![1],
             node_rank: 0,
@@ -82,14 +128,29 @@ impl Placement {
         }
     }
 
+    fn among_unnamed(
+        self,
+        scheduler: Scheduler,
+        tasks_per_node: Vec<usize>,
+        node_rank: usize,
+    ) -> Self {
+        let mut nodes =
+            Vec::from_iter((0..tasks_per_node.len()).map(|node| format!("node {node}")));
+        nodes[node_rank] = self.host().into();
+        Self { scheduler, nodes, tasks_per_node, node_rank, ..self }
+    }
+
     pub fn check_nodes(&self, wanted: &RangeInclusive<usize>) -> Result<()> {
         let (nodes, least, most) = (self.nodes.len(), wanted.start(), wanted.end());
-        if wanted.contains(&nodes) {
+        if wanted.contains(&nodes) || matches!(self.scheduler, Scheduler::Mpi { .. }) {
             return Ok(());
         }
         let wanted = if least == most { least.to_string() } else { format!("{least}:{most}") };
         Err(Error::input(format_args!("--nnodes is {wanted}, but ddpl runs on {nodes} node(s)"))
-            .help("leave it out: the nodes are those that srun starts ddpl on"))
+            .help(match self.scheduler {
+                Scheduler::Slurm => "leave it out: the nodes are those that srun starts ddpl on",
+                _ => "without a scheduler, start ddpl on each node, with --node-rank and --master-addr",
+            }))
     }
 
     pub fn host(&self) -> &str {

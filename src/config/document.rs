@@ -57,6 +57,11 @@ impl Document {
         Ok(document)
     }
 
+    /// Without the overrides.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn root(&self) -> Section<'_> {
         Section::new(self, String::new(), Some(&self.root))
     }

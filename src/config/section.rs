@@ -44,6 +44,11 @@ impl<'a> Section<'a> {
         Some(Field { document: self.document, key: join(&self.key, name), value })
     }
 
+    pub fn fields(&self) -> impl Iterator<Item = (&'a str, Field<'a>)> {
+        let names = self.table.into_iter().flat_map(Table::keys);
+        names.filter_map(|name| Some((name.as_str(), self.get(name)?)))
+    }
+
     pub fn need(&self, name: &str) -> Result<Field<'a>> {
         self.get(name)
             .ok_or_else(|| self.error(&format!("the key `{}` is missing", join(&self.key, name))))
@@ -76,6 +81,10 @@ impl<'a> Section<'a> {
 }
 
 impl<'a> Field<'a> {
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     pub fn error(&self, problem: &str) -> Error {
         self.document.error(&self.key, &format!("`{}` {problem}", self.key))
     }
@@ -110,6 +119,10 @@ impl<'a> Field<'a> {
                 .collect(),
             None => vec![field(self.key.clone(), self.value)],
         }
+    }
+
+    pub fn as_boolean(&self) -> Option<bool> {
+        self.value.as_bool()
     }
 
     pub fn boolean(self) -> Result<bool> {

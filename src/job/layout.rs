@@ -11,7 +11,7 @@ use crate::share::share;
 
 const MAX_WORKERS_PER_NODE: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Nproc {
     Auto,
     Gpu,
@@ -36,6 +36,10 @@ impl Nproc {
 /// What an agent has to offer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
+    /// Its host, and which of the tasks there it is.
+    pub place: Option<(String, usize)>,
+    /// Nodes that are started one by one may each have their own.
+    pub nproc: Option<Nproc>,
     pub devices: Devices,
     pub cpus: Cpus,
     pub topology: Topology,
@@ -89,7 +93,7 @@ pub fn deal<'a>(
         let mut seats = vec![Vec::new(); tasks.len()];
         for (index, pool) in pools.iter().enumerate() {
             let gpus = tasks[pool[0]].devices.visible.len();
-            let workers = match nproc {
+            let workers = match tasks[0].nproc.unwrap_or(nproc) {
                 Nproc::Auto if gpus == 0 => pool.len(),
                 Nproc::Gpu if gpus == 0 => {
                     return Err(Error::input(format_args!(
@@ -214,6 +218,8 @@ mod tests {
     fn task(visible: &str, on_node: usize) -> Task {
         let visible = visible.split_terminator(',').map(String::from).collect();
         Task {
+            place: None,
+            nproc: None,
             devices: Devices { visible, on_node: Some(on_node) },
             cpus: Cpus { count: 8, set: 0 },
             topology: Topology::default(),

@@ -6,8 +6,8 @@ use std::time::{Instant, SystemTime};
 
 use mio::Registry;
 
-use super::control::Rendezvous;
 use super::control::door::Door;
+use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::journal::Journal;
 use super::output::Output;
 use super::output::progress::Progress;
@@ -23,8 +23,8 @@ use crate::job::layout::Seat;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Action, Input, Leader, Settings};
 use crate::job::protocol::{Order, Start};
-use crate::record::RunDir;
 use crate::record::events::{Event, Steps};
+use crate::record::{RunDir, progress};
 
 pub struct Head<'a> {
     placement: &'a Placement,
@@ -59,6 +59,7 @@ impl<'a> Head<'a> {
             nproc: options.nproc,
             lead: options.lead,
             checkpoint_every: options.checkpoint_every,
+            join_timeout: options.join_timeout,
             exit_timeout: options.exit_timeout,
             max_restarts: options.max_restarts,
             least_nodes: options.nodes.as_ref().map(|nodes| *nodes.start()),
@@ -103,6 +104,9 @@ impl<'a> Head<'a> {
                     output,
                 );
                 placement.warnings.iter().for_each(|warning| output.warn(warning));
+                if rendezvous.has_no_key {
+                    output.warn(NO_KEY_WARNING);
+                }
             }
             // The followers must hear of it, so it goes the way of any other failure.
             Err(error) => head.machine.handle(Instant::now(), Input::Refuse(error)),
@@ -152,17 +156,33 @@ impl<'a> Head<'a> {
                     output.then(move || experiment.record(&run_dir, true));
                 }
                 self.progress.set_total(total);
-                self.journal.work_goes_on_from(step.saturating_add(1), output);
+                self.work_goes_on_from(step.saturating_add(1), output);
             }
             Action::Stepped(step) => {
-                self.journal.work_goes_on_from(step, output);
+                self.work_goes_on_from(step, output);
                 self.progress.step(now, step, output);
+                let (run, (total, steps_per_s)) = (self.run(), self.progress.pace(now, step));
+                self.journal.note_progress(
+                    now,
+                    progress::Progress { run, step, total, steps_per_s },
+                    output,
+                );
             }
             Action::Log { step, values } => {
                 self.progress.note(&values);
                 self.journal.log(step, &values, output);
             }
             Action::End(conclusion, steps) => self.end(conclusion, steps, output),
+        }
+    }
+
+    fn run(&self) -> u32 {
+        self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run)
+    }
+
+    fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
+        if self.journal.work_goes_on_from(step, output) {
+            self.record(Event::Working { step }, output);
         }
     }
 
@@ -199,20 +219,21 @@ impl<'a> Head<'a> {
         self.close_door(output);
         self.progress.restart();
         self.journal.workers_start(output);
-        let (meeting, nodes) =
-            (&self.launch.options.meeting, Vec::from_iter(self.placement.agent_nodes()));
+        let (meeting, nodes) = (&self.launch.options.meeting, self.machine.agent_nodes().to_vec());
         let mut remote = (0..nodes.len()).filter(|&agent| nodes[agent] > 0);
         let address = remote
             .find_map(|agent| self.door.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
         let given = meeting.master_addr.as_ref().or(meeting.local_addr.as_ref());
+        // Kubeflow tells the first pod that it is the master.
+        let given = given.filter(|&host| host != "localhost" || address.is_loopback());
         let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
         let master_port =
             meeting.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
         self.last_port = Some(master_port);
-        let run = self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run);
+        let run = self.run();
 
-        let mut counts = vec![0; self.placement.nodes.len()];
+        let mut counts = vec![0; nodes.last().map_or(0, |last| last + 1)];
         nodes.iter().zip(&seats).for_each(|(&node, seats)| counts[node] += seats.len());
         let mut world_size = 0;
         let ranks = Vec::from_iter(counts.iter().map(|&count| {
@@ -250,8 +271,8 @@ impl<'a> Head<'a> {
     }
 
     fn close_door(&mut self, output: &mut Output) {
-        if let Some(key_file) = self.door.close() {
-            output.then(move || key_file.close());
+        for file in self.door.close() {
+            output.then(move || file.close());
         }
     }
 
@@ -261,6 +282,7 @@ impl<'a> Head<'a> {
     }
 
     fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
+        self.journal.write_progress(output);
         if let Some(error) = &conclusion.error {
             self.record(Event::Failed { message: error.text.clone() }, output);
         }

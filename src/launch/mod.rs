@@ -3,6 +3,7 @@
 
 pub mod control;
 mod head;
+mod heir;
 mod journal;
 pub mod link;
 mod node;
@@ -23,7 +24,7 @@ use self::control::Rendezvous;
 use self::node::Node;
 use self::output::routing::Routing;
 use self::process::program::Program;
-use crate::cluster::Placement;
+use crate::cluster::{Peers, Placement, Scheduler, Surroundings};
 use crate::error::{Context, Error, Result};
 use crate::job::layout::Nproc;
 use crate::job::leader::hangs;
@@ -39,7 +40,9 @@ const LEADER_SEARCH: Duration = Duration::from_secs(3);
 pub struct Options {
     pub nproc: Nproc,
     pub nodes: Option<RangeInclusive<usize>>,
+    pub node_rank: Option<usize>,
     pub meeting: Meeting,
+    pub join_timeout: Duration,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
     pub exit_timeout: Duration,
@@ -51,12 +54,36 @@ pub struct Options {
     pub allow_changes: bool,
 }
 
+impl Options {
+    /// Among the peers that these options or a pod's variables name, if there is no scheduler.
+    pub fn place(
+        &mut self,
+        placement: Placement,
+        surroundings: &Surroundings,
+    ) -> Result<Placement> {
+        let meeting = &mut self.meeting;
+        let mut peers = Peers {
+            nodes: self.nodes.as_ref().map(|nodes| *nodes.end()),
+            node_rank: self.node_rank,
+            master_addr: meeting.master_addr.clone().or(meeting.endpoint.clone()),
+            master_port: meeting.master_port,
+        };
+        let placement = placement.among(surroundings, &mut peers)?;
+        if placement.scheduler.keeps_nodes_apart() {
+            (meeting.master_addr, meeting.master_port) = (peers.master_addr, peers.master_port);
+        }
+        Ok(placement)
+    }
+}
+
 /// Where agents and workers meet, if the user has said.
 #[derive(Default)]
 pub struct Meeting {
     pub master_addr: Option<String>,
     /// This node's own address.
     pub local_addr: Option<String>,
+    /// The first node's, to be used only if no scheduler knows it.
+    pub endpoint: Option<String>,
     pub master_port: Option<u16>,
     pub control_port: Option<u16>,
 }
@@ -120,9 +147,14 @@ pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
 /// Ends this task for an error that the whole job most likely has, such as a bad config. The
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
 pub fn refuse(placement: &Placement, meeting: &Meeting, error: Error) -> Result<u8> {
+    let is_leader_up = || match placement.scheduler {
+        Scheduler::Slurm => Rendezvous::new(placement, meeting, None).is_leader_up(LEADER_SEARCH),
+        // It cannot be looked for without the run directory, so each node speaks once.
+        _ => placement.local_task == 0,
+    };
     if placement.agent() == 0 {
         Err(error)
-    } else if Rendezvous::new(placement, meeting).is_leader_up(LEADER_SEARCH) {
+    } else if is_leader_up() {
         Err(error.note(format_args!("(on {})", placement.host())))
     } else {
         Ok(error.code)

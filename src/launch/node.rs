@@ -17,7 +17,7 @@ use super::process::signals::Signals;
 use super::process::worker::Workers;
 use super::token::Source;
 use super::wakeups::{Outcome, Wakeups};
-use super::{Home, Launch};
+use super::{Home, Launch, heir};
 use crate::awake::{Awake, TICK};
 use crate::cluster::{Cpus, Placement, Topology};
 use crate::error::{Context, Error, Result, exit};
@@ -81,7 +81,7 @@ impl<'a> Node<'a> {
         } else {
             Topology::default()
         };
-        let rendezvous = Rendezvous::new(placement, &launch.options.meeting);
+        let rendezvous = Rendezvous::new(placement, &launch.options.meeting, Some(run_dir));
         let role = if placement.agent() == 0 {
             Role::Leader(Box::new(Head::open(
                 placement,
@@ -92,9 +92,12 @@ impl<'a> Node<'a> {
                 &mut output,
             )?))
         } else {
-            let run_dir = run_dir.clone();
+            let (run_dir, patience) = (run_dir.clone(), launch.options.join_timeout);
+            if placement.scheduler.keeps_nodes_apart() {
+                output.say(&format!("waiting for {}", rendezvous.leader()));
+            }
             wakeups
-                .spawn(move || Outcome::Dialled(rendezvous.dial(&run_dir)))
+                .spawn(move || Outcome::Dialled(rendezvous.dial(&run_dir, patience)))
                 .or_failed(attempt)?;
             Role::Dialling(Vec::new())
         };
@@ -121,7 +124,13 @@ impl<'a> Node<'a> {
         node.settle();
         node.report(Report::Join {
             agent: placement.agent(),
-            task: Task { devices: placement.devices.clone(), cpus: Cpus::observe(), topology },
+            task: Task {
+                place: Some((placement.host().into(), placement.local_task)),
+                nproc: Some(launch.options.nproc),
+                devices: placement.devices.clone(),
+                cpus: Cpus::observe(),
+                topology,
+            },
         });
         let conclusion = node.serve().unwrap_or_else(Conclusion::failed);
         Ok(node.finish(&conclusion))
@@ -374,10 +383,21 @@ impl<'a> Node<'a> {
         self.point_to_files(conclusion);
         conclusion.remark.iter().for_each(|remark| self.output.say(remark));
         conclusion.error.iter().for_each(|error| self.output.error(error));
+        let is_unexplained =
+            !is_finished && conclusion.error.is_none() && self.placement.agent() > 0;
+        if is_unexplained && self.placement.scheduler.keeps_nodes_apart() {
+            self.output.say("the job has ended unfinished; the output of node 0 says why");
+        }
         let start = Instant::now();
         self.output.flush(LAST_WORDS_PATIENCE, || start.elapsed() > LAST_WORDS_PATIENCE);
-        if let Role::Leader(head) = &mut self.role {
-            head.door.dismiss(&mut self.poll, FAREWELL_PATIENCE);
+        match &mut self.role {
+            Role::Leader(head) => head.door.dismiss(&mut self.poll, FAREWELL_PATIENCE),
+            Role::Follower(_) if conclusion.error.is_some() => {
+                heir::requeue_if_orphaned(self.placement, &self.launch.options, || {
+                    self.signals.take().is_some()
+                })
+            }
+            _ => {}
         }
         conclusion.code
     }

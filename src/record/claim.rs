@@ -6,10 +6,11 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::unistd::gethostname;
 use serde::{Deserialize, Serialize};
 
 use super::{RunDir, files};
@@ -132,32 +133,55 @@ fn beat(path: &PathBuf) {
     }
 }
 
+/// A released claim has a second line, and so is not a JSON value.
+fn read(path: &Path) -> Option<Holder> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+/// Opening the file makes NFS ask the server.
+fn modified(path: &Path) -> Option<SystemTime> {
+    File::open(path).and_then(|file| file.metadata()?.modified()).ok()
+}
+
+/// Nothing if its process cannot be seen from here.
+fn is_running_beside(holder: &Holder, me: &Holder) -> Option<bool> {
+    let is_same = |stat: procfs::Stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting;
+    ((&holder.host, &holder.pid_space) == (&me.host, &me.pid_space))
+        .then(|| procfs::stat(holder.pid).is_some_and(is_same))
+}
+
+pub fn last_heartbeat(run_dir: &RunDir, run: u32) -> Option<SystemTime> {
+    modified(&path(run_dir, run))
+}
+
+/// A quick answer, good enough to show. It trusts the clocks.
+pub fn seems_held(run_dir: &RunDir, run: u32) -> bool {
+    let me = Holder::this_process(gethostname().unwrap_or_default().to_string_lossy().into(), None);
+    let is_recent = |at: SystemTime| at.elapsed().unwrap_or_default() < 2 * SILENCE;
+    read(&path(run_dir, run)).is_some_and(|holder| {
+        is_running_beside(&holder, &me)
+            .unwrap_or_else(|| last_heartbeat(run_dir, run).is_some_and(is_recent))
+    })
+}
+
 fn live_holder(
     path: PathBuf,
     me: &Holder,
     ask_scheduler: impl Fn(&Job) -> Option<bool>,
 ) -> Option<Holder> {
-    // A released claim has a second line, and so is not a JSON value.
-    let read = || serde_json::from_slice::<Holder>(&fs::read(&path).ok()?).ok();
-    let holder = read()?;
-    let known = if (&holder.host, &holder.pid_space) == (&me.host, &me.pid_space) {
-        Some(
-            procfs::stat(holder.pid)
-                .is_some_and(|stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting),
-        )
-    } else {
-        holder.job.as_ref().and_then(ask_scheduler)
-    };
+    let holder = read(&path)?;
+    let known =
+        is_running_beside(&holder, me).or_else(|| holder.job.as_ref().and_then(ask_scheduler));
     if let Some(alive) = known {
         return alive.then_some(holder);
     }
-    // Only a change counts, since clocks differ. Opening the file makes NFS ask the server.
-    let modified = || File::open(&path).and_then(|file| file.metadata()?.modified()).ok();
+    // Only a change counts, since clocks differ.
+    let modified = || modified(&path);
     let (first, deadline) = (modified(), Instant::now() + SILENCE);
     while Instant::now() < deadline {
         thread::sleep(Duration::from_millis(200));
         if modified() != first {
-            return read();
+            return read(&path);
         }
     }
     None

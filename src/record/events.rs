@@ -10,15 +10,52 @@ use crate::error::{Context, Result};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    RunStarted { version: String, job: Option<String>, requeues: u32, nodes: Vec<String> },
-    WorkersStarted { world_size: u32, master_addr: String, master_port: u16 },
-    Phase { name: Option<String> },
-    Stopping { cause: String },
-    Saved { step: u64, seconds: f64 },
-    SaveFailed { step: u64, message: String },
-    Restarting { cause: String, lost_nodes: Vec<String> },
-    Failed { message: String },
-    RunEnded { outcome: Outcome, exit_code: u8, steps: Option<Steps> },
+    RunStarted {
+        version: String,
+        job: Option<String>,
+        requeues: u32,
+        nodes: Vec<String>,
+    },
+    WorkersStarted {
+        world_size: u32,
+        master_addr: String,
+        master_port: u16,
+    },
+    TimeLimit {
+        seconds: f64,
+        left: f64,
+        lead: f64,
+    },
+    /// The workers' start-up is over.
+    Working {
+        step: u64,
+    },
+    Phase {
+        name: Option<String>,
+    },
+    Stopping {
+        cause: String,
+    },
+    Saved {
+        step: u64,
+        seconds: f64,
+    },
+    SaveFailed {
+        step: u64,
+        message: String,
+    },
+    Restarting {
+        cause: String,
+        lost_nodes: Vec<String>,
+    },
+    Failed {
+        message: String,
+    },
+    RunEnded {
+        outcome: Outcome,
+        exit_code: u8,
+        steps: Option<Steps>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,6 +92,24 @@ impl Event {
     }
 }
 
+/// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know
+/// other events.
+pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, Event)>> {
+    let path = run_dir.events();
+    let bytes =
+        files::read_if_present(&path).or_input(format_args!("cannot read {}", path.display()))?;
+    let parse = |line| {
+        let Line { time, run, event } = serde_json::from_slice(line).ok()?;
+        Some((humantime::parse_rfc3339(&time).ok()?, run, event))
+    };
+    Ok(bytes
+        .as_deref()
+        .unwrap_or_default()
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect())
+}
+
 /// What earlier runs mean for this one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct History {
@@ -67,15 +122,7 @@ pub struct History {
 
 impl History {
     pub fn read(run_dir: &RunDir, job: Option<&str>) -> Result<Self> {
-        let path = run_dir.events();
-        let bytes = files::read_if_present(&path)
-            .or_input(format_args!("cannot read {}", path.display()))?
-            .unwrap_or_default();
-        // A kill may have cut a line short, and a newer ddpl may know other events.
-        let lines = bytes
-            .split(|&byte| byte == b'\n')
-            .filter_map(|line| serde_json::from_slice::<Line>(line).ok());
-        Ok(Self::of(lines.map(|line| line.event), job))
+        Ok(Self::of(read(run_dir)?.into_iter().map(|(_, _, event)| event), job))
     }
 
     fn of(events: impl Iterator<Item = Event>, this_job: Option<&str>) -> Self {

@@ -32,9 +32,13 @@ impl Experiment {
         Self { format: FORMAT, kind, identity }
     }
 
+    pub fn identity(&self) -> &BTreeMap<String, Value> {
+        &self.identity
+    }
+
     /// The experiment whose results are in the directory. One that left none, such as a first
     /// try with a mistake in it, has no hold on the directory.
-    fn owner(run_dir: &RunDir) -> Result<Option<Self>> {
+    pub fn owner(run_dir: &RunDir) -> Result<Option<Self>> {
         let path = run_dir.experiment();
         let attempt = format!("cannot read {}", path.display());
         let Some(bytes) = files::read_if_present(&path).or_input(&attempt)? else {

@@ -1,7 +1,7 @@
 //! Writing files so that a kill at any moment leaves them whole.
 
 use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
@@ -28,17 +28,19 @@ pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> 
 }
 
 pub fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    publish_if(path, bytes, || Ok(()))
+    publish_if(path, |file| file.write_all(bytes), || Ok(()))
 }
 
 /// Writes, syncs and renames, unless `may_publish` objects just before the rename.
 pub fn publish_if(
     path: &Path,
-    bytes: &[u8],
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     may_publish: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<()> {
-    let file = stage(path, bytes, ORDINARY_MODE)?;
-    file.as_file().sync_all()?;
+    let file = stage(path, &[], ORDINARY_MODE)?;
+    let mut writer = BufWriter::with_capacity(1 << 20, file.as_file());
+    write(&mut writer)?;
+    writer.into_inner()?.sync_all()?;
     may_publish()?;
     file.persist(path)?;
     match File::open(parent(path)?)?.sync_all() {

@@ -5,13 +5,16 @@ pub mod events;
 pub mod experiment;
 pub mod files;
 pub mod metrics;
+pub mod progress;
+pub mod submissions;
 pub mod tensorboard;
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 /// What ddpl writes whether or not any work gets done.
-const BOOKKEEPING: [&str; 5] = ["experiment.json", "events.jsonl", "claims", "keys", "logs"];
+const BOOKKEEPING: [&str; 7] =
+    ["experiment.json", "events.jsonl", "progress.json", "submissions", "claims", "keys", "logs"];
 
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
@@ -49,6 +52,10 @@ impl RunDir {
         self.0.join("model.safetensors")
     }
 
+    pub fn best_model(&self) -> PathBuf {
+        self.0.join("best.safetensors")
+    }
+
     pub fn claims(&self) -> PathBuf {
         self.0.join("claims")
     }
@@ -58,7 +65,19 @@ impl RunDir {
     }
 
     pub fn logs(&self, run: u32) -> PathBuf {
-        self.0.join(format!("logs/run-{run}"))
+        self.all_logs().join(format!("run-{run}"))
+    }
+
+    pub fn all_logs(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
+    pub fn progress(&self) -> PathBuf {
+        self.0.join("progress.json")
+    }
+
+    pub fn submissions(&self) -> PathBuf {
+        self.0.join("submissions")
     }
 
     pub fn rank_log(&self, run: u32, rank: u32) -> PathBuf {

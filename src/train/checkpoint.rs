@@ -1,15 +1,15 @@
 //! The checkpoint format. See docs/run-directory.md.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 
-use safetensors::SafeTensors;
+use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 
 use super::backend::State;
 use super::config::Optimizer;
 use super::model::{Model, weights};
 use super::precision::Scaler;
-use crate::error::Result;
 
 const FORMAT: u32 = 1;
 
@@ -53,17 +53,16 @@ fn moment_name(moment: &str) -> impl Fn(&str) -> String {
     move |parameter| format!("optimizer.{parameter}.{moment}")
 }
 
-/// Tensors go in name order.
-fn checksum<'a>(
+/// The tensors must be in the order of their names.
+fn checksum<'a, V: View + 'a>(
     position: &str,
-    tensors: impl Iterator<Item = (&'a str, &'a [usize], &'a [u8])>,
+    tensors: impl Iterator<Item = (&'a str, &'a V)>,
 ) -> String {
-    let sum = tensors.fold(crc32c::crc32c(position.as_bytes()), |sum, (name, shape, bytes)| {
+    let sum = tensors.fold(crc32c::crc32c(position.as_bytes()), |sum, (name, tensor)| {
         let sum = crc32c::crc32c_append(sum, name.as_bytes());
-        let sum = shape
-            .iter()
+        let sum = (tensor.shape().iter())
             .fold(sum, |sum, &size| crc32c::crc32c_append(sum, &(size as u64).to_le_bytes()));
-        crc32c::crc32c_append(sum, bytes)
+        crc32c::crc32c_append(sum, &tensor.data())
     });
     format!("{sum:08x}")
 }
@@ -73,21 +72,23 @@ impl Checkpoint {
         Header { position: self.position, scaler: self.state.scaler }
     }
 
-    pub fn encode(&self, model: &Model, optimizer: &Optimizer) -> Result<Vec<u8>> {
+    pub fn write(
+        &self,
+        model: &Model,
+        optimizer: &Optimizer,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         let mut tensors = model.to_tensors(&self.state.weights, weight_name);
         for (moment, values) in optimizer.moment_names().iter().zip(&self.state.moments) {
             tensors.extend(model.to_tensors(values, moment_name(moment)));
         }
         let position = serde_json::json!(self.header()).to_string();
-        let sum = checksum(
-            &position,
-            tensors.iter().map(|(name, (shape, values))| {
-                (name.as_str(), &shape[..], bytemuck::cast_slice(values))
-            }),
-        );
-        weights::encode(
-            &tensors,
+        tensors.sort_by(|a, b| a.0.cmp(&b.0));
+        let sum = checksum(&position, tensors.iter().map(|(name, view)| (name.as_str(), view)));
+        weights::write(
+            tensors,
             [("ddpl_format", FORMAT.to_string()), ("position", position), ("crc32c", sum)],
+            out,
         )
     }
 
@@ -110,23 +111,22 @@ impl Checkpoint {
             _ => return Err(damaged(&"its format version is unreadable")),
         }
         let (position, tensors) = (field("position")?, file.iter().collect::<BTreeMap<_, _>>());
-        if *field("crc32c")?
-            != checksum(
-                position,
-                tensors.iter().map(|(name, view)| (*name, view.shape(), view.data())),
-            )
+        if *field("crc32c")? != checksum(position, tensors.iter().map(|(name, view)| (*name, view)))
         {
             return Err(damaged(&"its checksum does not match"));
         }
         let Header { position, scaler } =
             serde_json::from_str(position).map_err(|why| damaged(&why))?;
-        let moments =
-            optimizer.moment_names().iter().map(|moment| model.gather(&file, moment_name(moment)));
-        let state = model.gather(&file, weight_name).and_then(|weights| {
+        let moments = optimizer
+            .moment_names()
+            .iter()
+            .map(|moment| model.gather(&file, model.trainable, moment_name(moment)));
+        let state = model.gather(&file, model.parameter_count(), weight_name).and_then(|weights| {
             Ok(State { weights, moments: moments.collect::<Result<_, _>>()?, scaler })
         });
         let state = state.map_err(Unusable::Foreign)?;
-        if tensors.len() != model.parameters.len() * (1 + state.moments.len()) {
+        let trained = model.parameters_in(model.trainable).len();
+        if tensors.len() != model.parameters.len() + trained * state.moments.len() {
             return Err(Unusable::Foreign("it has more layers than the model".into()));
         }
         Ok(Self { position, state })
@@ -137,22 +137,25 @@ impl Checkpoint {
 mod tests {
     use super::*;
     use crate::train::config::Layer;
-    use crate::train::model::Shape;
+    use crate::train::model::{Goal, Shape};
 
     #[test]
     fn no_cut_or_flipped_bit_is_read_as_other_values() {
-        let layers = [Layer::Flatten, Layer::Linear { features: 2 }];
-        let model = Model::new(&layers, Shape { height: 2, width: 1, channels: 2 }, 2).unwrap();
+        let layers = [Layer::BatchNorm, Layer::Flatten, Layer::linear(2)];
+        let model =
+            Model::of_layers(&layers, Shape { height: 2, width: 1, channels: 2 }, Goal::Classes(2))
+                .unwrap();
         let optimizer =
             Optimizer::AdamW { lr: 0.1, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.0 };
         let state = State {
             weights: model.random_weights(0),
-            moments: vec![model.random_weights(1), model.random_weights(2)],
+            moments: [1, 2].map(|seed| model.random_weights(seed)[..model.trainable].into()).into(),
             scaler: Some(Scaler { scale: 512.0, good_steps: 3, skipped: 7 }),
         };
         let checkpoint =
             Checkpoint { position: Position { step: 12, samples: 340, data: 5 }, state };
-        let bytes = checkpoint.encode(&model, &optimizer).unwrap();
+        let mut bytes = Vec::new();
+        checkpoint.write(&model, &optimizer, &mut bytes).unwrap();
         assert_eq!(Checkpoint::decode(&bytes, &model, &optimizer).as_ref(), Ok(&checkpoint));
         for at in 0..bytes.len() {
             assert!(matches!(

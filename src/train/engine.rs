@@ -1,7 +1,6 @@
 //! Choosing between the CPU and the GPU, and the precision.
 
-use super::Place;
-use super::config::{Device, Schedule};
+use super::config::{Device, Train};
 use super::gpu::Gpu;
 use super::precision::Precision;
 use crate::channel::Client;
@@ -13,10 +12,11 @@ pub enum Engine {
 }
 
 impl Engine {
-    pub fn choose(wishes: &Schedule, place: &Place, channel: &Client) -> Result<Self> {
-        let gpu = match (wishes.device, place.gpu) {
+    /// `open` is absent if there is no GPU.
+    pub fn choose(wishes: &Train, open: Option<impl FnOnce() -> Result<Gpu>>) -> Result<Self> {
+        let gpu = match (wishes.device, open) {
             (Device::Cpu, _) | (Device::Auto, None) => return Ok(Self::Cpu),
-            (_, Some(index)) => open_gpu(index, channel)?,
+            (_, Some(open)) => open()?,
             (Device::Cuda, None) => {
                 return Err(Error::input("`train.device` is \"cuda\", but this worker has no GPU").help(
                     "under Slurm, ask for GPUs with --gres=gpu:N; elsewhere, check CUDA_VISIBLE_DEVICES",

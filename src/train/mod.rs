@@ -7,10 +7,14 @@ pub mod config;
 mod data;
 mod doctor;
 mod engine;
+mod eval;
 mod gpu;
 mod model;
+mod pieces;
 mod precision;
 mod random;
+mod report;
+mod schedule;
 mod session;
 mod start;
 mod store;
@@ -24,6 +28,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::config::Config;
+pub use self::doctor::{Check, Visit};
+pub use self::eval::evaluate;
 use crate::channel::{self, Client, Request};
 use crate::error::{Context, Error, Result, exit};
 use crate::record::RunDir;
@@ -88,6 +94,15 @@ pub enum Halt {
     LostPeer(std::io::Error),
 }
 
+impl Halt {
+    fn into_error(self) -> Error {
+        match self {
+            Self::Cause(error) | Self::Final(error) => error,
+            Self::LostPeer(cause) => Error::failed(cause),
+        }
+    }
+}
+
 impl From<Error> for Halt {
     fn from(error: Error) -> Self {
         Self::Cause(error)
@@ -98,8 +113,15 @@ pub fn train(task: &Task) -> Result<u8> {
     work(c"ddpl-trainer", |place, channel| start::train(task, place, channel))
 }
 
-pub fn doctor() -> Result<u8> {
-    work(c"ddpl-doctor", doctor::examine)
+/// Whether the data can be read, and the model and its starting weights fit it.
+pub fn check(config: &Config) -> Result<()> {
+    let data = data::Dataset::load(&config.data, config.augment, config.train.loss)?;
+    let model = model::Model::new(&config.model.architecture, data.shape, data.goal)?;
+    model.starting_weights(config).map(drop)
+}
+
+pub fn doctor(visit: Visit) -> Result<u8> {
+    work(c"ddpl-doctor", |place, channel| doctor::examine(visit, place, channel))
 }
 
 /// Runs one rank, and exits. Errors go to the agent, which prints one for the job.

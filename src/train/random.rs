@@ -10,6 +10,7 @@ pub enum Purpose {
     Shuffle = 2,
     Dropout = 3,
     Synthetic = 4,
+    Augment = 5,
 }
 
 /// SplitMix64.
@@ -40,6 +41,11 @@ impl Random {
 
     pub fn below(&mut self, bound: usize) -> usize {
         ((u128::from(self.bits()) * bound as u128) >> 64) as usize
+    }
+
+    /// Uniform in `0..1`.
+    pub fn fraction(&mut self) -> f64 {
+        (self.bits() >> 11) as f64 / (1_u64 << 53) as f64
     }
 
     /// Uniform in `-bound..bound`.

@@ -3,17 +3,16 @@
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use serde_json::json;
-
-use super::backend::{Backend, Batch, Totals, Training};
+use super::backend::{Backend, Batch};
 use super::checkpoint::{Checkpoint, Position};
 use super::collective::Collective;
-use super::config::{Config, Length};
+use super::config::{Config, Length, Schedule};
 use super::data::Dataset;
+use super::data::loader::{self, Loaded};
 use super::data::order::Order;
-use super::precision::Scaler;
-use super::random::{Purpose, Random};
-use super::store::Store;
+use super::pieces::{self, Piece};
+use super::report::{Score, log};
+use super::store::{Best, Store};
 use super::{Halt, Place};
 use crate::channel::{Client, Metrics, Reply, Request};
 use crate::duration::brief;
@@ -42,20 +41,16 @@ pub struct Session<'scope, 'a, B: Backend> {
     backend: B,
     collective: &'a mut dyn Collective<Gradients = B::Gradients>,
     channel: &'a mut Client,
-    order: Order,
+    pieces: Box<dyn Iterator<Item = Loaded<Piece>> + 'scope>,
     position: Position,
+    lr: f64,
+    /// The merit of the best weights so far. Only rank 0 knows it.
+    best: Option<f32>,
     /// When the steps since the last report began, and from where.
     reported: (Instant, Position),
     scope: &'scope Scope<'scope, 'a>,
     /// The step of the periodic checkpoint that is being written.
     writing: Option<(u64, ScopedJoinHandle<'scope, Result<()>>)>,
-}
-
-/// Means over all ranks.
-struct Score {
-    loss: f32,
-    accuracy: f32,
-    scaler: Option<Scaler>,
 }
 
 impl<'a, B: Backend> Session<'_, 'a, B> {
@@ -69,14 +64,24 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     ) -> Result<(), Halt> {
         channel.tell(&Request::Begin { step: position.step, total: Some(setting.last_step) })?;
         thread::scope(|scope| {
-            let reported = (Instant::now(), position);
+            let (reported, data) = ((Instant::now(), position), setting.data);
+            let best = setting.store.and_then(|store| store.best());
             Session {
                 setting,
                 backend,
                 collective,
                 channel,
-                order,
+                pieces: loader::load(
+                    scope,
+                    data,
+                    &data.train,
+                    pieces::of_training(setting, order, position),
+                )?,
                 position,
+                lr: 0.0,
+                best: best
+                    .filter(|best| best.data == position.data && position.step > 0)
+                    .map(|best| best.merit),
                 reported,
                 scope,
                 writing: None,
@@ -90,7 +95,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             self.step()?;
             let step = self.position.step;
             let is_last = step == self.setting.last_step;
-            let evaluate = is_last || self.order.position(self.position.samples).1 == 0;
+            let evaluate = is_last
+                || self.position.samples.is_multiple_of(self.setting.data.train.samples() as u64);
             if evaluate || step.is_multiple_of(self.setting.config.train.log_every) {
                 self.report(evaluate)?;
             }
@@ -112,54 +118,43 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     fn step(&mut self) -> Result<(), Halt> {
-        let Setting { config, place, data, .. } = self.setting;
-        let (epoch, _) = self.order.position(self.position.samples);
-        let batch = self.order.batch(self.position.samples);
-        self.position.samples += batch.len() as u64;
-        self.position.step += 1;
-        let batch = Batch {
-            split: &data.train,
-            samples: &batch[share(batch.len(), place.rank, place.ranks)],
-            training: Some(Training {
-                step: self.position.step,
-                dropout: Random::new(config.seed, Purpose::Dropout).fork(epoch),
-                loss_weight: 1.0 / batch.len() as f32,
-            }),
-        };
-        self.backend.run(&batch, self.collective)
-    }
-
-    fn score(&mut self) -> Result<Score, Halt> {
-        let Totals { loss, correct, samples, scaler } = self.backend.take_totals()?;
-        let mut sums = [loss as f32, correct as f32, samples as f32];
-        self.collective.sum(&mut sums)?;
-        Ok(Score { loss: sums[0] / sums[2], accuracy: sums[1] / sums[2], scaler })
+        for loaded in &mut self.pieces {
+            let (loader::Request { samples, note: Piece { training, seen }, .. }, inputs) =
+                &loaded?;
+            let batch = Batch {
+                split: &self.setting.data.train,
+                samples,
+                inputs,
+                training: Some(*training),
+            };
+            self.backend.run(&batch, self.collective)?;
+            if training.ends_step {
+                (self.position.step, self.position.samples, self.lr) =
+                    (training.step, *seen, training.lr);
+                return Ok(());
+            }
+        }
+        Err(Error::failed("the thread that loads the data has ended").into())
     }
 
     /// `speed` is that of training, which is slower.
     fn evaluate(&mut self, speed: f64) -> Result<Score, Halt> {
-        let Setting { place, data, .. } = self.setting;
-        let seconds = (data.test.labels.len() as f64 / speed) as u32;
-        if place.rank > 0 || seconds == 0 {
-            return self.score_test_set();
-        }
-        self.channel
-            .tell(&Request::Phase { name: Some("evaluation".into()), seconds: Some(seconds) })?;
-        let score = self.score_test_set()?;
-        self.channel.tell(&Request::Phase { name: None, seconds: None })?;
-        Ok(score)
-    }
-
-    fn score_test_set(&mut self) -> Result<Score, Halt> {
         let Setting { place, data, capacity, .. } = self.setting;
-        let mine: Vec<_> = share(data.test.labels.len(), place.rank, place.ranks)
-            .map(|sample| sample as u32)
-            .collect();
-        for samples in mine.chunks(capacity) {
-            self.backend
-                .run(&Batch { split: &data.test, samples, training: None }, self.collective)?;
+        let seconds = (data.test.samples() as f64 / speed) as u32;
+        let is_long = place.rank == 0 && seconds > 0;
+        if is_long {
+            self.channel.tell(&Request::Phase {
+                name: Some("evaluation".into()),
+                seconds: Some(seconds),
+            })?;
         }
-        self.score()
+        let mine = share(data.test.samples(), place.rank, place.ranks);
+        pieces::test(&mut self.backend, self.collective, data, (mine, capacity), |_, _| Ok(()))?;
+        let score = Score::gather(self.backend.take_totals()?, data.goal, self.collective)?;
+        if is_long {
+            self.channel.tell(&Request::Phase { name: None, seconds: None })?;
+        }
+        Ok(score)
     }
 
     /// Logs the steps since the last report, if there are any.
@@ -168,44 +163,56 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if from.step == step {
             return Ok(());
         }
-        let train = self.score()?;
+        let (Setting { config, data, store, .. }, totals) =
+            (self.setting, self.backend.take_totals()?);
+        let train = Score::gather(totals, data.goal, self.collective)?;
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
         let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
-        if !train.loss.is_finite() || test.as_ref().is_some_and(|test| !test.loss.is_finite()) {
+        if !train.loss.is_finite() || test.is_some_and(|test| !test.loss.is_finite()) {
             return Err(self.diverged("the loss is"));
         }
-        self.reported = (Instant::now(), self.position);
-        if self.setting.place.rank > 0 {
-            return Ok(());
-        }
-        let epoch = samples as f64 / self.setting.data.train.labels.len() as f64;
-        let mut values = Metrics::new();
-        let mut add = |key: &str, value: f32| {
-            values.insert(key.into(), json!(value.to_string().parse::<f64>().ok()))
-        };
-        add("epoch", epoch as f32);
-        add("loss", train.loss);
-        add("accuracy", train.accuracy);
-        add("images_per_s", speed.round() as f32);
-        if let Some(scaler) = train.scaler {
-            add("loss_scale", scaler.scale);
-            add("skipped_steps", scaler.skipped as f32);
-        }
-        if let Some(test) = test {
-            add("test_loss", test.loss);
-            add("test_accuracy", test.accuracy);
-            let when = match self.setting.config.train.length {
-                Length::Epochs(epochs) => format!("epoch {epoch}/{epochs}"),
-                Length::Steps(steps) => format!("step {step}/{steps}"),
-            };
-            println!(
-                "{when}: loss {:.4}, test loss {:.4}, test accuracy {:.2}%",
-                train.loss,
-                test.loss,
-                100.0 * test.accuracy
+        if let Some(store) = store {
+            let (epoch, mut values) =
+                (samples as f64 / data.train.samples() as f64, Metrics::new());
+            log(&mut values, "epoch", epoch as f32);
+            train.log("", &mut values);
+            log(
+                &mut values,
+                "images_per_s",
+                if speed < 100.0 { speed } else { speed.round() } as f32,
             );
+            if config.schedule != Schedule::default() {
+                log(&mut values, "lr", self.lr as f32);
+            }
+            if let Some(scaler) = totals.scaler {
+                log(&mut values, "loss_scale", scaler.scale);
+                log(&mut values, "skipped_steps", scaler.skipped as f32);
+            }
+            if let Some(test) = test {
+                test.log("test_", &mut values);
+                let when = match config.train.length {
+                    Length::Epochs(epochs) => format!("epoch {epoch}/{epochs}"),
+                    Length::Steps(steps) => format!("step {step}/{steps}"),
+                };
+                println!("{when}: loss {:.4}, {}", train.loss, test.describe_test());
+                self.keep_if_best(store, test.merit())?;
+            }
+            self.channel.tell(&Request::Log { step, values })?;
         }
-        Ok(self.channel.tell(&Request::Log { step, values })?)
+        self.reported = (Instant::now(), self.position);
+        Ok(())
+    }
+
+    fn keep_if_best(&mut self, store: Store, merit: f32) -> Result<(), Halt> {
+        if self.best.is_none_or(|best| merit > best) {
+            let Position { step, data, .. } = self.position;
+            match store.save_best(&{ self.snapshot()?.state }.weights, Best { step, merit, data }) {
+                Ok(()) => self.best = Some(merit),
+                Err(error) if store.is_lost() => return Err(Halt::Final(error)),
+                Err(error) => eprintln!("warning: {}", error.text),
+            }
+        }
+        Ok(())
     }
 
     fn diverged(&self, what: &str) -> Halt {
@@ -264,7 +271,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if let Some(store) = self.setting.store {
             let checkpoint = self.snapshot()?;
             self.insist(|| store.save(&checkpoint))?;
-            let path = self.insist(|| store.save_weights(&checkpoint.state.weights))?;
+            let path = self.insist(|| {
+                store.save_weights(&checkpoint.state.weights, checkpoint.position.step)
+            })?;
             println!("the weights are in {}", path.display());
         }
         self.collective.close(self.channel)

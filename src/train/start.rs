@@ -7,17 +7,16 @@ use super::backend::cuda::{self, Cuda, Kernels};
 use super::backend::{State, Workload};
 use super::checkpoint::{Checkpoint, Header, Position};
 use super::collective::{self, Collective};
-use super::config::{Length, Schedule};
+use super::config::{Length, Train};
 use super::data::Dataset;
 use super::data::order::Order;
-use super::engine::Engine;
-use super::model::Model;
+use super::engine::{Engine, open_gpu};
+use super::model::{Goal, Model};
 use super::precision::Precision;
 use super::session::{Session, Setting};
 use super::store::Store;
 use super::{Halt, Place, Task};
 use crate::channel::Client;
-use crate::config::expand_path;
 use crate::error::{Error, Result};
 use crate::record::files;
 
@@ -31,9 +30,15 @@ struct Opening {
 
 pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Halt> {
     let config = &task.config;
-    let data = Dataset::load(&config.data)?;
-    let model = Model::new(&config.model.layers, data.shape, data.classes)?;
-    let engine = Engine::choose(&config.train, place, channel)?;
+    let data = Dataset::load(&config.data, config.augment, config.train.loss)?;
+    let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
+    let engine = Engine::choose(
+        &config.train,
+        place.gpu.map(|index| {
+            let channel = &*channel;
+            move || open_gpu(index, channel)
+        }),
+    )?;
     let store = (place.rank == 0).then_some(Store {
         run_dir: &place.run_dir,
         run_number: place.run_number,
@@ -43,7 +48,7 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
     let Checkpoint { position, mut state } =
         agree_on_start(task, &data, &model, &engine, store, channel)?;
 
-    let samples = data.train.labels.len();
+    let samples = data.train.samples();
     let order =
         Order::new(samples, config.train.batch_size, config.train.shuffle.then_some(config.seed));
     let (last_step, is_past_end) = match config.train.length {
@@ -58,8 +63,14 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             .map_or(Ok(()), |store| say_finished(store, position.step, is_past_end, &state))?);
     }
 
-    let capacity = config.train.batch_size.min(samples).div_ceil(place.ranks);
-    let workload = Workload { model: &model, data: &data, optimizer: config.optimizer, capacity };
+    let share = config.train.batch_size.min(samples).div_ceil(place.ranks);
+    let capacity = share.div_ceil(share.div_ceil(config.train.micro_batch_size.unwrap_or(share)));
+    let workload = Workload {
+        label_smoothing: config.train.label_smoothing.unwrap_or(0.0) as f32,
+        clip_norm: config.train.clip_norm.map(|norm| norm as f32),
+        accumulates: capacity < share,
+        ..Workload::plain(&model, &data, config.optimizer, capacity)
+    };
     let setting = Setting { config, place, data: &data, store, capacity, last_step };
     match engine {
         Engine::Cpu => {
@@ -79,7 +90,7 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             let kernels = Kernels::compile(&gpu, precision)?;
             let mut collective = collective::among_gpus(&gpu, place, channel)?;
             broadcast(&mut state, &mut *collective)?;
-            let Schedule { cuda_graph: graph, deterministic, .. } = config.train;
+            let Train { cuda_graph: graph, deterministic, .. } = config.train;
             let options = cuda::Options { graph, deterministic, resident_data: true };
             let backend = Cuda::new(&kernels, workload, &{ state }, options)?;
             if place.rank == 0 {
@@ -125,7 +136,7 @@ fn agree_on_start(
         return Err(Error::input(format_args!("this rank would train {engine}, and rank 0 {}", opening.engine))
             .help("ask for nodes of one kind, or set `train.device` and `train.precision` to what all have"));
     }
-    let state = State::new(&task.config.optimizer, vec![0.0; model.parameter_count()]);
+    let state = State::new(model, &task.config.optimizer, vec![0.0; model.parameter_count()]);
     Ok(Checkpoint { position, state: State { scaler, ..state } })
 }
 
@@ -145,7 +156,7 @@ fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Re
             "already finished: this run is at step {step}, past the end that the config asks for"
         );
     } else {
-        let path = store.save_weights(&state.weights)?;
+        let path = store.save_weights(&state.weights, step)?;
         println!("already finished at step {step}; the weights are in {}", path.display());
     }
     Ok(())
@@ -167,25 +178,32 @@ fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoi
         checkpoint.position.data = fingerprint;
         return Ok(checkpoint);
     }
-    let weights = match &task.config.model.weights {
-        Some(path) => store.model.read_weights(&expand_path(path).map_err(Error::input)?)?,
-        None => store.model.random_weights(task.config.seed),
-    };
+    let weights = store.model.starting_weights(&task.config)?;
     Ok(Checkpoint {
         position: Position { step: 0, samples: 0, data: fingerprint },
-        state: State::new(&task.config.optimizer, weights),
+        state: State::new(store.model, &task.config.optimizer, weights),
     })
 }
 
 fn describe(Workload { data, model, .. }: Workload, device: &str, position: Position) {
-    let Dataset { name, shape, classes, train, test, .. } = data;
+    let Dataset { name, shape, goal, train, test, .. } = data;
+    let inputs = match shape.pixels() {
+        1 => format!("samples of {} feature(s)", shape.channels),
+        _ => format!("images of {shape}"),
+    };
+    let targets = match goal {
+        Goal::Classes(classes) => format!("in {classes} classes"),
+        Goal::Numbers(numbers) => format!("with {numbers} target(s) each"),
+    };
     println!(
-        "{name}: {} training and {} test images of {shape}, in {classes} classes",
-        train.labels.len(),
-        test.labels.len()
+        "{name}: {} training and {} test {inputs}, {targets}",
+        train.samples(),
+        test.samples()
     );
-    println!("{} parameters, on {device}", model.parameter_count());
-    if model.outputs > *classes {
+    println!("{} parameters, on {device}", model.trainable);
+    if let Goal::Classes(classes) = *goal
+        && model.outputs > classes
+    {
         eprintln!(
             "warning: the model has {} outputs, and the data only {classes} classes",
             model.outputs
@@ -197,7 +215,7 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
 }
 
 /// For a run on the CPU.
-fn warn_of_unmet_wishes(wishes: &Schedule, place: &Place) {
+fn warn_of_unmet_wishes(wishes: &Train, place: &Place) {
     if place.gpu.is_some() {
         eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");
     }

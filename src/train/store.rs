@@ -1,12 +1,15 @@
 //! Rank 0's files in the run directory: checkpoints and the final weights.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
+
+use safetensors::SafeTensors;
+use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Checkpoint, Unusable};
 use super::config::Config;
-use super::model::Model;
+use super::model::{Model, weights};
 use crate::error::{Context, Error, Result};
 use crate::record::{self, RunDir};
 
@@ -17,6 +20,16 @@ pub struct Store<'a> {
     pub run_number: u32,
     pub config: &'a Config,
     pub model: &'a Model,
+}
+
+/// About the weights that did best on the test set.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    /// The accuracy, or else minus the loss.
+    pub merit: f32,
+    /// The training set's fingerprint.
+    pub data: u32,
 }
 
 impl Store<'_> {
@@ -67,10 +80,9 @@ impl Store<'_> {
 
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
         let step = checkpoint.position.step;
-        self.publish(
-            self.run_dir.checkpoints().join(format!("step-{step}.safetensors")),
-            &checkpoint.encode(self.model, &self.config.optimizer)?,
-        )?;
+        self.publish(self.run_dir.checkpoints().join(format!("step-{step}.safetensors")), |out| {
+            checkpoint.write(self.model, &self.config.optimizer, out)
+        })?;
         // A later step can only be a damaged file, which must not push out a whole one.
         let older = self.list()?.into_iter().rev().filter(|&(other, _)| other < step);
         for (_, path) in older.skip(self.config.train.keep_checkpoints - 1) {
@@ -82,12 +94,28 @@ impl Store<'_> {
     }
 
     /// Leaves the file alone if it already holds these weights.
-    pub fn save_weights(&self, weights: &[f32]) -> Result<PathBuf> {
-        let (path, bytes) = (self.run_dir.model(), self.model.encode_weights(weights)?);
-        if !fs::read(&path).is_ok_and(|present| present == bytes) {
-            self.publish(path.clone(), &bytes)?;
+    pub fn save_weights(&self, flat: &[f32], step: u64) -> Result<PathBuf> {
+        let write = |out: &mut dyn Write| {
+            weights::write(self.model.state_dict(flat, step), [("format", "pt".into())], out)
+        };
+        let (path, mut bytes) = (self.run_dir.model(), Vec::new());
+        if !fs::read(&path).is_ok_and(|present| write(&mut bytes).is_ok() && present == bytes) {
+            self.publish(path.clone(), write)?;
         }
         Ok(path)
+    }
+
+    pub fn save_best(&self, flat: &[f32], best: Best) -> Result<()> {
+        let metadata = [("format", "pt".into()), ("best", serde_json::json!(best).to_string())];
+        let tensors = self.model.state_dict(flat, best.step);
+        self.publish(self.run_dir.best_model(), |out| weights::write(tensors, metadata, out))
+    }
+
+    /// Nothing if that file is missing or damaged.
+    pub fn best(&self) -> Option<Best> {
+        let bytes = fs::read(self.run_dir.best_model()).ok()?;
+        let (_, header) = SafeTensors::read_metadata(&bytes).ok()?;
+        serde_json::from_str(header.metadata().as_ref()?.get("best")?).ok()
     }
 
     /// A run whose directory another job has taken over has no reason to go on.
@@ -96,8 +124,12 @@ impl Store<'_> {
         claim.is_err_and(|error| error.raw_os_error().is_none())
     }
 
-    fn publish(&self, path: PathBuf, bytes: &[u8]) -> Result<()> {
-        record::files::publish_if(&path, bytes, || {
+    fn publish(
+        &self,
+        path: PathBuf,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        record::files::publish_if(&path, write, || {
             record::claim::check(self.run_dir, self.run_number)
         })
         .or_failed(format_args!("cannot write {}", path.display()))

@@ -73,7 +73,7 @@ impl Sandbox {
         sandbox.write("c.toml", CONFIG);
         // With only these on the PATH, no test can reach a real Slurm.
         fs::create_dir(sandbox.path("bin")).unwrap();
-        for tool in ["sh", "sleep", "setsid", "env", "head", "yes", "true", "cat"] {
+        for tool in ["sh", "sleep", "setsid", "env", "head", "yes", "true", "cat", "curl"] {
             let directories = std::env::var_os("PATH").unwrap();
             let found = std::env::split_paths(&directories)
                 .map(|directory| directory.join(tool))

@@ -174,3 +174,5 @@ def test_the_wheel_has_the_binary_and_the_package(desk):
     output = desk.finish(desk.spawn("venv/bin/ddpl", "run", "--run-dir=run", "main.py", "3"))
     assert f"[0] {desk.home}/venv" in output
     assert len(desk.lines("metrics.jsonl")) == 3
+    desk.finish(desk.spawn("venv/bin/ddpl", "init", "mlp"))
+    assert "test accuracy" in desk.finish(desk.spawn("venv/bin/ddpl", "train", "config.toml"))

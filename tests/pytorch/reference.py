@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 MASK = (1 << 64) - 1
-SHUFFLE, DROPOUT = 2, 3
+SHUFFLE, DROPOUT, AUGMENT = 2, 3, 5
 
 
 class Random:
@@ -20,6 +20,9 @@ class Random:
         z = ((z ^ z >> 27) * 0x94D049BB133111EB) & MASK
         return z ^ z >> 31
 
+    def below(self, bound):
+        return self.bits() * bound >> 64
+
 
 def stream(seed, *labels):
     for label in labels:
@@ -31,7 +34,7 @@ def batches(seed, samples, batch_size):
     for epoch in range(1 << 30):
         order, random = list(range(samples)), stream(seed, SHUFFLE, epoch)
         for last in range(samples - 1, 0, -1):
-            other = random.bits() * (last + 1) >> 64
+            other = random.below(last + 1)
             order[last], order[other] = order[other], order[last]
         for start in range(0, samples, batch_size):
             yield epoch, order[start : start + batch_size]
@@ -45,29 +48,48 @@ def element_bits(key, count):
     return x ^ x >> 16
 
 
-def module(layer):
+class Residual(nn.Module):
+    def __init__(self, layers, shortcut):
+        super().__init__()
+        self.layers, self.shortcut = nn.Sequential(*layers), nn.Sequential(*shortcut)
+
+    def forward(self, x):
+        return self.layers(x) + self.shortcut(x)
+
+
+def module(layer, x):
     match layer["type"]:
         case "conv":
-            return nn.LazyConv2d(
-                layer["channels"], layer["kernel"], layer.get("stride", 1), layer.get("padding", 0)
-            )
+            window = layer["kernel"], layer.get("stride", 1), layer.get("padding", 0)
+            return nn.Conv2d(x.shape[1], layer["channels"], *window, bias=layer.get("bias", True))
+        case "batchnorm":
+            return (nn.BatchNorm2d if x.dim() == 4 else nn.BatchNorm1d)(x.shape[1])
         case "maxpool":
-            return nn.MaxPool2d(layer["kernel"], layer.get("stride"))
+            return nn.MaxPool2d(layer["kernel"], layer.get("stride"), layer.get("padding", 0))
+        case "avgpool":
+            return nn.AvgPool2d(layer["kernel"], layer.get("stride"))
+        case "globalpool":
+            return nn.AdaptiveAvgPool2d(1)
+        case "residual":
+            return Residual(*(build(layer.get(key, []), x[0]) for key in ["layers", "shortcut"]))
         case "linear":
-            return nn.LazyLinear(layer["features"])
+            return nn.Linear(x.shape[1], layer["features"])
         case "dropout":
             return nn.Dropout(layer["p"])
     return {"relu": nn.ReLU, "flatten": nn.Flatten}[layer["type"]]()
 
 
 def build(layers, image):
-    model = nn.Sequential(*map(module, layers))
-    model(image[None])
-    return model
+    model, x = nn.Sequential(), image[None]
+    for layer in layers:
+        x = model.append(module(layer, x))[-1].eval()(x)
+    return model.train()
 
 
 def forward(model, x, seed, epoch, samples):
     """A training pass in which only the choice of what to drop is not PyTorch's."""
+    if not isinstance(model, nn.Sequential):
+        return model(x)
     channels = x.shape[1]
     for index, layer in enumerate(model):
         if isinstance(layer, nn.Dropout):
@@ -83,19 +105,35 @@ def forward(model, x, seed, epoch, samples):
     return x
 
 
-def train(model, optimizer, images, labels, seed, batch_size, steps):
+def train(
+    model,
+    optimizer,
+    images,
+    targets,
+    seed,
+    batch_size,
+    steps,
+    scheduler=None,
+    augment=None,
+    clip_norm=None,
+    **loss_options,
+):
     """Returns each step's loss."""
     options = {key: value for key, value in optimizer.items() if key != "type"}
     optimizer = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer["type"]](
         model.parameters(), **options
     )
-    losses = []
-    for _, (epoch, samples) in zip(range(steps), batches(seed, len(labels), batch_size), strict=False):
+    scheduler, losses = scheduler and scheduler(optimizer), []
+    criterion = nn.MSELoss() if targets.is_floating_point() else nn.CrossEntropyLoss(**loss_options)
+    for _, (epoch, samples) in zip(range(steps), batches(seed, len(targets), batch_size), strict=False):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(
-            forward(model, images[samples], seed, epoch, samples), labels[samples]
-        )
+        x = torch.stack([augment(epoch, sample) for sample in samples]) if augment else images[samples]
+        loss = criterion(forward(model, x, seed, epoch, samples), targets[samples])
         loss.backward()
+        if clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
         optimizer.step()
+        if scheduler:
+            scheduler.step()
         losses.append(loss.item())
     return losses

@@ -5,14 +5,11 @@ the next, plays no part.
 """
 
 import gzip
-import json
 import struct
-import subprocess
 
 import pytest
 import reference
 import torch
-from safetensors.torch import load_file, save_file
 
 # Absolute, for every step's loss and for every weight at the end.
 TOLERANCE = 1e-5
@@ -77,30 +74,17 @@ def data(fashion_mnist, tmp_path_factory):
     return directory, *tensors
 
 
-def inline(table):
-    return "{" + ", ".join(f"{key} = {json.dumps(value)}" for key, value in table.items()) + "}"
-
-
-def run_ddpl(ddpl, directory, data, layers, optimizer, workers=1):
-    """The reports and the final weights, starting from start.safetensors."""
-    (directory / "config.toml").write_text(f"""
-        seed = {SEED}
-        data = {inline({"format": "idx", "path": str(data[0]), "mean": MEAN, "std": STD})}
-        model = {{ layers = [{", ".join(map(inline, layers))}], weights = "start.safetensors" }}
-        optimizer = {inline(optimizer)}
-        train = {{ steps = {STEPS}, batch_size = {BATCH}, log_every = 1, device = "cpu" }}
-    """)
-    run_dir = directory / f"on-{workers}"
-    command = [ddpl, "train", "config.toml", f"--nproc-per-node={workers}", f"--run-dir={run_dir}"]
-    subprocess.run(command, cwd=directory, check=True, timeout=120)
-    reports = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
-    return reports, load_file(run_dir / "model.safetensors")
-
-
-def start(directory, data, layers, dtype=torch.float32):
+def start(trainer, data, names, dtype=torch.float32):
     torch.manual_seed(0)
-    model = reference.build(layers, data[1][0].float()).to(dtype)
-    save_file(model.state_dict(), directory / "start.safetensors")
+    model = reference.build(MODELS[names[0]], data[1][0].float()).to(dtype)
+    trainer.configure(
+        model,
+        seed=SEED,
+        data={"format": "idx", "path": data[0], "mean": MEAN, "std": STD},
+        model={"layers": MODELS[names[0]]},
+        optimizer=OPTIMIZERS[names[1]],
+        train={"steps": STEPS, "batch_size": BATCH},
+    )
     return model.double()
 
 
@@ -114,13 +98,12 @@ def assert_follows(reports, weights, losses, expected, tolerance):
     assert weight_error <= tolerance
 
 
-def compare(ddpl, directory, data, names, dtype=torch.float32):
-    layers, optimizer = MODELS[names[0]], OPTIMIZERS[names[1]]
+def compare(trainer, data, names, dtype=torch.float32):
     _, images, labels, test_images, test_labels = data
-    model = start(directory, data, layers, dtype)
+    model = start(trainer, data, names, dtype)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    reports, weights = run_ddpl(ddpl, directory, data, layers, optimizer)
-    losses = reference.train(model, optimizer, images, labels, SEED, BATCH, STEPS)
+    reports, weights = trainer.train()
+    losses = reference.train(model, OPTIMIZERS[names[1]], images, labels, SEED, BATCH, STEPS)
     assert_follows(reports, weights, losses, model.state_dict(), LOOSER.get(names, TOLERANCE))
     assert all((weights[name] - before[name]).abs().max() > 50 * TOLERANCE for name in before)
 
@@ -135,22 +118,20 @@ def compare(ddpl, directory, data, names, dtype=torch.float32):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("model", MODELS)
-def test_follows_pytorch(ddpl, tmp_path, data, model, optimizer):
-    compare(ddpl, tmp_path, data, (model, optimizer))
+def test_follows_pytorch(trainer, data, model, optimizer):
+    compare(trainer, data, (model, optimizer))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
-def test_starts_from_weights_in_any_float_type(ddpl, tmp_path, data, dtype):
-    compare(ddpl, tmp_path, data, ("linear", "sgd"), dtype)
+def test_starts_from_weights_in_any_float_type(trainer, data, dtype):
+    compare(trainer, data, ("linear", "sgd"), dtype)
 
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adamw", "adamw-tuned"])
 @pytest.mark.parametrize("model", MODELS)
-def test_one_two_and_three_workers_agree(ddpl, tmp_path, data, model, optimizer):
-    start(tmp_path, data, MODELS[model])
-    runs = [
-        run_ddpl(ddpl, tmp_path, data, MODELS[model], OPTIMIZERS[optimizer], count) for count in [1, 2, 3]
-    ]
+def test_one_two_and_three_workers_agree(trainer, data, model, optimizer):
+    start(trainer, data, (model, optimizer))
+    runs = [trainer.train(workers) for workers in [1, 2, 3]]
     losses, expected = [report["loss"] for report in runs[0][0]], runs[0][1]
     for reports, weights in runs[1:]:
         assert_follows(reports, weights, losses, expected, LOOSER.get((model, optimizer), TOLERANCE))

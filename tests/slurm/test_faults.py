@@ -28,9 +28,16 @@ def finish(lab, job):
     return lab.home / "ddpl-runs/train/model.safetensors"
 
 
-@pytest.mark.parametrize(("node", "srun"), [("gpu02", "srun -K"), ("gpu01", "srun")])
-def test_a_lost_node_costs_a_requeue(lab, unbroken, node, srun):
-    job = start_and_save(lab, PAIR, f"{srun} {TRAIN}")
+@pytest.mark.parametrize(
+    ("node", "options", "srun"),
+    [
+        ("gpu02", "", "srun -K"),
+        ("gpu01", "", "srun"),
+        ("gpu01", "--no-kill", "srun --no-kill env PET_NNODES=1:2"),
+    ],
+)
+def test_a_lost_node_costs_a_requeue(lab, unbroken, node, options, srun):
+    job = start_and_save(lab, f"{PAIR} {options}", f"{srun} {TRAIN}")
     assert lab.events("run_started")[0]["nodes"] == ["gpu01", "gpu02"]
     lab.control("kill-node", node)
     assert finish(lab, job).read_bytes() == unbroken
@@ -67,7 +74,7 @@ def test_a_job_shrinks_to_the_nodes_that_are_left(lab):
     assert len(lab.events("run_started")) == 1
     difference = max(abs(found[name] - expected[name]).max() for name in expected)
     print("largest difference in a weight:", difference)
-    assert difference < 1e-5
+    assert difference < 1e-6
 
 
 def test_the_far_side_of_a_partition_stops_before_the_near_side_goes_on(lab):

@@ -48,13 +48,6 @@ def test_every_layout_gets_one_worker_for_each_gpu(lab):
         assert ("each task sees only its own GPUs" in lab.output(job)) == (expected == BOUND)
 
 
-def test_the_doctor_examines_every_gpu_of_a_job(lab, standins):
-    done = lab.shell(f"srun {PAIR} --gres=gpu:2 env LD_LIBRARY_PATH={standins} ddpl doctor")
-    found = re.findall(r"rank (\d) on (\w+): Stand-in GPU (\d), 1 GiB; f32 ok; bf16 ok; f16 ok", done.stdout)
-    assert [f"{host}:{gpu}" for _, host, gpu in sorted(found)] == FULL.split()
-    assert "all-reduce: ok, through NCCL among 4 workers" in done.stdout
-
-
 def test_templates_train_to_the_same_bits(lab, unbroken):
     lab_sizes = "--gres=gpu:2 --cpus-per-task=2 --qos=normal"
     for name, tasks in [("task-per-node", 1), ("task-per-gpu", 2), ("jean-zay", 2)]:
@@ -79,7 +72,7 @@ def test_bad_input_gets_one_message_for_the_whole_job(lab):
     for command, message in [
         ("train missing.toml", "cannot read the config"),
         ("train train.toml --set train.epoch=1", "did you mean `epochs`"),
-        ("train train.toml --set data.path=/nowhere", "cannot read the data directory"),
+        ("train train.toml --set data.path=/nowhere", "cannot read the data /nowhere"),
         ("train train.toml --set model.layers.7.features=3", "does not fit the data"),
         ("train train.toml --set train.device=auto", "this job has GPUs"),
         ("train train.toml --run-dir /proc/nowhere", "cannot write to the run directory"),

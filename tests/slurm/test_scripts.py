@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples"
 TWO_BY_TWO = "-N2 -w gpu01,gpu02 --gres=gpu:2"
 RUN = f"env PYTHON_EXEC={sys.executable} ddpl run"
 EPOCHS, STEPS = 12, 768
@@ -197,3 +198,30 @@ def test_a_library_that_believes_slurm_gets_the_workers_rank(lab, library):
     write(lab, BELIEVERS[library])
     for tasks in ["", "--ntasks-per-node=2 --distribution=cyclic"]:
         assert ranks(lab.shell(f"srun {TWO_BY_TWO} {tasks} {RUN} main.py").stdout) == EVERY_RANK
+
+
+JOBQUEUE = """
+import os, ddpl.dask
+from dask_jobqueue import SLURMCluster
+from distributed import Client
+
+def job():
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
+    dist.destroy_process_group()
+    return os.environ["SLURMD_NODENAME"], total.item()
+
+if __name__ == "__main__":
+    options = {"job_extra_directives": ["--gres=gpu:2"], "job_directives_skip": ["--mem"]}
+    options |= {"interface": "eth0"}
+    with SLURMCluster(n_workers=2, cores=1, memory="2GB", **options) as cluster, Client(cluster) as client:
+        client.wait_for_workers(2)
+        print("results", sorted(ddpl.dask.run(client, job)))
+"""
+
+
+def test_a_dask_cluster_made_of_slurm_jobs_runs_one_job(lab):
+    (lab.home / "main.py").write_text(JOBQUEUE)
+    done = lab.shell(f"PYTHONPATH={ROOT}/python {sys.executable} main.py")
+    assert f"results {[('gpu01', 10)] * 2 + [('gpu02', 10)] * 2}" in done.stdout

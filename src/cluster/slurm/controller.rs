@@ -6,8 +6,12 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use super::hostlist;
 use crate::subprocess;
 
+/// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
+/// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
+pub const DOWN_PATIENCE: Duration = Duration::from_secs(7 * 60);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
 const REQUEUE_ATTEMPTS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
@@ -42,6 +46,11 @@ pub struct TimeLimit {
 }
 
 impl TimeLimit {
+    /// Slurm gives a job that has none a year.
+    pub fn is_real(&self) -> bool {
+        self.whole < Duration::from_secs(365 * 24 * 3600)
+    }
+
     pub fn between(start: u64, end: u64, now: SystemTime) -> Option<Self> {
         let (start, end) =
             (Duration::from_secs(start), Duration::from_secs(u32::try_from(end).ok()?.into()));
@@ -67,10 +76,16 @@ pub enum Requeue {
     Refused(String),
 }
 
-pub fn status(id: &str) -> Result<Status, Silence> {
+pub enum Queued {
+    /// With Slurm's reason.
+    Waiting(String),
+    Over,
+}
+
+fn ask_squeue(id: &str, fields: &str) -> Result<String, Silence> {
     let mut squeue = Command::new("squeue");
     squeue
-        .args(["--noheader", "--states=all", "--jobs", id, "--Format", FIELDS])
+        .args(["--noheader", "--states=all", "--jobs", id, "--Format", fields])
         .env("SLURM_TIME_FORMAT", "%s");
     // The user's defaults could filter the job out.
     for (name, _) in
@@ -78,7 +93,37 @@ pub fn status(id: &str) -> Result<Status, Silence> {
     {
         squeue.env_remove(name);
     }
-    let text = run(squeue)?;
+    run(squeue)
+}
+
+/// Nothing unless the job is running, and Slurm says so.
+pub fn running_nodes(id: &str) -> Option<Vec<String>> {
+    let text = ask_squeue(id, "State:|,NodeList:|").ok()?;
+    let lists = text.lines().map(|line| line.strip_prefix("RUNNING|")?.strip_suffix('|'));
+    hostlist::expand(&lists.collect::<Option<Vec<_>>>()?.join(",")).ok()
+}
+
+/// For a job in which ddpl is not running. Nothing if Slurm cannot be asked.
+pub fn queued(id: &str) -> Option<Queued> {
+    let text = match ask_squeue(id, FIELDS) {
+        Err(Silence::Failed(why)) if why.contains("Invalid job id") => String::new(),
+        answer => answer.ok()?,
+    };
+    let waiting = text.lines().find_map(|line| {
+        let mut fields = line.split('|').map(str::trim);
+        match (fields.next()?, fields.next()?) {
+            ("PENDING", "None") => Some("pending".into()),
+            ("PENDING", reason) => Some(format!("pending: {reason}")),
+            ("RUNNING" | "CONFIGURING", _) => Some("starting".into()),
+            (state @ ("COMPLETING" | "SUSPENDED" | "REQUEUED"), _) => Some(state.to_lowercase()),
+            _ => None,
+        }
+    });
+    Some(waiting.map_or(Queued::Over, Queued::Waiting))
+}
+
+pub fn status(id: &str) -> Result<Status, Silence> {
+    let text = ask_squeue(id, FIELDS)?;
     parse(&text, SystemTime::now())
         .ok_or_else(|| Silence::Failed(format!("squeue answered {text:?}")))
 }

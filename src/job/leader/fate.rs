@@ -90,6 +90,10 @@ impl Fate {
         self.first_cause.is_some()
     }
 
+    pub fn can_ask(&self) -> bool {
+        self.question != Question::Never
+    }
+
     /// Whether the stop is more than a warning, so that workers are not worth starting.
     pub fn is_urgent(&self) -> bool {
         self.term.is_some() || self.interrupt.is_some()

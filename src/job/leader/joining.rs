@@ -9,7 +9,6 @@ use super::{Action, Leader, Phase};
 use crate::duration::brief;
 use crate::error::Error;
 
-pub const JOIN_PATIENCE: Duration = Duration::from_secs(300);
 const REMINDER: Duration = Duration::from_secs(15);
 /// How long agents have to join a job that has failed already, to be told so.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
@@ -22,8 +21,8 @@ impl Leader {
     pub(super) fn joining_deadline(&self, since: Instant, has_reminded: bool) -> Instant {
         match (self.is_refused(), has_reminded) {
             (true, _) => since + REFUSAL_PATIENCE,
-            (_, true) => since + JOIN_PATIENCE,
-            _ => since + REMINDER,
+            (_, true) => since + self.settings.join_timeout,
+            _ => since + REMINDER.min(self.settings.join_timeout),
         }
     }
 
@@ -36,7 +35,7 @@ impl Leader {
             self.phase = Phase::Recovering;
         } else if self.roster.awaits_nobody() {
             self.start(now);
-        } else if now >= since + JOIN_PATIENCE {
+        } else if now >= since + self.settings.join_timeout {
             self.stop_waiting(now);
         } else if is_due {
             self.phase = Phase::Joining { since, has_reminded: true };
@@ -47,7 +46,7 @@ impl Leader {
     }
 
     fn stop_waiting(&mut self, now: Instant) {
-        let (waited, hosts) = (brief(JOIN_PATIENCE), self.roster.awaited_hosts());
+        let (waited, hosts) = (brief(self.settings.join_timeout), self.roster.awaited_hosts());
         let error = Error::failed(format_args!("waited {waited} for the tasks on {hosts} to join"))
             .help("see their output for errors; they must be able to reach this node over TCP");
         self.roster.awaited().into_iter().for_each(|agent| self.lose(now, agent, error.clone()));
@@ -67,10 +66,11 @@ impl Leader {
     }
 
     pub(super) fn start(&mut self, now: Instant) {
-        let layout = match self.roster.deal(self.settings.nproc) {
-            Ok(layout) => layout,
-            Err(error) => return self.give_up(now, error),
-        };
+        let layout =
+            match self.roster.learn_nodes().and_then(|()| self.roster.deal(self.settings.nproc)) {
+                Ok(layout) => layout,
+                Err(error) => return self.give_up(now, error),
+            };
         let attempt = self.recovery.starts;
         self.recovery.starts += 1;
         if attempt == 0 {

@@ -21,7 +21,6 @@ use self::board::Board;
 use self::clock::Clock;
 use self::fate::Fate;
 use self::hangs::Watch;
-pub use self::joining::JOIN_PATIENCE;
 use self::recovery::{Cause, Kind, Recovery};
 use self::requeue::{Conclusion, Evidence, Policy};
 use self::roster::Roster;
@@ -48,6 +47,7 @@ pub struct Settings {
     pub nproc: Nproc,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
+    pub join_timeout: Duration,
     pub exit_timeout: Duration,
     pub max_restarts: u32,
     /// How far the job may shrink.
@@ -188,6 +188,10 @@ impl Leader {
             Input::NotStarted(error) => self.give_up(now, error),
         }
         self.advance(now);
+    }
+
+    pub fn agent_nodes(&self) -> &[usize] {
+        self.roster.agent_nodes()
     }
 
     pub fn listens_to(&self, agent: usize) -> bool {

@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{Action, Leader, Phase};
+use crate::cluster::slurm::controller::DOWN_PATIENCE;
+use crate::duration::brief;
 use crate::error::Error;
 use crate::job::failure::Failure;
 use crate::job::protocol::Order;
@@ -53,6 +55,8 @@ struct Loss {
     noticed: Instant,
     /// When the lost agents have certainly stopped their workers.
     fenced: Instant,
+    /// Nothing closed the connection, so it may be the node that is dead.
+    is_silent: bool,
 }
 
 impl Leader {
@@ -90,14 +94,23 @@ impl Leader {
     pub(super) fn lose(&mut self, now: Instant, agent: usize, error: Error) {
         self.roster.lose(agent);
         self.actions.push_back(Action::HangUp(agent));
-        let fenced = self.vigil.forget(agent).unwrap_or(now);
+        let fenced = self.vigil.forget(agent);
+        let is_silent = fenced.is_some_and(|at| at <= now)
+            || self.recovery.loss.is_some_and(|loss| loss.is_silent);
         let is_needed = !matches!(self.phase, Phase::Concluding)
             && !self.is_finished()
             && !self.roster.is_left_out(agent);
         if is_needed {
+            let fenced = fenced.unwrap_or(now);
             let fenced = self.recovery.loss.map_or(fenced, |earlier| earlier.fenced.max(fenced));
-            self.recovery.loss = Some(Loss { noticed: now, fenced });
+            self.recovery.loss = Some(Loss { noticed: now, fenced, is_silent });
             self.fate.has_lost_a_node = true;
+            if is_silent && self.cause.is_none() && self.fate.can_ask() && !self.may_shrink() {
+                let patience = brief(DOWN_PATIENCE);
+                let text =
+                    format!("{}\n  waiting up to {patience} for Slurm to notice", error.text);
+                self.warn(text);
+            }
             self.fail(now, error, Kind::Certain);
         }
     }
@@ -122,6 +135,7 @@ impl Leader {
         let loss = self.recovery.loss?;
         match self.remedy()? {
             Remedy::Shrink => Some(loss.fenced),
+            _ if loss.is_silent && self.fate.can_ask() => Some(loss.noticed + DOWN_PATIENCE),
             _ => self.settings.job.as_ref().map(|_| loss.noticed + KILL_SKEW),
         }
     }
@@ -149,7 +163,7 @@ impl Leader {
         } else {
             format!("going on without {}", self.roster.name_nodes(&lost))
         };
-        let lost_nodes = lost.iter().map(|&node| self.settings.nodes[node].clone()).collect();
+        let lost_nodes = lost.iter().map(|&node| self.roster.node_name(node).into()).collect();
         self.actions.extend([
             Action::Warn(cause.clone()),
             Action::Say(plan),

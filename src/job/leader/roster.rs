@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::job::layout::{self, Layout, Nproc, Task};
 
 const MAX_SHOWN: usize = 16;
@@ -63,8 +63,39 @@ impl Roster {
     }
 
     pub fn join(&mut self, agent: usize, task: Task) {
+        if let Some((host, 0)) = &task.place {
+            self.nodes[self.node_of[agent]].clone_from(host);
+        }
         self.tasks[agent] = task;
         self.awaited.remove(&agent);
+    }
+
+    pub fn agent_nodes(&self) -> &[usize] {
+        &self.node_of
+    }
+
+    pub fn node_name(&self, node: usize) -> &str {
+        &self.nodes[node]
+    }
+
+    /// Takes the nodes from what the agents said. Under MPI they were only a guess until now.
+    pub fn learn_nodes(&mut self) -> Result<()> {
+        let places = self.tasks.iter().map(|task| task.place.as_ref()).collect::<Option<Vec<_>>>();
+        let Some(places) = places.filter(|_| self.lost_nodes.is_empty()) else { return Ok(()) };
+        let (mut nodes, mut node_of) = (Vec::new(), Vec::new());
+        for (host, local) in places {
+            if *local == 0 {
+                nodes.push(host.clone());
+            } else if nodes.last() != Some(host) {
+                return Err(Error::input(format_args!(
+                    "the tasks on {host} do not have consecutive ranks"
+                ))
+                .help("fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH"));
+            }
+            node_of.push(nodes.len() - 1);
+        }
+        (self.nodes, self.node_of) = (nodes, node_of);
+        Ok(())
     }
 
     pub fn leave(&mut self, agent: usize) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::fate::{Cause, Verdict};
 use super::requeue::{Conclusion, Evidence, Mode};
 use super::{Action, Kind, Leader, Phase};
-use crate::cluster::slurm::controller::{Requeue, Silence, Status};
+use crate::cluster::slurm::controller::{Requeue, Silence, Status, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
 use crate::job::protocol::Order;
@@ -68,7 +68,17 @@ impl Leader {
             Ok(status) if self.stop.is_first(Once::DescribeJob) => {
                 self.stop.is_interactive = !status.is_batch;
                 self.actions.extend(self.settings.policy.warning(&id, &status).map(Action::Warn));
-                let Some(limit) = limit else { return };
+                let (Some(limit), Some(time)) = (limit, status.time.filter(TimeLimit::is_real))
+                else {
+                    return;
+                };
+                let [seconds, left, ahead] =
+                    [time.whole, time.left, self.fate.clock.lead()].map(|it| it.as_secs() as f64);
+                self.actions.push_back(Action::Record(Event::TimeLimit {
+                    seconds,
+                    left,
+                    lead: ahead,
+                }));
                 if self.fate.clock.is_lead_too_long() {
                     self.warn(format!(
                         "ignoring --lead, which is no shorter than the limit of {limit}"

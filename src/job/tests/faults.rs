@@ -95,7 +95,9 @@ fn a_silent_node_means_a_requeue_or_a_smaller_job() {
         world.kill_agent(1, true);
         assert_eq!((world.finish(), &sizes(&world)[..]), ((75, 1), expected));
         let acted = world.starts.get(1).map_or(world.requeues[0].0, |start| start.0) - MINUTE;
-        assert!((8 * SECOND..14 * SECOND).contains(&acted), "{acted:?}");
+        // This Slurm never finds the node down.
+        let wait = 7 * MINUTE * u32::from(expected.len() == 1);
+        assert!((8 * SECOND..14 * SECOND).contains(&(acted - wait)), "{acted:?}");
     }
 }
 

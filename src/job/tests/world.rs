@@ -82,6 +82,7 @@ impl World {
             nproc: Nproc::Count(2),
             lead: None,
             checkpoint_every: 10 * MINUTE,
+            join_timeout: 5 * MINUTE,
             exit_timeout: 30 * MINUTE,
             max_restarts: 0,
             least_nodes: None,

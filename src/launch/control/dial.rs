@@ -10,7 +10,6 @@ use super::key::{self, Key, Name};
 use super::{Rendezvous, TOKEN_VARIABLE};
 use crate::duration::brief;
 use crate::error::{Error, Result};
-use crate::job::leader::JOIN_PATIENCE;
 use crate::record::RunDir;
 
 /// A problem with the key may be a slow file system, or a stranger who poses as the leader.
@@ -29,19 +28,16 @@ impl Rendezvous {
         self.search(patience, |_| Some(())).is_ok()
     }
 
-    pub fn dial(&self, run_dir: &RunDir) -> Result<TcpStream> {
+    pub fn dial(&self, run_dir: &RunDir, patience: Duration) -> Result<TcpStream> {
         let mut first_trouble = None;
-        let found =
-            self.search(JOIN_PATIENCE, |greeted| match self.authenticate(greeted, run_dir) {
-                Err(_)
-                    if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_PATIENCE =>
-                {
-                    None
-                }
-                result => result.transpose(),
-            });
+        let found = self.search(patience, |greeted| match self.authenticate(greeted, run_dir) {
+            Err(_) if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_PATIENCE => {
+                None
+            }
+            result => result.transpose(),
+        });
         found.unwrap_or_else(|why| {
-            Err(Error::failed(format_args!("waited {} for the leader on {}", brief(JOIN_PATIENCE), self.leader_host))
+            Err(Error::failed(format_args!("waited {} for {}", brief(patience), self.leader()))
                 .note(format_args!("tried ports {:?}: {why}", self.ports))
                 .help("see its output for errors; --master-addr and --control-port choose another address and port"))
         })
@@ -59,7 +55,7 @@ impl Rendezvous {
             // Brisk at first, then ever more patient with a busy leader.
             let timeout =
                 (start.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(10));
-            match (self.leader_host.as_str(), 0).to_socket_addrs().map(Vec::from_iter) {
+            match self.addresses() {
                 Err(error) => obstacle = error,
                 Ok(hosts) => {
                     let addresses = self.ports.iter().flat_map(|&port| {
@@ -81,6 +77,13 @@ impl Rendezvous {
         Err(obstacle)
     }
 
+    /// Looked up each time: the name of a pod resolves only once it runs.
+    fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        let host = self.leader_host.clone().or_else(|| self.beacon.as_ref()?.hosts().pop());
+        let unknown = "it has not left its name in the run directory, which all nodes must share";
+        (host.ok_or(io::Error::other(unknown))?, 0).to_socket_addrs().map(Vec::from_iter)
+    }
+
     fn knock(&self, address: SocketAddr, timeout: Duration) -> io::Result<Greeted> {
         let mut stream = TcpStream::connect_timeout(&address, timeout)?;
         let greeting = read_within(&mut stream, timeout)?;
@@ -96,9 +99,10 @@ impl Rendezvous {
         run_dir: &RunDir,
     ) -> Result<Option<TcpStream>> {
         let help = format!(
-            "put the run directory on a file system that all nodes share, or give every task the same secret in {TOKEN_VARIABLE}"
+            "give every task the same secret in {TOKEN_VARIABLE}; under Slurm and MPI, a run directory that all nodes share also does"
         );
-        let key = Key::read(run_dir, &key_name).map_err(|why| {
+        let key = if self.has_no_key { Ok(Key::PUBLIC) } else { Key::read(run_dir, &key_name) };
+        let key = key.map_err(|why| {
             Error::input(format_args!(
                 "cannot read the job's key {}: {why}",
                 key::path(run_dir, &key_name).display()
@@ -122,8 +126,8 @@ impl Rendezvous {
             Ok(true) => Ok(Some(stream)),
             Err(_) => Ok(None),
             Ok(false) => Err(Error::input(format_args!(
-                "the leader on {} does not have the same key as this task",
-                self.leader_host
+                "{} does not have the same key as this task",
+                self.leader()
             ))
             .help(help)),
         }

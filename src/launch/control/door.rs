@@ -9,6 +9,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{Backlog, listen};
+use nix::unistd::gethostname;
 use tempfile::TempPath;
 
 use super::handshake::{self, Answer, Block, Role, Transcript};
@@ -42,7 +43,8 @@ struct Entrance {
 
 pub struct Door {
     entrance: Option<Entrance>,
-    key_file: Option<TempPath>,
+    /// The key's and the beacon's.
+    files: Vec<TempPath>,
     next_peer: usize,
     /// Those with the key, and which agent each is once it has said.
     peers: HashMap<usize, (Link<TcpStream>, Option<usize>)>,
@@ -60,10 +62,10 @@ impl Door {
         registry: &Registry,
     ) -> Result<Self> {
         let opened = (agents > 1).then(|| Entrance::open(rendezvous, run_dir, agents, registry));
-        let (entrance, key_file) = opened.transpose()?.unzip();
+        let (entrance, files) = opened.transpose()?.unzip();
         Ok(Self {
             entrance,
-            key_file: key_file.flatten(),
+            files: files.unwrap_or_default(),
             next_peer: 0,
             peers: HashMap::new(),
             peer_of: vec![None; agents],
@@ -139,10 +141,10 @@ impl Door {
         self.peer_of[agent].and_then(|peer| self.peers.remove(&peer));
     }
 
-    /// Returns the key's file, whose removal may block.
-    pub fn close(&mut self) -> Option<TempPath> {
+    /// Returns its files, whose removal may block.
+    pub fn close(&mut self) -> Vec<TempPath> {
         self.entrance = None;
-        self.key_file.take()
+        std::mem::take(&mut self.files)
     }
 
     /// Waits for the followers to hang up: closing first could reset the order away, unread.
@@ -171,14 +173,22 @@ impl Entrance {
         run_dir: &RunDir,
         agents: usize,
         registry: &Registry,
-    ) -> Result<(Self, Option<TempPath>)> {
+    ) -> Result<(Self, Vec<TempPath>)> {
         let own_files = agents + RESERVED_FILES;
         let max_strangers = allow_files(own_files + MAX_STRANGERS)
             .saturating_sub(own_files)
             .clamp(16, MAX_STRANGERS);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
-        let (key, key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
+        let (key, key_file) = match rendezvous.has_no_key {
+            true => (Key::PUBLIC, None),
+            false => Key::publish(run_dir, &key_name).or_failed(&attempt)?,
+        };
+        let beacon = rendezvous
+            .beacon
+            .as_ref()
+            .map(|beacon| beacon.publish(&gethostname()?.to_string_lossy()));
+        let files = key_file.into_iter().chain(beacon.transpose().or_failed(&attempt)?).collect();
         let mut obstacle = io::Error::from(ErrorKind::AddrInUse);
         for &port in &rendezvous.ports {
             let bind = |ip: IpAddr| TcpListener::bind((ip, port).into());
@@ -209,7 +219,7 @@ impl Entrance {
                             max_strangers,
                             unproven: BTreeMap::new(),
                         },
-                        key_file,
+                        files,
                     ));
                 }
                 Err(error) => obstacle = error,

@@ -27,7 +27,10 @@ pub fn path(run_dir: &RunDir, name: &Name) -> PathBuf {
 }
 
 impl Key {
-    fn from_token() -> Option<Self> {
+    /// For a job that has none.
+    pub const PUBLIC: Self = Self([0; 64]);
+
+    pub fn from_token() -> Option<Self> {
         env::var_os(TOKEN_VARIABLE)
             .filter(|token| !token.is_empty())
             .map(|token| Self(Sha512::digest(token.as_encoded_bytes()).into()))

@@ -1,5 +1,6 @@
 //! How followers find their leader, and how each knows that the other belongs to the job.
 
+mod beacon;
 mod dial;
 pub mod door;
 mod handshake;
@@ -7,11 +8,15 @@ mod key;
 
 use std::net::Ipv4Addr;
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use self::beacon::Beacon;
+use self::key::Key;
 pub use self::key::TOKEN_VARIABLE;
 use super::Meeting;
-use crate::cluster::Placement;
+use crate::cluster::{Placement, Scheduler};
+use crate::record::RunDir;
 
 /// A seat or a failure report takes a few hundred bytes; escaping can swell a worker's line.
 pub const MAX_LINE_BYTES: usize = 4 << 20;
@@ -19,32 +24,68 @@ pub const MAX_LINE_BYTES: usize = 4 << 20;
 const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
 
-/// What every agent of a step derives alike, and no other step does.
+pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 0 while it waits can join this job\n  help: give every node the same secret in that variable";
+
+/// What every agent of a job derives alike.
 #[derive(Clone)]
 pub struct Rendezvous {
-    /// Stands for cluster, job, step and run.
+    /// Under Slurm it stands for cluster, job, step and run.
     identity: [u8; 32],
-    leader_host: String,
+    /// Absent if only the beacon tells.
+    leader_host: Option<String>,
+    beacon: Option<Beacon>,
     ports: Vec<u16>,
     is_single_node: bool,
+    /// The agents may share no directory, and have no token.
+    pub has_no_key: bool,
 }
 
 impl Rendezvous {
-    pub fn new(placement: &Placement, Meeting { master_addr, control_port, .. }: &Meeting) -> Self {
+    pub fn new(placement: &Placement, meeting: &Meeting, run_dir: Option<&RunDir>) -> Self {
         let job = placement.job.as_ref().map(|job| (&job.cluster, job.id, job.step, job.requeues));
-        let identity: [u8; 32] = Sha256::digest(serde_json::json!(job).to_string()).into();
-        let derived = identity.as_chunks().0[..CANDIDATES]
+        let (agents, is_single_node) =
+            (placement.agent_nodes().count(), placement.nodes.len() == 1);
+        let (facts, candidates) = match &placement.scheduler {
+            Scheduler::Local | Scheduler::Slurm => (json!(job), CANDIDATES),
+            Scheduler::Mpi { world } => (
+                json!((job, world, agents, run_dir.map(|it| it.path().to_string_lossy()))),
+                CANDIDATES,
+            ),
+            // Two such jobs can look alike, and the second must not go on to another port unnoticed.
+            Scheduler::Kubeflow | Scheduler::ByHand => (json!((agents, meeting.master_port)), 1),
+        };
+        let identity: [u8; 32] = Sha256::digest(facts.to_string()).into();
+        let derived = identity.as_chunks().0[..candidates]
             .iter()
             .map(|&bytes| PORTS.start + u16::from_le_bytes(bytes) % PORTS.len() as u16);
-        let leader_host = match placement.node_rank {
-            0 => Ipv4Addr::LOCALHOST.to_string(),
-            _ => master_addr.as_ref().unwrap_or(&placement.nodes[0]).to_owned(),
-        };
+        let known = (meeting.master_addr.clone())
+            .or((placement.scheduler == Scheduler::Slurm).then(|| placement.nodes[0].clone()));
+        let is_apart = placement.scheduler.keeps_nodes_apart();
+        let beacon =
+            run_dir.filter(|_| known.is_none() && !is_single_node && !is_apart).map(|run_dir| {
+                Beacon {
+                    directory: run_dir.keys(),
+                    prefix: format!("leader-{}-", hex::encode(&identity[..8])),
+                }
+            });
+        let may_share_nothing = is_apart || (job.is_none() && known.is_some() && !is_single_node);
         Self {
             identity,
-            leader_host,
-            ports: control_port.map_or_else(|| derived.collect(), |port| vec![port]),
-            is_single_node: placement.nodes.len() == 1,
+            leader_host: if placement.node_rank == 0 {
+                Some(Ipv4Addr::LOCALHOST.to_string())
+            } else {
+                known
+            },
+            beacon,
+            ports: meeting.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
+            is_single_node,
+            has_no_key: may_share_nothing && agents > 1 && Key::from_token().is_none(),
         }
+    }
+
+    pub fn leader(&self) -> String {
+        self.leader_host
+            .as_ref()
+            .map_or("the leader".into(), |host| format!("the leader on {host}"))
     }
 }

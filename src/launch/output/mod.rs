@@ -21,6 +21,7 @@ pub use self::pipe::{LAST_LINES, Pipe, excerpt};
 use self::queue::Queue;
 use crate::error::Error;
 use crate::record::files;
+use crate::text::inert;
 
 type Open = fn(&Path) -> io::Result<File>;
 
@@ -36,15 +37,6 @@ impl Appender {
         };
         written.map_err(|why| io::Error::other(format!("cannot write {}: {why}", path.display())))
     }
-}
-
-/// ddpl's messages quote workers, whose text must not steer the terminal.
-fn inert(text: &str) -> String {
-    let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
-    };
-    text.chars().map(spell).collect()
 }
 
 pub struct Output {

@@ -8,7 +8,7 @@ use std::process::Command;
 use super::private::Private;
 use super::program::{Flavour, Program};
 use crate::channel;
-use crate::cluster::Placement;
+use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, Seat};
 use crate::job::protocol::Start;
 use crate::job::signal::Signal;
@@ -32,7 +32,11 @@ impl Setting<'_> {
     pub(super) fn run_id(&self) -> String {
         let of_job = || self.placement.job.as_ref().map(|job| job.name());
         let given = self.program.manners.run_id.clone();
-        given.or_else(of_job).unwrap_or_else(|| format!("local-{}", std::process::id()))
+        given.or_else(of_job).unwrap_or_else(|| match self.placement.scheduler {
+            Scheduler::Local => format!("local-{}", std::process::id()),
+            // The same on every node.
+            _ => format!("{}-{}", self.placement.scheduler.name(), self.start.run),
+        })
     }
 
     pub(super) fn local_rank(&self, seat: &Seat) -> u32 {

@@ -1,6 +1,7 @@
 //! Worker processes: what they run, how they are watched, and how they are ended.
 
 pub(super) mod environment;
+pub mod init;
 mod inspect;
 pub mod keeper;
 pub(super) mod private;

@@ -4,11 +4,18 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
+use crate::error::{Context, Error, Result};
 use crate::subprocess::{self, is_executable, is_on_path};
 
 /// Always the running binary, even after an upgrade has replaced its file.
 pub const OWN_BINARY: &str = "/proc/self/exe";
+
+const PARSE_SCRIPT: &str = "import sys, zipfile
+sys.tracebacklimit = 0
+zipfile.is_zipfile(sys.argv[1]) or compile(open(sys.argv[1], 'rb').read(), sys.argv[1], 'exec')";
 
 /// Decides how the worker's signals are set when it starts.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -72,6 +79,34 @@ impl Program {
         // It looks for NVIDIA's wheels there, and does not know how ddpl was called.
         let python = subprocess::python().into_string().ok().map(|python| ("PYTHON_EXEC", python));
         Self { defaults: python.into_iter().collect(), ..Self::new(Flavour::Trainer, command) }
+    }
+
+    /// Whether a user's program is there and, if it is a Python script, parses. Unless this
+    /// environment is the job's, only a script's presence can be known.
+    pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
+        let (program, is_script) = match &self.command[..] {
+            [_, flag, script, ..]
+                if self.flavour == Flavour::Python && flag == "-u" && script != "-m" =>
+            {
+                (script, true)
+            }
+            command => (&command[0], false),
+        };
+        let path = Path::new(program);
+        if !path.exists() && (is_script || (is_jobs_environment && !is_on_path(program))) {
+            return Err(Error::input(format_args!("there is no {}", path.display()))
+                .help("check its name; --no-check submits it anyway"));
+        }
+        if is_script && is_jobs_environment && path.is_file() {
+            let mut python = Command::new(&self.command[0]);
+            python.args(["-c", PARSE_SCRIPT]).arg(path);
+            subprocess::output(python, Duration::from_secs(60))
+                .or_input(format_args!("{} would not start", path.display()))
+                .map_err(|error| {
+                    error.help("mend it; if the job uses another Python, load that with --setup")
+                })?;
+        }
+        Ok(())
     }
 
     /// `command` is the user's program and its arguments.

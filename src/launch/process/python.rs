@@ -8,9 +8,10 @@ macro_rules! package {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../python/ddpl/", $name)))),*] };
 }
 
-const PACKAGE: [(&str, &str); 6] = package!(
+const PACKAGE: [(&str, &str); 7] = package!(
     "__init__.py",
     "_channel.py",
+    "_dask_rank.py",
     "_files.py",
     "_signals.py",
     "huggingface.py",

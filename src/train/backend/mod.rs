@@ -1,6 +1,6 @@
 //! What the training loop asks of a device.
 //!
-//! A backend owns every tensor. Only `take_totals` and `export` return anything that the host can
+//! A backend owns every tensor. Only `take_totals`, `outputs` and `export` return anything that the host can
 //! read, so a device may queue all the rest without waiting.
 
 pub mod cpu;
@@ -20,22 +20,60 @@ pub struct Workload<'a> {
     pub model: &'a Model,
     pub data: &'a Dataset,
     pub optimizer: Optimizer,
+    pub label_smoothing: f32,
+    pub clip_norm: Option<f32>,
     /// The most samples in one batch.
     pub capacity: usize,
+    /// Whether a step can be several batches.
+    pub accumulates: bool,
 }
 
-/// This rank's share of a batch. It may be empty.
+impl<'a> Workload<'a> {
+    pub fn plain(
+        model: &'a Model,
+        data: &'a Dataset,
+        optimizer: Optimizer,
+        capacity: usize,
+    ) -> Self {
+        Self {
+            model,
+            data,
+            optimizer,
+            label_smoothing: 0.0,
+            clip_norm: None,
+            capacity,
+            accumulates: false,
+        }
+    }
+}
+
+/// This rank's share of a step's samples, or a piece of that. It may be empty.
 pub struct Batch<'a> {
     pub split: &'a Split,
     pub samples: &'a [u32],
+    /// Theirs, in a row. Empty if the split is [ready](Dataset::ready).
+    pub inputs: &'a [u8],
     /// Absent when evaluating.
     pub training: Option<Training>,
+}
+
+impl Batch<'_> {
+    fn input<'a>(&'a self, data: &Dataset, row: usize) -> &'a [u8] {
+        let (all, at) = match data.ready(self.split) {
+            Some(all) => (all, self.samples[row] as usize),
+            None => (self.inputs, row),
+        };
+        &all[at * data.sample_bytes()..][..data.sample_bytes()]
+    }
 }
 
 #[derive(Clone, Copy)]
 pub struct Training {
     /// Counted from 1.
     pub step: u64,
+    /// Otherwise the gradients are only kept, to be added to those of the next batch.
+    pub ends_step: bool,
+    pub lr: f64,
     /// The epoch's dropout stream.
     pub dropout: Random,
     /// One over the size of the global batch, so that the ranks' gradients sum to the mean.
@@ -47,6 +85,7 @@ pub struct Training {
 pub struct Totals {
     pub loss: f64,
     pub correct: u64,
+    pub top5: u64,
     pub samples: u64,
     /// As it is now, where the loss is scaled.
     pub scaler: Option<Scaler>,
@@ -56,7 +95,7 @@ pub struct Totals {
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     pub weights: Vec<f32>,
-    /// One for each of [`Optimizer::moment_names`].
+    /// One for each of [`Optimizer::moment_names`], over the trainable values.
     pub moments: Vec<Vec<f32>>,
     /// Present once any step has been taken in f16.
     pub scaler: Option<Scaler>,
@@ -64,13 +103,18 @@ pub struct State {
 
 impl State {
     /// Before the first step.
-    pub fn new(optimizer: &Optimizer, weights: Vec<f32>) -> Self {
-        let moments = vec![vec![0.0; weights.len()]; optimizer.moment_names().len()];
+    pub fn new(model: &Model, optimizer: &Optimizer, weights: Vec<f32>) -> Self {
+        let moments = optimizer.moment_names().iter().map(|_| vec![0.0; model.trainable]).collect();
         Self { weights, moments, scaler: None }
     }
 }
 
 impl Optimizer {
+    pub fn lr(&self) -> f64 {
+        let (Self::Sgd { lr, .. } | Self::AdamW { lr, .. }) = *self;
+        lr
+    }
+
     /// PyTorch's names for the optimiser's buffers.
     pub fn moment_names(&self) -> &'static [&'static str] {
         match self {
@@ -78,6 +122,11 @@ impl Optimizer {
             Self::AdamW { .. } => &["exp_avg", "exp_avg_sq"],
         }
     }
+}
+
+/// The first of equals, as in PyTorch.
+pub fn best_guess(scores: &[f32]) -> usize {
+    (1..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
 }
 
 pub trait Backend {
@@ -94,6 +143,9 @@ pub trait Backend {
 
     /// The totals since the last call.
     fn take_totals(&mut self) -> Result<Totals, Halt>;
+
+    /// What the model made of the last batch, which had so many samples and was not for training.
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt>;
 
     fn export(&mut self) -> Result<State, Halt>;
 }

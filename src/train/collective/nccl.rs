@@ -64,11 +64,7 @@ impl Nccl {
 
 /// What goes wrong before the first collective is far more often the network than a peer.
 fn blame(halt: Halt) -> Error {
-    let error = match halt {
-        Halt::Cause(error) | Halt::Final(error) => error,
-        Halt::LostPeer(cause) => Error::failed(cause),
-    };
-    error.help(
+    halt.into_error().help(
         "run with NCCL_DEBUG=INFO; on a node with several networks, name one in NCCL_SOCKET_IFNAME",
     )
 }

@@ -1,13 +1,15 @@
 //! The IDX files of MNIST and its relatives.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::cmp::Ordering;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::{MAX_SPLIT_BYTES, Split};
-use crate::error::{Context, Error, Result};
+use super::mapped::{Bytes, map};
+use super::{Array, Found, MAX_SPLIT_BYTES, Split, locate};
+use crate::error::{Error, Result};
 use crate::train::model::Shape;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -17,49 +19,17 @@ const TEST: &[&str] = &["t10k", "test"];
 const IMAGES: (&str, &str) = ("images", "idx3");
 const LABELS: (&str, &str) = ("labels", "idx1");
 
-/// The shape of an image, and the training and test sets.
-pub fn load(path: &Path) -> Result<(Shape, [Split; 2])> {
-    let directory = locate(path)?;
-    let (shape, train) = load_split(&directory, TRAIN)?;
-    let (test_shape, test) = load_split(&directory, TEST)?;
-    if shape != test_shape {
-        let place = directory.display();
-        return Err(Error::input(format_args!(
-            "in {place}, training images are {shape} but test images are {test_shape}"
-        )));
-    }
-    Ok((shape, [train, test]))
-}
-
 /// Accepts the directory of the files, torchvision's `FashionMNIST/`, or the root above that.
-fn locate(path: &Path) -> Result<PathBuf> {
-    let has_data = |directory: &PathBuf| {
-        [IMAGES, LABELS].iter().any(|&kind| find(directory, TRAIN, kind).is_ok())
+pub fn load(path: &Path) -> Result<Found> {
+    let files_in = |directory: &Path| {
+        let has_data =
+            |it: &PathBuf| [IMAGES, LABELS].iter().any(|&kind| find(it, TRAIN, kind).is_ok());
+        [directory.into(), directory.join("raw")].into_iter().find(has_data)
     };
-    let entries = fs::read_dir(path)
-        .or_input(format_args!("cannot read the data directory {}", path.display()))
-        .map_err(|error| {
-            error.help("set `data.path` to the directory that holds train-images-idx3-ubyte")
-        })?;
-    if let Some(directory) = [path.to_owned(), path.join("raw")].into_iter().find(has_data) {
-        return Ok(directory);
-    }
-    let mut nested: Vec<_> =
-        entries.flatten().map(|entry| entry.path().join("raw")).filter(has_data).collect();
-    nested.sort();
-    match nested.as_slice() {
-        [] => Ok(path.to_owned()),
-        [only] => Ok(only.clone()),
-        [first, second, ..] => {
-            Err(Error::input(format_args!("{} holds more than one data set", path.display())).help(
-                format_args!(
-                    "set `data.path` to one, such as {} or {}",
-                    first.display(),
-                    second.display()
-                ),
-            ))
-        }
-    }
+    let directory = locate(path, "train-images-idx3-ubyte", |it| files_in(it).is_some())?;
+    let directory = files_in(&directory).unwrap_or(directory);
+    let splits = [load_split(&directory, TRAIN)?, load_split(&directory, TEST)?];
+    Ok(Found { splits, class_names: Vec::new() })
 }
 
 fn find(directory: &Path, prefixes: &[&str], (content, rank): (&str, &str)) -> Result<PathBuf> {
@@ -75,11 +45,11 @@ fn find(directory: &Path, prefixes: &[&str], (content, rank): (&str, &str)) -> R
     })
 }
 
-fn load_split(directory: &Path, prefixes: &[&str]) -> Result<(Shape, Split)> {
+fn load_split(directory: &Path, prefixes: &[&str]) -> Result<Split> {
     let (images_path, labels_path) =
         (find(directory, prefixes, IMAGES)?, find(directory, prefixes, LABELS)?);
-    let (image_sizes, pixels) = read_file(&images_path)?;
-    let (label_sizes, labels) = read_file(&labels_path)?;
+    let (image_sizes, pixels, start) = read_file(&images_path)?;
+    let (label_sizes, labels, first) = read_file(&labels_path)?;
     let (images_path, labels_path) = (images_path.display(), labels_path.display());
     let (count, shape) = match *image_sizes {
         [count, height, width] => (count, Shape { height, width, channels: 1 }),
@@ -96,35 +66,49 @@ fn load_split(directory: &Path, prefixes: &[&str]) -> Result<(Shape, Split)> {
         ))
         .help("check that both files are from the same data set"));
     }
-    Ok((shape, Split { pixels, labels: labels.into_iter().map(u32::from).collect() }))
+    let labels = (*labels).as_ref()[first..].iter().map(|&label| label.into()).collect();
+    Ok(Split::labelled(vec![Array::of_images(pixels, start, shape)], labels))
 }
 
-fn read_file(path: &Path) -> Result<(Vec<usize>, Vec<u8>)> {
-    let read = || {
-        let mut file = BufReader::new(File::open(path)?);
-        // By content, not by name: browsers unpack downloads and keep the `.gz`.
-        if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
-            parse(MultiGzDecoder::new(file))
-        } else {
-            parse(file)
-        }
-    };
-    read().map_err(|cause| {
+/// The sizes, the bytes, and where the values start in them.
+type Contents = (Vec<usize>, Bytes, usize);
+
+fn read_file(path: &Path) -> Result<Contents> {
+    parse(map(path)?).map_err(|cause| {
         let error = match cause.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                Error::input(format_args!("{} is cut off: {cause}", path.display()))
-            }
-            _ => Error::input(format_args!("cannot read {}: {cause}", path.display())),
+            io::ErrorKind::UnexpectedEof => format!("{} is cut off: {cause}", path.display()),
+            _ => format!("cannot read {}: {cause}", path.display()),
         };
-        if cause.raw_os_error().is_some() {
-            error
-        } else {
-            error.help("download or copy the file again")
-        }
+        Error::input(error).help("download or copy the file again")
     })
 }
 
-fn parse(mut reader: impl Read) -> io::Result<(Vec<usize>, Vec<u8>)> {
+fn parse(file: Bytes) -> io::Result<Contents> {
+    let mut rest = (*file).as_ref();
+    // By content, not by name: browsers unpack downloads and keep the `.gz`.
+    let (sizes, found, bytes) = if rest.starts_with(&GZIP_MAGIC) {
+        let (mut reader, mut values) = (MultiGzDecoder::new(rest), Vec::new());
+        let sizes = read_header(&mut reader)?;
+        // Grows with what is really there, so a false header allocates nothing.
+        reader.take(sizes.iter().product::<usize>() as u64 + 1).read_to_end(&mut values)?;
+        (sizes, values.len(), Arc::new(values) as Bytes)
+    } else {
+        (read_header(&mut rest)?, rest.len(), Arc::clone(&file))
+    };
+    let (promised, start) = (sizes.iter().product(), (*bytes).as_ref().len() - found);
+    match found.cmp(&promised) {
+        Ordering::Less => Err(io::Error::new(
+            io::ErrorKind::UnexpectedEof,
+            format!("it has {found} of the {promised} bytes of data that its header promises"),
+        )),
+        Ordering::Greater => {
+            Err(io::Error::other(format!("it is longer than its shape {sizes:?} allows")))
+        }
+        Ordering::Equal => Ok((sizes, bytes, start)),
+    }
+}
+
+fn read_header(reader: &mut impl Read) -> io::Result<Vec<usize>> {
     let mut word = || {
         let mut bytes = [0; 4];
         reader.read_exact(&mut bytes).map(|()| bytes)
@@ -140,30 +124,22 @@ fn parse(mut reader: impl Read) -> io::Result<(Vec<usize>, Vec<u8>)> {
     let sizes = (0..rank)
         .map(|_| Ok(u32::from_be_bytes(word()?) as usize))
         .collect::<io::Result<Vec<_>>>()?;
-    let promised = sizes.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-    let Some(promised @ 1..=MAX_SPLIT_BYTES) = promised else {
-        return Err(io::Error::other(format!(
+    match sizes.iter().try_fold(1_usize, |product, &size| product.checked_mul(size)) {
+        Some(1..=MAX_SPLIT_BYTES) => Ok(sizes),
+        _ => Err(io::Error::other(format!(
             "its shape {sizes:?} is empty or over the limit of 64 GiB"
-        )));
-    };
-    // Grows with what is really there, so a false header allocates nothing.
-    let mut bytes = Vec::new();
-    reader.take(promised as u64 + 1).read_to_end(&mut bytes)?;
-    match bytes.len() {
-        found if found < promised => Err(io::Error::new(
-            io::ErrorKind::UnexpectedEof,
-            format!("it has {found} of the {promised} bytes of data that its header promises"),
-        )),
-        found if found > promised => {
-            Err(io::Error::other(format!("it is longer than its shape {sizes:?} allows")))
-        }
-        _ => Ok((sizes, bytes)),
+        ))),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(file: &[u8]) -> io::Result<(Vec<usize>, Vec<u8>)> {
+        let (sizes, bytes, start) = super::parse(Arc::new(file.to_vec()))?;
+        Ok((sizes, (*bytes).as_ref()[start..].into()))
+    }
 
     #[test]
     fn a_file_is_read_as_its_header_says_or_not_at_all() {

@@ -1,11 +1,25 @@
-//! Labelled images in memory, and the order in which training visits them.
+//! Data sets: their files, the order in which training visits them, and the way to a batch.
 
+mod array;
+mod augment;
+mod cifar;
+mod folder;
 mod idx;
+pub mod loader;
+mod mapped;
+mod npz;
 pub mod order;
+mod pickle;
+mod stl10;
 mod synthetic;
 
-use super::config::{self, Source};
-use super::model::Shape;
+use std::path::{Path, PathBuf};
+
+pub use self::array::{Array, Element};
+use self::folder::Files;
+use super::config::{self, Augment, Loss, Source};
+use super::model::{Goal, Shape};
+use super::random::Random;
 use crate::config::expand_path;
 use crate::error::{Error, Result};
 
@@ -13,60 +27,217 @@ const MAX_SPLIT_BYTES: usize = 1 << 36;
 
 pub struct Dataset {
     pub name: String,
+    /// Of the model's input.
     pub shape: Shape,
-    pub classes: usize,
+    pub element: Element,
+    pub goal: Goal,
+    /// Empty if the files have none.
+    pub class_names: Vec<String>,
     pub train: Split,
     pub test: Split,
-    /// For each channel, `pixel * scale + offset` is the model's input.
+    pub augment: Augment,
+    /// For each channel, `value * scale + offset` is the model's input.
     pub scale: Vec<f32>,
     pub offset: Vec<f32>,
 }
 
 pub struct Split {
-    /// Sample, row, column, channel.
-    pub pixels: Vec<u8>,
+    pub inputs: Inputs,
+    /// One of the two is empty.
     pub labels: Vec<u32>,
+    pub numbers: Vec<f32>,
+}
+
+pub enum Inputs {
+    /// One after another, and all alike.
+    Arrays(Vec<Array>),
+    Files(Files),
+}
+
+/// What a reader finds.
+struct Found {
+    splits: [Split; 2],
+    class_names: Vec<String>,
+}
+
+impl Split {
+    pub fn labelled(arrays: Vec<Array>, labels: Vec<u32>) -> Self {
+        Self { inputs: Inputs::Arrays(arrays), labels, numbers: Vec::new() }
+    }
+
+    pub fn samples(&self) -> usize {
+        match &self.inputs {
+            Inputs::Arrays(arrays) => arrays.iter().map(|array| array.count).sum(),
+            Inputs::Files(files) => files.paths.len(),
+        }
+    }
+
+    fn first_array(&self) -> Option<&Array> {
+        if let Inputs::Arrays(arrays) = &self.inputs { arrays.first() } else { None }
+    }
+
+    /// Row by row, with channels last.
+    fn read(&self, mut sample: usize) -> Result<(Shape, Vec<u8>)> {
+        match &self.inputs {
+            Inputs::Files(files) => files.decode(sample),
+            Inputs::Arrays(arrays) => {
+                let mut rest = &arrays[..];
+                while sample >= rest[0].count {
+                    (sample, rest) = (sample - rest[0].count, &rest[1..]);
+                }
+                Ok((rest[0].shape, rest[0].read(sample)))
+            }
+        }
+    }
 }
 
 impl Dataset {
-    pub fn load(data: &config::Data) -> Result<Self> {
-        let (name, shape, classes, [train, test]) = match data.source {
-            Source::Idx { ref path } => {
-                let path = expand_path(path).map_err(Error::input)?;
-                let (shape, splits) = idx::load(&path)?;
-                let highest =
-                    splits.iter().flat_map(|split| &split.labels).max().copied().unwrap_or(0);
-                (path.display().to_string(), shape, highest as usize + 1, splits)
+    pub fn load(data: &config::Data, augment: Augment, loss: Loss) -> Result<Self> {
+        let (name, Found { splits: [train, test], class_names }) = find(&data.source, loss)?;
+        let (stored, element) = match (train.first_array(), test.first_array()) {
+            (Some(a), Some(b)) if (a.shape, a.element()) != (b.shape, b.element()) => {
+                return Err(Error::input(format_args!(
+                    "in {name}, training samples are {} {} but test samples are {} {}",
+                    a.shape,
+                    a.element(),
+                    b.shape,
+                    b.element()
+                )));
             }
-            Source::Synthetic {
-                train_samples,
-                test_samples,
-                classes,
-                shape: [channels, height, width],
-            } => {
-                let shape = Shape { height, width, channels };
-                (
-                    "synthetic data".into(),
-                    shape,
-                    classes,
-                    synthetic::generate(shape, classes, [train_samples, test_samples])?,
-                )
-            }
+            (Some(array), _) => (array.shape, array.element()),
+            (None, _) => (Shape::row(3), Element::Byte),
         };
+        let shape = data.resize.map_or(stored, |[height, width]| Shape { height, width, ..stored });
+        let is_image = shape.pixels() > 1 && (stored.pixels() > 1 || train.first_array().is_none());
+        let scales = shape != stored || augment.resized_crop.is_some();
+        if !is_image && (scales || augment != Augment::default()) {
+            return Err(Error::input(format_args!("{name} has features, not images"))
+                .help("leave out `data.resize` and [augment]"));
+        }
+        if scales && (element != Element::Byte || ![1, 3].contains(&shape.channels)) {
+            return Err(Error::input(format_args!(
+                "only grey and colour images of bytes can be resized, and {name} has {stored} {element}"
+            ))
+            .help("leave out `data.resize` and `augment.resized_crop`"));
+        }
+        let highest = train.labels.iter().chain(&test.labels).max().map(|&label| label as usize);
+        let goal = match (&data.source, highest) {
+            (&Source::Synthetic { classes, .. }, _) => Goal::Classes(classes),
+            (_, Some(highest)) => Goal::Classes(class_names.len().max(highest + 1)),
+            (_, None) => Goal::Numbers(train.numbers.len() / train.samples()),
+        };
+        let is_plain_numbers = !is_image && matches!(data.source, Source::Npz { .. });
+        let unit = if element == Element::Byte && !is_plain_numbers { 255.0 } else { 1.0 };
         let mean = per_channel("mean", &data.mean, shape.channels)?;
         let std = per_channel("std", &data.std, shape.channels)?;
-        let scale = std.iter().map(|std| (1.0 / (255.0 * std)) as f32).collect();
+        let scale = std.iter().map(|std| (1.0 / (unit * std)) as f32).collect();
         let offset = mean.iter().zip(&std).map(|(mean, std)| (-mean / std) as f32).collect();
-        Ok(Self { name, shape, classes, train, test, scale, offset })
+        Ok(Self { name, shape, element, goal, class_names, train, test, augment, scale, offset })
     }
 
-    /// Tells training sets apart wherever they are stored.
-    pub fn fingerprint(&self) -> u32 {
-        crc32c::crc32c_append(
-            crc32c::crc32c(&self.train.pixels),
-            bytemuck::cast_slice(&self.train.labels),
-        )
+    pub fn sample_bytes(&self) -> usize {
+        self.shape.size() * self.element.bytes()
     }
+
+    /// All of a split's inputs, if a backend can take them as they are stored.
+    pub fn ready<'a>(&self, split: &'a Split) -> Option<&'a [u8]> {
+        let is_augmented = std::ptr::eq(split, &self.train) && self.augment != Augment::default();
+        match &split.inputs {
+            Inputs::Arrays(all)
+                if all.len() == 1 && all[0].shape == self.shape && !is_augmented =>
+            {
+                all[0].packed()
+            }
+            _ => None,
+        }
+    }
+
+    /// One sample as a backend takes it. Training gives it a stream of its own.
+    fn prepare(&self, split: &Split, sample: usize, random: Option<Random>) -> Result<Vec<u8>> {
+        let (shape, bytes) = split.read(sample)?;
+        Ok(augment::apply(self, shape, bytes, random))
+    }
+
+    /// Tells training sets apart wherever they are stored. Of image files only the names count.
+    pub fn fingerprint(&self) -> u32 {
+        let Split { inputs, labels, numbers } = &self.train;
+        let parts: Vec<&[u8]> = match inputs {
+            Inputs::Arrays(arrays) => arrays.iter().map(Array::span).collect(),
+            Inputs::Files(files) => {
+                files.paths.iter().map(|path| path.as_os_str().as_encoded_bytes()).collect()
+            }
+        };
+        let targets = [bytemuck::cast_slice(labels), bytemuck::cast_slice(numbers)];
+        parts.into_iter().chain(targets).fold(0, crc32c::crc32c_append)
+    }
+}
+
+fn find(source: &Source, loss: Loss) -> Result<(String, Found)> {
+    let from = |path: &str, fetched: Option<&str>, read: &dyn Fn(&Path) -> Result<Found>| {
+        let path = expand_path(path).map_err(Error::input)?;
+        let shown = path.display().to_string();
+        if let Err(why) = path.metadata() {
+            let error = Error::input(format_args!("cannot read the data {shown}: {why}"));
+            return Err(error.help(match fetched {
+                Some(name) => format!(
+                    "check `data.path`, or download it on a login node: ddpl fetch {name} {shown}"
+                ),
+                None => "check `data.path`".into(),
+            }));
+        }
+        Ok((shown, read(&path)?))
+    };
+    let or = |path: &str, sign, marked, other| {
+        Some(if path.to_lowercase().contains(sign) { marked } else { other })
+    };
+    match source {
+        Source::Idx { path } => {
+            from(path, or(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
+        }
+        Source::Cifar { path } => from(path, or(path, "100", "cifar100", "cifar10"), &cifar::load),
+        Source::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
+        Source::Images { path } => from(path, None, &folder::load),
+        Source::Npz { path, arrays, layout } => {
+            from(path, None, &|path| npz::load(path, arrays.as_ref(), *layout, loss))
+        }
+        &Source::Synthetic { train_samples, test_samples, classes, shape } => {
+            let [channels, height, width] = shape;
+            let counts = [train_samples, test_samples];
+            let splits = synthetic::generate(Shape { height, width, channels }, classes, counts)?;
+            Ok(("synthetic data".into(), Found { splits, class_names: Vec::new() }))
+        }
+    }
+}
+
+/// The one directory that `is_wanted`: `path` itself, or one that is directly in it.
+fn locate(path: &Path, what: &str, is_wanted: impl Fn(&Path) -> bool) -> Result<PathBuf> {
+    if is_wanted(path) {
+        return Ok(path.into());
+    }
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    let mut inside: Vec<_> = entries.map(|entry| entry.path()).filter(|it| is_wanted(it)).collect();
+    inside.sort();
+    match &inside[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(Error::input(format_args!("{} has no {what}", path.display()))
+            .help("check `data.path`, or download the data set on a login node with `ddpl fetch`")),
+        [first, second, ..] => {
+            let (path, first, second) = (path.display(), first.display(), second.display());
+            Err(Error::input(format_args!("{path} holds more than one data set"))
+                .help(format_args!("set `data.path` to one, such as {first} or {second}")))
+        }
+    }
+}
+
+fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::input(format_args!("{} is damaged: {why}", path.display()))
+        .help("download or copy the file again")
+}
+
+/// A file of one name a line, which a data set can do without.
+fn read_names(path: &Path) -> Vec<String> {
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    text.split_whitespace().map(String::from).collect()
 }
 
 fn per_channel(key: &str, values: &[f64], channels: usize) -> Result<Vec<f64>> {
@@ -74,9 +245,9 @@ fn per_channel(key: &str, values: &[f64], channels: usize) -> Result<Vec<f64>> {
         [value] => Ok(vec![value; channels]),
         _ if values.len() == channels => Ok(values.to_vec()),
         _ => Err(Error::input(format_args!(
-            "`data.{key}` has {} values, but the images have {channels} channel(s)",
+            "`data.{key}` has {} values, but the data has {channels} channel(s) or feature(s)",
             values.len()
         ))
-        .help("give one value, or one for each channel")),
+        .help("give one value, or one for each")),
     }
 }

@@ -1,7 +1,7 @@
 //! A generated data set for trying things out: each class is a pattern of blocks, and each
 //! sample is that pattern shifted and buried in noise. It does not depend on the run's seed.
 
-use super::{MAX_SPLIT_BYTES, Split};
+use super::{Array, MAX_SPLIT_BYTES, Split};
 use crate::error::{Error, Result};
 use crate::train::model::Shape;
 use crate::train::random::{Purpose, Random, element_bits};
@@ -28,7 +28,7 @@ pub fn generate(shape: Shape, classes: usize, counts: [usize; 2]) -> Result<[Spl
         for &label in &labels {
             draw(shape, root.fork(0).fork(label.into()).bits(), &mut random, &mut pixels);
         }
-        Ok(Split { pixels, labels })
+        Ok(Split::labelled(vec![Array::of_pixels(pixels, shape)], labels))
     };
     Ok([split(1, counts[0])?, split(2, counts[1])?])
 }

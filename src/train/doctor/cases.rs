@@ -7,8 +7,8 @@
 use crate::error::Result;
 use crate::train::backend::State;
 use crate::train::config::{Layer, Optimizer};
-use crate::train::data::{Dataset, Split};
-use crate::train::model::{Model, Shape};
+use crate::train::data::{Array, Dataset, Element, Split};
+use crate::train::model::{Goal, Model, Op, Shape};
 use crate::train::precision::Scaler;
 use crate::train::random::{Purpose, Random};
 
@@ -26,26 +26,22 @@ pub struct Case {
     pub model: Model,
     pub data: Dataset,
     pub optimizer: Optimizer,
+    /// With smoothed labels and clipping, and with each step in two batches.
+    pub is_refined: bool,
     /// The sizes of the batches. The first is the largest.
     pub batches: &'static [usize],
 }
 
-fn conv(channels: usize, kernel: usize, stride: usize, padding: usize) -> Layer {
-    Layer::Conv { channels, kernel, stride, padding }
-}
-
-fn pool(kernel: usize, stride: usize) -> Layer {
-    Layer::MaxPool { kernel, stride }
-}
-
-fn linear(features: usize) -> Layer {
-    Layer::Linear { features }
-}
-
 impl Case {
     pub fn all() -> Result<Vec<Self>> {
-        use Layer::{Flatten, Relu};
-        let (dropout, head) = (Layer::Dropout { p: 0.5 }, linear(CLASSES));
+        use Layer::{BatchNorm, Flatten, GlobalPool, Relu};
+        const DROPOUT: Layer = Layer::Dropout { p: 0.5 };
+        const HEAD: Layer = Layer::Linear { features: CLASSES };
+        let (conv, pool, linear) = (Layer::conv, Layer::pool, Layer::linear);
+        let block = |layers: &[Layer], shortcut: &[Layer]| Layer::Residual {
+            layers: layers.into(),
+            shortcut: shortcut.into(),
+        };
         let nesterov =
             Optimizer::Sgd { lr: 0.02, momentum: 0.8, nesterov: true, weight_decay: 0.1 };
         let adamw = Optimizer::AdamW { lr: 0.01, betas: [0.8, 0.9], eps: 1e-2, weight_decay: 0.3 };
@@ -60,7 +56,7 @@ impl Case {
                     Relu,
                     pool(2, 2),
                     Flatten,
-                    head,
+                    HEAD,
                 ],
                 [1, 12, 13],
                 STAND_STILL,
@@ -68,39 +64,73 @@ impl Case {
             )?,
             Self::new(
                 "strided convolutions and dropout",
-                &[conv(5, 5, 2, 1), Relu, dropout, conv(19, 2, 3, 2), Flatten, dropout, head],
+                &[conv(5, 5, 2, 1), Relu, DROPOUT, conv(19, 2, 3, 2), Flatten, DROPOUT, HEAD],
                 [3, 11, 14],
                 STAND_STILL,
                 &[9, 2],
             )?,
             Self::new(
                 "pooling and ReLU on their own",
-                &[pool(2, 1), conv(9, 1, 1, 0), pool(3, 2), pool(2, 3), Relu, Flatten, head],
+                &[pool(2, 1), conv(9, 1, 1, 0), pool(3, 2), pool(2, 3), Relu, Flatten, HEAD],
                 [2, 14, 12],
                 STAND_STILL,
                 &[7],
             )?,
             Self::new(
                 "linear layers",
-                &[Relu, Flatten, linear(300), Relu, dropout, linear(CLASSES + 2)],
+                &[Relu, Flatten, linear(300), Relu, DROPOUT, linear(CLASSES + 2)],
                 [3, 3, 5],
                 STAND_STILL,
                 &[SAMPLES, 1],
             )?,
-            Self::new("SGD", &[Flatten, head], [1, 5, 5], nesterov, &[16; 6])?,
-            Self::new("AdamW", &[Flatten, head], [1, 5, 5], adamw, &[16; 6])?,
+            Self::new(
+                "residual blocks",
+                &[
+                    conv(9, 1, 1, 0),
+                    Layer::MaxPool { kernel: 3, stride: 2, padding: 1 },
+                    block(&[Layer::bare_conv(9, 3, 1), Relu], &[]),
+                    Relu,
+                    block(&[Layer::bare_conv(10, 3, 2), BatchNorm], &[Layer::bare_conv(10, 1, 2)]),
+                    GlobalPool,
+                    HEAD,
+                ],
+                [2, 9, 12],
+                STAND_STILL,
+                &[9, 1, 0],
+            )?,
+            Self {
+                is_refined: true,
+                ..Self::new(
+                    "batch norm, clipping and accumulation",
+                    &[
+                        Layer::bare_conv(12, 3, 1),
+                        BatchNorm,
+                        Relu,
+                        Layer::AvgPool { kernel: 3, stride: 2 },
+                        Flatten,
+                        HEAD,
+                    ],
+                    [3, 7, 8],
+                    STAND_STILL,
+                    &[12, 5],
+                )?
+            },
+            Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
+                .with_numbers(),
+            Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,
+            Self::new("AdamW", &[Flatten, HEAD], [1, 5, 5], adamw, &[16; 6])?,
         ])
     }
 
     /// It has two buckets, and a last batch that leaves some ranks without a sample.
     pub fn shared() -> Result<Self> {
         let layers = [
-            conv(16, 3, 1, 1),
+            Layer::conv(16, 3, 1, 1),
             Layer::Relu,
             Layer::Flatten,
-            linear(480),
+            Layer::linear(480),
             Layer::Relu,
-            linear(CLASSES),
+            Layer::linear(CLASSES),
         ];
         Self::new("a step on all ranks", &layers, [1, 6, 6], STAND_STILL, &[16, 1])
     }
@@ -114,38 +144,63 @@ impl Case {
     ) -> Result<Self> {
         let shape = Shape { height, width, channels };
         let mut random = Random::new(0, Purpose::Synthetic);
-        let mut split = || Split {
-            pixels: (0..SAMPLES * shape.size()).map(|_| random.below(4) as u8).collect(),
-            labels: (0..SAMPLES).map(|_| random.below(CLASSES) as u32).collect(),
+        let mut split = || {
+            let pixels = (0..SAMPLES * shape.size()).map(|_| random.below(4) as u8).collect();
+            let labels = (0..SAMPLES).map(|_| random.below(CLASSES) as u32).collect();
+            Split::labelled(vec![Array::of_pixels(pixels, shape)], labels)
         };
         let data = Dataset {
             name: name.into(),
             shape,
-            classes: CLASSES,
+            element: Element::Byte,
+            goal: Goal::Classes(CLASSES),
+            class_names: Vec::new(),
             train: split(),
             test: split(),
+            augment: Default::default(),
             scale: [1.0, -1.0, 1.0][..channels].into(),
             offset: [-1.0, 1.0, -2.0][..channels].into(),
         };
-        Ok(Self { name, model: Model::new(layers, shape, CLASSES)?, data, optimizer, batches })
+        let model = Model::of_layers(layers, shape, data.goal)?;
+        Ok(Self { name, model, data, optimizer, is_refined: false, batches })
+    }
+
+    fn with_numbers(mut self) -> Self {
+        self.data.goal = Goal::Numbers(CLASSES);
+        for split in [&mut self.data.train, &mut self.data.test] {
+            split.labels.clear();
+            split.numbers.extend((0..SAMPLES * CLASSES).map(|at| (at % 7) as f32));
+        }
+        self
     }
 
     pub fn state(&self) -> State {
-        let (mut random, mut weights) = (Random::new(0, Purpose::Weights), Vec::new());
-        for (layer, pair) in self.model.parameters.chunks(2).enumerate() {
+        let (mut random, mut weights) =
+            (Random::new(0, Purpose::Weights), self.model.random_weights(0));
+        let products = self
+            .model
+            .stages
+            .iter()
+            .filter(|it| matches!(it.op, Op::Conv { .. } | Op::Linear { .. }));
+        for (layer, stage) in products.enumerate() {
             // Each layer's values are multiples of half of the last one's.
             let units = [0.5, 0.5_f32.powi(layer as i32 + 1)];
-            for (parameter, unit) in pair.iter().zip(units) {
+            let own = self
+                .model
+                .parameters
+                .iter()
+                .filter(|it| stage.parameters.contains(&it.range.start));
+            for (parameter, unit) in own.zip(units) {
                 let choices = (2 * parameter.receptive.size() / LIVE_WEIGHTS).max(3);
-                weights.extend(parameter.range.clone().map(|_| match random.below(choices) {
+                weights[parameter.range.clone()].fill_with(|| match random.below(choices) {
                     0 => unit,
                     1 => -unit,
                     _ => 0.0,
-                }));
+                });
             }
         }
         // A scale that does not overflow.
         let scaler = Some(Scaler { scale: 64.0, ..Scaler::default() });
-        State { scaler, ..State::new(&self.optimizer, weights) }
+        State { scaler, ..State::new(&self.model, &self.optimizer, weights) }
     }
 }

@@ -1,128 +1,189 @@
-//! One rank of `ddpl doctor`: tests its GPU alone, and then the ranks together.
+//! One rank of `ddpl doctor`: tests its own place, and then the ranks together.
 
 mod cases;
+mod findings;
 mod operations;
+mod speed;
+mod table;
 
+use std::fs;
+
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::backend::cuda::Kernels;
+use self::findings::{Findings, GpuFindings};
+use self::operations::Fault;
+pub use self::table::Check;
+use self::table::Verdict;
+use super::backend::cuda::{Gradients, Kernels};
 use super::collective::{self, Collective};
 use super::engine::open_gpu;
 use super::gpu::Gpu;
 use super::precision::Precision;
 use super::{Halt, Place};
 use crate::channel::Client;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, exit};
 
 /// From a few values to enough for the algorithms that large models use.
 const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];
+const TIMED_BYTES: usize = 32 << 20;
 
-/// What one rank found out alone.
+/// What `ddpl doctor` hands to its workers.
 #[derive(Serialize, Deserialize)]
-struct Findings {
-    host: String,
-    device: String,
-    libraries: Vec<String>,
-    /// For each precision, what was wrong in it.
-    faults: Vec<(Precision, Option<String>)>,
+pub struct Visit {
+    /// Of what only the launcher knows.
+    pub checks: Vec<Check>,
+    pub as_json: bool,
 }
 
-pub fn examine(place: &Place, channel: &mut Client) -> Result<(), Halt> {
-    let gpu = place.gpu.map(|index| open_gpu(index, channel)).transpose()?;
-    let mut findings = Findings {
-        host: nix::unistd::gethostname()
-            .or_failed("cannot get the host name")?
-            .to_string_lossy()
-            .into(),
-        device: "no GPU".into(),
-        libraries: Vec::new(),
-        faults: Vec::new(),
+pub fn examine(visit: Visit, place: &Place, channel: &mut Client) -> Result<(), Halt> {
+    let host = nix::unistd::gethostname().or_failed("cannot get the host name")?;
+    let storage = test_storage(place, channel)?;
+    let gpu = place.gpu.map(|index| open_gpu(index, channel)).transpose();
+    let tested = match &gpu {
+        Ok(gpu) => gpu.as_ref().map(|gpu| test_alone(gpu, place).map_err(Halt::into_error)),
+        Err(error) => Some(Err(error.clone())),
     };
-    let compiled =
-        gpu.as_ref().map_or(Ok(Vec::new()), |gpu| test_alone(gpu, place, &mut findings))?;
-    channel.put(format!("doctor/{}", place.rank), &findings)?;
+    let (compiled, of_gpu) = match tested {
+        Some(Ok((compiled, findings))) => (compiled, Some(Ok(findings))),
+        other => (Vec::new(), other.and_then(Result::err).map(Err)),
+    };
+    let is_usable = !matches!(of_gpu, Some(Err(_)));
+    let own = Findings {
+        host: host.to_string_lossy().into(),
+        cpus: place.threads,
+        storage,
+        gpu: of_gpu,
+        gflops: if is_usable { speed::of_products(compiled.first())? } else { 0.0 },
+    };
+    let ranks = gather("findings", &own, place, channel)?;
+    let mut checks = Vec::new();
     if place.rank == 0 {
-        let all = (0..place.ranks).map(|rank| channel.get(format!("doctor/{rank}")));
-        report(&all.collect::<Result<Vec<_>>>()?)?;
+        let _ = fs::remove_dir_all(place.run_dir.path().join("doctor"));
+        checks = findings::judge(&ranks, &place.run_dir.to_string());
+        let can_sum = !checks.iter().any(|it| it.check == "GPUs" && it.verdict == Verdict::Failed);
+        channel.put("can-sum".into(), &(can_sum && place.ranks > 1))?;
     }
-    let through = match gpu.as_ref().zip(compiled.first()) {
-        Some((gpu, kernels)) => {
-            let mut collective = collective::among_gpus(gpu, place, channel)?;
-            test_sums(&mut *collective, place)?;
-            let fault = operations::test_together(kernels, &mut *collective, place)?;
-            fault.map_or(Ok(()), |fault| Err(wrong_together(fault)))?;
-            collective.close(channel)?;
-            "NCCL"
-        }
-        None => {
-            test_sums(&mut *collective::among_cpus(place, channel, 1)?, place).map(|()| "TCP")?
-        }
-    };
-    match (place.rank, place.ranks) {
-        (0, 1) => println!("all-reduce: not tested, as there is one worker"),
-        (0, ranks) => println!("all-reduce: ok, through {through} among {ranks} workers"),
-        _ => {}
+    let mut error = ranks.into_iter().find_map(|rank| rank.gpu?.err());
+    if channel.get("can-sum".into())? {
+        let gpu = gpu.as_ref().ok().and_then(Option::as_ref).zip(compiled.first());
+        let (fault, found) = test_together(gpu, place, channel)?;
+        let remedy = "run this on fewer nodes to find the faulty one, and tell the cluster's staff";
+        checks.push(match gather("sums", &fault, place, channel)?.into_iter().flatten().next() {
+            Some(fault) => Check::failed("all-reduce", fault, remedy),
+            None => Check::ok("all-reduce", found),
+        });
     }
-    Ok(())
+    if place.rank > 0 {
+        return Ok(());
+    }
+    checks.extend(visit.checks);
+    print!("{}", table::render(&checks, visit.as_json));
+    let failed =
+        checks.iter().filter(|it| it.verdict == Verdict::Failed).map(|it| it.check.as_str());
+    if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
+        error.get_or_insert(Error {
+            code: exit::FAILED,
+            text: format!("failed: {}", failed.join(", ")),
+        });
+    }
+    error.map_or(Ok(()), |error| Err(Halt::Final(error)))
 }
 
-fn test_alone<'a>(
-    gpu: &'a Gpu,
+/// Only rank 0 gets them.
+fn gather<T: Serialize + DeserializeOwned>(
+    key: &str,
+    own: &T,
     place: &Place,
-    findings: &mut Findings,
-) -> Result<Vec<Kernels<'a>>, Halt> {
+    channel: &mut Client,
+) -> Result<Vec<T>> {
+    channel.put(format!("{key}/{}", place.rank), own)?;
+    let ranks = if place.rank == 0 { place.ranks } else { 0 };
+    (0..ranks).map(|rank| channel.get(format!("{key}/{rank}"))).collect()
+}
+
+/// Each rank writes into a directory that rank 0 has made.
+fn test_storage(place: &Place, channel: &mut Client) -> Result<Fault> {
+    let root = place.run_dir.path().join("doctor");
+    if place.rank == 0 {
+        let name = getrandom::u64().or_failed("cannot make a name")?.to_string();
+        let _ = fs::create_dir_all(root.join(&name));
+        channel.put("directory".into(), &name)?;
+    }
+    let path = root.join(channel.get::<String>("directory".into())?).join(place.rank.to_string());
+    Ok(fs::write(path, "written").err().map(|why| match why.kind() {
+        std::io::ErrorKind::NotFound => format!("its {} is not rank 0's", place.run_dir),
+        _ => format!("cannot write to {}: {why}", place.run_dir),
+    }))
+}
+
+fn test_alone<'a>(gpu: &'a Gpu, place: &Place) -> Result<(Vec<Kernels<'a>>, GpuFindings), Halt> {
     let device = gpu.device;
     let precisions =
         Precision::ALL.into_iter().filter(|&it| it != Precision::Bf16 || device.has_bf16());
     let compiled =
         precisions.map(|precision| Kernels::compile(gpu, precision)).collect::<Result<Vec<_>>>()?;
-    for kernels in &compiled {
-        findings.faults.push((kernels.precision, operations::test_alone(kernels)?));
-    }
+    let faults = compiled.iter().map(|it| Ok((it.precision, operations::test_alone(it)?)));
+    let faults = faults.collect::<Result<_, Halt>>()?;
     if place.ranks > 1 {
         gpu.nccl()?;
     }
-    let gibibytes = device.memory()?.1 as f64 / f64::from(1 << 30);
-    findings.device = format!("{device}, {gibibytes:.0} GiB");
-    findings.libraries = vec![format!("a driver for CUDA {}", device.driver_version())];
-    findings.libraries.extend(gpu.libraries().into_iter().map(String::from));
-    Ok(compiled)
+    let name = format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30));
+    let mut libraries = vec![format!("a driver for CUDA {}", device.driver_version())];
+    libraries.extend(gpu.libraries().into_iter().map(String::from));
+    Ok((compiled, GpuFindings { name, libraries, faults }))
 }
 
-fn report(ranks: &[Findings]) -> Result<()> {
-    let mut libraries: &[String] = &[];
-    for (rank, Findings { host, device, faults, libraries: own }) in ranks.iter().enumerate() {
-        let verdicts = faults.iter().map(|(precision, fault)| {
-            format!("; {precision} {}", if fault.is_some() { "FAILED" } else { "ok" })
-        });
-        println!("rank {rank} on {host}: {device}{}", verdicts.collect::<String>());
-        if std::mem::replace(&mut libraries, own) != own {
-            own.iter().for_each(|library| println!("  {library}"));
+/// With what to say if no rank finds a fault.
+fn test_together(
+    gpu: Option<(&Gpu, &Kernels)>,
+    place: &Place,
+    channel: &mut Client,
+) -> Result<(Fault, String), Halt> {
+    let (fault, through, speed) = match gpu {
+        Some((gpu, kernels)) => {
+            let mut collective = collective::among_gpus(gpu, place, channel)?;
+            let faults = [
+                test_sums(&mut *collective, place)?,
+                operations::test_together(kernels, &mut *collective, place)?,
+            ];
+            let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
+            ready_on.zero(values)?;
+            let load = (Gradients { values, ready_on }, TIMED_BYTES);
+            let speed =
+                speed::of_sums(&mut *collective, load, |it| it.ready_on.finish("the other ranks"))?;
+            collective.close(channel)?;
+            (faults.into_iter().flatten().next(), "NCCL", speed)
         }
-    }
-    let faults = ranks.iter().enumerate().filter_map(|(rank, Findings { host, faults, .. })| {
-        let (precision, fault) =
-            faults.iter().find_map(|(precision, fault)| Some((precision, fault.as_ref()?)))?;
-        Some(format!("rank {rank} on {host}, in {precision}: {fault}"))
-    });
-    let faults: Vec<_> = faults.collect();
-    if !faults.is_empty() {
-        return Err(Error::failed(format_args!("{} of {} GPUs gave wrong results", faults.len(), ranks.len()))
-            .note(faults.join("\n"))
-            .help("if other GPUs pass, leave that node out with --exclude and tell the cluster's staff; if all fail, try other versions of the libraries"));
-    }
-    match ranks.iter().position(|rank| rank.faults.is_empty() != ranks[0].faults.is_empty()) {
-        Some(rank) => Err(Error::input(format_args!("only one of ranks 0 and {rank} has a GPU"))
-            .help("ask for GPUs on every node")),
-        None => Ok(()),
-    }
+        None => {
+            let mut collective = collective::among_cpus(place, channel, 1)?;
+            let load = (vec![0.0; TIMED_BYTES / size_of::<f32>()], TIMED_BYTES);
+            (
+                test_sums(&mut *collective, place)?,
+                "TCP",
+                speed::of_sums(&mut *collective, load, |_| Ok(()))?,
+            )
+        }
+    };
+    Ok((
+        fault,
+        format!(
+            "right through {through} among {} workers, at {:.2} GB/s",
+            place.ranks,
+            speed / 1e9
+        ),
+    ))
 }
 
 /// Small whole numbers, whose sum is exact in any order.
-fn test_sums<G>(collective: &mut dyn Collective<Gradients = G>, place: &Place) -> Result<(), Halt> {
+fn test_sums<G>(
+    collective: &mut dyn Collective<Gradients = G>,
+    place: &Place,
+) -> Result<Fault, Halt> {
     let value = |rank: usize, at: usize| ((at + 7 * rank) % 251) as f32;
     let sums: Vec<f32> =
         (0..251).map(|at| (0..place.ranks).map(|rank| value(rank, at)).sum()).collect();
+    let mut fault = None;
     for count in REDUCED_VALUES {
         let mut summed: Vec<_> = (0..count).map(|at| value(place.rank, at)).collect();
         let mut copied = summed.clone();
@@ -130,16 +191,8 @@ fn test_sums<G>(collective: &mut dyn Collective<Gradients = G>, place: &Place) -
         collective.broadcast(&mut copied)?;
         let is_wrong =
             |&at: &usize| (summed[at], copied[at]) != (sums[at % sums.len()], value(0, at));
-        if let Some(at) = (0..count).find(is_wrong) {
-            return Err(wrong_together(format!("value {at} of {count} is wrong")).into());
-        }
+        fault =
+            fault.or((0..count).find(is_wrong).map(|at| format!("value {at} of {count} is wrong")));
     }
-    // No rank says that all is well before every rank has found so.
-    collective.sum(&mut [0.0])
-}
-
-fn wrong_together(fault: String) -> Error {
-    Error::failed("the all-reduce gave wrong results")
-        .note(fault)
-        .help("run this on fewer nodes to find the faulty one, and tell the cluster's staff")
+    Ok(fault)
 }

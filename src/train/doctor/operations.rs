@@ -34,12 +34,10 @@ fn tolerance(precision: Precision) -> f64 {
 }
 
 fn workload(case: &Case) -> Workload<'_> {
-    Workload {
-        model: &case.model,
-        data: &case.data,
-        optimizer: case.optimizer,
-        capacity: case.batches[0],
-    }
+    let plain = Workload::plain(&case.model, &case.data, case.optimizer, case.batches[0]);
+    let refined =
+        Workload { label_smoothing: 0.1, clip_norm: Some(0.1), accumulates: true, ..plain };
+    if case.is_refined { refined } else { plain }
 }
 
 fn run<B: Backend>(
@@ -52,14 +50,24 @@ fn run<B: Backend>(
     for (&size, step) in case.batches.iter().zip(1..) {
         let all: Vec<_> = order.by_ref().take(size).collect();
         let dropout = Random::new(step, Purpose::Dropout);
-        let training = Some(Training { step, dropout, loss_weight: 1.0 / size.max(1) as f32 });
-        let samples = &all[share(size, rank, ranks)];
-        backend.run(&Batch { split: &case.data.train, samples, training }, collective)?;
+        let (mine, pieces) = (&all[share(size, rank, ranks)], 1 + usize::from(case.is_refined));
+        for piece in 0..pieces {
+            let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
+            let training =
+                Some(Training { step, ends_step: piece + 1 == pieces, lr, dropout, loss_weight });
+            let samples = &mine[share(mine.len(), piece, pieces)];
+            backend.run(
+                &Batch { split: &case.data.train, samples, inputs: &[], training },
+                collective,
+            )?;
+        }
     }
     let trained = backend.take_totals()?;
     let samples: Vec<_> = order.take(case.batches[0] - 1).collect();
-    backend
-        .run(&Batch { split: &case.data.test, samples: &samples, training: None }, collective)?;
+    backend.run(
+        &Batch { split: &case.data.test, samples: &samples, inputs: &[], training: None },
+        collective,
+    )?;
     Ok(Outcome { totals: [trained, backend.take_totals()?], state: backend.export()? })
 }
 
@@ -106,7 +114,10 @@ fn test_overflow(case: &Case, kernels: &Kernels) -> Result<Fault, Halt> {
     let end = on_gpu(case, kernels, &start, USUAL)?.state;
     let empty = case.batches.iter().filter(|&&size| size == 0).count();
     let expected = Scaler { good_steps: empty as u32, ..scaler(case.batches.len() - empty) };
-    Ok((end != State { scaler: Some(expected), ..start })
+    // An empty step does not overflow, and moves the statistics.
+    let same = if empty > 0 { case.model.trainable } else { end.weights.len() };
+    let is_unmoved = end.weights[..same] == start.weights[..same] && end.moments == start.moments;
+    Ok((!is_unmoved || end.scaler != Some(expected))
         .then(|| "steps that overflowed were not skipped".into()))
 }
 
@@ -129,7 +140,8 @@ fn compare_totals(case: &Case, precision: Precision, found: &Outcome, expected: 
     let slack = if found.state.weights == case.state().weights { 0 } else { 2 };
     found.totals.iter().zip(&expected.totals).find_map(|(found, expected)| {
         let is_close = (found.loss - expected.loss).abs() <= tolerance(precision) * expected.loss
-            && found.correct.abs_diff(expected.correct) <= slack;
+            && found.correct.abs_diff(expected.correct) <= slack
+            && found.top5.abs_diff(expected.top5) <= slack;
         (!is_close).then(|| {
             format!(
                 "the loss is {:.6} with {} right, and the CPU's is {:.6} with {}",
@@ -146,7 +158,7 @@ fn compare_states(case: &Case, precision: Precision, found: &State, expected: &S
     let changes: [Vec<f32>; 2] = [change(found), change(expected)];
     let moments = found.moments.iter().zip(&expected.moments).map(|pair| ("gradient", pair));
     moments.chain([("update", (&changes[0], &changes[1]))]).find_map(|(what, (found, expected))| {
-        case.model.parameters.iter().find_map(|parameter| {
+        case.model.parameters_in(expected.len()).iter().find_map(|parameter| {
             let length = |value: &dyn Fn(usize) -> f32| {
                 parameter.range.clone().map(|at| f64::from(value(at)).powi(2)).sum::<f64>().sqrt()
             };

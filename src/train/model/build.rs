@@ -1,78 +1,162 @@
-//! Checks that a layer list fits the data, and fuses it into stages.
+//! Checks that layers fit the data, and fuses them into stages.
 
-use super::{Bucket, Model, Op, Parameter, Shape, Stage, Window};
+use super::{Bucket, Model, Op, Parameter, Shape, Stage, Start, Window, presets};
 use crate::error::{Error, Result};
-use crate::train::config::Layer;
+use crate::train::config::{Architecture, Layer};
 
 /// Kernels index a sample and the parameters with 32 bits.
 const MAX_VALUES: usize = 1 << 31;
 /// Enough for a reduction to be limited by bandwidth and not by latency.
 const BUCKET_VALUES: usize = 1 << 18;
-const SCALAR: Shape = Shape { height: 1, width: 1, channels: 1 };
 
-struct Builder {
-    model: Model,
-    shape: Shape,
-    /// Flattening moves nothing: the next linear layer's weights are permuted instead.
-    flat: bool,
-}
-
-impl Model {
-    pub fn new(layers: &[Layer], input: Shape, classes: usize) -> Result<Self> {
-        let model =
-            Self { stages: Vec::new(), parameters: Vec::new(), buckets: Vec::new(), outputs: 0 };
-        let mut builder = Builder { model, shape: input, flat: false };
-        let misfit =
-            |why: String| Error::input(format_args!("the model does not fit the data: {why}"));
-        for (index, &layer) in layers.iter().enumerate() {
-            builder.add(index, layer).map_err(|(why, help)| {
-                misfit(format!("`model.layers.{index}` {why}")).help(help)
-            })?;
-        }
-        let Builder { mut model, shape, flat } = builder;
-        let ending =
-            format!("end `model.layers` with {{ type = \"linear\", features = {classes} }}");
-        if !flat || shape.pixels() > 1 {
-            return Err(misfit(format!(
-                "it ends in an image of {shape}, not in a score for each class"
-            ))
-            .help(format_args!("flatten it, and {ending}")));
-        }
-        if shape.channels < classes {
-            return Err(misfit(format!(
-                "it has {} outputs, but the data has {classes} classes",
-                shape.channels
-            ))
-            .help(ending));
-        }
-        if model.parameters.is_empty() {
-            return Err(misfit("it has no weights to train".into()).help(ending));
-        }
-        model.outputs = shape.channels;
-        model.buckets = buckets(&model.stages);
-        Ok(model)
-    }
-}
-
+/// A layer with its name in PyTorch.
+pub type Named = (String, Layer);
 /// What is wrong with a layer, and what to do about it.
 type Misfit = (String, &'static str);
 
+/// What the data asks of a model's outputs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Goal {
+    Classes(usize),
+    Numbers(usize),
+}
+
+pub struct Builder {
+    model: Model,
+    /// Placed from 0, until the number of trainable values is known.
+    statistics: Vec<Parameter>,
+    /// The activation that the next stage takes, and its shape.
+    from: usize,
+    shape: Shape,
+    /// Flattening moves nothing: the next linear layer's weights are permuted instead.
+    flat: bool,
+    /// So many stages have an output that something needs as it is.
+    sealed: usize,
+    layers: usize,
+    is_preset: bool,
+    /// He's starting weights for convolutions, as in torchvision's ResNets.
+    pub scales_by_fan_out: bool,
+}
+
+pub fn numbered(prefix: &str, layers: &[Layer]) -> Vec<Named> {
+    (0..).map(|index: usize| format!("{prefix}{index}")).zip(layers.iter().cloned()).collect()
+}
+
+fn misfit(why: String) -> Error {
+    Error::input(format_args!("the model does not fit the data: {why}"))
+}
+
+impl Model {
+    pub fn new(architecture: &Architecture, input: Shape, goal: Goal) -> Result<Self> {
+        let mut builder = Builder {
+            model: Self::default(),
+            statistics: Vec::new(),
+            from: 0,
+            shape: input,
+            flat: false,
+            sealed: 0,
+            layers: 0,
+            is_preset: matches!(architecture, Architecture::Preset { .. }),
+            scales_by_fan_out: false,
+        };
+        let (Goal::Classes(wanted) | Goal::Numbers(wanted)) = goal;
+        let ending = match *architecture {
+            Architecture::Layers { ref layers } => {
+                builder.add_all(&numbered("", layers))?;
+                format!("end `model.layers` with {{ type = \"linear\", features = {wanted} }}")
+            }
+            Architecture::Preset { preset, outputs } => {
+                presets::add(&mut builder, preset, outputs.unwrap_or(wanted))?;
+                "leave out `model.outputs`".into()
+            }
+        };
+        let Shape { channels: outputs, .. } = builder.shape;
+        if builder.shape.pixels() > 1 {
+            return Err(misfit(format!(
+                "it ends in an image of {}, not in a score for each class",
+                builder.shape
+            ))
+            .help(format_args!("flatten it, and {ending}")));
+        }
+        let why = match goal {
+            Goal::Classes(classes) if outputs < classes => {
+                format!("it has {outputs} outputs, but the data has {classes} classes")
+            }
+            Goal::Numbers(numbers) if outputs != numbers => {
+                format!("it has {outputs} outputs, but a sample has {numbers} target(s)")
+            }
+            _ if builder.model.parameters.is_empty() => "it has no weights to train".into(),
+            _ => return Ok(builder.finish()),
+        };
+        Err(misfit(why).help(ending))
+    }
+
+    pub fn of_layers(layers: &[Layer], input: Shape, goal: Goal) -> Result<Self> {
+        Self::new(&Architecture::Layers { layers: layers.into() }, input, goal)
+    }
+}
+
 impl Builder {
-    fn add(&mut self, index: usize, layer: Layer) -> Result<(), Misfit> {
-        match layer {
-            Layer::Conv { channels, kernel, stride, padding } => {
+    pub fn add_all(&mut self, layers: &[Named]) -> Result<()> {
+        layers.iter().try_for_each(|(name, layer)| match layer {
+            Layer::Residual { layers, shortcut } => self.add_block(
+                name,
+                &numbered(&format!("{name}.layers."), layers),
+                &numbered(&format!("{name}.shortcut."), shortcut),
+            ),
+            _ => self.add(name, layer).map_err(|misfit| self.blame(name, misfit)),
+        })
+    }
+
+    fn blame(&self, name: &str, (why, help): Misfit) -> Error {
+        match self.is_preset {
+            true => misfit(format!("the preset's layer `{name}` {why}"))
+                .help("choose another preset, or another size with `data.resize`"),
+            false => misfit(format!("`model.layers.{name}` {why}")).help(help),
+        }
+    }
+
+    /// The shortcut's stages come first.
+    pub fn add_block(&mut self, name: &str, body: &[Named], shortcut: &[Named]) -> Result<()> {
+        let (first, start) = (self.model.stages.len(), (self.from, self.shape, self.flat));
+        self.sealed = first;
+        self.add_all(shortcut)?;
+        let (skip, skip_shape) = (self.from, self.shape);
+        (self.from, self.shape, self.flat) = start;
+        self.sealed = self.model.stages.len();
+        self.add_all(body)?;
+        if self.model.stages.len() == self.sealed {
+            return Err(self.blame(name, ("has no layer that computes".into(), "add one")));
+        }
+        if self.shape != skip_shape {
+            let why = format!("would add {} to {skip_shape}", self.shape);
+            return Err(self.blame(name, (why, "give it a `shortcut` of the same shape")));
+        }
+        if !matches!(self.open_stage(), Some(Stage { op: Op::Norm { relu: false }, .. })) {
+            self.push(Op::Add { relu: false }, self.shape);
+        }
+        self.model.stages[self.from - 1].skip = Some(skip);
+        self.model.stages[first].opens_a_block = true;
+        self.layers += 1;
+        Ok(())
+    }
+
+    /// The last stage, if more may be fused into it.
+    fn open_stage(&mut self) -> Option<&mut Stage> {
+        self.model.stages[self.sealed..].last_mut()
+    }
+
+    fn add(&mut self, name: &str, layer: &Layer) -> Result<(), Misfit> {
+        let Shape { height, width, channels: inputs } = self.shape;
+        match *layer {
+            Layer::Conv { channels, kernel, stride, padding, bias } => {
                 let window = Window { kernel, stride, padding };
                 let output = self.slide(window, channels)?;
-                let receptive =
-                    Shape { height: kernel, width: kernel, channels: self.shape.channels };
-                self.push(Op::Conv { window, relu: false, pool: None }, output);
-                self.add_weights(
-                    index,
-                    vec![channels, receptive.channels, kernel, kernel],
-                    receptive,
-                )?;
+                let receptive = Shape { height: kernel, width: kernel, channels: inputs };
+                self.push(Op::Conv { window, bias, relu: false, pool: None }, output);
+                self.add_weights(name, vec![channels, inputs, kernel, kernel], receptive, bias)?;
             }
-            Layer::Linear { .. } if !self.flat => {
+            Layer::Linear { .. } if !self.flat && self.shape.pixels() > 1 => {
                 return Err((
                     format!("is linear, but gets an image of {}", self.shape),
                     "put { type = \"flatten\" } before it",
@@ -80,27 +164,47 @@ impl Builder {
             }
             Layer::Linear { features } => {
                 let receptive = self.shape;
-                self.push(Op::Linear { relu: false }, Shape { channels: features, ..SCALAR });
-                self.add_weights(index, vec![features, receptive.size()], receptive)?;
+                self.push(Op::Linear { relu: false }, Shape::row(features));
+                self.add_weights(name, vec![features, receptive.size()], receptive, true)?;
             }
-            Layer::MaxPool { kernel, stride } => {
-                let window = Window { kernel, stride, padding: 0 };
-                let pooled = self.slide(window, self.shape.channels)?;
-                match self.model.stages.last_mut() {
+            Layer::BatchNorm if self.flat && self.shape.pixels() > 1 => {
+                return Err(("gets a flattened image".into(), "move it before the flatten layer"));
+            }
+            Layer::BatchNorm => self.add_norm(name)?,
+            Layer::MaxPool { kernel, stride, padding } => {
+                let window = Window { kernel, stride, padding };
+                let pooled = self.slide(window, inputs)?;
+                match self.open_stage().filter(|_| padding == 0) {
                     Some(Stage { op: Op::Conv { pool: pool @ None, .. }, output, .. }) => {
-                        (*pool, *output, self.shape) = (Some(window), pooled, pooled);
+                        (*pool, *output) = (Some(window), pooled);
+                        self.shape = pooled;
                     }
                     _ => self.push(Op::MaxPool(window), pooled),
                 }
             }
+            Layer::AvgPool { kernel, stride } => {
+                let pooled = self.slide(Window { kernel, stride, padding: 0 }, inputs)?;
+                self.push(Op::AvgPool { kernel: [kernel; 2], stride }, pooled);
+            }
+            Layer::GlobalPool => {
+                self.slide(Window { kernel: 1, stride: 1, padding: 0 }, inputs)?;
+                self.push(Op::AvgPool { kernel: [height, width], stride: 1 }, Shape::row(inputs));
+            }
             // ReLU and max pooling commute, so either order fuses.
-            Layer::Relu => match self.model.stages.last_mut() {
-                Some(Stage { op: Op::Conv { relu, .. } | Op::Linear { relu }, .. }) => *relu = true,
+            Layer::Relu => match self.open_stage().map(|stage| &mut stage.op) {
+                Some(
+                    Op::Conv { relu, .. }
+                    | Op::Linear { relu }
+                    | Op::Norm { relu }
+                    | Op::Add { relu },
+                ) => *relu = true,
                 _ => self.push(Op::Relu, self.shape),
             },
-            Layer::Dropout { p } => self.push(Op::Dropout { p, layer: index }, self.shape),
+            Layer::Dropout { p } => self.push(Op::Dropout { p, layer: self.layers }, self.shape),
             Layer::Flatten => self.flat = true,
+            Layer::Residual { .. } => unreachable!("`add_all` takes those"),
         }
+        self.layers += 1;
         Ok(())
     }
 
@@ -136,46 +240,93 @@ impl Builder {
 
     fn push(&mut self, op: Op, output: Shape) {
         let offset = self.model.parameter_count();
-        self.model.stages.push(Stage { op, input: self.shape, output, parameters: offset..offset });
-        self.shape = output;
+        self.model.stages.push(Stage {
+            op,
+            input: self.shape,
+            output,
+            from: self.from,
+            skip: None,
+            opens_a_block: false,
+            parameters: offset..offset,
+            statistics: 0..0,
+        });
+        (self.from, self.shape) = (self.model.stages.len(), output);
     }
 
-    /// Gives the last stage its weights and biases.
-    fn add_weights(
+    /// To the last stage.
+    fn add_parameter(
         &mut self,
-        index: usize,
+        name: String,
         shape: Vec<usize>,
         receptive: Shape,
+        start: Start,
     ) -> Result<(), Misfit> {
-        let (start, outputs, fan_in) = (self.model.parameter_count(), shape[0], receptive.size());
-        let biases = start.saturating_add(outputs.saturating_mul(fan_in));
-        if biases >= MAX_VALUES - outputs {
+        let first = self.model.parameter_count();
+        let range = first..first.saturating_add(shape[0].saturating_mul(receptive.size()));
+        if range.end >= MAX_VALUES {
             return Err((
                 format!("takes the model past the limit of {MAX_VALUES} parameters"),
                 "make it narrower",
             ));
         }
-        let end = biases + outputs;
-        self.model.parameters.extend([
-            Parameter {
-                name: format!("{index}.weight"),
-                shape,
-                range: start..biases,
-                receptive,
-                fan_in,
-            },
-            Parameter {
-                name: format!("{index}.bias"),
-                shape: vec![outputs],
-                range: biases..end,
-                receptive: SCALAR,
-                fan_in,
-            },
-        ]);
-        if let Some(stage) = self.model.stages.last_mut() {
-            stage.parameters.end = end;
+        self.model.stages[self.from - 1].parameters.end = range.end;
+        self.model.parameters.push(Parameter { name, shape, range, receptive, start });
+        Ok(())
+    }
+
+    fn add_weights(
+        &mut self,
+        name: &str,
+        shape: Vec<usize>,
+        receptive: Shape,
+        bias: bool,
+    ) -> Result<(), Misfit> {
+        let outputs = shape[0];
+        let start = Start::Within(match self.scales_by_fan_out && shape.len() == 4 {
+            true => (6.0 / (outputs * receptive.pixels()) as f32).sqrt(),
+            // PyTorch's default.
+            false => (receptive.size() as f32).sqrt().recip(),
+        });
+        self.add_parameter(format!("{name}.weight"), shape, receptive, start)?;
+        if bias {
+            self.add_parameter(format!("{name}.bias"), vec![outputs], Shape::row(1), start)?;
         }
         Ok(())
+    }
+
+    fn add_norm(&mut self, name: &str) -> Result<(), Misfit> {
+        let (channels, receptive) = (self.shape.channels, Shape::row(1));
+        self.push(Op::Norm { relu: false }, self.shape);
+        for (part, value) in [("weight", 1.0), ("bias", 0.0)] {
+            self.add_parameter(
+                format!("{name}.{part}"),
+                vec![channels],
+                receptive,
+                Start::At(value),
+            )?;
+        }
+        let first = self.statistics.last().map_or(0, |last| last.range.end);
+        for (part, at, value) in [("mean", first, 0.0), ("var", first + channels, 1.0)] {
+            self.statistics.push(Parameter {
+                name: format!("{name}.running_{part}"),
+                shape: vec![channels],
+                range: at..at + channels,
+                receptive,
+                start: Start::At(value),
+            });
+        }
+        self.model.stages[self.from - 1].statistics = first..first + 2 * channels;
+        Ok(())
+    }
+
+    fn finish(self) -> Model {
+        let Self { mut model, statistics, shape, .. } = self;
+        let trainable = model.parameter_count();
+        model.parameters.extend(statistics.into_iter().map(|it| Parameter {
+            range: trainable + it.range.start..trainable + it.range.end,
+            ..it
+        }));
+        Model { trainable, outputs: shape.channels, buckets: buckets(&model.stages), ..model }
     }
 }
 
@@ -199,10 +350,10 @@ mod tests {
     use super::*;
 
     const MNIST: Shape = Shape { height: 28, width: 28, channels: 1 };
-    const POOL: Layer = Layer::MaxPool { kernel: 2, stride: 2 };
+    const POOL: Layer = Layer::MaxPool { kernel: 2, stride: 2, padding: 0 };
 
     fn conv(channels: usize) -> Layer {
-        Layer::Conv { channels, kernel: 3, stride: 1, padding: 1 }
+        Layer::conv(channels, 3, 1, 1)
     }
 
     fn linear(features: usize) -> Layer {
@@ -223,7 +374,7 @@ mod tests {
             Layer::Relu,
             linear(10),
         ];
-        let model = Model::new(&layers, MNIST, 10).unwrap();
+        let model = Model::of_layers(&layers, MNIST, Goal::Classes(10)).unwrap();
         assert_eq!(model.stages.len(), 4);
         assert_eq!(model.parameter_count(), 421_642);
         assert_eq!(model.parameters[4].name, "7.weight");
@@ -239,6 +390,7 @@ mod tests {
 
     #[test]
     fn names_what_does_not_fit() {
+        let block = |layer| Layer::Residual { layers: vec![layer], shortcut: Vec::new() };
         for (layers, complaint) in [
             (&[linear(10)][..], "`model.layers.0` is linear, but gets an image of 1x28x28"),
             (&[Layer::Flatten, conv(1)], "`model.layers.1` needs an image"),
@@ -250,8 +402,12 @@ mod tests {
             (&[Layer::Flatten, linear(9)], "it has 9 outputs, but the data has 10 classes"),
             (&[Layer::Flatten, linear(1 << 24)], "past the limit"),
             (&[conv(1 << 24)], "more than the limit"),
+            (&[Layer::Flatten, Layer::BatchNorm], "`model.layers.1` gets a flattened image"),
+            (&[block(conv(2))], "`model.layers.0` would add 2x28x28 to 1x28x28"),
+            (&[block(linear(2))], "`model.layers.0.layers.0` is linear"),
+            (&[block(Layer::Flatten)], "has no layer that computes"),
         ] {
-            let error = Model::new(layers, MNIST, 10).err().unwrap();
+            let error = Model::of_layers(layers, MNIST, Goal::Classes(10)).err().unwrap();
             assert!(error.text.contains(complaint), "{error}");
         }
     }

@@ -1,12 +1,18 @@
 //! A layer list turned into what a backend runs: fused stages over one flat parameter buffer.
 
 mod build;
+mod presets;
 pub mod weights;
 
 use std::fmt;
 use std::ops::Range;
 
+pub use self::build::Goal;
 use super::random::{Purpose, Random};
+
+/// PyTorch's defaults for batch norm.
+pub const NORM_EPSILON: f32 = 1e-5;
+pub const NORM_MOMENTUM: f32 = 0.1;
 
 /// One sample's activations, stored row by row with channels last.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,6 +23,10 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn row(channels: usize) -> Self {
+        Self { height: 1, width: 1, channels }
+    }
+
     pub fn pixels(self) -> usize {
         self.height * self.width
     }
@@ -52,15 +62,28 @@ impl Window {
 pub enum Op {
     Conv {
         window: Window,
+        bias: bool,
         relu: bool,
         pool: Option<Window>,
     },
     Linear {
         relu: bool,
     },
+    /// Batch norm; then the skip, if there is one; then ReLU.
+    Norm {
+        relu: bool,
+    },
+    /// Adds the skip.
+    Add {
+        relu: bool,
+    },
     MaxPool(Window),
+    AvgPool {
+        kernel: [usize; 2],
+        stride: usize,
+    },
     Relu,
-    /// `layer` is the position in the config's list, which seeds the mask.
+    /// `layer` counts the layers before it, and seeds the mask.
     Dropout {
         p: f64,
         layer: usize,
@@ -72,20 +95,54 @@ pub struct Stage {
     pub op: Op,
     pub input: Shape,
     pub output: Shape,
+    /// The activation that it takes. Number 0 is the model's input, and `n + 1` stage `n`'s output.
+    pub from: usize,
+    /// The other one, at the end of a residual block.
+    pub skip: Option<usize>,
+    pub opens_a_block: bool,
     /// Weights as `[output][row][column][input]`, then biases. Empty for an op without any.
     pub parameters: Range<usize>,
+    /// Running means, then variances, counted from the end of the trainable values.
+    pub statistics: Range<usize>,
+}
+
+impl Stage {
+    pub fn needs_input_gradient(&self) -> bool {
+        self.parameters.start > 0
+    }
+
+    /// A backend has three buffers for gradients: what enters a stage, what leaves it, and what
+    /// waits for a block's other branch. This passes them on after the backward pass of stage
+    /// `index`, and says whether to add the third to the first.
+    pub fn pass_on<T>(&self, index: usize, [dy, dx, waiting]: &mut [T; 3]) -> bool {
+        if self.skip.is_some() {
+            std::mem::swap(dy, waiting);
+        }
+        std::mem::swap(dy, dx);
+        if self.from != index {
+            std::mem::swap(dy, waiting);
+        }
+        self.opens_a_block && self.needs_input_gradient()
+    }
 }
 
 /// A named view of the flat buffer.
 #[derive(Clone, Debug)]
 pub struct Parameter {
-    /// Name and shape in the matching `nn.Sequential`.
+    /// Name and shape in PyTorch.
     pub name: String,
     pub shape: Vec<usize>,
     pub range: Range<usize>,
     /// What one output is connected to. PyTorch stores that with channels first.
     pub receptive: Shape,
-    fan_in: usize,
+    start: Start,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Start {
+    At(f32),
+    /// Uniform, on both sides of zero.
+    Within(f32),
 }
 
 /// Stages whose gradients are reduced together.
@@ -95,9 +152,13 @@ pub struct Bucket {
     pub parameters: Range<usize>,
 }
 
+#[derive(Default)]
 pub struct Model {
     pub stages: Vec<Stage>,
+    /// The trainable ones, and then the running statistics.
     pub parameters: Vec<Parameter>,
+    /// How many of the values are trained.
+    pub trainable: usize,
     /// In the order of the backward pass. Stages before the first weights are in none.
     pub buckets: Vec<Bucket>,
     pub outputs: usize,
@@ -108,13 +169,29 @@ impl Model {
         self.parameters.last().map_or(0, |last| last.range.end)
     }
 
-    /// The distribution of PyTorch's default: uniform within one over the root of the fan-in.
+    /// The most that each of the three buffers of [`Stage::pass_on`] has to hold.
+    pub fn flow_sizes(&self, size_of_activation: impl Fn(usize) -> usize) -> [usize; 3] {
+        let (mut flows, mut sizes) = ([0, 1, 2], [size_of_activation(self.stages.len()), 0, 0]);
+        for (index, stage) in self.stages.iter().enumerate().rev() {
+            sizes[flows[1]] = size_of_activation(stage.from).max(sizes[flows[1]]);
+            stage.pass_on(index, &mut flows);
+        }
+        sizes
+    }
+
+    /// Those in a buffer of that many values: all, or the trainable ones.
+    pub fn parameters_in(&self, values: usize) -> &[Parameter] {
+        &self.parameters[..self.parameters.partition_point(|it| it.range.end <= values)]
+    }
+
     pub fn random_weights(&self, seed: u64) -> Vec<f32> {
         let mut weights = vec![0.0; self.parameter_count()];
         for (parameter, index) in self.parameters.iter().zip(0..) {
             let mut random = Random::new(seed, Purpose::Weights).fork(index);
-            let bound = (parameter.fan_in as f32).sqrt().recip();
-            weights[parameter.range.clone()].fill_with(|| random.around_zero(bound));
+            weights[parameter.range.clone()].fill_with(|| match parameter.start {
+                Start::At(value) => value,
+                Start::Within(bound) => random.around_zero(bound),
+            });
         }
         weights
     }

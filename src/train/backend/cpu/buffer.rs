@@ -34,6 +34,15 @@ impl Buffer {
         storage.truncate(start + len);
         Ok(Self { storage, start })
     }
+
+    /// To at least that length. The values are lost.
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        if self.len() < len {
+            *self = Self::default();
+            *self = Self::zeros(len)?;
+        }
+        Ok(())
+    }
 }
 
 impl Deref for Buffer {

@@ -79,7 +79,7 @@ impl Kernel for Linear {
         });
     }
 
-    fn backward(&mut self, Backward { parameters, x, y, dy, dx, gradients }: Backward) {
+    fn backward(&mut self, Backward { parameters, x, y, dy, dx, gradients, .. }: Backward) {
         let Self { isa, inputs, outputs, .. } = *self;
         let samples = x.len() / inputs;
         let (weight_gradients, bias_gradients) = gradients.split_at_mut(inputs * outputs);

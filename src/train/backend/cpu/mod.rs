@@ -4,26 +4,32 @@ mod buffer;
 mod conv;
 mod isa;
 mod linear;
+mod loss;
+mod norm;
 mod optimizer;
 mod panels;
 mod pointwise;
 mod pool;
 mod product;
+mod sums;
 #[cfg(test)]
 mod tests;
+mod tiled;
 
 use rayon::prelude::*;
 
 use self::buffer::{Buffer, zeros};
 pub use self::isa::Isa;
 use self::isa::vectorised;
-use super::{Backend, Batch, State, Totals, Workload};
+use self::optimizer::Update;
+use self::pointwise::add;
+use self::tiled::Workspace;
+use super::{Backend, Batch, State, Totals, Training, Workload};
 use crate::error::Result;
 use crate::train::Halt;
 use crate::train::collective::Collective;
-use crate::train::config::Optimizer;
-use crate::train::data::Dataset;
-use crate::train::model::{Model, Op, Stage};
+use crate::train::data::{Dataset, Element};
+use crate::train::model::{Goal, NORM_MOMENTUM, Op, Stage};
 
 /// One stage of the model. It is never given an empty batch.
 trait Kernel: Send {
@@ -34,113 +40,120 @@ trait Kernel: Send {
 struct Forward<'a> {
     batch: &'a Batch<'a>,
     parameters: &'a [f32],
+    /// The running ones, and the sums of those that this step has observed.
+    statistics: (&'a [f32], &'a mut [f32]),
     x: &'a [f32],
+    skip: Option<&'a [f32]>,
     y: &'a mut [f32],
+    workspace: &'a mut Workspace,
 }
 
 struct Backward<'a> {
     parameters: &'a [f32],
     x: &'a [f32],
     y: &'a [f32],
-    /// May be overwritten.
+    /// May be overwritten. A stage with a skip leaves the gradient of that in it.
     dy: &'a mut [f32],
     /// Absent when no earlier stage has weights.
     dx: Option<&'a mut [f32]>,
     gradients: &'a mut [f32],
+    workspace: &'a mut Workspace,
 }
 
 pub struct Cpu<'a> {
     isa: Isa,
-    model: &'a Model,
-    data: &'a Dataset,
-    optimizer: Optimizer,
+    workload: Workload<'a>,
     state: State,
     kernels: Vec<Box<dyn Kernel>>,
+    workspace: Workspace,
     /// The input, then each stage's output.
     activations: Vec<Buffer>,
-    /// The gradient that enters the next stage of the backward pass, and room for what leaves it.
-    dy: Buffer,
-    dx: Buffer,
+    /// Each with the place that it starts a pass in. See [`Stage::pass_on`].
+    flows: [(u8, Buffer); 3],
     /// One for each bucket; empty while the collective has it.
     gradients: Vec<Vec<f32>>,
+    /// Those of a step's earlier pieces, if it can have several.
+    earlier: Vec<f32>,
+    observed: Vec<f32>,
     samples: usize,
     totals: Totals,
 }
 
 impl<'a> Cpu<'a> {
     pub fn new(isa: Isa, workload: Workload<'a>, state: State) -> Result<Self> {
-        let Workload { model, data, optimizer, capacity } = workload;
-        let sizes = || {
-            [data.shape]
-                .into_iter()
-                .chain(model.stages.iter().map(|stage| stage.output))
-                .map(|shape| capacity * shape.size())
-        };
-        let largest = sizes().max().unwrap_or(0);
+        let Workload { model, data, capacity, accumulates, .. } = workload;
+        let shapes = [data.shape].into_iter().chain(model.stages.iter().map(|stage| stage.output));
+        let sizes = Vec::from_iter(shapes.map(|shape| capacity * shape.size()));
+        let [first, second, third] =
+            model.flow_sizes(|activation| sizes[activation]).map(Buffer::zeros);
+        let mut workspace = Workspace::default();
+        let kernels = model.stages.iter().map(|stage| kernel(isa, stage, capacity, &mut workspace));
+        let buckets = model.buckets.iter().map(|bucket| zeros(bucket.parameters.len()));
         Ok(Self {
             isa,
-            model,
-            data,
-            optimizer,
+            workload,
             state,
-            dy: Buffer::zeros(largest)?,
-            dx: Buffer::zeros(largest)?,
-            activations: sizes().map(Buffer::zeros).collect::<Result<_>>()?,
-            kernels: model
-                .stages
-                .iter()
-                .map(|stage| kernel(isa, stage, capacity))
-                .collect::<Result<_>>()?,
-            gradients: model
-                .buckets
-                .iter()
-                .map(|bucket| zeros(bucket.parameters.len()))
-                .collect::<Result<_>>()?,
+            flows: [(0, first?), (1, second?), (2, third?)],
+            activations: sizes.into_iter().map(Buffer::zeros).collect::<Result<_>>()?,
+            kernels: kernels.collect::<Result<_>>()?,
+            workspace,
+            gradients: buckets.collect::<Result<_>>()?,
+            earlier: zeros(if accumulates { model.trainable } else { 0 })?,
+            observed: zeros(model.parameter_count() - model.trainable)?,
             samples: 0,
             totals: Totals::default(),
         })
     }
 
     fn gather(&mut self, batch: &Batch) {
-        let (isa, Dataset { shape, scale, offset, .. }) = (self.isa, self.data);
-        self.activations[0].par_chunks_mut(shape.size()).zip(batch.samples).for_each(
-            |(image, &sample)| {
-                let values =
-                    image.iter_mut().zip(&batch.split.pixels[sample as usize * shape.size()..]);
-                let normalise =
-                    |((to, &pixel), (scale, offset)): ((&mut f32, &u8), (&f32, &f32))| {
-                        *to = f32::from(pixel) * scale + offset
-                    };
-                match (&scale[..], &offset[..]) {
-                    ([scale], [offset]) => vectorised!(
-                        isa,
-                        values.for_each(|value| normalise((value, (scale, offset))))
-                    ),
-                    _ => values.zip(scale.iter().zip(offset).cycle()).for_each(normalise),
+        let (isa, data @ Dataset { shape, scale, offset, .. }) = (self.isa, self.workload.data);
+        let images =
+            self.activations[0][..self.samples * shape.size()].par_chunks_mut(shape.size());
+        images.enumerate().for_each(|(row, image)| {
+            let input = batch.input(data, row);
+            vectorised!(isa, {
+                match data.element {
+                    Element::Byte => {
+                        image.iter_mut().zip(input).for_each(|(to, &it)| *to = it.into())
+                    }
+                    Element::Float => (image.iter_mut().zip(input.as_chunks().0))
+                        .for_each(|(to, &bytes)| *to = f32::from_le_bytes(bytes)),
                 }
-            },
-        );
+                match (&scale[..], &offset[..]) {
+                    ([scale], [offset]) => {
+                        image.iter_mut().for_each(|it| *it = *it * scale + offset)
+                    }
+                    _ => (image.iter_mut().zip(scale.iter().zip(offset).cycle()))
+                        .for_each(|(it, (scale, offset))| *it = *it * scale + offset),
+                }
+            })
+        });
     }
 
-    /// Adds to the totals, and leaves the gradient of the scores in `dy`.
-    fn cross_entropy(&mut self, batch: &Batch) {
-        let weight = batch.training.map_or(0.0, |training| training.loss_weight);
-        let outputs = self.model.outputs;
-        let rows = self.activations[self.kernels.len()]
-            .chunks_exact(outputs)
-            .zip(self.dy.chunks_exact_mut(outputs));
-        for ((scores, dy), &sample) in rows.zip(batch.samples) {
-            let label = batch.split.labels[sample as usize] as usize;
-            let guess = (1..outputs)
-                .fold(0, |best, class| if scores[class] > scores[best] { class } else { best });
-            dy.iter_mut().zip(scores).for_each(|(dy, score)| *dy = (score - scores[guess]).exp());
-            let sum: f32 = dy.iter().sum();
-            for (class, dy) in dy.iter_mut().enumerate() {
-                *dy = (*dy / sum - f32::from(class == label)) * weight;
+    /// Adds to the totals, and leaves the gradient of the outputs in the first flow.
+    fn score(&mut self, Batch { split, samples, training, .. }: &Batch) {
+        let Workload { model, data, label_smoothing, .. } = self.workload;
+        let (weight, smoothing) =
+            training.map_or((0.0, 0.0), |it| (it.loss_weight, label_smoothing));
+        let rows = self.activations[self.kernels.len()].chunks_exact(model.outputs);
+        for ((outputs, dy), &sample) in
+            rows.zip(self.flows[0].1.chunks_exact_mut(model.outputs)).zip(*samples)
+        {
+            let (sample, totals) = (sample as usize, &mut self.totals);
+            match data.goal {
+                Goal::Classes(_) => {
+                    let label = split.labels[sample] as usize;
+                    loss::cross_entropy(outputs, label, smoothing, weight, dy, totals)
+                }
+                Goal::Numbers(count) => loss::squared_error(
+                    outputs,
+                    &split.numbers[sample * count..],
+                    weight,
+                    dy,
+                    totals,
+                ),
             }
-            self.totals.loss += f64::from(sum.ln() + (scores[guess] - scores[label]));
-            self.totals.correct += u64::from(guess == label);
-            self.totals.samples += 1;
+            totals.samples += 1;
         }
     }
 
@@ -150,17 +163,26 @@ impl<'a> Cpu<'a> {
             return;
         }
         self.gather(batch);
-        for (index, (kernel, stage)) in self.kernels.iter_mut().zip(&self.model.stages).enumerate()
-        {
+        self.flows.sort_unstable_by_key(|&(place, _)| place);
+        let (model, weights) = (self.workload.model, &self.state.weights);
+        for (index, (kernel, stage)) in self.kernels.iter_mut().zip(&model.stages).enumerate() {
             let (before, after) = self.activations.split_at_mut(index + 1);
+            let (statistics, outputs) =
+                (stage.statistics.clone(), self.samples * stage.output.size());
             kernel.forward(Forward {
                 batch,
-                parameters: &self.state.weights[stage.parameters.clone()],
-                x: &before[index][..self.samples * stage.input.size()],
-                y: &mut after[0][..self.samples * stage.output.size()],
+                parameters: &weights[stage.parameters.clone()],
+                statistics: (
+                    &weights[model.trainable..][statistics.clone()],
+                    &mut self.observed[statistics],
+                ),
+                x: &before[stage.from][..self.samples * stage.input.size()],
+                skip: stage.skip.map(|skip| &before[skip][..outputs]),
+                y: &mut after[0][..outputs],
+                workspace: &mut self.workspace,
             });
         }
-        self.cross_entropy(batch);
+        self.score(batch);
     }
 
     fn backward(&mut self, bucket: usize) -> Vec<f32> {
@@ -169,51 +191,114 @@ impl<'a> Cpu<'a> {
             gradients.fill(0.0);
             return gradients;
         }
-        let bucket = &self.model.buckets[bucket];
+        let (isa, model) = (self.isa, self.workload.model);
+        let bucket = &model.buckets[bucket];
         for index in bucket.stages.clone().rev() {
-            let Stage { input, output, ref parameters, .. } = self.model.stages[index];
+            let stage @ Stage { input, output, parameters, .. } = &model.stages[index];
             let (inputs, outputs) = (self.samples * input.size(), self.samples * output.size());
+            let [(_, dy), (_, dx), _] = &mut self.flows;
             self.kernels[index].backward(Backward {
                 parameters: &self.state.weights[parameters.clone()],
-                x: &self.activations[index][..inputs],
+                x: &self.activations[stage.from][..inputs],
                 y: &self.activations[index + 1][..outputs],
-                dy: &mut self.dy[..outputs],
-                dx: (parameters.start > 0).then(|| &mut self.dx[..inputs]),
+                dy: &mut dy[..outputs],
+                dx: stage.needs_input_gradient().then(|| &mut dx[..inputs]),
                 gradients: &mut gradients[parameters.start - bucket.parameters.start..]
                     [..parameters.len()],
+                workspace: &mut self.workspace,
             });
-            std::mem::swap(&mut self.dy, &mut self.dx);
+            if stage.pass_on(index, &mut self.flows) {
+                let [(_, dy), _, (_, waiting)] = &mut self.flows;
+                let images =
+                    dy[..inputs].par_chunks_mut(input.size()).zip(waiting.par_chunks(input.size()));
+                images.for_each(|(dy, waiting)| vectorised!(isa, add(waiting, dy)));
+            }
         }
         gradients
     }
 
-    fn update(&mut self, bucket: usize, gradients: Vec<f32>, step: u64) {
-        let range = &self.model.buckets[bucket].parameters;
-        let State { weights, moments, scaler } = &mut self.state;
+    fn update(&mut self, bucket: usize, update: Update) {
+        let range = &self.workload.model.buckets[bucket].parameters;
+        let State { weights, moments, .. } = &mut self.state;
+        let (rule, gradients) = (&self.workload.optimizer, &self.gradients[bucket]);
         optimizer::update(
             self.isa,
-            &self.optimizer,
-            step.saturating_sub(scaler.map_or(0, |scaler| scaler.skipped)),
-            &gradients,
+            rule,
+            update,
+            gradients,
             &mut weights[range.clone()],
             moments,
             range.start,
         );
-        self.gradients[bucket] = gradients;
+    }
+
+    fn learn(
+        &mut self,
+        training: Training,
+        collective: &mut dyn Collective<Gradients = Vec<f32>>,
+    ) -> Result<(), Halt> {
+        let Workload { model, clip_norm, .. } = self.workload;
+        let has_statistics = !self.observed.is_empty();
+        if has_statistics {
+            collective.start(std::mem::take(&mut self.observed))?;
+        }
+        for (index, bucket) in model.buckets.iter().enumerate() {
+            let mut gradients = self.backward(index);
+            if let Some(earlier) = self.earlier.get_mut(bucket.parameters.clone()) {
+                add(earlier, &mut gradients);
+                earlier.fill(0.0);
+            }
+            collective.start(gradients)?;
+        }
+        if has_statistics {
+            self.observed = collective.finish()?;
+            for (running, observed) in
+                self.state.weights[model.trainable..].iter_mut().zip(&mut self.observed)
+            {
+                *running += NORM_MOMENTUM * (std::mem::take(observed) - *running);
+            }
+        }
+        let skipped = self.state.scaler.map_or(0, |scaler| scaler.skipped);
+        let mut update =
+            Update { number: training.step.saturating_sub(skipped), lr: training.lr, scale: 1.0 };
+        for bucket in 0..model.buckets.len() {
+            self.gradients[bucket] = collective.finish()?;
+            if clip_norm.is_none() {
+                self.update(bucket, update);
+            }
+        }
+        if let Some(most) = clip_norm {
+            let squares = self.gradients.iter().map(|it| optimizer::sum_of_squares(self.isa, it));
+            update.scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
+            (0..model.buckets.len()).for_each(|bucket| self.update(bucket, update));
+        }
+        Ok(())
     }
 }
 
-fn kernel(isa: Isa, stage: &Stage, capacity: usize) -> Result<Box<dyn Kernel>> {
+fn kernel(
+    isa: Isa,
+    stage: &Stage,
+    capacity: usize,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Kernel>> {
     let Stage { input, output, .. } = *stage;
     Ok(match stage.op {
-        Op::Conv { window, relu, pool } => {
+        Op::Conv { window, bias, relu, pool: None } if tiled::suits(output) => {
+            let geometry = tiled::Geometry { isa, input, output, window };
+            Box::new(tiled::Tiled::new(geometry, bias, relu, capacity, workspace)?)
+        }
+        Op::Conv { window, relu, pool, .. } => {
             Box::new(conv::Conv::new(isa, input, output.channels, window, relu, pool, capacity)?)
         }
         Op::Linear { relu } => {
             Box::new(linear::Linear::new(isa, input.size(), output.size(), relu, capacity)?)
         }
+        Op::Norm { relu } => Box::new(norm::Norm::new(isa, input, relu, capacity)?),
         Op::MaxPool(window) => Box::new(pool::MaxPool::new(isa, window, input, capacity)?),
-        Op::Relu => Box::new(pointwise::Relu(isa)),
+        Op::AvgPool { kernel, stride } => Box::new(pool::AvgPool::new(isa, kernel, stride, input)),
+        Op::Add { relu } => Box::new(pointwise::Join { isa, relu }),
+        Op::Relu => Box::new(pointwise::Join { isa, relu: true }),
         Op::Dropout { p, layer } => {
             Box::new(pointwise::Dropout::new(isa, p, layer, input.size(), capacity)?)
         }
@@ -230,17 +315,22 @@ impl Backend for Cpu<'_> {
     ) -> Result<(), Halt> {
         self.forward(batch);
         let Some(training) = batch.training else { return Ok(()) };
-        for bucket in 0..self.model.buckets.len() {
-            collective.start(self.backward(bucket))?;
+        if training.ends_step {
+            return self.learn(training, collective);
         }
-        for bucket in 0..self.model.buckets.len() {
-            self.update(bucket, collective.finish()?, training.step);
+        for (index, bucket) in self.workload.model.buckets.iter().enumerate() {
+            self.gradients[index] = self.backward(index);
+            add(&self.gradients[index], &mut self.earlier[bucket.parameters.clone()]);
         }
         Ok(())
     }
 
     fn take_totals(&mut self) -> Result<Totals, Halt> {
         Ok(std::mem::take(&mut self.totals))
+    }
+
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt> {
+        Ok(self.activations[self.kernels.len()][..samples * self.workload.model.outputs].into())
     }
 
     fn export(&mut self) -> Result<State, Halt> {

@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::isa::{Isa, vectorised};
 use crate::train::config::Optimizer;
+use crate::train::schedule::power;
 
 const CHUNK: usize = 1 << 14;
 
@@ -14,11 +15,31 @@ fn flushed(moment: f32) -> f32 {
     if moment.abs() < f32::MIN_POSITIVE { 0.0 } else { moment }
 }
 
+/// What changes from step to step.
+#[derive(Clone, Copy)]
+pub struct Update {
+    /// Counted from 1.
+    pub number: u64,
+    pub lr: f64,
+    /// For the gradients.
+    pub scale: f32,
+}
+
+pub fn sum_of_squares(isa: Isa, values: &[f32]) -> f64 {
+    let mut sums = [0.0; 16];
+    vectorised!(isa, {
+        for values in values.chunks(sums.len()) {
+            sums.iter_mut().zip(values).for_each(|(sum, &it)| *sum += f64::from(it).powi(2));
+        }
+    });
+    sums.iter().sum()
+}
+
 /// Updates `weights`, which begin at `start` in each buffer of `moments`.
 pub fn update(
     isa: Isa,
     optimizer: &Optimizer,
-    step: u64,
+    Update { number: step, lr, scale }: Update,
     gradients: &[f32],
     weights: &mut [f32],
     moments: &mut [Vec<f32>],
@@ -26,7 +47,7 @@ pub fn update(
 ) {
     let chunks = weights.par_chunks_mut(CHUNK).zip(gradients.par_chunks(CHUNK));
     match (*optimizer, moments) {
-        (Optimizer::Sgd { lr, momentum, nesterov, weight_decay }, [velocities]) => {
+        (Optimizer::Sgd { momentum, nesterov, weight_decay, .. }, [velocities]) => {
             let (lr, momentum, weight_decay) = (lr as f32, momentum as f32, weight_decay as f32);
             chunks.zip(velocities[start..].par_chunks_mut(CHUNK)).for_each(
                 |((weights, gradients), velocities)| {
@@ -34,7 +55,7 @@ pub fn update(
                         for ((weight, gradient), velocity) in
                             weights.iter_mut().zip(gradients).zip(velocities)
                         {
-                            let gradient = gradient + weight_decay * *weight;
+                            let gradient = scale * gradient + weight_decay * *weight;
                             *velocity = flushed(momentum * *velocity + gradient);
                             *weight -= lr
                                 * if nesterov {
@@ -47,7 +68,7 @@ pub fn update(
                 },
             );
         }
-        (Optimizer::AdamW { lr, betas, eps, weight_decay }, [means, squares]) => {
+        (Optimizer::AdamW { betas, eps, weight_decay, .. }, [means, squares]) => {
             let [first_correction, second_correction] = betas.map(|beta| 1.0 - power(beta, step));
             let (step_size, root_correction) =
                 ((lr / first_correction) as f32, second_correction.sqrt().recip() as f32);
@@ -61,6 +82,7 @@ pub fn update(
                     for ((weight, gradient), (mean, square)) in
                         weights.iter_mut().zip(gradients).zip(means.iter_mut().zip(squares))
                     {
+                        let gradient = scale * gradient;
                         *mean = flushed(*mean + rate1 * (gradient - *mean));
                         *square = flushed(beta2 * *square + rate2 * gradient * gradient);
                         *weight = *weight * decay
@@ -71,11 +93,4 @@ pub fn update(
         }
         _ => unreachable!("a state has one buffer for each of its optimiser's moments"),
     }
-}
-
-/// By squaring, which unlike `powf` gives the same bits on every node, whatever its C library.
-fn power(base: f64, exponent: u64) -> f64 {
-    (0..u64::BITS).rev().fold(1.0, |result, bit| {
-        result * result * if exponent >> bit & 1 == 1 { base } else { 1.0 }
-    })
 }

@@ -1,4 +1,4 @@
-//! ReLU and dropout.
+//! ReLU, dropout, and the sum at the end of a residual block.
 
 use rayon::prelude::*;
 
@@ -30,20 +30,28 @@ pub fn add(values: &[f32], sums: &mut [f32]) {
     }
 }
 
-/// A ReLU that could not be fused with the layer before it.
-pub struct Relu(pub Isa);
+/// A skip or a ReLU, or both, that could not be fused with the layer before.
+pub struct Join {
+    pub isa: Isa,
+    pub relu: bool,
+}
 
-impl Kernel for Relu {
-    fn forward(&mut self, Forward { x, y, .. }: Forward) {
+impl Kernel for Join {
+    fn forward(&mut self, Forward { x, skip, y, .. }: Forward) {
         y.copy_from_slice(x);
-        vectorised!(self.0, relu(y));
+        vectorised!(self.isa, {
+            add(skip.unwrap_or_default(), y);
+            if self.relu {
+                relu(y);
+            }
+        });
     }
 
     fn backward(&mut self, Backward { y, dy, dx, .. }: Backward) {
-        if let Some(dx) = dx {
-            dx.copy_from_slice(dy);
-            vectorised!(self.0, relu_backward(y, dx));
+        if self.relu {
+            vectorised!(self.isa, relu_backward(y, dy));
         }
+        dx.into_iter().for_each(|dx| dx.copy_from_slice(dy));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Max pooling, alone or at the end of a convolution.
+//! Max pooling, alone or at the end of a convolution, and average pooling.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
-use super::product::Offsets;
+use super::pointwise::add;
 use super::{Backward, Forward, Kernel};
 use crate::error::Result;
 use crate::train::model::{Shape, Window};
@@ -14,33 +14,36 @@ use crate::train::model::{Shape, Window};
 /// Pools one image.
 pub struct Pool {
     channels: usize,
-    /// The first pixel of each window, and each pixel of a window from there.
-    corners: Offsets,
-    taps: Offsets,
+    width: usize,
+    /// The rows and the columns of each window that are inside the image.
+    windows: Vec<[Range<usize>; 2]>,
 }
 
 impl Pool {
-    pub fn new(window: Window, input: Shape) -> Self {
-        let output = window.slide(input, input.channels);
-        Self {
-            channels: input.channels,
-            corners: Offsets::grid(
-                output.height,
-                window.stride * input.width,
-                output.width,
-                window.stride,
-            ),
-            taps: Offsets::grid(window.kernel, input.width, window.kernel, 1),
-        }
+    pub fn new(Window { kernel, stride, padding }: Window, input: Shape) -> Self {
+        Self::oblong([kernel; 2], stride, padding, input)
+    }
+
+    fn oblong(kernel: [usize; 2], stride: usize, padding: usize, input: Shape) -> Self {
+        let spans = |kernel: usize, extent: usize| {
+            (0..=extent + 2 * padding - kernel).step_by(stride).map(move |start| {
+                start.saturating_sub(padding)..extent.min(start + kernel - padding)
+            })
+        };
+        let windows = spans(kernel[0], input.height).flat_map(|rows| {
+            spans(kernel[1], input.width).map(move |columns| [rows.clone(), columns])
+        });
+        Self { channels: input.channels, width: input.width, windows: windows.collect() }
     }
 
     /// The pixels of each window.
     #[inline(always)]
     pub fn windows(&self) -> impl Iterator<Item = impl Iterator<Item = usize>> {
-        self.corners
-            .as_slice()
-            .iter()
-            .map(|corner| self.taps.as_slice().iter().map(move |tap| corner + tap))
+        self.windows.iter().map(move |[rows, columns]| {
+            let pixels =
+                move |row| row * self.width + columns.start..row * self.width + columns.end;
+            rows.clone().flat_map(pixels)
+        })
     }
 
     /// Also notes the pixel that each maximum came from: the first of equals, as in PyTorch.
@@ -48,28 +51,36 @@ impl Pool {
     pub fn forward(&self, x: &[f32], y: &mut [f32], winners: &mut [u32]) {
         let channels = self.channels;
         let outputs = y.chunks_exact_mut(channels).zip(winners.chunks_exact_mut(channels));
-        for (&corner, (y, winners)) in self.corners.as_slice().iter().zip(outputs) {
+        for (window, (y, winners)) in self.windows.iter().zip(outputs) {
             let mut first = 0;
             while first + 16 <= channels {
-                self.maxima::<16>(&x[first..], corner, &mut y[first..], &mut winners[first..]);
+                self.maxima::<16>(&x[first..], window, &mut y[first..], &mut winners[first..]);
                 first += 16;
             }
             for first in first..channels {
-                self.maxima::<1>(&x[first..], corner, &mut y[first..], &mut winners[first..]);
+                self.maxima::<1>(&x[first..], window, &mut y[first..], &mut winners[first..]);
             }
         }
     }
 
     #[inline(always)]
-    fn maxima<const N: usize>(&self, x: &[f32], corner: usize, y: &mut [f32], winners: &mut [u32]) {
+    fn maxima<const N: usize>(
+        &self,
+        x: &[f32],
+        [rows, columns]: &[Range<usize>; 2],
+        y: &mut [f32],
+        winners: &mut [u32],
+    ) {
+        let corner = rows.start * self.width + columns.start;
         let (mut best, mut from) = ([f32::NEG_INFINITY; N], [corner as u32; N]);
-        for tap in self.taps.as_slice() {
-            let pixel = corner + tap;
-            let values = &x[pixel * self.channels..][..N];
-            for lane in 0..N {
-                let wins = (values[lane] > best[lane]) | values[lane].is_nan();
-                best[lane] = if wins { values[lane] } else { best[lane] };
-                from[lane] = if wins { pixel as u32 } else { from[lane] };
+        for row in rows.clone() {
+            for pixel in row * self.width + columns.start..row * self.width + columns.end {
+                let values = &x[pixel * self.channels..][..N];
+                for lane in 0..N {
+                    let wins = (values[lane] > best[lane]) | values[lane].is_nan();
+                    best[lane] = if wins { values[lane] } else { best[lane] };
+                    from[lane] = if wins { pixel as u32 } else { from[lane] };
+                }
             }
         }
         y[..N].copy_from_slice(&best);
@@ -143,5 +154,53 @@ impl Kernel for MaxPool {
             .for_each(|(dx, dy, winners)| {
                 self.pool.backward(dy, winners, 0..channels, dx, channels)
             });
+    }
+}
+
+pub struct AvgPool {
+    isa: Isa,
+    pool: Pool,
+    input_size: usize,
+    share: f32,
+}
+
+impl AvgPool {
+    pub fn new(isa: Isa, kernel: [usize; 2], stride: usize, input: Shape) -> Self {
+        let (pool, share) =
+            (Pool::oblong(kernel, stride, 0, input), 1.0 / (kernel[0] * kernel[1]) as f32);
+        Self { isa, pool, input_size: input.size(), share }
+    }
+}
+
+impl Kernel for AvgPool {
+    fn forward(&mut self, Forward { x, y, .. }: Forward) {
+        let Self { isa, ref pool, input_size, share } = *self;
+        let images =
+            y.par_chunks_mut(pool.windows.len() * pool.channels).zip(x.par_chunks(input_size));
+        images.for_each(|(y, x)| {
+            y.fill(0.0);
+            vectorised!(isa, {
+                for (pixels, y) in pool.windows().zip(y.chunks_exact_mut(pool.channels)) {
+                    pixels.for_each(|pixel| add(&x[pixel * pool.channels..], y));
+                }
+                y.iter_mut().for_each(|sum| *sum *= share);
+            })
+        });
+    }
+
+    fn backward(&mut self, Backward { dy, dx, .. }: Backward) {
+        let (Self { isa, pool, input_size, share }, Some(dx)) = (&*self, dx) else { return };
+        let images = dy
+            .par_chunks_mut(pool.windows.len() * pool.channels)
+            .zip(dx.par_chunks_mut(*input_size));
+        images.for_each(|(dy, dx)| {
+            dx.fill(0.0);
+            vectorised!(isa, {
+                dy.iter_mut().for_each(|dy| *dy *= share);
+                for (pixels, dy) in pool.windows().zip(dy.chunks_exact(pool.channels)) {
+                    pixels.for_each(|pixel| add(dy, &mut dx[pixel * pool.channels..]));
+                }
+            })
+        });
     }
 }

@@ -1,10 +1,9 @@
 //! Every kernel, on every tile shape, against plain loops in double precision.
 
 use super::*;
-use crate::train::backend::Training;
 use crate::train::collective::Alone;
-use crate::train::config::{Data, Layer, Source};
-use crate::train::model::{Shape, Window};
+use crate::train::config::{Data, Layer, Loss, Optimizer, Source};
+use crate::train::model::{Model, Shape, Window};
 use crate::train::random::{Purpose, Random};
 
 /// One layer as a list of `output += coefficient * input`, where the coefficient is a weight or 1.
@@ -31,11 +30,11 @@ fn under(
     })
 }
 
-fn wire(layer: Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -> Wiring {
+fn wire(layer: &Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -> Wiring {
     let input = *shape;
     let mut links = Vec::new();
-    match layer {
-        Layer::Conv { channels, kernel, stride, padding } => {
+    match *layer {
+        Layer::Conv { channels, kernel, stride, padding, bias } => {
             let window = Window { kernel, stride, padding };
             *shape = window.slide(input, channels);
             let filter = kernel * kernel * input.channels;
@@ -47,9 +46,13 @@ fn wire(layer: Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) ->
                             .map(|c| (out, Some(pixel * input.channels + c), Some(weights + c))),
                     );
                 }
-                links.push((out, None, Some(*first_weight + channels * filter + out % channels)));
+                links.extend(bias.then_some((
+                    out,
+                    None,
+                    Some(*first_weight + channels * filter + out % channels),
+                )));
             }
-            *first_weight += channels * (filter + 1);
+            *first_weight += channels * (filter + usize::from(bias));
         }
         Layer::Linear { features } => {
             *shape = Shape { height: 1, width: 1, channels: features };
@@ -61,8 +64,8 @@ fn wire(layer: Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) ->
             }
             *first_weight += features * (x.len() + 1);
         }
-        Layer::MaxPool { kernel, stride } => {
-            let (window, channels) = (Window { kernel, stride, padding: 0 }, input.channels);
+        Layer::MaxPool { kernel, stride, padding } => {
+            let (window, channels) = (Window { kernel, stride, padding }, input.channels);
             *shape = window.slide(input, channels);
             for out in 0..shape.size() {
                 let candidates = under(window, input, *shape, out / channels)
@@ -77,9 +80,8 @@ fn wire(layer: Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) ->
         Layer::Relu => {
             links.extend((0..x.len()).filter(|&i| x[i] > 0.0).map(|i| (i, Some(i), None)))
         }
-        Layer::Flatten | Layer::Dropout { .. } => {
-            links.extend((0..x.len()).map(|i| (i, Some(i), None)))
-        }
+        Layer::Flatten => links.extend((0..x.len()).map(|i| (i, Some(i), None))),
+        _ => unreachable!("those are compared with PyTorch"),
     }
     Wiring { outputs: shape.size(), links }
 }
@@ -93,11 +95,12 @@ fn reference(
     gradients: &mut [f64],
 ) -> f64 {
     let weight = |index: Option<usize>| index.map_or(1.0, |index| f64::from(weights[index]));
-    let pixels = &data.train.pixels[sample * data.shape.size()..][..data.shape.size()];
+    let pixels =
+        &data.ready(&data.train).unwrap()[sample * data.shape.size()..][..data.shape.size()];
     let mut x: Vec<_> =
         pixels.iter().map(|&pixel| (f64::from(pixel) / 255.0 - 0.5) / 0.25).collect();
     let (mut shape, mut first_weight, mut tape) = (data.shape, 0, Vec::new());
-    for &layer in layers {
+    for layer in layers {
         let wiring = wire(layer, &x, &mut shape, &mut first_weight);
         let mut y = vec![0.0; wiring.outputs];
         wiring.links.iter().for_each(|&(out, i, w)| y[out] += weight(w) * i.map_or(1.0, |i| x[i]));
@@ -123,27 +126,41 @@ fn reference(
 
 fn dataset(shape: [usize; 3]) -> Dataset {
     let source = Source::Synthetic { train_samples: 40, test_samples: 1, classes: 3, shape };
-    Dataset::load(&Data { source, mean: vec![0.5], std: vec![0.25] }).unwrap()
+    Dataset::load(
+        &Data { source, resize: None, mean: vec![0.5], std: vec![0.25] },
+        Default::default(),
+        Loss::CrossEntropy,
+    )
+    .unwrap()
 }
 
 fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) -> (f64, Vec<f32>) {
     // With no momentum, the buffer holds the last gradient.
     let optimizer = Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
-    let state = State::new(&optimizer, model.random_weights(1));
-    let mut cpu = Cpu::new(isa, Workload { model, data, optimizer, capacity: 40 }, state).unwrap();
-    let training =
-        Some(Training { step: 1, dropout: Random::new(0, Purpose::Dropout), loss_weight: 1.0 });
+    let state = State::new(model, &optimizer, model.random_weights(1));
+    let mut cpu = Cpu::new(isa, Workload::plain(model, data, optimizer, 40), state).unwrap();
+    let training = Some(Training {
+        step: 1,
+        ends_step: true,
+        lr: 0.0,
+        dropout: Random::new(0, Purpose::Dropout),
+        loss_weight: 1.0,
+    });
     // The first batch leaves its traces in every buffer.
     for samples in [&[9, 8, 7, 6, 5, 4, 3], samples] {
         cpu.take_totals().unwrap();
-        cpu.run(&Batch { split: &data.train, samples, training }, &mut Alone::default()).unwrap();
+        cpu.run(
+            &Batch { split: &data.train, samples, inputs: &[], training },
+            &mut Alone::default(),
+        )
+        .unwrap();
     }
     (cpu.take_totals().unwrap().loss, cpu.export().unwrap().moments.remove(0))
 }
 
 fn check(layers: &[Layer], shape: [usize; 3], samples: u32) {
     let data = dataset(shape);
-    let model = Model::new(layers, data.shape, data.classes).unwrap();
+    let model = Model::of_layers(layers, data.shape, data.goal).unwrap();
     let (weights, mut expected) = (model.random_weights(1), vec![0.0; model.parameter_count()]);
     let expected_loss: f64 = (0..samples as usize)
         .map(|sample| reference(layers, &data, sample, &weights, &mut expected))
@@ -172,11 +189,11 @@ fn check(layers: &[Layer], shape: [usize; 3], samples: u32) {
 }
 
 fn conv(channels: usize, kernel: usize, stride: usize, padding: usize) -> Layer {
-    Layer::Conv { channels, kernel, stride, padding }
+    Layer::conv(channels, kernel, stride, padding)
 }
 
 fn pool(kernel: usize, stride: usize) -> Layer {
-    Layer::MaxPool { kernel, stride }
+    Layer::pool(kernel, stride)
 }
 
 fn classifier(body: &[Layer]) -> Vec<Layer> {
@@ -222,6 +239,24 @@ fn winograd_convolutions_match_the_reference() {
         [1, 8, 6],
         2,
     );
+}
+
+#[test]
+fn tiled_convolutions_match_the_reference() {
+    let bare = Layer::bare_conv;
+    check(
+        &classifier(&[bare(16, 7, 2), Layer::Relu, bare(48, 3, 1), bare(32, 3, 2)]),
+        [3, 13, 22],
+        9,
+    );
+    check(
+        &classifier(&[bare(32, 1, 1), conv(16, 3, 1, 0), conv(16, 3, 1, 2), bare(16, 1, 2)]),
+        [1, 5, 5],
+        40,
+    );
+    // One image has more tiles than a block.
+    let padded_pool = Layer::MaxPool { kernel: 3, stride: 2, padding: 1 };
+    check(&classifier(&[bare(16, 3, 1), bare(16, 3, 1), padded_pool]), [1, 41, 39], 1);
 }
 
 #[test]
@@ -274,11 +309,17 @@ fn results_depend_on_neither_threads_nor_vector_width() {
     let layers = classifier(&[
         conv(16, 3, 1, 1),
         Layer::Dropout { p: 0.3 },
+        Layer::Residual {
+            layers: vec![Layer::bare_conv(16, 3, 1), Layer::BatchNorm],
+            shortcut: Vec::new(),
+        },
+        Layer::bare_conv(48, 3, 2),
+        Layer::bare_conv(48, 3, 1),
         conv(32, 3, 1, 1),
         Layer::Relu,
         pool(2, 2),
     ]);
-    let model = Model::new(&layers, data.shape, data.classes).unwrap();
+    let model = Model::of_layers(&layers, data.shape, data.goal).unwrap();
     let [one, three] = [1, 3].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
         pool.install(|| {

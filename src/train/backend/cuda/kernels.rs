@@ -11,6 +11,8 @@ const SOURCE: &str = concat!(
     include_str!("kernels/common.cu"),
     include_str!("kernels/gather.cu"),
     include_str!("kernels/activation.cu"),
+    include_str!("kernels/average.cu"),
+    include_str!("kernels/norm.cu"),
     include_str!("kernels/dropout.cu"),
     include_str!("kernels/loss.cu"),
     include_str!("kernels/optimizer.cu"),
@@ -20,6 +22,10 @@ const SOURCE: &str = concat!(
 pub const PACK: usize = 8;
 /// Threads.
 pub const BLOCK: u32 = 256;
+/// Enough blocks to fill any GPU. It is fixed because it decides the order of sums.
+const MAX_BLOCKS: u32 = 1024;
+/// Threads side by side on one pixel. A sum needs one thread of the block for each of their values.
+const MAX_ACROSS: u32 = BLOCK / PACK as u32;
 
 /// A GPU, with the kernels compiled for it in one precision.
 pub struct Kernels<'a> {
@@ -29,13 +35,27 @@ pub struct Kernels<'a> {
     pub(super) activate: Kernel,
     pub(super) activate_backward: Kernel,
     pub(super) collect_gradients: Kernel,
+    pub(super) add: Kernel,
+    pub(super) average: Kernel,
+    pub(super) average_backward: Kernel,
+    pub(super) norm_sums: Kernel,
+    pub(super) norm_lines: Kernel,
+    pub(super) normalise: Kernel,
+    pub(super) norm_backward_sums: Kernel,
+    pub(super) norm_backward_lines: Kernel,
+    pub(super) normalise_backward: Kernel,
     pub(super) dropout: Kernel,
     pub(super) cross_entropy: Kernel,
+    pub(super) squared_error: Kernel,
+    pub(super) accumulate: Kernel,
+    pub(super) square_sums: Kernel,
+    pub(super) clip: Kernel,
     pub(super) find_overflow: Kernel,
     pub(super) rescale: Kernel,
     pub(super) narrow_weights: Kernel,
     pub(super) sgd: Kernel,
     pub(super) adamw: Kernel,
+    pub(super) track: Kernel,
 }
 
 impl<'a> Kernels<'a> {
@@ -48,13 +68,27 @@ impl<'a> Kernels<'a> {
             activate: module.kernel(c"activate")?,
             activate_backward: module.kernel(c"activate_backward")?,
             collect_gradients: module.kernel(c"collect_gradients")?,
+            add: module.kernel(c"add")?,
+            average: module.kernel(c"average")?,
+            average_backward: module.kernel(c"average_backward")?,
+            norm_sums: module.kernel(c"norm_sums")?,
+            norm_lines: module.kernel(c"norm_lines")?,
+            normalise: module.kernel(c"normalise")?,
+            norm_backward_sums: module.kernel(c"norm_backward_sums")?,
+            norm_backward_lines: module.kernel(c"norm_backward_lines")?,
+            normalise_backward: module.kernel(c"normalise_backward")?,
             dropout: module.kernel(c"dropout")?,
             cross_entropy: module.kernel(c"cross_entropy")?,
+            squared_error: module.kernel(c"squared_error")?,
+            accumulate: module.kernel(c"accumulate")?,
+            square_sums: module.kernel(c"square_sums")?,
+            clip: module.kernel(c"clip")?,
             find_overflow: module.kernel(c"find_overflow")?,
             rescale: module.kernel(c"rescale")?,
             narrow_weights: module.kernel(c"narrow_weights")?,
             sgd: module.kernel(c"sgd")?,
             adamw: module.kernel(c"adamw")?,
+            track: module.kernel(c"track")?,
         })
     }
 }
@@ -64,12 +98,22 @@ pub fn threads(count: u32) -> Grid {
     Grid { blocks: [count.div_ceil(BLOCK), 1], threads: [BLOCK, 1] }
 }
 
+/// The layout that `share_sums` needs. Each row of blocks leaves one share.
+pub fn summing(packs: u32, packs_per_pixel: u32) -> Grid {
+    let across = packs_per_pixel.min(MAX_ACROSS);
+    let (down, columns) = (BLOCK / across, packs_per_pixel.div_ceil(across));
+    let lines = (packs / packs_per_pixel).div_ceil(down).min(MAX_BLOCKS.div_ceil(columns));
+    Grid { blocks: [columns, lines], threads: [across, down] }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Step {
     pub number: u64,
     pub dropout_stream: u64,
     pub loss_weight: f32,
+    pub lr: f32,
+    pub smoothing: f32,
     pub samples: u32,
 }
 
@@ -100,7 +144,7 @@ pub struct Scaler {
     pub scale: f32,
     pub good_steps: u32,
     pub has_overflowed: u32,
-    pub unused: u32,
+    pub factor: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -112,6 +156,7 @@ pub struct Activation {
     pub packs_per_pixel: u32,
     pub kernel: u32,
     pub stride: u32,
+    pub padding: u32,
     pub relu: u32,
 }
 
@@ -120,12 +165,12 @@ pub struct Activation {
 pub struct RowTotals {
     pub loss: f64,
     pub correct: u64,
+    pub top5: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Sgd {
-    pub lr: f32,
     pub momentum: f32,
     pub weight_decay: f32,
     pub nesterov: u32,
@@ -134,9 +179,28 @@ pub struct Sgd {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct AdamW {
-    pub lr: f32,
-    pub decay: f32,
+    pub weight_decay: f32,
     pub eps: f32,
     pub rates: [f32; 2],
     pub logs: [f32; 2],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Average {
+    pub input: [u32; 2],
+    pub output: [u32; 2],
+    pub kernel: [u32; 2],
+    pub stride: u32,
+    pub packs_per_pixel: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Norm {
+    pub pixels: u32,
+    pub packs_per_pixel: u32,
+    pub shares: u32,
+    pub relu: u32,
+    pub epsilon: f32,
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::kernels::PACK;
-use crate::train::model::{Bucket, Model, Op, Shape};
+use crate::train::model::{Bucket, Model, Op, Shape, Window};
 
 pub fn padded(shape: Shape) -> Shape {
     Shape { channels: shape.channels.next_multiple_of(PACK), ..shape }
@@ -17,6 +17,8 @@ pub struct Placed {
     pub output: Shape,
     pub weights: Range<usize>,
     pub biases: Range<usize>,
+    /// In a buffer of their own.
+    pub statistics: Range<usize>,
 }
 
 pub struct Layout {
@@ -27,60 +29,91 @@ pub struct Layout {
 impl Layout {
     pub fn new(model: &Model, image: Shape) -> Self {
         // Padding each pixel of a grey image would make a first linear layer 8 times as large.
-        let is_spatial =
-            model.stages.iter().any(|stage| matches!(stage.op, Op::Conv { .. } | Op::MaxPool(_)));
-        let first =
-            if is_spatial { image } else { Shape { height: 1, width: 1, channels: image.size() } };
-        let stages = model.stages.iter().scan((first, 0), |(shape, end), stage| {
-            let (input, start) = (*shape, *end);
-            let (output, taps) = match stage.op {
-                Op::Conv { window, .. } => (stage.output, window.kernel * window.kernel),
-                Op::Linear { .. } => (stage.output, input.pixels()),
-                Op::MaxPool(_) => (stage.output, 0),
-                Op::Relu | Op::Dropout { .. } => (input, 0),
-            };
-            let outputs = if taps > 0 { padded(output).channels } else { 0 };
-            let middle = start + outputs * taps * padded(input).channels;
-            (*shape, *end) = (output, middle + outputs);
-            let (weights, biases) = (start..middle, middle..*end);
-            Some(Placed { op: stage.op, input, output, weights, biases })
+        let is_spatial = model.stages.iter().any(|stage| match stage.op {
+            Op::Conv { .. } | Op::MaxPool(_) | Op::AvgPool { .. } => true,
+            Op::Norm { .. } => stage.input.pixels() > 1,
+            _ => false,
         });
-        Self { input: first, stages: stages.collect() }
+        let first = if is_spatial { image } else { Shape::row(image.size()) };
+        let (mut stages, mut start, mut statistics) = (Vec::<Placed>::new(), 0, 0..0);
+        for stage in &model.stages {
+            let input = stage.from.checked_sub(1).map_or(first, |index| stages[index].output);
+            let (outputs, inputs) = (padded(stage.output).channels, padded(input).channels);
+            let (output, weights, biases) = match stage.op {
+                Op::Conv { window: Window { kernel, .. }, bias, .. } => {
+                    (stage.output, outputs * kernel * kernel * inputs, outputs * usize::from(bias))
+                }
+                Op::Linear { .. } => (stage.output, outputs * padded(input).size(), outputs),
+                Op::Norm { .. } => (stage.output, outputs, outputs),
+                Op::MaxPool(_) | Op::AvgPool { .. } => (stage.output, 0, 0),
+                Op::Relu | Op::Add { .. } | Op::Dropout { .. } => (input, 0, 0),
+            };
+            let (weights, biases) =
+                (start..start + weights, start + weights..start + weights + biases);
+            let lines = if stage.statistics.is_empty() { 0 } else { 2 };
+            (start, statistics) = (biases.end, statistics.end..statistics.end + lines * outputs);
+            stages.push(Placed {
+                op: stage.op,
+                input,
+                output,
+                weights,
+                biases,
+                statistics: statistics.clone(),
+            });
+        }
+        Self { input: first, stages }
     }
 
-    pub fn parameter_count(&self) -> usize {
+    pub fn trainable(&self) -> usize {
         self.stages.last().map_or(0, |last| last.biases.end)
+    }
+
+    pub fn statistics(&self) -> usize {
+        self.stages.last().map_or(0, |last| last.statistics.end)
     }
 
     pub fn parameters(&self, Bucket { stages, .. }: &Bucket) -> Range<usize> {
         self.stages[stages.start].weights.start..self.stages[stages.end - 1].biases.end
     }
 
-    /// The parameters in the host's order, as runs that are whole on the GPU too.
+    /// The host's values in their order, as runs that are whole on the GPU too.
     fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        self.stages.iter().filter(|stage| !stage.weights.is_empty()).flat_map(|stage| {
-            let (inputs, outputs) = (stage.input.channels, stage.output.channels);
-            let used = outputs * (stage.weights.len() / stage.biases.len());
-            let starts = (stage.weights.start..stage.weights.start + used)
-                .step_by(padded(stage.input).channels);
-            let biases = stage.biases.start..stage.biases.start + outputs;
-            starts.map(move |start| start..start + inputs).chain([biases])
-        })
+        // So many of the runs in a range, each of so many channels.
+        let runs = |range: &Range<usize>, count: usize, channels: usize| {
+            let starts = range.clone().step_by(channels.next_multiple_of(PACK)).take(count);
+            starts.map(move |start| start..start + channels)
+        };
+        let trainable = self.stages.iter().flat_map(
+            move |Placed { op, input, output, weights, biases, .. }| {
+                let taps = weights.len() / (padded(*output).channels * padded(*input).channels);
+                let count = if let Op::Norm { .. } = op { 1 } else { output.channels * taps };
+                runs(weights, count, input.channels).chain(runs(biases, 1, output.channels))
+            },
+        );
+        let first = self.trainable();
+        trainable.chain(self.stages.iter().flat_map(
+            move |Placed { output, statistics, .. }| {
+                runs(&(first + statistics.start..first + statistics.end), 2, output.channels)
+            },
+        ))
     }
 
+    /// The trainable values, and the statistics after them if `host` has those.
     pub fn pad(&self, mut host: &[f32]) -> Vec<f32> {
-        let mut device = vec![0.0; self.parameter_count()];
+        let mut device = Vec::new();
         for run in self.runs() {
-            let (values, rest) = host.split_at(run.len());
-            device[run].copy_from_slice(values);
-            host = rest;
+            let Some(values) = host.split_off(..run.len()) else { break };
+            device.resize(run.start, 0.0);
+            device.extend_from_slice(values);
         }
+        let statistics = if device.len() > self.trainable() { self.statistics() } else { 0 };
+        device.resize(self.trainable() + statistics, 0.0);
         device
     }
 
     pub fn unpad(&self, device: &[f32]) -> Vec<f32> {
         let mut host = Vec::with_capacity(device.len());
-        self.runs().for_each(|run| host.extend_from_slice(&device[run]));
+        self.runs().map_while(|run| device.get(run)).for_each(|run| host.extend_from_slice(run));
         host
     }
 }
@@ -89,23 +122,24 @@ impl Layout {
 mod tests {
     use super::*;
     use crate::train::config::Layer;
+    use crate::train::model::Goal;
 
     fn layout(layers: &[Layer], image: Shape) -> (Model, Layout) {
-        let model = Model::new(layers, image, 2).unwrap();
+        let model = Model::of_layers(layers, image, Goal::Classes(2)).unwrap();
         let layout = Layout::new(&model, image);
         (model, layout)
     }
 
     #[test]
     fn padding_adds_zeros_and_loses_nothing() {
-        let conv = Layer::Conv { channels: 9, kernel: 2, stride: 1, padding: 0 };
+        let conv = Layer::conv(9, 2, 1, 0);
         let (model, layout) = layout(
-            &[conv, Layer::Dropout { p: 0.5 }, Layer::Flatten, Layer::Linear { features: 3 }],
+            &[conv, Layer::BatchNorm, Layer::Flatten, Layer::Linear { features: 3 }],
             Shape { height: 3, width: 4, channels: 3 },
         );
         let host: Vec<_> = (1..=model.parameter_count()).map(|value| value as f32).collect();
         let device = layout.pad(&host);
-        assert_eq!(device.len(), 16 * 4 * 8 + 16 + 8 * 6 * 16 + 8);
+        assert_eq!(device.len(), 16 * 4 * 8 + 16 + 4 * 16 + 8 * 6 * 16 + 8);
         assert_eq!(device[..11], [1.0, 2.0, 3.0, 0.0, 0.0, 0.0, 0.0, 0.0, 4.0, 5.0, 6.0]);
         assert_eq!(device[16 * 4 * 8], (9 * 4 * 3 + 1) as f32);
         assert_eq!(layout.unpad(&device), host);

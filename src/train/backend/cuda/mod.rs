@@ -5,6 +5,7 @@ mod feed;
 mod kernels;
 mod layout;
 mod network;
+mod norm;
 mod parameters;
 mod tensor;
 mod weighted;
@@ -39,8 +40,8 @@ pub struct Cuda<'a> {
     network: Network<'a>,
     feed: Feed<'a>,
     uses_graphs: bool,
-    /// For evaluating and for training, each captured at its first use.
-    graphs: [Option<Graph>; 2],
+    /// For evaluating, for a step's earlier batches and for its last, each captured at its first use.
+    graphs: [Option<Graph>; 3],
     rows: Vec<RowTotals>,
     samples: u64,
 }
@@ -57,14 +58,14 @@ impl<'a> Cuda<'a> {
             kernels,
             feed: Feed::new(
                 kernels,
-                workload.data,
-                network.input,
+                workload,
+                network.activations[0],
                 network.current,
                 options.resident_data,
             )?,
             network,
             uses_graphs: options.graph,
-            graphs: [None, None],
+            graphs: [None, None, None],
             rows: vec![RowTotals::zeroed(); workload.capacity],
             samples: 0,
         })
@@ -85,14 +86,14 @@ impl Backend for Cuda<'_> {
     ) -> Result<(), Halt> {
         let Self { kernels, network, feed, .. } = self;
         let mut queue = || match batch.training {
-            Some(_) => network.train(collective),
-            None => Ok(network.forward()?),
+            Some(training) => network.train(training.ends_step, collective),
+            None => Ok(network.forward(false)?),
         };
-        let graph = &mut self.graphs[usize::from(batch.training.is_some())];
+        let graph = &mut self.graphs[batch.training.map_or(0, |it| 1 + usize::from(it.ends_step))];
         if self.uses_graphs && graph.is_none() {
             // The libraries load code and connect ranks at their first calls, which capture forbids.
             // A rehearsal that changes nothing lets every real step run in the same way.
-            feed.load(kernels, &Batch { split: batch.split, samples: &[], training: None })?;
+            feed.load(kernels, &Batch { samples: &[], training: None, ..*batch })?;
             queue()?;
             kernels.gpu.main.stream.finish("the first step")?;
             *graph = Some(kernels.gpu.main.stream.capture(&mut queue)?);
@@ -109,9 +110,14 @@ impl Backend for Cuda<'_> {
         Ok(Totals {
             loss: self.rows.iter().map(|row| row.loss).sum(),
             correct: self.rows.iter().map(|row| row.correct).sum(),
+            top5: self.rows.iter().map(|row| row.top5).sum(),
             samples: std::mem::take(&mut self.samples),
             scaler: self.network.parameters.active_scaler(self.kernels)?,
         })
+    }
+
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt> {
+        self.network.outputs().download(self.kernels, samples)
     }
 
     fn export(&mut self) -> Result<State, Halt> {

@@ -1,13 +1,16 @@
 //! The weights, their gradients and the optimiser's state on the GPU, and the step that updates them.
 
+use std::ops::Range;
+
 use super::feed::Current;
-use super::kernels::{self, AdamW, Kernels, PACK, Sgd, threads};
+use super::kernels::{self, AdamW, BLOCK, Kernels, PACK, Sgd, summing, threads};
 use super::layout::Layout;
 use crate::error::Result;
 use crate::train::Halt;
-use crate::train::backend::State;
+use crate::train::backend::{State, Workload};
 use crate::train::config::Optimizer;
 use crate::train::gpu::{Argument, Grid, Memory};
+use crate::train::model::NORM_MOMENTUM;
 use crate::train::precision::{Precision, Scaler};
 
 pub struct Parameters {
@@ -15,76 +18,145 @@ pub struct Parameters {
     pub master: Memory,
     /// What the products read. In f32 it is the master copy.
     pub working: Memory,
+    /// Batch norm's statistics. They follow the master copy in one allocation.
+    pub running: Memory,
+    weights_and_running: Memory,
     pub gradients: Memory,
+    /// A batch's statistics, which follow the gradients and are treated like them.
+    pub observed: Memory,
+    pub gradients_and_observed: Memory,
+    /// The same for a step's earlier batches, if it can have several.
+    earlier: Memory,
     /// One after another.
     moments: Memory,
     pub scaler: Memory,
     /// An earlier run's, which only f16 changes.
     inherited_scaler: Option<Scaler>,
     optimizer: Optimizer,
+    /// The limit, and room for the shares of the sum of squares.
+    clipping: Option<(f32, Memory)>,
+}
+
+fn packs(floats: Memory) -> u32 {
+    (floats.bytes / size_of::<[f32; PACK]>()) as u32
 }
 
 impl Parameters {
     pub fn new(
         kernels: &Kernels,
         layout: &Layout,
-        optimizer: Optimizer,
+        workload: Workload,
         state: &State,
     ) -> Result<Self, Halt> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
-        let master = stream.store(&layout.pad(&state.weights))?;
+        let weights_and_running = stream.store(&layout.pad(&state.weights))?;
+        let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
+        let (master, gradients_and_observed) =
+            (weights_and_running.slice(0..middle), device.allocate(end)?);
         let moments = device.allocate(state.moments.len() * master.bytes)?;
         for (index, moment) in state.moments.iter().enumerate() {
             stream
                 .upload(&layout.pad(moment), moments.elements(&(index..index + 1), master.bytes))?;
         }
+        let earlier = device.allocate(if workload.accumulates { end } else { 0 })?;
+        if workload.accumulates {
+            stream.zero(earlier)?;
+        }
+        let shares = summing(packs(master), 1).blocks[1] as usize * size_of::<[f32; PACK]>();
+        let clipping =
+            workload.clip_norm.map(|most| device.allocate(shares).map(|room| (most, room)));
         let Scaler { scale, good_steps, skipped } = state.scaler.unwrap_or_default();
         let scale = if kernels.precision == Precision::F16 { scale } else { 1.0 };
-        let scaler = kernels::Scaler { skipped, scale, good_steps, has_overflowed: 0, unused: 0 };
+        let scaler = kernels::Scaler { skipped, scale, good_steps, has_overflowed: 0, factor: 1.0 };
         let mut new = Self {
             master,
             working: master,
-            gradients: device.allocate(master.bytes)?,
+            running: weights_and_running.slice(middle..end),
+            weights_and_running,
+            gradients: gradients_and_observed.slice(0..middle),
+            observed: gradients_and_observed.slice(middle..end),
+            gradients_and_observed,
+            earlier,
             moments,
             scaler: stream.store(&[scaler])?,
             inherited_scaler: state.scaler,
-            optimizer,
+            optimizer: workload.optimizer,
+            clipping: clipping.transpose()?,
         };
         if kernels.precision != Precision::F32 {
             new.working = device.allocate(master.bytes / 2)?;
-            let arguments: [&dyn Argument; _] = [&master.at(), &new.working.at(), &new.packs()];
-            kernels.narrow_weights.launch(stream, threads(new.packs()), &arguments)?;
+            let arguments: [&dyn Argument; _] = [&master.at(), &new.working.at(), &packs(master)];
+            kernels.narrow_weights.launch(stream, threads(packs(master)), &arguments)?;
         }
         Ok(new)
     }
 
-    fn packs(&self) -> u32 {
-        (self.master.bytes / size_of::<[f32; PACK]>()) as u32
+    /// For a range of the gradients and what was observed, on the side lane.
+    pub fn accumulate(
+        &self,
+        kernels: &Kernels,
+        range: &Range<usize>,
+        current: Current,
+        ends_step: bool,
+    ) -> Result<()> {
+        if self.earlier.bytes == 0 {
+            return Ok(());
+        }
+        let [new, earlier] = [self.gradients_and_observed, self.earlier]
+            .map(|it| it.elements(range, size_of::<f32>()));
+        kernels.accumulate.launch(
+            kernels.gpu.side.stream,
+            threads(packs(new)),
+            &[&new.at(), &earlier.at(), &current.step.at(), &u32::from(ends_step), &packs(new)],
+        )
     }
 
     /// Needs every bucket's sum: in f16, an overflow in any of them skips the whole step.
     pub fn update(&self, kernels: &Kernels, current: Current) -> Result<()> {
-        let (stream, packs) = (kernels.gpu.main.stream, self.packs());
+        let (stream, statistics, packs) =
+            (kernels.gpu.main.stream, packs(self.running), packs(self.master));
         let (gradients, scaler, step) = (self.gradients.at(), self.scaler.at(), current.step.at());
         let is_scaled = kernels.precision == Precision::F16;
         if is_scaled {
-            kernels.find_overflow.launch(stream, threads(packs), &[&gradients, &scaler, &packs])?;
+            let all = packs + statistics;
+            kernels.find_overflow.launch(stream, threads(all), &[&gradients, &scaler, &all])?;
+        }
+        if let Some((most, shares)) = self.clipping {
+            let (grid, shares) = (summing(packs, 1), shares.at());
+            kernels.square_sums.launch(stream, grid, &[&gradients, &shares, &scaler, &packs])?;
+            kernels.clip.launch(
+                stream,
+                threads(BLOCK),
+                &[&shares, &scaler, &grid.blocks[1], &most],
+            )?;
+        }
+        if statistics > 0 {
+            kernels.track.launch(
+                stream,
+                threads(statistics),
+                &[
+                    &self.running.at(),
+                    &self.observed.at(),
+                    &step,
+                    &scaler,
+                    &NORM_MOMENTUM,
+                    &statistics,
+                ],
+            )?;
         }
         let (kernel, rule): (_, &dyn Argument) = match self.optimizer {
-            Optimizer::Sgd { lr, momentum, nesterov, weight_decay } => (
+            Optimizer::Sgd { momentum, nesterov, weight_decay, .. } => (
                 kernels.sgd,
                 &Sgd {
-                    lr: lr as f32,
                     momentum: momentum as f32,
                     weight_decay: weight_decay as f32,
                     nesterov: nesterov.into(),
                 },
             ),
-            Optimizer::AdamW { lr, betas, eps, weight_decay } => (
+            Optimizer::AdamW { betas, eps, weight_decay, .. } => (
                 kernels.adamw,
                 &AdamW {
-                    lr: lr as f32,
-                    decay: (1.0 - lr * weight_decay) as f32,
+                    weight_decay: weight_decay as f32,
                     eps: eps as f32,
                     rates: betas.map(|beta| (1.0 - beta) as f32),
                     logs: betas.map(|beta| beta.ln() as f32),
@@ -128,11 +200,11 @@ impl Parameters {
     }
 
     pub fn export(&self, kernels: &Kernels, layout: &Layout) -> Result<State, Halt> {
-        let mut padded = vec![0.0; layout.parameter_count()];
-        let mut fetch = |from| {
+        let fetch = |from: Memory| {
+            let mut padded = vec![0.0; from.bytes / size_of::<f32>()];
             kernels.gpu.main.stream.download(from, &mut padded).map(|()| layout.unpad(&padded))
         };
-        let weights = fetch(self.master)?;
+        let weights = fetch(self.weights_and_running)?;
         let moments = (0..self.moments.bytes / self.master.bytes)
             .map(|index| fetch(self.moments.elements(&(index..index + 1), self.master.bytes)));
         Ok(State {

@@ -1,8 +1,11 @@
 //! A batch of activations on the GPU.
 
+use half::{bf16, f16};
+
 use super::kernels::{Kernels, PACK};
 use super::layout::padded;
 use crate::error::{Error, Result};
+use crate::train::Halt;
 use crate::train::gpu::{Matrix, Memory};
 use crate::train::model::Shape;
 use crate::train::precision::Precision;
@@ -33,6 +36,28 @@ impl Tensor {
 
     pub fn packs(self) -> u32 {
         (self.rows * padded(self.shape).size() / PACK) as u32
+    }
+
+    pub fn packs_per_pixel(self) -> u32 {
+        self.shape.channels.div_ceil(PACK) as u32
+    }
+
+    pub fn sides(self) -> [u32; 2] {
+        [self.shape.height as u32, self.shape.width as u32]
+    }
+
+    /// Waits for the first `rows`, and leaves the padding out.
+    pub fn download(self, kernels: &Kernels, rows: usize) -> Result<Vec<f32>, Halt> {
+        let (width, mut bytes) = (kernels.precision.bytes(), vec![0_u8; self.memory.bytes]);
+        kernels.gpu.main.stream.download(self.memory, &mut bytes)?;
+        let pixels =
+            bytes.chunks(padded(self.shape).channels * width).take(rows * self.shape.pixels());
+        let values = pixels.flat_map(|pixel| pixel.chunks(width).take(self.shape.channels));
+        Ok(Vec::from_iter(values.map(|it| match kernels.precision {
+            Precision::F32 => f32::from_le_bytes([it[0], it[1], it[2], it[3]]),
+            Precision::Bf16 => bf16::from_le_bytes([it[0], it[1]]).to_f32(),
+            Precision::F16 => f16::from_le_bytes([it[0], it[1]]).to_f32(),
+        })))
     }
 
     /// With a row for each sample.

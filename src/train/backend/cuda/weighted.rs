@@ -51,14 +51,17 @@ impl Weighted {
     ) -> Result<Self, Halt> {
         let (gpu, precision) = (kernels.gpu, kernels.precision);
         let (window, relu, pool) = match stage.op {
-            Op::Conv { window, relu, pool } => (Some(window), relu, pool),
+            Op::Conv { window, relu, pool, .. } => (Some(window), relu, pool),
             op => (None, op == Op::Linear { relu: true }, None),
         };
         let shape = window.map_or(y.shape, |window| window.slide(x.shape, y.shape.channels));
         let activation =
             Activation::new(kernels, Tensor::new(kernels, x.rows, shape)?, y, relu, pool)?;
         let weights = parameters.working.elements(&stage.weights, precision.bytes());
-        let biases = parameters.master.elements(&stage.biases, size_of::<f32>());
+        let biases = match stage.biases.len() {
+            0 => Memory::NONE,
+            _ => parameters.master.elements(&stage.biases, size_of::<f32>()),
+        };
         let is_narrow = window.is_some() && precision != Precision::F32;
         let mut new = Self {
             x,
@@ -66,13 +69,16 @@ impl Weighted {
             weights,
             biases,
             weight_gradients: parameters.gradients.elements(&stage.weights, size_of::<f32>()),
-            bias_gradients: parameters.gradients.elements(&stage.biases, size_of::<f32>()),
+            bias_gradients: match biases.bytes {
+                0 => Memory::NONE,
+                _ => parameters.gradients.elements(&stage.biases, size_of::<f32>()),
+            },
             narrow_gradients: gpu.device.allocate(if is_narrow { weights.bytes } else { 0 })?,
             bias_shares: gpu.device.allocate(activation.shares() as usize * biases.bytes)?,
             activation,
         };
         if let Some(window) = window {
-            let (input, filters) = (padded(x.shape), stage.biases.len());
+            let (input, filters) = (padded(x.shape), padded(y.shape).channels);
             let convolution = Convolution { samples: x.rows, input, filters, window, precision };
             new.plans =
                 Some(new.plan(kernels, &convolution, stage.weights.start > 0, deterministic)?);
@@ -172,6 +178,9 @@ impl Weighted {
         }
         let bias_packs = (self.biases.bytes / size_of::<[f32; PACK]>()) as u32;
         let weight_packs = (self.narrow_gradients.bytes / size_of::<[u16; PACK]>()) as u32;
+        if bias_packs + weight_packs == 0 {
+            return Ok(());
+        }
         kernels.collect_gradients.launch(
             side.stream,
             threads(bias_packs * BLOCK + weight_packs),

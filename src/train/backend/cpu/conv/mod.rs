@@ -1,5 +1,5 @@
 //! Convolution, fused with the ReLU and max pooling that follow it. Each image passes through
-//! all three while it is in the cache.
+//! all three while it is in the cache. It also serves channels that `tiled` does not take.
 
 mod dense;
 mod sparse;
@@ -28,6 +28,8 @@ const GRADIENT_TASKS: usize = 32;
 pub struct Conv {
     geometry: Geometry,
     relu: bool,
+    /// Zeros, for a layer that has no bias.
+    no_bias: Vec<f32>,
     filters: Filters,
     /// The batch with its border of zeros, kept for the backward pass.
     padded_inputs: Buffer,
@@ -165,6 +167,7 @@ impl Conv {
         let slices = GRADIENT_TASKS.div_ceil(channels.div_ceil(16));
         Ok(Self {
             relu,
+            no_bias: zeros(channels)?,
             filters: if winograd::suits(&geometry) {
                 Filters::Winograd(Winograd::new(&geometry)?)
             } else {
@@ -189,6 +192,7 @@ impl Kernel for Conv {
     fn forward(&mut self, Forward { parameters, x, y, .. }: Forward) {
         let g = &self.geometry;
         let (weights, bias) = parameters.split_at(g.patch_size() * g.output.channels);
+        let bias = if bias.is_empty() { &self.no_bias } else { bias };
         match &mut self.filters {
             Filters::Transposed(panels) => panels.pack_transposed(weights),
             Filters::Winograd(winograd) => winograd.prepare(g, weights),
@@ -267,15 +271,15 @@ impl Kernel for Conv {
         });
         let (channel_stride, tap_stride) = self.method.sum_strides(g);
         let (weight_gradients, bias_gradients) = gradients.split_at_mut(patch_size * channels);
-        for (channel, (filter, bias)) in
-            weight_gradients.chunks_exact_mut(patch_size).zip(bias_gradients).enumerate()
-        {
+        for (channel, filter) in weight_gradients.chunks_exact_mut(patch_size).enumerate() {
             let (sums, column) = (&total[channel / g.width * task_size..], channel % g.width);
             filter
                 .iter_mut()
                 .zip(sums[column * channel_stride..].iter().step_by(tap_stride))
                 .for_each(|(to, &sum)| *to = sum);
-            *bias = sums[patch_size * g.width + column];
+            if let Some(bias) = bias_gradients.get_mut(channel) {
+                *bias = sums[patch_size * g.width + column];
+            }
         }
 
         if let Some(dx) = dx {

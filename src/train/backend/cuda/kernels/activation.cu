@@ -5,8 +5,8 @@ struct Activation {
     unsigned in_height, in_width;
     unsigned out_height, out_width;
     unsigned packs_per_pixel;
-    // Both are 1 without pooling.
-    unsigned kernel, stride;
+    // 1, 1 and 0 without pooling.
+    unsigned kernel, stride, padding;
     unsigned relu;
 };
 
@@ -20,15 +20,15 @@ extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, 
     unsigned row = pixel / a.out_width / a.out_height;
     if (row >= a.rows) return;
 
-    unsigned corner = (row * a.in_height + down * a.stride) * a.in_width + across * a.stride;
-    Floats shift = {};
+    Floats shift = {}, best;
     if (bias) shift = bias[channel];
-    Floats best = widen(x[corner * a.packs_per_pixel + channel]);
     unsigned winner[PACK] = {};
-#pragma unroll 3
-    for (unsigned tap = 1; tap < a.kernel * a.kernel; ++tap) {
-        unsigned from = corner + tap / a.kernel * a.in_width + tap % a.kernel;
-        Floats values = widen(x[from * a.packs_per_pixel + channel]);
+    EACH_LANE best.at[lane] = __uint_as_float(0xff800000);
+#pragma unroll 4
+    for (unsigned tap = 0; tap < a.kernel * a.kernel; ++tap) {
+        unsigned i = down * a.stride + tap / a.kernel - a.padding, j = across * a.stride + tap % a.kernel - a.padding;
+        if (i >= a.in_height || j >= a.in_width) continue;
+        Floats values = widen(x[((row * a.in_height + i) * a.in_width + j) * a.packs_per_pixel + channel]);
         // As in PyTorch, the first of equals wins, and so does NaN: a diverged model must show.
         EACH_LANE if (values.at[lane] > best.at[lane] || values.at[lane] != values.at[lane]) {
             best.at[lane] = values.at[lane];
@@ -48,7 +48,7 @@ extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, 
 
 // The sum of the gradients of the windows that this pack of the input has won.
 __device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, unsigned pixel, unsigned channel) {
-    unsigned across = pixel % a.in_width, down = pixel / a.in_width % a.in_height;
+    unsigned across = pixel % a.in_width + a.padding, down = pixel / a.in_width % a.in_height + a.padding;
     unsigned row = pixel / a.in_width / a.in_height;
     Floats sum = {};
     // Each loop runs through the windows from the last one that starts at or before this pixel.
@@ -64,7 +64,7 @@ __device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, un
     return sum;
 }
 
-// Threads run across the packs of a pixel in x, and down the pixels in y. Each row of blocks leaves
+// Threads are laid out for `share_sums`. Each row of blocks leaves
 // its share of the bias's gradient in `bias_shares`, unless that is null.
 extern "C" __global__ void activate_backward(const Pack *dy, const Pack *y, const Shorts *winners, Pack *dx,
                                              float *bias_shares, Activation a) {
@@ -81,19 +81,7 @@ extern "C" __global__ void activate_backward(const Pack *dy, const Pack *y, cons
         dx[pack] = narrow(gradient);
         EACH_LANE sum.at[lane] += gradient.at[lane];
     }
-    if (!bias_shares) return;
-
-    // No atomics: the order of a sum decides its bits.
-    __shared__ Floats sums[BLOCK];
-    unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-    sums[thread] = sum;
-    __syncthreads();
-    unsigned column = blockIdx.x * blockDim.x * PACK + thread, columns = a.packs_per_pixel * PACK;
-    if (thread >= blockDim.x * PACK || column >= columns) return;
-    float total = 0;
-#pragma unroll 8
-    for (unsigned i = 0; i < blockDim.y; ++i) total += sums[i * blockDim.x + thread / PACK].at[thread % PACK];
-    bias_shares[blockIdx.y * columns + column] = total;
+    if (bias_shares) share_sums(sum, a.packs_per_pixel, bias_shares);
 }
 
 // Completes a layer's f32 gradients. The first blocks add up the shares of one pack of biases each.
@@ -106,16 +94,18 @@ extern "C" __global__ void collect_gradients(const float *bias_shares, float *bi
         if (pack < weight_packs) weight_gradients[pack] = widen(narrow_weights[pack]);
         return;
     }
-    __shared__ float sums[BLOCK];
-    unsigned column = blockIdx.x * PACK + threadIdx.x % PACK;
-    float sum = 0;
-#pragma unroll 8
-    for (unsigned share = threadIdx.x / PACK; share < shares; share += BLOCK / PACK) {
-        sum += bias_shares[share * bias_packs * PACK + column];
+    float sum = total_of_shares(bias_shares, shares, bias_packs);
+    if (threadIdx.x < PACK) bias_gradients[blockIdx.x * PACK + threadIdx.x] = sum;
+}
+
+// `sum` may be either of the others.
+extern "C" __global__ void add(const Pack *first, const Pack *second, Pack *sum, unsigned relu, unsigned packs) {
+    unsigned pack = thread_number();
+    if (pack >= packs) return;
+    Floats values = widen(first[pack]), more = widen(second[pack]);
+    EACH_LANE {
+        values.at[lane] += more.at[lane];
+        if (relu && values.at[lane] < 0) values.at[lane] = 0;
     }
-    sums[threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.x >= PACK) return;
-    for (unsigned other = threadIdx.x + PACK; other < BLOCK; other += PACK) sum += sums[other];
-    bias_gradients[column] = sum;
+    sum[pack] = narrow(values);
 }

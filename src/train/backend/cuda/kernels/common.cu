@@ -65,6 +65,8 @@ struct Step {
     u64 number;
     u64 dropout_stream;
     float loss_weight;
+    float lr;
+    float smoothing;
     // The rows past these hold zeros, and have no loss.
     unsigned samples;
 };
@@ -103,7 +105,42 @@ struct Scaler {
     float scale;
     unsigned good_steps;
     unsigned has_overflowed;
-    unsigned unused;
+    // For the gradients, to clip them.
+    float factor;
 };
+
+// Threads run across the packs of a pixel in x, and down the pixels in y. This adds up their sums for
+// each channel, with no atomics: the order of a sum decides its bits. Every thread must call it.
+__device__ void share_sums(Floats sum, unsigned packs_per_pixel, float *shares) {
+    __shared__ Floats sums[BLOCK];
+    unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    __syncthreads();
+    sums[thread] = sum;
+    __syncthreads();
+    unsigned column = blockIdx.x * blockDim.x * PACK + thread, columns = packs_per_pixel * PACK;
+    if (thread >= blockDim.x * PACK || column >= columns) return;
+    float total = 0;
+#pragma unroll 8
+    for (unsigned i = 0; i < blockDim.y; ++i) total += sums[i * blockDim.x + thread / PACK].at[thread % PACK];
+    shares[blockIdx.y * columns + column] = total;
+}
+
+// For a block that is one line of threads, and has one pack of channels: the sum of those shares,
+// in the first `PACK` threads. Every thread must call it.
+__device__ float total_of_shares(const float *shares, unsigned count, unsigned packs_per_pixel) {
+    __shared__ float sums[BLOCK];
+    unsigned column = blockIdx.x * PACK + threadIdx.x % PACK;
+    float sum = 0;
+#pragma unroll 8
+    for (unsigned share = threadIdx.x / PACK; share < count; share += BLOCK / PACK) {
+        sum += shares[share * packs_per_pixel * PACK + column];
+    }
+    __syncthreads();
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= PACK) return 0;
+    for (unsigned other = threadIdx.x + PACK; other < BLOCK; other += PACK) sum += sums[other];
+    return sum;
+}
 
 __device__ unsigned thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }

@@ -34,7 +34,7 @@ extern "C" __global__ void narrow_weights(const Floats *weights, Pack *working, 
 }
 
 struct Sgd {
-    float lr, momentum, weight_decay;
+    float momentum, weight_decay;
     unsigned nesterov;
 };
 
@@ -44,11 +44,11 @@ extern "C" __global__ void sgd(Floats *weights, Pack *working, const Floats *gra
     if (pack >= packs) return;
     Floats weight = weights[pack], scaled = gradients[pack], velocity = moments[pack];
     if (step->number == 0 || skips(scaler)) return;
-    float unscale = 1 / scaler->scale;
+    float unscale = scaler->factor / scaler->scale;
     EACH_LANE {
         float gradient = scaled.at[lane] * unscale + rule.weight_decay * weight.at[lane];
         velocity.at[lane] = rule.momentum * velocity.at[lane] + gradient;
-        weight.at[lane] -= rule.lr * (rule.nesterov ? gradient + rule.momentum * velocity.at[lane] : velocity.at[lane]);
+        weight.at[lane] -= step->lr * (rule.nesterov ? gradient + rule.momentum * velocity.at[lane] : velocity.at[lane]);
     }
     moments[pack] = velocity;
     weights[pack] = weight;
@@ -56,7 +56,7 @@ extern "C" __global__ void sgd(Floats *weights, Pack *working, const Floats *gra
 }
 
 struct AdamW {
-    float lr, decay, eps;
+    float weight_decay, eps;
     // For each of the two betas: one minus it, and its logarithm.
     float rates[2], logs[2];
 };
@@ -68,18 +68,60 @@ extern "C" __global__ void adamw(Floats *weights, Pack *working, const Floats *g
     if (pack >= packs) return;
     Floats weight = weights[pack], scaled = gradients[pack], mean = moments[pack], square = moments[packs + pack];
     if (step->number == 0 || skips(scaler)) return;
-    float unscale = 1 / scaler->scale, updates = step->number - scaler->skipped;
-    float step_size = rule.lr / -expm1f(updates * rule.logs[0]);
+    float unscale = scaler->factor / scaler->scale, updates = step->number - scaler->skipped;
+    float step_size = step->lr / -expm1f(updates * rule.logs[0]);
     float root_correction = 1 / sqrtf(-expm1f(updates * rule.logs[1]));
     EACH_LANE {
         float gradient = scaled.at[lane] * unscale;
         mean.at[lane] += rule.rates[0] * (gradient - mean.at[lane]);
         square.at[lane] += rule.rates[1] * (gradient * gradient - square.at[lane]);
-        weight.at[lane] = weight.at[lane] * rule.decay -
+        weight.at[lane] = weight.at[lane] * (1 - step->lr * rule.weight_decay) -
                           step_size * mean.at[lane] / (sqrtf(square.at[lane]) * root_correction + rule.eps);
     }
     moments[pack] = mean;
     moments[packs + pack] = square;
     weights[pack] = weight;
     if (working) working[pack] = narrow(weight);
+}
+
+// Keeps the gradients of a batch that does not end its step, or adds those to the last batch's.
+extern "C" __global__ void accumulate(Floats *gradients, Floats *earlier, const Step *step, unsigned ends_step, unsigned packs) {
+    unsigned pack = thread_number();
+    if (pack >= packs || step->number == 0) return;
+    Floats sum = gradients[pack], kept = earlier[pack];
+    EACH_LANE sum.at[lane] += kept.at[lane];
+    if (ends_step) gradients[pack] = sum;
+    earlier[pack] = ends_step ? Floats{} : sum;
+}
+
+// For a grid that is one thread wide. The gradients are taken as one pack of channels.
+extern "C" __global__ void square_sums(const Floats *gradients, float *shares, const Scaler *scaler, unsigned packs) {
+    Floats sum = {};
+    float unscale = 1 / scaler->scale;
+    for (unsigned pack = blockIdx.y * blockDim.y + threadIdx.y; pack < packs; pack += gridDim.y * blockDim.y) {
+        Floats values = gradients[pack];
+        EACH_LANE sum.at[lane] += values.at[lane] * unscale * (values.at[lane] * unscale);
+    }
+    share_sums(sum, 1, shares);
+}
+
+// One block.
+extern "C" __global__ void clip(const float *shares, Scaler *scaler, unsigned count, float most) {
+    __shared__ float lanes[PACK];
+    float sum = total_of_shares(shares, count, 1);
+    if (threadIdx.x < PACK) lanes[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    for (unsigned lane = 1; lane < PACK; ++lane) sum += lanes[lane];
+    scaler->factor = fminf(most / (sqrtf(sum) + 1e-6f), 1);
+}
+
+// Batch norm's statistics. What the ranks observed has been summed like gradients.
+extern "C" __global__ void track(Floats *running, const Floats *observed, const Step *step, const Scaler *scaler,
+                                 float momentum, unsigned packs) {
+    unsigned pack = thread_number();
+    if (pack >= packs || step->number == 0 || skips(scaler)) return;
+    Floats values = running[pack], news = observed[pack];
+    EACH_LANE values.at[lane] += momentum * (news.at[lane] - values.at[lane]);
+    running[pack] = values;
 }

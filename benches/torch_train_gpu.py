@@ -1,25 +1,22 @@
-"""net-a.toml in PyTorch on one GPU, as fast as its documentation knows how. For gpu.py."""
+"""A model in PyTorch on one GPU, as fast as its documentation knows how. For gpu.py."""
 
 import statistics
 import time
 
 import torch
+from models import Workload
 from torch import nn
 
-SAMPLES = 60_000
+SAMPLES = 20_000
 
 
-def images_per_s(batch: int, graphed: bool, steps: int, window: int) -> float:
+def images_per_s(workload: Workload, batch: int, graphed: bool, steps: int, window: int) -> float:
     torch.backends.cudnn.benchmark = True
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     # No DataLoader: a batch is one gather, from images that are already normalised and narrowed.
-    images = torch.randn(SAMPLES, 28, 28, 1, device="cuda", dtype=dtype)
+    images = torch.randn(SAMPLES, *workload.shape, device="cuda", dtype=dtype)
     labels = torch.randint(10, (SAMPLES,), device="cuda")
-    net = nn.Sequential(
-        *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)),
-    ).cuda()
+    net = workload.build().cuda()
     net.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.02, momentum=0.9, fused=True)
 

@@ -1,0 +1,37 @@
+#!/bin/bash
+# A sweep: element N trains with the seed N, in a run directory of its own, and is requeued alone.
+#
+#   sbatch slurm/array.sbatch train config.toml
+#
+# Options given to sbatch override those below.
+
+#SBATCH --job-name=ddpl
+#SBATCH --array=0-3
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Outlive Slurm's signals, so that srun can pass on ddpl's last lines.
+trap : TERM USR1 USR2
+
+# Slurm 22.05 does not pass --cpus-per-task on to srun by itself.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@" --set seed="$SLURM_ARRAY_TASK_ID"
+status=$?
+
+# 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a
+# container. With Incomplete, neither a requeued job nor a cancelled one is touched.
+if ((status == 75)); then
+    job=$SLURM_JOB_ID
+    # One element of an array has the id of the whole array.
+    [[ $job != "${SLURM_ARRAY_JOB_ID:-}" ]] || job+=_$SLURM_ARRAY_TASK_ID
+    scontrol requeue Incomplete "$job"
+fi
+
+# Any status but 0 must end the script, or Slurm records an unfinished job as COMPLETED.
+((status == 0)) || exit "$status"
+
+# Commands added here run once, when the work is finished.

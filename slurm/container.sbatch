@@ -1,0 +1,40 @@
+#!/bin/bash
+# ddpl inside an Apptainer or Singularity image, which need not have ddpl or Slurm's commands.
+#
+#   sbatch slurm/container.sbatch pytorch.sif run train.py --epochs 90
+#
+# In there ddpl cannot ask for the time limit, so Slurm signals it, and this script requeues.
+#
+# Options given to sbatch override those below.
+
+#SBATCH --job-name=ddpl
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=16
+#SBATCH --signal=USR1@120
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Outlive Slurm's signals, so that srun can pass on ddpl's last lines.
+trap : TERM USR1 USR2
+
+# Slurm 22.05 does not pass --cpus-per-task on to srun by itself.
+srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    singularity exec --nv --bind "$(command -v ddpl):/opt/ddpl" "$1" /opt/ddpl "${@:2}"
+status=$?
+
+# 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a
+# container. With Incomplete, neither a requeued job nor a cancelled one is touched.
+if ((status == 75)); then
+    job=$SLURM_JOB_ID
+    # One element of an array has the id of the whole array.
+    [[ $job != "${SLURM_ARRAY_JOB_ID:-}" ]] || job+=_$SLURM_ARRAY_TASK_ID
+    scontrol requeue Incomplete "$job"
+fi
+
+# Any status but 0 must end the script, or Slurm records an unfinished job as COMPLETED.
+((status == 0)) || exit "$status"
+
+# Commands added here run once, when the work is finished.

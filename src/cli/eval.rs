@@ -1,0 +1,70 @@
+//! `ddpl eval`
+
+use std::path::PathBuf;
+
+use super::train::ConfigFile;
+use crate::cluster::{Placement, Surroundings};
+use crate::config::expand_path;
+use crate::error::{Error, Result, exit};
+use crate::record::RunDir;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    file: ConfigFile,
+
+    /// The run whose weights to score [default: that of ddpl train with the same arguments]
+    #[arg(long, value_name = "DIR")]
+    run_dir: Option<PathBuf>,
+
+    /// Score the run's best weights, and not its last
+    #[arg(long)]
+    best: bool,
+
+    /// Score this safetensors file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["best", "run_dir"])]
+    weights: Option<PathBuf>,
+
+    /// Write the model's outputs for each test sample to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    outputs: Option<PathBuf>,
+
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    pub fn show(self) -> Result<u8> {
+        let placement = Placement::for_one_process(&Surroundings::observe());
+        if placement.agent() > 0 {
+            return Ok(exit::FINISHED);
+        }
+        let (document, config) = self.file.read()?;
+        let weights = match (self.weights, self.run_dir) {
+            (Some(path), _) => path,
+            (_, given) => {
+                let launch = document.root().section("launch")?;
+                let in_config = || launch.optional("run_dir", |field| field.parsed(expand_path));
+                let path = given.map_or_else(in_config, |path| Ok(Some(path)))?;
+                let run_dir = RunDir::new(path.unwrap_or(self.file.default_run_dir(&placement)));
+                let path = if self.best { run_dir.best_model() } else { run_dir.model() };
+                if !path.exists() {
+                    return Err(Error::input(format_args!("there is no {}", path.display())).help(
+                        "a run that is not finished has only --best; --run-dir and --weights look elsewhere",
+                    ));
+                }
+                path
+            }
+        };
+        let found =
+            crate::train::evaluate(&config, &weights, !placement.devices.visible.is_empty())?;
+        self.outputs.map_or(Ok(()), |path| found.save_outputs(&path))?;
+        let text = if self.json {
+            found.json()
+        } else {
+            format!("{}, on {}", weights.display(), found.text())
+        };
+        super::print(&text)
+    }
+}

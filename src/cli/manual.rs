@@ -1,0 +1,101 @@
+//! `ddpl completions` and `ddpl man`, and the examples in `--help`.
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::Cli;
+use crate::error::{Context, Result};
+
+/// For each command, and first for ddpl itself.
+const EXAMPLES: [(&str, &str); 10] = [
+    (
+        "",
+        "ddpl init\nddpl train config.toml\nddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- run train.py\nddpl status --watch",
+    ),
+    (
+        "train",
+        "srun ddpl train config.toml\nddpl train config.toml --set optimizer.lr=0.01 --nproc-per-node 2",
+    ),
+    (
+        "run",
+        "srun ddpl run train.py --epochs 90\nddpl run --nnodes 2 --node-rank 0 --master-addr first -m package.train",
+    ),
+    ("plan", "srun ddpl plan"),
+    (
+        "submit",
+        "ddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- train config.toml\nddpl submit --gres=gpu:1 --setup 'module load pytorch' -- run train.py --epochs 90",
+    ),
+    ("status", "ddpl status --watch\nddpl status ddpl-runs/config --html report.html"),
+    ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),
+    ("init", "ddpl init\nddpl init cifar10 --output cifar10.toml"),
+    ("fetch", "ddpl fetch cifar10 $SCRATCH/cifar10"),
+    ("eval", "ddpl eval config.toml --best"),
+];
+
+pub fn command() -> clap::Command {
+    EXAMPLES.into_iter().fold(Cli::command(), |command, (name, lines)| {
+        let text = format!("Examples:\n  {}", lines.replace('\n', "\n  "));
+        match name {
+            "" => command.after_help(text),
+            _ => command.mut_subcommand(name, |it| it.after_help(text)),
+        }
+    })
+}
+
+/// clap_complete would offer the hidden commands too.
+fn public() -> clap::Command {
+    let all = command();
+    let shown = all.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
+    let root = clap::Command::new("ddpl").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    root.about(all.get_about().cloned().unwrap_or_default())
+        .after_help(all.get_after_help().cloned().unwrap_or_default())
+}
+
+pub fn completions(shell: Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut public(), "ddpl", &mut script);
+    super::print(&String::from_utf8_lossy(&script))
+}
+
+/// One page, with a section for each command.
+pub fn man() -> Result<u8> {
+    let (mut root, mut page) = (public().disable_help_subcommand(true), Vec::new());
+    root.build();
+    let mut render = || {
+        let man = clap_mangen::Man::new(root.clone());
+        man.render_title(&mut page)?;
+        man.render_name_section(&mut page)?;
+        man.render_synopsis_section(&mut page)?;
+        man.render_extra_section(&mut page)?;
+        for command in root.get_subcommands() {
+            let (man, mut part) = (clap_mangen::Man::new(command.clone()), Vec::new());
+            man.render_description_section(&mut part)?;
+            man.render_options_section(&mut part)?;
+            man.render_extra_section(&mut part)?;
+            let part = String::from_utf8_lossy(&part)
+                .replace(".SH DESCRIPTION\n", "")
+                .replace(".SH ", ".SS ");
+            page.extend(format!(".SH \"ddpl {}\"\n{part}", command.get_name()).bytes());
+        }
+        std::io::Result::Ok(())
+    };
+    render().or_failed("cannot write the manual")?;
+    super::print(
+        &String::from_utf8_lossy(&page)
+            .replace(" EXTRA\nExamples:", " EXAMPLES\n.nf")
+            .replace("\n.S", "\n.fi\n.S"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_parses() {
+        for line in EXAMPLES.iter().flat_map(|(_, lines)| lines.lines()) {
+            let words = shlex::split(&line[line.find("ddpl").unwrap()..]).unwrap();
+            assert!(command().try_get_matches_from(words).is_ok(), "{line}");
+        }
+    }
+}

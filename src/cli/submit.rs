@@ -1,0 +1,192 @@
+//! `ddpl submit`
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use clap::Parser;
+
+use super::options::{default_run_dir, short_hash};
+use super::run::Peer;
+use super::{Cli, Command};
+use crate::cluster::{Placement, Surroundings};
+use crate::error::{Context, Error, Result, exit};
+use crate::launch::{Home, Launch};
+use crate::record::RunDir;
+use crate::record::submissions::Submission;
+use crate::submit::options::{Needs, Options};
+use crate::submit::{self, quote};
+
+const USAGE: &str = "as in: ddpl submit --nodes=2 --gres=gpu:4 -- train config.toml";
+
+#[derive(clap::Args)]
+#[command(override_usage = "ddpl submit [OPTIONS] [SBATCH OPTION]... -- train|run ...")]
+pub struct Arguments {
+    /// Print the batch script, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// A line for the script to run first, such as 'module load pytorch'
+    #[arg(long, value_name = "LINE")]
+    setup: Vec<String>,
+
+    /// Do not look at the data or the program, which only the job can see
+    #[arg(long)]
+    no_check: bool,
+
+    #[arg(hide = true, allow_hyphen_values = true, trailing_var_arg = true)]
+    words: Vec<String>,
+}
+
+/// A command that has passed its checks.
+struct Checked {
+    launch: Launch,
+    run_dir: PathBuf,
+    /// Where among its words the config's path is, and that file's text.
+    config: Option<(usize, String)>,
+    /// Where more flags can go.
+    flags_end: usize,
+}
+
+fn parse(words: &[String]) -> Result<Command, clap::Error> {
+    Cli::try_parse_from([&["ddpl".into()], words].concat()).map(|cli| cli.command)
+}
+
+impl Arguments {
+    /// clap cannot tell this command's own flags from sbatch's, once it has met one of those.
+    fn take_apart(&mut self) -> Result<(Vec<String>, Vec<String>)> {
+        let (mut words, mut for_sbatch) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
+        while let Some(word) = words.next() {
+            match word.as_str() {
+                "--" => break,
+                "train" | "run" | "launch" if for_sbatch.is_empty() => {
+                    return Ok((for_sbatch, [word].into_iter().chain(words).collect()));
+                }
+                "--dry-run" => self.dry_run = true,
+                "--no-check" => self.no_check = true,
+                "--setup" => self.setup.extend(words.next()),
+                _ => match word.strip_prefix("--setup=") {
+                    Some(line) => self.setup.push(line.into()),
+                    None => for_sbatch.push(word),
+                },
+            }
+        }
+        match Vec::from_iter(words) {
+            command if command.is_empty() => Err(Error::input("there is nothing to submit")
+                .help(format_args!("put -- before train or run, {USAGE}"))),
+            command => Ok((for_sbatch, command)),
+        }
+    }
+
+    fn check(&mut self, words: &[String], options: &mut Options) -> Result<Checked> {
+        // The job that this may be submitted from has no bearing on the new one.
+        let placement = Placement::derive(&Surroundings::default())?;
+        let (launch, config, operands, name) = match parse(words)
+            .unwrap_or_else(|usage| usage.exit())
+        {
+            Command::Train(arguments) => {
+                let (document, config) = arguments.file.read()?;
+                let slurm = document.root().section("slurm")?;
+                options.add_table(&slurm)?;
+                let lines = slurm.get("setup").map(|lines| lines.items()).unwrap_or_default();
+                let lines = lines.into_iter().map(|line| line.parsed(|text| Ok(text.into())));
+                self.setup.splice(..0, lines.collect::<Result<Vec<_>>>()?);
+                if !self.no_check {
+                    crate::train::check(&config)
+                        .map_err(|error| error.note("(--no-check submits it anyway)"))?;
+                }
+                // The same word may also be the value of a flag.
+                let is_the_config = |&at: &usize| {
+                    let other = [&words[..at], &["\0".into()], &words[at + 1..]].concat();
+                    matches!(parse(&other), Ok(Command::Train(it)) if it.file.config == Path::new("\0"))
+                };
+                let config =
+                    (1..words.len()).find(is_the_config).map(|at| (at, document.source().into()));
+                (arguments.prepare(&placement)?, config, 0, String::new())
+            }
+            Command::Run(arguments) | Command::Launch(arguments) => {
+                let program = &words[words.len() - arguments.command.len()..];
+                let stem = Path::new(&program[0]).file_stem().unwrap_or_default().to_string_lossy();
+                let launch = arguments.prepare(&placement, Peer::Torchrun)?;
+                if !self.no_check {
+                    launch.program.check(self.setup.is_empty())?;
+                }
+                (launch, None, program.len(), format!("{stem}-{}", short_hash(program)))
+            }
+            _ => return Err(Error::input("only train and run can be submitted").help(USAGE)),
+        };
+        let run_dir = if let Home::Lasting(path) = &launch.home {
+            path.clone()
+        } else {
+            default_run_dir(&name)
+        };
+        let flags = &words[..words.len() - operands];
+        let flags_end = flags.iter().position(|word| word == "--").unwrap_or(flags.len());
+        Ok(Checked { launch, run_dir, config, flags_end })
+    }
+
+    pub fn run(mut self) -> Result<u8> {
+        let ((for_sbatch, words), mut options) = (self.take_apart()?, Options::default());
+        let Checked { launch, run_dir, config, flags_end } = self.check(&words, &mut options)?;
+        options.add_words(for_sbatch)?;
+        let here = env::current_dir().or_input("cannot find the working directory")?;
+        let (run_dir, is_array) = (RunDir::new(here.join(run_dir)), options.has("array"));
+        launch.experiment.replaces_another(&run_dir, launch.options.allow_changes)?;
+
+        let log = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        let output = format!("{}/{log}", run_dir.all_logs().to_string_lossy().replace('%', "%%"));
+        let needs = Needs {
+            name: &run_dir.path().file_name().unwrap_or_default().to_string_lossy(),
+            output: &output,
+            nodes: launch.options.nodes.clone(),
+            has_own_lead: launch.options.lead.is_some(),
+        };
+        options.complete(&needs);
+        let (submission, path) =
+            (Submission::next(&run_dir), |path: &Path| quote(&path.to_string_lossy()));
+        let mut words = Vec::from_iter(words.iter().map(|word| quote(word)));
+        config.iter().for_each(|&(at, _)| words[at] = path(&submission.config()));
+        let element = if is_array { "/\"$SLURM_ARRAY_TASK_ID\"" } else { "" };
+        words.insert(flags_end, format!("--run-dir {}{element}", path(run_dir.path())));
+        words.insert(0, path(&env::current_exe().or_failed("cannot find ddpl's own path")?));
+        let script = submit::script(
+            &options,
+            &here.to_string_lossy(),
+            &self.setup,
+            needs.may_shrink(),
+            &words.join(" "),
+        )?;
+        if self.dry_run {
+            return super::print(&script);
+        }
+
+        let attempt = format!("cannot write to {run_dir}");
+        [run_dir.all_logs(), run_dir.submissions()]
+            .iter()
+            .try_for_each(fs::create_dir_all)
+            .or_input(&attempt)?;
+        fs::create_dir(&submission.0).or_input(&attempt)?;
+        let submitted = (config.map_or(Ok(()), |(_, text)| fs::write(submission.config(), text)))
+            .and_then(|()| fs::write(submission.script(), script))
+            .or_input(&attempt)
+            .and_then(|()| submit::sbatch(&options, &submission.script()));
+        let job = submitted.inspect_err(|_| drop(fs::remove_dir_all(&submission.0)))?;
+        if job.is_empty() {
+            let _ = fs::remove_dir_all(&submission.0);
+            eprintln!("sbatch takes the job, and has not submitted it");
+            return Ok(exit::FINISHED);
+        }
+        fs::write(submission.job(), format!("{job}\n")).or_failed(&attempt)?;
+        let (shown, index) = (quote(&run_dir.to_string()), if is_array { "/INDEX" } else { "" });
+        let log = match options.value("output") {
+            Some(given) if given != output => given.into(),
+            _ => format!(
+                "{shown}/logs/{}",
+                log.replace("%j", &job).replace("%A", &job).replace("%a", "INDEX")
+            ),
+        };
+        eprintln!(
+            "submitted job {job}\n  follow it:   ddpl status {shown}{index} --watch\n  its output:  {log}\n  stop it:     scancel {job}"
+        );
+        super::print(&format!("{job}\n"))
+    }
+}

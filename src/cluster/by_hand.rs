@@ -1,0 +1,48 @@
+//! Machines, or pods, that are each told their number and where the first one is.
+
+use super::slurm::hostlist::MAX_HOSTS;
+use super::{Placement, Scheduler, Surroundings, kubeflow};
+use crate::error::{Error, Result};
+
+pub struct Peers {
+    pub nodes: Option<usize>,
+    pub node_rank: Option<usize>,
+    pub master_addr: Option<String>,
+    pub master_port: Option<u16>,
+}
+
+impl Placement {
+    /// Changes nothing under Slurm or MPI, which know better.
+    pub fn among(self, surroundings: &Surroundings, peers: &mut Peers) -> Result<Self> {
+        let is_pod = kubeflow::is_in_pod_of_job(surroundings);
+        match self.scheduler {
+            Scheduler::Local if is_pod => kubeflow::complete(surroundings, peers)?,
+            Scheduler::Local => {}
+            _ => return Ok(self),
+        }
+        let (nodes, Some(rank)) = (peers.nodes.unwrap_or(1), peers.node_rank) else {
+            return Ok(self);
+        };
+        if rank >= nodes || nodes > MAX_HOSTS {
+            return Err(Error::input(format_args!(
+                "this is node {rank} of {nodes}, which cannot be"
+            ))
+            .help(format_args!("--node-rank counts from 0, and --nnodes is at most {MAX_HOSTS}")));
+        }
+        if rank > 0 && peers.master_addr.is_none() {
+            return Err(Error::input(format_args!("node {rank} does not know where node 0 is"))
+                .help("give its name or address with --master-addr"));
+        }
+        let (scheduler, source) = match is_pod {
+            true if surroundings.get("PET_NODE_RANK").is_some() => {
+                (Scheduler::Kubeflow, "PET_NODE_RANK")
+            }
+            true => (Scheduler::Kubeflow, "RANK"),
+            false if nodes == 1 => return Ok(self),
+            false => (Scheduler::ByHand, "--node-rank"),
+        };
+        let mut placement = self.among_unnamed(scheduler, vec![1; nodes], rank);
+        placement.sources.extend([("scheduler", source), ("node_rank", source)]);
+        Ok(placement)
+    }
+}

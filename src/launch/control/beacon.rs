@@ -1,0 +1,34 @@
+//! Under MPI nobody is told where the leader is. It says so in the name of a file, which the
+//! others find by listing the directory: NFS may remember that a name they asked for was not there.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use tempfile::TempPath;
+
+use crate::record::files;
+
+#[derive(Clone)]
+pub struct Beacon {
+    pub directory: PathBuf,
+    pub prefix: String,
+}
+
+impl Beacon {
+    pub fn hosts(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        let host = |entry: fs::DirEntry| {
+            Some(entry.file_name().to_str()?.strip_prefix(&self.prefix)?.into())
+        };
+        entries.filter_map(host).collect()
+    }
+
+    /// The file lasts as long as the returned path.
+    pub fn publish(&self, host: &str) -> io::Result<TempPath> {
+        let path = |host: &str| self.directory.join(format!("{}{host}", self.prefix));
+        // A leader that was killed leaves its own.
+        self.hosts().iter().for_each(|stale| drop(fs::remove_file(path(stale))));
+        files::append(&path(host))?;
+        TempPath::try_from_path(path(host))
+    }
+}

@@ -1,0 +1,28 @@
+//! progress.json: how far rank 0 is, written every few seconds.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use super::{RunDir, files};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub run: u32,
+    pub step: u64,
+    pub total: Option<u64>,
+    /// Since the workers' first step, pauses included.
+    pub steps_per_s: Option<f64>,
+}
+
+impl Progress {
+    pub fn read(run_dir: &RunDir) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(run_dir.progress()).ok()?).ok()
+    }
+
+    /// Not synced, since nothing depends on it.
+    pub fn write(self, run_dir: &RunDir) -> io::Result<()> {
+        let (path, text) = (run_dir.progress(), format!("{}\n", serde_json::json!(self)));
+        Ok(files::stage(&path, text.as_bytes(), files::ORDINARY_MODE)?.persist(path).map(drop)?)
+    }
+}

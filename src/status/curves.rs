@@ -1,0 +1,104 @@
+//! The numbers of metrics.jsonl, thinned to what a picture can show.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+use serde_json::{Map, Value};
+
+use crate::record::RunDir;
+
+const MAX_CURVES: usize = 32;
+const MAX_POINTS: usize = 1024;
+
+pub struct Curve {
+    pub name: String,
+    pub latest: f64,
+    /// Steps and values. Each is the mean of `span` reports, but the last may be of fewer.
+    pub points: Vec<[f64; 2]>,
+    span: usize,
+    in_last: usize,
+}
+
+impl Curve {
+    fn add(&mut self, point: [f64; 2]) {
+        self.latest = point[1];
+        if self.in_last == self.span && self.points.len() == MAX_POINTS {
+            let pairs = self
+                .points
+                .chunks(2)
+                .map(|pair| [0, 1].map(|at| pair[0][at] / 2.0 + pair[1][at] / 2.0));
+            (self.points, self.span, self.in_last) =
+                (pairs.collect(), 2 * self.span, 2 * self.span);
+        }
+        self.in_last = self.in_last % self.span + 1;
+        match self.points.last_mut().filter(|_| self.in_last > 1) {
+            Some(mean) => {
+                *mean = [0, 1].map(|at| mean[at] + (point[at] - mean[at]) / self.in_last as f64)
+            }
+            None => self.points.push(point),
+        }
+    }
+
+    /// The least and the greatest, of the steps and of the values.
+    pub fn bounds(&self) -> [[f64; 2]; 2] {
+        [0, 1].map(|axis| {
+            let all = self.points.iter().map(|point| point[axis]);
+            [all.clone().fold(f64::INFINITY, f64::min), all.fold(f64::NEG_INFINITY, f64::max)]
+        })
+    }
+
+    /// The points, with both axes from 0 to 1.
+    pub fn shares(&self) -> impl Iterator<Item = [f64; 2]> {
+        let bounds = self.bounds();
+        self.points.iter().map(move |point| {
+            [0, 1].map(|axis| match bounds[axis] {
+                [low, high] if (high - low).is_normal() => (point[axis] - low) / (high - low),
+                _ => 0.5,
+            })
+        })
+    }
+}
+
+/// Also returns the last step that was logged.
+pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
+    let (mut curves, mut last_step) = (Vec::<Curve>::new(), None);
+    let lines = File::open(run_dir.metrics())
+        .into_iter()
+        .flat_map(|file| BufReader::new(file).split(b'\n'));
+    for line in lines.map_while(Result::ok) {
+        let report: Map<String, Value> = serde_json::from_slice(&line).unwrap_or_default();
+        let Some(step) = report.get("step").and_then(Value::as_u64) else { continue };
+        last_step = Some(step);
+        for (name, value) in report.into_iter().filter(|(name, _)| name != "step") {
+            let (Some(value), known) = (value.as_f64(), curves.len()) else { continue };
+            let point = [step as f64, value];
+            match curves.iter_mut().find(|curve| curve.name == name) {
+                Some(curve) => curve.add(point),
+                None if known == MAX_CURVES => {}
+                None => curves.push(Curve {
+                    name,
+                    latest: value,
+                    points: vec![point],
+                    span: 1,
+                    in_last: 1,
+                }),
+            }
+        }
+    }
+    (curves, last_step)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_curve_is_thinned_to_means_that_still_lie_on_it() {
+        let mut curve =
+            Curve { name: String::new(), latest: 0.0, points: vec![[0.0; 2]], span: 1, in_last: 1 };
+        (1..100_000).for_each(|step| curve.add([step.into(), 2.0 * f64::from(step)]));
+        assert!((MAX_POINTS / 2..=MAX_POINTS).contains(&curve.points.len()));
+        assert!(curve.points.iter().all(|[step, value]| (value - 2.0 * step).abs() < 1e-6));
+        assert_eq!((curve.points[0][0], curve.latest), (63.5, 199_998.0));
+    }
+}

@@ -1,0 +1,197 @@
+//! How a job is doing, read from its run directory.
+
+mod curves;
+pub mod html;
+mod runs;
+pub mod text;
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use self::curves::Curve;
+use self::runs::{Run, Teller, Use};
+use crate::cluster::slurm::controller::{self, Queued};
+use crate::error::{Error, Result};
+use crate::record::events::{self, Event, Outcome};
+use crate::record::experiment::{Experiment, Kind};
+use crate::record::progress::Progress;
+use crate::record::submissions::Submission;
+use crate::record::{RunDir, claim};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Running,
+    Finished,
+    Failed,
+    Cancelled,
+    Unfinished,
+    /// It ended without a word.
+    Killed,
+}
+
+#[derive(Serialize)]
+pub struct Status {
+    run_dir: String,
+    pub state: State,
+    /// Slurm's reason for a wait, or what else there is to say.
+    detail: Option<String>,
+    job: Option<String>,
+    step: Option<u64>,
+    total: Option<u64>,
+    saved_step: Option<u64>,
+    steps_per_s: Option<f64>,
+    /// Without the waits in the queue.
+    seconds_left: Option<f64>,
+    requeues_left: Option<u64>,
+    runs: Vec<Run>,
+    last_failure: Option<Failure>,
+    seconds: BTreeMap<Use, f64>,
+    metrics: BTreeMap<String, f64>,
+    #[serde(skip)]
+    curves: Vec<Curve>,
+    #[serde(skip)]
+    now: f64,
+}
+
+#[derive(Serialize)]
+struct Failure {
+    run: u32,
+    time: f64,
+    message: String,
+}
+
+fn unix(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+impl State {
+    pub fn is_over(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Status {
+    pub fn read(run_dir: &RunDir) -> Result<Self> {
+        let saves_block = Experiment::owner(run_dir)?.is_some_and(|it| it.kind == Kind::Run);
+        let (mut tellers, mut last_failure, mut saved_step) = (Vec::<Teller>::new(), None, None);
+        for (time, run, event) in events::read(run_dir)? {
+            let time = unix(time);
+            match &event {
+                Event::Saved { step, .. } => saved_step = Some(*step),
+                Event::Failed { message }
+                | Event::SaveFailed { message, .. }
+                | Event::Restarting { cause: message, .. } => {
+                    last_failure = Some(Failure { run, time, message: message.clone() })
+                }
+                _ => {}
+            }
+            match tellers.iter_mut().rfind(|teller| teller.number() == run) {
+                Some(teller) => teller.hear(time, event),
+                None => {
+                    let mut teller = Teller::new(run, time, saves_block);
+                    teller.hear(time, event);
+                    tellers.push(teller);
+                }
+            }
+        }
+        let (now, newest) = (unix(SystemTime::now()), tellers.last().map(Teller::number));
+        let is_alive = newest.is_some_and(|run| claim::seems_held(run_dir, run));
+        let runs = Vec::from_iter(tellers.into_iter().map(|teller| {
+            match Some(teller.number()) == newest && is_alive {
+                true => teller.finish(now, true),
+                false => {
+                    let last_sign =
+                        claim::last_heartbeat(run_dir, teller.number()).map_or(0.0, unix);
+                    teller.finish(last_sign, false)
+                }
+            }
+        }));
+        let (state, job, detail) = state(run_dir, runs.last(), is_alive)?;
+        let ((curves, logged), progress) = (curves::read(run_dir), Progress::read(run_dir));
+        let mut seconds = BTreeMap::new();
+        for stretch in runs.iter().flat_map(|run| &run.stretches) {
+            *seconds.entry(stretch.spent_on).or_default() += stretch.to - stretch.from;
+        }
+        let mut status = Self {
+            run_dir: run_dir.to_string(),
+            state,
+            detail,
+            job,
+            step: progress.map(|it| it.step).or(logged),
+            total: progress.and_then(|it| it.total),
+            saved_step,
+            steps_per_s: progress.and_then(|it| it.steps_per_s),
+            seconds_left: None,
+            requeues_left: None,
+            runs,
+            last_failure,
+            seconds,
+            metrics: curves.iter().map(|curve| (curve.name.clone(), curve.latest)).collect(),
+            curves,
+            now,
+        };
+        (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
+        Ok(status)
+    }
+
+    fn forecast(&self) -> Option<(Option<f64>, Option<u64>)> {
+        let work = self.total?.saturating_sub(self.step?) as f64 / self.steps_per_s?;
+        let last =
+            self.runs.last().filter(|_| self.state != State::Finished && work.is_finite())?;
+        let Some(limit) = last.limit else { return Some((Some(work), None)) };
+        let start_up = self.seconds.get(&Use::StartUp).unwrap_or(&0.0) / self.runs.len() as f64;
+        let is_running = self.state == State::Running;
+        let in_this_run = if is_running { (limit.stop_at - self.now).max(0.0) } else { 0.0 };
+        let more_runs = ((work - in_this_run).max(0.0) / (limit.usable - start_up).max(1.0)).ceil();
+        let requeues = (more_runs as u64).saturating_sub((!is_running).into());
+        Some((Some(work + more_runs * start_up), Some(requeues)))
+    }
+}
+
+/// With the job, and a remark.
+fn state(
+    run_dir: &RunDir,
+    last: Option<&Run>,
+    is_alive: bool,
+) -> Result<(State, Option<String>, Option<String>)> {
+    let of_last = last.and_then(|run| run.job.clone());
+    let submitted = Submission::latest_job(run_dir).filter(|(job, time)| {
+        Some(job) != of_last.as_ref() && last.is_none_or(|run| unix(*time) > run.started)
+    });
+    let (job, is_expected, outcome) = match (submitted, last) {
+        (_, Some(Run { outcome: None, .. })) if is_alive => {
+            return Ok((State::Running, of_last, None));
+        }
+        (Some((job, _)), _) => (Some(job), true, None),
+        (None, Some(run)) => (of_last, run.outcome == Some(Outcome::Requeued), run.outcome),
+        (None, None) => {
+            return Err(Error::input(format_args!("no job has been in {run_dir}"))
+                .help("give a run directory, such as ddpl-runs/NAME"));
+        }
+    };
+    let ended = match outcome {
+        Some(Outcome::Finished) => return Ok((State::Finished, job, None)),
+        Some(Outcome::Failed) => return Ok((State::Failed, job, None)),
+        Some(Outcome::Cancelled) => return Ok((State::Cancelled, job, None)),
+        Some(Outcome::Requeued | Outcome::Unfinished) => State::Unfinished,
+        None => State::Killed,
+    };
+    let (state, detail) = match job.as_deref().and_then(controller::queued) {
+        Some(Queued::Waiting(reason)) => (State::Queued, Some(reason)),
+        Some(Queued::Over) if is_expected && outcome.is_none() => (
+            State::Failed,
+            Some("the job ended before ddpl started; its output is in logs/".into()),
+        ),
+        None if is_expected => (State::Queued, Some("Slurm cannot be asked from here".into())),
+        _ => (ended, Some("start it again to go on".into())),
+    };
+    Ok((state, job, detail))
+}

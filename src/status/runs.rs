@@ -1,0 +1,205 @@
+//! From the events to each run's story, and to where its time went. Times are Unix seconds.
+
+use serde::Serialize;
+
+use crate::record::events::{Event, Outcome, Steps};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Use {
+    KeptSteps,
+    Phases,
+    Saving,
+    StartUp,
+    LostSteps,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stretch {
+    pub spent_on: Use,
+    pub from: f64,
+    pub to: f64,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Run {
+    pub run: u32,
+    pub job: Option<String>,
+    pub nodes: Vec<String>,
+    pub workers: u32,
+    pub started: f64,
+    /// Up to its last sign of life.
+    pub seconds: f64,
+    pub steps: Option<Steps>,
+    pub restarts: u32,
+    /// Absent while it runs, and if it was killed.
+    pub outcome: Option<Outcome>,
+    pub cause: Option<String>,
+    #[serde(skip)]
+    pub stretches: Vec<Stretch>,
+    #[serde(skip)]
+    pub limit: Option<Limit>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// From the start of a run to its stop.
+    pub usable: f64,
+    pub stop_at: f64,
+}
+
+impl Use {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::KeptSteps => "kept steps",
+            Self::Phases => "evaluation and other phases",
+            Self::Saving => "saving and stopping",
+            Self::StartUp => "start-up",
+            Self::LostSteps => "lost steps",
+        }
+    }
+}
+
+/// Follows one run's events.
+pub struct Teller {
+    run: Run,
+    /// Periodic saves hold up a user's program, but not the trainer.
+    saves_block: bool,
+    now: Use,
+    /// The first stretch that no checkpoint holds yet.
+    unsaved: usize,
+    reports_steps: bool,
+    is_stopping: bool,
+    has_failed: bool,
+}
+
+impl Teller {
+    pub fn new(run: u32, started: f64, saves_block: bool) -> Self {
+        Self {
+            run: Run { run, started, ..Run::default() },
+            saves_block,
+            now: Use::StartUp,
+            unsaved: 0,
+            reports_steps: false,
+            is_stopping: false,
+            has_failed: false,
+        }
+    }
+
+    pub fn number(&self) -> u32 {
+        self.run.run
+    }
+
+    fn pass(&mut self, to: f64, next: Use) {
+        let from = self.run.stretches.last().map_or(self.run.started, |last| last.to);
+        self.run.stretches.push(Stretch { spent_on: self.now, from, to: to.max(from) });
+        self.now = next;
+    }
+
+    fn lose_unsaved(&mut self) {
+        let unsaved = self.run.stretches[self.unsaved..].iter_mut();
+        unsaved
+            .filter(|it| it.spent_on != Use::StartUp)
+            .for_each(|it| it.spent_on = Use::LostSteps);
+        self.unsaved = self.run.stretches.len();
+    }
+
+    pub fn hear(&mut self, time: f64, event: Event) {
+        match event {
+            Event::RunStarted { job, nodes, .. } => (self.run.job, self.run.nodes) = (job, nodes),
+            Event::TimeLimit { seconds, left, lead } => {
+                self.run.limit = Some(Limit { usable: seconds - lead, stop_at: time + left - lead })
+            }
+            // A program that reports no steps is taken to work from its start.
+            Event::WorkersStarted { world_size, .. } => {
+                (self.run.workers, self.reports_steps) = (world_size, false);
+                self.pass(time, Use::KeptSteps);
+            }
+            Event::Working { .. } => {
+                (self.now, self.reports_steps) = (Use::StartUp, true);
+                self.pass(time, Use::KeptSteps);
+            }
+            Event::Phase { name } => self.pass(time, name.map_or(Use::KeptSteps, |_| Use::Phases)),
+            Event::Stopping { cause } => (self.run.cause, self.is_stopping) = (Some(cause), true),
+            Event::Saved { seconds, .. } => {
+                let doing = self.now;
+                self.pass(
+                    time - seconds,
+                    if self.saves_block || self.is_stopping { Use::Saving } else { doing },
+                );
+                self.unsaved = self.run.stretches.len();
+                if self.now == Use::Saving {
+                    self.pass(time, if self.is_stopping { Use::Saving } else { doing });
+                    self.unsaved += 1;
+                }
+            }
+            Event::SaveFailed { .. } => {}
+            Event::Restarting { .. } => {
+                self.run.restarts += 1;
+                self.pass(time, Use::StartUp);
+                self.lose_unsaved();
+            }
+            Event::Failed { message } => {
+                (self.run.cause, self.has_failed) = (message.lines().next().map(String::from), true)
+            }
+            Event::RunEnded { outcome, steps, .. } => {
+                (self.run.outcome, self.run.steps) = (Some(outcome), steps);
+                self.pass(time, self.now);
+                let was_unsaved =
+                    self.now != Use::Saving && (self.reports_steps || self.has_failed);
+                if outcome != Outcome::Finished && was_unsaved {
+                    self.lose_unsaved();
+                }
+            }
+        }
+    }
+
+    pub fn finish(mut self, last_sign: f64, is_alive: bool) -> Run {
+        if self.run.outcome.is_none() {
+            self.pass(last_sign, self.now);
+            if !is_alive {
+                self.lose_unsaved();
+            }
+        }
+        self.run.stretches.retain(|it| it.to > it.from);
+        self.run.seconds = self.run.stretches.last().map_or(0.0, |last| last.to - self.run.started);
+        self.run
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_after_the_last_save_is_lost_in_a_crash_and_kept_in_a_stop() {
+        let started =
+            || Event::WorkersStarted { world_size: 2, master_addr: String::new(), master_port: 1 };
+        let mut teller = Teller::new(1, 0.0, true);
+        for (time, event) in [
+            (1, started()),
+            (10, Event::Working { step: 0 }),
+            (42, Event::Saved { step: 30, seconds: 2.0 }),
+            (50, Event::Restarting { cause: String::new(), lost_nodes: Vec::new() }),
+            (51, started()),
+            (55, Event::Working { step: 30 }),
+            (60, Event::Phase { name: Some("evaluation".into()) }),
+            (67, Event::Phase { name: None }),
+            (80, Event::Stopping { cause: "time".into() }),
+            (84, Event::Saved { step: 48, seconds: 3.0 }),
+            (85, Event::RunEnded { outcome: Outcome::Requeued, exit_code: 75, steps: None }),
+        ] {
+            teller.hear(time.into(), event);
+        }
+        let run = teller.finish(99.0, false);
+        let spent =
+            [Use::KeptSteps, Use::Phases, Use::Saving, Use::StartUp, Use::LostSteps].map(|on| {
+                run.stretches
+                    .iter()
+                    .filter(|it| it.spent_on == on)
+                    .map(|it| it.to - it.from)
+                    .sum::<f64>()
+            });
+        assert_eq!((spent, run.seconds, run.restarts), ([49.0, 7.0, 6.0, 15.0, 8.0], 85.0, 1));
+    }
+}

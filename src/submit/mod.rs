@@ -1,0 +1,76 @@
+//! Writing a batch script, and handing it to sbatch.
+
+pub mod options;
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use self::options::Options;
+use crate::error::{Error, Result};
+use crate::subprocess;
+
+/// The end of every script is that of this template, from the line after `srun`.
+const TEMPLATE: &str = include_str!("../../slurm/task-per-node.sbatch");
+const SBATCH_PATIENCE: Duration = Duration::from_secs(120);
+
+/// For a shell. Arguments cannot hold the one byte that it could not take.
+pub fn quote(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=@_%".contains(c);
+    match word.chars().all(is_plain) && !word.is_empty() {
+        true => word.into(),
+        false => shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into(),
+    }
+}
+
+/// For a line of `#SBATCH`, where `$` means nothing and a backslash works inside quotes too.
+fn quote_directive(value: &str) -> String {
+    match quote(value) == value {
+        true => value.into(),
+        false => format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"")),
+    }
+}
+
+/// `command` is a line of shell already.
+pub fn script(
+    options: &Options,
+    directory: &str,
+    setup: &[String],
+    may_shrink: bool,
+    command: &str,
+) -> Result<String> {
+    let directives = options.words(quote_directive);
+    if let Some(broken) = directives.iter().find(|line| line.contains(['\n', '\r', '\0'])) {
+        return Err(Error::input(format_args!(
+            "an option of sbatch cannot have a line break: {broken:?}"
+        )));
+    }
+    let directives = String::from_iter(directives.iter().map(|line| format!("#SBATCH {line}\n")));
+    let setup =
+        String::from_iter(setup.iter().map(|line| format!("{}\n", line.replace("\r\n", "\n"))));
+    let setup = match setup.is_empty() {
+        true => setup,
+        false => format!("\nset -e\n{setup}set +e\n"),
+    };
+    let (_, ending) = TEMPLATE.split_once("ddpl \"$@\"\n").unwrap_or_default();
+    let (directory, on_loss) =
+        (quote(directory), if may_shrink { "--no-kill" } else { "--kill-on-bad-exit" });
+    Ok(format!(
+        "#!/bin/bash\n# Written by ddpl submit.\n\n{directives}\ncd {directory} || exit\n{setup}\n\
+         # Outlive Slurm's signals, so that srun can pass on ddpl's last lines.\n\
+         trap : TERM USR1 USR2\n\n\
+         srun {on_loss} ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {command}\n{ending}"
+    ))
+}
+
+/// Returns the job's id, or nothing if the options only asked for a test. They are given again on
+/// the command line, where `SBATCH_*` variables cannot override them.
+pub fn sbatch(options: &Options, script: &Path) -> Result<String> {
+    let mut sbatch = Command::new("sbatch");
+    sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
+    let answer = subprocess::output(sbatch, SBATCH_PATIENCE).map_err(|why| {
+        Error::input(why)
+            .help("run this on a login node; --dry-run shows the script and its options")
+    })?;
+    Ok(answer.lines().last().unwrap_or("").split(';').next().unwrap_or("").trim().into())
+}

@@ -1,0 +1,176 @@
+//! sbatch's options: the user's, and those that ddpl adds where the user gave none.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::config::Section;
+use crate::duration;
+use crate::error::{Error, Result};
+
+const CPUS_PER_WORKER: usize = 4;
+const SHORT_NAMES: [(&str, &str); 8] = [
+    ("-a", "array"),
+    ("-c", "cpus-per-task"),
+    ("-G", "gpus"),
+    ("-J", "job-name"),
+    ("-N", "nodes"),
+    ("-n", "ntasks"),
+    ("-o", "output"),
+    ("-t", "time"),
+];
+/// In a shorter job, Slurm's signal could come before ddpl's own stop.
+const SHORTEST_SIGNALLED: Duration = Duration::from_secs(10 * 60);
+
+/// A flag such as `--time` or `-N`, and its value. As in sbatch, a later one wins.
+#[derive(Default)]
+pub struct Options(Vec<(String, Option<String>)>);
+
+/// What the command itself means for the options.
+pub struct Needs<'a> {
+    pub name: &'a str,
+    pub output: &'a str,
+    pub nodes: Option<RangeInclusive<usize>>,
+    pub has_own_lead: bool,
+}
+
+impl Options {
+    pub fn add_words(&mut self, words: impl IntoIterator<Item = String>) -> Result<()> {
+        let first = self.0.len();
+        for word in words {
+            match (word.split_once('='), self.0[first..].last_mut()) {
+                (Some((flag, value)), _) if word.starts_with("--") => {
+                    self.0.push((flag.into(), Some(value.into())))
+                }
+                _ if word.starts_with("--") => self.0.push((word, None)),
+                _ if word.starts_with('-') && word.is_char_boundary(2) => self.0.push((
+                    word[..2].into(),
+                    Some(word[2..].to_owned()).filter(|it| !it.is_empty()),
+                )),
+                (_, Some((_, value @ None))) => *value = Some(word),
+                _ => {
+                    return Err(Error::input(format_args!("`{word}` is no option of sbatch"))
+                        .help("put -- before train or run"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// From a config's `[slurm]`, but for `setup`.
+    pub fn add_table(&mut self, table: &Section) -> Result<()> {
+        for (key, field) in table.fields().filter(|(key, _)| *key != "setup") {
+            let flag = format!("--{}", key.replace('_', "-"));
+            match field.as_boolean() {
+                Some(is_given) => self.0.extend(is_given.then_some((flag, None))),
+                None => self.0.push((flag, Some(field.parsed(|text| Ok(text.into()))?))),
+            }
+        }
+        Ok(())
+    }
+
+    fn is(flag: &str, name: &str) -> bool {
+        flag.strip_prefix("--") == Some(name) || SHORT_NAMES.contains(&(flag, name))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(flag, _)| Self::is(flag, name))
+    }
+
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.0.iter().rfind(|(flag, _)| Self::is(flag, name))?.1.as_deref()
+    }
+
+    fn gpus_per_node(&self) -> Option<usize> {
+        let of_gres =
+            self.value("gres").and_then(|all| all.split(',').find(|it| it.starts_with("gpu")));
+        let last = of_gres.or(self.value("gpus-per-node"))?.rsplit(':').next()?;
+        Some(last.parse().unwrap_or(1))
+    }
+
+    /// Also spells a time such as `90m` as Slurm wants it.
+    pub fn complete(&mut self, needs: &Needs) {
+        for (_, value) in self.0.iter_mut().filter(|(flag, _)| Self::is(flag, "time")) {
+            let with_unit = value.as_deref().filter(|text| !text.contains(':'));
+            if let Some(Ok(time)) = with_unit.map(duration::parse) {
+                *value = Some(time.as_secs().div_ceil(60).to_string());
+            }
+        }
+        let has_any = |names: &[&str]| names.iter().any(|name| self.has(name));
+        let has_tasks =
+            has_any(&["ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket"]);
+        let cpus = match self.gpus_per_node().filter(|_| !has_tasks) {
+            _ if has_any(&["cpus-per-task", "cpus-per-gpu", "exclusive"]) => None,
+            None if has_any(&["gpus", "gpus-per-task"]) => Some(("cpus-per-gpu", CPUS_PER_WORKER)),
+            gpus => {
+                Some(("cpus-per-task", CPUS_PER_WORKER.saturating_mul(gpus.unwrap_or(1).max(1))))
+            }
+        };
+        let limit = self.value("time").and_then(|text| {
+            duration::parse(text).or_else(|_| duration::parse(&format!("{text}m"))).ok()
+        });
+        let is_signalled = limit >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
+        let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
+        let text = |text: &str| Some(Some(text.to_owned()));
+        let defaults = [
+            ("job-name", text(needs.name)),
+            ("output", text(needs.output)),
+            ("open-mode", text("append")),
+            ("requeue", (!self.has("no-requeue")).then_some(None)),
+            ("nodes", nodes.map(Some)),
+            ("no-kill", needs.may_shrink().then_some(None)),
+            ("ntasks-per-node", text("1").filter(|_| !has_tasks)),
+            (cpus.unwrap_or_default().0, cpus.map(|(_, count)| Some(count.to_string()))),
+            // For nodes from which ddpl cannot ask for the time limit.
+            ("signal", text("USR1@60").filter(|_| is_signalled)),
+        ];
+        let missing = defaults.into_iter().filter(|(name, _)| !self.has(name));
+        let added =
+            Vec::from_iter(missing.filter_map(|(name, value)| Some((format!("--{name}"), value?))));
+        self.0.extend(added);
+    }
+
+    /// Each as one word, with its value passed through `quote`.
+    pub fn words(&self, quote: impl Fn(&str) -> String) -> Vec<String> {
+        let word = |(flag, value): &(String, Option<String>)| match value {
+            Some(value) if flag.starts_with("--") => format!("{flag}={}", quote(value)),
+            Some(value) => format!("{flag}{}", quote(value)),
+            None => flag.clone(),
+        };
+        self.0.iter().map(word).collect()
+    }
+}
+
+impl Needs<'_> {
+    pub fn may_shrink(&self) -> bool {
+        self.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_user_left_open_is_added() {
+        for (given, added) in [
+            ("", "--ntasks-per-node=1 --cpus-per-task=4"),
+            (
+                "-N2 --gres gpu:a100:8 -t 2h",
+                "--ntasks-per-node=1 --cpus-per-task=32 --signal=USR1@60",
+            ),
+            ("--gres=gpu:4 --ntasks-per-node=4 --time=5", "--cpus-per-task=4"),
+            ("-G 16 -n16", "--cpus-per-gpu=4"),
+            ("--exclusive --signal=TERM@9 -t1-00:00:00", "--ntasks-per-node=1"),
+        ] {
+            let mut options = Options::default();
+            options.add_words(given.split_whitespace().map(String::from)).unwrap();
+            options.complete(&Needs { name: "n", output: "o", nodes: None, has_own_lead: false });
+            let all = options.words(str::to_owned).join(" ");
+            assert!(all.ends_with(&format!("--open-mode=append --requeue {added}")), "{all}");
+            assert!(
+                !given.contains("2h") || all.starts_with("-N2 --gres=gpu:a100:8 -t120 "),
+                "{all}"
+            );
+        }
+    }
+}

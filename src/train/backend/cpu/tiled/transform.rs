@@ -1,0 +1,116 @@
+//! The small linear maps of Winograd's method, between a square of values and its points.
+
+use pulp::Simd;
+
+use super::GROUP;
+use crate::train::backend::cpu::isa::multiply_add;
+
+const MAX_SIDE: usize = 6;
+/// `[point][position]`, padded with zeros.
+type Matrix = [[f32; MAX_SIDE]; MAX_SIDE];
+
+/// Repeats a block for each value of a constant, so that the matrices' zeros are folded away.
+macro_rules! unrolled {
+    ($index:ident < $end:expr, $body:block) => {
+        unrolled!($index, $end, $body, 0 1 2 3 4 5)
+    };
+    ($index:ident, $end:expr, $body:block, $($value:literal)*) => {
+        $(if $value < $end {
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
+
+/// Toom and Cook's matrices for inputs, filters and outputs, at these points and infinity.
+const fn matrices(points: &[f64]) -> [Matrix; 3] {
+    let (last, mut all) = (points.len(), [[[0.0; MAX_SIDE]; MAX_SIDE]; 3]);
+    let mut row = 0;
+    while row <= last {
+        // The product of (x - point) over the other points, and its value at this one.
+        let (mut polynomial, mut value, mut other) = ([1.0, 0.0, 0.0, 0.0, 0.0, 0.0], 1.0, 0);
+        while other < last {
+            let mut power = if other == row { 0 } else { MAX_SIDE };
+            while power > 0 {
+                power -= 1;
+                let lower = if power > 0 { polynomial[power - 1] } else { 0.0 };
+                polynomial[power] = lower - points[other] * polynomial[power];
+            }
+            if other != row && row < last {
+                value *= points[row] - points[other];
+            }
+            other += 1;
+        }
+        let (mut column, mut power) = (0, 1.0);
+        while column < MAX_SIDE {
+            all[0][row][column] = polynomial[column] as f32;
+            if row < last {
+                (all[1][row][column], all[2][row][column]) = ((power / value) as f32, power as f32);
+                power *= points[row];
+            }
+            column += 1;
+        }
+        row += 1;
+    }
+    (all[1][last][2], all[2][last][last - 2]) = (1.0, 1.0);
+    all
+}
+
+pub const INPUT: usize = 0;
+pub const FILTER: usize = 1;
+pub const OUTPUT: usize = 2;
+
+/// One of the three matrices of a tiling with `N` points a side, for squares of side `SIDE`.
+pub struct Transform<const WHICH: usize, const SIDE: usize, const N: usize>;
+
+impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SIDE, N> {
+    /// These points round less than the usual 1 and 2.
+    const MATRIX: Matrix = match N {
+        5 => matrices(&[0.0, 1.0, -1.0, 0.5]),
+        _ => matrices(&[0.0, 0.625, -0.625, 1.5, -1.5]),
+    }[WHICH];
+
+    #[inline(always)]
+    fn line<S: Simd, const BACK: bool>(simd: S, from: [S::f32s; MAX_SIDE]) -> [S::f32s; MAX_SIDE] {
+        let mut to = from;
+        unrolled!(i < (if BACK { SIDE } else { N }), {
+            let mut sum = None;
+            unrolled!(j < (if BACK { N } else { SIDE }), {
+                let factor = if BACK { Self::MATRIX[j][i] } else { Self::MATRIX[i][j] };
+                sum = match sum {
+                    _ if factor == 0.0 => sum,
+                    None => Some(simd.mul_f32s(simd.splat_f32s(factor), from[j])),
+                    Some(sum) if factor == 1.0 => Some(simd.add_f32s(sum, from[j])),
+                    Some(sum) => Some(multiply_add(simd, simd.splat_f32s(factor), from[j], sum)),
+                };
+            });
+            to[i] = sum.unwrap_or(from[0]);
+        });
+        to
+    }
+
+    /// From a square to the points, or back. `write` gets a row, a column, and a part of a line.
+    #[inline(always)]
+    pub fn square<S: Simd, const BACK: bool>(
+        &self,
+        simd: S,
+        read: impl Fn(usize, usize, usize) -> S::f32s,
+        mut write: impl FnMut(usize, usize, usize, S::f32s),
+    ) {
+        let (from, to) = if BACK { (N, SIDE) } else { (SIDE, N) };
+        for part in 0..GROUP / S::F32_LANES {
+            let mut half = [[simd.splat_f32s(0.0); MAX_SIDE]; MAX_SIDE];
+            unrolled!(row < from, {
+                let mut values = half[row];
+                unrolled!(column < from, { values[column] = read(row, column, part) });
+                half[row] = Self::line::<S, BACK>(simd, values);
+            });
+            unrolled!(column < to, {
+                let mut values = half[0];
+                unrolled!(row < from, { values[row] = half[row][column] });
+                let values = Self::line::<S, BACK>(simd, values);
+                unrolled!(row < to, { write(row, column, part, values[row]) });
+            });
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Fitting an image to the model's input, and changing it at random for training.
+
+use image::imageops::{FilterType, crop_imm, resize};
+use image::{ImageBuffer, Luma, Pixel, Rgb};
+
+use super::{Dataset, Element};
+use crate::train::config::Augment;
+use crate::train::model::Shape;
+use crate::train::random::Random;
+
+/// torchvision's, for a resized crop.
+const WIDEST_RATIO: f64 = 4.0 / 3.0;
+const TRIES: usize = 10;
+
+/// Each is down, then across.
+#[derive(Debug, PartialEq)]
+struct Region {
+    corner: [usize; 2],
+    size: [usize; 2],
+}
+
+pub fn apply(data: &Dataset, stored: Shape, mut image: Vec<u8>, random: Option<Random>) -> Vec<u8> {
+    let (augment, shape) = (data.augment, data.shape);
+    let chosen = random.zip(augment.resized_crop);
+    let region = chosen.and_then(|(random, areas)| random_region(stored, areas, random.fork(0)));
+    if let Some(region) = region.or_else(|| (stored != shape).then(|| middle(stored, shape))) {
+        image = match shape.channels {
+            1 => scaled::<Luma<u8>>(image, stored, region, shape),
+            _ => scaled::<Rgb<u8>>(image, stored, region, shape),
+        };
+    }
+    match random {
+        Some(random) if augment != Augment::default() => disturb(data, &image, random.fork(1)),
+        _ => image,
+    }
+}
+
+/// The largest region with the proportions of `wanted`.
+fn middle(Shape { height, width, .. }: Shape, wanted: Shape) -> Region {
+    let size = [
+        (width * wanted.height / wanted.width).clamp(1, height),
+        (height * wanted.width / wanted.height).clamp(1, width),
+    ];
+    Region { corner: [(height - size[0]) / 2, (width - size[1]) / 2], size }
+}
+
+fn random_region(image: Shape, [least, most]: [f64; 2], mut random: Random) -> Option<Region> {
+    (0..TRIES).find_map(|_| {
+        let area = image.pixels() as f64 * (least + random.fraction() * (most - least));
+        let ratio = WIDEST_RATIO.powf(2.0 * random.fraction() - 1.0);
+        let size =
+            [area / ratio, area * ratio].map(|square| (square.sqrt().round() as usize).max(1));
+        let room = [image.height.checked_sub(size[0])?, image.width.checked_sub(size[1])?];
+        Some(Region { corner: room.map(|room| random.below(room + 1)), size })
+    })
+}
+
+fn scaled<P: Pixel<Subpixel = u8> + 'static>(
+    pixels: Vec<u8>,
+    from: Shape,
+    Region { corner, size }: Region,
+    to: Shape,
+) -> Vec<u8> {
+    let image = ImageBuffer::<P, _>::from_raw(from.width as u32, from.height as u32, pixels)
+        .expect("a sample has the size of its shape");
+    let ([top, left], [height, width]) = (corner.map(|it| it as u32), size.map(|it| it as u32));
+    let part = crop_imm(&image, left, top, width, height);
+    resize(&*part, to.width as u32, to.height as u32, FilterType::Triangle).into_raw()
+}
+
+/// Crop, flip and cutout, in that order.
+fn disturb(data: &Dataset, image: &[u8], mut random: Random) -> Vec<u8> {
+    let Augment { crop_padding: padding, flip, cutout, .. } = data.augment;
+    let (Shape { height, width, .. }, pixel) = (data.shape, image.len() / data.shape.pixels());
+    let [down, across] = [(); 2].map(|()| random.below(2 * padding + 1));
+    let is_flipped = random.below(2) == 1 && flip;
+    let [hole_rows, hole_columns] = [height, width].map(|extent| {
+        let end = random.below(extent) + cutout.div_ceil(2);
+        end.saturating_sub(cutout)..end.min(extent)
+    });
+    let (mut changed, mean) = (vec![0; image.len()], mean_pixel(data));
+    for (row, pixels) in changed.chunks_exact_mut(width * pixel).enumerate() {
+        let inside = |at: usize, extent| at.checked_sub(padding).filter(|&at| at < extent);
+        for (column, to) in pixels.chunks_exact_mut(pixel).enumerate() {
+            let unflipped = if is_flipped { width - 1 - column } else { column };
+            let from = match inside(row + down, height).zip(inside(unflipped + across, width)) {
+                _ if hole_rows.contains(&row) && hole_columns.contains(&column) => &mean,
+                Some((y, x)) => &image[(y * width + x) * pixel..],
+                None => continue,
+            };
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+        }
+    }
+    changed
+}
+
+/// What the model sees as zero.
+fn mean_pixel(data: &Dataset) -> Vec<u8> {
+    let means = data.offset.iter().zip(&data.scale).map(|(offset, scale)| -offset / scale);
+    match data.element {
+        Element::Byte => means.map(|mean| mean.round() as u8).collect(),
+        Element::Float => means.flat_map(f32::to_le_bytes).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::random::Purpose;
+
+    #[test]
+    fn regions_lie_inside_and_have_the_area_that_was_asked_for() {
+        let (photo, square) = (Shape { height: 300, width: 400, channels: 3 }, Shape::row(3));
+        assert_eq!(middle(photo, square), Region { corner: [0, 50], size: [300, 300] });
+        for seed in 0..1000 {
+            let random = Random::new(seed, Purpose::Augment);
+            let Region { corner, size } = random_region(photo, [0.1, 0.5], random).unwrap();
+            assert!(corner[0] + size[0] <= 300 && corner[1] + size[1] <= 400);
+            assert!((11_800..60_400).contains(&(size[0] * size[1])));
+            assert!((0.74..1.35).contains(&(size[0] as f64 / size[1] as f64)));
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Files as memory, so that the workers of a node share one copy.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Context, Result};
+
+/// A mapped file, or what was unpacked from one.
+pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+pub fn map(path: &Path) -> Result<Bytes> {
+    // SAFETY: the bytes are only ever read as numbers, after the file's length was checked. If the
+    // file is rewritten under a job, the job reads other numbers or gets SIGBUS.
+    let mapped = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+    Ok(Arc::new(mapped.or_input(format_args!("cannot read {}", path.display()))?))
+}

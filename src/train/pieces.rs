@@ -1,0 +1,78 @@
+//! What one rank gives its backend: its share of each step, in pieces that fit, and of the test set.
+
+use std::ops::Range;
+use std::thread;
+
+use super::Halt;
+use super::backend::{Backend, Batch, Training};
+use super::checkpoint::Position;
+use super::collective::Collective;
+use super::data::Dataset;
+use super::data::loader::{self, Request};
+use super::data::order::Order;
+use super::random::{Purpose, Random};
+use super::schedule::Rates;
+use super::session::Setting;
+use crate::share::share;
+
+pub struct Piece {
+    pub training: Training,
+    /// Samples seen by the end of its step.
+    pub seen: u64,
+}
+
+/// From `start` to the end of the run.
+pub fn of_training(
+    setting: Setting<'_>,
+    mut order: Order,
+    start: Position,
+) -> impl Iterator<Item = Request<Piece>> + Send {
+    let Setting { config, place, capacity, last_step, .. } = setting;
+    let rates =
+        Rates::new(config.optimizer.lr(), &config.schedule, order.steps_until(0, 1), last_step);
+    let mut seen = start.samples;
+    (start.step + 1..=last_step).flat_map(move |step| {
+        let (epoch, _) = order.position(seen);
+        let batch = order.batch(seen);
+        seen += batch.len() as u64;
+        let mine = &batch[share(batch.len(), place.rank, place.ranks)];
+        let count = mine.len().div_ceil(capacity).max(1);
+        Vec::from_iter((0..count).map(|index| Request {
+            samples: mine[share(mine.len(), index, count)].into(),
+            augment: Some(Random::new(config.seed, Purpose::Augment).fork(epoch)),
+            note: Piece {
+                training: Training {
+                    step,
+                    ends_step: index + 1 == count,
+                    lr: rates.at(step, epoch),
+                    dropout: Random::new(config.seed, Purpose::Dropout).fork(epoch),
+                    loss_weight: 1.0 / batch.len() as f32,
+                },
+                seen,
+            },
+        }))
+    })
+}
+
+/// Adds those samples of the test set to the backend's totals. `after` is told each batch's size.
+pub fn test<B: Backend>(
+    backend: &mut B,
+    collective: &mut dyn Collective<Gradients = B::Gradients>,
+    data: &Dataset,
+    (samples, capacity): (Range<usize>, usize),
+    mut after: impl FnMut(&mut B, usize) -> Result<(), Halt>,
+) -> Result<(), Halt> {
+    let requests = samples.clone().step_by(capacity).map(|first| Request {
+        samples: (first as u32..samples.end.min(first + capacity) as u32).collect(),
+        augment: None,
+        note: (),
+    });
+    thread::scope(|scope| {
+        loader::load(scope, data, &data.test, requests)?.try_for_each(|loaded| {
+            let (Request { samples, .. }, inputs) = &loaded?;
+            backend
+                .run(&Batch { split: &data.test, samples, inputs, training: None }, collective)?;
+            after(backend, samples.len())
+        })
+    })
+}
