@@ -56,7 +56,7 @@ def part(index: int, measure: Callable[[], tuple[float, float]]) -> Measure:
 
 def training() -> Iterator[Row]:
     for name, workload in WORKLOADS.items():
-        for workers, cores in [(1, 1), (2, 2), (1, 2)]:
+        for workers, cores in [(2, 2), (1, 2)]:
             ours = partial(train, cores, workers, *workload.for_ddpl())
             for peer, flags in [("eager", []), ("compiled", ["--compile"])]:
                 theirs = partial(train_torch, cores, workers, name, *flags)

@@ -22,8 +22,8 @@
 # Outlive Slurm's signals, so that srun can pass on ddpl's last lines.
 trap : TERM USR1 USR2
 
-# Slurm 22.05 does not pass --cpus-per-task on to srun by itself.
-srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@"
+# Slurm 22.05 does not pass --cpus-per-task on to srun by itself, and does pass on --export=NONE.
+srun --kill-on-bad-exit --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@"
 status=$?
 
 # 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a

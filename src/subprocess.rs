@@ -52,10 +52,10 @@ pub fn output(mut command: Command, patience: Duration) -> io::Result<String> {
             Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
             _ => {
                 let _ = child.kill().and_then(|()| child.wait());
-                return Err(io::Error::other(format!(
-                    "{name} gave no answer in {}",
-                    brief(patience)
-                )));
+                return Err(io::Error::new(
+                    ErrorKind::TimedOut,
+                    format!("{name} gave no answer in {}", brief(patience)),
+                ));
             }
         }
     };

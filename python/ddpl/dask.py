@@ -81,7 +81,10 @@ def _choose_nodes(client: Client, wanted: list[str] | None, earlier: dict[str, N
     deadline = time.monotonic() + _PATIENCE_S
     while wanted is None and len(_alive(client)) < len(earlier) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    present = [address for address in wanted or sorted(_alive(client)) if address in _alive(client)]
+    alive = _alive(client)
+    if not earlier and (missing := set(wanted or []) - alive):
+        raise ValueError(f"the cluster has no worker at {', '.join(sorted(missing))}")
+    present = sorted(alive) if wanted is None else [address for address in wanted if address in alive]
     if not present:
         raise JobFailed("the cluster has no worker to run on\n  help: call client.wait_for_workers(n) first")
     found: dict[str, Node] = client.run(_dask_node.describe, workers=present)

@@ -66,10 +66,14 @@ fn ask_slurm(job: &str) -> Vec<Check> {
 impl Arguments {
     pub fn prepare(mut self, placement: &Placement) -> Launch {
         let job = placement.job.as_ref();
-        // Only tasks that must find each other's key need a directory in common.
-        let shared = job.and_then(|job| Some(format!("doctor-{}.{}", job.name(), job.step?)));
-        let home = match self.flags.run_dir.clone().or(shared.map(|name| default_run_dir(&name))) {
-            Some(path) => Home::OfJob(path),
+        let name = match job {
+            Some(job) => format!("doctor-{}.{}", job.name(), job.step.unwrap_or(0)),
+            None => format!("doctor-{}", placement.scheduler.name()),
+        };
+        // Never in the directory itself, which may hold an experiment.
+        let home = match &self.flags.run_dir {
+            Some(path) => Home::OfJob(path.join(name)),
+            None if placement.agent_nodes().count() > 1 => Home::OfJob(default_run_dir(&name)),
             None => Home::Temporary,
         };
         self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);

@@ -51,7 +51,10 @@ impl Arguments {
                 let path = if self.best { run_dir.best_model() } else { run_dir.model() };
                 if !path.exists() {
                     return Err(Error::input(format_args!("there is no {}", path.display())).help(
-                        "a run that is not finished has only --best; --run-dir and --weights look elsewhere",
+                        match run_dir.path().exists() {
+ true => "a run has --best after its first epoch, and its last weights when it is finished",
+ false => "give the same --set as in training, or --run-dir, or --weights",
+}
                     ));
                 }
                 path

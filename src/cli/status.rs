@@ -7,6 +7,7 @@ use std::{env, fs, thread};
 
 use super::options::default_run_dir;
 use crate::error::{Context, Error, Result, exit};
+use crate::record::submissions::Submission;
 use crate::record::{RunDir, files};
 use crate::status::{State, Status, html, text};
 
@@ -50,6 +51,14 @@ fn newest() -> Result<PathBuf> {
 impl Arguments {
     pub fn show(self) -> Result<u8> {
         let run_dir = RunDir::new(self.run_dir.map_or_else(newest, Ok)?);
+        if let elements @ [first, ..] = &Submission::elements(&run_dir)[..] {
+            if self.json || self.watch || self.html.is_some() {
+                return Err(Error::input(format_args!("{run_dir} holds an array of jobs"))
+                    .help(format_args!("name one of its elements, such as {first}")));
+            }
+            let all = elements.iter().map(Status::read).collect::<Result<Vec<_>>>()?;
+            return super::print(&text::overview(&all));
+        }
         let is_terminal =
             std::io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|it| it != "dumb");
         let has_colour = is_terminal && env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());

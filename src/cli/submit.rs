@@ -1,5 +1,6 @@
 //! `ddpl submit`
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -16,6 +17,8 @@ use crate::record::submissions::Submission;
 use crate::submit::options::{Needs, Options};
 use crate::submit::{self, quote};
 
+const INDEX: &str = "%a";
+const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
 const USAGE: &str = "as in: ddpl submit --nodes=2 --gres=gpu:4 -- train config.toml";
 
 #[derive(clap::Args)]
@@ -83,7 +86,8 @@ impl Arguments {
         let (launch, config, operands, name) = match parse(words)
             .unwrap_or_else(|usage| usage.exit())
         {
-            Command::Train(arguments) => {
+            Command::Train(mut arguments) => {
+                arguments.file.leaves_variables = self.no_check;
                 let (document, config) = arguments.file.read()?;
                 let slurm = document.root().section("slurm")?;
                 options.add_table(&slurm)?;
@@ -126,7 +130,12 @@ impl Arguments {
 
     pub fn run(mut self) -> Result<u8> {
         let ((for_sbatch, words), mut options) = (self.take_apart()?, Options::default());
-        let Checked { launch, run_dir, config, flags_end } = self.check(&words, &mut options)?;
+        // Any index does for the checks. A config's own `array` is not known yet.
+        let with_index = |word: &String| {
+            if word.contains('=') { word.replace(INDEX, "0") } else { word.clone() }
+        };
+        let Checked { launch, run_dir, config, flags_end } =
+            self.check(&Vec::from_iter(words.iter().map(with_index)), &mut options)?;
         options.add_words(for_sbatch)?;
         let here = env::current_dir().or_input("cannot find the working directory")?;
         let (run_dir, is_array) = (RunDir::new(here.join(run_dir)), options.has("array"));
@@ -140,12 +149,21 @@ impl Arguments {
             nodes: launch.options.nodes.clone(),
             has_own_lead: launch.options.lead.is_some(),
         };
-        options.complete(&needs);
+        options.complete(&needs)?;
+        if is_array && config.is_some() && !words.iter().any(|word| word.contains(INDEX)) {
+            eprintln!(
+                "warning: every element will train the same\n  help: {INDEX} is its index, as in --set seed={INDEX}"
+            );
+        }
         let (submission, path) =
             (Submission::next(&run_dir), |path: &Path| quote(&path.to_string_lossy()));
-        let mut words = Vec::from_iter(words.iter().map(|word| quote(word)));
+        let mut words =
+            Vec::from_iter(words.iter().map(|word| match is_array && word.contains(INDEX) {
+                true => Vec::from_iter(word.split(INDEX).map(quote)).join(INDEX_IN_SHELL),
+                false => quote(word),
+            }));
         config.iter().for_each(|&(at, _)| words[at] = path(&submission.config()));
-        let element = if is_array { "/\"$SLURM_ARRAY_TASK_ID\"" } else { "" };
+        let element = if is_array { format!("/{INDEX_IN_SHELL}") } else { String::new() };
         words.insert(flags_end, format!("--run-dir {}{element}", path(run_dir.path())));
         words.insert(0, path(&env::current_exe().or_failed("cannot find ddpl's own path")?));
         let script = submit::script(
@@ -169,7 +187,11 @@ impl Arguments {
             .and_then(|()| fs::write(submission.script(), script))
             .or_input(&attempt)
             .and_then(|()| submit::sbatch(&options, &submission.script()));
-        let job = submitted.inspect_err(|_| drop(fs::remove_dir_all(&submission.0)))?;
+        // An sbatch that gave no answer may still have queued the job, which needs its config.
+        let is_refusal = |error: &Error| error.code == exit::BAD_INPUT;
+        let job = submitted.inspect_err(|error| {
+            drop(is_refusal(error).then(|| fs::remove_dir_all(&submission.0)))
+        })?;
         if job.is_empty() {
             let _ = fs::remove_dir_all(&submission.0);
             eprintln!("sbatch takes the job, and has not submitted it");
@@ -187,6 +209,11 @@ impl Arguments {
         eprintln!(
             "submitted job {job}\n  follow it:   ddpl status {shown}{index} --watch\n  its output:  {log}\n  stop it:     scancel {job}"
         );
-        super::print(&format!("{job}\n"))
+        // For `$(ddpl submit ...)`; a person has just read it.
+        if std::io::stdout().is_terminal() {
+            Ok(exit::FINISHED)
+        } else {
+            super::print(&format!("{job}\n"))
+        }
     }
 }

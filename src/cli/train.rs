@@ -20,6 +20,10 @@ pub struct ConfigFile {
     /// Override a key of the config, as in --set optimizer.lr=0.01
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+
+    /// Those in its paths may be set only in the job.
+    #[arg(skip)]
+    pub leaves_variables: bool,
 }
 
 #[derive(clap::Args)]
@@ -33,7 +37,8 @@ pub struct Arguments {
 
 impl ConfigFile {
     pub fn read(&self) -> Result<(Document, Config)> {
-        let document = Document::read(&self.config, &self.set)?;
+        let mut document = Document::read(&self.config, &self.set)?;
+        document.leaves_variables = self.leaves_variables;
         document.root().allow(&[&Config::KEYS[..], &["launch", "slurm"]].concat())?;
         Config::read(&document.root()).map(|config| (document, config))
     }

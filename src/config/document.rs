@@ -24,6 +24,8 @@ pub struct Document {
     spans: HashMap<String, Range<usize>>,
     /// Dotted key, and the `--set` argument that gives it.
     overrides: Vec<(String, String)>,
+    /// Whether a path may name a variable that is not set.
+    pub leaves_variables: bool,
 }
 
 impl Document {
@@ -43,8 +45,14 @@ impl Document {
     }
 
     pub fn parse(name: String, source: String, overrides: &[String]) -> Result<Self> {
-        let mut document =
-            Self { name, source, root: Table::new(), spans: HashMap::new(), overrides: Vec::new() };
+        let mut document = Self {
+            name,
+            source,
+            root: Table::new(),
+            spans: HashMap::new(),
+            overrides: Vec::new(),
+            leaves_variables: false,
+        };
         let syntax = |error| document.syntax_error(&error);
         let root = document.source.parse().map_err(syntax)?;
         let spanned =

@@ -160,6 +160,14 @@ impl<'a> Field<'a> {
             .ok_or_else(|| self.error(&format!("cannot be {text:?}")).help(suggest(text, choices)))
     }
 
+    /// Kept as written: a variable such as `$SCRATCH` may expand differently in the next run.
+    pub fn path(self) -> Result<String> {
+        let is_unchecked = self.document.leaves_variables;
+        self.parsed(|text| {
+            if is_unchecked { Ok(text.into()) } else { expand_path(text).map(|_| text.into()) }
+        })
+    }
+
     /// Reads the value as a command line would spell it, so that a key and its flag agree.
     pub fn parsed<T>(self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T> {
         let text = match self.value {

@@ -225,8 +225,12 @@ impl<'a> Head<'a> {
             .find_map(|agent| self.door.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
         let given = meeting.master_addr.as_ref().or(meeting.local_addr.as_ref());
-        // Kubeflow tells the first pod that it is the master.
-        let given = given.filter(|&host| host != "localhost" || address.is_loopback());
+        // Kubeflow, or a user, may tell the first node that the master is itself.
+        let is_local = |host: &str| {
+            host == "localhost"
+                || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
+        };
+        let given = given.filter(|host| !is_local(host) || address.is_loopback());
         let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
         let master_port =
             meeting.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;

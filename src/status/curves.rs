@@ -70,11 +70,15 @@ pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
         let Some(step) = report.get("step").and_then(Value::as_u64) else { continue };
         last_step = Some(step);
         for (name, value) in report.into_iter().filter(|(name, _)| name != "step") {
-            let (Some(value), known) = (value.as_f64(), curves.len()) else { continue };
-            let point = [step as f64, value];
+            // Null stands for a number that is not finite.
+            let Some(value) = value.as_f64().or(value.is_null().then_some(f64::NAN)) else {
+                continue;
+            };
+            let (point, known) = ([step as f64, value], curves.len());
             match curves.iter_mut().find(|curve| curve.name == name) {
+                Some(curve) if value.is_nan() => curve.latest = value,
                 Some(curve) => curve.add(point),
-                None if known == MAX_CURVES => {}
+                None if known == MAX_CURVES || value.is_nan() => {}
                 None => curves.push(Curve {
                     name,
                     latest: value,

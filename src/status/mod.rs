@@ -20,6 +20,8 @@ use crate::record::progress::Progress;
 use crate::record::submissions::Submission;
 use crate::record::{RunDir, claim};
 
+const NO_SLURM: &str = "Slurm cannot be asked from here";
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -125,7 +127,7 @@ impl Status {
             state,
             detail,
             job,
-            step: progress.map(|it| it.step).or(logged),
+            step: progress.map(|it| it.step).max(logged.filter(|_| is_alive || progress.is_none())),
             total: progress.and_then(|it| it.total),
             saved_step,
             steps_per_s: progress.and_then(|it| it.steps_per_s),
@@ -163,35 +165,45 @@ fn state(
     is_alive: bool,
 ) -> Result<(State, Option<String>, Option<String>)> {
     let of_last = last.and_then(|run| run.job.clone());
-    let submitted = Submission::latest_job(run_dir).filter(|(job, time)| {
-        Some(job) != of_last.as_ref() && last.is_none_or(|run| unix(*time) > run.started)
-    });
-    let (job, is_expected, outcome) = match (submitted, last) {
-        (_, Some(Run { outcome: None, .. })) if is_alive => {
-            return Ok((State::Running, of_last, None));
+    if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
+        return Ok((State::Running, of_last, None));
+    }
+    let remark = |text: &str| Some(text.to_owned());
+    let of_array = || Submission::job_of_element(run_dir).filter(|_| last.is_none());
+    let submitted = Submission::latest_job(run_dir).or_else(of_array);
+    if let Some((job, time)) = submitted.filter(|(job, _)| Some(job) != of_last.as_ref()) {
+        let is_news = last
+            .is_none_or(|run| unix(time) > run.started && run.outcome != Some(Outcome::Finished));
+        let found = match controller::queued(&job) {
+            Some(Queued::Waiting(reason)) => Some((State::Queued, Some(reason))),
+            _ if !is_news => None,
+            Some(Queued::Cancelled) => Some((State::Cancelled, remark("before it started"))),
+            Some(Queued::Over) => Some((
+                State::Failed,
+                remark("the job ended before ddpl started; its output is in logs/"),
+            )),
+            None => Some((State::Queued, remark(NO_SLURM))),
+        };
+        if let Some((state, detail)) = found {
+            return Ok((state, Some(job), detail));
         }
-        (Some((job, _)), _) => (Some(job), true, None),
-        (None, Some(run)) => (of_last, run.outcome == Some(Outcome::Requeued), run.outcome),
-        (None, None) => {
-            return Err(Error::input(format_args!("no job has been in {run_dir}"))
-                .help("give a run directory, such as ddpl-runs/NAME"));
-        }
+    }
+    let Some(&Run { outcome, .. }) = last else {
+        return Err(Error::input(format_args!("no job has been in {run_dir}"))
+            .help("give a run directory, such as ddpl-runs/NAME"));
     };
-    let ended = match outcome {
-        Some(Outcome::Finished) => return Ok((State::Finished, job, None)),
-        Some(Outcome::Failed) => return Ok((State::Failed, job, None)),
-        Some(Outcome::Cancelled) => return Ok((State::Cancelled, job, None)),
-        Some(Outcome::Requeued | Outcome::Unfinished) => State::Unfinished,
-        None => State::Killed,
+    let (state, detail) = match outcome {
+        Some(Outcome::Finished) => (State::Finished, None),
+        Some(Outcome::Failed) => (State::Failed, None),
+        Some(Outcome::Cancelled) => (State::Cancelled, None),
+        _ => match of_last.as_deref().and_then(controller::queued) {
+            Some(Queued::Waiting(reason)) => (State::Queued, Some(reason)),
+            None if outcome == Some(Outcome::Requeued) => (State::Queued, remark(NO_SLURM)),
+            _ => (
+                outcome.map_or(State::Killed, |_| State::Unfinished),
+                remark("start it again to go on"),
+            ),
+        },
     };
-    let (state, detail) = match job.as_deref().and_then(controller::queued) {
-        Some(Queued::Waiting(reason)) => (State::Queued, Some(reason)),
-        Some(Queued::Over) if is_expected && outcome.is_none() => (
-            State::Failed,
-            Some("the job ended before ddpl started; its output is in logs/".into()),
-        ),
-        None if is_expected => (State::Queued, Some("Slurm cannot be asked from here".into())),
-        _ => (ended, Some("start it again to go on".into())),
-    };
-    Ok((state, job, detail))
+    Ok((state, of_last, detail))
 }

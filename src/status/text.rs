@@ -147,6 +147,21 @@ impl Status {
     }
 }
 
+/// A line for each.
+pub fn overview(all: &[Status]) -> String {
+    let row = |status: &Status| {
+        let facts = status.facts();
+        let fact = |label| facts.iter().find(|[it, _]| it == label).map(|[_, text]| text.clone());
+        [
+            status.run_dir.clone(),
+            status.headline(),
+            fact("step").unwrap_or_default(),
+            fact("latest").unwrap_or_default(),
+        ]
+    };
+    inert(&table(all.iter().map(row).collect()))
+}
+
 fn plot(curve: &Curve) -> String {
     let [columns, lines] = PLOT_SIZE;
     let mut cells = [[0_u8; PLOT_SIZE[0]]; PLOT_SIZE[1]];

@@ -2,6 +2,7 @@
 
 pub mod options;
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -59,7 +60,7 @@ pub fn script(
         "#!/bin/bash\n# Written by ddpl submit.\n\n{directives}\ncd {directory} || exit\n{setup}\n\
          # Outlive Slurm's signals, so that srun can pass on ddpl's last lines.\n\
          trap : TERM USR1 USR2\n\n\
-         srun {on_loss} ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {command}\n{ending}"
+         srun {on_loss} --export=ALL ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {command}\n{ending}"
     ))
 }
 
@@ -69,8 +70,9 @@ pub fn sbatch(options: &Options, script: &Path) -> Result<String> {
     let mut sbatch = Command::new("sbatch");
     sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
     let answer = subprocess::output(sbatch, SBATCH_PATIENCE).map_err(|why| {
-        Error::input(why)
-            .help("run this on a login node; --dry-run shows the script and its options")
+        let error =
+            if why.kind() == ErrorKind::TimedOut { Error::failed(why) } else { Error::input(why) };
+        error.help("run this on a login node; --dry-run shows the script and its options")
     })?;
     Ok(answer.lines().last().unwrap_or("").split(';').next().unwrap_or("").trim().into())
 }

@@ -1,14 +1,13 @@
 //! sbatch's options: the user's, and those that ddpl adds where the user gave none.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use crate::config::Section;
 use crate::duration;
 use crate::error::{Error, Result};
 
 const CPUS_PER_WORKER: usize = 4;
-const SHORT_NAMES: [(&str, &str); 8] = [
+const SHORT_NAMES: [(&str, &str); 10] = [
     ("-a", "array"),
     ("-c", "cpus-per-task"),
     ("-G", "gpus"),
@@ -16,10 +15,12 @@ const SHORT_NAMES: [(&str, &str); 8] = [
     ("-N", "nodes"),
     ("-n", "ntasks"),
     ("-o", "output"),
+    ("-Q", "quiet"),
     ("-t", "time"),
+    ("-W", "wait"),
 ];
-/// In a shorter job, Slurm's signal could come before ddpl's own stop.
-const SHORTEST_SIGNALLED: Duration = Duration::from_secs(10 * 60);
+/// In minutes. In a shorter job, Slurm's signal could come before ddpl's own stop.
+const SHORTEST_SIGNALLED: u64 = 10;
 
 /// A flag such as `--time` or `-N`, and its value. As in sbatch, a later one wins.
 #[derive(Default)]
@@ -61,6 +62,7 @@ impl Options {
         for (key, field) in table.fields().filter(|(key, _)| *key != "setup") {
             let flag = format!("--{}", key.replace('_', "-"));
             match field.as_boolean() {
+                Some(false) if key == "requeue" => self.0.push(("--no-requeue".into(), None)),
                 Some(is_given) => self.0.extend(is_given.then_some((flag, None))),
                 None => self.0.push((flag, Some(field.parsed(|text| Ok(text.into()))?))),
             }
@@ -88,7 +90,22 @@ impl Options {
     }
 
     /// Also spells a time such as `90m` as Slurm wants it.
-    pub fn complete(&mut self, needs: &Needs) {
+    pub fn complete(&mut self, needs: &Needs) -> Result<()> {
+        if self.has("wait") {
+            return Err(Error::input("ddpl submit does not wait for its job")
+                .help("use ddpl status --watch"));
+        }
+        // It would keep the job's id from ddpl.
+        self.0.retain(|(flag, _)| !Self::is(flag, "quiet"));
+        let count = self.value("nodes").and_then(|count| count.parse().ok());
+        if let Some((count, _)) =
+            count.zip(needs.nodes.as_ref()).filter(|(count, nodes)| !nodes.contains(count))
+        {
+            return Err(Error::input(format_args!(
+                "the job would have {count} node(s), which --nnodes does not allow"
+            ))
+            .help("leave one of the two out"));
+        }
         for (_, value) in self.0.iter_mut().filter(|(flag, _)| Self::is(flag, "time")) {
             let with_unit = value.as_deref().filter(|text| !text.contains(':'));
             if let Some(Ok(time)) = with_unit.map(duration::parse) {
@@ -98,17 +115,21 @@ impl Options {
         let has_any = |names: &[&str]| names.iter().any(|name| self.has(name));
         let has_tasks =
             has_any(&["ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket"]);
-        let cpus = match self.gpus_per_node().filter(|_| !has_tasks) {
+        let tasks = self.value("ntasks-per-node").and_then(|count| count.parse().ok());
+        let tasks = tasks.or((!has_tasks).then_some(1));
+        let cpus = match self
+            .gpus_per_node()
+            .zip(tasks)
+            .and_then(|(gpus, tasks)| gpus.checked_div(tasks))
+        {
             _ if has_any(&["cpus-per-task", "cpus-per-gpu", "exclusive"]) => None,
             None if has_any(&["gpus", "gpus-per-task"]) => Some(("cpus-per-gpu", CPUS_PER_WORKER)),
             gpus => {
                 Some(("cpus-per-task", CPUS_PER_WORKER.saturating_mul(gpus.unwrap_or(1).max(1))))
             }
         };
-        let limit = self.value("time").and_then(|text| {
-            duration::parse(text).or_else(|_| duration::parse(&format!("{text}m"))).ok()
-        });
-        let is_signalled = limit >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
+        let is_signalled =
+            self.value("time").and_then(minutes) >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
         let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
         let text = |text: &str| Some(Some(text.to_owned()));
         let defaults = [
@@ -127,6 +148,7 @@ impl Options {
         let added =
             Vec::from_iter(missing.filter_map(|(name, value)| Some((format!("--{name}"), value?))));
         self.0.extend(added);
+        Ok(())
     }
 
     /// Each as one word, with its value passed through `quote`.
@@ -138,6 +160,15 @@ impl Options {
         };
         self.0.iter().map(word).collect()
     }
+}
+
+/// Of any of Slurm's six ways to write a time, rounded down.
+fn minutes(time: &str) -> Option<u64> {
+    let (days, clock) = time.split_once('-').unwrap_or(("0", time));
+    let fields = Vec::from_iter(clock.split(':'));
+    let units = if time.contains('-') || fields.len() == 3 { [60, 1] } else { [1, 0] };
+    let parts = [(days, 24 * 60)].into_iter().chain(fields.into_iter().zip(units));
+    parts.map(|(count, unit)| Some(u64::from(count.parse::<u32>().ok()?) * unit)).sum()
 }
 
 impl Needs<'_> {
@@ -159,14 +190,18 @@ mod tests {
                 "--ntasks-per-node=1 --cpus-per-task=32 --signal=USR1@60",
             ),
             ("--gres=gpu:4 --ntasks-per-node=4 --time=5", "--cpus-per-task=4"),
+            ("--gres=gpu:4 --ntasks-per-node=2 -t 1-12", "--cpus-per-task=8 --signal=USR1@60"),
+            ("-c2 -n1 -t 9:59", ""),
             ("-G 16 -n16", "--cpus-per-gpu=4"),
             ("--exclusive --signal=TERM@9 -t1-00:00:00", "--ntasks-per-node=1"),
         ] {
             let mut options = Options::default();
             options.add_words(given.split_whitespace().map(String::from)).unwrap();
-            options.complete(&Needs { name: "n", output: "o", nodes: None, has_own_lead: false });
+            options
+                .complete(&Needs { name: "n", output: "o", nodes: None, has_own_lead: false })
+                .unwrap();
             let all = options.words(str::to_owned).join(" ");
-            assert!(all.ends_with(&format!("--open-mode=append --requeue {added}")), "{all}");
+            assert!(all.ends_with(format!("--open-mode=append --requeue {added}").trim()), "{all}");
             assert!(
                 !given.contains("2h") || all.starts_with("-N2 --gres=gpu:a100:8 -t120 "),
                 "{all}"

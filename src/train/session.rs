@@ -80,7 +80,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 position,
                 lr: 0.0,
                 best: best
-                    .filter(|best| best.data == position.data && position.step > 0)
+                    .filter(|best| position.step > 0 && best.data == data.test.fingerprint())
                     .map(|best| best.merit),
                 reported,
                 scope,
@@ -205,7 +205,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     fn keep_if_best(&mut self, store: Store, merit: f32) -> Result<(), Halt> {
         if self.best.is_none_or(|best| merit > best) {
-            let Position { step, data, .. } = self.position;
+            let (step, data) = (self.position.step, self.setting.data.test.fingerprint());
             match store.save_best(&{ self.snapshot()?.state }.weights, Best { step, merit, data }) {
                 Ok(()) => self.best = Some(merit),
                 Err(error) if store.is_lost() => return Err(Halt::Final(error)),

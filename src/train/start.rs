@@ -126,7 +126,7 @@ fn agree_on_start(
     }
     let opening: Opening = channel.get("opening".into())?;
     let Header { position, scaler } = opening.header;
-    if (opening.config_checksum, position.data) != (config_checksum, data.fingerprint()) {
+    if (opening.config_checksum, position.data) != (config_checksum, data.train.fingerprint()) {
         let what =
             if opening.config_checksum == config_checksum { "training data" } else { "config" };
         return Err(Error::input(format_args!("this rank's {what} differs from rank 0's"))
@@ -165,7 +165,7 @@ fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Re
 fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoint> {
     // A restart may have killed a write.
     files::remove_partial(&store.run_dir.checkpoints());
-    let fingerprint = data.fingerprint();
+    let fingerprint = data.train.fingerprint();
     if let Some(mut checkpoint) = store.newest()? {
         if checkpoint.position.data != fingerprint && !task.allow_changes {
             let run_dir = store.run_dir;
@@ -192,7 +192,11 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
         _ => format!("images of {shape}"),
     };
     let targets = match goal {
-        Goal::Classes(classes) => format!("in {classes} classes"),
+        Goal::Classes(classes) if data.class_names.is_empty() => format!("in {classes} classes"),
+        Goal::Classes(classes) => {
+            let first = Vec::from_iter(data.class_names.iter().take(3).cloned()).join(", ");
+            format!("in {classes} classes ({first}{})", if *classes > 3 { ", ..." } else { "" })
+        }
         Goal::Numbers(numbers) => format!("with {numbers} target(s) each"),
     };
     println!(

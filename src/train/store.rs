@@ -28,7 +28,7 @@ pub struct Best {
     pub step: u64,
     /// The accuracy, or else minus the loss.
     pub merit: f32,
-    /// The training set's fingerprint.
+    /// The test set's fingerprint.
     pub data: u32,
 }
 

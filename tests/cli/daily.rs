@@ -22,6 +22,9 @@ fn every_config_of_init_is_valid_and_none_is_overwritten() {
         sandbox.run(&format!("init {name} -o {name}.toml")).exits(0);
         sandbox.run(&format!("submit --dry-run -- train {name}.toml")).exits(0);
     }
+    sandbox
+        .run("submit --dry-run --no-check -- train mnist.toml --set data.path=$OF_THE_JOB")
+        .exits(0);
     sandbox.run("init -o c.toml").exits(2).says_once("exists already");
     assert_eq!(sandbox.text("c.toml"), CONFIG);
     assert!(!sandbox.path("ddpl-runs").exists());
@@ -63,6 +66,8 @@ fn submit_refuses_what_would_only_fail_in_the_queue() {
         ("-- train c.toml --run-dir ddpl-runs/c --set seed=2", "holds a different experiment"),
         ("-- run trian.py", "there is no trian.py"),
         ("-N1 -- plan", "only train and run"),
+        ("--wait -- run true", "does not wait"),
+        ("-N2 -- run --nnodes 4 true", "which --nnodes does not allow"),
         ("-- run true", "there is no sbatch on the PATH"),
     ] {
         sandbox.run(&format!("submit {words}")).exits(2).says_once(complaint);
@@ -111,6 +116,8 @@ fn status_reads_format_1_and_survives_any_damage_to_it() {
         .map(|name| (name, std::fs::read(fixture.join(name)).unwrap()));
     files.iter().for_each(|(name, bytes)| sandbox.write(name, bytes));
     assert_eq!(status(&sandbox)["step"], 40);
+    sandbox.write("metrics.jsonl", "{\"step\":1,\"loss\":0.5}\n{\"step\":2,\"loss\":null}\n");
+    sandbox.run("status").says_once("loss NaN");
     for seed in 0..100 {
         let mut dice = fastrand::Rng::with_seed(seed);
         for (name, bytes) in &files {

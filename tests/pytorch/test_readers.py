@@ -4,7 +4,9 @@ One step of a linear model on the whole training set depends on every value and 
 outputs for the test set on every value there.
 """
 
+import itertools
 import pickle
+import re
 import struct
 from typing import ClassVar
 
@@ -148,7 +150,9 @@ def save_picture(path, mode, size):
     ],
 )
 def test_image_folders(trainer, files, tolerance):
-    folders = [trainer.home / split / name for split in ["train", "val"] for name in ["Zebra", "ant", "b é"]]
+    folders = [
+        trainer.home / split / name for split in ["training_set", "val"] for name in ["Zebra", "ant", "b é"]
+    ]
     for folder in folders:
         for name, mode in files.items():
             save_picture(folder / name, mode, {"wide.png": (60, 40), "tall.png": (9, 15)}.get(name, (16, 16)))
@@ -156,27 +160,32 @@ def test_image_folders(trainer, files, tolerance):
     def fit(image):
         return transforms.resize(transforms.center_crop(image, [min(image.size)]), [16])
 
-    splits = [tensors(datasets.ImageFolder(trainer.home / split, fit)) for split in ["train", "val"]]
+    splits = [tensors(datasets.ImageFolder(trainer.home / split, fit)) for split in ["training_set", "val"]]
     for stray in ["ant/.DS_Store", "ant/._a.png", "ant/Thumbs.db", ".ipynb_checkpoints/a.png", "notes.txt"]:
-        (trainer.home / "train" / stray).parent.mkdir(exist_ok=True)
-        (trainer.home / "train" / stray).write_text("junk")
+        (trainer.home / "training_set" / stray).parent.mkdir(exist_ok=True)
+        (trainer.home / "training_set" / stray).write_text("junk")
     data = {"format": "images", "path": ".", "resize": 16}
     assert assert_reads(trainer, data, *splits, tolerance) == ["Zebra", "ant", "b é"]
 
     (folders[1] / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     assert "ant/broken.png" in refusal(trainer, data)
+    save_picture(cut := folders[1] / "broken.png", "RGB", (99, 99))
+    Image.open(cut).save(cut, "JPEG")
+    cut.write_bytes(cut.read_bytes()[:-200])
+    assert "ant/broken.png: it is cut off" in refusal(trainer, data)
 
 
 def test_folders_without_a_test_set_hold_out_a_tenth(trainer):
-    for name, count in [("many", 25), ("few", 3), ("one", 1)]:
-        for index in range(count):
-            save_picture(trainer.home / "d" / name / f"{index}.png", "RGB", (9, 7))
+    for name, index in itertools.product(["bus", "car", "train"], range(100)):
+        save_picture(trainer.home / "d" / name / f"{index}.png", "RGB", (9, 7))
     augment = {"resized_crop": [0.2, 1], "flip": True}
     trainer.configure(
         data={"format": "images", "path": "d", "resize": 4}, augment=augment, model={"preset": "mlp"}
     )
     trainer.train()
-    assert "26 training and 3 test images of 3x4x4, in 3 classes" in trainer.said
+    counts = re.search(r"(\d+) training and (\d+) test images of 3x4x4, in 3 classes \(bus", trainer.said)
+    assert int(counts[1]) + int(counts[2]) == 300
+    assert 15 < int(counts[2]) < 45
 
 
 @pytest.mark.parametrize(
@@ -228,6 +237,7 @@ def test_npz(trainer, dtype, shape, order, save):
         ({"y_test": np.arange(3)}, "`y_test` has 3 rows"),
         ({"y_test": np.arange(4) - 1}, "has -1, which is no class"),
         ({"y_test": np.arange(4) / 2}, 'set `train.loss` to "mse"'),
+        ({"y_test": np.arange(4) * 250_000}, 'set `train.loss` to "mse"'),
         ({"y_test": np.eye(4)}, "one-hot"),
         ({"y_test": None}, "it has: x_train, y_train, x_test"),
     ],

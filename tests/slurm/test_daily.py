@@ -57,7 +57,19 @@ def test_spaces_quotes_and_dollars_survive(lab):
         '#!/bin/sh\nprintf "<%s>" "$@" "$SLURM_JOB_NAME" "$MINE" "$DDPL_RUN_DIR"'
     )
     (lab.home / NASTY / "my script").chmod(0o755)
-    words = ["ddpl", "submit", "-J", NASTY, "--setup", "export MINE='x  y'", "--", "run", "--run-dir", NASTY]
+    words = [
+        "ddpl",
+        "submit",
+        "--export=NONE",
+        "-J",
+        NASTY,
+        "--setup",
+        "export MINE='x  y'",
+        "--",
+        "run",
+        "--run-dir",
+        NASTY,
+    ]
     line = shlex.join([*words, "my script", NASTY, "", "--", "a\nb"])
     job = lab.shell(f"cd {shlex.quote(NASTY)} && {line}")
     run_dir = lab.home / NASTY / NASTY
@@ -84,10 +96,18 @@ def test_status_explains_a_job_that_never_reached_ddpl_and_sbatch_speaks_for_its
 def test_arrays_get_a_directory_for_each_element(lab):
     short = "train train.toml --set train.steps=5"
     lab.sbatch(f"--array=1-2 array.sbatch {short}")
-    lab.shell(f"ddpl submit --array=1-2 -- {short} --run-dir sweep")
+    lab.shell(f"ddpl submit --array=1-2 -- {short} --set seed=%a --run-dir sweep")
     lab.wait("the arrays to end", lambda: not lab.shell("squeue -h").stdout)
     assert len({path.read_bytes() for path in lab.home.glob("ddpl-runs/train-[12]-*/model.safetensors")}) == 2
     assert [status(lab, f"sweep/{index}")["state"] for index in [1, 2]] == ["finished"] * 2
+    assert lab.shell("ddpl status sweep").stdout.count("finished") == 2
+    seeded = {path.read_bytes() for path in lab.home.glob("ddpl-runs/train-[12]-*/model.safetensors")}
+    assert {path.read_bytes() for path in lab.home.glob("sweep/*/model.safetensors")} == seeded
+
+    job = lab.shell(f"ddpl submit --hold --array=1-2 -- {short} --run-dir held").stdout.strip()
+    assert status(lab, "held/2")["state"] == "queued"
+    lab.shell(f"scancel {job}")
+    assert status(lab, "held")["state"] == "cancelled"
 
 
 def test_the_container_template_requeues_a_ddpl_that_has_no_slurm(lab, unbroken):

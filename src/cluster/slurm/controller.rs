@@ -79,6 +79,7 @@ pub enum Requeue {
 pub enum Queued {
     /// With Slurm's reason.
     Waiting(String),
+    Cancelled,
     Over,
 }
 
@@ -119,7 +120,8 @@ pub fn queued(id: &str) -> Option<Queued> {
             _ => None,
         }
     });
-    Some(waiting.map_or(Queued::Over, Queued::Waiting))
+    let over = if text.starts_with("CANCELLED") { Queued::Cancelled } else { Queued::Over };
+    Some(waiting.map_or(over, Queued::Waiting))
 }
 
 pub fn status(id: &str) -> Result<Status, Silence> {

@@ -45,10 +45,11 @@ impl Rendezvous {
         let job = placement.job.as_ref().map(|job| (&job.cluster, job.id, job.step, job.requeues));
         let (agents, is_single_node) =
             (placement.agent_nodes().count(), placement.nodes.len() == 1);
+        let shared = run_dir.filter(|_| meeting.master_addr.is_none());
         let (facts, candidates) = match &placement.scheduler {
             Scheduler::Local | Scheduler::Slurm => (json!(job), CANDIDATES),
             Scheduler::Mpi { world } => (
-                json!((job, world, agents, run_dir.map(|it| it.path().to_string_lossy()))),
+                json!((job, world, agents, shared.map(|it| it.path().to_string_lossy()))),
                 CANDIDATES,
             ),
             // Two such jobs can look alike, and the second must not go on to another port unnoticed.

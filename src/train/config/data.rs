@@ -2,9 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::fields::{
-    MAX_COUNT, MAX_WINDOW, count, exactly, is_default, kind, list, path, positive,
-};
+use super::fields::{MAX_COUNT, MAX_WINDOW, count, exactly, is_default, kind, list, positive};
 use crate::config::{Field, Section};
 use crate::error::Result;
 
@@ -64,7 +62,7 @@ pub fn read_data(data: &Section) -> Result<Data> {
         ("npz", &and_common(&["path", "arrays", "layout"])),
         ("synthetic", &and_common(&["train_samples", "test_samples", "classes", "shape"])),
     ];
-    let path = || path(data.need("path")?);
+    let path = || data.need("path")?.path();
     let source = match kind(data, "format", &formats)? {
         "idx" => Source::Idx { path: path()? },
         "cifar" => Source::Cifar { path: path()? },

@@ -1,6 +1,6 @@
 //! The kinds of value that the tables of a config share.
 
-use crate::config::{Field, Section, expand_path};
+use crate::config::{Field, Section};
 use crate::error::Result;
 
 pub const MAX_WIDTH: usize = 1 << 24;
@@ -37,11 +37,6 @@ pub fn exactly<T, const N: usize>(
     read: impl Fn(Field) -> Result<T>,
 ) -> Result<[T; N]> {
     list(&field, read)?.try_into().map_err(|_| field.error(&format!("must be {form}")))
-}
-
-/// Kept as written: a variable such as `$SCRATCH` may expand differently in the next run.
-pub fn path(field: Field) -> Result<String> {
-    field.parsed(|text| expand_path(text).map(|_| text.to_owned()))
 }
 
 /// Reads the key that says which other keys a table may have, and refuses the rest.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::fields::{MAX_WIDTH, MAX_WINDOW, count, either, fraction, is_default, kind, list, path};
+use super::fields::{MAX_WIDTH, MAX_WINDOW, count, either, fraction, is_default, kind, list};
 use crate::config::{Field, Section};
 use crate::error::Result;
 
@@ -94,7 +94,7 @@ pub fn read_model(model: &Section) -> Result<Model> {
                 .help("give `preset` or `layers` under [model]"));
         }
     };
-    Ok(Model { architecture, weights: model.optional("weights", path)? })
+    Ok(Model { architecture, weights: model.optional("weights", Field::path)? })
 }
 
 fn read_layers(layers: Field, is_in_block: bool) -> Result<Vec<Layer>> {

@@ -72,6 +72,19 @@ impl Split {
         }
     }
 
+    /// Tells sets apart wherever they are stored. Of image files only the names count.
+    pub fn fingerprint(&self) -> u32 {
+        let Split { inputs, labels, numbers } = self;
+        let parts: Vec<&[u8]> = match inputs {
+            Inputs::Arrays(arrays) => arrays.iter().map(Array::span).collect(),
+            Inputs::Files(files) => {
+                files.paths.iter().map(|path| path.as_os_str().as_encoded_bytes()).collect()
+            }
+        };
+        let targets = [bytemuck::cast_slice(labels), bytemuck::cast_slice(numbers)];
+        parts.into_iter().chain(targets).fold(0, crc32c::crc32c_append)
+    }
+
     fn first_array(&self) -> Option<&Array> {
         if let Inputs::Arrays(arrays) = &self.inputs { arrays.first() } else { None }
     }
@@ -157,19 +170,6 @@ impl Dataset {
         let (shape, bytes) = split.read(sample)?;
         Ok(augment::apply(self, shape, bytes, random))
     }
-
-    /// Tells training sets apart wherever they are stored. Of image files only the names count.
-    pub fn fingerprint(&self) -> u32 {
-        let Split { inputs, labels, numbers } = &self.train;
-        let parts: Vec<&[u8]> = match inputs {
-            Inputs::Arrays(arrays) => arrays.iter().map(Array::span).collect(),
-            Inputs::Files(files) => {
-                files.paths.iter().map(|path| path.as_os_str().as_encoded_bytes()).collect()
-            }
-        };
-        let targets = [bytemuck::cast_slice(labels), bytemuck::cast_slice(numbers)];
-        parts.into_iter().chain(targets).fold(0, crc32c::crc32c_append)
-    }
 }
 
 fn find(source: &Source, loss: Loss) -> Result<(String, Found)> {
@@ -188,13 +188,16 @@ fn find(source: &Source, loss: Loss) -> Result<(String, Found)> {
         Ok((shown, read(&path)?))
     };
     let or = |path: &str, sign, marked, other| {
-        Some(if path.to_lowercase().contains(sign) { marked } else { other })
+        let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
+        Some(if name.to_lowercase().replace('-', "").contains(sign) { marked } else { other })
     };
     match source {
         Source::Idx { path } => {
             from(path, or(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
         }
-        Source::Cifar { path } => from(path, or(path, "100", "cifar100", "cifar10"), &cifar::load),
+        Source::Cifar { path } => {
+            from(path, or(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
+        }
         Source::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
         Source::Images { path } => from(path, None, &folder::load),
         Source::Npz { path, arrays, layout } => {

@@ -20,7 +20,8 @@ const USUAL_NAMES: [[&str; 4]; 4] = [
     ["train_x", "train_y", "test_x", "test_y"],
     ["train_images", "train_labels", "test_images", "test_labels"],
 ];
-const MAX_CLASSES: f64 = (1 << 24) as f64;
+/// Whole numbers past this, and past the number of rows, are surely no classes.
+const MANY_CLASSES: usize = 1 << 15;
 /// An axis this short is taken for the channels, if the other one is longer.
 const FEW_CHANNELS: usize = 4;
 
@@ -201,7 +202,9 @@ fn read_targets(array: &Array, loss: Loss) -> Result<(Vec<u32>, Vec<f32>), Strin
     let mut values = Vec::new();
     (0..array.count).for_each(|row| array.walk(row, |it| values.push(array.number.read(it))));
     let help = "help: for regression, set `train.loss` to \"mse\"";
-    let is_class = |value: &f64| value.fract() == 0.0 && (0.0..MAX_CLASSES).contains(value);
+    let is_class = |value: &f64| {
+        value.fract() == 0.0 && (0.0..MANY_CLASSES.max(array.count) as f64).contains(value)
+    };
     match values.iter().find(|value| !is_class(value)) {
         _ if loss == Loss::Mse => Ok((Vec::new(), values.iter().map(|&it| it as f32).collect())),
         _ if array.shape.size() > 1 => Err(format!(

@@ -68,10 +68,10 @@ pub fn judge(ranks: &[Findings], run_dir: &str) -> Vec<Check> {
     checks.push(match ranks.iter().any(|it| it.gpu.is_some() && it.cpus < 2) {
         true => Check::warning(
             "CPUs",
-            format!("{fewest} a worker, too few to feed a GPU"),
+            format!("{fewest} for a worker, too few to feed a GPU"),
             "raise --cpus-per-task, to 4 or more for each GPU",
         ),
-        false => Check::ok("CPUs", format!("{fewest} or more a worker")),
+        false => Check::ok("CPUs", format!("at least {fewest} for each worker")),
     });
     checks.extend(ranks.iter().all(|it| it.gflops > 0.0).then(|| judge_speed(ranks)));
     checks

@@ -10,6 +10,7 @@ use std::fs;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 use self::findings::{Findings, GpuFindings};
 use self::operations::Fault;
@@ -38,7 +39,7 @@ pub struct Visit {
 
 pub fn examine(visit: Visit, place: &Place, channel: &mut Client) -> Result<(), Halt> {
     let host = nix::unistd::gethostname().or_failed("cannot get the host name")?;
-    let storage = test_storage(place, channel)?;
+    let (storage, _made_by_rank_0) = test_storage(place, channel)?;
     let gpu = place.gpu.map(|index| open_gpu(index, channel)).transpose();
     let tested = match &gpu {
         Ok(gpu) => gpu.as_ref().map(|gpu| test_alone(gpu, place).map_err(Halt::into_error)),
@@ -59,7 +60,6 @@ pub fn examine(visit: Visit, place: &Place, channel: &mut Client) -> Result<(), 
     let ranks = gather("findings", &own, place, channel)?;
     let mut checks = Vec::new();
     if place.rank == 0 {
-        let _ = fs::remove_dir_all(place.run_dir.path().join("doctor"));
         checks = findings::judge(&ranks, &place.run_dir.to_string());
         let can_sum = !checks.iter().any(|it| it.check == "GPUs" && it.verdict == Verdict::Failed);
         channel.put("can-sum".into(), &(can_sum && place.ranks > 1))?;
@@ -103,18 +103,22 @@ fn gather<T: Serialize + DeserializeOwned>(
 }
 
 /// Each rank writes into a directory that rank 0 has made.
-fn test_storage(place: &Place, channel: &mut Client) -> Result<Fault> {
-    let root = place.run_dir.path().join("doctor");
-    if place.rank == 0 {
-        let name = getrandom::u64().or_failed("cannot make a name")?.to_string();
-        let _ = fs::create_dir_all(root.join(&name));
-        channel.put("directory".into(), &name)?;
+fn test_storage(place: &Place, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
+    let made = (place.rank == 0).then(|| TempDir::with_prefix_in("doctor-", place.run_dir.path()));
+    let made = made.transpose().or_input(format_args!("cannot write to {}", place.run_dir))?;
+    if let Some(name) = made.as_ref().and_then(|it| it.path().file_name()) {
+        channel.put("directory".into(), &name.to_string_lossy())?;
     }
-    let path = root.join(channel.get::<String>("directory".into())?).join(place.rank.to_string());
-    Ok(fs::write(path, "written").err().map(|why| match why.kind() {
+    let path = place
+        .run_dir
+        .path()
+        .join(channel.get::<String>("directory".into())?)
+        .join(place.rank.to_string());
+    let fault = fs::write(path, "written").err().map(|why| match why.kind() {
         std::io::ErrorKind::NotFound => format!("its {} is not rank 0's", place.run_dir),
         _ => format!("cannot write to {}: {why}", place.run_dir),
-    }))
+    });
+    Ok((fault, made))
 }
 
 fn test_alone<'a>(gpu: &'a Gpu, place: &Place) -> Result<(Vec<Kernels<'a>>, GpuFindings), Halt> {

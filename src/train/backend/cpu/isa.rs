@@ -26,10 +26,16 @@ impl Isa {
     #[inline(always)]
     pub fn dispatch<K: WithSimd>(self, kernel: K) -> K::Output {
         match self {
-            Self::Native(arch) => arch.dispatch(kernel),
-            Self::Portable => kernel.with_simd(pulp::Scalar128b),
+            // `Arch::dispatch` would also compile each kernel for single floats.
+            #[cfg(target_arch = "x86_64")]
+            Self::Native(Arch::V4(simd)) => Simd::vectorize(simd, kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Native(Arch::V3(simd)) => Simd::vectorize(simd, kernel),
+            #[cfg(target_arch = "aarch64")]
+            Self::Native(Arch::Neon(simd)) => Simd::vectorize(simd, kernel),
             #[cfg(test)]
             Self::Wide => kernel.with_simd(pulp::Scalar512b),
+            _ => kernel.with_simd(pulp::Scalar128b),
         }
     }
 

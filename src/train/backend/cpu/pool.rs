@@ -1,6 +1,8 @@
 //! Max pooling, alone or at the end of a convolution, and average pooling.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -14,9 +16,8 @@ use crate::train::model::{Shape, Window};
 /// Pools one image.
 pub struct Pool {
     channels: usize,
-    width: usize,
-    /// The rows and the columns of each window that are inside the image.
-    windows: Vec<[Range<usize>; 2]>,
+    /// Of the part of each window that is inside the image: its first pixel, and each from there.
+    windows: Vec<(usize, Arc<[usize]>)>,
 }
 
 impl Pool {
@@ -30,20 +31,24 @@ impl Pool {
                 start.saturating_sub(padding)..extent.min(start + kernel - padding)
             })
         };
-        let windows = spans(kernel[0], input.height).flat_map(|rows| {
-            spans(kernel[1], input.width).map(move |columns| [rows.clone(), columns])
-        });
-        Self { channels: input.channels, width: input.width, windows: windows.collect() }
+        let (mut windows, mut known) = (Vec::new(), HashMap::<_, Arc<[usize]>>::new());
+        for rows in spans(kernel[0], input.height) {
+            for columns in spans(kernel[1], input.width) {
+                let (height, width) = (rows.len(), columns.len());
+                let taps = || {
+                    (0..height * width).map(|at| at / width * input.width + at % width).collect()
+                };
+                let taps = known.entry((height, width)).or_insert_with(taps);
+                windows.push((rows.start * input.width + columns.start, Arc::clone(taps)));
+            }
+        }
+        Self { channels: input.channels, windows }
     }
 
     /// The pixels of each window.
     #[inline(always)]
     pub fn windows(&self) -> impl Iterator<Item = impl Iterator<Item = usize>> {
-        self.windows.iter().map(move |[rows, columns]| {
-            let pixels =
-                move |row| row * self.width + columns.start..row * self.width + columns.end;
-            rows.clone().flat_map(pixels)
-        })
+        self.windows.iter().map(|(corner, taps)| taps.iter().map(move |tap| corner + tap))
     }
 
     /// Also notes the pixel that each maximum came from: the first of equals, as in PyTorch.
@@ -67,20 +72,17 @@ impl Pool {
     fn maxima<const N: usize>(
         &self,
         x: &[f32],
-        [rows, columns]: &[Range<usize>; 2],
+        (corner, taps): &(usize, Arc<[usize]>),
         y: &mut [f32],
         winners: &mut [u32],
     ) {
-        let corner = rows.start * self.width + columns.start;
-        let (mut best, mut from) = ([f32::NEG_INFINITY; N], [corner as u32; N]);
-        for row in rows.clone() {
-            for pixel in row * self.width + columns.start..row * self.width + columns.end {
-                let values = &x[pixel * self.channels..][..N];
-                for lane in 0..N {
-                    let wins = (values[lane] > best[lane]) | values[lane].is_nan();
-                    best[lane] = if wins { values[lane] } else { best[lane] };
-                    from[lane] = if wins { pixel as u32 } else { from[lane] };
-                }
+        let (mut best, mut from) = ([f32::NEG_INFINITY; N], [*corner as u32; N]);
+        for pixel in taps.iter().map(|tap| corner + tap) {
+            let values = &x[pixel * self.channels..][..N];
+            for lane in 0..N {
+                let wins = (values[lane] > best[lane]) | values[lane].is_nan();
+                best[lane] = if wins { values[lane] } else { best[lane] };
+                from[lane] = if wins { pixel as u32 } else { from[lane] };
             }
         }
         y[..N].copy_from_slice(&best);

@@ -91,6 +91,7 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SID
 
     /// From a square to the points, or back. `write` gets a row, a column, and a part of a line.
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "the same indices go to `read` and `write`")]
     pub fn square<S: Simd, const BACK: bool>(
         &self,
         simd: S,
@@ -100,17 +101,23 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SID
         let (from, to) = if BACK { (N, SIDE) } else { (SIDE, N) };
         for part in 0..GROUP / S::F32_LANES {
             let mut half = [[simd.splat_f32s(0.0); MAX_SIDE]; MAX_SIDE];
-            unrolled!(row < from, {
+            for row in 0..from {
                 let mut values = half[row];
-                unrolled!(column < from, { values[column] = read(row, column, part) });
+                for column in 0..from {
+                    values[column] = read(row, column, part);
+                }
                 half[row] = Self::line::<S, BACK>(simd, values);
-            });
-            unrolled!(column < to, {
-                let mut values = half[0];
-                unrolled!(row < from, { values[row] = half[row][column] });
+            }
+            for column in 0..to {
+                let mut values = [simd.splat_f32s(0.0); MAX_SIDE];
+                for row in 0..from {
+                    values[row] = half[row][column];
+                }
                 let values = Self::line::<S, BACK>(simd, values);
-                unrolled!(row < to, { write(row, column, part, values[row]) });
-            });
+                for row in 0..to {
+                    write(row, column, part, values[row]);
+                }
+            }
         }
     }
 }
