@@ -34,10 +34,12 @@ def wait_for(what: str, find: Callable[[], T | None]) -> T:
 
 
 def is_alive(pid: int) -> bool:
+    """The first thread is a zombie while the last one still frees the memory."""
     try:
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+        status = Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return False
+    return "State:\tZ" not in status or "Threads:\t1\n" not in status
 
 
 def lines(path: Path) -> list[dict[str, Any]]:
@@ -105,14 +107,15 @@ def torchrun_new_step() -> float:
         return 1e3 * (float(step["time"]) - crash)
 
 
-def all_gone(nodes: Callable[..., list[Launcher]], *arguments: object) -> float:
+def all_gone(nodes: Callable[..., list[Launcher]], *arguments: object, victims: int = 1) -> float:
     with running(*nodes(sys.executable, HERE / "torch_victim.py", *arguments)) as (home, _):
         files = [home / f"attempt-0-rank-{rank}" for rank in range(4)]
         pids = [wait_for("a step", partial(lines, file))[0]["pid"] for file in files]
         # Children count too: one that outlives its worker can hold a GPU.
         pids += [child for pid in pids for child in descendants(pid)]
         crash = time.perf_counter()
-        os.kill(pids[3], signal.SIGKILL)
+        for pid in pids[4 - victims : 4]:
+            os.kill(pid, signal.SIGKILL)
         wait_for("the workers to go", lambda: not any(map(is_alive, pids)))
         return 1e3 * (time.perf_counter() - crash)
 
@@ -126,6 +129,8 @@ def crashes() -> Iterator[Row]:
     ]:
         ours, theirs = (partial(all_gone, nodes, *flags) for nodes in (ddpl_nodes, torchrun_nodes))
         yield f"crash to all workers gone{name}; torchrun", "ms", False, ours, theirs
+    ours, floor = partial(all_gone, ddpl_nodes), partial(all_gone, ddpl_nodes, victims=4)
+    yield "crash to all workers gone; KILL to all four at once", "ms", False, ours, floor
 
 
 def print_scaling(rounds: int) -> None:

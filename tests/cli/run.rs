@@ -160,6 +160,16 @@ fn a_death_by_signal_is_a_failure_when_the_job_is_not_stopping() {
 }
 
 #[test]
+fn what_a_crashed_worker_leaves_gets_term_before_kill() {
+    let sandbox = Sandbox::new();
+    let script = format!(
+        "(trap 'echo TERM > told; exit' TERM; echo > up; {IDLE}) & until [ -s up ]; do sleep 0.05; done; kill -KILL $$"
+    );
+    sandbox.shell("", &script).start().finish().exits(1);
+    assert_eq!(sandbox.text("told"), "TERM\n");
+}
+
+#[test]
 fn nothing_outlives_an_agent_that_gets_sigkill() {
     let sandbox = Sandbox::new();
     let job = sandbox.shell("--nproc-per-node 2", &format!("{WITH_DAEMON}; {IDLE}")).start();

@@ -140,6 +140,11 @@ impl Keeper {
         while let Some(incoming) = self.agent.receive() {
             match incoming {
                 Incoming::Message(Request::Signal(signal)) => send(self.worker, signal),
+                Incoming::Message(Request::SignalGroup(signal)) if self.worker.is_none() => {
+                    // The group's number may be another's by now, but its orphans are ours.
+                    let orphans = procfs::descendants(std::process::id() as i32);
+                    orphans.iter().for_each(|orphan| send(Some(orphan.pid), signal));
+                }
                 Incoming::Message(Request::SignalGroup(signal)) => {
                     self.provoke();
                     send(self.worker.map(|pid| -pid), signal);

@@ -111,6 +111,11 @@ impl Stage {
         self.parameters.start > 0
     }
 
+    /// Whether its backward pass leaves its result where the gradient entered.
+    pub fn works_in_place(&self) -> bool {
+        matches!(self.op, Op::Norm { .. }) && self.skip.is_none()
+    }
+
     /// A backend has three buffers for gradients: what enters a stage, what leaves it, and what
     /// waits for a block's other branch. This passes them on after the backward pass of stage
     /// `index`, and says whether to add the third to the first.
@@ -118,7 +123,9 @@ impl Stage {
         if self.skip.is_some() {
             std::mem::swap(dy, waiting);
         }
-        std::mem::swap(dy, dx);
+        if !self.works_in_place() {
+            std::mem::swap(dy, dx);
+        }
         if self.from != index {
             std::mem::swap(dy, waiting);
         }
@@ -173,7 +180,8 @@ impl Model {
     pub fn flow_sizes(&self, size_of_activation: impl Fn(usize) -> usize) -> [usize; 3] {
         let (mut flows, mut sizes) = ([0, 1, 2], [size_of_activation(self.stages.len()), 0, 0]);
         for (index, stage) in self.stages.iter().enumerate().rev() {
-            sizes[flows[1]] = size_of_activation(stage.from).max(sizes[flows[1]]);
+            let result = flows[usize::from(!stage.works_in_place())];
+            sizes[result] = size_of_activation(stage.from).max(sizes[result]);
             stage.pass_on(index, &mut flows);
         }
         sizes

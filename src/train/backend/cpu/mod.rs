@@ -54,7 +54,7 @@ struct Backward<'a> {
     y: &'a [f32],
     /// May be overwritten. A stage with a skip leaves the gradient of that in it.
     dy: &'a mut [f32],
-    /// Absent when no earlier stage has weights.
+    /// Absent when no earlier stage has weights, or the stage works in place.
     dx: Option<&'a mut [f32]>,
     gradients: &'a mut [f32],
     workspace: &'a mut Workspace,
@@ -202,7 +202,8 @@ impl<'a> Cpu<'a> {
                 x: &self.activations[stage.from][..inputs],
                 y: &self.activations[index + 1][..outputs],
                 dy: &mut dy[..outputs],
-                dx: stage.needs_input_gradient().then(|| &mut dx[..inputs]),
+                dx: (stage.needs_input_gradient() && !stage.works_in_place())
+                    .then(|| &mut dx[..inputs]),
                 gradients: &mut gradients[parameters.start - bucket.parameters.start..]
                     [..parameters.len()],
                 workspace: &mut self.workspace,

@@ -138,25 +138,34 @@ impl Kernel for Norm {
             self.slope[channel] = (scale * product * inverse * inverse / count) as f32;
             self.shift[channel] = (scale * sum / count) as f32;
         }
-        let Some(dx) = dx else { return };
         [&mut self.slope, &mut self.shift].into_iter().for_each(|it| repeat(it, channels));
         let (row, task, this) = (row_length(channels), task_length(channels), &*self);
-        let tasks = dx.par_chunks_mut(task).zip(dy.par_chunks_mut(task)).enumerate();
-        tasks.for_each(|(index, (dx, dy))| {
+        let go_back = |first: usize, values: &mut [f32]| {
             vectorised!(this.isa, {
-                let rows = dx.chunks_mut(row).zip(dy.chunks_mut(row));
-                for (at, (dx, dy)) in (index * task..).step_by(row).zip(rows) {
+                for (at, values) in (first..).step_by(row).zip(values.chunks_mut(row)) {
                     if relu {
-                        relu_backward(&y[at..], dy);
+                        relu_backward(&y[at..], values);
                     }
                     let lines =
                         this.mean.iter().zip(&this.scale).zip(this.slope.iter().zip(&this.shift));
-                    let values = dx.iter_mut().zip(&*dy).zip(&x[at..]);
-                    for (((dx, dy), x), ((mean, scale), (slope, shift))) in values.zip(lines) {
-                        *dx = dy * scale - (x - mean) * slope - shift;
+                    for ((value, x), ((mean, scale), (slope, shift))) in
+                        values.iter_mut().zip(&x[at..]).zip(lines)
+                    {
+                        *value = *value * scale - (x - mean) * slope - shift;
                     }
                 }
             })
-        });
+        };
+        let tasks = dy.par_chunks_mut(task).enumerate();
+        match dx {
+            None => tasks.for_each(|(index, dy)| go_back(index * task, dy)),
+            Some(dx) => tasks.zip(dx.par_chunks_mut(task)).for_each(|((index, dy), dx)| {
+                if relu {
+                    vectorised!(this.isa, relu_backward(&y[index * task..], dy));
+                }
+                dx.copy_from_slice(dy);
+                go_back(index * task, dx);
+            }),
+        }
     }
 }

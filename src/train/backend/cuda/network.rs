@@ -177,7 +177,9 @@ impl<'a> Network<'a> {
                 dy,
                 links.needs_input_gradient().then_some(dx),
             ),
-            Stage::Norm(norm) => norm.backward(kernels, dy, dx),
+            Stage::Norm(norm) => {
+                norm.backward(kernels, dy, if links.works_in_place() { dy } else { dx })
+            }
             Stage::Activation(activation) => activation.backward(kernels, dy, dx, Memory::NONE),
             Stage::Add { activation, .. } => [dx, dy]
                 .into_iter()

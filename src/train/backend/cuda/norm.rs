@@ -100,7 +100,7 @@ impl Norm {
         self.launch(kernels, kernels.normalise, None, &[x, self.skip, lines, self.biases, self.y])
     }
 
-    /// Leaves the skip's gradient in `dy`.
+    /// Leaves the skip's gradient in `dy`, unless that is `dx` too.
     pub fn backward(&self, kernels: &Kernels, dy: Memory, dx: Memory) -> Result<()> {
         let Self { x: Tensor { memory: x, .. }, y, lines, shares, gradients, .. } = *self;
         self.launch(
