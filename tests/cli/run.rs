@@ -246,6 +246,11 @@ fn a_notice_that_reaches_the_worker_directly_is_not_sent_again() {
 
 #[test]
 fn term_and_int_end_workers_that_cannot_save() {
+    // ddpl rightly ignores a hang-up if the tests run under nohup.
+    #[allow(unsafe_code)]
+    // SAFETY: no handler is installed.
+    unsafe { nix::sys::signal::signal(Signal::SIGHUP, nix::sys::signal::SigHandler::SigDfl) }
+        .unwrap();
     for (stop, code, trap) in [
         (Signal::SIGTERM, 143, ":"),
         (Signal::SIGINT, 130, ":"),
