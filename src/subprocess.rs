@@ -16,7 +16,8 @@ pub fn is_executable(path: &Path) -> bool {
 }
 
 pub fn is_on_path(name: &OsStr) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+    // As for execvp. A job submitted with `--export=NONE` may have no PATH.
+    env::split_paths(&env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()))
         .any(|directory| is_executable(&directory.join(name)))
 }
 

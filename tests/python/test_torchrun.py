@@ -10,7 +10,7 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 REFUSED = {"logs_specs", "duplicate_stdout_filters", "duplicate_stderr_filters", "print_completion"}
-VALUES = {"rdzv_endpoint": "localhost:0", "master_port": "29500", "log_dir": "logs"}
+VALUES = {"rdzv_endpoint": "localhost:0", "master_port": "29500", "log_dir": "logs", "node_rank": "0"}
 
 
 def test_a_script_finds_its_peers_and_keeps_its_arguments(desk):

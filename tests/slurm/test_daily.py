@@ -153,7 +153,7 @@ def test_the_doctor_gives_one_verdict_for_each_check(lab, standins):
 
 def blocks(language):
     pattern = rf"^```{language}\n(.*?)^```"
-    return [(page, block) for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
+    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
 
 
 @pytest.mark.parametrize("user", ["root"])
@@ -165,9 +165,8 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     (lab.home / "bin/ddpl").chmod(0o755)
     setting = f"export LD_LIBRARY_PATH={standins} PYTHON_EXEC={sys.executable}\n{SETTING}"
     ran = 0
-    for page in PAGES:
-        lines = [line for where, block in blocks("sh") if where == page for line in block.splitlines()]
-        lines = [line for line in lines if re.match(r"(srun|sbatch|mpirun|ddpl) (?!fetch)", line)]
+    for block in blocks("sh"):
+        lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch).*", block, re.M)
         script = (
             "\n".join(lines).replace("gpu:4", "gpu:2").replace("\nsbatch ", "\nsbatch --wait --gres=gpu:2 ")
         )
@@ -179,7 +178,7 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
 
     lab.shell("ddpl init")
     tables = re.split(r"^(?=\[)", (lab.home / "config.toml").read_text(), flags=re.M)
-    for index, (_, block) in enumerate(blocks("toml")):
+    for index, block in enumerate(blocks("toml")):
         rest = [table for table in tables[1:] if table.splitlines()[0] not in block]
         (lab.home / f"{index}.toml").write_text(block + "".join(rest))
         lab.shell(f"ddpl submit --dry-run -- train {index}.toml && ddpl train {index}.toml")

@@ -9,6 +9,8 @@ import pytest
 HERE = Path(__file__).resolve().parent
 OPEN_MPI = "mpirun.openmpi --oversubscribe --bind-to none"
 MPICH = "mpirun.mpich"
+# Over UCX's TCP, MPICH often hangs in MPI_Finalize, with or without ddpl.
+UCX = "UCX_TLS=sysv,self"
 TRAIN = "ddpl train train.toml"
 SUMS = [f"[{rank}] rank {rank} has 6" for rank in range(4)]
 JULIA = """
@@ -73,7 +75,7 @@ def test_ranks_that_alternate_between_nodes_are_refused(lab):
 )
 def test_an_mpi_program_keeps_its_own_world(lab, kind, launcher):
     subprocess.run([f"mpicc.{kind}", HERE / "all_reduce.c", "-o", lab.home / "sum"], check=True)
-    job = lab.submit("-N2 --ntasks-per-node=2", f"UCX_TLS=tcp,self {launcher} ddpl run ./sum")
+    job = lab.submit("-N2 --ntasks-per-node=2", f"{UCX} {launcher} ddpl run ./sum")
     assert lab.wait_for_end(job) == "COMPLETED"
     assert sorted(line for line in lab.output(job).splitlines() if " has " in line and line[0] == "[") == SUMS
 
@@ -85,7 +87,7 @@ def test_julia_speaks_the_channel_beside_its_own_all_reduce(lab):
     assert julia, "put julia on the PATH"
     shutil.copy(HERE.parents[1] / "examples/channel.jl", lab.home)
     (lab.home / "main.jl").write_text(JULIA)
-    job = lab.submit("-N2", f"UCX_TLS=tcp,self srun --mpi=pmi2 ddpl run --requeue never {julia} main.jl")
+    job = lab.submit("-N2", f"{UCX} srun --mpi=pmi2 ddpl run --requeue never {julia} main.jl")
     lab.wait_for_output(job, "[1] training")
     lab.shell(f"scancel --signal=USR1 {job}")
     lab.wait_for_end(job)

@@ -125,7 +125,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int ranks, ncclUniqueId 
     require((rank == 0) == (listener >= 0), "an id that another rank than 0 has made is not covered");
     Member self{rank, ranks, {}, {}, {}, variable("NCCL_P2P_DISABLE") != "1"};
     (getenv("NCCL_HOSTID") ? variable("NCCL_HOSTID") : host_name()).copy(self.host, sizeof self.host - 1);
-    variable("SLURM_LOCALID").copy(self.task, sizeof self.task - 1);
+    variable("SLURM_TASK_PID").copy(self.task, sizeof self.task - 1);
     device_name().copy(self.device, sizeof self.device - 1);
     auto *made = *communicator = new ncclComm{rank, std::vector<int>(rank ? 1 : ranks - 1), {}, {}};
     ncclResult_t verdict = ncclSuccess;
