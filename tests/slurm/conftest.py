@@ -109,15 +109,14 @@ class Lab:
 
     def processes(self, name):
         """The processes of that name on the lab's nodes, as (node, pid)."""
+        named = subprocess.run(
+            ["pgrep", "-x", name], capture_output=True, text=True, check=False
+        ).stdout.split()
         found = []
         for node in ["gpu01", "gpu02", "gpu03"]:
             namespace = f"slurm-{self.env['SLURMLAB_NAME']}-{node}"
             pids = subprocess.check_output(["ip", "netns", "pids", namespace], env=self.env, text=True)
-            names = subprocess.run(
-                ["ps", "-o", "pid=,comm=", *pids.split()], capture_output=True, check=False
-            )
-            rows = (row.split(maxsplit=1) for row in names.stdout.decode().splitlines())
-            found += [(node, int(pid)) for pid, comm in rows if comm == name]
+            found += [(node, int(pid)) for pid in pids.split() if pid in named]
         return found
 
 
@@ -140,7 +139,7 @@ def lab(ddpl, fashion_mnist, tracker, user):
         lab.install(ddpl)
         yield lab
     finally:
-        for path in sorted([*lab.home.glob("*.out"), *lab.home.glob("ddpl-runs/*/events.jsonl")]):
+        for path in sorted([*lab.home.rglob("*.out"), *lab.home.glob("ddpl-runs/*/events.jsonl")]):
             print(f"--- {path.relative_to(lab.home)}\n{path.read_text()}")
         lab.control("down")
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NASTY = """a b'c"$HOME `id` %j #"""
 
-SHORT_INIT = """#!/bin/sh
+SHORT_INIT = """#!/bin/bash
 [ "$1" = init ] || exec real-ddpl "$@"
 real-ddpl "$@" && sed -i 's/"resnet20" /"mlp" /; s/^epochs = 3/steps = 3/; s/32, 32/4, 4/' config.toml
 """
@@ -168,7 +168,7 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     for block in blocks("sh"):
         lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch).*", block, re.M)
         script = (
-            "\n".join(lines).replace("gpu:4", "gpu:2").replace("\nsbatch ", "\nsbatch --wait --gres=gpu:2 ")
+            "\n".join(lines).replace("gpu:4", "gpu:2").replace("sbatch slurm/", "sbatch --gres=gpu:2 slurm/")
         )
         start = "" if "ddpl init" in script else "ddpl init"
         fresh = f"cd $(mktemp -dp .); ln -s ../slurm; echo 'print(1)' > train.py; {start}"
