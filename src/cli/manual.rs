@@ -6,10 +6,9 @@ use clap_complete::Shell;
 use super::Cli;
 use crate::error::{Context, Result};
 
-/// For each command, and first for ddpl itself.
 const EXAMPLES: [(&str, &str); 10] = [
     (
-        "",
+        "ddpl",
         "ddpl init\nddpl train config.toml\nddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- run train.py\nddpl status --watch",
     ),
     (
@@ -33,13 +32,16 @@ const EXAMPLES: [(&str, &str); 10] = [
 ];
 
 pub fn command() -> clap::Command {
-    EXAMPLES.into_iter().fold(Cli::command(), |command, (name, lines)| {
-        let text = format!("Examples:\n  {}", lines.replace('\n', "\n  "));
-        match name {
-            "" => command.after_help(text),
-            _ => command.mut_subcommand(name, |it| it.after_help(text)),
+    with_examples(Cli::command()).mut_subcommands(with_examples)
+}
+
+fn with_examples(command: clap::Command) -> clap::Command {
+    match EXAMPLES.iter().find(|(name, _)| *name == command.get_name()) {
+        Some((_, lines)) => {
+            command.after_help(format!("Examples:\n  {}", lines.replace('\n', "\n  ")))
         }
-    })
+        None => command,
+    }
 }
 
 /// clap_complete would offer the hidden commands too.

@@ -43,7 +43,7 @@ enum Command {
     Train(train::Arguments),
     /// Launch a program, once for each GPU
     Run(run::Arguments),
-    /// The same in place of torch.distributed.launch: passes --local-rank=N unless given --use-env
+    /// Like run, in place of torch.distributed.launch: passes --local-rank=N unless given --use-env
     Launch(run::Arguments),
     /// Show what this process derives from its environment
     Plan(plan::Arguments),

@@ -144,4 +144,7 @@ fn the_manual_and_the_completions_have_every_flag_and_nothing_internal() {
             "{words}"
         );
     }
+    let page = sandbox.run("man").exits(0).stdout;
+    let first = page.lines().find(|line| line.starts_with(".SH \"ddpl "));
+    assert_eq!(first, Some(".SH \"ddpl train\""));
 }
