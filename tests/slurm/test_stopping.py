@@ -132,7 +132,9 @@ def test_a_job_is_not_misled_by_the_variables_of_the_job_that_submitted_it(lab):
 
 
 def test_a_script_that_dies_of_a_preemptions_term_is_still_requeued(lab):
-    (lab.home / "worker.sh").write_text("trap 'exit 0' USR1; echo up $SLURM_RESTART_COUNT.; sleep 200 & wait")
+    # Slurm signals the child first, and the script must not take that for the end of its work.
+    worker = "trap 'exit 0' USR1; echo up $SLURM_RESTART_COUNT.; while :; do sleep 200 & wait; done"
+    (lab.home / "worker.sh").write_text(worker)
     job = lab.submit("--qos=low --gres=gpu:1 --open-mode=append", "srun ddpl run sh worker.sh")
     lab.wait_for_output(job, "up .")
     lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
