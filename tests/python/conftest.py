@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -75,6 +76,12 @@ class Desk:
 
     def events(self, kind):
         return [event for event in self.lines("events.jsonl") if event["event"] == kind]
+
+
+@pytest.fixture(scope="session")
+def ddpl(ddpl, tmp_path_factory):
+    """A copy, since building the wheel takes the original away for a moment."""
+    return Path(shutil.copy(ddpl, tmp_path_factory.mktemp("bin")))
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ class Pods:
     def wait_for(self, condition):
         deadline = time.monotonic() + 100
         while not condition():
-            assert time.monotonic() < deadline, self.output(1)
+            assert time.monotonic() < deadline, [path.read_text() for path in self.home.glob("pod*/output")]
             time.sleep(0.02)
 
     def finish(self, processes, code=0):
