@@ -1,6 +1,5 @@
 """What the pytest suites share. They fail, and do not skip, when something is missing."""
 
-import hashlib
 import os
 import subprocess
 import sysconfig
@@ -35,14 +34,8 @@ def wheels():
 @pytest.fixture(scope="session")
 def standins(wheels):
     """A directory of stand-ins for NVIDIA's libraries, which every user can read."""
-    source = ROOT / "tests/cuda/standins"
-    inputs = [ROOT / "tests/requirements.txt", *sorted(source.iterdir())]
-    version = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:12]
-    directory = Path(f"/tmp/ddpl-standins-{os.getuid()}-{version}")
-    directory.mkdir(exist_ok=True)
-    make = ["make", "-sj2", "-f", source / "Makefile", f"SOURCE={source}", f"NVIDIA={wheels}"]
-    subprocess.run(["flock", directory, *make], cwd=directory, check=True, timeout=600, umask=0o022)
-    return directory
+    command = [ROOT / "tests/cuda/standins/build", wheels]
+    return Path(subprocess.check_output(command, text=True, timeout=600).strip())
 
 
 @pytest.fixture

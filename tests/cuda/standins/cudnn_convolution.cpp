@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <random>
 
 #include "cudnn_descriptor.hpp"
@@ -98,6 +99,11 @@ struct Convolution {
     }
 
     void run(Engine engine) const {
+        if (is_counting()) {
+            count_launch("cuDNN", tensors[X].bytes() + tensors[W].bytes() + tensors[Y].bytes());
+            memset(touch(tensors[result].start, tensors[result].bytes(), WRITE), 0, tensors[result].bytes());
+            return;
+        }
         std::vector<float> values[3];
         // Tensor cores keep 10 bits of each input.
         unsigned kept = engine == TENSOR_CORES ? ~0u << 13 : ~0u;

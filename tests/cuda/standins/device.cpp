@@ -38,6 +38,15 @@ void standin::trace(const std::string &what) {
     if (is_on) fprintf(stderr, "trace: %s\n", what.c_str());
 }
 
+bool standin::is_counting() {
+    static const bool is_on = setting("COUNT", 0);
+    return is_on;
+}
+
+void standin::count_launch(const std::string &name, size_t bytes) {
+    if (is_counting()) fprintf(stderr, "launch: %s %zu\n", name.c_str(), bytes);
+}
+
 void standin::require_context(const char *call) {
     if (!current) fail(std::string(call) + " on a thread with no current context");
 }

@@ -15,6 +15,8 @@
 using namespace standin;
 
 constexpr unsigned MAX_THREADS = 1024, MAX_GRID_Y = 65535, STACK_BYTES = 64 << 10;
+// The least that a GPU moves to or from its memory.
+constexpr size_t SECTOR_BYTES = 32;
 
 Index threadIdx, blockIdx, blockDim, gridDim;
 
@@ -22,6 +24,8 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 struct Reach {
     const char *start, *end;
     const char *lowest[2], *highest[2];
+    // Empty unless launches are counted.
+    std::vector<bool> sectors[2];
 };
 
 struct Fibre {
@@ -34,6 +38,7 @@ static void *const *arguments;
 static auto &reaches = *new std::vector<Reach>;
 static Fibre fibres[MAX_THREADS], *fibre;
 static jmp_buf scheduler;
+static size_t moved_bytes;
 
 static void check_access(const void *address, size_t bytes, Use use) {
     if (!is_host_view(address)) return;
@@ -42,6 +47,11 @@ static void check_access(const void *address, size_t bytes, Use use) {
         if (start < reach.start || start + bytes > reach.end) continue;
         reach.lowest[use] = std::min(reach.lowest[use], start);
         reach.highest[use] = std::max(reach.highest[use], start + bytes);
+        if (reach.sectors[use].empty()) return;
+        for (size_t at = (start - reach.start) / SECTOR_BYTES; reach.start + at * SECTOR_BYTES < start + bytes; ++at) {
+            if (!reach.sectors[use][at]) moved_bytes += SECTOR_BYTES;
+            reach.sectors[use][at] = true;
+        }
         return;
     }
     fail(std::string("an access is out of bounds in the kernel ") + kernel->name);
@@ -116,12 +126,14 @@ static void run(CUfunction function, std::vector<char> buffer) {
         require(uintptr_t(*pointer) % target_alignment == 0, "a kernel got a misaligned pointer");
         Allocation allocation = allocation_of(*pointer, function->name);
         const char *start = allocation.start + host_offset(), *end = start + allocation.bytes;
-        reaches.push_back({start, end, {end, end}, {start, start}});
+        std::vector<bool> sectors(is_counting() ? allocation.bytes / SECTOR_BYTES + 1 : 0);
+        reaches.push_back({start, end, {end, end}, {start, start}, {sectors, sectors}});
         *pointer += host_offset();
     }
     require(offset == buffer.size(), "a kernel got too many arguments");
-    kernel = function, arguments = unpacked.data();
+    kernel = function, arguments = unpacked.data(), moved_bytes = 0;
     run_grid();
+    count_launch(function->name, moved_bytes);
     for (const Reach &reach : reaches) {
         for (Use use : {READ, WRITE}) {
             ptrdiff_t bytes = reach.highest[use] - reach.lowest[use];

@@ -171,6 +171,7 @@ static ncclResult_t queue(const char *name, Collective own, const void *from, vo
         std::vector<float> values(own.count);
         size_t bytes = own.count * sizeof(float);
         if (own.is_sum || communicator->rank == 0) memcpy(values.data(), touch(from, bytes, READ), bytes);
+        count_launch("NCCL", 2 * bytes);
         communicator->exchange(own, values);
         if (is_planted("wrong-sum") && own.count > 100) values[100] += 1;
         memcpy(touch(to, bytes, WRITE), values.data(), bytes);

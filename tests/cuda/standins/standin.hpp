@@ -27,6 +27,10 @@ bool is_planted(const char *fault);
 // Prints a line if STANDIN_TRACE is set.
 void trace(const std::string &what);
 
+// With STANDIN_COUNT, each launch prints the bytes that it has read and written, and convolutions give zeros.
+bool is_counting();
+void count_launch(const std::string &name, size_t bytes);
+
 void require_context(const char *call);
 // For calls that may synchronise, which a thread must not make while it captures.
 void forbid_in_capture(const char *call);
