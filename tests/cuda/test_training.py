@@ -164,3 +164,15 @@ def test_a_peers_death_aborts_the_communicator(machine, graph, fault):
     output = machine.finish(process, 1)
     assert re.findall(r"error: (rank \d).* (was .*)", output) == [("rank 1", "was killed by SIGKILL")]
     assert "[0] trace: the communicator is aborted" in output
+
+
+def test_nccl_connects_while_a_deadline_holds(machine):
+    output = machine.train("run", "steps=1", gpus=2, trace=1)
+    assert re.findall(r"NCCL connects in (\w+)", output) == ["ncclCommInitRank"] * 2
+
+
+@pytest.mark.parametrize("graph", ["true", "false"])
+def test_a_non_blocking_communicator_gives_the_same_bits(machine, graph):
+    machine.train("blocking", gpus=2)
+    machine.train("polled", f"cuda_graph={graph}", gpus=2, NCCL_COMM_BLOCKING=0)
+    assert machine.weights("polled") == machine.weights("blocking")

@@ -140,6 +140,8 @@ impl Setting<'_> {
         );
         defaults.extend_from_slice(&self.program.defaults);
         if self.program.flavour == Flavour::Trainer {
+            // Else NCCL connects inside a collective's call, which no deadline can end.
+            defaults.push(("NCCL_RUNTIME_CONNECT", "0".into()));
             defaults.extend(nccl_settings(seat));
         }
         defaults

@@ -16,6 +16,7 @@ const NCCL_UNIQUE_ID_BYTES: usize = 128;
 const ncclUnhandledCudaError: c_int = 1;
 const ncclSystemError: c_int = 2;
 const ncclRemoteError: c_int = 6;
+const ncclInProgress: c_int = 7;
 const ncclFloat32: c_int = 7;
 const ncclSum: c_int = 0;
 
@@ -23,6 +24,8 @@ const ncclSum: c_int = 0;
 const OLDEST_VERSION: c_int = 21800;
 /// An abort can itself wait for the node's other ranks. The exit that follows frees everything.
 const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+
+const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// NCCL searches the topology by recursion, and counts on at least 8 MiB.
 const STACK_BYTES: usize = 16 << 20;
@@ -98,6 +101,16 @@ impl Nccl {
         }
     }
 
+    /// A communicator's error, or whether its last call is still in progress.
+    fn state(&self, communicator: Handle) -> c_int {
+        let mut state = 0;
+        // SAFETY: the pointer is to a live local.
+        match unsafe { (self.functions.ncclCommGetAsyncError)(communicator, &mut state) } {
+            0 => state,
+            failure => failure,
+        }
+    }
+
     pub fn unique_id(&self) -> Result<UniqueId, Halt> {
         let mut id = UniqueId([0; NCCL_UNIQUE_ID_BYTES]);
         // SAFETY: the pointer is to a live local.
@@ -139,8 +152,15 @@ impl Communicator {
         let joining = beside(device, move || {
             let mut handle = ptr::null_mut();
             // SAFETY: the pointer is to a live local.
-            unsafe { call!(nccl, ncclCommInitRank(&mut handle, ranks as c_int, id, rank as c_int)) }
-                .map(|()| handle.expose_provenance())
+            let mut status = unsafe {
+                (nccl.functions.ncclCommInitRank)(&mut handle, ranks as c_int, id, rank as c_int)
+            };
+            // NCCL keeps the call's state in this thread, which must outlive it.
+            while status == ncclInProgress {
+                thread::sleep(JOIN_POLL_INTERVAL);
+                status = nccl.state(handle);
+            }
+            nccl.check("ncclCommInitRank", status).map(|()| handle.expose_provenance())
         });
         let (joining, mut joined) = (joining.or_failed("cannot start a thread")?, None);
         device.wait_until("the other ranks to join NCCL", || {
@@ -151,38 +171,40 @@ impl Communicator {
         Ok(Self { nccl, device, handle: ptr::with_exposed_provenance_mut(handle) })
     }
 
+    /// Under `NCCL_COMM_BLOCKING=0` a call may return before its work is on the stream.
+    fn finish_call(&self, function: &str, mut status: c_int) -> Result<(), Halt> {
+        self.device.wait_until(function, || {
+            if status == ncclInProgress {
+                status = self.nccl.state(self.handle);
+            }
+            Ok(status != ncclInProgress)
+        })?;
+        self.nccl.check(function, status)
+    }
+
     /// Sums f32 values in place.
     pub fn all_reduce(&self, values: Memory, stream: Stream) -> Result<(), Halt> {
         let (at, count) = (values.pointer(), values.bytes / size_of::<f32>());
+        let call = self.nccl.functions.ncclAllReduce;
         // SAFETY: no host memory is involved.
-        unsafe {
-            call!(
-                self.nccl,
-                ncclAllReduce(at, at, count, ncclFloat32, ncclSum, self.handle, stream.handle)
-            )
-        }
+        let status =
+            unsafe { call(at, at, count, ncclFloat32, ncclSum, self.handle, stream.handle) };
+        self.finish_call("ncclAllReduce", status)
     }
 
     /// Replaces f32 values with rank 0's.
     pub fn broadcast(&self, values: Memory, stream: Stream) -> Result<(), Halt> {
         let (at, count) = (values.pointer(), values.bytes / size_of::<f32>());
+        let call = self.nccl.functions.ncclBroadcast;
         // SAFETY: no host memory is involved.
-        unsafe {
-            call!(
-                self.nccl,
-                ncclBroadcast(at, at, count, ncclFloat32, 0, self.handle, stream.handle)
-            )
-        }
+        let status = unsafe { call(at, at, count, ncclFloat32, 0, self.handle, stream.handle) };
+        self.finish_call("ncclBroadcast", status)
     }
 
     /// Fails once a queued collective can no longer finish.
     pub fn health(&self) -> io::Result<()> {
-        let mut status = 0;
-        // SAFETY: the pointer is to a live local.
-        let asked =
-            unsafe { (self.nccl.functions.ncclCommGetAsyncError)(self.handle, &mut status) };
-        match asked.max(status) {
-            0 => Ok(()),
+        match self.nccl.state(self.handle) {
+            0 | ncclInProgress => Ok(()),
             status => Err(io::Error::other(self.nccl.explain(status))),
         }
     }

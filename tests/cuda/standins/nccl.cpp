@@ -11,6 +11,7 @@
 #include <cstring>
 #include <memory>
 #include <thread>
+#include <utility>
 
 #include "standin.hpp"
 
@@ -36,6 +37,10 @@ struct ncclComm {
     std::atomic<bool> is_aborted, is_broken;
     // Every queued or captured collective holds a copy.
     std::shared_ptr<int> users = std::make_shared<int>();
+    bool is_connected = false;
+    // What a non-blocking call has left to do, and how often it must be asked about first.
+    std::function<ncclResult_t()> unfinished = nullptr;
+    int questions_left = 0;
 
     // False if the communicator was aborted first.
     bool transfer(int socket, void *data, size_t bytes, short direction) {
@@ -84,6 +89,20 @@ static int without_delay(int socket) {
     int on = 1;
     require(setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0, "NCCL cannot connect");
     return socket;
+}
+
+// Blocks the caller, as the real one does.
+static void connect_peers(ncclComm_t communicator, const std::string &call) {
+    if (std::exchange(communicator->is_connected, true)) return;
+    trace("NCCL connects in " + call);
+    while (is_planted("unreachable-peer")) pause();
+}
+
+static ncclResult_t finish_now_or_later(ncclComm_t communicator, std::function<ncclResult_t()> rest) {
+    require(!communicator->unfinished, "a communicator was used while its last call was in progress");
+    if (variable("NCCL_COMM_BLOCKING") != "0") return rest();
+    communicator->unfinished = rest, communicator->questions_left = 3;
+    return ncclInProgress;
 }
 
 // Tasks that call their GPUs the same are taken to be confined to different ones.
@@ -146,13 +165,17 @@ ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int ranks, ncclUniqueId 
         for (int peer : made->sockets) made->transfer(peer, &verdict, sizeof verdict, POLLOUT);
     }
     if (verdict) last_error = verdict == ncclInvalidUsage ? "Duplicate GPU detected" : "invalid device ordinal";
-    return verdict;
+    if (!verdict && variable("NCCL_RUNTIME_CONNECT") == "0") connect_peers(made, "ncclCommInitRank");
+    return finish_now_or_later(made, [=] { return verdict; });
 }
 
 // Between GPUs of one node, nothing notices a peer's death.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *error) {
     require(!communicator->is_aborted, "a communicator was used after it was aborted");
     *error = communicator->is_broken && !is_planted("silent-peer") ? ncclRemoteError : ncclSuccess;
+    if (communicator->unfinished) {
+        *error = communicator->questions_left-- ? ncclInProgress : std::exchange(communicator->unfinished, nullptr)();
+    }
     return ncclSuccess;
 }
 
@@ -167,7 +190,8 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) {
 
 static ncclResult_t queue(const char *name, Collective own, const void *from, void *to, ncclComm_t communicator, CUstream stream) {
     require(!communicator->is_aborted, "a communicator was used after it was aborted");
-    enqueue(stream, name, [=, user = communicator->users] {
+    connect_peers(communicator, name);
+    auto work = [=, user = communicator->users] {
         std::vector<float> values(own.count);
         size_t bytes = own.count * sizeof(float);
         if (own.is_sum || communicator->rank == 0) memcpy(values.data(), touch(from, bytes, READ), bytes);
@@ -175,8 +199,8 @@ static ncclResult_t queue(const char *name, Collective own, const void *from, vo
         communicator->exchange(own, values);
         if (is_planted("wrong-sum") && own.count > 100) values[100] += 1;
         memcpy(touch(to, bytes, WRITE), values.data(), bytes);
-    });
-    return ncclSuccess;
+    };
+    return finish_now_or_later(communicator, [=] { return enqueue(stream, name, work), ncclSuccess; });
 }
 
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
