@@ -67,6 +67,8 @@ enum Command {
     InternalTrain { task: String },
     #[command(hide = true)]
     InternalDoctor { visit: String },
+    #[command(hide = true)]
+    InternalCountGpus,
 }
 
 pub fn main() -> ExitCode {
@@ -141,6 +143,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::InternalTrain { task } => {
             crate::train::train(&serde_json::from_str(&task).or_input("invalid task")?)
         }
+        Command::InternalCountGpus => print(&crate::train::count_gpus()?.to_string()),
         Command::InternalDoctor { visit } => {
             crate::train::doctor(serde_json::from_str(&visit).or_input("invalid task")?)
         }

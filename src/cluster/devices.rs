@@ -1,10 +1,23 @@
 //! The GPUs that this task may use. The launcher never opens one.
 
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::Surroundings;
+use crate::subprocess;
 
 const MAX_ON_NODE: usize = 1024;
+/// Without persistence mode the driver takes seconds to start each GPU.
+const CUDA_TIMEOUT: Duration = Duration::from_secs(60);
+/// The last is WSL's.
+const SIGNS_OF_A_DRIVER: [&str; 3] = ["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg"];
+pub(super) const COUNTED_BY_CUDA: &str = "the CUDA driver";
+
+/// How many GPUs the machine has and who says so, if anyone does.
+pub type CountGpus = fn() -> Option<(usize, &'static str)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Devices {
@@ -30,8 +43,11 @@ impl Devices {
             // `--gpu-bind=none` unsets the list.
             (None, Some(count)) => (numbered(count), Some("SLURM_GPUS_ON_NODE")),
             // A job that asked for no GPU must leave the node's alone.
-            (None, None) if in_job || surroundings.gpu_files == 0 => (Vec::new(), None),
-            (None, None) => (numbered(surroundings.gpu_files), Some("/dev/nvidia*")),
+            (None, None) if in_job => (Vec::new(), None),
+            (None, None) => {
+                let (count, source) = surroundings.count_gpus.and_then(|count| count()).unzip();
+                (numbered(count.unwrap_or(0)), source)
+            }
         };
         (Self { visible, on_node }, source)
     }
@@ -55,7 +71,23 @@ fn parse_list(list: &str) -> Vec<String> {
         .collect()
 }
 
-pub(super) fn count_gpu_files() -> usize {
+/// A container may show device files that it cannot open, and under MIG a file is not a device. So
+/// CUDA is asked, in a process of its own. If it cannot answer, the workers will say why.
+pub(super) fn count_gpus() -> Option<(usize, &'static str)> {
+    let files = count_gpu_files();
+    if files == 0 && !SIGNS_OF_A_DRIVER.iter().any(|path| Path::new(path).exists()) {
+        return None;
+    }
+    let mut command = Command::new("/proc/self/exe");
+    command.arg("internal-count-gpus");
+    let answer = subprocess::output(command, CUDA_TIMEOUT).ok();
+    match answer.and_then(|count| count.trim().parse().ok()) {
+        Some(count) => Some((count, COUNTED_BY_CUDA)),
+        None => (files > 0).then_some((files, "/dev/nvidia*")),
+    }
+}
+
+fn count_gpu_files() -> usize {
     let is_gpu =
         |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
     let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
@@ -76,7 +108,8 @@ mod tests {
 
     #[test]
     fn only_a_process_outside_a_job_helps_itself_to_the_machines_gpus() {
-        let surroundings = Surroundings { gpu_files: 2, ..Default::default() };
+        let surroundings =
+            Surroundings { count_gpus: Some(|| Some((2, "a test"))), ..Default::default() };
         assert_eq!(Devices::read(&surroundings, false).0.visible, ["0", "1"]);
         assert!(Devices::read(&surroundings, true).0.visible.is_empty());
     }

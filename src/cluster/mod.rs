@@ -25,8 +25,8 @@ pub struct Surroundings {
     pub host: String,
     pub pid: u32,
     pub has_terminal: bool,
-    /// How many `/dev/nvidiaN` there are.
-    pub gpu_files: usize,
+    /// It can be slow, so it is called only if no variable lists the GPUs.
+    pub count_gpus: Option<devices::CountGpus>,
 }
 
 impl Surroundings {
@@ -39,7 +39,7 @@ impl Surroundings {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
             has_terminal: std::io::stdin().is_terminal(),
-            gpu_files: devices::count_gpu_files(),
+            count_gpus: Some(devices::count_gpus),
         }
     }
 
@@ -115,6 +115,10 @@ impl Placement {
     fn alone(surroundings: &Surroundings, host: String, job: Option<slurm::Job>) -> Self {
         let (devices, source) = Devices::read(surroundings, job.is_some());
         let sources = source.map(|source| ("devices", source)).into_iter().collect();
+        let warning = (source == Some(devices::COUNTED_BY_CUDA) && devices.visible.is_empty())
+            .then(|| {
+                "this machine has NVIDIA's driver, but CUDA finds no GPU; see nvidia-smi".into()
+            });
         Self {
             scheduler: if job.is_some() { Scheduler::Slurm } else { Scheduler::Local },
             nodes: vec![host],
@@ -124,7 +128,7 @@ impl Placement {
             devices,
             job,
             sources,
-            warnings: Vec::new(),
+            warnings: Vec::from_iter(warning),
         }
     }
 

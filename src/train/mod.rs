@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 use self::config::Config;
 pub use self::doctor::{Check, Visit};
 pub use self::eval::evaluate;
+pub use self::gpu::count_gpus;
 use crate::channel::{self, Client, Request};
 use crate::error::{Context, Error, Result, exit};
 use crate::record::RunDir;

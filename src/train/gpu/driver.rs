@@ -6,6 +6,7 @@ use super::library::{self, Handle, call, functions};
 use crate::error::{Error, Result};
 
 const CUDA_ERROR_OUT_OF_MEMORY: c_int = 2;
+const CUDA_ERROR_NO_DEVICE: c_int = 100;
 pub const CUDA_ERROR_NOT_READY: c_int = 600;
 const OLDEST_MAJOR: i32 = 12;
 
@@ -13,6 +14,7 @@ functions!(Functions {
     fn cuInit(c_uint) -> c_int;
     fn cuDriverGetVersion(*mut c_int) -> c_int;
     fn cuGetErrorString(c_int, *mut *const c_char) -> c_int;
+    fn cuDeviceGetCount(*mut c_int) -> c_int;
     fn cuDeviceGet(*mut c_int, c_int) -> c_int;
     fn cuDeviceGetName(*mut c_char, c_int, c_int) -> c_int;
     fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
@@ -51,18 +53,37 @@ pub struct Driver {
     pub version: (i32, i32),
 }
 
+fn unusable(why: String) -> Error {
+    Error::input("this job has GPUs, but no usable NVIDIA driver").note(why).help(
+        "libcuda.so.1 comes with the driver, and a container needs --nv or --gpus to see it; \
+         to leave the GPUs idle, set `device = \"cpu\"` under [train]",
+    )
+}
+
+/// Those that CUDA would let this process use.
+pub fn count_gpus() -> Result<usize> {
+    let (driver, mut count) = (Driver::bind()?, 0);
+    // SAFETY: the pointer is to a live local.
+    unsafe {
+        match (driver.functions.cuInit)(0) {
+            CUDA_ERROR_NO_DEVICE => return Ok(0),
+            status => driver.check("cuInit", status)?,
+        }
+        call!(driver, cuDeviceGetCount(&mut count))?;
+    }
+    Ok(count as usize)
+}
+
 impl Driver {
-    pub fn load() -> Result<Self> {
-        let unusable = |why: String| {
-            Error::input("this job has GPUs, but no usable NVIDIA driver").note(why).help(
-                "libcuda.so.1 comes with the driver, and a container needs --nv or --gpus to see it; \
-                 to leave the GPUs idle, set `device = \"cpu\"` under [train]",
-            )
-        };
+    fn bind() -> Result<Self> {
         let library = library::open("libcuda.so.1".as_ref()).map_err(unusable)?;
         let functions = Functions::bind(&library).map_err(unusable)?;
         std::mem::forget(library);
-        let (mut driver, mut version) = (Self { functions, version: (0, 0) }, 0);
+        Ok(Self { functions, version: (0, 0) })
+    }
+
+    pub fn load() -> Result<Self> {
+        let (mut driver, mut version) = (Self::bind()?, 0);
         // SAFETY: the pointer is to a live local.
         let started = unsafe {
             call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDriverGetVersion(&mut version)))

@@ -24,6 +24,7 @@ use self::cublas::Cublas;
 pub use self::cublas::{Blas, Matrix};
 use self::cudnn::{Cudnn, Dnn};
 pub use self::device::Device;
+pub use self::driver::count_gpus;
 pub use self::kernel::{Argument, Grid, Kernel, Module};
 pub use self::memory::{Memory, Pinned};
 use self::nccl::Nccl;

@@ -1,4 +1,5 @@
-// The driver's devices and contexts. There is one device for each entry of CUDA_VISIBLE_DEVICES.
+// The driver's devices and contexts. There is one device for each entry of CUDA_VISIBLE_DEVICES,
+// or else of STANDIN_DEVICES.
 
 #include <cstdio>
 #include <cstdlib>
@@ -56,6 +57,7 @@ std::string standin::device_name() { return devices.at(current->device); }
 CUresult cuInit(unsigned flags) {
     require(flags == 0, "the flags of cuInit must be 0");
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (!visible) visible = getenv("STANDIN_DEVICES");
     std::istringstream list(visible ? visible : "0");
     devices.clear();
     for (std::string name; getline(list, name, ',');) devices.push_back(name);
@@ -70,6 +72,11 @@ CUresult cuDriverGetVersion(int *version) {
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = error == CUDA_ERROR_NO_DEVICE ? "no CUDA-capable device is detected" : "some other error";
     return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    *count = devices.size();
+    return devices.empty() ? CUDA_ERROR_NOT_INITIALIZED : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
