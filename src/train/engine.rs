@@ -25,14 +25,14 @@ impl Engine {
         };
         let device = gpu.device;
         let precision = match wishes.precision {
-            Some(Precision::Bf16) if !device.has_bf16() => {
+            Some(precision) if !device.supports(precision) => {
                 return Err(Error::input(format_args!(
-                    "`train.precision` is \"bf16\", which the {device} does not have"
+                    "`train.precision` is \"{precision}\", which the {device} does not have"
                 ))
                 .help("use \"auto\", which takes f16 on such a GPU"));
             }
             Some(precision) => precision,
-            None if device.has_bf16() => Precision::Bf16,
+            None if device.supports(Precision::Bf16) => Precision::Bf16,
             None => Precision::F16,
         };
         Ok(Self::Gpu(Box::new(gpu), precision))

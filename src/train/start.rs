@@ -11,6 +11,7 @@ use super::config::{Length, Train};
 use super::data::Dataset;
 use super::data::order::Order;
 use super::engine::{Engine, open_gpu};
+use super::gpu::Device;
 use super::model::{Goal, Model};
 use super::precision::Precision;
 use super::session::{Session, Setting};
@@ -101,6 +102,9 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
                     &format!("{} in {precision}, with the data {feed}", gpu.device),
                     position,
                 );
+                if precision == Precision::F32 {
+                    warn_of_idle_tensor_cores(gpu.device);
+                }
             }
             Session::run(setting, backend, &mut *collective, channel, order, position)
         }
@@ -216,6 +220,19 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
     if position.step > 0 {
         println!("resuming after step {}", position.step);
     }
+}
+
+/// Every GPU that ddpl runs on has them.
+fn warn_of_idle_tensor_cores(device: &Device) {
+    let tf32 = if device.supports(Precision::Tf32) {
+        ", or \"tf32\" to keep activations in 32 bits"
+    } else {
+        ""
+    };
+    eprintln!(
+        "warning: in f32 the tensor cores of the {device} are idle, so steps can take several times as long\n  \
+         help: set `train.precision` to \"auto\"{tf32}"
+    );
 }
 
 /// For a run on the CPU.

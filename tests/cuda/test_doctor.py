@@ -14,11 +14,11 @@ CUDA_12, CUDA_13 = 12020, 13000
 )
 def test_every_kernel_compiles_and_matches_the_cpu(machine, capability, driver, nvrtc):
     output = machine.run("doctor", capability=capability, driver=driver, cudnn=91002, trace=1)
-    precisions = ["f32", "bf16", "f16"] if capability >= 80 else ["f32", "f16"]
+    precisions = ["f32", "tf32", "bf16", "f16"] if capability >= 80 else ["f32", "f16"]
     assert f"right in {', '.join(precisions)}\n" in output
     assert f"NVRTC {nvrtc}." in output
     compiled = re.findall(r"NVRTC compiled for sm_(\d+) -D(\w+)", output)
-    assert compiled == [(str(capability), precision.upper()) for precision in precisions]
+    assert compiled == [(str(capability), precision.upper().removeprefix("T")) for precision in precisions]
 
 
 def test_a_newer_gpu_takes_the_code_of_its_generation(machine):

@@ -92,6 +92,7 @@ def test_the_real_libraries_load_from_their_wheels(bare, wheels):
         ("", {"cudnn_cuda": 12090}, "looked for libcublasLt.so.12"),
         ("", {"nccl": 21403, "gpus": 2}, "it is version 2.14, and ddpl needs 2.18"),
         ("", {"fault": "no-engine"}, "cuDNN has no way to convolve 8 images"),
+        ("precision=tf32", {"capability": 75}, 'is "tf32", which the Stand-in GPU 0 does not have'),
         ("precision=bf16", {"capability": 75}, "which the Stand-in GPU 0 does not have"),
         (
             "precision=auto",

@@ -29,7 +29,9 @@ def scaler(machine, run, step):
 
 
 @pytest.mark.parametrize("gpus", [1, 3])
-@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-5), ("bf16", 3e-2), ("f16", 3e-2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("f32", 1e-5), ("tf32", 3e-2), ("bf16", 3e-2), ("f16", 3e-2)]
+)
 def test_training_follows_the_cpu(machine, gpus, precision, tolerance):
     machine.train("cpu", "steps=15", gpus=0)
     machine.train("gpu", f"steps=15 precision={precision}", gpus=gpus)
@@ -39,12 +41,35 @@ def test_training_follows_the_cpu(machine, gpus, precision, tolerance):
     assert largest_difference(machine, "cpu", "gpu") <= tolerance
 
 
+@pytest.mark.parametrize("model", ["", LINEAR], ids=["convolutions", "linear"])
+def test_tf32_rounds_the_factors_of_products(machine, model):
+    for precision in ["f32", "tf32"]:
+        machine.train(precision, f"{model} steps=3 precision={precision}")
+    assert 0 < largest_difference(machine, "f32", "tf32") < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("keys", "capability", "advice"),
+    [
+        ("", 90, ['"auto", or "tf32"']),
+        ("", 75, ['"auto"']),
+        ("precision=tf32", 90, []),
+        ("precision=auto", 90, []),
+    ],
+)
+def test_idle_tensor_cores_are_named_once(machine, keys, capability, advice):
+    output = machine.train("run", keys, gpus=2, capability=capability)
+    assert (
+        re.findall(r'tensor cores .* are idle.*\n.*help: set `train.precision` to (".*")', output) == advice
+    )
+
+
 @pytest.mark.parametrize(("capability", "precision"), [(75, "f16"), (80, "bf16")])
 def test_auto_takes_the_precision_that_the_gpu_is_best_at(machine, capability, precision):
     assert f"GPU 0 in {precision}," in machine.train("run", "steps=1 precision=auto", capability=capability)
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("precision", ["f32", "tf32", "bf16", "f16"])
 def test_an_interrupted_run_ends_with_the_same_bits(machine, precision):
     keys = f"precision={precision} steps=300"
     machine.train("unbroken", keys, gpus=2)

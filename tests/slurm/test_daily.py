@@ -135,7 +135,7 @@ def test_the_doctor_gives_one_verdict_for_each_check(lab, standins):
     assert lab.wait_for_end(lab.submit("-N2 --gres=gpu:2 -t5", doctor)) == "COMPLETED"
     found = verdicts((lab.home / "doctor.json").read_text())
     assert found["ranks"]["found"] == "4: 2 on gpu01, 2 on gpu02"
-    assert found["GPUs"]["found"].count("right in f32, bf16, f16") == 2
+    assert found["GPUs"]["found"].count("right in f32, tf32, bf16, f16") == 2
     assert found["time limit"]["found"].startswith("5m 00s")
     passed = {name for name, check in found.items() if check["verdict"] == "ok"}
     assert passed >= {"network", "run directory", "libraries", "all-reduce", "requeue"}

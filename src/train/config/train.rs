@@ -67,8 +67,9 @@ pub fn read_train(train: &Section) -> Result<Train> {
         "log_every",
         "keep_checkpoints",
     ])?;
-    let precision = train
-        .or("precision", "f32", |precision| precision.choice(&["f32", "bf16", "f16", "auto"]))?;
+    let precision = train.or("precision", "f32", |precision| {
+        precision.choice(&["f32", "tf32", "bf16", "f16", "auto"])
+    })?;
     let device =
         match train.or("device", "auto", |device| device.choice(&["auto", "cpu", "cuda"]))? {
             "auto" => Device::Auto,

@@ -123,8 +123,7 @@ fn test_storage(place: &Place, channel: &mut Client) -> Result<(Fault, Option<Te
 
 fn test_alone<'a>(gpu: &'a Gpu, place: &Place) -> Result<(Vec<Kernels<'a>>, GpuFindings), Halt> {
     let device = gpu.device;
-    let precisions =
-        Precision::ALL.into_iter().filter(|&it| it != Precision::Bf16 || device.has_bf16());
+    let precisions = Precision::ALL.into_iter().filter(|&it| device.supports(it));
     let compiled =
         precisions.map(|precision| Kernels::compile(gpu, precision)).collect::<Result<Vec<_>>>()?;
     let faults = compiled.iter().map(|it| Ok((it.precision, operations::test_alone(it)?)));

@@ -29,7 +29,7 @@ fn tolerance(precision: Precision) -> f64 {
     match precision {
         Precision::F32 => 2e-5,
         Precision::Bf16 => 2e-2,
-        Precision::F16 => 3e-3,
+        Precision::Tf32 | Precision::F16 => 3e-3,
     }
 }
 

@@ -14,6 +14,7 @@ const CUBLAS_STATUS_ALLOC_FAILED: c_int = 3;
 const CUBLAS_OP_N: c_int = 0;
 const CUBLAS_OP_T: c_int = 1;
 const CUBLAS_COMPUTE_32F: c_int = 68;
+const CUBLAS_COMPUTE_32F_FAST_TF32: c_int = 77;
 const CUBLAS_GEMM_DEFAULT: c_int = -1;
 const CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION: c_int = 16;
 const CUDA_R_32F: c_int = 0;
@@ -108,7 +109,7 @@ impl Matrix {
 
     fn data_type(self) -> c_int {
         match self.precision {
-            Precision::F32 => CUDA_R_32F,
+            Precision::F32 | Precision::Tf32 => CUDA_R_32F,
             Precision::Bf16 => CUDA_R_16BF,
             Precision::F16 => CUDA_R_16F,
         }
@@ -142,6 +143,10 @@ impl Blas {
     /// `product = left * right`, summed in f32.
     pub fn multiply(&self, left: Matrix, right: Matrix, product: Matrix) -> Result<()> {
         let depth = if left.is_transposed { left.rows } else { left.columns };
+        let compute_type = match left.precision {
+            Precision::Tf32 => CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => CUBLAS_COMPUTE_32F,
+        };
         // cuBLAS reads column by column, so it sees the transposes, which multiply the other way round.
         // SAFETY: the only host pointers are to the two factors, which are read before the return.
         unsafe {
@@ -165,7 +170,7 @@ impl Blas {
                     product.memory.pointer(),
                     product.data_type(),
                     product.columns as c_int,
-                    CUBLAS_COMPUTE_32F,
+                    compute_type,
                     CUBLAS_GEMM_DEFAULT,
                 )
             )

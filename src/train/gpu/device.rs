@@ -11,6 +11,7 @@ use crate::awake::Awake;
 use crate::duration::brief;
 use crate::error::{Error, Result};
 use crate::train::Halt;
+use crate::train::precision::Precision;
 
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
@@ -18,6 +19,7 @@ const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 /// Volta.
 const OLDEST_CAPABILITY: i32 = 70;
 const OLDEST_CAPABILITY_OF_CUDA_13: i32 = 75;
+const AMPERE: i32 = 80;
 /// As long as a rank on CPUs waits for its peers.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);
 /// A sleep overshoots by about as long as a small model's step takes, so short waits spin.
@@ -82,8 +84,8 @@ impl Device {
         if runs_13 { vec![13, 12] } else { vec![12] }
     }
 
-    pub fn has_bf16(&self) -> bool {
-        self.capability >= 80
+    pub fn supports(&self, precision: Precision) -> bool {
+        matches!(precision, Precision::F32 | Precision::F16) || self.capability >= AMPERE
     }
 
     pub fn driver_version(&self) -> String {

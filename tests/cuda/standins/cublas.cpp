@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "numbers.hpp"
 #include "standin.hpp"
 
 using namespace standin;
@@ -25,10 +26,11 @@ struct Matrix {
     size_t bytes() const { return (((is_transposed ? rows : columns) - 1) * leading + stored_rows()) * size_of(type); }
     size_t index(size_t row, size_t column) const { return is_transposed ? column + row * leading : row + column * leading; }
 
-    std::vector<float> by_columns() const {
+    std::vector<float> by_columns(bool is_tf32) const {
         const void *view = touch(start, bytes(), READ);
         std::vector<float> values(rows * columns);
         for (size_t at = 0; at < values.size(); ++at) values[at] = load(view, index(at % rows, at / rows), type);
+        if (is_tf32) std::ranges::transform(values, values.begin(), to_tf32);
         return values;
     }
 };
@@ -69,11 +71,13 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             const void *alpha_at, const void *a_at, cudaDataType a_type, int lda, const void *b_at,
                             cudaDataType b_type, int ldb, const void *beta_at, void *c_at, cudaDataType c_type, int ldc,
                             cublasComputeType_t compute_type, cublasGemmAlgo_t algorithm) {
-    require(compute_type == CUBLAS_COMPUTE_32F && algorithm == CUBLAS_GEMM_DEFAULT && op_a <= CUBLAS_OP_T && op_b <= CUBLAS_OP_T,
+    const bool is_tf32 = compute_type == CUBLAS_COMPUTE_32F_FAST_TF32;
+    require((is_tf32 || compute_type == CUBLAS_COMPUTE_32F) && algorithm == CUBLAS_GEMM_DEFAULT && op_a <= CUBLAS_OP_T && op_b <= CUBLAS_OP_T,
             "this form of cublasGemmEx is not covered");
     require(handle->workspace || !is_capturing(handle->stream), "cuBLAS would allocate a workspace during capture");
     if (std::min({m, n, k, lda, ldb, ldc}) < 1) return CUBLAS_STATUS_INVALID_VALUE;
     if (a_type != b_type || (c_type != a_type && c_type != CUDA_R_32F)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (is_tf32 && a_type != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
     if (a_type == CUDA_R_16BF && setting("CAPABILITY", 90) < 80) return CUBLAS_STATUS_ARCH_MISMATCH;
     const Matrix a{a_at, a_type, size_t(lda), size_t(m), size_t(k), op_a == CUBLAS_OP_T};
     const Matrix b{b_at, b_type, size_t(ldb), size_t(k), size_t(n), op_b == CUBLAS_OP_T};
@@ -89,7 +93,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     enqueue(handle->stream, "cublasGemmEx", [=, context = *handle] {
         if (context.workspace) touch(context.workspace, context.workspace_bytes, WRITE);
         count_launch("cuBLAS", a.bytes() + b.bytes() + c.bytes());
-        std::vector<float> left = a.by_columns(), right = b.by_columns();
+        std::vector<float> left = a.by_columns(is_tf32), right = b.by_columns(is_tf32);
         void *product = touch(c.start, c.bytes(), WRITE);
         for (int column = 0; column < n; ++column) {
             std::vector<float> sums(m);

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <random>
 
 #include "cudnn_descriptor.hpp"
+#include "numbers.hpp"
 
 using namespace standin;
 
@@ -105,15 +105,14 @@ struct Convolution {
             return;
         }
         std::vector<float> values[3];
-        // Tensor cores keep 10 bits of each input.
-        unsigned kept = engine == TENSOR_CORES ? ~0u << 13 : ~0u;
         for (Role role : {X, W, Y}) {
             const Tensor &tensor = tensors[role];
             values[role].resize(tensor.count());
             if (role == result) continue;
             const void *view = touch(tensor.start, tensor.bytes(), READ);
             tensor.each([&](size_t packed, size_t at) {
-                values[role][packed] = std::bit_cast<float>(std::bit_cast<unsigned>(load(view, at, tensor.type)) & kept);
+                float value = load(view, at, tensor.type);
+                values[role][packed] = engine == TENSOR_CORES ? to_tf32(value) : value;
             });
         }
         compute(values);

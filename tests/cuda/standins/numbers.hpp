@@ -11,3 +11,6 @@ inline unsigned short cvt_rn_bf16_f32(float value) {
     unsigned bits = __builtin_bit_cast(unsigned, value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+
+// What tensor cores keep of a factor.
+inline float to_tf32(float value) { return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, value) & ~0u << 13); }

@@ -60,7 +60,8 @@ pub struct Kernels<'a> {
 
 impl<'a> Kernels<'a> {
     pub fn compile(gpu: &'a Gpu, precision: Precision) -> Result<Self> {
-        let module = gpu.compile(SOURCE, &[precision.to_string().to_uppercase()])?;
+        let stored = if precision.is_16_bit() { precision } else { Precision::F32 };
+        let module = gpu.compile(SOURCE, &[stored.to_string().to_uppercase()])?;
         Ok(Self {
             gpu,
             precision,

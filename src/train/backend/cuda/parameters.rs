@@ -83,7 +83,7 @@ impl Parameters {
             optimizer: workload.optimizer,
             clipping: clipping.transpose()?,
         };
-        if kernels.precision != Precision::F32 {
+        if kernels.precision.is_16_bit() {
             new.working = device.allocate(master.bytes / 2)?;
             let arguments: [&dyn Argument; _] = [&master.at(), &new.working.at(), &packs(master)];
             kernels.narrow_weights.launch(stream, threads(packs(master)), &arguments)?;
@@ -163,7 +163,7 @@ impl Parameters {
                 },
             ),
         };
-        let working = if kernels.precision == Precision::F32 { Memory::NONE } else { self.working };
+        let working = if kernels.precision.is_16_bit() { self.working } else { Memory::NONE };
         kernel.launch(
             stream,
             threads(packs),

@@ -54,7 +54,7 @@ impl Tensor {
             bytes.chunks(padded(self.shape).channels * width).take(rows * self.shape.pixels());
         let values = pixels.flat_map(|pixel| pixel.chunks(width).take(self.shape.channels));
         Ok(Vec::from_iter(values.map(|it| match kernels.precision {
-            Precision::F32 => f32::from_le_bytes([it[0], it[1], it[2], it[3]]),
+            Precision::F32 | Precision::Tf32 => f32::from_le_bytes([it[0], it[1], it[2], it[3]]),
             Precision::Bf16 => bf16::from_le_bytes([it[0], it[1]]).to_f32(),
             Precision::F16 => f16::from_le_bytes([it[0], it[1]]).to_f32(),
         })))

@@ -62,7 +62,7 @@ impl Weighted {
             0 => Memory::NONE,
             _ => parameters.master.elements(&stage.biases, size_of::<f32>()),
         };
-        let is_narrow = window.is_some() && precision != Precision::F32;
+        let is_narrow = window.is_some() && precision.is_16_bit();
         let mut new = Self {
             x,
             plans: None,

@@ -127,7 +127,7 @@ impl Convolution {
     fn tensor(&self, dnn: Dnn, id: usize, count: usize, shape: Shape) -> Result<Rc<Descriptor>> {
         let Shape { height, width, channels } = shape;
         let data_type = match self.precision {
-            Precision::F32 => CUDNN_DATA_FLOAT,
+            Precision::F32 | Precision::Tf32 => CUDNN_DATA_FLOAT,
             Precision::Bf16 => CUDNN_DATA_BFLOAT16,
             Precision::F16 => CUDNN_DATA_HALF,
         };
