@@ -13,8 +13,16 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 /// What ddpl writes whether or not any work gets done.
-const BOOKKEEPING: [&str; 7] =
-    ["experiment.json", "events.jsonl", "progress.json", "submissions", "claims", "keys", "logs"];
+const BOOKKEEPING: [&str; 8] = [
+    "experiment.json",
+    "engines.json",
+    "events.jsonl",
+    "progress.json",
+    "submissions",
+    "claims",
+    "keys",
+    "logs",
+];
 
 #[derive(Clone, Debug)]
 pub struct RunDir(PathBuf);
@@ -54,6 +62,10 @@ impl RunDir {
 
     pub fn best_model(&self) -> PathBuf {
         self.0.join("best.safetensors")
+    }
+
+    pub fn engines(&self) -> PathBuf {
+        self.0.join("engines.json")
     }
 
     pub fn claims(&self) -> PathBuf {

@@ -14,6 +14,7 @@ use super::config::Config;
 use super::data::Dataset;
 use super::engine::Engine;
 use super::gpu::Gpu;
+use super::gpu::cudnn::Planner;
 use super::model::{Goal, Model, weights};
 use super::report::Score;
 use super::{Halt, pieces};
@@ -50,8 +51,9 @@ pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evalua
         Engine::Cpu => score(Cpu::new(Isa::detect(), workload, state)?, workload),
         Engine::Gpu(gpu, precision) => {
             let kernels = Kernels::compile(&gpu, precision)?;
-            let options = cuda::Options { graph: false, deterministic: true, resident_data: false };
-            Cuda::new(&kernels, workload, &state, options).and_then(|it| score(it, workload))
+            let options = cuda::Options { graph: false, resident_data: false };
+            Cuda::new(&kernels, workload, &state, options, &mut Planner::default())
+                .and_then(|it| score(it, workload))
         }
     };
     scored.map_err(Halt::into_error)

@@ -18,6 +18,7 @@ mod schedule;
 mod session;
 mod start;
 mod store;
+mod tuning;
 
 use std::env;
 use std::ffi::CStr;

@@ -16,7 +16,7 @@ use super::model::{Goal, Model};
 use super::precision::Precision;
 use super::session::{Session, Setting};
 use super::store::Store;
-use super::{Halt, Place, Task};
+use super::{Halt, Place, Task, tuning};
 use crate::channel::Client;
 use crate::error::{Error, Result};
 use crate::record::files;
@@ -92,8 +92,10 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             let mut collective = collective::among_gpus(&gpu, place, channel)?;
             broadcast(&mut state, &mut *collective)?;
             let Train { cuda_graph: graph, deterministic, .. } = config.train;
-            let options = cuda::Options { graph, deterministic, resident_data: true };
-            let backend = Cuda::new(&kernels, workload, &{ state }, options)?;
+            let options = cuda::Options { graph, resident_data: true };
+            let backend = tuning::with_planner(deterministic, store, channel, |planner| {
+                Cuda::new(&kernels, workload, &{ state }, options, planner)
+            })?;
             if place.rank == 0 {
                 let feed =
                     if backend.holds_the_data() { "on the GPU" } else { "streamed from the host" };

@@ -124,7 +124,7 @@ impl Store<'_> {
         claim.is_err_and(|error| error.raw_os_error().is_none())
     }
 
-    fn publish(
+    pub fn publish(
         &self,
         path: PathBuf,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,

@@ -28,6 +28,8 @@ using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation
 """
 # C++ has a second function of this name, for older code.
 IN_C = {"cublasGemmEx": "static_cast<GemmEx *>(cublasGemmEx)"}
+# Drivers before CUDA 12.8 lack its successor.
+KEPT_OLD = {"cuEventElapsedTime"}
 SIZES = {"()": 0, "u8": 1, "c_int": 4, "c_uint": 4, "i64": 8, "u64": 8, "usize": 8, "UniqueId": 128}
 
 
@@ -45,7 +47,8 @@ def test_declarations_agree_with_the_headers(wheels):
         expected = f"Shape<{', '.join(str(passed(each)) for each in types)}>"
         checks.append(f"static_assert(std::is_same_v<decltype(shape({IN_C.get(name, name)})), {expected}>);")
         # A header may redirect a name to a newer version of the function.
-        checks.append(f'#ifdef {name}\n#error "{name} is out of date"\n#endif')
+        if name not in KEPT_OLD:
+            checks.append(f'#ifdef {name}\n#error "{name} is out of date"\n#endif')
     includes = [f"-isystem{wheels / wheel / 'include'}" for wheel in ["cu13", "cudnn", "nccl"]]
     compiler = ["g++", "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"]
     subprocess.run(compiler, input=PRELUDE + "\n".join(checks), text=True, check=True, timeout=100)

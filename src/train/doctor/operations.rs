@@ -6,11 +6,12 @@ use crate::train::backend::cpu::{Cpu, Isa};
 use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
 use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
 use crate::train::collective::{Alone, Collective};
+use crate::train::gpu::cudnn::Planner;
 use crate::train::precision::{Precision, Scaler};
 use crate::train::random::{Purpose, Random};
 use crate::train::{Halt, Place};
 
-const USUAL: Options = Options { graph: true, deterministic: true, resident_data: true };
+const USUAL: Options = Options { graph: true, resident_data: true };
 const OTHERWISE: Options = Options { graph: false, resident_data: false, ..USUAL };
 const ALONE: (usize, usize) = (0, 1);
 
@@ -81,7 +82,12 @@ fn on_gpu(
     state: &State,
     options: Options,
 ) -> Result<Outcome, Halt> {
-    run(case, Cuda::new(kernels, workload(case), state, options)?, &mut Alone::default(), ALONE)
+    run(
+        case,
+        Cuda::new(kernels, workload(case), state, options, &mut Planner::default())?,
+        &mut Alone::default(),
+        ALONE,
+    )
 }
 
 pub fn test_alone(kernels: &Kernels) -> Result<Fault, Halt> {
@@ -128,7 +134,8 @@ pub fn test_together(
     place: &Place,
 ) -> Result<Fault, Halt> {
     let case = Case::shared()?;
-    let backend = Cuda::new(kernels, workload(&case), &case.state(), USUAL)?;
+    let backend =
+        Cuda::new(kernels, workload(&case), &case.state(), USUAL, &mut Planner::default())?;
     let found = run(&case, backend, collective, (place.rank, place.ranks))?;
     let fault =
         compare_states(&case, kernels.precision, &found.state, &on_cpu(&case, case.state())?.state);

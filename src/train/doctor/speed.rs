@@ -9,6 +9,7 @@ use crate::train::backend::{Backend, Batch, State, Workload};
 use crate::train::collective::{Alone, Collective};
 use crate::train::config::{Data, Layer, Loss, Optimizer, Source};
 use crate::train::data::Dataset;
+use crate::train::gpu::cudnn::Planner;
 use crate::train::model::Model;
 
 const TIME: Duration = Duration::from_millis(200);
@@ -36,9 +37,12 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, Halt> {
             Workload::plain(&model, &data, optimizer, width),
             State::new(&model, &optimizer, model.random_weights(0)),
         );
-        let options = Options { graph: false, deterministic: true, resident_data: true };
+        let options = Options { graph: false, resident_data: true };
         let time = match kernels {
-            Some(kernels) => fastest_pass(Cuda::new(kernels, workload, &state, options)?, workload),
+            Some(kernels) => fastest_pass(
+                Cuda::new(kernels, workload, &state, options, &mut Planner::default())?,
+                workload,
+            ),
             None => fastest_pass(Cpu::new(Isa::detect(), workload, state)?, workload),
         }?;
         speed = 2e-9 * (width as f64).powi(3) / time.as_secs_f64();

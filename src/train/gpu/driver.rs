@@ -35,6 +35,8 @@ functions!(Functions {
     fn cuEventCreate(*mut Handle, c_uint) -> c_int;
     fn cuEventRecord(Handle, Handle) -> c_int;
     fn cuEventQuery(Handle) -> c_int;
+    fn cuEventElapsedTime(*mut f32, Handle, Handle) -> c_int;
+    fn cuEventDestroy_v2(Handle) -> c_int;
     fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> c_int;
     fn cuGraphLaunch(Handle, Handle) -> c_int;
     fn cuGraphDestroy(Handle) -> c_int;

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 use std::ptr;
+use std::time::Duration;
 
 use bytemuck::Pod;
 
@@ -12,6 +13,7 @@ use crate::error::Result;
 use crate::train::Halt;
 
 const CU_STREAM_NON_BLOCKING: c_uint = 1;
+const CU_EVENT_DEFAULT: c_uint = 0;
 const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 /// NCCL's own threads go on calling CUDA during a capture.
 const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
@@ -25,9 +27,13 @@ pub struct Event {
 
 impl Event {
     pub fn new(device: &'static Device) -> Result<Self> {
+        Self::with_flags(device, CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn with_flags(device: &'static Device, flags: c_uint) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
-        unsafe { call!(device.driver, cuEventCreate(&mut handle, CU_EVENT_DISABLE_TIMING)) }?;
+        unsafe { call!(device.driver, cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { device, handle })
     }
 
@@ -35,7 +41,7 @@ impl Event {
     pub fn wait(self, what: &str) -> Result<(), Halt> {
         let driver = &self.device.driver;
         self.device.wait_until(what, || {
-            // SAFETY: the handle is never destroyed.
+            // SAFETY: the handle is alive.
             match unsafe { (driver.functions.cuEventQuery)(self.handle) } {
                 CUDA_ERROR_NOT_READY => Ok(false),
                 status => driver.check("work on the GPU", status).map(|()| true),
@@ -159,6 +165,24 @@ impl Graph {
     pub fn launch(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         unsafe { call!(self.stream.device.driver, cuGraphLaunch(self.handle, self.stream.handle)) }
+    }
+
+    /// Runs it once, by the GPU's own clock: the host's would count other processes' turns.
+    pub(super) fn time(&self, what: &str) -> Result<Duration, Halt> {
+        let (stream @ Stream { device, .. }, mut milliseconds) = (self.stream, 0.0);
+        let event = || Event::with_flags(device, CU_EVENT_DEFAULT);
+        let (start, end) = (event()?, event()?);
+        stream.record(start)?;
+        self.launch()?;
+        stream.record(end)?;
+        end.wait(what)?;
+        // SAFETY: the pointer is to a live local, and the events are not used again.
+        unsafe {
+            call!(device.driver, cuEventElapsedTime(&mut milliseconds, start.handle, end.handle))?;
+            call!(device.driver, cuEventDestroy_v2(start.handle))?;
+            call!(device.driver, cuEventDestroy_v2(end.handle))?;
+        }
+        Ok(Duration::from_nanos((milliseconds * 1e6) as u64))
     }
 }
 

@@ -78,11 +78,13 @@ struct Convolution {
     }
 
     // Adds every product into the result's values.
-    void compute(std::vector<float> (&values)[3]) const {
+    void compute(std::vector<float> (&values)[3], bool is_reversed) const {
         const auto &in = tensors[X].sizes, &filter = tensors[W].sizes, &out = tensors[Y].sizes;
         const int64_t channels = in[1], filters = out[1], taps = filter[2] * filter[3];
-        for (int64_t pixel = 0; pixel < out[0] * out[2] * out[3]; ++pixel) {
-            for (int64_t tap = 0; tap < taps; ++tap) {
+        const int64_t pixels = out[0] * out[2] * out[3];
+        for (int64_t visited = 0; visited < pixels; ++visited) {
+            for (int64_t tapped = 0; tapped < taps; ++tapped) {
+                int64_t pixel = is_reversed ? pixels - 1 - visited : visited, tap = is_reversed ? taps - 1 - tapped : tapped;
                 int64_t down = pixel / out[3] % out[2] * strides[0] + tap / filter[3] - before[0];
                 int64_t across = pixel % out[3] * strides[1] + tap % filter[3] - before[1];
                 if (down < 0 || down >= in[2] || across < 0 || across >= in[3]) continue;
@@ -98,9 +100,19 @@ struct Convolution {
         }
     }
 
+    // As in a trial, which would otherwise take as long as many steps.
+    bool has_only_zeros() const {
+        return std::ranges::count_if(std::array{X, W, Y}, [&](Role role) {
+            if (role == result) return false;
+            auto *start = static_cast<const char *>(touch(tensors[role].start, tensors[role].bytes(), READ));
+            return !start[0] && !memcmp(start, start + 1, tensors[role].bytes() - 1);
+        }) == 2;
+    }
+
     void run(Engine engine) const {
-        if (is_counting()) {
-            count_launch("cuDNN", tensors[X].bytes() + tensors[W].bytes() + tensors[Y].bytes());
+        spend(engine == NONDETERMINISTIC ? 1 : engine == PLAIN ? 9 : engine == TENSOR_CORES ? 3 : is_planted("other-timing") ? 4 : 2);
+        count_launch("cuDNN", tensors[X].bytes() + tensors[W].bytes() + tensors[Y].bytes());
+        if (is_counting() || has_only_zeros()) {
             memset(touch(tensors[result].start, tensors[result].bytes(), WRITE), 0, tensors[result].bytes());
             return;
         }
@@ -112,10 +124,11 @@ struct Convolution {
             const void *view = touch(tensor.start, tensor.bytes(), READ);
             tensor.each([&](size_t packed, size_t at) {
                 float value = load(view, at, tensor.type);
-                values[role][packed] = engine == TENSOR_CORES ? to_tf32(value) : value;
+                values[role][packed] = engine >= TENSOR_CORES ? to_tf32(value) : value;
             });
         }
-        compute(values);
+        trace("cuDNN computes with engine " + std::to_string(engine));
+        compute(values, engine == REVERSED);
         static std::minstd_rand noise(std::random_device{}());
         void *view = touch(tensors[result].start, tensors[result].bytes(), WRITE);
         tensors[result].each([&](size_t packed, size_t at) {
@@ -124,6 +137,8 @@ struct Convolution {
         });
     }
 };
+
+bool is_in_f32(const Descriptor &operation) { return Convolution(operation).tensors[X].type == CUDA_R_32F; }
 
 bool is_consistent(const Descriptor &operation) {
     const Convolution convolution(operation);

@@ -33,10 +33,13 @@ struct Descriptor {
     const Descriptor &part(cudnnBackendAttributeName_t name) const { return *one<Descriptor *>(name); }
 };
 
-// In the order in which they are suggested, which puts those that ddpl must pass over first.
-enum Engine : int64_t { NONDETERMINISTIC, UNSUPPORTED, FAILS_TO_RUN, TENSOR_CORES, PLAIN, ENGINE_COUNT };
+// In the order in which they are suggested, which puts those that ddpl must pass over first. Only on f32
+// values do tensor cores come before PLAIN. REVERSED is TENSOR_CORES with a knob turned: it sums backwards.
+enum Engine : int64_t { NONDETERMINISTIC, UNSUPPORTED, FAILS_TO_RUN, PLAIN, TENSOR_CORES, REVERSED, ENGINE_COUNT };
 
 constexpr int64_t WORKSPACE_BYTES = 4000;
+
+bool is_in_f32(const Descriptor &operation);
 
 // Whether the shapes of a convolution's operation agree.
 bool is_consistent(const Descriptor &operation);

@@ -124,7 +124,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
     return CUDNN_STATUS_SUCCESS;
 }
 
-// An engine and its configuration both hold just a graph and an index.
+// An engine, its configuration and its knob all hold just a graph and an index.
 static bool fill(void *handles, int64_t slot, cudnnBackendDescriptorType_t kind, const Descriptor &graph, Engine engine) {
     Descriptor &descriptor = alive(static_cast<cudnnBackendDescriptor_t *>(handles)[slot]);
     descriptor.attributes = {{CUDNN_ATTR_ENGINE_OPERATION_GRAPH, bytes_of(&graph)}, {CUDNN_ATTR_ENGINE_GLOBAL_INDEX, bytes_of(engine)}};
@@ -137,20 +137,29 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const handle, cu
     const Descriptor &descriptor = alive(handle);
     if (!descriptor.is_final) return CUDNN_STATUS_NOT_INITIALIZED;
     auto asks_for = [&](Attribute known) { return known.owner == descriptor.kind && known.name == name && known.type == type && room > 0; };
+    auto engine = [&] { return descriptor.one<Engine>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX); };
     bool is_right = true;
     *count = 1;
     if (asks_for(HAS(ENGINEHEUR, ENGINEHEUR_RESULTS, BACKEND_DESCRIPTOR))) {
         const Descriptor &graph = descriptor.part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH);
         *count = std::min<int64_t>(room, ENGINE_COUNT);
-        for (int64_t slot = 0; slot < *count; ++slot) is_right &= fill(values, slot, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, graph, Engine(slot));
+        Engine order[] = {NONDETERMINISTIC, UNSUPPORTED, FAILS_TO_RUN, PLAIN, TENSOR_CORES, REVERSED};
+        if (is_in_f32(graph.part(CUDNN_ATTR_OPERATIONGRAPH_OPS))) std::swap(order[PLAIN], order[TENSOR_CORES]);
+        for (int64_t slot = 0; slot < *count; ++slot) is_right &= fill(values, slot, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, graph, order[slot]);
+    } else if (asks_for(HAS(ENGINECFG, ENGINECFG_KNOB_CHOICES, BACKEND_DESCRIPTOR))) {
+        is_right = fill(values, 0, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, descriptor.part(CUDNN_ATTR_ENGINE_OPERATION_GRAPH), engine());
+    } else if (asks_for(HAS(KNOB_CHOICE, KNOB_CHOICE_KNOB_TYPE, KNOB_TYPE))) {
+        *static_cast<cudnnBackendKnobType_t *>(values) = CUDNN_KNOB_TYPE_TILE_SIZE;
+    } else if (asks_for(HAS(KNOB_CHOICE, KNOB_CHOICE_KNOB_VALUE, INT64))) {
+        *static_cast<int64_t *>(values) = engine() == REVERSED;
+    } else if (asks_for(HAS(ENGINE, ENGINE_GLOBAL_INDEX, INT64))) {
+        *static_cast<int64_t *>(values) = std::min(engine(), TENSOR_CORES);
     } else if (asks_for(HAS(ENGINECFG, ENGINECFG_ENGINE, BACKEND_DESCRIPTOR))) {
-        is_right = fill(values, 0, CUDNN_BACKEND_ENGINE_DESCRIPTOR, descriptor.part(CUDNN_ATTR_ENGINE_OPERATION_GRAPH),
-                        descriptor.one<Engine>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX));
+        is_right = fill(values, 0, CUDNN_BACKEND_ENGINE_DESCRIPTOR, descriptor.part(CUDNN_ATTR_ENGINE_OPERATION_GRAPH), engine());
     } else if (asks_for(HAS(ENGINE, ENGINE_NUMERICAL_NOTE, NUMERICAL_NOTE))) {
-        Engine engine = descriptor.one<Engine>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
-        *count = engine == NONDETERMINISTIC || engine == TENSOR_CORES;
+        *count = engine() == NONDETERMINISTIC || engine() >= TENSOR_CORES;
         *static_cast<cudnnBackendNumericalNote_t *>(values) =
-            engine == TENSOR_CORES ? CUDNN_NUMERICAL_NOTE_TENSOR_CORE : CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
+            engine() >= TENSOR_CORES ? CUDNN_NUMERICAL_NOTE_TENSOR_CORE : CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
     } else if (asks_for(HAS(EXECUTION_PLAN, EXECUTION_PLAN_WORKSPACE_SIZE, INT64))) {
         *static_cast<int64_t *>(values) = WORKSPACE_BYTES;
     } else {

@@ -52,6 +52,8 @@ void standin::require_context(const char *call) {
     if (!current) fail(std::string(call) + " on a thread with no current context");
 }
 
+CUdevice standin::current_device() { return current->device; }
+
 std::string standin::device_name() { return devices.at(current->device); }
 
 CUresult cuInit(unsigned flags) {

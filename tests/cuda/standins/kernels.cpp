@@ -169,8 +169,8 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     auto after = [](const char *field) { return field + strlen(field) + 1; };
     const char *architecture = after(magic), *defines = after(architecture), *source = after(defines);
     int major, minor;
-    cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 0);
-    cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0);
+    cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, current_device());
+    cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, current_device());
     if (atoi(architecture) / 10 != major || atoi(architecture) % 10 > minor) return CUDA_ERROR_NO_BINARY_FOR_GPU;
 
     Dl_info self;

@@ -35,10 +35,13 @@ void require_context(const char *call);
 // For calls that may synchronise, which a thread must not make while it captures.
 void forbid_in_capture(const char *call);
 bool is_capturing(CUstream stream);
+CUdevice current_device();
 // This thread's entry in CUDA_VISIBLE_DEVICES.
 std::string device_name();
 
 void enqueue(CUstream stream, const char *name, std::function<void()> work);
+// Moves the clock that events read. Only convolutions take time on it.
+void spend(float milliseconds);
 
 enum Use { READ, WRITE };
 

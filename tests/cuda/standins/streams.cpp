@@ -23,7 +23,10 @@ struct Point {
     int capture = 0;
 };
 
-struct CUevent_st : Point {};
+struct CUevent_st : Point {
+    bool is_timed;
+    double time = 0;
+};
 
 struct CUstream_st {
     int lane;
@@ -33,6 +36,7 @@ struct CUstream_st {
 static std::vector<CUstream> streams;
 static Clock seen_by_host;
 static uint64_t graph_ticks;
+static double device_time;
 
 static struct {
     int number;
@@ -66,6 +70,8 @@ void standin::enqueue(CUstream stream, const char *name, std::function<void()> r
     stream->live.ticket = submit({name, std::move(run), stream->lane, stream->live.clock, seen_by_host});
 }
 
+void standin::spend(float milliseconds) { device_time += milliseconds; }
+
 static bool has_passed(const Point &point) {
     if (!is_over(point.ticket)) return false;
     seen_by_host.join(point.clock);
@@ -97,12 +103,27 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     require_context("cuEventCreate");
-    require(flags == CU_EVENT_DISABLE_TIMING, "events with timing are not covered");
-    *event = new CUevent_st;
+    require(flags == CU_EVENT_DISABLE_TIMING || flags == CU_EVENT_DEFAULT, "these flags of cuEventCreate are not covered");
+    *event = new CUevent_st{{}, flags == CU_EVENT_DEFAULT};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    delete event;
+    return CUDA_SUCCESS;
+}
+
+// The first version, which every driver has.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    if (!start->is_timed || !end->is_timed) return CUDA_ERROR_INVALID_HANDLE;
+    if (!has_passed(*start) || !has_passed(*end)) return CUDA_ERROR_NOT_READY;
+    *milliseconds = end->time - start->time;
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+    if (event->is_timed) enqueue(stream, "an event", [=] { event->time = device_time; });
     static_cast<Point &>(*event) = is_capturing(checked(stream, "cuEventRecord")) ? stream->captured : stream->live;
     return CUDA_SUCCESS;
 }

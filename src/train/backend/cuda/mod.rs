@@ -19,6 +19,7 @@ use self::network::Network;
 use super::{Backend, Batch, State, Totals, Workload};
 use crate::train::Halt;
 use crate::train::collective::Collective;
+use crate::train::gpu::cudnn::Planner;
 use crate::train::gpu::{Graph, Memory, Stream};
 
 /// One bucket, which is complete once the work queued on a stream is.
@@ -30,7 +31,6 @@ pub struct Gradients {
 #[derive(Clone, Copy)]
 pub struct Options {
     pub graph: bool,
-    pub deterministic: bool,
     /// Whether a data set that fits is kept on the GPU.
     pub resident_data: bool,
 }
@@ -52,8 +52,9 @@ impl<'a> Cuda<'a> {
         workload: Workload<'a>,
         state: &State,
         options: Options,
+        planner: &mut Planner,
     ) -> Result<Self, Halt> {
-        let network = Network::new(kernels, workload, state, options.deterministic)?;
+        let network = Network::new(kernels, workload, state, planner)?;
         Ok(Self {
             kernels,
             feed: Feed::new(

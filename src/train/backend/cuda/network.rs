@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::train::Halt;
 use crate::train::backend::{State, Workload};
 use crate::train::collective::Collective;
+use crate::train::gpu::cudnn::Planner;
 use crate::train::gpu::{Kernel, Memory};
 use crate::train::model::{Model, Op};
 use crate::train::random::Dropping;
@@ -56,7 +57,7 @@ impl<'a> Network<'a> {
         kernels: &'a Kernels<'a>,
         workload @ Workload { model, data, capacity, .. }: Workload<'a>,
         state: &State,
-        deterministic: bool,
+        planner: &mut Planner,
     ) -> Result<Self, Halt> {
         let (device, layout) = (kernels.gpu.device, Layout::new(model, data.shape));
         let parameters = Parameters::new(kernels, &layout, workload, state)?;
@@ -68,7 +69,7 @@ impl<'a> Network<'a> {
             let skip = links.skip.map_or(Memory::NONE, |skip| activations[skip].memory);
             stages.push(match stage.op {
                 Op::Conv { .. } | Op::Linear { .. } => {
-                    let layer = Weighted::new(kernels, stage, &parameters, [x, y], deterministic)?;
+                    let layer = Weighted::new(kernels, stage, &parameters, [x, y], planner)?;
                     workspace =
                         [0, 1].map(|lane| layer.workspace_bytes()[lane].max(workspace[lane]));
                     Stage::Weighted(Box::new(layer))

@@ -7,7 +7,7 @@ use super::parameters::Parameters;
 use super::tensor::Tensor;
 use crate::error::Result;
 use crate::train::Halt;
-use crate::train::gpu::cudnn::{Convolution, Pass, Plan};
+use crate::train::gpu::cudnn::{Convolution, Pass, Plan, Planner};
 use crate::train::gpu::{Lane, Matrix, Memory};
 use crate::train::model::Op;
 use crate::train::precision::Precision;
@@ -47,7 +47,7 @@ impl Weighted {
         stage: &Placed,
         parameters: &Parameters,
         [x, y]: [Tensor; 2],
-        deterministic: bool,
+        planner: &mut Planner,
     ) -> Result<Self, Halt> {
         let (gpu, precision) = (kernels.gpu, kernels.precision);
         let (window, relu, pool) = match stage.op {
@@ -80,8 +80,7 @@ impl Weighted {
         if let Some(window) = window {
             let (input, filters) = (padded(x.shape), padded(y.shape).channels);
             let convolution = Convolution { samples: x.rows, input, filters, window, precision };
-            new.plans =
-                Some(new.plan(kernels, &convolution, stage.weights.start > 0, deterministic)?);
+            new.plans = Some(new.plan(kernels, &convolution, stage.weights.start > 0, planner)?);
         }
         Ok(new)
     }
@@ -91,14 +90,14 @@ impl Weighted {
         kernels: &Kernels,
         convolution: &Convolution,
         needs_input_gradient: bool,
-        deterministic: bool,
+        planner: &mut Planner,
     ) -> Result<Plans, Halt> {
         let gpu = kernels.gpu;
         // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.filter_gradients(), self.activation.x.memory];
-        let plan = |lane: &Lane, pass| {
+        let mut plan = |lane: &Lane, pass| {
             scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
-            Plan::choose(gpu.dnn(lane)?, convolution, pass, scratch, deterministic)
+            planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
         };
         Ok(Plans {
             output: plan(&gpu.main, Pass::Output)?,

@@ -1,6 +1,7 @@
 //! Describing one pass of a convolution to cuDNN.
 
 use std::ffi::c_int;
+use std::fmt;
 use std::rc::Rc;
 
 use super::Dnn;
@@ -78,6 +79,27 @@ pub struct Convolution {
     pub filters: usize,
     pub window: Window,
     pub precision: Precision,
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Output => "output",
+            Self::InputGradient => "input gradient",
+            Self::FilterGradient => "filter gradient",
+        })
+    }
+}
+
+impl fmt::Display for Convolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { samples, input, filters, window: Window { kernel, stride, padding }, precision } =
+            self;
+        write!(
+            f,
+            "{samples}x{input} to {filters}, kernel {kernel}, stride {stride}, padding {padding}, {precision}"
+        )
+    }
 }
 
 impl Convolution {

@@ -16,6 +16,7 @@ const CUDNN_TYPE_FLOAT: c_int = 4;
 const CUDNN_TYPE_VOID_PTR: c_int = 6;
 const CUDNN_TYPE_CONVOLUTION_MODE: c_int = 7;
 const CUDNN_TYPE_HEUR_MODE: c_int = 8;
+const CUDNN_TYPE_KNOB_TYPE: c_int = 9;
 const CUDNN_TYPE_NUMERICAL_NOTE: c_int = 11;
 const CUDNN_TYPE_BACKEND_DESCRIPTOR: c_int = 15;
 
@@ -102,6 +103,11 @@ impl Descriptor {
     pub fn integer(&self, name: c_int) -> Result<usize> {
         let mut value = [0_i64];
         self.get(name, CUDNN_TYPE_INT64, &mut value).map(|_| value[0] as usize)
+    }
+
+    pub fn knob_type(&self, name: c_int) -> Result<c_int> {
+        let mut value = [0];
+        self.get(name, CUDNN_TYPE_KNOB_TYPE, &mut value).map(|_| value[0])
     }
 
     pub fn numerical_notes(&self, name: c_int) -> Result<Vec<c_int>> {

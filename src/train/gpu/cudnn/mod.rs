@@ -2,13 +2,16 @@
 
 mod convolution;
 mod descriptor;
+mod engine;
 mod plan;
+mod planner;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 pub use self::convolution::{Convolution, Pass};
 pub use self::plan::Plan;
+pub use self::planner::{Choices, Planner, Search};
 use super::driver::out_of_memory;
 use super::library::{self, Handle, call, functions};
 use super::places::{Places, Wanted};
@@ -36,6 +39,7 @@ functions!(Functions {
 
 pub struct Cudnn {
     functions: Functions,
+    version: usize,
     pub origin: String,
 }
 
@@ -57,7 +61,7 @@ impl Cudnn {
                 "nvidia-cudnn-cu13<10",
             ],
         };
-        let ((functions, cuda), origin) = places.find(device, &wanted, |library| {
+        let ((functions, version, cuda), origin) = places.find(device, &wanted, |library| {
             let functions = Functions::bind(library)?;
             // SAFETY: they take nothing.
             let (version, cuda) = unsafe {
@@ -69,7 +73,7 @@ impl Cudnn {
             } else if is_volta && version >= FIRST_WITHOUT_VOLTA {
                 Err(format!("version {shown} no longer supports the {device}"))
             } else {
-                Ok(((functions, cuda as i32), shown))
+                Ok(((functions, version, cuda as i32), shown))
             }
         })?;
         // cuDNN opens the cuBLASLt of its own CUDA by name, and ends the process if there is none.
@@ -84,7 +88,7 @@ impl Cudnn {
             };
             places.find(device, &wanted, |_| Ok(((), String::new())))?;
         }
-        Ok(Box::leak(Box::new(Self { functions, origin })))
+        Ok(Box::leak(Box::new(Self { functions, version, origin })))
     }
 
     fn check(&self, function: &str, status: c_int) -> Result<()> {
