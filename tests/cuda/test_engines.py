@@ -1,4 +1,4 @@
-"""Choosing cuDNN's engines, and keeping the choice. The stand-in's engines differ in speed and in rounding."""
+"""Choosing cuDNN's engines, and keeping the choice. The stand-in's differ in speed and rounding."""
 
 import json
 import re

@@ -7,7 +7,7 @@ INCLUDES := $(foreach wheel,cu13 cudnn nccl,-isystem $(NVIDIA)/$(wheel)/include)
 CXXFLAGS := -std=c++20 -O3 -fPIC -Wall -Wextra -Werror -Wno-deprecated-declarations -U_FORTIFY_SOURCE $(INCLUDES)
 LINK = $(CXX) -shared -Wl,-soname,$@,-rpath,'$$ORIGIN',--no-undefined $^ -o $@
 
-all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 libnvrtc.so.13 libnvrtc.so.12 misuse
+all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 libnvrtc.so.13 libnvrtc.so.12 misuse planner/libcudnn.so.9
 	mkdir -p -m 777 modules
 	cp -u $(addprefix $(SOURCE)/,compile-module kernel_prelude.hpp kernel_table.hpp numbers.hpp) .
 
@@ -19,6 +19,10 @@ libcublas.so.%: cublas.cpp libcuda.so.1
 
 libcudnn.so.9: cudnn_convolution.o cudnn_descriptors.o libcuda.so.1
 	$(LINK)
+
+planner/libcudnn.so.9: cudnn_planner.cpp libcuda.so.1
+	mkdir -p planner
+	$(CXX) -shared $^ -o $@ $(CXXFLAGS) -DREAL_CUDNN='"$(NVIDIA)/cudnn/lib/libcudnn_graph.so.9"'
 
 libnccl.so.2: nccl.o libcuda.so.1
 	$(LINK)

@@ -93,6 +93,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     enqueue(handle->stream, "cublasGemmEx", [=, context = *handle] {
         if (context.workspace) touch(context.workspace, context.workspace_bytes, WRITE);
         count_launch("cuBLAS", a.bytes() + b.bytes() + c.bytes());
+        if (is_dry()) return;
         std::vector<float> left = a.by_columns(is_tf32), right = b.by_columns(is_tf32);
         void *product = touch(c.start, c.bytes(), WRITE);
         for (int column = 0; column < n; ++column) {

@@ -44,6 +44,11 @@ bool standin::is_counting() {
     return is_on;
 }
 
+bool standin::is_dry() {
+    static const bool is_on = setting("DRY", 0);
+    return is_on;
+}
+
 void standin::count_launch(const std::string &name, size_t bytes) {
     if (is_counting()) fprintf(stderr, "launch: %s %zu\n", name.c_str(), bytes);
 }
@@ -118,3 +123,11 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 
 // The real NVRTC asks for this, to use the driver's cache.
 CUresult cuGetExportTable(const void **, const CUuuid *) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+// The real cuDNN links to these, and does not call them while it plans.
+extern "C" {
+#define NOT_COVERED(name) \
+    [[gnu::alias("not_covered")]] void name##_() asm(#name);
+void not_covered() { fail("a function that only the real cuDNN links to was called"); }
+NOT_COVERED(cuModuleUnload) NOT_COVERED(cuTensorMapEncodeIm2col) NOT_COVERED(cuTensorMapEncodeTiled)
+}

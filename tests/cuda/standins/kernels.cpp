@@ -132,7 +132,7 @@ static void run(CUfunction function, std::vector<char> buffer) {
     }
     require(offset == buffer.size(), "a kernel got too many arguments");
     kernel = function, arguments = unpacked.data(), moved_bytes = 0;
-    run_grid();
+    if (!is_dry()) run_grid();
     count_launch(function->name, moved_bytes);
     for (const Reach &reach : reaches) {
         for (Use use : {READ, WRITE}) {

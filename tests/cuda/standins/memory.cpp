@@ -86,7 +86,7 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes) {
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
     if (bytes > capacity() - used) return CUDA_ERROR_OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
-    memset(host_arena + next_offset, POISON, bytes);
+    if (!is_dry()) memset(host_arena + next_offset, POISON, bytes);
     allocations[device_arena + next_offset] = bytes;
     *pointer = CUdeviceptr(device_arena + next_offset);
     // Addresses are never reused, and a gap follows each allocation.

@@ -30,6 +30,8 @@ void trace(const std::string &what);
 // With STANDIN_COUNT, each launch prints the bytes that it has read and written, and convolutions give zeros.
 bool is_counting();
 void count_launch(const std::string &name, size_t bytes);
+// With STANDIN_DRY, no kernel or product runs, and new memory holds zeros.
+bool is_dry();
 
 void require_context(const char *call);
 // For calls that may synchronise, which a thread must not make while it captures.

@@ -78,7 +78,7 @@ impl Engine {
         })
     }
 
-    /// As in cuDNN's logs: `eng47_k2=2_k13=1`. Run directories store it.
+    /// Such as `eng47_k2=2_k13=1`. Run directories store it.
     pub fn name(&self) -> Result<String> {
         let choices = self.config.descriptors(
             CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
