@@ -115,6 +115,49 @@ impl Case {
                     &[12, 5],
                 )?
             },
+            Self::new(
+                "batch norm with pooling",
+                &[
+                    Layer::bare_conv(12, 3, 1),
+                    BatchNorm,
+                    Relu,
+                    Layer::MaxPool { kernel: 3, stride: 2, padding: 1 },
+                    block(&[Layer::bare_conv(12, 1, 1)], &[]),
+                    Flatten,
+                    HEAD,
+                ],
+                [3, 13, 12],
+                STAND_STILL,
+                &[12, 7, 0],
+            )?,
+            Self::new(
+                "batch norm with residual sums",
+                &[
+                    conv(9, 1, 1, 0),
+                    block(
+                        &[Layer::bare_conv(10, 3, 2), BatchNorm],
+                        &[Layer::bare_conv(10, 1, 2), BatchNorm],
+                    ),
+                    Flatten,
+                    HEAD,
+                ],
+                [3, 9, 12],
+                STAND_STILL,
+                &[12, 7],
+            )?,
+            Self::new(
+                "batch norm and ReLU around a sum",
+                &[
+                    conv(9, 1, 1, 0),
+                    block(&[Layer::bare_conv(9, 3, 1), BatchNorm, Relu], &[]),
+                    Relu,
+                    Flatten,
+                    HEAD,
+                ],
+                [3, 5, 6],
+                STAND_STILL,
+                &[12, 7],
+            )?,
             Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
                 .with_numbers(),
             Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,
@@ -198,6 +241,16 @@ impl Case {
                     _ => 0.0,
                 });
             }
+        }
+        // Fused pooling takes another path for each sign of a norm's weight.
+        for stage in self.model.stages.iter().filter(|it| matches!(it.op, Op::Norm { .. })) {
+            let (scales, biases) =
+                weights[stage.parameters.clone()].split_at_mut(stage.input.channels);
+            scales
+                .iter_mut()
+                .zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle())
+                .for_each(|(to, &it)| *to = it);
+            biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &it)| *to = it);
         }
         // A scale that does not overflow.
         let scaler = Some(Scaler { scale: 64.0, ..Scaler::default() });

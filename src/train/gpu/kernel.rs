@@ -1,13 +1,13 @@
 //! Loading and launching ddpl's own kernels.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CString, c_void};
 use std::ptr;
 
 use bytemuck::Pod;
 
 use super::library::{Handle, call};
 use super::{Device, Memory, Stream};
-use crate::error::Result;
+use crate::error::{Context, Result};
 
 const CU_LAUNCH_PARAM_END_AS_INT: usize = 0;
 const CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT: usize = 1;
@@ -26,7 +26,8 @@ impl Module {
         Ok(Self { device, handle })
     }
 
-    pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let name = CString::new(name).or_failed("invalid kernel name")?;
         let mut handle = ptr::null_mut();
         // SAFETY: the pointers are to a live local and to a C string.
         unsafe {

@@ -22,6 +22,8 @@ struct CUfunc_st {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
+void __threadfence();
+unsigned atomicInc(unsigned *count, unsigned last);
 
 // What the stand-in for NVRTC calls a cubin starts with this. The architecture, the definitions and
 // the source follow, each ending in a zero.

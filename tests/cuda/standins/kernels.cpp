@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <utility>
 
 #include "kernel_table.hpp"
 #include "standin.hpp"
@@ -71,6 +72,14 @@ void __tsan_init() {}
 // Unlike swapcontext, these jumps make no system call.
 void __syncthreads() {
     if (!_setjmp(fibre->place)) _longjmp(scheduler, 1);
+}
+
+// Only one thread runs at a time.
+void __threadfence() {}
+
+unsigned atomicInc(unsigned *count, unsigned last) {
+    check_access(count, sizeof *count, WRITE);
+    return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
 
 static void run_threads() {

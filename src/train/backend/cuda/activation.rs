@@ -17,6 +17,21 @@ pub struct Activation {
     backward_grid: Grid,
 }
 
+pub fn geometry(x: Tensor, y: Tensor, relu: bool, pool: Option<Window>) -> kernels::Activation {
+    let Window { kernel, stride, padding } =
+        pool.unwrap_or(Window { kernel: 1, stride: 1, padding: 0 });
+    kernels::Activation {
+        rows: x.rows as u32,
+        input: x.sides(),
+        output: y.sides(),
+        packs_per_pixel: x.packs_per_pixel(),
+        kernel: kernel as u32,
+        stride: stride as u32,
+        padding: padding as u32,
+        relu: relu.into(),
+    }
+}
+
 impl Activation {
     pub fn new(
         kernels: &Kernels,
@@ -25,8 +40,7 @@ impl Activation {
         relu: bool,
         pool: Option<Window>,
     ) -> Result<Self> {
-        let Window { kernel, stride, padding } =
-            pool.unwrap_or(Window { kernel: 1, stride: 1, padding: 0 });
+        let kernel = pool.map_or(1, |window| window.kernel);
         if kernel > MAX_KERNEL {
             return Err(Error::input(format_args!(
                 "on a GPU the kernel of a maxpool layer is at most {MAX_KERNEL}, not {kernel}"
@@ -38,18 +52,13 @@ impl Activation {
             x,
             y,
             winners: kernels.gpu.device.allocate(winners)?,
-            geometry: kernels::Activation {
-                rows: x.rows as u32,
-                input: x.sides(),
-                output: y.sides(),
-                packs_per_pixel: x.packs_per_pixel(),
-                kernel: kernel as u32,
-                stride: stride as u32,
-                padding: padding as u32,
-                relu: relu.into(),
-            },
+            geometry: geometry(x, y, relu, pool),
             backward_grid: summing(x.packs(), x.packs_per_pixel()),
         })
+    }
+
+    pub fn changes_gradients(&self) -> bool {
+        self.geometry.relu != 0 || self.winners.bytes > 0
     }
 
     /// How many partial sums of the bias's gradient the backward pass leaves.
@@ -71,7 +80,7 @@ impl Activation {
         )
     }
 
-    /// Does not read `x`, so `dx` may be its memory.
+    /// Does not read `x`, so `dx` may be its memory. Without pooling it may also be `dy`, or empty.
     pub fn backward(
         &self,
         kernels: &Kernels,

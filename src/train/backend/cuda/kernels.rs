@@ -9,9 +9,11 @@ use crate::train::precision::Precision;
 
 const SOURCE: &str = concat!(
     include_str!("kernels/common.cu"),
+    include_str!("kernels/sums.cu"),
     include_str!("kernels/gather.cu"),
     include_str!("kernels/activation.cu"),
     include_str!("kernels/average.cu"),
+    include_str!("kernels/residual.cu"),
     include_str!("kernels/norm.cu"),
     include_str!("kernels/dropout.cu"),
     include_str!("kernels/loss.cu"),
@@ -22,76 +24,39 @@ const SOURCE: &str = concat!(
 pub const PACK: usize = 8;
 /// Threads.
 pub const BLOCK: u32 = 256;
-/// Enough blocks to fill any GPU. It is fixed because it decides the order of sums.
-const MAX_BLOCKS: u32 = 1024;
-/// Threads side by side on one pixel. A sum needs one thread of the block for each of their values.
-const MAX_ACROSS: u32 = BLOCK / PACK as u32;
 
-/// A GPU, with the kernels compiled for it in one precision.
-pub struct Kernels<'a> {
-    pub(super) gpu: &'a Gpu,
-    pub precision: Precision,
-    pub(super) gather: Kernel,
-    pub(super) activate: Kernel,
-    pub(super) activate_backward: Kernel,
-    pub(super) collect_gradients: Kernel,
-    pub(super) add: Kernel,
-    pub(super) average: Kernel,
-    pub(super) average_backward: Kernel,
-    pub(super) norm_sums: Kernel,
-    pub(super) norm_lines: Kernel,
-    pub(super) normalise: Kernel,
-    pub(super) norm_backward_sums: Kernel,
-    pub(super) norm_backward_lines: Kernel,
-    pub(super) normalise_backward: Kernel,
-    pub(super) dropout: Kernel,
-    pub(super) cross_entropy: Kernel,
-    pub(super) squared_error: Kernel,
-    pub(super) accumulate: Kernel,
-    pub(super) square_sums: Kernel,
-    pub(super) clip: Kernel,
-    pub(super) find_overflow: Kernel,
-    pub(super) rescale: Kernel,
-    pub(super) narrow_weights: Kernel,
-    pub(super) sgd: Kernel,
-    pub(super) adamw: Kernel,
-    pub(super) track: Kernel,
+/// It does not depend on the GPU, because it decides the order of sums.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    /// Threads side by side on one pixel. A sum needs one thread of the block for each of their values.
+    pub most_across: u32,
+    pub pixels_a_thread: u32,
+    pub most_blocks: u32,
 }
 
-impl<'a> Kernels<'a> {
-    pub fn compile(gpu: &'a Gpu, precision: Precision) -> Result<Self> {
-        let stored = if precision.is_16_bit() { precision } else { Precision::F32 };
-        let module = gpu.compile(SOURCE, &[stored.to_string().to_uppercase()])?;
-        Ok(Self {
-            gpu,
-            precision,
-            gather: module.kernel(c"gather")?,
-            activate: module.kernel(c"activate")?,
-            activate_backward: module.kernel(c"activate_backward")?,
-            collect_gradients: module.kernel(c"collect_gradients")?,
-            add: module.kernel(c"add")?,
-            average: module.kernel(c"average")?,
-            average_backward: module.kernel(c"average_backward")?,
-            norm_sums: module.kernel(c"norm_sums")?,
-            norm_lines: module.kernel(c"norm_lines")?,
-            normalise: module.kernel(c"normalise")?,
-            norm_backward_sums: module.kernel(c"norm_backward_sums")?,
-            norm_backward_lines: module.kernel(c"norm_backward_lines")?,
-            normalise_backward: module.kernel(c"normalise_backward")?,
-            dropout: module.kernel(c"dropout")?,
-            cross_entropy: module.kernel(c"cross_entropy")?,
-            squared_error: module.kernel(c"squared_error")?,
-            accumulate: module.kernel(c"accumulate")?,
-            square_sums: module.kernel(c"square_sums")?,
-            clip: module.kernel(c"clip")?,
-            find_overflow: module.kernel(c"find_overflow")?,
-            rescale: module.kernel(c"rescale")?,
-            narrow_weights: module.kernel(c"narrow_weights")?,
-            sgd: module.kernel(c"sgd")?,
-            adamw: module.kernel(c"adamw")?,
-            track: module.kernel(c"track")?,
-        })
-    }
+macro_rules! kernels {
+    ($($name:ident),*) => {
+        /// A GPU, with the kernels compiled for it in one precision.
+        pub struct Kernels<'a> {
+            pub(super) gpu: &'a Gpu,
+            pub precision: Precision,
+            $(pub(super) $name: Kernel,)*
+        }
+
+        impl<'a> Kernels<'a> {
+            pub fn compile(gpu: &'a Gpu, precision: Precision) -> Result<Self> {
+                let stored = if precision.is_16_bit() { precision } else { Precision::F32 };
+                let module = gpu.compile(SOURCE, &[stored.to_string().to_uppercase()])?;
+                Ok(Self { gpu, precision, $($name: module.kernel(stringify!($name))?,)* })
+            }
+        }
+    };
+}
+
+kernels! {
+    gather, activate, activate_backward, collect_gradients, add, join_parts, average, average_backward,
+    norm_statistics, normalise, norm_backward_sums, normalise_backward, dropout, cross_entropy, squared_error,
+    accumulate, square_sums, clip, find_overflow, rescale, narrow_weights, sgd, adamw, track
 }
 
 /// At least that many threads, in a line.
@@ -99,12 +64,19 @@ pub fn threads(count: u32) -> Grid {
     Grid { blocks: [count.div_ceil(BLOCK), 1], threads: [BLOCK, 1] }
 }
 
-/// The layout that `share_sums` needs. Each row of blocks leaves one share.
-pub fn summing(packs: u32, packs_per_pixel: u32) -> Grid {
-    let across = packs_per_pixel.min(MAX_ACROSS);
+/// The layout for `EACH_PIXEL`, with so many pixels for each thread unless that takes too many blocks.
+pub fn over_pixels(pixels: u32, packs_per_pixel: u32, tiling: Tiling) -> Grid {
+    let across = packs_per_pixel.min(tiling.most_across);
     let (down, columns) = (BLOCK / across, packs_per_pixel.div_ceil(across));
-    let lines = (packs / packs_per_pixel).div_ceil(down).min(MAX_BLOCKS.div_ceil(columns));
+    let lines =
+        pixels.div_ceil(down * tiling.pixels_a_thread).min(tiling.most_blocks.div_ceil(columns));
     Grid { blocks: [columns, lines], threads: [across, down] }
+}
+
+/// For shares that a later kernel adds up. Each row of blocks leaves one.
+pub fn summing(packs: u32, packs_per_pixel: u32) -> Grid {
+    let tiling = Tiling { most_across: BLOCK / PACK as u32, pixels_a_thread: 1, most_blocks: 1024 };
+    over_pixels(packs / packs_per_pixel, packs_per_pixel, tiling)
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -198,10 +170,8 @@ pub struct Average {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Norm {
-    pub pixels: u32,
+pub struct Parts {
+    pub sides: [u32; 2],
     pub packs_per_pixel: u32,
-    pub shares: u32,
-    pub relu: u32,
-    pub epsilon: f32,
+    pub stride: u32,
 }

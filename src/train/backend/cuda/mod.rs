@@ -2,13 +2,17 @@
 
 mod activation;
 mod feed;
+mod fusion;
+mod gradient;
 mod kernels;
 mod layout;
 mod network;
 mod norm;
 mod parameters;
+mod stage;
 mod tensor;
 mod weighted;
+mod wiring;
 
 use bytemuck::Zeroable;
 
@@ -60,7 +64,7 @@ impl<'a> Cuda<'a> {
             feed: Feed::new(
                 kernels,
                 workload,
-                network.activations[0],
+                network.wired.input,
                 network.current,
                 options.resident_data,
             )?,
@@ -118,7 +122,7 @@ impl Backend for Cuda<'_> {
     }
 
     fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt> {
-        self.network.outputs().download(self.kernels, samples)
+        self.network.wired.outputs.download(self.kernels, samples)
     }
 
     fn export(&mut self) -> Result<State, Halt> {

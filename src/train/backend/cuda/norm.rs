@@ -1,120 +1,205 @@
-//! Batch norm.
+//! Batch norm, with the pooling, ReLUs and residual sum that are [fused](FusedNorm) with it.
 
-use super::feed::Current;
-use super::kernels::{self, BLOCK, Kernels, PACK, summing, threads};
+use super::activation::geometry;
+use super::fusion::FusedNorm;
+use super::gradient::Gradient;
+use super::kernels::{self, Kernels, PACK, Tiling, over_pixels};
 use super::layout::Placed;
 use super::parameters::Parameters;
 use super::tensor::Tensor;
 use crate::error::Result;
-use crate::train::gpu::{Argument, Grid, Kernel, Memory};
+use crate::train::gpu::{Grid, Memory};
 use crate::train::model::NORM_EPSILON;
 
 /// The values of `Line` in the kernels.
-const LINES: usize = 5;
+const LINES: usize = 6;
+/// Sums for each channel in the backward pass, which has the most.
+const SUMS: usize = 3;
 
-pub struct Norm {
-    x: Tensor,
-    y: Memory,
-    skip: Memory,
-    geometry: kernels::Norm,
-    summing: Grid,
-    shares: Memory,
-    lines: Memory,
-    weights: Memory,
-    biases: Memory,
+/// Narrow columns and few blocks, since one block of each column adds up its shares.
+const SUMMING: Tiling = Tiling { most_across: 8, pixels_a_thread: 2, most_blocks: 256 };
+/// A thread that pools has few loads in flight, so it takes more of them to keep the memory busy.
+const POOLING: Tiling = Tiling { pixels_a_thread: 1, most_blocks: 1024, ..SUMMING };
+const MAPPING: Tiling = Tiling { most_across: 32, pixels_a_thread: 2, most_blocks: 65535 };
+
+/// What belongs to one batch norm layer. All of it is empty for one that is not there.
+#[derive(Clone, Copy, Default)]
+pub struct NormLayer {
+    x: Memory,
+    /// May be `x`.
+    dx: Memory,
+    /// Weights, then biases.
+    parameters: Memory,
     gradients: Memory,
     running: Memory,
     observed: Memory,
+    lines: Memory,
+}
+
+pub struct Norm {
+    own: NormLayer,
+    /// The one that ends a shortcut.
+    of_skip: NormLayer,
+    /// What is added, or else what `of_skip` takes.
+    skip: Memory,
+    y: Tensor,
+    dy: Gradient,
+    /// The winning values and their positions.
+    pooled: Option<[Memory; 2]>,
+    masks: Memory,
+    geometry: kernels::Activation,
+    shares: Memory,
+    arrivals: Memory,
     step: Memory,
+    statistics_grid: Grid,
+    input_grid: Grid,
+}
+
+impl NormLayer {
+    pub fn new(
+        kernels: &Kernels,
+        stage: &Placed,
+        parameters: &Parameters,
+        x: Memory,
+        dx: Memory,
+    ) -> Result<Self> {
+        let floats = |memory: Memory, range| memory.elements(range, size_of::<f32>());
+        let both = stage.weights.start..stage.biases.end;
+        Ok(Self {
+            x,
+            dx,
+            parameters: floats(parameters.master, &both),
+            gradients: floats(parameters.gradients, &both),
+            running: floats(parameters.running, &stage.statistics),
+            observed: floats(parameters.observed, &stage.statistics),
+            lines: kernels.gpu.device.allocate(LINES * stage.weights.len() * size_of::<f32>())?,
+        })
+    }
+}
+
+fn grid(tensor: Tensor, tiling: Tiling) -> Grid {
+    over_pixels(tensor.pixels(), tensor.packs_per_pixel(), tiling)
 }
 
 impl Norm {
     pub fn new(
         kernels: &Kernels,
-        stage: &Placed,
-        parameters: &Parameters,
+        fused: FusedNorm,
+        [own, of_skip]: [NormLayer; 2],
         [x, y]: [Tensor; 2],
-        (skip, relu): (Memory, bool),
-        current: Current,
+        skip: Memory,
+        dy: Gradient,
+        step: Memory,
     ) -> Result<Self> {
-        let (packs_per_pixel, device) = (x.packs_per_pixel(), kernels.gpu.device);
-        let (summing, line) = (
-            summing(x.packs(), packs_per_pixel),
-            packs_per_pixel as usize * size_of::<[f32; PACK]>(),
-        );
-        let floats = |memory: Memory, range| memory.elements(range, size_of::<f32>());
-        let (pixels, shares) = (x.shape.pixels() as u32, summing.blocks[1]);
+        let (device, packs) = (kernels.gpu.device, y.packs() as usize);
+        let statistics_grid = grid(y, if fused.pool.is_some() { POOLING } else { SUMMING });
+        let [columns, lines] = statistics_grid.blocks.map(|count| count as usize);
+        let arrivals = device.allocate(columns * size_of::<u32>())?;
+        kernels.gpu.main.stream.zero(arrivals)?;
         Ok(Self {
-            x,
-            y: y.memory,
-            skip,
-            geometry: kernels::Norm {
-                pixels,
-                packs_per_pixel,
-                shares,
-                relu: relu.into(),
-                epsilon: NORM_EPSILON,
+            own,
+            of_skip,
+            skip: if fused.skip_norm.is_some() { of_skip.x } else { skip },
+            y,
+            dy,
+            pooled: match fused.pool {
+                Some(_) => Some([y.twin(kernels)?, device.allocate(packs * PACK)?]),
+                None => None,
             },
-            summing,
-            shares: device.allocate(2 * shares as usize * line)?,
-            lines: device.allocate(LINES * line)?,
-            weights: floats(parameters.master, &stage.weights),
-            biases: floats(parameters.master, &stage.biases),
-            gradients: floats(parameters.gradients, &(stage.weights.start..stage.biases.end)),
-            running: floats(parameters.running, &stage.statistics),
-            observed: floats(parameters.observed, &stage.statistics),
-            step: current.step,
+            masks: device.allocate(if fused.outer_relu { packs } else { 0 })?,
+            geometry: geometry(x, y, fused.inner_relu, fused.pool),
+            shares: device
+                .allocate(SUMS * lines * y.packs_per_pixel() as usize * size_of::<[f32; PACK]>())?,
+            arrivals,
+            step,
+            statistics_grid,
+            input_grid: grid(x, MAPPING),
         })
     }
 
-    /// Each of these kernels takes its buffers, the step and the geometry. One that has a thread for
-    /// each pack takes their number too.
-    fn launch(
-        &self,
-        kernels: &Kernels,
-        kernel: Kernel,
-        grid: Option<Grid>,
-        buffers: &[Memory],
-    ) -> Result<()> {
-        let (packs, addresses) =
-            (self.x.packs(), buffers.iter().chain([&self.step]).map(|it| it.at()));
-        let addresses = Vec::from_iter(addresses);
-        let mut arguments = Vec::from_iter(addresses.iter().map(|it| it as &dyn Argument));
-        arguments.push(&self.geometry);
-        arguments.extend(grid.is_none().then_some(&packs as &dyn Argument));
-        kernel.launch(kernels.gpu.main.stream, grid.unwrap_or(threads(packs)), &arguments)
-    }
-
-    fn block_for_each_pack(&self) -> Option<Grid> {
-        Some(threads(self.geometry.packs_per_pixel * BLOCK))
+    /// What is normalised.
+    fn values(&self) -> Memory {
+        self.pooled.map_or(self.own.x, |[values, _]| values)
     }
 
     pub fn forward(&self, kernels: &Kernels, is_training: bool) -> Result<()> {
-        let Self { x: Tensor { memory: x, .. }, lines, .. } = *self;
-        let shares = if is_training { self.shares } else { Memory::NONE };
-        if is_training {
-            self.launch(kernels, kernels.norm_sums, Some(self.summing), &[x, shares])?;
+        let (stream, [pooled, winners]) =
+            (kernels.gpu.main.stream, self.pooled.unwrap_or_default());
+        for layer in [self.of_skip, self.own].iter().filter(|layer| layer.x.bytes > 0) {
+            kernels.norm_statistics.launch(
+                stream,
+                self.statistics_grid,
+                &[
+                    &layer.x.at(),
+                    &pooled.at(),
+                    &winners.at(),
+                    &layer.parameters.at(),
+                    &layer.running.at(),
+                    &if is_training { layer.observed } else { Memory::NONE }.at(),
+                    &layer.lines.at(),
+                    &self.shares.at(),
+                    &self.arrivals.at(),
+                    &self.step.at(),
+                    &self.geometry,
+                    &NORM_EPSILON,
+                ],
+            )?;
         }
-        let buffers = [x, shares, self.weights, self.running, self.observed, lines];
-        self.launch(kernels, kernels.norm_lines, self.block_for_each_pack(), &buffers)?;
-        self.launch(kernels, kernels.normalise, None, &[x, self.skip, lines, self.biases, self.y])
+        kernels.normalise.launch(
+            stream,
+            grid(self.y, MAPPING),
+            &[
+                &self.values().at(),
+                &self.own.lines.at(),
+                &self.skip.at(),
+                &self.of_skip.lines.at(),
+                &self.y.memory.at(),
+                &self.masks.at(),
+                &self.step.at(),
+                &self.geometry,
+            ],
+        )
     }
 
-    /// Leaves the skip's gradient in `dy`, unless that is `dx` too.
-    pub fn backward(&self, kernels: &Kernels, dy: Memory, dx: Memory) -> Result<()> {
-        let Self { x: Tensor { memory: x, .. }, y, lines, shares, gradients, .. } = *self;
-        self.launch(
-            kernels,
-            kernels.norm_backward_sums,
-            Some(self.summing),
-            &[x, y, dy, lines, shares],
+    /// Leaves the gradient of what was added in the first part of `dy`.
+    pub fn backward(&self, kernels: &Kernels) -> Result<()> {
+        let (stream, &Self { own, of_skip, dy, .. }) = (kernels.gpu.main.stream, self);
+        kernels.norm_backward_sums.launch(
+            stream,
+            grid(self.y, SUMMING),
+            &[
+                &self.values().at(),
+                &own.lines.at(),
+                &own.gradients.at(),
+                &of_skip.x.at(),
+                &of_skip.lines.at(),
+                &of_skip.gradients.at(),
+                &dy.first.at(),
+                &dy.second.at(),
+                &self.masks.at(),
+                &self.shares.at(),
+                &self.arrivals.at(),
+                &self.step.at(),
+                &self.geometry,
+                &dy.parts(self.y),
+                &u32::from(self.pooled.is_some()),
+            ],
         )?;
-        self.launch(
-            kernels,
-            kernels.norm_backward_lines,
-            self.block_for_each_pack(),
-            &[shares, lines, gradients],
-        )?;
-        self.launch(kernels, kernels.normalise_backward, None, &[x, dy, lines, dx])
+        kernels.normalise_backward.launch(
+            stream,
+            self.input_grid,
+            &[
+                &own.x.at(),
+                &own.lines.at(),
+                &own.dx.at(),
+                &of_skip.x.at(),
+                &of_skip.lines.at(),
+                &of_skip.dx.at(),
+                &dy.first.at(),
+                &self.pooled.unwrap_or_default()[1].at(),
+                &self.step.at(),
+                &self.geometry,
+            ],
+        )
     }
 }

@@ -34,6 +34,15 @@ impl Tensor {
         Ok(Self { memory, rows, shape })
     }
 
+    /// New memory of the same size.
+    pub fn twin(self, kernels: &Kernels) -> Result<Memory> {
+        kernels.gpu.device.allocate(self.memory.bytes)
+    }
+
+    pub fn pixels(self) -> u32 {
+        (self.rows * self.shape.pixels()) as u32
+    }
+
     pub fn packs(self) -> u32 {
         (self.rows * padded(self.shape).size() / PACK) as u32
     }

@@ -1,6 +1,7 @@
 //! A convolution or a linear layer: a product by one of NVIDIA's libraries, then an activation.
 
 use super::activation::Activation;
+use super::gradient::Gradient;
 use super::kernels::{BLOCK, Kernels, PACK, threads};
 use super::layout::{Placed, padded};
 use super::parameters::Parameters;
@@ -9,7 +10,7 @@ use crate::error::Result;
 use crate::train::Halt;
 use crate::train::gpu::cudnn::{Convolution, Pass, Plan, Planner};
 use crate::train::gpu::{Lane, Matrix, Memory};
-use crate::train::model::Op;
+use crate::train::model::{Op, Window};
 use crate::train::precision::Precision;
 
 /// cuDNN's scratch memory for each lane.
@@ -30,8 +31,13 @@ pub struct Weighted {
     x: Tensor,
     /// Absent for a linear layer.
     plans: Option<Plans>,
-    /// Its input holds the product on the way forward, and the product's gradient on the way back.
+    /// Its input is the product, which without pooling is in the place of its output.
     activation: Activation,
+    dy: Memory,
+    /// The product's gradient: in the place of the product if that is pooled, and else of `dy`.
+    d_product: Memory,
+    /// Empty if nothing needs it.
+    dx: Memory,
     weights: Memory,
     biases: Memory,
     weight_gradients: Memory,
@@ -42,11 +48,13 @@ pub struct Weighted {
 }
 
 impl Weighted {
+    /// Adds a part to `of_x`, which is absent if the input needs no gradient.
     pub fn new(
         kernels: &Kernels,
         stage: &Placed,
         parameters: &Parameters,
         [x, y]: [Tensor; 2],
+        (dy, of_x): (Memory, Option<&mut Gradient>),
         planner: &mut Planner,
     ) -> Result<Self, Halt> {
         let (gpu, precision) = (kernels.gpu, kernels.precision);
@@ -55,8 +63,22 @@ impl Weighted {
             op => (None, op == Op::Linear { relu: true }, None),
         };
         let shape = window.map_or(y.shape, |window| window.slide(x.shape, y.shape.channels));
-        let activation =
-            Activation::new(kernels, Tensor::new(kernels, x.rows, shape)?, y, relu, pool)?;
+        let product = if pool.is_some() { Tensor::new(kernels, x.rows, shape)? } else { y };
+        let activation = Activation::new(kernels, product, y, relu, pool)?;
+        // A strided 1x1 convolution reads only some pixels. If another part has them all, its
+        // gradient can leave out the zeros of the rest.
+        let stride = match (window, &of_x) {
+            (Some(Window { kernel: 1, padding: 0, stride }), Some(of_x)) if !of_x.is_empty() => {
+                stride
+            }
+            _ => 1,
+        };
+        let read = Window { kernel: 1, stride, padding: 0 }.slide(x.shape, x.shape.channels);
+        let mut dx = Memory::NONE;
+        if let Some(of_x) = of_x {
+            dx = Tensor::new(kernels, x.rows, read)?.memory;
+            of_x.add(dx, stride);
+        }
         let weights = parameters.working.elements(&stage.weights, precision.bytes());
         let biases = match stage.biases.len() {
             0 => Memory::NONE,
@@ -66,6 +88,9 @@ impl Weighted {
         let mut new = Self {
             x,
             plans: None,
+            dy,
+            d_product: if pool.is_some() { product.memory } else { dy },
+            dx,
             weights,
             biases,
             weight_gradients: parameters.gradients.elements(&stage.weights, size_of::<f32>()),
@@ -80,7 +105,9 @@ impl Weighted {
         if let Some(window) = window {
             let (input, filters) = (padded(x.shape), padded(y.shape).channels);
             let convolution = Convolution { samples: x.rows, input, filters, window, precision };
-            new.plans = Some(new.plan(kernels, &convolution, stage.weights.start > 0, planner)?);
+            let window = Window { stride: window.stride / stride, ..window };
+            let to_read_pixels = Convolution { input: padded(read), window, ..convolution };
+            new.plans = Some(new.plan(kernels, &convolution, &to_read_pixels, planner)?);
         }
         Ok(new)
     }
@@ -89,21 +116,21 @@ impl Weighted {
         &self,
         kernels: &Kernels,
         convolution: &Convolution,
-        needs_input_gradient: bool,
+        to_read_pixels: &Convolution,
         planner: &mut Planner,
     ) -> Result<Plans, Halt> {
         let gpu = kernels.gpu;
         // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.filter_gradients(), self.activation.x.memory];
-        let mut plan = |lane: &Lane, pass| {
+        let mut plan = |lane: &Lane, convolution, pass| {
             scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
             planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
         };
         Ok(Plans {
-            output: plan(&gpu.main, Pass::Output)?,
-            filter_gradient: plan(&gpu.side, Pass::FilterGradient)?,
-            input_gradient: needs_input_gradient
-                .then(|| plan(&gpu.main, Pass::InputGradient))
+            output: plan(&gpu.main, convolution, Pass::Output)?,
+            filter_gradient: plan(&gpu.side, convolution, Pass::FilterGradient)?,
+            input_gradient: (self.dx.bytes > 0)
+                .then(|| plan(&gpu.main, to_read_pixels, Pass::InputGradient))
                 .transpose()?,
         })
     }
@@ -142,33 +169,36 @@ impl Weighted {
                 product.matrix(precision),
             )?,
         }
-        self.activation.forward(kernels, self.biases)
+        if self.is_bare() { Ok(()) } else { self.activation.forward(kernels, self.biases) }
     }
 
-    /// The parameters' gradients are ready on the side lane. `dx` is absent for the first layer.
-    pub fn backward(
-        &self,
-        kernels: &Kernels,
-        workspaces: Workspaces,
-        dy: Memory,
-        dx: Option<Memory>,
-    ) -> Result<()> {
+    /// Whether the product is all there is to it.
+    fn is_bare(&self) -> bool {
+        self.biases.bytes == 0 && !self.activation.changes_gradients()
+    }
+
+    /// The parameters' gradients are ready on the side lane.
+    pub fn backward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
         let (main, side, precision) = (&kernels.gpu.main, &kernels.gpu.side, kernels.precision);
-        let (x, d_product) = (self.x, self.activation.x);
-        self.activation.backward(kernels, dy, d_product.memory, self.bias_shares)?;
+        let (x, d_product) = (self.x, Tensor { memory: self.d_product, ..self.activation.x });
+        if !self.is_bare() {
+            let changed =
+                if self.activation.changes_gradients() { self.d_product } else { Memory::NONE };
+            self.activation.backward(kernels, self.dy, changed, self.bias_shares)?;
+        }
         side.stream.follow(main.stream)?;
         match &self.plans {
             Some(plans) => {
-                if let Some((plan, dx)) = plans.input_gradient.as_ref().zip(dx) {
-                    plan.run([dx, self.weights, d_product.memory], workspaces.main)?;
+                if let Some(plan) = &plans.input_gradient {
+                    plan.run([self.dx, self.weights, d_product.memory], workspaces.main)?;
                 }
                 let operands = [x.memory, self.filter_gradients(), d_product.memory];
                 plans.filter_gradient.run(operands, workspaces.side)?;
             }
             None => {
                 let d_product = d_product.matrix(precision);
-                if let Some(memory) = dx {
-                    let dx = Tensor { memory, ..x }.matrix(precision);
+                if self.dx.bytes > 0 {
+                    let dx = Tensor { memory: self.dx, ..x }.matrix(precision);
                     main.blas.multiply(d_product, self.matrix(self.weights, precision), dx)?;
                 }
                 let gradients = self.matrix(self.weight_gradients, Precision::F32);

@@ -13,28 +13,36 @@ struct Activation {
 // In place of the window's winning position, where ReLU lets no gradient through.
 constexpr unsigned short NO_WINNER = 0xffff;
 
-// One thread for each pack of `y`. `bias` may be null, and `winners` is null without pooling.
-extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, Shorts *winners, Activation a) {
-    unsigned pack = thread_number(), channel = pack % a.packs_per_pixel, pixel = pack / a.packs_per_pixel;
+// For a pixel of the output: the values of its window that are greatest when multiplied by `signs`, and
+// their positions.
+__device__ Floats best_in_window(const Pack *x, Activation a, unsigned pixel, unsigned channel, Floats signs,
+                                 unsigned (&winner)[PACK]) {
     unsigned across = pixel % a.out_width, down = pixel / a.out_width % a.out_height;
     unsigned row = pixel / a.out_width / a.out_height;
-    if (row >= a.rows) return;
-
-    Floats shift = {}, best;
-    if (bias) shift = bias[channel];
-    unsigned winner[PACK] = {};
-    EACH_LANE best.at[lane] = __uint_as_float(0xff800000);
+    Floats best, greatest;
+    EACH_LANE best.at[lane] = greatest.at[lane] = __uint_as_float(0xff800000), winner[lane] = 0;
 #pragma unroll 4
     for (unsigned tap = 0; tap < a.kernel * a.kernel; ++tap) {
         unsigned i = down * a.stride + tap / a.kernel - a.padding, j = across * a.stride + tap % a.kernel - a.padding;
         if (i >= a.in_height || j >= a.in_width) continue;
         Floats values = widen(x[((row * a.in_height + i) * a.in_width + j) * a.packs_per_pixel + channel]);
-        // As in PyTorch, the first of equals wins, and so does NaN: a diverged model must show.
-        EACH_LANE if (values.at[lane] > best.at[lane] || values.at[lane] != values.at[lane]) {
-            best.at[lane] = values.at[lane];
-            winner[lane] = tap;
+        EACH_LANE {
+            float key = values.at[lane] * signs.at[lane];
+            // As in PyTorch, the first of equals wins, and so does NaN: a diverged model must show.
+            if (key > greatest.at[lane] || key != key) greatest.at[lane] = key, best.at[lane] = values.at[lane], winner[lane] = tap;
         }
     }
+    return best;
+}
+
+// One thread for each pack of `y`. `bias` may be null. Without pooling `winners` is null, and `y` may be `x`.
+extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, Shorts *winners, Activation a) {
+    unsigned pack = thread_number(), channel = pack % a.packs_per_pixel, pixel = pack / a.packs_per_pixel;
+    if (pixel >= a.rows * a.out_height * a.out_width) return;
+    Floats shift = {};
+    if (bias) shift = bias[channel];
+    unsigned winner[PACK];
+    Floats best = best_in_window(x, a, pixel, channel, Floats{{1, 1, 1, 1, 1, 1, 1, 1}}, winner);
     Shorts packed = {};
     EACH_LANE {
         best.at[lane] += shift.at[lane];
@@ -47,7 +55,8 @@ extern "C" __global__ void activate(const Pack *x, const Floats *bias, Pack *y, 
 }
 
 // The sum of the gradients of the windows that this pack of the input has won.
-__device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, unsigned pixel, unsigned channel) {
+template <class Winners>
+__device__ Floats unpool(const Pack *dy, const Winners *winners, Activation a, unsigned pixel, unsigned channel) {
     unsigned across = pixel % a.in_width + a.padding, down = pixel / a.in_width % a.in_height + a.padding;
     unsigned row = pixel / a.in_width / a.in_height;
     Floats sum = {};
@@ -56,7 +65,7 @@ __device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, un
         for (int j = min(across / a.stride, a.out_width - 1); j >= 0 && across - j * a.stride < a.kernel; --j) {
             unsigned window = ((row * a.out_height + i) * a.out_width + j) * a.packs_per_pixel + channel;
             unsigned tap = (down - i * a.stride) * a.kernel + across - j * a.stride;
-            Shorts winner = winners[window];
+            Winners winner = winners[window];
             Floats gradient = widen(dy[window]);
             EACH_LANE if (winner.get(lane) == tap) sum.at[lane] += gradient.at[lane];
         }
@@ -64,21 +73,20 @@ __device__ Floats unpool(const Pack *dy, const Shorts *winners, Activation a, un
     return sum;
 }
 
-// Threads are laid out for `share_sums`. Each row of blocks leaves
-// its share of the bias's gradient in `bias_shares`, unless that is null.
+// Each row of blocks leaves its share of the bias's gradient in `bias_shares`, unless that is null.
+// `dx` is null if it would only repeat `dy`.
 extern "C" __global__ void activate_backward(const Pack *dy, const Pack *y, const Shorts *winners, Pack *dx,
                                              float *bias_shares, Activation a) {
-    unsigned channel = thread_number(), pixels = a.rows * a.in_height * a.in_width;
+    unsigned channel = thread_number();
     Floats sum = {};
-    for (unsigned pixel = blockIdx.y * blockDim.y + threadIdx.y; pixel < pixels && channel < a.packs_per_pixel;
-         pixel += gridDim.y * blockDim.y) {
+    EACH_PIXEL(channel < a.packs_per_pixel ? a.rows * a.in_height * a.in_width : 0) {
         unsigned pack = pixel * a.packs_per_pixel + channel;
         Floats gradient = winners ? unpool(dy, winners, a, pixel, channel) : widen(dy[pack]);
         if (a.relu && !winners) {
             Floats output = widen(y[pack]);
             EACH_LANE if (!(output.at[lane] > 0)) gradient.at[lane] = 0;
         }
-        dx[pack] = narrow(gradient);
+        if (dx) dx[pack] = narrow(gradient);
         EACH_LANE sum.at[lane] += gradient.at[lane];
     }
     if (bias_shares) share_sums(sum, a.packs_per_pixel, bias_shares);
@@ -96,16 +104,4 @@ extern "C" __global__ void collect_gradients(const float *bias_shares, float *bi
     }
     float sum = total_of_shares(bias_shares, shares, bias_packs);
     if (threadIdx.x < PACK) bias_gradients[blockIdx.x * PACK + threadIdx.x] = sum;
-}
-
-// `sum` may be either of the others.
-extern "C" __global__ void add(const Pack *first, const Pack *second, Pack *sum, unsigned relu, unsigned packs) {
-    unsigned pack = thread_number();
-    if (pack >= packs) return;
-    Floats values = widen(first[pack]), more = widen(second[pack]);
-    EACH_LANE {
-        values.at[lane] += more.at[lane];
-        if (relu && values.at[lane] < 0) values.at[lane] = 0;
-    }
-    sum[pack] = narrow(values);
 }

@@ -13,15 +13,19 @@ struct alignas(16) Floats {
     float at[PACK];
 };
 
-// Eight 16-bit values.
-struct alignas(16) Shorts {
-    unsigned pairs[PACK / 2];
+// A pack of narrow values, which stay in whole registers.
+template <unsigned BITS>
+struct alignas(BITS) Packed {
+    unsigned words[PACK * BITS / 32];
 
-    __device__ unsigned short get(unsigned lane) const { return pairs[lane / 2] >> lane % 2 * 16; }
+    __device__ unsigned get(unsigned lane) const { return words[lane * BITS / 32] >> lane * BITS % 32 & ((1 << BITS) - 1); }
 
     // For a lane that is still zero.
-    __device__ void set(unsigned lane, unsigned short bits) { pairs[lane / 2] |= unsigned(bits) << lane % 2 * 16; }
+    __device__ void set(unsigned lane, unsigned bits) { words[lane * BITS / 32] |= bits << lane * BITS % 32; }
 };
+
+typedef Packed<8> Bytes;
+typedef Packed<16> Shorts;
 
 #ifdef F32
 typedef Floats Pack;
@@ -109,38 +113,8 @@ struct Scaler {
     float factor;
 };
 
-// Threads run across the packs of a pixel in x, and down the pixels in y. This adds up their sums for
-// each channel, with no atomics: the order of a sum decides its bits. Every thread must call it.
-__device__ void share_sums(Floats sum, unsigned packs_per_pixel, float *shares) {
-    __shared__ Floats sums[BLOCK];
-    unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-    __syncthreads();
-    sums[thread] = sum;
-    __syncthreads();
-    unsigned column = blockIdx.x * blockDim.x * PACK + thread, columns = packs_per_pixel * PACK;
-    if (thread >= blockDim.x * PACK || column >= columns) return;
-    float total = 0;
-#pragma unroll 8
-    for (unsigned i = 0; i < blockDim.y; ++i) total += sums[i * blockDim.x + thread / PACK].at[thread % PACK];
-    shares[blockIdx.y * columns + column] = total;
-}
-
-// For a block that is one line of threads, and has one pack of channels: the sum of those shares,
-// in the first `PACK` threads. Every thread must call it.
-__device__ float total_of_shares(const float *shares, unsigned count, unsigned packs_per_pixel) {
-    __shared__ float sums[BLOCK];
-    unsigned column = blockIdx.x * PACK + threadIdx.x % PACK;
-    float sum = 0;
-#pragma unroll 8
-    for (unsigned share = threadIdx.x / PACK; share < count; share += BLOCK / PACK) {
-        sum += shares[share * packs_per_pixel * PACK + column];
-    }
-    __syncthreads();
-    sums[threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.x >= PACK) return 0;
-    for (unsigned other = threadIdx.x + PACK; other < BLOCK; other += PACK) sum += sums[other];
-    return sum;
-}
-
 __device__ unsigned thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// For a grid whose threads run across the packs of a pixel in x, and down the pixels in y.
+#define EACH_PIXEL(count) \
+    for (unsigned pixel = blockIdx.y * blockDim.y + threadIdx.y, end = count; pixel < end; pixel += gridDim.y * blockDim.y)

@@ -94,12 +94,12 @@ extern "C" __global__ void accumulate(Floats *gradients, Floats *earlier, const 
     earlier[pack] = ends_step ? Floats{} : sum;
 }
 
-// For a grid that is one thread wide. The gradients are taken as one pack of channels.
+// For a grid that is one thread wide. The gradients are taken as pixels of one pack.
 extern "C" __global__ void square_sums(const Floats *gradients, float *shares, const Scaler *scaler, unsigned packs) {
     Floats sum = {};
     float unscale = 1 / scaler->scale;
-    for (unsigned pack = blockIdx.y * blockDim.y + threadIdx.y; pack < packs; pack += gridDim.y * blockDim.y) {
-        Floats values = gradients[pack];
+    EACH_PIXEL(packs) {
+        Floats values = gradients[pixel];
         EACH_LANE sum.at[lane] += values.at[lane] * unscale * (values.at[lane] * unscale);
     }
     share_sums(sum, 1, shares);

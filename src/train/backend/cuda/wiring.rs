@@ -1,0 +1,170 @@
+//! Giving each stage its buffers.
+//!
+//! No buffer passes from one activation's gradient to an unrelated one. The side lane can then read a
+//! layer's gradient for as long as it likes, with no copy.
+
+use super::activation::Activation;
+use super::feed::Current;
+use super::fusion::{self, FusedNorm, Role};
+use super::gradient::Gradient;
+use super::kernels::{Average, Kernels};
+use super::layout::Layout;
+use super::norm::{Norm, NormLayer};
+use super::parameters::Parameters;
+use super::stage::{Stage, Work};
+use super::tensor::Tensor;
+use super::weighted::Weighted;
+use crate::error::Result;
+use crate::train::Halt;
+use crate::train::backend::Workload;
+use crate::train::gpu::Memory;
+use crate::train::gpu::cudnn::Planner;
+use crate::train::model::{Model, Op};
+use crate::train::random::Dropping;
+
+pub struct Wired {
+    pub input: Tensor,
+    pub outputs: Tensor,
+    pub d_outputs: Memory,
+    /// One for each of the model's. Those that a norm has absorbed are absent.
+    pub stages: Vec<Option<Stage>>,
+}
+
+struct Wiring<'a> {
+    kernels: &'a Kernels<'a>,
+    model: &'a Model,
+    layout: &'a Layout,
+    parameters: &'a Parameters,
+    current: Current,
+    /// The input, then each stage's output. One that never exists has no memory.
+    activations: Vec<Tensor>,
+    /// Absent for an activation that depends on no weights.
+    gradients: Vec<Option<Gradient>>,
+}
+
+pub fn wire(
+    kernels: &Kernels,
+    Workload { model, capacity, .. }: Workload,
+    layout: &Layout,
+    parameters: &Parameters,
+    current: Current,
+    planner: &mut Planner,
+) -> Result<Wired, Halt> {
+    let (roles, count) = (fusion::roles(model), model.stages.len());
+    let shapes = [layout.input].into_iter().chain(layout.stages.iter().map(|stage| stage.output));
+    let mut activations =
+        Vec::from_iter(shapes.map(|shape| Tensor { memory: Memory::NONE, rows: capacity, shape }));
+    let made = roles.iter().zip(1..).filter_map(|(role, own)| match role {
+        Role::Plain => Some(own),
+        Role::Norm(fused) => Some(fused.output),
+        Role::Absorbed => None,
+    });
+    for at in [0].into_iter().chain(made) {
+        activations[at] = Tensor::new(kernels, capacity, activations[at].shape)?;
+    }
+    let mut gradients = vec![None];
+    for stage in &model.stages {
+        let inherits =
+            [Some(stage.from), stage.skip].iter().flatten().any(|&at| gradients[at].is_some());
+        gradients.push((inherits || !stage.parameters.is_empty()).then(Gradient::default));
+    }
+
+    let (input, outputs) = (activations[0], activations[count]);
+    let mut wiring = Wiring { kernels, model, layout, parameters, current, activations, gradients };
+    let d_outputs = outputs.twin(kernels)?;
+    wiring.give(count, d_outputs);
+    // From the back, so that each stage knows where its gradient will be.
+    let stages = roles.into_iter().enumerate().rev().map(|(index, role)| match role {
+        Role::Plain => wiring.plain(index, planner).map(Some),
+        Role::Norm(fused) => Ok(Some(wiring.norm(index, fused)?)),
+        Role::Absorbed => Ok(None),
+    });
+    let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
+    stages.reverse();
+    Ok(Wired { input, outputs, d_outputs, stages })
+}
+
+impl Wiring<'_> {
+    fn give(&mut self, activation: usize, part: Memory) {
+        if let Some(gradient) = &mut self.gradients[activation] {
+            gradient.add(part, 1);
+        }
+    }
+
+    fn plain(&mut self, index: usize, planner: &mut Planner) -> Result<Stage, Halt> {
+        let (kernels, links, placed) =
+            (self.kernels, &self.model.stages[index], &self.layout.stages[index]);
+        let (x, y) = (self.activations[links.from], self.activations[index + 1]);
+        let dy = self.gradients[index + 1].unwrap_or_default();
+        let work = match placed.op {
+            Op::Conv { .. } | Op::Linear { .. } => {
+                let gradients = (dy.first, self.gradients[links.from].as_mut());
+                let layer =
+                    Weighted::new(kernels, placed, self.parameters, [x, y], gradients, planner)?;
+                return Ok(Stage {
+                    work: Work::Weighted(Box::new(layer)),
+                    x,
+                    y,
+                    dy,
+                    dx: Memory::NONE,
+                });
+            }
+            Op::Norm { .. } => unreachable!("a norm's role is never plain"),
+            Op::Add { relu } => Work::Add {
+                skip: self.added(links.skip, dy),
+                relu,
+                activation: Activation::new(kernels, x, y, relu, None)?,
+            },
+            Op::MaxPool(window) => {
+                Work::Activation(Activation::new(kernels, x, y, false, Some(window))?)
+            }
+            Op::AvgPool { kernel, stride } => Work::Average(Average {
+                input: x.sides(),
+                output: y.sides(),
+                kernel: kernel.map(|side| side as u32),
+                stride: stride as u32,
+                packs_per_pixel: x.packs_per_pixel(),
+            }),
+            Op::Relu => Work::Activation(Activation::new(kernels, x, y, true, None)?),
+            Op::Dropout { p, layer } => {
+                Work::Dropout { layer: layer as u32, dropping: Dropping::new(p) }
+            }
+        };
+        let is_in_place = dy.is_empty() || matches!(placed.op, Op::Relu | Op::Dropout { .. });
+        let dx = if is_in_place { dy.first } else { x.twin(kernels)? };
+        self.give(links.from, dx);
+        Ok(Stage { work, x, y, dy, dx })
+    }
+
+    /// The memory of a skip, which takes over `dy`.
+    fn added(&mut self, skip: Option<usize>, dy: Gradient) -> Memory {
+        skip.map_or(Memory::NONE, |skip| {
+            self.give(skip, dy.first);
+            self.activations[skip].memory
+        })
+    }
+
+    fn norm(&mut self, index: usize, fused: FusedNorm) -> Result<Stage> {
+        let (x, y) =
+            (self.activations[self.model.stages[index].from], self.activations[fused.output]);
+        let dy = self.gradients[fused.output].unwrap_or_default();
+        let skip = self.added(fused.skip, dy);
+        let of_skip = fused.skip_norm.map(|index| self.norm_layer(index)).transpose()?;
+        let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
+        let norm = Norm::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
+        Ok(Stage { work: Work::Norm(Box::new(norm)), x, y, dy, dx: Memory::NONE })
+    }
+
+    fn norm_layer(&mut self, index: usize) -> Result<NormLayer> {
+        let from = self.model.stages[index].from;
+        let (x, maker) =
+            (self.activations[from], from.checked_sub(1).map(|at| self.model.stages[at].op));
+        // Without a ReLU, such a layer does not read its output on the way back.
+        let is_spent =
+            matches!(maker, Some(Op::Conv { relu: false, .. } | Op::Linear { relu: false }))
+                && fusion::has_one_reader(self.model, from);
+        let dx = if is_spent { x.memory } else { x.twin(self.kernels)? };
+        self.give(from, dx);
+        NormLayer::new(self.kernels, &self.layout.stages[index], self.parameters, x.memory, dx)
+    }
+}
