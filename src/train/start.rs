@@ -92,7 +92,7 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             let mut collective = collective::among_gpus(&gpu, place, channel)?;
             broadcast(&mut state, &mut *collective)?;
             let Train { cuda_graph: graph, deterministic, .. } = config.train;
-            let options = cuda::Options { graph, resident_data: true };
+            let options = cuda::Options { graph, resident_data: true, is_summed: place.ranks > 1 };
             let backend = tuning::with_planner(deterministic, store, channel, |planner| {
                 Cuda::new(&kernels, workload, &{ state }, options, planner)
             })?;

@@ -11,8 +11,8 @@ use crate::train::precision::{Precision, Scaler};
 use crate::train::random::{Purpose, Random};
 use crate::train::{Halt, Place};
 
-const USUAL: Options = Options { graph: true, resident_data: true };
-const OTHERWISE: Options = Options { graph: false, resident_data: false, ..USUAL };
+const USUAL: Options = Options { graph: true, resident_data: true, is_summed: false };
+const OTHERWISE: Options = Options { graph: false, resident_data: false, is_summed: true };
 const ALONE: (usize, usize) = (0, 1);
 
 /// What is wrong, if anything.
@@ -134,8 +134,13 @@ pub fn test_together(
     place: &Place,
 ) -> Result<Fault, Halt> {
     let case = Case::shared()?;
-    let backend =
-        Cuda::new(kernels, workload(&case), &case.state(), USUAL, &mut Planner::default())?;
+    let backend = Cuda::new(
+        kernels,
+        workload(&case),
+        &case.state(),
+        Options { is_summed: true, ..USUAL },
+        &mut Planner::default(),
+    )?;
     let found = run(&case, backend, collective, (place.rank, place.ranks))?;
     let fault =
         compare_states(&case, kernels.precision, &found.state, &on_cpu(&case, case.state())?.state);

@@ -17,6 +17,7 @@ const SOURCE: &str = concat!(
     include_str!("kernels/norm.cu"),
     include_str!("kernels/dropout.cu"),
     include_str!("kernels/loss.cu"),
+    include_str!("kernels/gradients.cu"),
     include_str!("kernels/optimizer.cu"),
 );
 
@@ -54,9 +55,9 @@ macro_rules! kernels {
 }
 
 kernels! {
-    gather, activate, activate_backward, collect_gradients, add, join_parts, average, average_backward,
+    gather, activate, activate_backward, sum_bias_shares, add, join_parts, average, average_backward,
     norm_statistics, normalise, norm_backward_sums, normalise_backward, dropout, cross_entropy, squared_error,
-    accumulate, square_sums, clip, find_overflow, rescale, narrow_weights, sgd, adamw, track
+    collect_gradients, square_sums, clip, find_overflow, rescale, narrow_weights, sgd, adamw, track
 }
 
 /// At least that many threads, in a line.

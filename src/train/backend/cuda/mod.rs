@@ -8,6 +8,7 @@ mod kernels;
 mod layout;
 mod network;
 mod norm;
+mod parameter_gradients;
 mod parameters;
 mod stage;
 mod tensor;
@@ -37,6 +38,8 @@ pub struct Options {
     pub graph: bool,
     /// Whether a data set that fits is kept on the GPU.
     pub resident_data: bool,
+    /// Whether there are other ranks to sum gradients with.
+    pub is_summed: bool,
 }
 
 pub struct Cuda<'a> {
@@ -58,7 +61,7 @@ impl<'a> Cuda<'a> {
         options: Options,
         planner: &mut Planner,
     ) -> Result<Self, Halt> {
-        let network = Network::new(kernels, workload, state, planner)?;
+        let network = Network::new(kernels, workload, state, options.is_summed, planner)?;
         Ok(Self {
             kernels,
             feed: Feed::new(

@@ -34,10 +34,11 @@ impl<'a> Network<'a> {
         kernels: &'a Kernels<'a>,
         workload @ Workload { model, data, capacity, .. }: Workload<'a>,
         state: &State,
+        is_summed: bool,
         planner: &mut Planner,
     ) -> Result<Self, Halt> {
         let (device, layout) = (kernels.gpu.device, Layout::new(model, data.shape));
-        let parameters = Parameters::new(kernels, &layout, workload, state)?;
+        let parameters = Parameters::new(kernels, &layout, workload, state, is_summed)?;
         let current = Current::new(kernels, capacity, data.goal)?;
         let wired = wiring::wire(kernels, workload, &layout, &parameters, current, planner)?;
         let workspace = |lane: usize| {
@@ -89,8 +90,8 @@ impl<'a> Network<'a> {
         let (main, side, mut started) = (kernels.gpu.main.stream, kernels.gpu.side.stream, 0);
         let mut hand_over = |range| {
             side.follow(main)?;
-            self.parameters.accumulate(kernels, &range, current, ends_step)?;
-            let values = self.parameters.gradients_and_observed.elements(&range, size_of::<f32>());
+            let values =
+                self.parameters.gradients.collect(kernels, &range, current.step, ends_step)?;
             if ends_step {
                 started += 1;
                 collective.start(Gradients { values, ready_on: side })?;

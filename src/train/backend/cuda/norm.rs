@@ -69,7 +69,7 @@ impl NormLayer {
             x,
             dx,
             parameters: floats(parameters.master, &both),
-            gradients: floats(parameters.gradients, &both),
+            gradients: parameters.gradients.of(&both),
             running: floats(parameters.running, &stage.statistics),
             observed: floats(parameters.observed, &stage.statistics),
             lines: kernels.gpu.device.allocate(LINES * stage.weights.len() * size_of::<f32>())?,

@@ -1,10 +1,9 @@
 //! The weights, their gradients and the optimiser's state on the GPU, and the step that updates them.
 
-use std::ops::Range;
-
 use super::feed::Current;
 use super::kernels::{self, AdamW, BLOCK, Kernels, PACK, Sgd, summing, threads};
 use super::layout::Layout;
+use super::parameter_gradients::ParameterGradients;
 use crate::error::Result;
 use crate::train::Halt;
 use crate::train::backend::{State, Workload};
@@ -21,12 +20,9 @@ pub struct Parameters {
     /// Batch norm's statistics. They follow the master copy in one allocation.
     pub running: Memory,
     weights_and_running: Memory,
-    pub gradients: Memory,
-    /// A batch's statistics, which follow the gradients and are treated like them.
+    pub gradients: ParameterGradients,
+    /// A batch's statistics.
     pub observed: Memory,
-    pub gradients_and_observed: Memory,
-    /// The same for a step's earlier batches, if it can have several.
-    earlier: Memory,
     /// One after another.
     moments: Memory,
     pub scaler: Memory,
@@ -47,20 +43,17 @@ impl Parameters {
         layout: &Layout,
         workload: Workload,
         state: &State,
+        is_summed: bool,
     ) -> Result<Self, Halt> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
         let weights_and_running = stream.store(&layout.pad(&state.weights))?;
         let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
-        let (master, gradients_and_observed) =
-            (weights_and_running.slice(0..middle), device.allocate(end)?);
+        let master = weights_and_running.slice(0..middle);
+        let gradients = ParameterGradients::new(kernels, layout, workload.accumulates, is_summed)?;
         let moments = device.allocate(state.moments.len() * master.bytes)?;
         for (index, moment) in state.moments.iter().enumerate() {
             stream
                 .upload(&layout.pad(moment), moments.elements(&(index..index + 1), master.bytes))?;
-        }
-        let earlier = device.allocate(if workload.accumulates { end } else { 0 })?;
-        if workload.accumulates {
-            stream.zero(earlier)?;
         }
         let shares = summing(packs(master), 1).blocks[1] as usize * size_of::<[f32; PACK]>();
         let clipping =
@@ -73,10 +66,8 @@ impl Parameters {
             working: master,
             running: weights_and_running.slice(middle..end),
             weights_and_running,
-            gradients: gradients_and_observed.slice(0..middle),
-            observed: gradients_and_observed.slice(middle..end),
-            gradients_and_observed,
-            earlier,
+            observed: gradients.wide.slice(middle..end),
+            gradients,
             moments,
             scaler: stream.store(&[scaler])?,
             inherited_scaler: state.scaler,
@@ -91,31 +82,12 @@ impl Parameters {
         Ok(new)
     }
 
-    /// For a range of the gradients and what was observed, on the side lane.
-    pub fn accumulate(
-        &self,
-        kernels: &Kernels,
-        range: &Range<usize>,
-        current: Current,
-        ends_step: bool,
-    ) -> Result<()> {
-        if self.earlier.bytes == 0 {
-            return Ok(());
-        }
-        let [new, earlier] = [self.gradients_and_observed, self.earlier]
-            .map(|it| it.elements(range, size_of::<f32>()));
-        kernels.accumulate.launch(
-            kernels.gpu.side.stream,
-            threads(packs(new)),
-            &[&new.at(), &earlier.at(), &current.step.at(), &u32::from(ends_step), &packs(new)],
-        )
-    }
-
     /// Needs every bucket's sum: in f16, an overflow in any of them skips the whole step.
     pub fn update(&self, kernels: &Kernels, current: Current) -> Result<()> {
         let (stream, statistics, packs) =
             (kernels.gpu.main.stream, packs(self.running), packs(self.master));
-        let (gradients, scaler, step) = (self.gradients.at(), self.scaler.at(), current.step.at());
+        let (gradients, scaler, step) =
+            (self.gradients.sources(), self.scaler.at(), current.step.at());
         let is_scaled = kernels.precision == Precision::F16;
         if is_scaled {
             let all = packs + statistics;
@@ -168,9 +140,9 @@ impl Parameters {
             stream,
             threads(packs),
             &[
+                &gradients,
                 &self.master.at(),
                 &working.at(),
-                &gradients,
                 &self.moments.at(),
                 &step,
                 &scaler,

@@ -42,8 +42,6 @@ pub struct Weighted {
     biases: Memory,
     weight_gradients: Memory,
     bias_gradients: Memory,
-    /// cuDNN leaves the filters' gradients in the filters' own precision. Empty where that is f32.
-    narrow_gradients: Memory,
     bias_shares: Memory,
 }
 
@@ -84,7 +82,6 @@ impl Weighted {
             0 => Memory::NONE,
             _ => parameters.master.elements(&stage.biases, size_of::<f32>()),
         };
-        let is_narrow = window.is_some() && precision.is_16_bit();
         let mut new = Self {
             x,
             plans: None,
@@ -93,12 +90,8 @@ impl Weighted {
             dx,
             weights,
             biases,
-            weight_gradients: parameters.gradients.elements(&stage.weights, size_of::<f32>()),
-            bias_gradients: match biases.bytes {
-                0 => Memory::NONE,
-                _ => parameters.gradients.elements(&stage.biases, size_of::<f32>()),
-            },
-            narrow_gradients: gpu.device.allocate(if is_narrow { weights.bytes } else { 0 })?,
+            weight_gradients: parameters.gradients.of(&stage.weights),
+            bias_gradients: parameters.gradients.of(&stage.biases),
             bias_shares: gpu.device.allocate(activation.shares() as usize * biases.bytes)?,
             activation,
         };
@@ -121,7 +114,7 @@ impl Weighted {
     ) -> Result<Plans, Halt> {
         let gpu = kernels.gpu;
         // Trials work on these, none of which holds anything yet.
-        let scratch = [self.x.memory, self.filter_gradients(), self.activation.x.memory];
+        let scratch = [self.x.memory, self.weight_gradients, self.activation.x.memory];
         let mut plan = |lane: &Lane, convolution, pass| {
             scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
             planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
@@ -133,10 +126,6 @@ impl Weighted {
                 .then(|| plan(&gpu.main, to_read_pixels, Pass::InputGradient))
                 .transpose()?,
         })
-    }
-
-    fn filter_gradients(&self) -> Memory {
-        if self.narrow_gradients.bytes > 0 { self.narrow_gradients } else { self.weight_gradients }
     }
 
     /// For the main lane, and for the side lane.
@@ -192,7 +181,7 @@ impl Weighted {
                 if let Some(plan) = &plans.input_gradient {
                     plan.run([self.dx, self.weights, d_product.memory], workspaces.main)?;
                 }
-                let operands = [x.memory, self.filter_gradients(), d_product.memory];
+                let operands = [x.memory, self.weight_gradients, d_product.memory];
                 plans.filter_gradient.run(operands, workspaces.side)?;
             }
             None => {
@@ -206,22 +195,13 @@ impl Weighted {
             }
         }
         let bias_packs = (self.biases.bytes / size_of::<[f32; PACK]>()) as u32;
-        let weight_packs = (self.narrow_gradients.bytes / size_of::<[u16; PACK]>()) as u32;
-        if bias_packs + weight_packs == 0 {
+        if bias_packs == 0 {
             return Ok(());
         }
-        kernels.collect_gradients.launch(
+        kernels.sum_bias_shares.launch(
             side.stream,
-            threads(bias_packs * BLOCK + weight_packs),
-            &[
-                &self.bias_shares.at(),
-                &self.bias_gradients.at(),
-                &self.narrow_gradients.at(),
-                &self.weight_gradients.at(),
-                &self.activation.shares(),
-                &bias_packs,
-                &weight_packs,
-            ],
+            threads(bias_packs * BLOCK),
+            &[&self.bias_shares.at(), &self.bias_gradients.at(), &self.activation.shares()],
         )
     }
 }

@@ -92,16 +92,8 @@ extern "C" __global__ void activate_backward(const Pack *dy, const Pack *y, cons
     if (bias_shares) share_sums(sum, a.packs_per_pixel, bias_shares);
 }
 
-// Completes a layer's f32 gradients. The first blocks add up the shares of one pack of biases each.
-// The others widen the weights' gradients, where cuDNN has left them in 16 bits.
-extern "C" __global__ void collect_gradients(const float *bias_shares, float *bias_gradients, const Pack *narrow_weights,
-                                             Floats *weight_gradients, unsigned shares, unsigned bias_packs,
-                                             unsigned weight_packs) {
-    if (blockIdx.x >= bias_packs) {
-        unsigned pack = thread_number() - bias_packs * BLOCK;
-        if (pack < weight_packs) weight_gradients[pack] = widen(narrow_weights[pack]);
-        return;
-    }
-    float sum = total_of_shares(bias_shares, shares, bias_packs);
-    if (threadIdx.x < PACK) bias_gradients[blockIdx.x * PACK + threadIdx.x] = sum;
+// A block for each pack of biases.
+extern "C" __global__ void sum_bias_shares(const float *shares, float *gradients, unsigned count) {
+    float sum = total_of_shares(shares, count, gridDim.x);
+    if (threadIdx.x < PACK) gradients[blockIdx.x * PACK + threadIdx.x] = sum;
 }

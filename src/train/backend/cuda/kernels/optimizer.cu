@@ -8,9 +8,10 @@ constexpr unsigned STEPS_BEFORE_GROWTH = 2000;
 __device__ bool skips(const Scaler *scaler) { return scaler->has_overflowed && scaler->scale > LOWEST_SCALE; }
 
 // Runs on the summed gradients, which are the same on all ranks, so all of them skip together.
-extern "C" __global__ void find_overflow(const Floats *gradients, Scaler *scaler, unsigned packs) {
+extern "C" __global__ void find_overflow(const Floats *wide, const Pack *narrow_gradients, const unsigned char *is_narrow,
+                                         Scaler *scaler, unsigned packs) {
     if (thread_number() >= packs) return;
-    Floats values = gradients[thread_number()];
+    Floats values = gradient_at(wide, narrow_gradients, is_narrow, thread_number());
     EACH_LANE if (!isfinite(values.at[lane])) scaler->has_overflowed = 1;
 }
 
@@ -38,11 +39,13 @@ struct Sgd {
     unsigned nesterov;
 };
 
-extern "C" __global__ void sgd(Floats *weights, Pack *working, const Floats *gradients, Floats *moments, const Step *step,
+extern "C" __global__ void sgd(const Floats *wide, const Pack *narrow_gradients, const unsigned char *is_narrow,
+                               Floats *weights, Pack *working, Floats *moments, const Step *step,
                                const Scaler *scaler, unsigned packs, Sgd rule) {
     unsigned pack = thread_number();
     if (pack >= packs) return;
-    Floats weight = weights[pack], scaled = gradients[pack], velocity = moments[pack];
+    Floats scaled = gradient_at(wide, narrow_gradients, is_narrow, pack);
+    Floats weight = weights[pack], velocity = moments[pack];
     if (step->number == 0 || skips(scaler)) return;
     float unscale = scaler->factor / scaler->scale;
     EACH_LANE {
@@ -62,11 +65,13 @@ struct AdamW {
 };
 
 // `moments` holds all the means, and then all the squares.
-extern "C" __global__ void adamw(Floats *weights, Pack *working, const Floats *gradients, Floats *moments, const Step *step,
+extern "C" __global__ void adamw(const Floats *wide, const Pack *narrow_gradients, const unsigned char *is_narrow,
+                                 Floats *weights, Pack *working, Floats *moments, const Step *step,
                                  const Scaler *scaler, unsigned packs, AdamW rule) {
     unsigned pack = thread_number();
     if (pack >= packs) return;
-    Floats weight = weights[pack], scaled = gradients[pack], mean = moments[pack], square = moments[packs + pack];
+    Floats scaled = gradient_at(wide, narrow_gradients, is_narrow, pack);
+    Floats weight = weights[pack], mean = moments[pack], square = moments[packs + pack];
     if (step->number == 0 || skips(scaler)) return;
     float unscale = scaler->factor / scaler->scale, updates = step->number - scaler->skipped;
     float step_size = step->lr / -expm1f(updates * rule.logs[0]);
@@ -84,22 +89,13 @@ extern "C" __global__ void adamw(Floats *weights, Pack *working, const Floats *g
     if (working) working[pack] = narrow(weight);
 }
 
-// Keeps the gradients of a batch that does not end its step, or adds those to the last batch's.
-extern "C" __global__ void accumulate(Floats *gradients, Floats *earlier, const Step *step, unsigned ends_step, unsigned packs) {
-    unsigned pack = thread_number();
-    if (pack >= packs || step->number == 0) return;
-    Floats sum = gradients[pack], kept = earlier[pack];
-    EACH_LANE sum.at[lane] += kept.at[lane];
-    if (ends_step) gradients[pack] = sum;
-    earlier[pack] = ends_step ? Floats{} : sum;
-}
-
 // For a grid that is one thread wide. The gradients are taken as pixels of one pack.
-extern "C" __global__ void square_sums(const Floats *gradients, float *shares, const Scaler *scaler, unsigned packs) {
+extern "C" __global__ void square_sums(const Floats *wide, const Pack *narrow_gradients, const unsigned char *is_narrow,
+                                       float *shares, const Scaler *scaler, unsigned packs) {
     Floats sum = {};
     float unscale = 1 / scaler->scale;
     EACH_PIXEL(packs) {
-        Floats values = gradients[pixel];
+        Floats values = gradient_at(wide, narrow_gradients, is_narrow, pixel);
         EACH_LANE sum.at[lane] += values.at[lane] * unscale * (values.at[lane] * unscale);
     }
     share_sums(sum, 1, shares);

@@ -1,0 +1,114 @@
+//! The parameters' gradients, from where the layers leave them to where the optimiser reads them.
+
+use std::ops::Range;
+
+use super::kernels::{Kernels, PACK, threads};
+use super::layout::Layout;
+use crate::error::Result;
+use crate::train::Halt;
+use crate::train::gpu::Memory;
+use crate::train::model::Op;
+
+pub struct ParameterGradients {
+    /// In f32. A batch's statistics follow the gradients, and are treated like them.
+    pub wide: Memory,
+    /// Laid out like the parameters. cuDNN leaves the filters' gradients here, in their own precision,
+    /// unless that is 32 bits.
+    narrow: Memory,
+    /// A byte for each pack.
+    is_narrow: Memory,
+    narrow_ranges: Vec<Range<usize>>,
+    /// Like `wide`, for a step's earlier batches if it can have several.
+    earlier: Memory,
+    /// Otherwise nothing needs them in one place, and the optimiser reads each where it is.
+    are_collected: bool,
+}
+
+/// Of a buffer that has so many bytes for each pack, if it is there.
+fn part(memory: Memory, values: &Range<usize>, bytes: usize) -> Memory {
+    match memory.bytes {
+        0 => Memory::NONE,
+        _ => memory.elements(&(values.start / PACK..values.end / PACK), bytes),
+    }
+}
+
+impl ParameterGradients {
+    pub fn new(
+        kernels: &Kernels,
+        layout: &Layout,
+        accumulates: bool,
+        is_summed: bool,
+    ) -> Result<Self, Halt> {
+        let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
+        let values = layout.trainable() + layout.statistics();
+        let filters = layout
+            .stages
+            .iter()
+            .filter(|it| matches!(it.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
+        let narrow_ranges = Vec::from_iter(filters.map(|it| it.weights.clone()));
+        let (mut narrow, mut is_narrow, mut earlier) = (Memory::NONE, Memory::NONE, Memory::NONE);
+        if !narrow_ranges.is_empty() {
+            let mut flags = vec![0_u8; values / PACK];
+            narrow_ranges.iter().for_each(|it| flags[it.start / PACK..it.end / PACK].fill(1));
+            (narrow, is_narrow) =
+                (device.allocate(values * size_of::<u16>())?, stream.store(&flags)?);
+        }
+        let wide = device.allocate(values * size_of::<f32>())?;
+        if accumulates {
+            earlier = device.allocate(wide.bytes)?;
+            stream.zero(earlier)?;
+        }
+        Ok(Self {
+            wide,
+            narrow,
+            is_narrow,
+            narrow_ranges,
+            earlier,
+            are_collected: accumulates || is_summed,
+        })
+    }
+
+    /// Where a layer leaves those of a range of its parameters.
+    pub fn of(&self, values: &Range<usize>) -> Memory {
+        match self.narrow_ranges.contains(values) {
+            true => part(self.narrow, values, size_of::<[u16; PACK]>()),
+            false => part(self.wide, values, size_of::<[f32; PACK]>()),
+        }
+    }
+
+    /// On the side lane. Returns what is to be summed, if this ends the step.
+    pub fn collect(
+        &self,
+        kernels: &Kernels,
+        values: &Range<usize>,
+        step: Memory,
+        ends_step: bool,
+    ) -> Result<Memory> {
+        let [wide, earlier] =
+            [self.wide, self.earlier].map(|it| part(it, values, size_of::<[f32; PACK]>()));
+        let has_narrow = self.narrow_ranges.iter().any(|it| values.contains(&it.start));
+        if self.are_collected && (has_narrow || earlier.bytes > 0) {
+            let packs = (values.len() / PACK) as u32;
+            kernels.collect_gradients.launch(
+                kernels.gpu.side.stream,
+                threads(packs),
+                &[
+                    &wide.at(),
+                    &part(self.narrow, values, size_of::<[u16; PACK]>()).at(),
+                    &part(self.is_narrow, values, 1).at(),
+                    &earlier.at(),
+                    &step.at(),
+                    &u32::from(ends_step),
+                    &packs,
+                ],
+            )?;
+        }
+        Ok(wide)
+    }
+
+    /// The arguments of `gradient_at`, for the end of a step.
+    pub fn sources(&self) -> [u64; 3] {
+        [self.wide, self.narrow, if self.are_collected { Memory::NONE } else { self.is_narrow }]
+            .map(Memory::at)
+    }
+}
