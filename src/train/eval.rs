@@ -51,7 +51,7 @@ pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evalua
         Engine::Cpu => score(Cpu::new(Isa::detect(), workload, state)?, workload),
         Engine::Gpu(gpu, precision) => {
             let kernels = Kernels::compile(&gpu, precision)?;
-            let options = cuda::Options { graph: false, resident_data: false, is_summed: false };
+            let options = cuda::Options { graph: false, resident_data: false, sums: None };
             Cuda::new(&kernels, workload, &state, options, &mut Planner::default())
                 .and_then(|it| score(it, workload))
         }

@@ -92,7 +92,11 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             let mut collective = collective::among_gpus(&gpu, place, channel)?;
             broadcast(&mut state, &mut *collective)?;
             let Train { cuda_graph: graph, deterministic, .. } = config.train;
-            let options = cuda::Options { graph, resident_data: true, is_summed: place.ranks > 1 };
+            let options = cuda::Options {
+                graph,
+                resident_data: true,
+                sums: (place.ranks > 1).then_some(config.train.all_reduce_precision),
+            };
             let backend = tuning::with_planner(deterministic, store, channel, |planner| {
                 Cuda::new(&kernels, workload, &{ state }, options, planner)
             })?;
@@ -244,5 +248,8 @@ fn warn_of_unmet_wishes(wishes: &Train, place: &Place) {
     }
     if let Some(precision) = wishes.precision.filter(|&precision| precision != Precision::F32) {
         eprintln!("warning: `train.precision` is \"{precision}\", but the CPU trains in f32");
+    }
+    if wishes.all_reduce_precision != Precision::F32 {
+        eprintln!("warning: `train.all_reduce_precision` is \"bf16\", but the CPU sums in f32");
     }
 }

@@ -208,6 +208,10 @@ fn a_config_for_gpus_says_what_it_lacks_on_a_cpu() {
         .run("train c.toml --set train.precision=bf16")
         .exits(0)
         .says_once("the CPU trains in f32");
+    sandbox
+        .run("train c.toml --set train.all_reduce_precision=bf16")
+        .exits(0)
+        .says_once("the CPU sums in f32");
 }
 
 #[test]

@@ -201,3 +201,11 @@ def test_a_non_blocking_communicator_gives_the_same_bits(machine, graph):
     machine.train("blocking", gpus=2)
     machine.train("polled", f"cuda_graph={graph}", gpus=2, NCCL_COMM_BLOCKING=0)
     assert machine.weights("polled") == machine.weights("blocking")
+
+
+@pytest.mark.parametrize("keys", ["precision=f32", "precision=f16", "precision=bf16 micro_batch_size=2"])
+def test_gradients_may_be_summed_in_bf16(machine, keys):
+    keys += ' steps=4 optimizer={type="sgd",lr=0.05}'
+    machine.train("wide", keys, gpus=2)
+    machine.train("narrow", f"{keys} all_reduce_precision=bf16", gpus=2)
+    assert 0 < largest_difference(machine, "wide", "narrow") < 1e-3

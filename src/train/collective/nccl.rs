@@ -9,6 +9,7 @@ use crate::error::{Context, Error};
 use crate::train::backend::cuda::Gradients;
 use crate::train::gpu::nccl::{Communicator, UniqueId};
 use crate::train::gpu::{Gpu, Memory, Stream};
+use crate::train::precision::Precision;
 use crate::train::{Halt, Place};
 
 const ID_KEY: &str = "nccl-id";
@@ -21,7 +22,7 @@ pub struct Nccl {
     ranks: usize,
     stream: Stream,
     staging: Memory,
-    started: VecDeque<Memory>,
+    started: VecDeque<Gradients>,
 }
 
 impl Nccl {
@@ -72,19 +73,20 @@ fn blame(halt: Halt) -> Error {
 impl Collective for Nccl {
     type Gradients = Gradients;
 
-    fn start(&mut self, Gradients { values, ready_on }: Gradients) -> Result<(), Halt> {
-        self.stream.follow(ready_on)?;
-        self.started.push_back(values);
-        self.communicator.all_reduce(values, self.stream)
+    fn start(&mut self, gradients: Gradients) -> Result<(), Halt> {
+        self.stream.follow(gradients.ready_on)?;
+        self.started.push_back(gradients);
+        self.communicator.all_reduce(gradients.values, gradients.precision, self.stream)
     }
 
     fn finish(&mut self) -> Result<Gradients, Halt> {
-        let values = self.started.pop_front().expect(NOTHING_STARTED);
-        Ok(Gradients { values, ready_on: self.stream })
+        Ok(Gradients { ready_on: self.stream, ..self.started.pop_front().expect(NOTHING_STARTED) })
     }
 
     fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt> {
-        self.through_the_gpu(values, Communicator::all_reduce)
+        self.through_the_gpu(values, |all, staged, stream| {
+            all.all_reduce(staged, Precision::F32, stream)
+        })
     }
 
     fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt> {

@@ -20,13 +20,14 @@ use crate::config::Section;
 use crate::error::Result;
 
 /// The keys in which a resumed run may differ from the one that began it.
-const FREE_KEYS: [&str; 10] = [
+const FREE_KEYS: [&str; 11] = [
     "data.path",
     "train.epochs",
     "train.steps",
     "train.micro_batch_size",
     "train.device",
     "train.precision",
+    "train.all_reduce_precision",
     "train.cuda_graph",
     "train.deterministic",
     "train.log_every",

@@ -21,6 +21,7 @@ pub struct Train {
     pub device: Device,
     /// Absent for `auto`.
     pub precision: Option<Precision>,
+    pub all_reduce_precision: Precision,
     pub cuda_graph: bool,
     pub deterministic: bool,
     pub log_every: u64,
@@ -62,6 +63,7 @@ pub fn read_train(train: &Section) -> Result<Train> {
         "clip_norm",
         "device",
         "precision",
+        "all_reduce_precision",
         "cuda_graph",
         "deterministic",
         "log_every",
@@ -94,6 +96,12 @@ pub fn read_train(train: &Section) -> Result<Train> {
         shuffle: train.or("shuffle", true, Field::boolean)?,
         device,
         precision: Precision::ALL.into_iter().find(|known| known.to_string() == precision),
+        all_reduce_precision: match train
+            .optional("all_reduce_precision", |it| it.choice(&["f32", "bf16"]))?
+        {
+            Some("bf16") => Precision::Bf16,
+            _ => Precision::F32,
+        },
         cuda_graph: train.or("cuda_graph", false, Field::boolean)?,
         deterministic: train.or("deterministic", true, Field::boolean)?,
         log_every: train.or("log_every", 50, count(MAX_COUNT))? as u64,

@@ -152,7 +152,7 @@ fn test_together(
             ];
             let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
             ready_on.zero(values)?;
-            let load = (Gradients { values, ready_on }, TIMED_BYTES);
+            let load = (Gradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
             let speed =
                 speed::of_sums(&mut *collective, load, |it| it.ready_on.finish("the other ranks"))?;
             collective.close(channel)?;

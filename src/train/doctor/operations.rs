@@ -11,8 +11,9 @@ use crate::train::precision::{Precision, Scaler};
 use crate::train::random::{Purpose, Random};
 use crate::train::{Halt, Place};
 
-const USUAL: Options = Options { graph: true, resident_data: true, is_summed: false };
-const OTHERWISE: Options = Options { graph: false, resident_data: false, is_summed: true };
+const USUAL: Options = Options { graph: true, resident_data: true, sums: None };
+const OTHERWISE: Options =
+    Options { graph: false, resident_data: false, sums: Some(Precision::F32) };
 const ALONE: (usize, usize) = (0, 1);
 
 /// What is wrong, if anything.
@@ -138,7 +139,7 @@ pub fn test_together(
         kernels,
         workload(&case),
         &case.state(),
-        Options { is_summed: true, ..USUAL },
+        Options { sums: Some(Precision::F32), ..USUAL },
         &mut Planner::default(),
     )?;
     let found = run(&case, backend, collective, (place.rank, place.ranks))?;

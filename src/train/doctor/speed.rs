@@ -37,7 +37,7 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, Halt> {
             Workload::plain(&model, &data, optimizer, width),
             State::new(&model, &optimizer, model.random_weights(0)),
         );
-        let options = Options { graph: false, resident_data: true, is_summed: false };
+        let options = Options { graph: false, resident_data: true, sums: None };
         let time = match kernels {
             Some(kernels) => fastest_pass(
                 Cuda::new(kernels, workload, &state, options, &mut Planner::default())?,

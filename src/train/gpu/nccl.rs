@@ -11,6 +11,7 @@ use super::places::{Places, Wanted};
 use super::{Device, Memory, Stream};
 use crate::error::{Context, Error, Result};
 use crate::train::Halt;
+use crate::train::precision::Precision;
 
 const NCCL_UNIQUE_ID_BYTES: usize = 128;
 const ncclUnhandledCudaError: c_int = 1;
@@ -18,6 +19,8 @@ const ncclSystemError: c_int = 2;
 const ncclRemoteError: c_int = 6;
 const ncclInProgress: c_int = 7;
 const ncclFloat32: c_int = 7;
+const ncclFloat16: c_int = 6;
+const ncclBfloat16: c_int = 9;
 const ncclSum: c_int = 0;
 
 /// 2.18, as `ncclGetVersion` gives it.
@@ -182,13 +185,22 @@ impl Communicator {
         self.nccl.check(function, status)
     }
 
-    /// Sums f32 values in place.
-    pub fn all_reduce(&self, values: Memory, stream: Stream) -> Result<(), Halt> {
-        let (at, count) = (values.pointer(), values.bytes / size_of::<f32>());
+    /// Sums in place.
+    pub fn all_reduce(
+        &self,
+        values: Memory,
+        precision: Precision,
+        stream: Stream,
+    ) -> Result<(), Halt> {
+        let (at, count) = (values.pointer(), values.bytes / precision.bytes());
+        let kind = match precision {
+            Precision::F32 | Precision::Tf32 => ncclFloat32,
+            Precision::Bf16 => ncclBfloat16,
+            Precision::F16 => ncclFloat16,
+        };
         let call = self.nccl.functions.ncclAllReduce;
         // SAFETY: no host memory is involved.
-        let status =
-            unsafe { call(at, at, count, ncclFloat32, ncclSum, self.handle, stream.handle) };
+        let status = unsafe { call(at, at, count, kind, ncclSum, self.handle, stream.handle) };
         self.finish_call("ncclAllReduce", status)
     }
 

@@ -19,6 +19,7 @@ struct alignas(8) float2 {
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 template <class T>
 constexpr unsigned target_alignment = 0;

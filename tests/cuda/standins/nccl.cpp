@@ -26,6 +26,7 @@ struct Member {
 struct Collective {
     bool is_sum;
     size_t count;
+    cudaDataType type;
 
     bool operator==(const Collective &) const = default;
 };
@@ -193,24 +194,28 @@ static ncclResult_t queue(const char *name, Collective own, const void *from, vo
     connect_peers(communicator, name);
     auto work = [=, user = communicator->users] {
         std::vector<float> values(own.count);
-        size_t bytes = own.count * sizeof(float);
-        if (own.is_sum || communicator->rank == 0) memcpy(values.data(), touch(from, bytes, READ), bytes);
+        size_t bytes = own.count * size_of(own.type);
+        if (own.is_sum || communicator->rank == 0) {
+            const void *view = touch(from, bytes, READ);
+            for (size_t at = 0; at < own.count; ++at) values[at] = load(view, at, own.type);
+        }
         count_launch("NCCL", 2 * bytes);
         communicator->exchange(own, values);
         if (is_planted("wrong-sum") && own.count > 100) values[100] += 1;
-        memcpy(touch(to, bytes, WRITE), values.data(), bytes);
+        void *view = touch(to, bytes, WRITE);
+        for (size_t at = 0; at < own.count; ++at) store(view, at, own.type, values[at]);
     };
     return finish_now_or_later(communicator, [=] { return enqueue(stream, name, work), ncclSuccess; });
 }
 
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                            ncclComm_t communicator, cudaStream_t stream) {
-    require(type == ncclFloat32 && operation == ncclSum, "this form of ncclAllReduce is not covered");
-    return queue("ncclAllReduce", {true, count}, from, to, communicator, stream);
+    require((type == ncclFloat32 || type == ncclBfloat16) && operation == ncclSum, "this form of ncclAllReduce is not covered");
+    return queue("ncclAllReduce", {true, count, type == ncclFloat32 ? CUDA_R_32F : CUDA_R_16BF}, from, to, communicator, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root, ncclComm_t communicator,
                            cudaStream_t stream) {
     require(type == ncclFloat32 && root == 0, "this form of ncclBroadcast is not covered");
-    return queue("ncclBroadcast", {false, count}, from, to, communicator, stream);
+    return queue("ncclBroadcast", {false, count, CUDA_R_32F}, from, to, communicator, stream);
 }

@@ -57,7 +57,7 @@ macro_rules! kernels {
 kernels! {
     gather, activate, activate_backward, sum_bias_shares, add, join_parts, average, average_backward,
     norm_statistics, normalise, norm_backward_sums, normalise_backward, dropout, cross_entropy, squared_error,
-    collect_gradients, square_sums, clip, find_overflow, rescale, narrow_weights, sgd, adamw, track
+    collect_gradients, decompress_gradients, square_sums, clip, find_overflow, rescale, narrow_weights, sgd, adamw, track
 }
 
 /// At least that many threads, in a line.

@@ -26,10 +26,14 @@ use crate::train::Halt;
 use crate::train::collective::Collective;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::gpu::{Graph, Memory, Stream};
+use crate::train::precision::Precision;
 
 /// One bucket, which is complete once the work queued on a stream is.
+#[derive(Clone, Copy)]
 pub struct Gradients {
     pub values: Memory,
+    /// f32 or bf16.
+    pub precision: Precision,
     pub ready_on: Stream,
 }
 
@@ -38,8 +42,8 @@ pub struct Options {
     pub graph: bool,
     /// Whether a data set that fits is kept on the GPU.
     pub resident_data: bool,
-    /// Whether there are other ranks to sum gradients with.
-    pub is_summed: bool,
+    /// What gradients are summed in. Absent if there is no other rank.
+    pub sums: Option<Precision>,
 }
 
 pub struct Cuda<'a> {
@@ -61,7 +65,7 @@ impl<'a> Cuda<'a> {
         options: Options,
         planner: &mut Planner,
     ) -> Result<Self, Halt> {
-        let network = Network::new(kernels, workload, state, options.is_summed, planner)?;
+        let network = Network::new(kernels, workload, state, options.sums, planner)?;
         Ok(Self {
             kernels,
             feed: Feed::new(

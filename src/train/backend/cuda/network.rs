@@ -16,6 +16,7 @@ use crate::train::collective::Collective;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::model::Model;
+use crate::train::precision::Precision;
 
 pub struct Network<'a> {
     kernels: &'a Kernels<'a>,
@@ -34,11 +35,11 @@ impl<'a> Network<'a> {
         kernels: &'a Kernels<'a>,
         workload @ Workload { model, data, capacity, .. }: Workload<'a>,
         state: &State,
-        is_summed: bool,
+        sums: Option<Precision>,
         planner: &mut Planner,
     ) -> Result<Self, Halt> {
         let (device, layout) = (kernels.gpu.device, Layout::new(model, data.shape));
-        let parameters = Parameters::new(kernels, &layout, workload, state, is_summed)?;
+        let parameters = Parameters::new(kernels, &layout, workload, state, sums)?;
         let current = Current::new(kernels, capacity, data.goal)?;
         let wired = wiring::wire(kernels, workload, &layout, &parameters, current, planner)?;
         let workspace = |lane: usize| {
@@ -90,11 +91,11 @@ impl<'a> Network<'a> {
         let (main, side, mut started) = (kernels.gpu.main.stream, kernels.gpu.side.stream, 0);
         let mut hand_over = |range| {
             side.follow(main)?;
-            let values =
+            let bucket =
                 self.parameters.gradients.collect(kernels, &range, current.step, ends_step)?;
             if ends_step {
                 started += 1;
-                collective.start(Gradients { values, ready_on: side })?;
+                collective.start(bucket)?;
             }
             Ok::<_, Halt>(())
         };

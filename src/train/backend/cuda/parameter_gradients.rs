@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use super::Gradients;
 use super::kernels::{Kernels, PACK, threads};
 use super::layout::Layout;
 use crate::error::Result;
 use crate::train::Halt;
 use crate::train::gpu::Memory;
 use crate::train::model::Op;
+use crate::train::precision::Precision;
 
 pub struct ParameterGradients {
     /// In f32. A batch's statistics follow the gradients, and are treated like them.
@@ -20,16 +22,16 @@ pub struct ParameterGradients {
     narrow_ranges: Vec<Range<usize>>,
     /// Like `wide`, for a step's earlier batches if it can have several.
     earlier: Memory,
+    /// The gradients in bf16, if they are summed so. The statistics never are.
+    compressed: Memory,
     /// Otherwise nothing needs them in one place, and the optimiser reads each where it is.
     are_collected: bool,
 }
 
-/// Of a buffer that has so many bytes for each pack, if it is there.
+/// Of a buffer that has so many bytes for each pack, if it reaches that far.
 fn part(memory: Memory, values: &Range<usize>, bytes: usize) -> Memory {
-    match memory.bytes {
-        0 => Memory::NONE,
-        _ => memory.elements(&(values.start / PACK..values.end / PACK), bytes),
-    }
+    let packs = values.start / PACK..values.end / PACK;
+    if packs.end * bytes <= memory.bytes { memory.elements(&packs, bytes) } else { Memory::NONE }
 }
 
 impl ParameterGradients {
@@ -37,7 +39,7 @@ impl ParameterGradients {
         kernels: &Kernels,
         layout: &Layout,
         accumulates: bool,
-        is_summed: bool,
+        sums: Option<Precision>,
     ) -> Result<Self, Halt> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
         let values = layout.trainable() + layout.statistics();
@@ -58,13 +60,15 @@ impl ParameterGradients {
             earlier = device.allocate(wide.bytes)?;
             stream.zero(earlier)?;
         }
+        let compressed = if sums == Some(Precision::Bf16) { layout.trainable() } else { 0 };
         Ok(Self {
+            compressed: device.allocate(compressed * size_of::<u16>())?,
             wide,
             narrow,
             is_narrow,
             narrow_ranges,
             earlier,
-            are_collected: accumulates || is_summed,
+            are_collected: accumulates || sums.is_some(),
         })
     }
 
@@ -83,11 +87,12 @@ impl ParameterGradients {
         values: &Range<usize>,
         step: Memory,
         ends_step: bool,
-    ) -> Result<Memory> {
+    ) -> Result<Gradients> {
         let [wide, earlier] =
             [self.wide, self.earlier].map(|it| part(it, values, size_of::<[f32; PACK]>()));
+        let compressed = part(self.compressed, values, size_of::<[u16; PACK]>());
         let has_narrow = self.narrow_ranges.iter().any(|it| values.contains(&it.start));
-        if self.are_collected && (has_narrow || earlier.bytes > 0) {
+        if self.are_collected && (has_narrow || earlier.bytes > 0 || compressed.bytes > 0) {
             let packs = (values.len() / PACK) as u32;
             kernels.collect_gradients.launch(
                 kernels.gpu.side.stream,
@@ -97,13 +102,33 @@ impl ParameterGradients {
                     &part(self.narrow, values, size_of::<[u16; PACK]>()).at(),
                     &part(self.is_narrow, values, 1).at(),
                     &earlier.at(),
+                    &compressed.at(),
                     &step.at(),
                     &u32::from(ends_step),
                     &packs,
                 ],
             )?;
         }
-        Ok(wide)
+        let (values, precision) = if compressed.bytes > 0 {
+            (compressed, Precision::Bf16)
+        } else {
+            (wide, Precision::F32)
+        };
+        Ok(Gradients { values, precision, ready_on: kernels.gpu.side.stream })
+    }
+
+    /// Once every bucket has been summed.
+    pub fn decompress(&self, kernels: &Kernels) -> Result<()> {
+        let packs = (self.compressed.bytes / size_of::<[u16; PACK]>()) as u32;
+        if packs == 0 {
+            return Ok(());
+        }
+        let stream = kernels.gpu.main.stream;
+        kernels.decompress_gradients.launch(
+            stream,
+            threads(packs),
+            &[&self.compressed.at(), &self.wide.at(), &packs],
+        )
     }
 
     /// The arguments of `gradient_at`, for the end of a step.

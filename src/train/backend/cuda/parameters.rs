@@ -43,13 +43,13 @@ impl Parameters {
         layout: &Layout,
         workload: Workload,
         state: &State,
-        is_summed: bool,
+        sums: Option<Precision>,
     ) -> Result<Self, Halt> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
         let weights_and_running = stream.store(&layout.pad(&state.weights))?;
         let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
         let master = weights_and_running.slice(0..middle);
-        let gradients = ParameterGradients::new(kernels, layout, workload.accumulates, is_summed)?;
+        let gradients = ParameterGradients::new(kernels, layout, workload.accumulates, sums)?;
         let moments = device.allocate(state.moments.len() * master.bytes)?;
         for (index, moment) in state.moments.iter().enumerate() {
             stream
@@ -88,6 +88,7 @@ impl Parameters {
             (kernels.gpu.main.stream, packs(self.running), packs(self.master));
         let (gradients, scaler, step) =
             (self.gradients.sources(), self.scaler.at(), current.step.at());
+        self.gradients.decompress(kernels)?;
         let is_scaled = kernels.precision == Precision::F16;
         if is_scaled {
             let all = packs + statistics;

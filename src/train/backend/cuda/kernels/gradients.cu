@@ -6,9 +6,17 @@ __device__ Floats gradient_at(const Floats *wide, const Pack *narrow_gradients, 
     return is_narrow && is_narrow[pack] ? widen(narrow_gradients[pack]) : wide[pack];
 }
 
-// Makes a bucket's gradients wide. If a step has several batches, `earlier` keeps their sum until the last.
+// By hand, since GPUs before the A100 have no instruction for it. Ties go to the even neighbour.
+__device__ unsigned round_to_bf16(float value) {
+    unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Puts a bucket's gradients in `compressed`, as bf16, or in `wide` if that is null.
+// If a step has several batches, `earlier` keeps their sum until the last.
 extern "C" __global__ void collect_gradients(Floats *wide, const Pack *narrow_gradients, const unsigned char *is_narrow,
-                                             Floats *earlier, const Step *step, unsigned ends_step, unsigned packs) {
+                                             Floats *earlier, Shorts *compressed, const Step *step, unsigned ends_step,
+                                             unsigned packs) {
     unsigned pack = thread_number();
     if (pack >= packs) return;
     Floats sum = gradient_at(wide, narrow_gradients, is_narrow, pack);
@@ -17,5 +25,17 @@ extern "C" __global__ void collect_gradients(Floats *wide, const Pack *narrow_gr
         EACH_LANE sum.at[lane] += kept.at[lane];
         earlier[pack] = ends_step ? Floats{} : sum;
     }
-    if (ends_step) wide[pack] = sum;
+    if (!ends_step) return;
+    Shorts rounded = {};
+    EACH_LANE rounded.set(lane, round_to_bf16(sum.at[lane]));
+    if (compressed) compressed[pack] = rounded;
+    else wide[pack] = sum;
+}
+
+extern "C" __global__ void decompress_gradients(const Shorts *compressed, Floats *wide, unsigned packs) {
+    if (thread_number() >= packs) return;
+    Shorts rounded = compressed[thread_number()];
+    Floats values;
+    EACH_LANE values.at[lane] = __uint_as_float(rounded.get(lane) << 16);
+    wide[thread_number()] = values;
 }
