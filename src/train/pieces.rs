@@ -36,16 +36,18 @@ pub fn of_training(
         let batch = order.batch(seen);
         seen += batch.len() as u64;
         let mine = &batch[share(batch.len(), place.rank, place.ranks)];
+        let augment = Random::new(config.seed, Purpose::Augment).fork(epoch);
         let count = mine.len().div_ceil(capacity).max(1);
         Vec::from_iter((0..count).map(|index| Request {
             samples: mine[share(mine.len(), index, count)].into(),
-            augment: Some(Random::new(config.seed, Purpose::Augment).fork(epoch)),
+            augment: Some(augment),
             note: Piece {
                 training: Training {
                     step,
                     ends_step: index + 1 == count,
                     lr: rates.at(step, epoch),
                     dropout: Random::new(config.seed, Purpose::Dropout).fork(epoch),
+                    augment,
                     loss_weight: 1.0 / batch.len() as f32,
                 },
                 seen,
@@ -68,11 +70,15 @@ pub fn test<B: Backend>(
         note: (),
     });
     thread::scope(|scope| {
-        loader::load(scope, data, &data.test, requests)?.try_for_each(|loaded| {
-            let (Request { samples, .. }, inputs) = &loaded?;
-            backend
-                .run(&Batch { split: &data.test, samples, inputs, training: None }, collective)?;
-            after(backend, samples.len())
-        })
+        loader::load(scope, data, &data.test, backend.holds(&data.test), requests)?.try_for_each(
+            |loaded| {
+                let (Request { samples, .. }, inputs) = &loaded?;
+                backend.run(
+                    &Batch { split: &data.test, samples, inputs, training: None },
+                    collective,
+                )?;
+                after(backend, samples.len())
+            },
+        )
     })
 }

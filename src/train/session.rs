@@ -65,6 +65,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         channel.tell(&Request::Begin { step: position.step, total: Some(setting.last_step) })?;
         thread::scope(|scope| {
             let (reported, data) = ((Instant::now(), position), setting.data);
+            let is_resident = backend.holds(&data.train);
             let best = setting.store.and_then(|store| store.best());
             Session {
                 setting,
@@ -75,6 +76,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                     scope,
                     data,
                     &data.train,
+                    is_resident,
                     pieces::of_training(setting, order, position),
                 )?,
                 position,

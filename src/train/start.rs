@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backend::cpu::{Cpu, Isa};
 use super::backend::cuda::{self, Cuda, Kernels};
-use super::backend::{State, Workload};
+use super::backend::{Backend, State, Workload};
 use super::checkpoint::{Checkpoint, Header, Position};
 use super::collective::{self, Collective};
 use super::config::{Length, Train};
@@ -101,8 +101,11 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
                 Cuda::new(&kernels, workload, &{ state }, options, planner)
             })?;
             if place.rank == 0 {
-                let feed =
-                    if backend.holds_the_data() { "on the GPU" } else { "streamed from the host" };
+                let feed = if backend.holds(&data.train) {
+                    "on the GPU"
+                } else {
+                    "streamed from the host"
+                };
                 describe(
                     workload,
                     &format!("{} in {precision}, with the data {feed}", gpu.device),

@@ -51,7 +51,7 @@ impl<'a> Workload<'a> {
 pub struct Batch<'a> {
     pub split: &'a Split,
     pub samples: &'a [u32],
-    /// Theirs, in a row. Empty if the split is [ready](Dataset::ready).
+    /// Theirs, in a row. Empty if the split is [ready](Dataset::ready), or the backend [holds](Backend::holds) it.
     pub inputs: &'a [u8],
     /// Absent when evaluating.
     pub training: Option<Training>,
@@ -74,8 +74,9 @@ pub struct Training {
     /// Otherwise the gradients are only kept, to be added to those of the next batch.
     pub ends_step: bool,
     pub lr: f64,
-    /// The epoch's dropout stream.
+    /// The epoch's streams.
     pub dropout: Random,
+    pub augment: Random,
     /// One over the size of the global batch, so that the ranks' gradients sum to the mean.
     pub loss_weight: f32,
 }
@@ -132,6 +133,11 @@ pub fn best_guess(scores: &[f32]) -> usize {
 pub trait Backend {
     /// One bucket's gradients on the device, on their way through the collective.
     type Gradients;
+
+    /// Whether it has its own copy of the split, which it augments by itself.
+    fn holds(&self, _: &Split) -> bool {
+        false
+    }
 
     /// Runs the model on the batch and adds its loss to the totals. In training it goes on to the
     /// backward pass, in which it has each bucket summed, and to the optimiser's step.

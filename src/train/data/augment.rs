@@ -1,5 +1,6 @@
 //! Fitting an image to the model's input, and changing it at random for training.
 
+use bytemuck::{Pod, Zeroable};
 use image::imageops::{FilterType, crop_imm, resize};
 use image::{ImageBuffer, Luma, Pixel, Rgb};
 
@@ -19,6 +20,32 @@ struct Region {
     size: [usize; 2],
 }
 
+/// What chance does to one sample: crop, flip and cutout, in that order. All zeros do nothing.
+/// The GPU's kernels have a twin of it. Each pair is down, then across.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Draws {
+    /// From a pixel to the one that it shows. Past the edge is black.
+    shift: [i32; 2],
+    is_flipped: u32,
+    hole_start: [u32; 2],
+    hole_end: [u32; 2],
+}
+
+impl Draws {
+    /// `random` is the sample's own stream.
+    pub fn new(data: &Dataset, random: Random) -> Self {
+        let (Augment { crop_padding: padding, flip, cutout, .. }, mut random) =
+            (data.augment, random.fork(1));
+        let shift = [(); 2].map(|()| random.below(2 * padding + 1) as i32 - padding as i32);
+        let is_flipped = (random.below(2) == 1 && flip).into();
+        let ends = [data.shape.height, data.shape.width]
+            .map(|extent| random.below(extent) + cutout.div_ceil(2));
+        let hole_start = ends.map(|end| end.saturating_sub(cutout) as u32);
+        Self { shift, is_flipped, hole_start, hole_end: ends.map(|end| end as u32) }
+    }
+}
+
 pub fn apply(data: &Dataset, stored: Shape, mut image: Vec<u8>, random: Option<Random>) -> Vec<u8> {
     let (augment, shape) = (data.augment, data.shape);
     let chosen = random.zip(augment.resized_crop);
@@ -30,7 +57,9 @@ pub fn apply(data: &Dataset, stored: Shape, mut image: Vec<u8>, random: Option<R
         };
     }
     match random {
-        Some(random) if augment != Augment::default() => disturb(data, &image, random.fork(1)),
+        Some(random) if augment != Augment::default() => {
+            disturb(data, &image, Draws::new(data, random))
+        }
         _ => image,
     }
 }
@@ -68,22 +97,23 @@ fn scaled<P: Pixel<Subpixel = u8> + 'static>(
     resize(&*part, to.width as u32, to.height as u32, FilterType::Triangle).into_raw()
 }
 
-/// Crop, flip and cutout, in that order.
-fn disturb(data: &Dataset, image: &[u8], mut random: Random) -> Vec<u8> {
-    let Augment { crop_padding: padding, flip, cutout, .. } = data.augment;
+fn disturb(data: &Dataset, image: &[u8], draws: Draws) -> Vec<u8> {
     let (Shape { height, width, .. }, pixel) = (data.shape, image.len() / data.shape.pixels());
-    let [down, across] = [(); 2].map(|()| random.below(2 * padding + 1));
-    let is_flipped = random.below(2) == 1 && flip;
-    let [hole_rows, hole_columns] = [height, width].map(|extent| {
-        let end = random.below(extent) + cutout.div_ceil(2);
-        end.saturating_sub(cutout)..end.min(extent)
-    });
-    let (mut changed, mean) = (vec![0; image.len()], mean_pixel(data));
+    let [hole_rows, hole_columns] =
+        [0, 1].map(|axis| draws.hole_start[axis] as usize..draws.hole_end[axis] as usize);
+    let shifted = |axis: usize, at: usize, extent| {
+        at.checked_add_signed(draws.shift[axis] as isize).filter(|&at| at < extent)
+    };
+    let means = data.means();
+    let mean: Vec<u8> = match data.element {
+        Element::Byte => means.map(|mean| mean as u8).collect(),
+        Element::Float => means.flat_map(f32::to_le_bytes).collect(),
+    };
+    let mut changed = vec![0; image.len()];
     for (row, pixels) in changed.chunks_exact_mut(width * pixel).enumerate() {
-        let inside = |at: usize, extent| at.checked_sub(padding).filter(|&at| at < extent);
         for (column, to) in pixels.chunks_exact_mut(pixel).enumerate() {
-            let unflipped = if is_flipped { width - 1 - column } else { column };
-            let from = match inside(row + down, height).zip(inside(unflipped + across, width)) {
+            let unflipped = if draws.is_flipped == 1 { width - 1 - column } else { column };
+            let from = match shifted(0, row, height).zip(shifted(1, unflipped, width)) {
                 _ if hole_rows.contains(&row) && hole_columns.contains(&column) => &mean,
                 Some((y, x)) => &image[(y * width + x) * pixel..],
                 None => continue,
@@ -92,15 +122,6 @@ fn disturb(data: &Dataset, image: &[u8], mut random: Random) -> Vec<u8> {
         }
     }
     changed
-}
-
-/// What the model sees as zero.
-fn mean_pixel(data: &Dataset) -> Vec<u8> {
-    let means = data.offset.iter().zip(&data.scale).map(|(offset, scale)| -offset / scale);
-    match data.element {
-        Element::Byte => means.map(|mean| mean.round() as u8).collect(),
-        Element::Float => means.flat_map(f32::to_le_bytes).collect(),
-    }
 }
 
 #[cfg(test)]

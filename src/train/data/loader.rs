@@ -24,22 +24,27 @@ pub struct Request<T> {
     pub note: T,
 }
 
-/// With the samples' inputs in a row, unless the split is [ready](Dataset::ready).
+/// With the samples' inputs in a row, unless the backend can get those by itself.
 pub type Loaded<T> = Result<(Request<T>, Vec<u8>)>;
 
-pub fn load<'scope, T: Send + Sync + 'scope>(
+/// `is_resident` if the backend holds the split.
+pub fn load<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     data: &'scope Dataset,
     split: &'scope Split,
+    is_resident: bool,
     requests: impl Iterator<Item = Request<T>> + Send + 'scope,
 ) -> Result<Box<dyn Iterator<Item = Loaded<T>> + 'scope>> {
-    if data.ready(split).is_some() {
+    if is_resident || data.ready(split).is_some() {
         return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
     let (pool, (sender, receiver)) = (pool.or_failed("cannot start threads")?, sync_channel(AHEAD));
     let work = move || {
-        let mut batches = requests.map(|request| pool.install(|| prepare(data, split, request)));
+        let mut batches = requests.map(|request| {
+            let (samples, augment) = (&request.samples, request.augment);
+            pool.install(|| inputs(data, split, samples, augment)).map(|inputs| (request, inputs))
+        });
         // Sending fails once the batches are no longer wanted.
         let _ = batches.try_for_each(|batch| sender.send(batch));
     };
@@ -60,12 +65,18 @@ pub fn load<'scope, T: Send + Sync + 'scope>(
     })))
 }
 
-fn prepare<T: Sync>(data: &Dataset, split: &Split, request: Request<T>) -> Loaded<T> {
-    let mut inputs = vec![0; request.samples.len() * data.sample_bytes()];
-    let rows = inputs.par_chunks_mut(data.sample_bytes()).zip(&request.samples);
+/// Those samples in a row. `augment` is the epoch's stream, in training.
+pub fn inputs(
+    data: &Dataset,
+    split: &Split,
+    samples: &[u32],
+    augment: Option<Random>,
+) -> Result<Vec<u8>> {
+    let mut inputs = vec![0; samples.len() * data.sample_bytes()];
+    let rows = inputs.par_chunks_mut(data.sample_bytes()).zip(samples);
     rows.try_for_each(|(row, &sample)| {
-        let random = request.augment.map(|stream| stream.fork(sample.into()));
+        let random = augment.map(|stream| stream.fork(sample.into()));
         data.prepare(split, sample as usize, random).map(|input| row.copy_from_slice(&input))
     })?;
-    Ok((request, inputs))
+    Ok(inputs)
 }

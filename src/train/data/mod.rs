@@ -16,6 +16,7 @@ mod synthetic;
 use std::path::{Path, PathBuf};
 
 pub use self::array::{Array, Element};
+pub use self::augment::Draws;
 use self::folder::Files;
 use super::config::{self, Augment, Loss, Source};
 use super::model::{Goal, Shape};
@@ -163,6 +164,20 @@ impl Dataset {
             }
             _ => None,
         }
+    }
+
+    /// Whether a device may keep a split, and need only [`Draws`] to make a batch of it.
+    pub fn can_reside(&self, split: &Split) -> bool {
+        let is_scaled = std::ptr::eq(split, &self.train) && self.augment.resized_crop.is_some();
+        split.first_array().is_some_and(|array| array.shape == self.shape) && !is_scaled
+    }
+
+    /// For each channel, the stored value that the model sees as zero, or the nearest byte.
+    pub fn means(&self) -> impl Iterator<Item = f32> {
+        let exact = self.offset.iter().zip(&self.scale).map(|(offset, scale)| -offset / scale);
+        exact.map(
+            |mean| if self.element == Element::Byte { (mean.round() as u8).into() } else { mean },
+        )
     }
 
     /// One sample as a backend takes it. Training gives it a stream of its own.

@@ -6,7 +6,7 @@
 
 use crate::error::Result;
 use crate::train::backend::State;
-use crate::train::config::{Layer, Optimizer};
+use crate::train::config::{Augment, Layer, Optimizer};
 use crate::train::data::{Array, Dataset, Element, Split};
 use crate::train::model::{Goal, Model, Op, Shape};
 use crate::train::precision::Scaler;
@@ -158,6 +158,14 @@ impl Case {
                 STAND_STILL,
                 &[12, 7],
             )?,
+            Self::new(
+                "augmentation",
+                &[conv(8, 3, 1, 0), Flatten, HEAD],
+                [3, 6, 7],
+                STAND_STILL,
+                &[24, 5],
+            )?
+            .augmented(),
             Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
                 .with_numbers(),
             Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,
@@ -206,6 +214,11 @@ impl Case {
         };
         let model = Model::of_layers(layers, shape, data.goal)?;
         Ok(Self { name, model, data, optimizer, is_refined: false, batches })
+    }
+
+    fn augmented(mut self) -> Self {
+        self.data.augment = Augment { crop_padding: 2, flip: true, cutout: 3, resized_crop: None };
+        self
     }
 
     fn with_numbers(mut self) -> Self {

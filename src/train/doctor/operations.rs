@@ -6,6 +6,7 @@ use crate::train::backend::cpu::{Cpu, Isa};
 use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
 use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
 use crate::train::collective::{Alone, Collective};
+use crate::train::data::loader;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::precision::{Precision, Scaler};
 use crate::train::random::{Purpose, Random};
@@ -51,17 +52,23 @@ fn run<B: Backend>(
     let mut order = (0..SAMPLES as u32).cycle().step_by(7);
     for (&size, step) in case.batches.iter().zip(1..) {
         let all: Vec<_> = order.by_ref().take(size).collect();
-        let dropout = Random::new(step, Purpose::Dropout);
+        let [dropout, augment] =
+            [Purpose::Dropout, Purpose::Augment].map(|it| Random::new(step, it));
         let (mine, pieces) = (&all[share(size, rank, ranks)], 1 + usize::from(case.is_refined));
         for piece in 0..pieces {
             let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
-            let training =
-                Some(Training { step, ends_step: piece + 1 == pieces, lr, dropout, loss_weight });
+            let training = Some(Training {
+                step,
+                ends_step: piece + 1 == pieces,
+                lr,
+                dropout,
+                augment,
+                loss_weight,
+            });
             let samples = &mine[share(mine.len(), piece, pieces)];
-            backend.run(
-                &Batch { split: &case.data.train, samples, inputs: &[], training },
-                collective,
-            )?;
+            let inputs = &loader::inputs(&case.data, &case.data.train, samples, Some(augment))?;
+            backend
+                .run(&Batch { split: &case.data.train, samples, inputs, training }, collective)?;
         }
     }
     let trained = backend.take_totals()?;

@@ -12,10 +12,6 @@
 // Blocks run one after another.
 #define __shared__ static
 
-struct alignas(8) float2 {
-    float x, y;
-};
-
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -140,6 +140,7 @@ fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) 
     let state = State::new(model, &optimizer, model.random_weights(1));
     let mut cpu = Cpu::new(isa, Workload::plain(model, data, optimizer, 40), state).unwrap();
     let training = Some(Training {
+        augment: Random::new(0, Purpose::Augment),
         step: 1,
         ends_step: true,
         lr: 0.0,

@@ -1,23 +1,27 @@
 //! Getting batches to the GPU ahead of their steps.
 //!
 //! The host writes a batch's description into pinned memory, with its pixels unless the data set is
-//! on the GPU. One stream copies it while another is still at work on earlier batches.
+//! on the GPU, where it is then augmented too. One stream copies the description while another is
+//! still at work on earlier batches.
 
 use std::ptr;
 
 use bytemuck::Zeroable;
 
-use super::kernels::{Extent, Kernels, Sample, Step, threads};
+use super::kernels::{Extent, Images, Kernels, Sample, Step, threads};
 use super::tensor::Tensor;
 use crate::error::Result;
 use crate::train::Halt;
 use crate::train::backend::{Batch, Workload};
-use crate::train::data::{Dataset, Element};
+use crate::train::config::Augment;
+use crate::train::data::{Dataset, Draws, Element, Split, loader};
 use crate::train::gpu::{Event, Memory, Pinned};
 use crate::train::model::Goal;
 
 /// How many steps the host may run ahead. More would only delay a stop.
 const SLOTS: usize = 4;
+/// The host converts about this much of a data set at a time.
+const UPLOAD_BYTES: usize = 32 << 20;
 
 /// The batch that the GPU is working on, in one allocation.
 #[derive(Clone, Copy)]
@@ -40,7 +44,8 @@ pub struct Feed<'a> {
     data: &'a Dataset,
     x: Tensor,
     current: Current,
-    scale_and_offset: Memory,
+    /// A `Colour` of the kernels for each channel.
+    colours: Memory,
     label_smoothing: f32,
     /// The inputs of the training and test sets.
     resident: [Option<Memory>; 2],
@@ -70,12 +75,13 @@ impl<'a> Feed<'a> {
         may_reside: bool,
     ) -> Result<Self, Halt> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.uploads);
-        let ready = [&data.train, &data.test].map(|split| data.ready(split));
+        let splits =
+            [&data.train, &data.test].map(|it| (may_reside && data.can_reside(it)).then_some(it));
+        let samples: usize = splits.iter().flatten().map(|it| it.samples()).sum();
         // The libraries allocate more during the first steps.
-        let fits =
-            ready.iter().flatten().map(|it| it.len()).sum::<usize>() <= device.memory()?.0 / 2;
+        let fits = samples * data.sample_bytes() <= device.memory()?.0 / 2;
         let [train, test] =
-            ready.map(|it| it.filter(|_| may_reside && fits).map(|it| stream.store(it)));
+            splits.map(|it| it.filter(|_| fits).map(|it| upload(kernels, data, it)));
         let resident = [train.transpose()?, test.transpose()?];
         let streams = resident.iter().any(Option::is_none);
         let bytes = current.all.bytes + if streams { x.rows * data.sample_bytes() } else { 0 };
@@ -86,12 +92,14 @@ impl<'a> Feed<'a> {
                 consumed: Event::new(device)?,
             })
         };
-        let lines: Vec<_> = data.scale.iter().zip(&data.offset).map(|(&a, &b)| [a, b]).collect();
+        let colours = Vec::from_iter(
+            data.means().enumerate().map(|(at, mean)| [data.scale[at], data.offset[at], mean]),
+        );
         Ok(Self {
             data,
             x,
             current,
-            scale_and_offset: stream.store(&lines)?,
+            colours: stream.store(&colours)?,
             label_smoothing,
             resident,
             slots: (0..SLOTS).map(slot).collect::<Result<_>>()?,
@@ -99,20 +107,23 @@ impl<'a> Feed<'a> {
         })
     }
 
-    pub fn is_resident(&self) -> bool {
-        self.resident[0].is_some()
+    pub fn resident(&self, split: &Split) -> Option<Memory> {
+        self.resident[usize::from(ptr::eq(split, &self.data.test))]
     }
 
     /// Queues the work that makes `batch` the current one, and the model's input.
     pub fn load(&mut self, kernels: &Kernels, batch: &Batch) -> Result<(), Halt> {
         let (main, uploads) = (kernels.gpu.main.stream, kernels.gpu.uploads);
         let Self { data, x, current, .. } = *self;
+        let (resident, mut end) = (self.resident(batch.split), current.all.bytes);
+        let augment = batch.training.map(|it| it.augment);
+        let augment = augment.filter(|_| resident.is_some() && data.augment != Augment::default());
         let slot = &mut self.slots[self.batches % SLOTS];
         self.batches += 1;
         slot.consumed.wait("an earlier step")?;
-        describe(batch, self.label_smoothing, current, &mut slot.host);
-        let (resident, mut end) =
-            (self.resident[usize::from(ptr::eq(batch.split, &data.test))], current.all.bytes);
+        describe(batch, self.label_smoothing, current, &mut slot.host, |sample| {
+            augment.map_or(Draws::zeroed(), |stream| Draws::new(data, stream.fork(sample.into())))
+        });
         if resident.is_none() {
             for input in (0..batch.samples.len()).map(|row| batch.input(data, row)) {
                 slot.host[end..][..input.len()].copy_from_slice(input);
@@ -127,13 +138,17 @@ impl<'a> Feed<'a> {
             &[
                 &slot.device.at(),
                 &resident.unwrap_or(slot.device.slice(current.all.bytes..end)).at(),
-                &self.scale_and_offset.at(),
+                &self.colours.at(),
                 &current.all.at(),
                 &x.memory.at(),
                 &Extent::from(x.shape),
-                &(data.shape.channels as u32),
-                &u32::from(data.element == Element::Float),
-                &u32::from(resident.is_some()),
+                &Images {
+                    sides: [data.shape.height as u32, data.shape.width as u32],
+                    colours: data.shape.channels as u32,
+                    is_float: (data.element == Element::Float).into(),
+                    is_whole_split: resident.is_some().into(),
+                    is_augmented: augment.is_some().into(),
+                },
                 &((current.all.bytes / size_of::<u32>()) as u32),
                 &x.packs(),
             ],
@@ -142,7 +157,30 @@ impl<'a> Feed<'a> {
     }
 }
 
-fn describe(batch: &Batch, smoothing: f32, current: Current, slot: &mut [u8]) {
+fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, Halt> {
+    let (count, size) = (split.samples(), data.sample_bytes());
+    let (memory, at_once) =
+        (kernels.gpu.device.allocate(count * size)?, UPLOAD_BYTES.div_ceil(size));
+    for first in (0..count).step_by(at_once) {
+        let samples = first..count.min(first + at_once);
+        let inputs = loader::inputs(
+            data,
+            split,
+            &Vec::from_iter(samples.clone().map(|it| it as u32)),
+            None,
+        )?;
+        kernels.gpu.uploads.upload(&inputs, memory.elements(&samples, size))?;
+    }
+    Ok(memory)
+}
+
+fn describe(
+    batch: &Batch,
+    smoothing: f32,
+    current: Current,
+    slot: &mut [u8],
+    draws: impl Fn(u32) -> Draws,
+) {
     let samples = batch.samples.len() as u32;
     let step = batch.training.map_or(Step { samples, ..Step::zeroed() }, |training| Step {
         number: training.step,
@@ -163,7 +201,7 @@ fn describe(batch: &Batch, smoothing: f32, current: Current, slot: &mut [u8]) {
         rows.chunks_exact_mut(size_of::<Sample>()).zip(batch.samples).enumerate()
     {
         let label = batch.split.labels.get(index as usize).copied().unwrap_or(0);
-        to.copy_from_slice(bytemuck::bytes_of(&Sample { index, label }));
+        to.copy_from_slice(bytemuck::bytes_of(&Sample { index, label, draws: draws(index) }));
         targets[row * size..][..size].copy_from_slice(&numbers[index as usize * size..][..size]);
     }
 }

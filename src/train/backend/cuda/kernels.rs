@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::Result;
+use crate::train::data::Draws;
 use crate::train::gpu::{Gpu, Grid, Kernel};
 use crate::train::model::Shape;
 use crate::train::precision::Precision;
@@ -96,6 +97,17 @@ pub struct Step {
 pub struct Sample {
     pub index: u32,
     pub label: u32,
+    pub draws: Draws,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Images {
+    pub sides: [u32; 2],
+    pub colours: u32,
+    pub is_float: u32,
+    pub is_whole_split: u32,
+    pub is_augmented: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -24,6 +24,7 @@ use self::network::Network;
 use super::{Backend, Batch, State, Totals, Workload};
 use crate::train::Halt;
 use crate::train::collective::Collective;
+use crate::train::data::Split;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::gpu::{Graph, Memory, Stream};
 use crate::train::precision::Precision;
@@ -82,14 +83,14 @@ impl<'a> Cuda<'a> {
             samples: 0,
         })
     }
-
-    pub fn holds_the_data(&self) -> bool {
-        self.feed.is_resident()
-    }
 }
 
 impl Backend for Cuda<'_> {
     type Gradients = Gradients;
+
+    fn holds(&self, split: &Split) -> bool {
+        self.feed.resident(split).is_some()
+    }
 
     fn run(
         &mut self,

@@ -75,9 +75,17 @@ struct Step {
     unsigned samples;
 };
 
+// The host draws them, for the CPU backend too. Its twin is in augment.rs.
+struct Draws {
+    int shift_down, shift_across;
+    unsigned is_flipped;
+    unsigned hole_top, hole_left, hole_bottom, hole_right;
+};
+
 struct Sample {
     unsigned index;
     unsigned label;
+    Draws draws;
 };
 
 // One sample's activations, without their padding.
