@@ -1,6 +1,7 @@
 //! The trainer: a worker like any other, which knows its rank and its channel and nothing of Slurm.
 
 mod backend;
+mod best;
 mod checkpoint;
 pub mod collective;
 pub mod config;

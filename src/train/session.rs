@@ -4,6 +4,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use super::backend::{Backend, Batch};
+use super::best::BestWriter;
 use super::checkpoint::{Checkpoint, Position};
 use super::collective::Collective;
 use super::config::{Config, Length, Schedule};
@@ -12,7 +13,7 @@ use super::data::loader::{self, Loaded};
 use super::data::order::Order;
 use super::pieces::{self, Piece};
 use super::report::{Score, log};
-use super::store::{Best, Store};
+use super::store::Store;
 use super::{Halt, Place};
 use crate::channel::{Client, Metrics, Reply, Request};
 use crate::duration::brief;
@@ -44,8 +45,8 @@ pub struct Session<'scope, 'a, B: Backend> {
     pieces: Box<dyn Iterator<Item = Loaded<Piece>> + 'scope>,
     position: Position,
     lr: f64,
-    /// The merit of the best weights so far. Only rank 0 knows it.
-    best: Option<f32>,
+    /// Only rank 0 has one.
+    best: Option<BestWriter<'scope, 'a>>,
     /// When the steps since the last report began, and from where.
     reported: (Instant, Position),
     scope: &'scope Scope<'scope, 'a>,
@@ -66,7 +67,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         thread::scope(|scope| {
             let (reported, data) = ((Instant::now(), position), setting.data);
             let is_resident = backend.holds(&data.train);
-            let best = setting.store.and_then(|store| store.best());
+            let best = setting.store.map(|store| {
+                BestWriter::new(scope, store, data.test.fingerprint(), position.step > 0)
+            });
             Session {
                 setting,
                 backend,
@@ -81,9 +84,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 )?,
                 position,
                 lr: 0.0,
-                best: best
-                    .filter(|best| position.step > 0 && best.data == data.test.fingerprint())
-                    .map(|best| best.merit),
+                best,
                 reported,
                 scope,
                 writing: None,
@@ -102,6 +103,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             if evaluate || step.is_multiple_of(self.setting.config.train.log_every) {
                 self.report(evaluate)?;
             }
+            self.collect_best(false)?;
             self.collect_write(is_last)?;
             let reply = self.channel.ask(&Request::Step { step })?;
             match reply {
@@ -173,7 +175,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if !train.loss.is_finite() || test.is_some_and(|test| !test.loss.is_finite()) {
             return Err(self.diverged("the loss is"));
         }
-        if let Some(store) = store {
+        if store.is_some() {
             let (epoch, mut values) =
                 (samples as f64 / data.train.samples() as f64, Metrics::new());
             log(&mut values, "epoch", epoch as f32);
@@ -197,7 +199,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                     Length::Steps(steps) => format!("step {step}/{steps}"),
                 };
                 println!("{when}: loss {:.4}, {}", train.loss, test.describe_test());
-                self.keep_if_best(store, test.merit())?;
+                self.keep_if_best(test.merit())?;
             }
             self.channel.tell(&Request::Log { step, values })?;
         }
@@ -205,16 +207,22 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn keep_if_best(&mut self, store: Store, merit: f32) -> Result<(), Halt> {
-        if self.best.is_none_or(|best| merit > best) {
-            let (step, data) = (self.position.step, self.setting.data.test.fingerprint());
-            match store.save_best(&{ self.snapshot()?.state }.weights, Best { step, merit, data }) {
-                Ok(()) => self.best = Some(merit),
-                Err(error) if store.is_lost() => return Err(Halt::Final(error)),
-                Err(error) => eprintln!("warning: {}", error.text),
-            }
+    fn keep_if_best(&mut self, merit: f32) -> Result<(), Halt> {
+        if !self.best.as_ref().is_some_and(|best| best.is_beaten_by(merit)) {
+            return Ok(());
         }
-        Ok(())
+        let (weights, step) = (self.backend.weights()?, self.position.step);
+        self.require_finite(&weights)?;
+        self.best.as_mut().map_or(Ok(()), |best| best.start(weights, step, merit))
+    }
+
+    fn collect_best(&mut self, wait: bool) -> Result<(), Halt> {
+        self.best.as_mut().map_or(Ok(()), |best| best.collect(wait))
+    }
+
+    fn require_finite(&self, values: &[f32]) -> Result<(), Halt> {
+        let is_finite = values.iter().all(|value| value.is_finite());
+        if is_finite { Ok(()) } else { Err(self.diverged("the weights are")) }
     }
 
     fn diverged(&self, what: &str) -> Halt {
@@ -224,10 +232,10 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     fn snapshot(&mut self) -> Result<Checkpoint, Halt> {
+        // A resume from a later step could never make the best weights again.
+        self.collect_best(true)?;
         let state = self.backend.export()?;
-        if !state.moments.iter().flatten().chain(&state.weights).all(|value| value.is_finite()) {
-            return Err(self.diverged("the weights are"));
-        }
+        state.moments.iter().chain([&state.weights]).try_for_each(|it| self.require_finite(it))?;
         Ok(Checkpoint { position: self.position, state })
     }
 

@@ -49,9 +49,9 @@ class Machine:
         path = self.home / run / "metrics.jsonl"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def wait_for_steps(self, run):
+    def wait_for_steps(self, run, reports=1):
         deadline = time.monotonic() + 100
-        while not self.reports(run):
+        while len(self.reports(run)) < reports:
             assert time.monotonic() < deadline, "waited 100 s for the first steps"
             time.sleep(0.01)
 

@@ -1,7 +1,7 @@
 //! What the training loop asks of a device.
 //!
-//! A backend owns every tensor. Only `take_totals`, `outputs` and `export` return anything that the host can
-//! read, so a device may queue all the rest without waiting.
+//! A backend owns every tensor. Only `take_totals`, `outputs`, `weights` and `export` return anything that
+//! the host can read, so a device may queue all the rest without waiting.
 
 pub mod cpu;
 pub mod cuda;
@@ -152,6 +152,9 @@ pub trait Backend {
 
     /// What the model made of the last batch, which had so many samples and was not for training.
     fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt>;
+
+    /// Those of [`Self::export`], without the cost of the rest.
+    fn weights(&mut self) -> Result<Vec<f32>, Halt>;
 
     fn export(&mut self) -> Result<State, Halt>;
 }

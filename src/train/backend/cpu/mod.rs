@@ -334,6 +334,10 @@ impl Backend for Cpu<'_> {
         Ok(self.activations[self.kernels.len()][..samples * self.workload.model.outputs].into())
     }
 
+    fn weights(&mut self) -> Result<Vec<f32>, Halt> {
+        Ok(self.state.weights.clone())
+    }
+
     fn export(&mut self) -> Result<State, Halt> {
         Ok(self.state.clone())
     }

@@ -133,6 +133,10 @@ impl Backend for Cuda<'_> {
         self.network.wired.outputs.download(self.kernels, samples)
     }
 
+    fn weights(&mut self) -> Result<Vec<f32>, Halt> {
+        self.network.parameters.weights(self.kernels, &self.network.layout)
+    }
+
     fn export(&mut self) -> Result<State, Halt> {
         self.network.parameters.export(self.kernels, &self.network.layout)
     }

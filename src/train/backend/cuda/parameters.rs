@@ -37,6 +37,11 @@ fn packs(floats: Memory) -> u32 {
     (floats.bytes / size_of::<[f32; PACK]>()) as u32
 }
 
+fn fetch(kernels: &Kernels, layout: &Layout, from: Memory) -> Result<Vec<f32>, Halt> {
+    let mut padded = vec![0.0; from.bytes / size_of::<f32>()];
+    kernels.gpu.main.stream.download(from, &mut padded).map(|()| layout.unpad(&padded))
+}
+
 impl Parameters {
     pub fn new(
         kernels: &Kernels,
@@ -172,14 +177,15 @@ impl Parameters {
         Ok(Some(Scaler { scale, good_steps, skipped }))
     }
 
+    pub fn weights(&self, kernels: &Kernels, layout: &Layout) -> Result<Vec<f32>, Halt> {
+        fetch(kernels, layout, self.weights_and_running)
+    }
+
     pub fn export(&self, kernels: &Kernels, layout: &Layout) -> Result<State, Halt> {
-        let fetch = |from: Memory| {
-            let mut padded = vec![0.0; from.bytes / size_of::<f32>()];
-            kernels.gpu.main.stream.download(from, &mut padded).map(|()| layout.unpad(&padded))
-        };
-        let weights = fetch(self.weights_and_running)?;
-        let moments = (0..self.moments.bytes / self.master.bytes)
-            .map(|index| fetch(self.moments.elements(&(index..index + 1), self.master.bytes)));
+        let weights = self.weights(kernels, layout)?;
+        let moments = (0..self.moments.bytes / self.master.bytes).map(|index| {
+            fetch(kernels, layout, self.moments.elements(&(index..index + 1), self.master.bytes))
+        });
         Ok(State {
             weights,
             moments: moments.collect::<Result<_, _>>()?,
