@@ -7,7 +7,7 @@ INCLUDES := $(foreach wheel,cu13 cudnn nccl,-isystem $(NVIDIA)/$(wheel)/include)
 CXXFLAGS := -std=c++20 -O3 -fPIC -Wall -Wextra -Werror -Wno-deprecated-declarations -U_FORTIFY_SOURCE $(INCLUDES)
 LINK = $(CXX) -shared -Wl,-soname,$@,-rpath,'$$ORIGIN',--no-undefined $^ -o $@
 
-all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 libnvrtc.so.13 libnvrtc.so.12 misuse planner/libcudnn.so.9
+all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 libnvrtc.so.13 libnvrtc.so.12 misuse race_check planner/libcudnn.so.9
 	mkdir -p -m 777 modules
 	cp -u $(addprefix $(SOURCE)/,compile-module kernel_prelude.hpp kernel_table.hpp numbers.hpp) .
 
@@ -35,3 +35,6 @@ libnvrtc.so.%: nvrtc.cpp libcuda.so.1
 
 misuse: misuse.o libcuda.so.1 libcublas.so.13 libnccl.so.2 libnvrtc.so.13
 	$(CXX) -Wl,-rpath,'$$ORIGIN' $^ -o $@
+
+race_check: race_check.cpp
+	$(CXX) $(CXXFLAGS) -DTHREADED -fsanitize=thread -rdynamic $^ -o $@

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <utility>
 
 #include "kernel_table.hpp"
@@ -82,6 +83,11 @@ unsigned atomicInc(unsigned *count, unsigned last) {
     return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
 
+unsigned atomicOr(unsigned *word, unsigned bits) {
+    check_access(word, sizeof *word, WRITE);
+    return std::exchange(*word, *word | bits);
+}
+
 static void run_threads() {
     for (;;) {
         kernel->call(arguments);
@@ -120,17 +126,39 @@ static void run_grid() {
     }
 }
 
-// `buffer` has the arguments at their natural alignment. Pointers in it become the host's views.
+// Keeps the first launch of each form for race_check.cpp.
+static void record(const std::string &directory, const std::string &form, const std::vector<char> &buffer) {
+    RecordedLaunch launch{gridDim, blockDim, buffer.size()};
+    std::string header(reinterpret_cast<char *>(&launch), sizeof launch);
+    std::string path = directory + "/" + kernel->name + "-" + std::to_string(std::hash<std::string>()(header + form)) + ".launch";
+    FILE *file = fopen(path.c_str(), "wx");
+    if (!file) return;
+    auto write = [&](const void *start, size_t bytes) { require(fwrite(start, bytes, 1, file), "cannot record a launch"); };
+    write(&launch, sizeof launch);
+    write(kernel->name, strlen(kernel->name) + 1);
+    write(buffer.data(), buffer.size());
+    for (const Reach &reach : reaches) {
+        RecordedAllocation allocation{uintptr_t(reach.start), size_t(reach.end - reach.start)};
+        write(&allocation, sizeof allocation);
+        write(reach.start, allocation.bytes);
+    }
+    fclose(file);
+}
+
+// Pointers in `buffer` become the host's views.
 static void run(CUfunction function, std::vector<char> buffer) {
     std::vector<void *> unpacked;
-    size_t offset = 0;
+    auto offsets = function->offsets();
+    require(offsets.back() <= buffer.size(), "a kernel got too few arguments");
+    require(offsets.back() == buffer.size(), "a kernel got too many arguments");
+    // The arguments, but of a pointer only whether it is null.
+    std::string form;
     reaches.clear();
     for (unsigned index = 0; index < function->count; ++index) {
         auto [size, alignment, target_alignment] = function->parameters[index];
-        offset = (offset + alignment - 1) / alignment * alignment + size;
-        require(offset <= buffer.size(), "a kernel got too few arguments");
-        unpacked.push_back(&buffer[offset - size]);
+        unpacked.push_back(&buffer[offsets[index]]);
         auto **pointer = static_cast<const char **>(unpacked.back());
+        form += target_alignment ? std::to_string(!*pointer) : std::string(&buffer[offsets[index]], size);
         if (!target_alignment || !*pointer) continue;
         require(uintptr_t(*pointer) % target_alignment == 0, "a kernel got a misaligned pointer");
         Allocation allocation = allocation_of(*pointer, function->name);
@@ -139,8 +167,8 @@ static void run(CUfunction function, std::vector<char> buffer) {
         reaches.push_back({start, end, {end, end}, {start, start}, {sectors, sectors}});
         *pointer += host_offset();
     }
-    require(offset == buffer.size(), "a kernel got too many arguments");
     kernel = function, arguments = unpacked.data(), moved_bytes = 0;
+    if (const char *directory = getenv("STANDIN_RECORD")) record(directory, form, buffer);
     if (!is_dry()) run_grid();
     count_launch(function->name, moved_bytes);
     for (const Reach &reach : reaches) {
@@ -182,6 +210,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, current_device());
     if (atoi(architecture) / 10 != major || atoi(architecture) % 10 > minor) return CUDA_ERROR_NO_BINARY_FOR_GPU;
 
+    if (const char *directory = getenv("STANDIN_RECORD")) std::ofstream(std::string(directory) + "/source.cu") << source;
     Dl_info self;
     dladdr(reinterpret_cast<void *>(run_threads), &self);
     std::string home = std::filesystem::canonical(self.dli_fname).parent_path();

@@ -12,7 +12,7 @@ extern "C" __global__ void find_overflow(const Floats *wide, const Pack *narrow_
                                          Scaler *scaler, unsigned packs) {
     if (thread_number() >= packs) return;
     Floats values = gradient_at(wide, narrow_gradients, is_narrow, thread_number());
-    EACH_LANE if (!isfinite(values.at[lane])) scaler->has_overflowed = 1;
+    EACH_LANE if (!isfinite(values.at[lane])) atomicOr(&scaler->has_overflowed, 1);
 }
 
 // One thread, after the update.
