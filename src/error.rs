@@ -35,6 +35,11 @@ impl Error {
         Self { code: exit::FAILED, text: what.to_string() }
     }
 
+    /// What happened, without the notes.
+    pub fn headline(&self) -> &str {
+        self.text.lines().next().unwrap_or_default()
+    }
+
     pub fn note(mut self, note: impl Display) -> Self {
         for line in note.to_string().lines() {
             self.text.push_str("\n  ");

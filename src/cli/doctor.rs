@@ -76,12 +76,15 @@ impl Arguments {
             None if placement.agent_nodes().count() > 1 => Home::OfJob(default_run_dir(&name)),
             None => Home::Temporary,
         };
-        self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
+        let timeout = *self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
         let mut options = self.flags.with_defaults();
         options.policy.mode = Mode::Never;
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
-        let visit =
-            serde_json::json!(Visit { checks: checks.unwrap_or_default(), as_json: self.json });
+        let visit = serde_json::json!(Visit {
+            checks: checks.unwrap_or_default(),
+            as_json: self.json,
+            timeout
+        });
         let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
         let experiment = Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into());
         let mut launch = Launch::new(options, program, experiment, home);

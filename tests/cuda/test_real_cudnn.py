@@ -41,7 +41,7 @@ def passes_of_a_step(machine, model, precision, **options):
     keys += f" train.precision={precision} train.device=cuda train.steps=1"
     line = " --set ".join([f"train {HERE.parents[1]}/benches/{config} --max-restarts 0", *keys.split()])
     step = machine.run(line, **options).split("launch: gather")[1]
-    passes = re.findall(r"cuDNN engine=(\d+) tensor-cores=(\S+)", step)
+    passes = re.findall(r"cuDNN engine=(\S+) tensor-cores=(\S+)", step)
     # The first layer has no input gradient.
     assert len(passes) == 3 * convolutions - 1
     return passes
@@ -70,3 +70,21 @@ def test_every_pass_gets_a_plan_with_the_tensor_cores_on_offer(machine, planned,
 def test_a_planted_bug_is_caught(machine, planned, fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_plans(machine, "net A", "bf16", fault=fault, **planned("H100"))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_doctor_tests_most_of_the_engines_that_real_layers_get(machine, planned, gpu):
+    # Nothing is computed, so the doctor finds fault with every result.
+    output = machine.run("doctor", code=1, **planned(gpu))
+    # Only the results of steps are checked, and not those of trials.
+    steps = re.findall(r"launch: gather(?:(?!launch: gather).)*?launch: sgd", output, re.DOTALL)
+    tested = set(re.findall(r"cuDNN engine=(\S+)", "".join(steps)))
+    passes = [
+        engine
+        for model in MODELS
+        for precision in ["f32", "bf16"]
+        for engine, _ in passes_of_a_step(machine, model, precision, **planned(gpu))
+    ]
+    share = sum(engine in tested for engine in passes) / len(passes)
+    print(f"{share:.0%} of {len(passes)} passes")
+    assert share > 0.8

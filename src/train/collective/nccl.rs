@@ -29,10 +29,12 @@ impl Nccl {
     pub fn connect(gpu: &Gpu, place: &Place, channel: &mut Client) -> Result<Self, Halt> {
         let nccl = gpu.nccl()?;
         if place.rank == 0 {
-            channel.put(ID_KEY.into(), &hex::encode(nccl.unique_id().map_err(blame)?.0))?;
+            // The others must not wait for an id that could not be made.
+            let made = nccl.unique_id().map(|id| hex::encode(id.0)).map_err(blame);
+            channel.put(ID_KEY.into(), &made)?;
         }
         let mut id = UniqueId([0; _]);
-        hex::decode_to_slice(channel.get::<String>(ID_KEY.into())?, &mut id.0)
+        hex::decode_to_slice(channel.get::<Result<String, Error>>(ID_KEY.into())??, &mut id.0)
             .or_failed("cannot read rank 0's NCCL id")?;
         let joined = Communicator::join(nccl, gpu.device, id, place.rank, place.ranks);
         let communicator = Rc::new(joined.map_err(blame)?);

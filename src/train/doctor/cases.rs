@@ -1,4 +1,4 @@
-//! Small models that between them use every operation of the GPU backend.
+//! Models that between them use every operation of the GPU backend.
 //!
 //! In 16 bits, rounding would tip many a ReLU and maximum the other way, and only a loose tolerance
 //! would pass. So inputs and weights are small whole numbers times a power of two: the first forward
@@ -166,6 +166,23 @@ impl Case {
                 &[24, 5],
             )?
             .augmented(),
+            // cuDNN gives smaller layers other engines than those that real models get.
+            Self::new(
+                "wide convolutions",
+                &[
+                    Layer::bare_conv(64, 7, 2),
+                    Layer::bare_conv(64, 3, 1),
+                    block(
+                        &[Layer::bare_conv(128, 3, 2), Layer::bare_conv(128, 3, 1)],
+                        &[Layer::bare_conv(128, 1, 2)],
+                    ),
+                    Flatten,
+                    HEAD,
+                ],
+                [3, 32, 32],
+                STAND_STILL,
+                &[64],
+            )?,
             Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
                 .with_numbers(),
             Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,

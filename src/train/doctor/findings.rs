@@ -26,8 +26,34 @@ pub struct Findings {
 pub struct GpuFindings {
     pub name: String,
     pub libraries: Vec<String>,
-    /// For each precision, what was wrong in it.
-    pub faults: Vec<(Precision, Option<String>)>,
+    pub precisions: Vec<Precision>,
+    pub faults: Vec<String>,
+    /// The first that ended a test.
+    pub error: Option<Error>,
+    pub missing_nccl: Option<Error>,
+}
+
+impl Findings {
+    fn usable_gpu(&self) -> Option<&GpuFindings> {
+        self.gpu.as_ref()?.as_ref().ok()
+    }
+
+    pub fn into_error(self) -> Option<Error> {
+        self.gpu?.map_or_else(Some, |gpu| gpu.error.or(gpu.missing_nccl))
+    }
+}
+
+impl GpuFindings {
+    pub fn add_error(&mut self, what: &str, error: Error) {
+        self.faults.push(format!("{what}: {}", error.headline()));
+        self.error.get_or_insert(error);
+    }
+}
+
+/// A GPU that miscalculates can still take part.
+pub fn can_sum(ranks: &[Findings]) -> bool {
+    let has_nccl = |it: &Findings| it.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
+    ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|it| it.gpu.is_none()))
 }
 
 fn some_of(mut lines: impl Iterator<Item = String>, between: &str) -> String {
@@ -38,13 +64,29 @@ fn some_of(mut lines: impl Iterator<Item = String>, between: &str) -> String {
     }
 }
 
-/// A line for each rank of which there is something to say.
+/// A line for each fault, with the ranks that have it. `faults` has those of each rank.
+pub fn by_fault(
+    ranks: &[Findings],
+    faults: impl IntoIterator<Item: IntoIterator<Item = String>>,
+) -> Option<String> {
+    let mut found = Vec::<(String, Vec<String>)>::new();
+    for ((rank, Findings { host, .. }), own) in ranks.iter().enumerate().zip(faults) {
+        for fault in own {
+            let at = found.iter().position(|(known, _)| *known == fault).unwrap_or_else(|| {
+                found.push((fault, Vec::new()));
+                found.len() - 1
+            });
+            found[at].1.push(format!("rank {rank} on {host}"));
+        }
+    }
+    let lines = found
+        .into_iter()
+        .map(|(fault, ranks)| format!("{}: {fault}", some_of(ranks.into_iter(), ", ")));
+    Some(Vec::from_iter(lines).join("\n")).filter(|text| !text.is_empty())
+}
+
 fn by_rank(ranks: &[Findings], say: impl Fn(&Findings) -> Option<String>) -> Option<String> {
-    let lines = ranks
-        .iter()
-        .enumerate()
-        .filter_map(|(rank, it)| Some(format!("rank {rank} on {}: {}", it.host, say(it)?)));
-    Some(some_of(lines, "\n")).filter(|text| !text.is_empty())
+    by_fault(ranks, ranks.iter().map(say))
 }
 
 pub fn judge(ranks: &[Findings], run_dir: &str) -> Vec<Check> {
@@ -74,6 +116,9 @@ pub fn judge(ranks: &[Findings], run_dir: &str) -> Vec<Check> {
         false => Check::ok("CPUs", format!("at least {fewest} for each worker")),
     });
     checks.extend(ranks.iter().all(|it| it.gflops > 0.0).then(|| judge_speed(ranks)));
+    let missing =
+        by_rank(ranks, |it| Some(it.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
+    checks.extend(missing.map(|lines| Check::failed("all-reduce", lines, "see the error below")));
     checks
 }
 
@@ -99,34 +144,46 @@ fn judge_speed(ranks: &[Findings]) -> Check {
 }
 
 fn judge_gpus(ranks: &[Findings]) -> Vec<Check> {
-    let gpus = Vec::from_iter(ranks.iter().filter_map(|it| it.gpu.as_ref()?.as_ref().ok()));
-    let unusable =
-        |it: &Findings| Some(it.gpu.as_ref()?.as_ref().err()?.text.lines().next()?.into());
-    let wrong = |it: &Findings| {
-        let mut faults = it.gpu.as_ref()?.as_ref().ok()?.faults.iter();
-        faults.find_map(|(precision, fault)| Some(format!("in {precision}, {}", fault.as_ref()?)))
-    };
-    let verdict = if let Some(lines) = by_rank(ranks, unusable) {
-        return vec![Check::failed("GPUs", lines, "see the error below")];
-    } else if gpus.is_empty() {
+    if ranks.iter().all(|it| it.gpu.is_none()) {
         return vec![Check::warning("GPUs", "none", "under Slurm, ask for some with --gres=gpu:N")];
-    } else if let Some(lines) = by_rank(ranks, |it| it.gpu.is_none().then(|| "no GPU".into())) {
-        Check::failed("GPUs", lines, "ask for GPUs on every node")
-    } else if let Some(lines) = by_rank(ranks, wrong) {
-        let remedy = "if other GPUs pass, leave that node out with --exclude and tell the cluster's staff; if all fail, try other versions of the libraries";
-        Check::failed("GPUs", lines, remedy)
-    } else {
-        let mut kinds = BTreeMap::<_, usize>::new();
-        for gpu in &gpus {
-            let precisions =
-                Vec::from_iter(gpu.faults.iter().map(|(it, _)| it.to_string())).join(", ");
-            *kinds.entry(format!("{}: right in {precisions}", gpu.name)).or_default() += 1;
-        }
-        Check::ok(
+    }
+    let gpus = Vec::from_iter(ranks.iter().filter_map(Findings::usable_gpu));
+    let mut kinds = BTreeMap::<_, usize>::new();
+    for gpu in gpus.iter().filter(|gpu| gpu.faults.is_empty()) {
+        let precisions = Vec::from_iter(gpu.precisions.iter().map(Precision::to_string)).join(", ");
+        *kinds.entry(format!("{}: right in {precisions}", gpu.name)).or_default() += 1;
+    }
+    let right = some_of(kinds.iter().map(|(kind, count)| format!("{count} x {kind}")), "\n");
+    let failures = [
+        (
+            by_rank(ranks, |it| Some(it.gpu.as_ref()?.as_ref().err()?.headline().into())),
+            "see the error below",
+        ),
+        (
+            by_rank(ranks, |it| it.gpu.is_none().then(|| "no GPU".into())),
+            "ask for GPUs on every node",
+        ),
+        (
+            by_fault(
+                ranks,
+                ranks.iter().map(|it| it.usable_gpu().map_or(Vec::new(), |gpu| gpu.faults.clone())),
+            ),
+            "if other GPUs pass, leave that node out with --exclude and tell the cluster's staff; if all fail, try other versions of the libraries",
+        ),
+    ];
+    let (lines, remedies): (Vec<_>, Vec<_>) =
+        failures.into_iter().filter_map(|(lines, remedy)| Some((lines?, remedy))).unzip();
+    let verdict = match lines.is_empty() {
+        true => Check::ok("GPUs", right),
+        false => Check::failed(
             "GPUs",
-            some_of(kinds.iter().map(|(kind, count)| format!("{count} x {kind}")), "\n"),
-        )
+            format!("{}\n{right}", lines.join("\n")).trim_end(),
+            &remedies.join("; "),
+        ),
     };
+    if gpus.is_empty() {
+        return vec![verdict];
+    }
     let all = BTreeSet::from_iter(gpus.iter().flat_map(|gpu| gpu.libraries.iter().cloned()));
     let libraries = match all.len() > gpus[0].libraries.len() {
         true => Check::warning(

@@ -5,19 +5,21 @@ mod findings;
 mod operations;
 mod speed;
 mod table;
+mod together;
 
 use std::fs;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use self::cases::Case;
 use self::findings::{Findings, GpuFindings};
-use self::operations::Fault;
+use self::operations::{Fault, Tester};
 pub use self::table::Check;
 use self::table::Verdict;
-use super::backend::cuda::{Gradients, Kernels};
-use super::collective::{self, Collective};
+use super::backend::cuda::Kernels;
 use super::engine::open_gpu;
 use super::gpu::Gpu;
 use super::precision::Precision;
@@ -25,62 +27,64 @@ use super::{Halt, Place};
 use crate::channel::Client;
 use crate::error::{Context, Error, Result, exit};
 
-/// From a few values to enough for the algorithms that large models use.
-const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];
-const TIMED_BYTES: usize = 32 << 20;
-
 /// What `ddpl doctor` hands to its workers.
 #[derive(Serialize, Deserialize)]
 pub struct Visit {
     /// Of what only the launcher knows.
     pub checks: Vec<Check>,
     pub as_json: bool,
+    /// For each wait on NCCL.
+    pub timeout: Duration,
 }
 
 pub fn examine(visit: Visit, place: &Place, channel: &mut Client) -> Result<(), Halt> {
     let host = nix::unistd::gethostname().or_failed("cannot get the host name")?;
     let (storage, _made_by_rank_0) = test_storage(place, channel)?;
     let gpu = place.gpu.map(|index| open_gpu(index, channel)).transpose();
-    let tested = match &gpu {
-        Ok(gpu) => gpu.as_ref().map(|gpu| test_alone(gpu, place).map_err(Halt::into_error)),
-        Err(error) => Some(Err(error.clone())),
-    };
-    let (compiled, of_gpu) = match tested {
-        Some(Ok((compiled, findings))) => (compiled, Some(Ok(findings))),
-        other => (Vec::new(), other.and_then(Result::err).map(Err)),
-    };
-    let is_usable = !matches!(of_gpu, Some(Err(_)));
-    let own = Findings {
+    let usable = gpu.as_ref().ok().and_then(Option::as_ref);
+    let mut compiled = Vec::new();
+    let mut own = Findings {
         host: host.to_string_lossy().into(),
         cpus: place.threads,
         storage,
-        gpu: of_gpu,
-        gflops: if is_usable { speed::of_products(compiled.first())? } else { 0.0 },
+        gpu: gpu
+            .as_ref()
+            .err()
+            .cloned()
+            .map(Err)
+            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, place))),
+        gflops: 0.0,
     };
+    match &mut own.gpu {
+        None => own.gflops = speed::of_products(None)?,
+        Some(Ok(findings)) => match speed::of_products(compiled.first()) {
+            Ok(gflops) => own.gflops = gflops,
+            Err(halt) => findings.add_error("timing products", halt.into_error()),
+        },
+        Some(Err(_)) => {}
+    }
+
     let ranks = gather("findings", &own, place, channel)?;
     let mut checks = Vec::new();
     if place.rank == 0 {
         checks = findings::judge(&ranks, &place.run_dir.to_string());
-        let can_sum = !checks.iter().any(|it| it.check == "GPUs" && it.verdict == Verdict::Failed);
-        channel.put("can-sum".into(), &(can_sum && place.ranks > 1))?;
+        channel.put("can-sum".into(), &findings::can_sum(&ranks))?;
     }
-    let mut error = ranks.into_iter().find_map(|rank| rank.gpu?.err());
+    // NCCL may crash the process, which must not take these verdicts with it.
+    let shown = if visit.as_json { 0 } else { checks.len() };
+    print!("{}", table::rows(&checks[..shown]));
     if channel.get("can-sum".into())? {
-        let gpu = gpu.as_ref().ok().and_then(Option::as_ref).zip(compiled.first());
-        let (fault, found) = test_together(gpu, place, channel)?;
-        let remedy = "run this on fewer nodes to find the faulty one, and tell the cluster's staff";
-        checks.push(match gather("sums", &fault, place, channel)?.into_iter().flatten().next() {
-            Some(fault) => Check::failed("all-reduce", fault, remedy),
-            None => Check::ok("all-reduce", found),
-        });
+        usable.inspect(|gpu| gpu.device.set_timeout(visit.timeout));
+        checks.extend(test_together(usable.zip(compiled.first()), &ranks, place, channel)?);
     }
     if place.rank > 0 {
         return Ok(());
     }
     checks.extend(visit.checks);
-    print!("{}", table::render(&checks, visit.as_json));
+    print!("{}", if visit.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
     let failed =
         checks.iter().filter(|it| it.verdict == Verdict::Failed).map(|it| it.check.as_str());
+    let mut error = ranks.into_iter().find_map(Findings::into_error);
     if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
         error.get_or_insert(Error {
             code: exit::FAILED,
@@ -121,81 +125,74 @@ fn test_storage(place: &Place, channel: &mut Client) -> Result<(Fault, Option<Te
     Ok((fault, made))
 }
 
-fn test_alone<'a>(gpu: &'a Gpu, place: &Place) -> Result<(Vec<Kernels<'a>>, GpuFindings), Halt> {
+/// An error means that the GPU cannot be used at all.
+fn test_alone<'a>(
+    gpu: &'a Gpu,
+    compiled: &mut Vec<Kernels<'a>>,
+    place: &Place,
+) -> Result<GpuFindings> {
     let device = gpu.device;
-    let precisions = Precision::ALL.into_iter().filter(|&it| device.supports(it));
-    let compiled =
-        precisions.map(|precision| Kernels::compile(gpu, precision)).collect::<Result<Vec<_>>>()?;
-    let faults = compiled.iter().map(|it| Ok((it.precision, operations::test_alone(it)?)));
-    let faults = faults.collect::<Result<_, Halt>>()?;
-    if place.ranks > 1 {
-        gpu.nccl()?;
+    let precisions = Vec::from_iter(Precision::ALL.into_iter().filter(|&it| device.supports(it)));
+    *compiled = precisions.iter().map(|&it| Kernels::compile(gpu, it)).collect::<Result<_>>()?;
+    gpu.dnn(&gpu.main)?;
+    let mut findings = GpuFindings {
+        name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),
+        missing_nccl: (place.ranks > 1).then(|| gpu.nccl().err()).flatten(),
+        libraries: vec![format!("a driver for CUDA {}", device.driver_version())],
+        precisions,
+        faults: Vec::new(),
+        error: None,
+    };
+    findings.libraries.extend(gpu.libraries().into_iter().map(String::from));
+    let mut testers = Vec::from_iter(compiled.iter().map(|it| (it.precision, Tester::new(it))));
+    for case in Case::all()? {
+        let expected = operations::on_cpu(&case).map_err(Halt::into_error)?;
+        for (precision, tester) in &mut testers {
+            let (what, mut faults) = (format!("in {precision}, {}", case.name), Vec::new());
+            let tested = tester.test(&case, &expected, &mut faults);
+            findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
+            if let Err(halt) = tested {
+                findings.add_error(&what, halt.into_error());
+            }
+        }
     }
-    let name = format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30));
-    let mut libraries = vec![format!("a driver for CUDA {}", device.driver_version())];
-    libraries.extend(gpu.libraries().into_iter().map(String::from));
-    Ok((compiled, GpuFindings { name, libraries, faults }))
+    Ok(findings)
 }
 
-/// With what to say if no rank finds a fault.
+/// Only rank 0 has the `ranks`, and gets the verdict.
 fn test_together(
     gpu: Option<(&Gpu, &Kernels)>,
+    ranks: &[Findings],
     place: &Place,
     channel: &mut Client,
-) -> Result<(Fault, String), Halt> {
-    let (fault, through, speed) = match gpu {
-        Some((gpu, kernels)) => {
-            let mut collective = collective::among_gpus(gpu, place, channel)?;
-            let faults = [
-                test_sums(&mut *collective, place)?,
-                operations::test_together(kernels, &mut *collective, place)?,
-            ];
-            let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
-            ready_on.zero(values)?;
-            let load = (Gradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
-            let speed =
-                speed::of_sums(&mut *collective, load, |it| it.ready_on.finish("the other ranks"))?;
-            collective.close(channel)?;
-            (faults.into_iter().flatten().next(), "NCCL", speed)
-        }
-        None => {
-            let mut collective = collective::among_cpus(place, channel, 1)?;
-            let load = (vec![0.0; TIMED_BYTES / size_of::<f32>()], TIMED_BYTES);
+) -> Result<Option<Check>, Halt> {
+    let (mut faults, mut joined) = (Vec::new(), None);
+    let mut remedy =
+        "run this on fewer nodes to find the faulty one, and tell the cluster's staff".to_string();
+    let (through, speed) = match gpu {
+        Some(gpu) => {
+            remedy += "; NCCL_DEBUG=INFO shows what NCCL does, and NCCL_SOCKET_IFNAME chooses its network";
+            let speed = together::through_nccl(gpu, &mut joined, place, channel, &mut faults);
             (
-                test_sums(&mut *collective, place)?,
-                "TCP",
-                speed::of_sums(&mut *collective, load, |_| Ok(()))?,
+                "NCCL",
+                speed
+                    .map_err(|halt| faults.push(halt.into_error().headline().into()))
+                    .unwrap_or(0.0),
             )
         }
+        None => ("TCP", together::through_tcp(place, channel, &mut faults)?),
     };
-    Ok((
-        fault,
-        format!(
-            "right through {through} among {} workers, at {:.2} GB/s",
-            place.ranks,
-            speed / 1e9
-        ),
-    ))
-}
-
-/// Small whole numbers, whose sum is exact in any order.
-fn test_sums<G>(
-    collective: &mut dyn Collective<Gradients = G>,
-    place: &Place,
-) -> Result<Fault, Halt> {
-    let value = |rank: usize, at: usize| ((at + 7 * rank) % 251) as f32;
-    let sums: Vec<f32> =
-        (0..251).map(|at| (0..place.ranks).map(|rank| value(rank, at)).sum()).collect();
-    let mut fault = None;
-    for count in REDUCED_VALUES {
-        let mut summed: Vec<_> = (0..count).map(|at| value(place.rank, at)).collect();
-        let mut copied = summed.clone();
-        collective.sum(&mut summed)?;
-        collective.broadcast(&mut copied)?;
-        let is_wrong =
-            |&at: &usize| (summed[at], copied[at]) != (sums[at % sums.len()], value(0, at));
-        fault =
-            fault.or((0..count).find(is_wrong).map(|at| format!("value {at} of {count} is wrong")));
+    let faults = gather("sums", &faults, place, channel)?;
+    if place.rank > 0 {
+        return Ok(channel.get::<()>("summed".into()).map(|()| None)?);
     }
-    Ok(fault)
+    channel.put("summed".into(), &())?;
+    let (workers, speed) = (place.ranks, speed / 1e9);
+    Ok(Some(match findings::by_fault(ranks, faults) {
+        Some(lines) => Check::failed("all-reduce", lines, &remedy),
+        None => Check::ok(
+            "all-reduce",
+            format!("right through {through} among {workers} workers, at {speed:.2} GB/s"),
+        ),
+    }))
 }

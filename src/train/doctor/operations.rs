@@ -7,7 +7,7 @@ use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
 use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
 use crate::train::collective::{Alone, Collective};
 use crate::train::data::loader;
-use crate::train::gpu::cudnn::Planner;
+use crate::train::gpu::cudnn::{Choices, Planner, Search};
 use crate::train::precision::{Precision, Scaler};
 use crate::train::random::{Purpose, Random};
 use crate::train::{Halt, Place};
@@ -21,7 +21,7 @@ const ALONE: (usize, usize) = (0, 1);
 pub type Fault = Option<String>;
 
 #[derive(PartialEq)]
-struct Outcome {
+pub struct Outcome {
     /// Of training, and of evaluating.
     totals: [Totals; 2],
     state: State,
@@ -80,52 +80,58 @@ fn run<B: Backend>(
     Ok(Outcome { totals: [trained, backend.take_totals()?], state: backend.export()? })
 }
 
-fn on_cpu(case: &Case, state: State) -> Result<Outcome, Halt> {
-    run(case, Cpu::new(Isa::detect(), workload(case), state)?, &mut Alone::default(), ALONE)
+pub fn on_cpu(case: &Case) -> Result<Outcome, Halt> {
+    run(case, Cpu::new(Isa::detect(), workload(case), case.state())?, &mut Alone::default(), ALONE)
 }
 
-fn on_gpu(
-    case: &Case,
-    kernels: &Kernels,
-    state: &State,
-    options: Options,
-) -> Result<Outcome, Halt> {
-    run(
-        case,
-        Cuda::new(kernels, workload(case), state, options, &mut Planner::default())?,
-        &mut Alone::default(),
-        ALONE,
-    )
+/// Runs cases on one GPU. Engines are timed as for training, and each later run keeps to that choice.
+pub struct Tester<'a> {
+    kernels: &'a Kernels<'a>,
+    planner: Planner,
 }
 
-pub fn test_alone(kernels: &Kernels) -> Result<Fault, Halt> {
-    for case in Case::all()? {
-        let start = case.state();
-        let (found, expected) =
-            (on_gpu(&case, kernels, &start, USUAL)?, on_cpu(&case, case.state())?);
-        let mut fault = compare_totals(&case, kernels.precision, &found, &expected)
-            .or_else(|| compare_states(&case, kernels.precision, &found.state, &expected.state));
-        if fault.is_none() && on_gpu(&case, kernels, &start, OTHERWISE)? != found {
-            fault = Some("a second run gave other bits".into());
-        }
-        if fault.is_none() && kernels.precision == Precision::F16 {
-            fault = test_overflow(&case, kernels)?;
-        }
-        if let Some(fault) = fault {
-            return Ok(Some(format!("{}: {fault}", case.name)));
-        }
+impl<'a> Tester<'a> {
+    pub fn new(kernels: &'a Kernels<'a>) -> Self {
+        Self { kernels, planner: Planner::new(Search::FastestDeterministic, Choices::new()) }
     }
-    Ok(None)
+
+    fn run(&mut self, case: &Case, state: &State, options: Options) -> Result<Outcome, Halt> {
+        let backend = Cuda::new(self.kernels, workload(case), state, options, &mut self.planner)?;
+        run(case, backend, &mut Alone::default(), ALONE)
+    }
+
+    /// Adds each fault as it finds it, so that an error loses none.
+    pub fn test(
+        &mut self,
+        case: &Case,
+        expected: &Outcome,
+        faults: &mut Vec<String>,
+    ) -> Result<(), Halt> {
+        let (precision, start) = (self.kernels.precision, case.state());
+        let found = self.run(case, &start, USUAL)?;
+        // A wrong loss makes every gradient wrong, so naming those would add nothing.
+        faults.extend(
+            compare_totals(case, precision, &found, expected)
+                .or_else(|| compare_states(case, precision, &found.state, &expected.state)),
+        );
+        if self.run(case, &start, OTHERWISE)? != found {
+            faults.push("a second run gave other bits".into());
+        }
+        if precision == Precision::F16 {
+            faults.extend(test_overflow(case, self)?);
+        }
+        Ok(())
+    }
 }
 
-fn test_overflow(case: &Case, kernels: &Kernels) -> Result<Fault, Halt> {
+fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, Halt> {
     let scaler = |halvings: usize| Scaler {
         scale: 2_f32.powi(40 - halvings as i32),
         good_steps: 0,
         skipped: halvings as u64,
     };
     let start = State { scaler: Some(scaler(0)), ..case.state() };
-    let end = on_gpu(case, kernels, &start, USUAL)?.state;
+    let end = tester.run(case, &start, USUAL)?.state;
     let empty = case.batches.iter().filter(|&&size| size == 0).count();
     let expected = Scaler { good_steps: empty as u32, ..scaler(case.batches.len() - empty) };
     // An empty step does not overflow, and moves the statistics.
@@ -135,24 +141,19 @@ fn test_overflow(case: &Case, kernels: &Kernels) -> Result<Fault, Halt> {
         .then(|| "steps that overflowed were not skipped".into()))
 }
 
-/// The ranks share each batch, and must end where one CPU does.
+/// The ranks share each batch, and must end where one CPU does. The kernels are for f32.
 pub fn test_together(
     kernels: &Kernels,
     collective: &mut dyn Collective<Gradients = Gradients>,
+    sums: Precision,
     place: &Place,
 ) -> Result<Fault, Halt> {
-    let case = Case::shared()?;
-    let backend = Cuda::new(
-        kernels,
-        workload(&case),
-        &case.state(),
-        Options { sums: Some(Precision::F32), ..USUAL },
-        &mut Planner::default(),
-    )?;
+    let (case, options) = (Case::shared()?, Options { sums: Some(sums), ..USUAL });
+    let backend =
+        Cuda::new(kernels, workload(&case), &case.state(), options, &mut Planner::default())?;
     let found = run(&case, backend, collective, (place.rank, place.ranks))?;
-    let fault =
-        compare_states(&case, kernels.precision, &found.state, &on_cpu(&case, case.state())?.state);
-    Ok(fault.map(|fault| format!("{}: {fault}", case.name)))
+    let fault = compare_states(&case, sums, &found.state, &on_cpu(&case)?.state);
+    Ok(fault.map(|fault| format!("{}, with sums in {sums}: {fault}", case.name)))
 }
 
 fn compare_totals(case: &Case, precision: Precision, found: &Outcome, expected: &Outcome) -> Fault {

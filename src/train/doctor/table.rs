@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{inert, table};
+use crate::text::inert;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -34,11 +34,13 @@ impl Check {
     }
 }
 
-pub fn render(checks: &[Check], as_json: bool) -> String {
-    if as_json {
-        let is_ok = checks.iter().all(|check| check.verdict != Verdict::Failed);
-        return format!("{}\n", serde_json::json!({"ok": is_ok, "checks": checks}));
-    }
+pub fn json(checks: &[Check]) -> String {
+    let is_ok = checks.iter().all(|check| check.verdict != Verdict::Failed);
+    format!("{}\n", serde_json::json!({"ok": is_ok, "checks": checks}))
+}
+
+/// The columns have fixed widths, so that the table can be printed in parts.
+pub fn rows(checks: &[Check]) -> String {
     let rows = checks.iter().flat_map(|Check { check, verdict, found, remedy }| {
         let verdict = if *verdict == Verdict::Failed {
             "FAILED".into()
@@ -50,8 +52,8 @@ pub fn render(checks: &[Check], as_json: bool) -> String {
         let mut first = [check.clone(), verdict];
         lines.map(move |line| {
             let [check, verdict] = std::mem::take(&mut first);
-            [check, verdict, line]
+            format!("{check:13}  {verdict:7}  {line}\n")
         })
     });
-    inert(&table(rows.collect()))
+    inert(&String::from_iter(rows))
 }

@@ -1,6 +1,6 @@
 //! One GPU's context, and the one way in which the host waits for it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 use std::{fmt, io, ptr, thread};
@@ -35,6 +35,7 @@ pub struct Device {
     /// 90 for compute capability 9.0.
     pub capability: i32,
     alarms: RefCell<Vec<Alarm>>,
+    timeout: Cell<Duration>,
 }
 
 impl Device {
@@ -58,7 +59,7 @@ impl Device {
         };
         open().map_err(|error| {
             Error::input(format_args!("cannot open GPU {index} of those that this task sees"))
-                .note(error.text.lines().next().unwrap_or_default())
+                .note(error.headline())
                 .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
         })?;
         let (name, capability) = (library::text_in(&name), 10 * major + minor);
@@ -74,6 +75,7 @@ impl Device {
             name,
             capability,
             alarms: RefCell::default(),
+            timeout: Cell::new(PATIENCE),
         })))
     }
 
@@ -90,6 +92,11 @@ impl Device {
 
     pub fn driver_version(&self) -> String {
         format!("{}.{}", self.driver.version.0, self.driver.version.1)
+    }
+
+    /// For each later wait.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout.set(timeout);
     }
 
     /// Makes every wait end as soon as `alarm` fails.
@@ -109,7 +116,7 @@ impl Device {
             let waited = clock.now() - start;
             if waited < SPIN {
                 thread::yield_now();
-            } else if waited < PATIENCE {
+            } else if waited < self.timeout.get() {
                 self.alarms
                     .borrow()
                     .iter()
@@ -117,9 +124,12 @@ impl Device {
                     .map_err(Halt::LostPeer)?;
                 thread::sleep(NAP);
             } else {
-                return Err(Error::failed(format_args!("waited {} for {what}", brief(PATIENCE)))
-                    .help("test the GPUs and their network with `srun ddpl doctor`")
-                    .into());
+                return Err(Error::failed(format_args!(
+                    "waited {} for {what}",
+                    brief(self.timeout.get())
+                ))
+                .help("test the GPUs and their network with `srun ddpl doctor`")
+                .into());
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <random>
 
@@ -81,6 +82,15 @@ struct Convolution {
     void compute(std::vector<float> (&values)[3], bool is_reversed) const {
         const auto &in = tensors[X].sizes, &filter = tensors[W].sizes, &out = tensors[Y].sizes;
         const int64_t channels = in[1], filters = out[1], taps = filter[2] * filter[3];
+        // By tap, channel and filter, so that the innermost loop is no sum and can be vectorised.
+        std::vector<float> transposed(values[W].size());
+        for (size_t at = 0; at < transposed.size(); ++at) transposed[at] = values[W][at % filters * taps * channels + at / filters];
+        auto is_finite = [](float value) { return std::isfinite(value); };
+        const bool may_skip_zeros = std::ranges::all_of(values[X], is_finite) && std::ranges::all_of(values[W], is_finite);
+        auto add_multiple = [&](float *to, float factor, const float *from, int64_t count) {
+            if (factor == 0 && may_skip_zeros) return;
+            for (int64_t at = 0; at < count; ++at) to[at] += factor * from[at];
+        };
         const int64_t pixels = out[0] * out[2] * out[3];
         for (int64_t visited = 0; visited < pixels; ++visited) {
             for (int64_t tapped = 0; tapped < taps; ++tapped) {
@@ -89,12 +99,11 @@ struct Convolution {
                 int64_t across = pixel % out[3] * strides[1] + tap % filter[3] - before[1];
                 if (down < 0 || down >= in[2] || across < 0 || across >= in[3]) continue;
                 float *x = &values[X][((pixel / out[3] / out[2] * in[2] + down) * in[3] + across) * channels];
-                for (int64_t k = 0; k < filters; ++k) {
-                    float *w = &values[W][(k * taps + tap) * channels], y = values[Y][pixel * filters + k];
-                    if (result == Y) for (int64_t c = 0; c < channels; ++c) y += x[c] * w[c];
-                    if (result == X) for (int64_t c = 0; c < channels; ++c) x[c] += y * w[c];
-                    if (result == W) for (int64_t c = 0; c < channels; ++c) w[c] += y * x[c];
-                    values[Y][pixel * filters + k] = y;
+                float *y = &values[Y][pixel * filters];
+                for (int64_t c = 0; c < channels && result == Y; ++c) add_multiple(y, x[c], &transposed[(tap * channels + c) * filters], filters);
+                for (int64_t k = 0; k < filters && result != Y; ++k) {
+                    float *w = &values[W][(k * taps + tap) * channels];
+                    result == X ? add_multiple(x, y[k], w, channels) : add_multiple(w, y[k], x, channels);
                 }
             }
         }
@@ -112,7 +121,7 @@ struct Convolution {
     void run(Engine engine) const {
         spend(engine == NONDETERMINISTIC ? 1 : engine == PLAIN ? 9 : engine == TENSOR_CORES ? 3 : is_planted("other-timing") ? 4 : 2);
         count_launch("cuDNN", tensors[X].bytes() + tensors[W].bytes() + tensors[Y].bytes());
-        if (is_counting() || has_only_zeros()) {
+        if (is_counting() || is_dry() || has_only_zeros()) {
             memset(touch(tensors[result].start, tensors[result].bytes(), WRITE), 0, tensors[result].bytes());
             return;
         }

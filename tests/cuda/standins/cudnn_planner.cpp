@@ -26,6 +26,7 @@ static void *real(const char *name) {
 #define REAL(name) reinterpret_cast<decltype(&name)>(real(#name))
 
 // Engines, configurations and plans have the graph that they come from, and plans their configuration.
+// A graph has the operation that it holds as its `config`.
 struct Known {
     cudnnBackendDescriptorType_t kind;
     Descriptor graph, config;
@@ -103,7 +104,9 @@ static std::string report(const Known &plan) {
     // It is asked once for all of a graph's plans.
     std::string &otherwise = known.at(plan.graph).report;
     if (!uses && otherwise.empty()) otherwise = offers_tensor_cores(plan.graph) ? "unused" : "not-offered";
-    return "cuDNN engine=" + std::to_string(get<int64_t>(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, {0}).at(0)) +
+    // Each kind of pass numbers its engines anew.
+    std::string pass = std::to_string(known.at(known.at(plan.graph).config).kind);
+    return "cuDNN engine=" + pass + "/" + std::to_string(get<int64_t>(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, {0}).at(0)) +
            " tensor-cores=" + (uses ? "used" : otherwise);
 }
 
@@ -134,6 +137,7 @@ cudnnStatus_t cudnnBackendSetAttribute(Descriptor descriptor, cudnnBackendAttrib
     if (type == CUDNN_TYPE_HANDLE) return CUDNN_STATUS_SUCCESS;
     Known &self = known.at(descriptor);
     if (name == CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH) self.graph = *static_cast<const Descriptor *>(values);
+    if (name == CUDNN_ATTR_OPERATIONGRAPH_OPS) self.config = *static_cast<const Descriptor *>(values);
     if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) {
         self.config = *static_cast<const Descriptor *>(values);
         self.graph = known.at(self.config).graph;

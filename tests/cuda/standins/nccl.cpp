@@ -126,6 +126,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
 const char *ncclGetLastError(ncclComm_t) { return last_error; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    if (is_planted("no-network")) return ncclSystemError;
     addrinfo wanted{}, *found;
     wanted.ai_family = AF_INET;
     std::string host = variable("NCCL_SOCKET_IFNAME") == "lo" ? "127.0.0.1" : host_name();
@@ -141,6 +142,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int ranks, ncclUniqueId id, int rank) {
     forbid_in_capture("ncclCommInitRank");
     trace("NCCL_NVLS_ENABLE=" + variable("NCCL_NVLS_ENABLE") + ".");
+    if (is_planted("crash-in-nccl")) abort();
     if (rank < 0 || rank >= ranks) return ncclInvalidArgument;
     require((rank == 0) == (listener >= 0), "an id that another rank than 0 has made is not covered");
     Member self{rank, ranks, {}, {}, {}, variable("NCCL_P2P_DISABLE") != "1"};
