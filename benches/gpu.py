@@ -1,70 +1,50 @@
-"""Proves ddpl on this machine's GPU, then times it beside PyTorch. Needs a Python with PyTorch."""
+"""Proves ddpl on this machine's GPU, and times it beside PyTorch. Needs a Python with PyTorch.
+
+The parts run with the most valuable first. Each has a deadline, and each result is written as it comes.
+"""
 
 import argparse
 import json
 import os
+import re
+import shutil
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import torch
-import torch_train_gpu
-from harness import DDPL, HERE, Row, print_ratios
-from models import WORKLOADS, Workload, net_a
+from gpu_jobs import Run, execute, expect
+from harness import DDPL, HERE, descendants
+from models import WORKLOADS
 
-PATIENCE_S = 120
+ROOT = HERE.parent
 # All traffic stays on this machine, and ddpl takes NVIDIA's libraries from this Python if it must.
-ENV = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "PYTHON_EXEC": sys.executable}
-SYNTHETIC = 'data={format="synthetic", train_samples=60000, mean=0.5, std=0.25}'
+ENV = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "PYTHON_EXEC": sys.executable,
+}
+SMALL_NET, RESNET = "fashion-mnist", "fashion-mnist-resnet"
+# On Fashion-MNIST, a little below what the CPU reaches.
+LEAST_ACCURACY = {SMALL_NET: 0.915, RESNET: 0.935}
+LEAST_SYNTHETIC_ACCURACY = 0.95
+# Steps to time, for each model and batch size.
+TIMED_STEPS = {
+    ("ResNet-18", 512): 100,
+    ("net A", 64): 2000,
+    ("net A", 1024): 1000,
+    ("ResNet-18", 64): 300,
+    ("ResNet-20", 512): 300,
+}
 
-
-class Failed(Exception):
-    pass
-
-
-def expect(holds: bool, complaint: str) -> None:
-    if not holds:
-        raise Failed(complaint)
-
-
-@dataclass
-class Run:
-    """One run directory, and the command that trains in it."""
-
-    command: list[str]
-    directory: Path
-
-    def reports(self) -> list[dict[str, float]]:
-        path = self.directory / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-    def finish(self) -> bytes:
-        done = subprocess.run(self.command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
-        expect(done.returncode == 0, done.stderr)
-        return (self.directory / "model.safetensors").read_bytes()
-
-    def disturb(self, how: Callable[[int], None]) -> tuple[int, str, float]:
-        """Calls `how` with the pid after the first steps: the exit code, stderr, and seconds to exit."""
-        with subprocess.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-            try:
-                deadline = time.monotonic() + PATIENCE_S
-                while not self.reports() and process.poll() is None:
-                    expect(time.monotonic() < deadline, f"waited {PATIENCE_S} s for the first steps")
-                    time.sleep(0.01)
-                if process.poll() is None:
-                    how(process.pid)
-                start = time.monotonic()
-                stderr = process.communicate(timeout=PATIENCE_S)[1].decode()
-                return process.returncode, stderr, time.monotonic() - start
-            finally:
-                process.kill()
+# It returns its result, or raises.
+Check = Callable[[], str]
 
 
 @dataclass
@@ -72,126 +52,271 @@ class Bench:
     ddpl: Path
     data: Path | None
     scratch: Path
-    rounds: int
+    is_tiny: bool
+    deadline: float = 0
+    speeds: dict[tuple[object, ...], float] = field(default_factory=dict)
 
     def run(self, config: Path, *settings: str, workers: int = 1) -> Run:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
-        data = f"data.path={self.data}" if self.data else SYNTHETIC
-        options = [
-            f"--set={setting}" for setting in (data, "train.device=cuda", "train.cuda_graph=true", *settings)
-        ]
+        options = [f"--set={setting}" for setting in ("train.device=cuda", *settings)]
         options += [f"--run-dir={directory}", f"--nproc-per-node={workers}", "--max-restarts=0"]
-        return Run([str(self.ddpl), "train", str(config), *options], directory)
+        return Run([self.ddpl, "train", config, *options], directory, self.deadline)
 
-    def recipe(self, *settings: str, workers: int = 1) -> Run:
-        return self.run(HERE.parent / "configs/fashion-mnist.toml", *settings, workers=workers)
+    def recipe(self, name: str, *settings: str, workers: int = 1) -> Run:
+        data = [
+            f"data.path={self.data}"
+            if self.data
+            else "data={format='synthetic',train_samples=60000,mean=0.5,std=0.25}"
+        ]
+        if self.is_tiny:
+            data = [
+                "data={format='synthetic',train_samples=16,test_samples=4,shape=[1,8,8]}",
+                "train.batch_size=4",
+            ]
+        return self.run(ROOT / f"configs/{name}.toml", *data, *settings, workers=workers)
 
-    def doctor(self) -> None:
-        command = [str(self.ddpl), "doctor", f"--nproc-per-node={max(2, torch.cuda.device_count())}"]
-        code = subprocess.run(command, timeout=PATIENCE_S, check=False).returncode
-        expect(code == 0, f"exit code {code}")
+    def gpus(self) -> int:
+        return len(json.loads(execute([self.ddpl, "plan", "--json"], self.deadline))["visible_devices"])
 
-    def accuracy(self) -> None:
-        name, least = ("Fashion-MNIST", 0.915) if self.data else ("synthetic data", 0.95)
-        for setting in ["precision=f32", "precision=f16", "precision=auto", "deterministic=false"]:
-            run, start = self.recipe(f"train.{setting}"), time.monotonic()
+    def doctor(self, workers: int) -> str:
+        return "\n" + execute([self.ddpl, "doctor", f"--nproc-per-node={workers}"], self.deadline)
+
+    def ddpl_speed(self, model: str, batch: int, *settings: str) -> float:
+        """Images a second. A later row reuses it."""
+        if (key := (model, batch, *settings)) not in self.speeds:
+            steps, size = (2, 2) if self.is_tiny else (TIMED_STEPS[model, batch], batch)
+            height, width, channels = WORKLOADS[model].shape
+            shape = [channels, 8, 8] if self.is_tiny else [channels, height, width]
+            samples = size * (steps if self.is_tiny else 40)
+            config, *own = (word.removeprefix("--set=") for word in WORKLOADS[model].for_ddpl())
+            own.append(f"data={{format='synthetic',train_samples={samples},test_samples=2,shape={shape}}}")
+            keys = [
+                f"batch_size={size}",
+                f"steps={steps}",
+                f"log_every={max(1, steps // 10)}",
+                "precision=auto",
+            ]
+            # A model that diverged would end the run.
+            own.append("optimizer.lr=1e-6")
+            run = self.run(Path(config), *own, *(f"train.{it}" for it in keys), *settings)
             run.finish()
-            accuracy, seconds = run.reports()[-1]["test_accuracy"], time.monotonic() - start
-            print(f"{name}, {setting}: {accuracy:.2%} of the test set, in {seconds:.1f} s")
-            expect(accuracy >= least, f"below {least:.1%}")
+            self.speeds[key] = statistics.median(report["images_per_s"] for report in run.reports()[1:])
+        return self.speeds[key]
 
-    def check_resume(self, *settings: str, workers: int = 1) -> None:
-        unbroken, broken = (self.recipe(*settings, workers=workers) for _ in range(2))
-        code, stderr, _ = broken.disturb(lambda pid: os.kill(pid, signal.SIGINT))
-        expect(code == 128 + signal.SIGINT, f"exit code {code} after Ctrl-C\n{stderr}")
-        [checkpoint] = (broken.directory / "checkpoints").iterdir()
-        expect(broken.finish() == unbroken.finish(), f"{settings}: the weights differ")
-        print(f"{' '.join(settings)}, {workers} rank(s): the same bits after resuming {checkpoint.stem}")
+    def compare(self, model: str, batch: int, mode: str, is_augmented: bool = False) -> str:
+        settings = ["augment.crop_padding=4", "augment.flip=true"] if is_augmented else []
+        plain, graphed = (
+            self.ddpl_speed(model, batch, *settings, *more) for more in [[], ["train.cuda_graph=true"]]
+        )
+        peer: list[object] = [sys.executable, HERE / "torch_train_gpu.py", model, mode]
+        peer += ["2", "2", "--tiny"] if self.is_tiny else [batch, TIMED_STEPS[model, batch]]
+        printed = execute([*peer, *["--augment"] * is_augmented], self.deadline)
+        theirs = float(re.findall(r"images/s: (\S+)", printed)[-1])
+        return (
+            f"PyTorch {theirs:,.0f} images/s; ddpl {plain:,.0f} ({plain / theirs:.2f}x), "
+            f"and with graphs {graphed:,.0f} ({graphed / theirs:.2f}x)"
+        )
 
-    def resume(self) -> None:
-        for precision in ["f32", "f16", "auto"]:
-            self.check_resume(f"train.precision={precision}", "train.steps=5000")
+    def cost_of_precision(self, precision: str) -> str:
+        speed, best = (
+            self.ddpl_speed("ResNet-18", 512, *it) for it in [[f"train.precision={precision}"], []]
+        )
+        return f"{speed:,.0f} images/s ({speed / best:.2f}x of auto)"
 
-    def ranks(self) -> None:
-        # Ranks that share a GPU take turns on it, which makes each step slow.
-        self.check_resume("train.precision=f16", "train.steps=200", "train.log_every=10", workers=2)
+    def resume(self, name: str, precision: str, workers: int = 1) -> str:
+        """The unbroken run has graphs, which must not change a bit either."""
+        # At a constant rate the end can be chosen after the stop.
+        settings = [
+            f"train.precision={precision}",
+            "schedule={type='constant'}",
+            "optimizer.lr=0.001",
+            "train.log_every=2",
+        ]
+        broken = self.recipe(name, *settings, "train.steps=1000000", workers=workers)
+        saved = broken.interrupt()
+        end = f"train.steps={saved + (2 if self.is_tiny else 100)}"
+        unbroken = self.recipe(name, *settings, "train.cuda_graph=true", workers=workers).use_engines_of(
+            broken
+        )
+        expect(broken.finish(end) == unbroken.finish(end), "the weights differ")
+        return f"the same bits after resuming from step {saved}"
+
+    def accuracy(self, name: str, setting: str, workers: int = 1, stops: bool = False) -> str:
+        epochs = 4 if self.is_tiny else 12
+        run, start = self.recipe(name, setting, f"train.epochs={epochs}", workers=workers), time.monotonic()
+        stop = ""
+        if stops:
+            step = run.interrupt(lambda run: any(report["epoch"] >= epochs / 2 for report in run.reports()))
+            stop = f", with a stop at step {step}"
+        run.finish()
+        accuracy, data = (
+            run.reports()[-1]["test_accuracy"],
+            "Fashion-MNIST" if self.data else "synthetic data",
+        )
+        result = f"{accuracy:.2%} on {data}, in {time.monotonic() - start:.0f} s{stop}"
+        least = LEAST_ACCURACY[name] if self.data else LEAST_SYNTHETIC_ACCURACY
+        # Flips and shifts make other patterns of the synthetic ones.
+        is_judged = not self.is_tiny and (self.data or name == SMALL_NET)
+        expect(not is_judged or accuracy >= least, f"{result}, which is below {least:.1%}")
+        return result
+
+    def two_ranks_follow_one(self, sums: str, tolerance: float) -> str:
         losses = []
         for workers in [1, 2]:
-            run = self.recipe("train.precision=f32", "train.steps=10", workers=workers)
+            settings = ["train.precision=f32", "train.steps=10", f"train.all_reduce_precision={sums}"]
+            run = self.recipe(SMALL_NET, *settings, workers=workers)
             run.finish()
             losses.append(run.reports()[-1]["test_loss"])
-        print(f"test loss after 10 steps on one rank and on two: {losses[0]:.6f} and {losses[1]:.6f}")
-        expect(abs(losses[0] - losses[1]) < 1e-3, "they differ")
+        result = f"test losses of {losses[0]:.6f} and {losses[1]:.6f} after 10 steps"
+        expect(abs(losses[0] - losses[1]) < tolerance, result)
+        return result
 
-        code, stderr, seconds = self.recipe("train.log_every=10", workers=2).disturb(kill_last_worker)
-        expect(code == 1 and "rank 1" in stderr and "SIGKILL" in stderr, f"exit code {code}\n{stderr}")
-        print(f"the job ended {seconds:.2f} s after a rank was killed, and named it")
+    def kill_a_rank(self) -> str:
+        killed_at = []
 
-    def ddpl_speed(self, workload: Workload, batch: int, steps: int) -> float:
-        keys = [f"batch_size={batch}", f"steps={steps}", f"log_every={steps // 10}", "precision=auto"]
-        config, *own = (word.removeprefix("--set=") for word in workload.for_ddpl())
-        if workload.build is not net_a:
-            own.insert(0, "data={format='synthetic',train_samples=20000,test_samples=8}")
-        run = self.run(Path(config), *own, *(f"train.{key}" for key in keys))
-        run.finish()
-        return statistics.median(report["images_per_s"] for report in run.reports()[1:])
+        def kill(agent: int) -> None:
+            environments = {pid: Path(f"/proc/{pid}/environ").read_bytes() for pid in descendants(agent)}
+            # The last, since a keeper comes before its worker.
+            os.kill(
+                [pid for pid, it in environments.items() if b"RANK=1" in it.split(b"\0")][-1], signal.SIGKILL
+            )
+            killed_at.append(time.monotonic())
 
-    def compare_speeds(self, model: str, batch: int, steps: int, graphed: bool) -> Row:
-        ours = partial(self.ddpl_speed, WORKLOADS[model], batch, steps)
-        theirs = partial(torch_train_gpu.images_per_s, WORKLOADS[model], batch, graphed, steps, steps // 10)
-        return (
-            f"{model}, batch {batch}; PyTorch, {'CUDA graph' if graphed else 'eager'}",
-            "images/s",
-            True,
-            ours,
-            theirs,
-        )
+        run = self.recipe(SMALL_NET, "train.steps=1000000", "train.log_every=2", workers=2)
+        output = run.disturb(kill, 1, Run.reports)
+        expect(bool(re.search("rank 1 .*SIGKILL", output)), output)
+        return f"the job named it, and ended {time.monotonic() - killed_at[0]:.2f} s later"
 
-    def speed(self) -> None:
-        cases = [("net A", 64, 2000), ("net A", 1024, 1000), ("ResNet-18", 64, 300), ("ResNet-18", 512, 100)]
-        print_ratios(
-            (self.compare_speeds(*case, graphed) for case in cases for graphed in [False, True]), self.rounds
-        )
+    def users_script(self) -> str:
+        run = self.recipe(SMALL_NET)
+        command = [self.ddpl, "run", f"--run-dir={run.directory}", ROOT / "examples/ddp.py", "--epochs=2"]
+        execute(command, self.deadline)
+        first, *_, last = (report["loss"] for report in run.reports())
+        expect(last < first, f"the loss went from {first} to {last}")
+        return f"the loss fell from {first:.3f} to {last:.3f} on {self.gpus()} rank(s)"
+
+    def sanitize(self, tool: str) -> str:
+        path = os.pathsep.join([os.environ["PATH"], os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"])
+        if not (sanitizer := shutil.which("compute-sanitizer", path=path)):
+            return "not run, since compute-sanitizer is not installed"
+        # Only ddpl's own kernels: the libraries' would take all the time.
+        source = "".join(it.read_text() for it in (ROOT / "src/train/backend/cuda/kernels").iterdir())
+        kernels = ",".join(f"kne={name}" for name in re.findall(r"__global__ void (\w+)", source))
+        command: list[object] = [sanitizer, "--tool", tool, "--kernel-name", kernels, "--error-exitcode", "3"]
+        command += ["--target-processes", "all", "--report-api-errors", "no"]
+        return execute([*command, self.ddpl, "doctor", "--nproc-per-node=1"], self.deadline).splitlines()[-1]
 
 
-def kill_last_worker(agent: int) -> None:
-    def children(pid: int) -> list[int]:
-        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+def parts(bench: Bench) -> dict[str, tuple[float, dict[str, Check]]]:
+    """Each with its seconds, and its checks by name."""
 
-    os.kill(children(children(agent)[-1])[0], signal.SIGKILL)
+    def rows(cases: list[tuple[str, int]], *modes: str, augmented: bool = False) -> dict[str, Check]:
+        return {
+            f"{model}{', augmented' * augmented}, batch {batch}, beside {mode}": partial(
+                bench.compare, model, batch, mode, augmented
+            )
+            for model, batch in cases
+            for mode in modes
+        }
+
+    *plain, resnet20 = TIMED_STEPS
+    # At a tiny size the other batch sizes would be the same work again.
+    plain = plain[:2] if bench.is_tiny else plain
+    precisions = ["auto", "f32", "tf32", "f16"]
+    return {
+        "doctor": (120, {"one rank": partial(bench.doctor, 1)}),
+        "speed": (420, rows(plain, "eager", "graph")),
+        "resume": (
+            300,
+            {f"ResNet-20, augmented, in {it}": partial(bench.resume, RESNET, it) for it in precisions}
+            | {"two convolutions with dropout": partial(bench.resume, SMALL_NET, "auto")},
+        ),
+        "ranks": (
+            420,
+            {
+                "doctor": lambda: bench.doctor(max(2, bench.gpus())),
+                "two ranks beside one": partial(bench.two_ranks_follow_one, "f32", 1e-3),
+                "a ResNet's resume": partial(bench.resume, RESNET, "auto", workers=2),
+                "a rank is killed": bench.kill_a_rank,
+                "examples/ddp.py": bench.users_script,
+                "sums in bf16": partial(bench.two_ranks_follow_one, "bf16", 2e-2),
+            },
+        ),
+        "compile": (450, rows(plain[:2], "compile")),
+        "accuracy": (
+            420,
+            {
+                setting: partial(bench.accuracy, SMALL_NET, f"train.{setting}")
+                for setting in [*(f"precision={it}" for it in precisions), "deterministic=false"]
+            },
+        ),
+        "recipe": (
+            450,
+            {
+                "ResNet-20 on two ranks": partial(
+                    bench.accuracy, RESNET, "train.precision=auto", 2, stops=True
+                )
+            },
+        ),
+        "more-speed": (
+            450,
+            {f"ResNet-18, batch 512, in {it}": partial(bench.cost_of_precision, it) for it in ["f32", "tf32"]}
+            | rows([resnet20], "eager", "graph", "compile", augmented=True),
+        ),
+        "sanitizer": (
+            450,
+            {tool: partial(bench.sanitize, tool) for tool in ["memcheck", "synccheck", "racecheck"]},
+        ),
+    }
+
+
+def run_part(bench: Bench, seconds: float, checks: dict[str, Check], say: Callable[[str], None]) -> list[str]:
+    """Returns the checks that failed."""
+    end, failed = time.monotonic() + seconds, []
+    for left, (name, check) in zip(range(len(checks), 0, -1), checks.items(), strict=True):
+        # One that hangs leaves the others a third of the time.
+        bench.deadline = end - (end - time.monotonic()) / 3 if left > 1 else end
+        try:
+            say(f"ok      {name}: {check()}")
+        # GPU time is scarce, so no fault may cost the other checks their turn.
+        except Exception as failure:
+            say(f"FAILED  {name}: {type(failure).__name__}: {failure}")
+            failed.append(name)
+    return failed
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in [Bench.doctor, Bench.accuracy, Bench.resume, Bench.ranks, Bench.speed]
-    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ddpl", type=Path, default=DDPL)
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's directory [default: synthetic data]")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--out", type=Path, default="gpu-results.txt", help="results are added to this file")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="these parts, in this order")
+    parser.add_argument("--seconds", type=float, help="for each part, in place of its own deadline")
+    parser.add_argument("--tiny", action="store_true", help="to test this script: PyTorch stays on the CPU")
     arguments = parser.parse_args()
     if not arguments.ddpl.is_file():
         sys.exit(f"{arguments.ddpl} is missing: run cargo build --release, or give --ddpl")
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU")
     os.environ.update(ENV)
 
-    print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    failed = []
+    def say(text: str) -> None:
+        print(text, flush=True)
+        with arguments.out.open("a") as out:
+            print(text, file=out)
+
+    failed, start = [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.ddpl.resolve(), arguments.data, Path(scratch), arguments.rounds)
-        start = time.monotonic()
-        for name in arguments.only:
-            print(f"\n== {name} (at {time.monotonic() - start:.0f} s)", flush=True)
-            try:
-                parts[name](bench)
-            # GPU time is scarce, so no part may cost the others their turn.
-            except Exception as failure:
-                print(f"FAILED: {type(failure).__name__}: {failure}")
-                failed.append(name)
-    print(f"\n== done in {time.monotonic() - start:.0f} s")
-    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+        bench = Bench(arguments.ddpl.resolve(), arguments.data, Path(scratch), arguments.tiny)
+        known = parts(bench)
+        if not set(arguments.only or []) <= set(known):
+            parser.error(f"the parts are {', '.join(known)}")
+        if arguments.tiny:
+            say("At this size the figures say nothing about any GPU.")
+        for name in arguments.only or known:
+            say(f"\n== {name} (at {time.monotonic() - start:.0f} s)")
+            seconds, checks = known[name]
+            failed += [f"{name}: {it}" for it in run_part(bench, arguments.seconds or seconds, checks, say)]
+    say(f"\n== done in {time.monotonic() - start:.0f} s" + "".join(f"\nfailed: {it}" for it in failed))
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":
