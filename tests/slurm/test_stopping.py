@@ -1,6 +1,9 @@
 """Time limits, preemption and scancel, on two nodes of two workers each."""
 
+import gzip
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +53,35 @@ def test_a_job_on_gpus_outlives_its_time_limit(lab, standins, layout, precision)
     finish_and_compare(lab, job, (lab.home / "unbroken/model.safetensors").read_bytes())
     assert lab.events("stopping")[0]["cause"] == "the time limit is near"
     assert f"Stand-in GPU 0 in {precision}" in lab.output(job)
+
+
+def test_an_augmented_resnet_on_gpus_outlives_its_time_limit(lab, standins, fashion_mnist):
+    """The Fashion-MNIST recipe, on stand-ins. They are slow, so it is scored on the first 32 test images."""
+    (lab.home / "data").mkdir()
+    for path in fashion_mnist.glob("train-*"):
+        (lab.home / "data" / path.name).symlink_to(path)
+    for path in fashion_mnist.glob("t10k-*"):
+        whole = gzip.decompress(path.read_bytes())
+        header, size = (16, 28 * 28) if "images" in path.name else (8, 1)
+        (lab.home / "data" / path.stem).write_bytes(
+            whole[:4] + (32).to_bytes(4) + whole[8 : header + 32 * size]
+        )
+    shutil.copy(Path(__file__).parents[2] / "configs/fashion-mnist-resnet.toml", lab.home / "train.toml")
+    keys = ["data.path=data", "train.steps=30", "train.batch_size=8", "train.log_every=1"]
+    train = " --set ".join([f"env LD_LIBRARY_PATH={standins} {TRAIN}", *keys])
+    lab.shell(f"CUDA_VISIBLE_DEVICES=0,1,2,3 NCCL_SOCKET_IFNAME=lo {train} --run-dir unbroken")
+
+    # A step sends over 2 MB each way, so 30 do not fit in the minute. After the requeue, a new timing
+    # of cuDNN's engines would choose others.
+    lab.control("throttle", SLOW)
+    script = "[[ $SLURM_RESTART_COUNT ]] && export STANDIN_FAULT=other-timing\n"
+    script += f"srun {train} --run-dir ddpl-runs/train"
+    job = lab.submit(f"{TWO_BY_TWO} --qos=short", script)
+    lab.finish_requeued(job, 30)
+    assert lab.events("stopping")[0]["cause"] == "the time limit is near"
+    assert "in bf16, with the data on the GPU" in lab.output(job)
+    weights = [(lab.home / run / "model.safetensors").read_bytes() for run in ["unbroken", "ddpl-runs/train"]]
+    assert weights[0] == weights[1]
 
 
 @pytest.mark.parametrize(
