@@ -55,7 +55,9 @@ def test_a_random_model_follows_the_cpu(machine, seed):
     machine.train("start", f"{keys} steps=1", gpus=0)
     # Batch norm's weights get both signs.
     start, signs = load(machine.weights("start")), np.random.default_rng(seed)
-    for name in [name.removesuffix("running_mean") + "weight" for name in start if "running_mean" in name]:
+    for name in [
+        name.removesuffix("running_mean") + "weight" for name in sorted(start) if "running_mean" in name
+    ]:
         start[name] = start[name] * signs.choice(np.float32([1, 1, -1]), start[name].shape)
     save_file(start, machine.home / "start.safetensors")
 
