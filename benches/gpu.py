@@ -201,8 +201,10 @@ class Bench:
             return "not run, since compute-sanitizer is not installed"
         # Only ddpl's own kernels: the libraries' would take all the time.
         source = "".join(it.read_text() for it in (ROOT / "src/train/backend/cuda/kernels").iterdir())
-        kernels = ",".join(f"kne={name}" for name in re.findall(r"__global__ void (\w+)", source))
-        command: list[object] = [sanitizer, "--tool", tool, "--kernel-name", kernels, "--error-exitcode", "3"]
+        command: list[object] = [sanitizer, "--tool", tool, "--error-exitcode", "3"]
+        # A list in one option would ask for a kernel that has all the names.
+        for name in re.findall(r"__global__ void (\w+)", source):
+            command += ["--kernel-name", f"kne={name}"]
         command += ["--target-processes", "all", "--report-api-errors", "no"]
         return execute([*command, self.ddpl, "doctor", "--nproc-per-node=1"], self.deadline).splitlines()[-1]
 
@@ -224,7 +226,7 @@ def parts(bench: Bench) -> dict[str, tuple[float, dict[str, Check]]]:
     plain = plain[:2] if bench.is_tiny else plain
     precisions = ["auto", "f32", "tf32", "f16"]
     return {
-        "doctor": (120, {"one rank": partial(bench.doctor, 1)}),
+        "doctor": (240, {"one rank": partial(bench.doctor, 1)}),
         "speed": (420, rows(plain, "eager", "graph")),
         "resume": (
             300,

@@ -68,6 +68,9 @@ def images_per_s(model: str, mode: str, batch: int, steps: int, augment: bool, t
 
     forward: Callable[[torch.Tensor], torch.Tensor] = loss_of
     if mode == "compile":
+        # Else each replay would begin with a copy of all the data.
+        for tensor in (images, labels):
+            torch._dynamo.mark_static_address(tensor)
         # With CUDA graphs. Autotuning could take all of the part's time.
         forward = (
             torch.compile(loss_of, backend="eager")

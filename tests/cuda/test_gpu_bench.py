@@ -24,7 +24,7 @@ PARTS = {
 }
 # It only looks at the command: the doctor has run in the first part.
 SANITIZER = """#!/bin/sh
-case "$*" in *kne=norm_statistics,*" doctor "*) echo "ERROR SUMMARY: 0 errors";; *) exit 1;; esac
+case "$*" in *" --kernel-name kne=normalise "*" doctor "*) echo "ERROR SUMMARY: 0 errors";; *) exit 1;; esac
 """
 
 
