@@ -32,19 +32,21 @@ pub fn with_planner<T>(
     if !deterministic {
         return build(&mut Planner::new(Search::Fastest, Choices::new()));
     }
-    let Some(store) = store else {
-        return build(&mut Planner::new(Search::FirstDeterministic, receive(channel)?));
+    let (search, earlier) = match store {
+        Some(store) => (Search::FastestDeterministic, read(store)?),
+        None => (Search::FirstDeterministic, receive(channel)?),
     };
-    let (path, earlier) = (store.run_dir.engines(), read(store)?);
-    let mut planner = Planner::new(Search::FastestDeterministic, earlier.clone());
+    let mut planner = Planner::new(search, earlier.clone());
     let built = build(&mut planner)?;
-    send(&planner.choices, channel)?;
     if planner.has_dropped_a_choice {
-        warn(format_args!("cuDNN no longer offers an engine that {} names", path.display()));
+        warn("cuDNN no longer offers an engine that the run's engines.json names");
     }
+    let Some(store) = store else { return Ok(built) };
+    send(&planner.choices, channel)?;
     if planner.choices != earlier {
         let file = serde_json::json!(File { format: FORMAT, engines: planner.choices });
-        if let Err(error) = store.publish(path, |out| writeln!(out, "{file:#}")) {
+        if let Err(error) = store.publish(store.run_dir.engines(), |out| writeln!(out, "{file:#}"))
+        {
             warn(error.text);
         }
     }

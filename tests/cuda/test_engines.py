@@ -86,3 +86,7 @@ def test_choices_that_cannot_be_followed_are_named(machine, old, new, code, comp
     path.write_text(path.read_text().replace(old, new))
     assert machine.train("run", "precision=bf16 steps=2", code=code).count(complaint) == 1
     assert kept(machine, "run") == before
+
+
+def test_a_lack_of_memory_does_not_choose_another_engine(machine):
+    assert "out of GPU memory" in machine.train("run", "precision=bf16", code=2, fault="no-room-for-a-plan")

@@ -28,6 +28,8 @@ pub struct Case {
     pub optimizer: Optimizer,
     /// With smoothed labels and clipping, and with each step in two batches.
     pub is_refined: bool,
+    /// As training does. It takes long, so only one case does.
+    pub times_engines: bool,
     /// The sizes of the batches. The first is the largest.
     pub batches: &'static [usize],
 }
@@ -167,22 +169,25 @@ impl Case {
             )?
             .augmented(),
             // cuDNN gives smaller layers other engines than those that real models get.
-            Self::new(
-                "wide convolutions",
-                &[
-                    Layer::bare_conv(64, 7, 2),
-                    Layer::bare_conv(64, 3, 1),
-                    block(
-                        &[Layer::bare_conv(128, 3, 2), Layer::bare_conv(128, 3, 1)],
-                        &[Layer::bare_conv(128, 1, 2)],
-                    ),
-                    Flatten,
-                    HEAD,
-                ],
-                [3, 32, 32],
-                STAND_STILL,
-                &[64],
-            )?,
+            Self {
+                times_engines: true,
+                ..Self::new(
+                    "wide convolutions",
+                    &[
+                        Layer::bare_conv(64, 7, 2),
+                        Layer::bare_conv(64, 3, 1),
+                        block(
+                            &[Layer::bare_conv(128, 3, 2), Layer::bare_conv(128, 3, 1)],
+                            &[Layer::bare_conv(128, 1, 2)],
+                        ),
+                        Flatten,
+                        HEAD,
+                    ],
+                    [3, 32, 32],
+                    STAND_STILL,
+                    &[64],
+                )?
+            },
             Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
                 .with_numbers(),
             Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,
@@ -230,7 +235,7 @@ impl Case {
             offset: [-1.0, 1.0, -2.0][..channels].into(),
         };
         let model = Model::of_layers(layers, shape, data.goal)?;
-        Ok(Self { name, model, data, optimizer, is_refined: false, batches })
+        Ok(Self { name, model, data, optimizer, is_refined: false, times_engines: false, batches })
     }
 
     fn augmented(mut self) -> Self {

@@ -144,12 +144,12 @@ fn test_alone<'a>(
         error: None,
     };
     findings.libraries.extend(gpu.libraries().into_iter().map(String::from));
-    let mut testers = Vec::from_iter(compiled.iter().map(|it| (it.precision, Tester::new(it))));
     for case in Case::all()? {
         let expected = operations::on_cpu(&case).map_err(Halt::into_error)?;
-        for (precision, tester) in &mut testers {
-            let (what, mut faults) = (format!("in {precision}, {}", case.name), Vec::new());
-            let tested = tester.test(&case, &expected, &mut faults);
+        for kernels in &*compiled {
+            let (what, mut faults) =
+                (format!("in {}, {}", kernels.precision, case.name), Vec::new());
+            let tested = Tester::new(kernels, &case).test(&case, &expected, &mut faults);
             findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
             if let Err(halt) = tested {
                 findings.add_error(&what, halt.into_error());

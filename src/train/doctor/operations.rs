@@ -84,15 +84,20 @@ pub fn on_cpu(case: &Case) -> Result<Outcome, Halt> {
     run(case, Cpu::new(Isa::detect(), workload(case), case.state())?, &mut Alone::default(), ALONE)
 }
 
-/// Runs cases on one GPU. Engines are timed as for training, and each later run keeps to that choice.
+/// Runs a case on one GPU. Each run keeps to the engines of the first.
 pub struct Tester<'a> {
     kernels: &'a Kernels<'a>,
     planner: Planner,
 }
 
 impl<'a> Tester<'a> {
-    pub fn new(kernels: &'a Kernels<'a>) -> Self {
-        Self { kernels, planner: Planner::new(Search::FastestDeterministic, Choices::new()) }
+    pub fn new(kernels: &'a Kernels<'a>, case: &Case) -> Self {
+        let search = if case.times_engines {
+            Search::FastestDeterministic
+        } else {
+            Search::FirstDeterministic
+        };
+        Self { kernels, planner: Planner::new(search, Choices::new()) }
     }
 
     fn run(&mut self, case: &Case, state: &State, options: Options) -> Result<Outcome, Halt> {

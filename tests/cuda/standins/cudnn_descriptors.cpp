@@ -118,6 +118,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t handle) {
     if (descriptor.kind == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
         forbid_in_capture("finalising a cuDNN plan");
         auto engine = descriptor.part(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).one<Engine>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
+        if (engine == TENSOR_CORES && is_planted("no-room-for-a-plan")) return CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED;
         if (engine == UNSUPPORTED || is_planted("no-engine")) return CUDNN_STATUS_NOT_SUPPORTED;
     }
     descriptor.is_final = true;

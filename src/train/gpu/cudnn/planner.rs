@@ -64,13 +64,14 @@ impl Planner {
         let Convolution { samples, input, precision, .. } = *convolution;
         let (graph, key) = (convolution.graph(dnn, pass)?, key(dnn, convolution, pass));
         let mut trials = Trials { dnn, operands, refusal: None };
-        let groups = HEURISTICS.map(|heuristic| {
+        let mut groups = Vec::new();
+        for heuristic in HEURISTICS {
             let suggested = Engine::suggested(dnn, &graph, heuristic);
-            let mut engines = trials.unless_refused(suggested).unwrap_or_default();
+            let mut engines = trials.unless_refused(suggested)?.unwrap_or_default();
             engines.retain(|it| it.is_acceptable(precision, self.search != Search::Fastest));
             engines.sort_by_key(|it| !it.uses_tensor_cores());
-            engines
-        });
+            groups.push(engines);
+        }
         if let Some(name) = self.choices.get(&key) {
             let same = groups.iter().flatten().filter(|it| it.name().is_ok_and(|it| it == *name));
             match trials.best(same, false)? {
@@ -109,8 +110,16 @@ struct Trials {
 }
 
 impl Trials {
-    fn unless_refused<T>(&mut self, result: Result<T, Error>) -> Option<T> {
-        result.map_err(|error| self.refusal = Some(error)).ok()
+    fn unless_refused<T>(&mut self, result: Result<T, impl Into<Halt>>) -> Result<Option<T>, Halt> {
+        match result.map_err(Into::into) {
+            Ok(value) => Ok(Some(value)),
+            Err(Halt::Cause(error)) if error.code != exit::BAD_INPUT => {
+                self.refusal = Some(error);
+                Ok(None)
+            }
+            // Running out of memory must not change the choice.
+            Err(halt) => Err(halt),
+        }
     }
 
     /// The fastest of the engines that run, or else the first.
@@ -121,7 +130,7 @@ impl Trials {
     ) -> Result<Option<(Plan, &'a Engine)>, Halt> {
         let (stream, mut best, mut shortest, mut timed) = (self.dnn.stream, None, Duration::MAX, 0);
         for engine in engines {
-            let plan = self.unless_refused(Plan::new(self.dnn, engine));
+            let plan = self.unless_refused(Plan::new(self.dnn, engine))?;
             let Some(plan) = plan.filter(|plan| plan.workspace_bytes <= MAX_WORKSPACE_BYTES) else {
                 continue;
             };
@@ -133,15 +142,9 @@ impl Trials {
             };
             stream.finish("a trial of a convolution")?;
             stream.device.free(workspace)?;
-            match trial {
-                Ok(time) if time < shortest => (best, shortest) = (Some((plan, engine)), time),
-                Ok(_) => {}
-                Err(Halt::Cause(error)) if error.code != exit::BAD_INPUT => {
-                    self.refusal = Some(error);
-                    continue;
-                }
-                // Running out of memory must not change the choice.
-                Err(halt) => return Err(halt),
+            let Some(time) = self.unless_refused(trial)? else { continue };
+            if time < shortest {
+                (best, shortest) = (Some((plan, engine)), time);
             }
             timed += 1;
             if !is_timed || timed == MAX_TIMED_ENGINES {
