@@ -50,7 +50,9 @@ def results(machine):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_each_part_runs(machine, start, part):
-    assert start("--only", part, "--seconds=800").wait(900) == 0
+    # The doctor takes half as long on a GPU with two precisions.
+    capability = "75" if part in ["doctor", "ranks"] else "90"
+    assert start("--only", part, "--seconds=800", STANDIN_CAPABILITY=capability).wait(900) == 0
     assert len(re.findall(r"^ok  ", results(machine), re.MULTILINE)) == PARTS[part]
     assert "not run" not in results(machine)
 

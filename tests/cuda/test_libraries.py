@@ -39,7 +39,9 @@ def test_each_library_may_be_in_a_place_of_its_own(bare, link):
     ]
     for place, name in zip(places, LIBRARIES, strict=True):
         link(place, name)
-    output = bare.run("doctor", gpus=2, CUDA_HOME=bare.home / "cuda", CONDA_PREFIX=bare.home / "conda")
+    output = bare.run(
+        "doctor", gpus=2, capability=75, CUDA_HOME=bare.home / "cuda", CONDA_PREFIX=bare.home / "conda"
+    )
     origins = [line.split(", from ")[1] for line in output.splitlines() if ", from " in line]
     assert origins == ["the loader's path", *map(str, places[1:])]
 

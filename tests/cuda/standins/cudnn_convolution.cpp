@@ -91,6 +91,12 @@ struct Convolution {
             if (factor == 0 && may_skip_zeros) return;
             for (int64_t at = 0; at < count; ++at) to[at] += factor * from[at];
         };
+        // The doctor's widest filters are nearly all zeros.
+        const bool is_sparse = may_skip_zeros && size_t(std::ranges::count(transposed, 0)) > transposed.size() / 32 * 31;
+        std::vector<std::vector<std::array<int64_t, 2>>> nonzero(taps);
+        for (int64_t at = 0; is_sparse && at < taps * channels * filters; ++at) {
+            if (transposed[at]) nonzero[at / filters / channels].push_back({at / filters % channels, at % filters});
+        }
         const int64_t pixels = out[0] * out[2] * out[3];
         for (int64_t visited = 0; visited < pixels; ++visited) {
             for (int64_t tapped = 0; tapped < taps; ++tapped) {
@@ -100,6 +106,10 @@ struct Convolution {
                 if (down < 0 || down >= in[2] || across < 0 || across >= in[3]) continue;
                 float *x = &values[X][((pixel / out[3] / out[2] * in[2] + down) * in[3] + across) * channels];
                 float *y = &values[Y][pixel * filters];
+                if (is_sparse && result == Y) {
+                    for (auto [c, k] : nonzero[tap]) y[k] += x[c] * transposed[(tap * channels + c) * filters + k];
+                    continue;
+                }
                 for (int64_t c = 0; c < channels && result == Y; ++c) add_multiple(y, x[c], &transposed[(tap * channels + c) * filters], filters);
                 for (int64_t k = 0; k < filters && result != Y; ++k) {
                     float *w = &values[W][(k * taps + tap) * channels];

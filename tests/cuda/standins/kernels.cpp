@@ -42,8 +42,7 @@ static Fibre fibres[MAX_THREADS], *fibre;
 static jmp_buf scheduler;
 static size_t moved_bytes;
 
-static void check_access(const void *address, size_t bytes, Use use) {
-    if (!is_host_view(address)) return;
+[[gnu::noinline]] static void check_device_access(const void *address, size_t bytes, Use use) {
     auto *start = static_cast<const char *>(address);
     for (Reach &reach : reaches) {
         if (start < reach.start || start + bytes > reach.end) continue;
@@ -57,6 +56,10 @@ static void check_access(const void *address, size_t bytes, Use use) {
         return;
     }
     fail(std::string("an access is out of bounds in the kernel ") + kernel->name);
+}
+
+static void check_access(const void *address, size_t bytes, Use use) {
+    if (is_host_view(address)) check_device_access(address, bytes, use);
 }
 
 #define HOOKS(bytes)                                                              \

@@ -12,7 +12,7 @@
 
 using namespace standin;
 
-constexpr size_t ARENA = size_t(1) << 36, ALIGNMENT = 256;
+constexpr size_t ALIGNMENT = 256;
 constexpr int POISON = 0xff;
 
 static char *reserve(int protection) {
@@ -21,7 +21,8 @@ static char *reserve(int protection) {
     return static_cast<char *>(start);
 }
 
-static char *const device_arena = reserve(PROT_NONE), *const host_arena = reserve(PROT_READ | PROT_WRITE);
+static char *const device_arena = reserve(PROT_NONE);
+char *const standin::host_arena = reserve(PROT_READ | PROT_WRITE);
 // Never destroyed: the device's thread outlives main.
 static auto &allocations = *new std::map<const char *, size_t>, &pinned = *new std::map<const char *, size_t>;
 static std::mutex mutex;
@@ -38,8 +39,6 @@ static Allocation find(const std::map<const char *, size_t> &ranges, const void 
 }
 
 ptrdiff_t standin::host_offset() { return host_arena - device_arena; }
-
-bool standin::is_host_view(const void *address) { return uintptr_t(address) - uintptr_t(host_arena) < ARENA; }
 
 bool standin::is_device(const void *address) { return uintptr_t(address) - uintptr_t(device_arena) < ARENA; }
 

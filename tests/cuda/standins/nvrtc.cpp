@@ -6,6 +6,8 @@
 #include <nvrtc.h>
 
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 
 #include "kernel_table.hpp"
@@ -42,21 +44,32 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const 
     return result;
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
+static nvrtcResult really_compile(nvrtcProgram program, int count, const char *const *options) {
     if (nvrtcResult result = REAL(nvrtcCompileProgram)(program, count, options)) return result;
     size_t size;
     REAL(nvrtcGetProgramLogSize)(program, &size);
-    std::string log(size, 0), architecture, defines;
+    std::string log(size, 0);
     REAL(nvrtcGetProgramLog)(program, log.data());
     if (log.find(".cu(") != log.npos) fail("NVRTC warns about the source: " + log);
     REAL(nvrtcGetCUBINSize)(program, &size);
     std::string cubin(size, 0);
     REAL(nvrtcGetCUBIN)(program, cubin.data());
     require(cubin.starts_with(ELFMAG), "NVRTC gave no machine code");
+    return NVRTC_SUCCESS;
+}
 
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
+    std::string architecture, defines, all = REAL_NVRTC + programs[program].source;
     for (std::string option : std::vector(options, options + count)) {
+        all += " " + option;
         if (option.starts_with("-D")) defines += " " + option;
         if (option.starts_with("--gpu-architecture=sm_")) architecture = option.substr(option.find('_') + 1);
+    }
+    // The real one takes a second, so it sees each source and its options once.
+    auto mark = std::filesystem::path(REAL_NVRTC).parent_path() / "../modules" / (std::to_string(std::hash<std::string>()(all)) + ".accepted");
+    if (!exists(mark)) {
+        if (nvrtcResult result = really_compile(program, count, options)) return result;
+        std::ofstream{mark};
     }
     trace("NVRTC compiled for sm_" + architecture + defines);
     programs[program].image = std::string(IMAGE_MAGIC) + '\0' + architecture + '\0' + defines + '\0' + programs[program].source + '\0';

@@ -61,7 +61,10 @@ struct Allocation {
 Allocation allocation_of(const void *device, const char *user);
 // What to add to a device address to get the host's view of it.
 ptrdiff_t host_offset();
-bool is_host_view(const void *address);
+constexpr size_t ARENA = size_t(1) << 36;
+extern char *const host_arena;
+// Kernels ask this at every access.
+inline bool is_host_view(const void *address) { return uintptr_t(address) - uintptr_t(host_arena) < ARENA; }
 bool is_device(const void *address);
 // Checks the running work against earlier work, and remembers it.
 void note_access(const char *device, size_t bytes, Use use);
