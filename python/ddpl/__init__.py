@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from typing import SupportsFloat, SupportsIndex
 
 from ._channel import channel
-from ._files import Checkpoints, rank, run_dir
+from ._files import Checkpoints, publish_shared, rank, run_dir
 
 __all__ = ["Checkpoints", "begin", "checkpoint_done", "checkpoint_due", "log", "phase", "run_dir"]
 
@@ -57,7 +57,11 @@ def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = 
     Every rank calls it, even one that has nothing to write. After a save that ddpl did not ask for,
     it does nothing. With `error`, ddpl reports that the save has failed, and the job goes on.
     """
-    if channel.confirm_save(_count(step), None if error is None else str(error)[:_ERROR_CHARACTERS]):
+    is_stopping = channel.confirm_save(
+        _count(step), None if error is None else str(error)[:_ERROR_CHARACTERS]
+    )
+    publish_shared()
+    if is_stopping:
         raise SystemExit(0)
 
 

@@ -128,6 +128,9 @@ class Channel:
             self._owed_step = step
         return self._owed_step is not None
 
+    def owes_a_save(self) -> bool:
+        return self._owed_step is not None
+
     def confirm_save(self, step: int, error: str | None) -> bool:
         """Whether to exit."""
         if self._owed_step is None:

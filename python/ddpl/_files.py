@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import errno
+import glob
 import os
 import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ._channel import channel
 
 # ddpl removes such files from the checkpoints of its run directory when a run begins.
 PARTIAL_PREFIX = ".ddpl-partial-"
@@ -31,7 +36,7 @@ def run_dir() -> Path:
     return path.absolute()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -43,12 +48,75 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         # Out of sight first: half a directory would pass for a checkpoint.
         shutil.rmtree(path.replace(path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}")))
     else:
         path.unlink(missing_ok=True)
+
+
+def _move_into(source: Path, target: Path) -> None:
+    """Adds a directory's files to those of another."""
+    target.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            _move_into(path, target / path.name)
+        else:
+            path.replace(target / path.name)
+    sync(target)
+
+
+# Directories of the save that is due, to which other ranks may yet add.
+_unpublished: list[Callable[[], None]] = []
+_writes: Counter[Path] = Counter()
+
+
+def publish_shared() -> None:
+    while _unpublished:
+        _unpublished.pop(0)()
+
+
+class _Meeting:
+    """A hidden directory, in which the ranks that write one checkpoint put their files together."""
+
+    def __init__(self, whole: Path) -> None:
+        _writes[whole] += 1
+        launch = ["DDPL_RUN_NUMBER", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]
+        token = zlib.crc32(repr([*map(os.environ.get, launch), _writes[whole]]).encode())
+        self.whole, self.path = whole, whole.with_name(f"{PARTIAL_PREFIX}{token:08x}-{whole.name}")
+        # It stays if the rank fails, and so keeps the checkpoint from being published.
+        self.mark = self.path / f"writing-{rank()}"
+        # A rank that leaves may remove the directory in between.
+        for _ in range(100):
+            with suppress(FileNotFoundError, FileExistsError):
+                self.path.mkdir(exist_ok=True)
+                self.mark.touch()
+                return
+        raise OSError(f"cannot write in {self.path}")
+
+    def leave(self, is_shared: bool) -> None:
+        self.mark.unlink()
+        if not is_shared:
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def take_files(self, target: Path) -> bool:
+        """True for one rank, when no rank is writing."""
+        try:
+            if any(self.path.glob("writing-*")):
+                return False
+            (self.path / "files").rename(target)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_first_to_publish(self) -> bool:
+        try:
+            (self.path / "published").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
 
 class Checkpoints:
@@ -69,26 +137,60 @@ class Checkpoints:
 
     def newest(self) -> Path | None:
         """The checkpoint of the highest step, if there is any."""
+        # A lone writer expects to find what it has just written.
+        publish_shared()
         return next((path for _, path in reversed(self._by_step())), None)
+
+    def _partial(self) -> Path:
+        return self.directory / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{self._suffix}"
 
     @contextmanager
     def write(self, step: int) -> Iterator[Path]:
         """Gives a temporary path for a file or a directory, which is the checkpoint once the block ends.
 
-        Only then are older ones removed. One rank writes; for a file for each, give each a suffix.
+        Only then are older ones removed. If several ranks each write a directory, they become one
+        when all have finished: in a save that was due, at `checkpoint_done`.
         """
         self.directory.mkdir(parents=True, exist_ok=True)
-        partial = self.directory / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{self._suffix}"
+        partial, whole = self._partial(), self.directory / f"step-{step}{self._suffix}"
+        meeting = _Meeting(whole) if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
         try:
             yield partial
-            for path in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
-                _sync(path)
-            whole = self.directory / f"step-{step}{self._suffix}"
-            if whole.is_dir():
-                _remove(whole)
-            partial.replace(whole)
-            _sync(self.directory)
+            is_shared = meeting is not None and (partial.is_dir() or not partial.exists())
+            # A rank may have nothing to add.
+            if partial.exists() or not is_shared:
+                for path in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
+                    sync(path)
+            if meeting and partial.is_dir():
+                _move_into(partial, meeting.path / "files")
+            if meeting:
+                meeting.leave(is_shared)
+            if not (meeting and is_shared):
+                self._publish(partial, whole, step)
+            elif channel.owes_a_save():
+                _unpublished.append(lambda: self._publish_shared(meeting, step))
+            else:
+                self._publish_shared(meeting, step)
         finally:
-            _remove(partial)
+            remove(partial)
+
+    def _publish_shared(self, meeting: _Meeting, step: int) -> None:
+        partial = self._partial()
+        if not meeting.take_files(partial):
+            return
+        if meeting.is_first_to_publish():
+            self._publish(partial, meeting.whole, step)
+        else:
+            # Outside a save that was due, nothing told the first rank to wait for this one.
+            _move_into(partial, meeting.whole)
+            remove(partial)
+
+    def _publish(self, partial: Path, whole: Path, step: int) -> None:
+        if whole.is_dir():
+            remove(whole)
+        partial.replace(whole)
+        sync(self.directory)
         for path in [path for other, path in self._by_step() if other <= step][: -self._keep]:
-            _remove(path)
+            remove(path)
+            for meeting in self.directory.glob(f"{PARTIAL_PREFIX}*-{glob.escape(path.name)}"):
+                shutil.rmtree(meeting, ignore_errors=True)
