@@ -32,6 +32,19 @@ def _is_helper() -> bool:
     return is_owned_by_another or multiprocessing.parent_process() is not None or is_starting
 
 
+def _refuse_spawned_rank() -> None:
+    """Such a rank could never be told to save."""
+    import multiprocessing
+
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
+        raise RuntimeError(
+            "ddpl cannot reach a rank that torch.multiprocessing.spawn has started. ddpl starts a process"
+            " for each GPU itself: in place of spawn(main, ...), call main(int(os.environ['LOCAL_RANK']), ...),"
+            " and let init_process_group() take the rank and the world size from the environment"
+        )
+
+
 class Channel:
     def __init__(self) -> None:
         self._reset()
@@ -50,8 +63,10 @@ class Channel:
     def _is_open(self) -> bool:
         if not self._is_tried:
             with self._lock:
-                if self._socket is None and "DDPL_SOCKET" in os.environ and not _is_helper():
-                    self._connect(os.environ["DDPL_SOCKET"])
+                if self._socket is None and "DDPL_SOCKET" in os.environ:
+                    _refuse_spawned_rank()
+                    if not _is_helper():
+                        self._connect(os.environ["DDPL_SOCKET"])
                 self._is_tried = True
         return self._socket is not None
 

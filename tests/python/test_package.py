@@ -105,6 +105,17 @@ def test_children_leave_the_channel_to_the_rank(desk, method):
     assert desk.events("run_ended")[0]["steps"] == {"first": 1, "last": 2, "count": 2}
 
 
+def test_a_rank_that_the_script_spawns_says_what_to_change(desk):
+    desk.write("""
+        import ddpl, torch
+        def main(rank):
+            ddpl.checkpoint_due(1)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=1)
+    """)
+    assert "in place of spawn(main, ...), call main(" in desk.run(code=1)
+
+
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [
