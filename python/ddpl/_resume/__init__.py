@@ -1,0 +1,1 @@
+"""What is behind `ddpl.resume`. Only this package imports PyTorch."""

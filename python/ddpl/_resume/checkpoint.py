@@ -1,0 +1,179 @@
+"""A checkpoint of `ddpl.resume`: a directory with a file for each rank. See docs/resume.md."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from .._files import PARTIAL_PREFIX, remove, sync
+from . import tensor_file
+from .encoding import Encoder, leaves
+from .ranks import Ranks
+from .tensor_file import TensorFile
+
+FORMAT = 1
+KEEP = 3
+MANIFEST = "manifest.json"
+T = TypeVar("T")
+
+
+class Damaged(Exception):
+    pass
+
+
+def listed(directory: Path) -> list[tuple[tuple[int, int], Path]]:
+    """Oldest first, each with its step. A second save of a step has a number, and replaces nothing."""
+    found = (
+        (re.fullmatch(r"step-([0-9]+)(?:\.([0-9]+))?", path.name), path) for path in directory.glob("step-*")
+    )
+    return sorted(((int(name[1]), int(name[2] or 0)), path) for name, path in found if name)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+    digest.update(tensor_file.raw_bytes(tensor))
+    return digest.digest()
+
+
+def _on_all(ranks: Ranks, work: Callable[[], T]) -> list[T]:
+    """If it fails on any rank, all of them raise."""
+    try:
+        outcome: tuple[Any, str | None] = work(), None
+    except OSError as error:
+        outcome = None, f"rank {ranks.rank}: {error}"
+    results, errors = zip(*ranks.gather(outcome))
+    for failure in filter(None, errors):
+        raise OSError(failure)
+    return [*results]
+
+
+def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> None:
+    """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
+    encoder = Encoder()
+    tree = {name: encoder.encode(value, name) for name, value in state.items()}
+    tensors = encoder.tensors
+    digests = {name: _digest(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
+    first, name = ranks.of_first((digests, PARTIAL_PREFIX + uuid.uuid4().hex))
+    if ranks.rank > 0:
+        tensors = {name: tensor for name, tensor in tensors.items() if digests[name] != first.get(name)}
+    partial = directory / name
+
+    def write() -> int:
+        partial.mkdir(parents=True, exist_ok=True)
+        metadata = {"format": "pt", "state": json.dumps(tree)}
+        return tensor_file.write(partial / f"rank-{ranks.rank}.safetensors", tensors, metadata)
+
+    def publish(checksums: list[int]) -> None:
+        if not all((partial / f"rank-{rank}.safetensors").exists() for rank in range(ranks.count)):
+            raise OSError(f"the ranks do not all see the same {directory}")
+        (partial / MANIFEST).write_text(json.dumps({"ddpl_resume_format": FORMAT, "crc32": checksums}) + "\n")
+        sync(partial / MANIFEST)
+        sync(partial)
+        earlier = [(key, path) for key, path in listed(directory) if key[0] <= step]
+        again = [key[1] + 1 for key, _ in earlier if key[0] == step]
+        partial.rename(directory / (f"step-{step}.{again[-1]}" if again else f"step-{step}"))
+        sync(directory)
+        for _, path in earlier[: 1 - KEEP]:
+            remove(path)
+
+    try:
+        checksums = _on_all(ranks, write)
+        _on_all(ranks, lambda: publish(checksums) if ranks.rank == 0 else None)
+    except OSError:
+        if ranks.rank == 0:
+            remove(partial)
+        raise
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if manifest["ddpl_resume_format"] > FORMAT:
+                raise RuntimeError(f"{path} was written by a newer ddpl; upgrade ddpl")
+            self._checksums = [int(checksum) for checksum in manifest["crc32"]]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"its {MANIFEST} is missing or unreadable ({error})") from None
+        self.ranks = len(self._checksums)
+        self._file = functools.cache(lambda rank: TensorFile(self._path_of(rank)))
+        self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
+        self._shards = functools.cache(self._shards_of)
+
+    def _path_of(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.safetensors"
+
+    def check(self, ranks: Sequence[int]) -> None:
+        """An error in reading is no damage: the file may be fine from another node, or later."""
+        for rank in ranks:
+            path = self._path_of(rank)
+            if not path.exists() or tensor_file.checksum_of(path) != self._checksums[rank]:
+                raise Damaged(f"{path.name} {'has the wrong checksum' if path.exists() else 'is missing'}")
+
+    def view(self, rank: int, name: str) -> torch.Tensor:
+        return self._file(rank if name in self._file(rank) else 0).view(name)
+
+    def _shards_of(self, rank: int) -> dict[str, list[int]]:
+        nodes = leaves([*self.tree(rank).values()])
+        return {node["shard"]: node["offsets"] for node in nodes if "shard" in node}
+
+    def region(self, rank: int, name: str, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+        """A part of a sharded tensor, from whichever ranks saved it. `rank` is asked first."""
+        region = torch.empty([*sizes], dtype=self.view(rank, name).dtype, device="cpu")
+        missing, seen = region.numel(), set()
+        for other in [rank, *range(self.ranks)]:
+            if missing == 0:
+                break
+            starts = self._shards(other).get(name)
+            if starts is None or (piece := self.view(other, name)).numel() == 0 or tuple(starts) in seen:
+                continue
+            seen.add(tuple(starts))
+            target = region
+            for axis, (start, offset, size) in enumerate(zip(starts, offsets, sizes)):
+                low = max(start, offset)
+                count = max(0, min(start + piece.shape[axis], offset + size) - low)
+                piece = piece.narrow(axis, low - start if count else 0, count)
+                target = target.narrow(axis, low - offset if count else 0, count)
+            missing -= target.copy_(piece).numel()
+        if missing:
+            raise ValueError(f"{self.path} lacks some shards of `{name}`")
+        return region
+
+
+def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
+    """The newest whole one. The ranks share the checking."""
+    paths = [path for _, path in reversed(listed(directory))]
+    rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
+    if ranks:
+        paths = [directory / name for name in ranks.of_first([path.name for path in paths])]
+    for path in paths:
+        damage = None
+        try:
+            if not path.exists():
+                raise OSError(
+                    f"rank {rank} does not see {path}. Keep it on a file system that all nodes share"
+                )
+            checkpoint = Checkpoint(path)
+            checkpoint.check(range(rank, checkpoint.ranks, count))
+        except Damaged as error:
+            damage = str(error)
+        damage = next(filter(None, ranks.gather(damage)), None) if ranks else damage
+        if not damage:
+            return checkpoint
+        if rank == 0:
+            print(f"ddpl: skipping the damaged checkpoint {path}: {damage}", file=sys.stderr, flush=True)
+    if paths:
+        raise RuntimeError(
+            f"every checkpoint in {directory} is damaged, or is not from ddpl.resume."
+            " Restore one, or remove them to start again from step 0"
+        )
+    return None

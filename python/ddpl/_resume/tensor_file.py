@@ -1,0 +1,89 @@
+"""Files in safetensors' layout, without needing that package."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_NAMES = {
+    "bool": "BOOL", "uint8": "U8", "int8": "I8", "uint16": "U16", "int16": "I16", "uint32": "U32",
+    "int32": "I32", "uint64": "U64", "int64": "I64", "float16": "F16", "bfloat16": "BF16", "float32": "F32",
+    "float64": "F64", "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
+}  # fmt: skip
+DTYPE_NAMES = {getattr(torch, ours): theirs for ours, theirs in _NAMES.items() if hasattr(torch, ours)}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_CHUNK_BYTES = 16 << 20
+
+
+def raw_bytes(tensor: torch.Tensor) -> bytearray:
+    """A copy on the host."""
+    copy = bytearray(tensor.numel() * tensor.element_size())
+    if copy:
+        torch.frombuffer(copy, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return copy
+
+
+def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> int:
+    """Syncs the file, and returns its CRC-32. The host holds one tensor at a time."""
+    # The widest come first, so that each is aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        header[name] = {
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": [*tensor.shape],
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(first := struct.pack("<Q", len(text)) + text)
+        checksum = zlib.crc32(first)
+        for name in names:
+            file.write(data := raw_bytes(tensors[name]))
+            checksum = zlib.crc32(data, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+    return checksum
+
+
+def checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+class TensorFile:
+    """One whose checksum has been found right."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._start = 8 + struct.unpack_from("<Q", self._map)[0]
+        self._entries: dict[str, Any] = json.loads(self._map[8 : self._start])
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def view(self, name: str) -> torch.Tensor:
+        """It shares the file's pages, and so must only be read."""
+        entry = self._entries[name]
+        (start, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+        if start == end:
+            return torch.empty(entry["shape"], dtype=dtype, device="cpu")
+        data = memoryview(self._map)[self._start + start : self._start + end]
+        return torch.frombuffer(data, dtype=dtype).view(entry["shape"])

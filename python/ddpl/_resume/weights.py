@@ -1,0 +1,30 @@
+"""Reading one object's state from a checkpoint, with no process group."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from .checkpoint import MANIFEST, Checkpoint, Damaged, newest
+from .objects import Restorer, some_of
+
+
+def load_weights(path: Path, name: str) -> dict[str, Any]:
+    checkpoint: Checkpoint | None
+    if (path / MANIFEST).exists():
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.check(range(checkpoint.ranks))
+        except Damaged as error:
+            raise RuntimeError(f"{path} is damaged: {error}") from None
+    else:
+        checkpoint = newest(path / "checkpoints") or newest(path)
+    if checkpoint is None:
+        raise FileNotFoundError(
+            f"{path} is neither a checkpoint of ddpl.resume nor a run directory that has one"
+        )
+    names = [it for it in checkpoint.tree(0) if not it.startswith("run.")]
+    if name not in names:
+        raise KeyError(f"{checkpoint.path} has no `{name}`, only {some_of(names)}")
+    state: dict[str, Any] = Restorer(checkpoint, 0).read(name, on_host=True)
+    return state
