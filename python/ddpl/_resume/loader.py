@@ -1,0 +1,275 @@
+"""One pass over a loader, which can go on from a saved position."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from . import generators
+from .generators import Generators, Isolated, Seeds
+
+# A sampler is asked for about this many indices at once, so an endless one is no trouble.
+_INDICES_AT_ONCE = 1 << 21
+_END = object()
+Batches = Generator[Any, None, None]
+# For each loader with persistent workers: the feed that they read, and their iterator.
+_persistent: weakref.WeakKeyDictionary[Any, tuple[_Feed, Any]] = weakref.WeakKeyDictionary()
+
+
+def has_state(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _parts(loader: Any) -> dict[str, Any]:
+    """The loader, its data set and its samplers, by their paths."""
+    # A progress bar or a prefetcher may hold it.
+    for name in ("iterable", "loader", "dataloader", "data_loader"):
+        if not isinstance(loader, DataLoader) and isinstance(getattr(loader, name, None), DataLoader):
+            loader = getattr(loader, name)
+    found = {"loader": loader}
+    for path in [
+        "dataset",
+        "sampler",
+        "batch_sampler",
+        "sampler.sampler",
+        "batch_sampler.sampler",
+        "batch_sampler.batch_sampler.sampler",
+    ]:
+        part = loader
+        for name in path.split("."):
+            part = getattr(part, name, None)
+        if part is not None and not any(part is known for known in found.values()):
+            found[path] = part
+    return found
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    for part in _parts(loader).values():
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
+def generators_of(loader: Any) -> dict[str, Any]:
+    owned = {f"{path}.generator": getattr(part, "generator", None) for path, part in _parts(loader).items()}
+    return {name: value for name, value in owned.items() if generators.is_generator(value)}
+
+
+def isolate_persistent_loaders(everything: Iterable[Any]) -> None:
+    """Such a loader, for validation say, draws from the global generator once in each process."""
+    for it in everything:
+        if issubclass(type(it), DataLoader) and vars(it).get("persistent_workers") and it.generator is None:
+            it.generator = torch.Generator().manual_seed(torch.initial_seed())
+
+
+def _seed_and_give(seeds: Seeds, position: int, indices: Any) -> Any:
+    generators.seed(seeds, position)
+    return indices
+
+
+class _Seeded:
+    """A loader's process unpickles this just before it makes the batch, and gets the plain indices."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _seed_and_give, self._arguments
+
+
+class _Feed:
+    """Takes a sampler's place while the loader makes its iterator."""
+
+    batches: Iterator[Any]
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+
+class Pass:
+    """Its `position` counts what the loop has consumed, and not what the loader has prefetched.
+
+    To go on from one, restore the generators to what they were when the first pass was made.
+    """
+
+    def __init__(
+        self, loader: Any, rank: int, ranks: int, say: Callable[[str], None], saved: dict[str, Any] | None
+    ) -> None:
+        self._loader, self._ranks, self._isolated = loader, ranks, Isolated()
+        # Accelerate's loaders wrap PyTorch's.
+        self._inner = inner = getattr(loader, "base_dataloader", loader)
+        is_ordinary = isinstance(inner, DataLoader) and not has_state(inner)
+        self._is_indexed = is_ordinary and not isinstance(inner.dataset, IterableDataset)
+        # That one has rank 0 read for all.
+        self._is_indexed &= type(loader).__name__ != "DataLoaderDispatcher"
+        # A data set in other processes has its state there, and Accelerate's is a batch ahead.
+        asked = inner.dataset if is_ordinary and inner.num_workers == 0 and loader is inner else inner
+        self._stateful = (
+            (loader if asked is inner else asked) if has_state(asked) and not self._is_indexed else None
+        )
+        self._saved, self._say = saved or {}, say
+        self.batches: int = self._saved.get("batches", 0)
+        # Of this rank. On another number of ranks, the same share of all.
+        self._samples: int = self._saved.get("samples_of_all_ranks", 0) // ranks
+        self._sizes: list[int] = []
+        self._seeds = generators.draw_seeds()
+        if self._is_indexed:
+            own = (self._seeds[2] + rank * 0x85EBCA6B) % 2**32
+            self._seeds = own, own ^ 0x5BD1E995, own ^ 0xC2B2AE35
+            self._iterator = self._by_index()
+        else:
+            self._iterator = self._as_stream()
+
+    def position(self) -> dict[str, Any]:
+        position = {
+            "batches": self.batches,
+            "ranks": self._ranks,
+            "samples_of_all_ranks": self._samples * self._ranks,
+        }
+        if self._stateful is not None:
+            return {**position, "stream": self._stateful.state_dict()}
+        return {**position, "samplers": self._sampler_states} if self._is_indexed else position
+
+    def has_lasting_state(self) -> bool:
+        """Whether the next pass depends on more of this one than its generators."""
+        return self._stateful is not None or (self._is_indexed and bool(self._sampler_states))
+
+    def close(self) -> None:
+        """A loader's workers take seconds each to end if that is left to the garbage collector."""
+        self._iterator.close()
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __next__(self) -> Any:
+        with self._isolated:
+            batch = next(self._iterator)
+        self.batches += 1
+        if self._is_indexed:
+            self._samples += self._sizes.pop(0)
+        return batch
+
+    def _as_stream(self) -> Batches:
+        skipped, state = self.batches, self._saved.get("stream")
+        if skipped and self._saved["ranks"] != self._ranks:
+            self._say(
+                "a stream cannot be dealt anew to another number of ranks, so this epoch may repeat or miss"
+                " samples"
+            )
+        if state is not None and self._stateful is not None:
+            self._stateful.load_state_dict(state)
+            first = skipped
+        else:
+            first = 0
+            if skipped:
+                self._say(
+                    f"this loader cannot say where it is, so its first {skipped} batches are read again and"
+                    " dropped."
+                    " One with state_dict, such as torchdata's StatefulDataLoader, would go on at once"
+                )
+        with self._isolated:
+            generators.seed(self._seeds, -1)
+            iterator = iter(self._loader)
+
+        def batches() -> Batches:
+            for index in itertools.count(first):
+                generators.seed(self._seeds, index)
+                if (batch := next(iterator, _END)) is _END:
+                    return
+                if index >= skipped:
+                    yield batch
+
+        return batches()
+
+    def _by_index(self) -> Batches:
+        inner = self._inner
+        name = "sampler" if inner.batch_sampler is None else "batch_sampler"
+        sampler, start, position = getattr(inner, name), self._samples, 0
+        stateful = {
+            path: part for path, part in _parts(inner).items() if "sampler" in path and has_state(part)
+        }
+        for path, state in self._saved.get("samplers", {}).items():
+            if path in stateful:
+                stateful[path].load_state_dict(state)
+        self._sampler_states = copy.deepcopy({path: part.state_dict() for path, part in stateful.items()})
+        if kinds := getattr(self._loader, "rng_types", None):
+            # Accelerate would make its ranks shuffle alike only after the order has been drawn.
+            sys.modules["accelerate.utils"].synchronize_rng_states(kinds, self._loader.synchronized_generator)
+        drawn: Iterable[Any] = sampler
+        # With another batch size or number of ranks, the position can be inside a batch.
+        if type(sampler) is BatchSampler and (position := start % sampler.batch_size):
+            drawn = BatchSampler(
+                itertools.islice(sampler.sampler, position, None), sampler.batch_size, sampler.drop_last
+            )
+        chunks = _in_chunks(
+            drawn, _INDICES_AT_ONCE // (getattr(sampler, "batch_size", None) or 64) + 1, generators_of(inner)
+        )
+
+        # Persistent workers keep this alive, so it must not hold the loader.
+        seeds, sizes, seeded = self._seeds, self._sizes, _Seeded if inner.num_workers else _seed_and_give
+
+        def indices(position: int) -> Iterator[Any]:
+            for batch in chunks:
+                size = len(batch) if name == "batch_sampler" and isinstance(batch, Sized) else 1
+                if position + size > start:
+                    sizes.append(size)
+                    yield seeded(seeds, position, batch)
+                position += size
+
+        feed, workers = _persistent.get(inner) or (_Feed(sampler), None)
+        feed.batches = indices(position)
+        return self._through(name, feed, workers)
+
+    def _through(self, name: str, feed: _Feed, workers: Any) -> Batches:
+        """The loader's own iterator. The loader is itself again before the loop's body sees it."""
+        fields = vars(self._inner)
+        ours = {name: feed, "generator": torch.Generator().manual_seed(self._seeds[2]), "_iterator": workers}
+        if "in_order" in fields:
+            ours["in_order"] = True
+        theirs = {key: fields[key] for key in ours}
+        fields.update(ours)
+        try:
+            iterator = iter(self._loader)
+            first = [*itertools.islice(iterator, 1)]
+            if fields["_iterator"] is not None:
+                _persistent[self._inner] = feed, fields["_iterator"]
+        finally:
+            fields.update(theirs)
+        while first:
+            yield first.pop()
+        # Not `yield from`, whose call of iter() a loader's iterator may take for a new epoch.
+        while (batch := next(iterator, _END)) is not _END:
+            yield batch
+
+
+def _in_chunks(sampler: Iterable[Any], count: int, owned: dict[str, Any]) -> Iterator[Any]:
+    """Draws the first chunk now, and the others as if at once, whatever else draws in between."""
+    iterator, randomness = iter(sampler), Generators(owned)
+    chunk = [*itertools.islice(iterator, count)]
+    state = randomness.snapshot() if len(chunk) == count else {}
+
+    def batches(chunk: list[Any], state: dict[str, Any]) -> Iterator[Any]:
+        yield from chunk
+        while len(chunk) == count:
+            meanwhile = randomness.snapshot()
+            randomness.restore(state)
+            chunk, state = [*itertools.islice(iterator, count)], randomness.snapshot()
+            randomness.restore(meanwhile)
+            yield from chunk
+
+    return batches(chunk, state)
