@@ -1,31 +1,67 @@
 """Checkpoints that all ranks take at the same step, whenever the job needs one.
 
-    for step in range(start + 1, total + 1):
-        train_one_step()
-        if ddpl.checkpoint_due(step):
-            save(step)
-            ddpl.checkpoint_done(step)
+    run = ddpl.resume(model=model, optimizer=optimizer)
+    for epoch in run.epochs(90):
+        for images, labels in run.batches(loader):
+            ...
 
-In a script that `ddpl run` did not start, no checkpoint is ever due and nothing is logged.
+A script that saves by itself asks `checkpoint_due` after each step. In a script that `ddpl run` did
+not start, that is never true and nothing is logged.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import SupportsFloat, SupportsIndex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 from ._channel import channel
 from ._files import Checkpoints, publish_shared, rank, run_dir
+from ._trial import trial
 
-__all__ = ["Checkpoints", "begin", "checkpoint_done", "checkpoint_due", "log", "phase", "run_dir"]
+if TYPE_CHECKING:
+    from ._resume.run import Run
+
+__all__ = [
+    "Checkpoints",
+    "begin",
+    "checkpoint_done",
+    "checkpoint_due",
+    "load_weights",
+    "log",
+    "phase",
+    "resume",
+    "run_dir",
+]
 
 # As many as fit in one message, even with long names.
 _VALUES_PER_LINE = 256
 _ERROR_CHARACTERS = 2000
 _listeners: list[Callable[[dict[str, object]], None]] = []
+
+
+def resume(**objects: Any) -> Run:
+    """Loads the newest whole checkpoint into the objects, and gives the loops that save them.
+
+    Each has `state_dict` and `load_state_dict`, or is a random generator. `None` is skipped.
+    """
+    from ._resume.run import Run
+
+    return Run(objects)
+
+
+def load_weights(path: str | os.PathLike[str], name: str = "model") -> dict[str, Any]:
+    """The state dict of the object that `resume` was given as `name`, whole and on the CPU.
+
+    `path` is a checkpoint, or a run directory, of which the newest whole one is taken.
+    """
+    from ._resume import weights
+
+    return weights.load_weights(Path(path), name)
 
 
 def _count(step: SupportsIndex) -> int:
@@ -88,6 +124,9 @@ def log(
         for start in range(0, len(plain), _VALUES_PER_LINE):
             line = dict(plain[start : start + _VALUES_PER_LINE])
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
+        if trial and not trial.is_replaying:
+            entries = ({"kind": "logged", "name": name, "value": value} for name, value in plain)
+            trial.record(_count(step) + channel.offset, entries)
         for listener in _listeners:
             listener({**dict(plain), "step": _count(step) + channel.offset})
 

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Mapping
 
 from ._signals import survive
+from ._trial import trial
 
 VERSION = 1
 MAX_LINE_BYTES = 64 << 10
@@ -40,7 +41,8 @@ def _refuse_spawned_rank() -> None:
     if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
         raise RuntimeError(
             "ddpl cannot reach a rank that torch.multiprocessing.spawn has started. ddpl starts a process"
-            " for each GPU itself: in place of spawn(main, ...), call main(int(os.environ['LOCAL_RANK']), ...),"
+            " for each GPU itself: in place of spawn(main, ...), call main(int(os.environ['LOCAL_RANK']),"
+            " ...),"
             " and let init_process_group() take the rank and the world size from the environment"
         )
 
@@ -120,7 +122,8 @@ class Channel:
         return self._has_joined
 
     def begin(self, step: int, total: int | None) -> None:
-        self.join_saves()
+        if self.join_saves() and trial:
+            trial.begin(step)
         self.offset = max(self.offset, self._last_step - step)
         end = None if total is None else total + self.offset
         self.tell({"type": "begin", "step": step + self.offset, "total": end})
@@ -138,6 +141,9 @@ class Channel:
                 f" ddpl.checkpoint_done({self._owed_step}). Every rank must, even one that writes nothing"
             )
         self._last_step = step + self.offset
+        if trial:
+            self._owed_step = step if trial.is_stop(self._last_step) else None
+            return self._owed_step is not None
         reply = self._exchange(b'{"type":"step","step":%d}\n' % self._last_step)
         if reply != CONTINUE and json.loads(reply)["type"] in ("save", "stop"):
             self._owed_step = step
@@ -153,8 +159,16 @@ class Channel:
         if step != self._owed_step:
             raise ValueError(f"the checkpoint was due at step {self._owed_step}, not at step {step}")
         self._owed_step = None
+        if trial:
+            self._wait_for_all_ranks()
+            return True
         line = json.dumps({"type": "saved", "step": self._last_step, "error": error}).encode() + b"\n"
         return bool(json.loads(self._exchange(line))["type"] == "stop")
+
+    def _wait_for_all_ranks(self) -> None:
+        self.tell({"type": "put", "key": f"saved/{os.environ['RANK']}", "value": ""})
+        for rank in range(int(os.environ["WORLD_SIZE"])):
+            self._exchange(b'{"type":"get","key":"saved/%d"}\n' % rank)
 
 
 channel = Channel()

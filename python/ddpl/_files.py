@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ._channel import channel
+from ._trial import trial
 
 # ddpl removes such files from the checkpoints of its run directory when a run begins.
 PARTIAL_PREFIX = ".ddpl-partial-"
@@ -95,6 +96,9 @@ class _Meeting:
                 return
         raise OSError(f"cannot write in {self.path}")
 
+    def has_company(self) -> bool:
+        return any(path != self.mark for path in self.path.iterdir())
+
     def leave(self, is_shared: bool) -> None:
         self.mark.unlink()
         if not is_shared:
@@ -128,6 +132,9 @@ class Checkpoints:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, not {keep}")
         self.directory = run_dir() / "checkpoints" if directory is None else Path(directory).absolute()
+        if trial and run_dir() not in self.directory.parents:
+            # A trial leaves the user's own checkpoints alone.
+            self.directory = run_dir() / self.directory.relative_to("/")
         self._suffix, self._keep = suffix, keep
 
     def _by_step(self) -> list[tuple[int, Path]]:
@@ -156,9 +163,10 @@ class Checkpoints:
         meeting = _Meeting(whole) if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
         try:
             yield partial
-            is_shared = meeting is not None and (partial.is_dir() or not partial.exists())
-            # A rank may have nothing to add.
-            if partial.exists() or not is_shared:
+            # A rank may have nothing to add to what others write.
+            has_no_part = meeting is not None and not partial.exists() and meeting.has_company()
+            is_shared = meeting is not None and (has_no_part or partial.is_dir())
+            if not has_no_part:
                 for path in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
                     sync(path)
             if meeting and partial.is_dir():

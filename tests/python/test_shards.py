@@ -61,6 +61,11 @@ def test_one_rank_of_several_may_write_a_directory(desk):
     assert checkpoints(desk) == [["shard0"]]
 
 
+def test_a_block_that_writes_nothing_is_an_error(desk):
+    desk.write("import os, ddpl\nwith ddpl.Checkpoints().write(int(os.environ['RANK'])): pass")
+    assert "FileNotFoundError" in desk.run(workers=2, code=1)
+
+
 def test_pytorchs_distributed_checkpoint_loads_again(desk):
     desk.write("""
         import ddpl, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp

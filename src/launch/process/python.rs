@@ -8,12 +8,26 @@ macro_rules! package {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../python/ddpl/", $name)))),*] };
 }
 
-const PACKAGE: [(&str, &str); 7] = package!(
+const PACKAGE: &[(&str, &str)] = &package!(
     "__init__.py",
     "_channel.py",
     "_dask_rank.py",
     "_files.py",
+    "_resume/__init__.py",
+    "_resume/checkpoint.py",
+    "_resume/encoding.py",
+    "_resume/fingerprints.py",
+    "_resume/generators.py",
+    "_resume/loader.py",
+    "_resume/objects.py",
+    "_resume/ranks.py",
+    "_resume/run.py",
+    "_resume/tensor_file.py",
+    "_resume/timer.py",
+    "_resume/updates.py",
+    "_resume/weights.py",
     "_signals.py",
+    "_trial.py",
     "huggingface.py",
     "lightning.py"
 );
@@ -22,7 +36,7 @@ const HOOK: [(&str, &str); 2] = package!("_sitecustomize.py", "_hook.py");
 /// Writes them below `directory`, and returns the workers' `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
     let (library, hook) = (directory.join("lib"), directory.join("hook"));
-    fs::create_dir_all(library.join("ddpl"))?;
+    fs::create_dir_all(library.join("ddpl/_resume"))?;
     for (name, source) in PACKAGE {
         fs::write(library.join("ddpl").join(name), source)?;
     }
