@@ -6,7 +6,7 @@ use clap_complete::Shell;
 use super::Cli;
 use crate::error::{Context, Result};
 
-const EXAMPLES: [(&str, &str); 10] = [
+const EXAMPLES: [(&str, &str); 11] = [
     (
         "ddpl",
         "ddpl init\nddpl train config.toml\nddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- run train.py\nddpl status --watch",
@@ -18,6 +18,10 @@ const EXAMPLES: [(&str, &str); 10] = [
     (
         "run",
         "srun ddpl run train.py --epochs 90\nddpl run --nnodes 2 --node-rank 0 --master-addr first -m package.train",
+    ),
+    (
+        "verify",
+        "ddpl verify train.py --epochs 90\nsrun --gres=gpu:4 ddpl verify --steps 60 train.py",
     ),
     ("plan", "srun ddpl plan"),
     (

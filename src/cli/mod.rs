@@ -12,6 +12,7 @@ mod status;
 mod submit;
 mod torchrun;
 mod train;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -45,6 +46,8 @@ enum Command {
     Run(run::Arguments),
     /// Like run, in place of torch.distributed.launch: passes --local-rank=N unless given --use-env
     Launch(run::Arguments),
+    /// Find out in a minute or two whether a script resumes exactly
+    Verify(verify::Arguments),
     /// Show what this process derives from its environment
     Plan(plan::Arguments),
     /// Check a command, and submit it to Slurm as a job that requeues itself
@@ -129,6 +132,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Launch(arguments) => start(&arguments.meeting(), |placement| {
             arguments.prepare(placement, Peer::DistributedLaunch)
         }),
+        Command::Verify(arguments) => arguments.run(),
         Command::Eval(arguments) => arguments.show(),
         Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),

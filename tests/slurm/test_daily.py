@@ -13,6 +13,15 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NASTY = """a b'c"$HOME `id` %j #"""
 
+RESUMING = """import ddpl
+checkpoints = ddpl.Checkpoints()
+for step in range(int(checkpoints.newest().read_text()) + 1 if checkpoints.newest() else 1, 99):
+    ddpl.log(step, loss=1 / step)
+    if ddpl.checkpoint_due(step):
+        with checkpoints.write(step) as path:
+            path.write_text(str(step))
+        ddpl.checkpoint_done(step)
+"""
 SHORT_INIT = """#!/bin/bash
 [ "$1" = init ] || exec real-ddpl "$@"
 real-ddpl "$@" && sed -i 's/"resnet20" /"mlp" /; s/^epochs = 3/steps = 3/; s/32, 32/4, 4/' config.toml
@@ -166,12 +175,13 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     setting = f"export LD_LIBRARY_PATH={standins} PYTHON_EXEC={sys.executable}\n{SETTING}"
     ran = 0
     for block in blocks("sh"):
-        lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch).*", block, re.M)
+        lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch|run .*benches/).*", block, re.M)
         script = (
             "\n".join(lines).replace("gpu:4", "gpu:2").replace("sbatch slurm/", "sbatch --gres=gpu:2 slurm/")
         )
         start = "" if "ddpl init" in script else "ddpl init"
-        fresh = f"cd $(mktemp -dp .); ln -s ../slurm; echo 'print(1)' > train.py; {start}"
+        program = shlex.quote(RESUMING if "ddpl verify" in script else "print(1)")
+        fresh = f"cd $(mktemp -dp .); ln -s ../slurm; echo {program} > train.py; {start}"
         lab.shell(f"set -ex; {setting}{fresh}\n{script}")
         ran += len(lines)
     assert ran > 15

@@ -6,7 +6,7 @@ mod inspect;
 pub mod keeper;
 pub(super) mod private;
 pub mod program;
-mod python;
+pub mod python;
 pub mod signals;
 mod sys;
 mod tree;

@@ -28,6 +28,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_resume/weights.py",
     "_signals.py",
     "_trial.py",
+    "_verify.py",
     "huggingface.py",
     "lightning.py"
 );

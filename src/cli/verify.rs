@@ -1,0 +1,72 @@
+//! `ddpl verify`. The runs and the comparison are the Python package's.
+
+use std::env;
+use std::process::Command;
+
+use nix::sys::signal::{SigSet, Signal};
+
+use super::run;
+use crate::cluster::{Placement, Surroundings};
+use crate::error::{Context, Error, Result, exit};
+use crate::launch::process::python;
+use crate::subprocess;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// How many updates of the weights each run makes
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(4..))]
+    steps: u32,
+
+    #[command(flatten)]
+    run: run::Arguments,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<u8> {
+        let placement = Placement::for_one_process(&Surroundings::observe());
+        if placement.agent_nodes().count() > 1 {
+            return Err(Error::input("ddpl verify runs as one task, on that task's GPUs")
+                .help("start it with srun --nodes=1 --ntasks=1"));
+        }
+        let words = env::args_os().skip(2).map(|word| word.into_string());
+        let mut words = words.collect::<Result<Vec<_>, _>>().map_err(|word| {
+            Error::input(format_args!("ddpl verify takes only UTF-8, which {word:?} is not"))
+        })?;
+        let program = words.split_off(words.len() - self.run.command.len());
+        let own = env::current_exe().or_failed("cannot find ddpl's own path")?;
+        let before =
+            [vec![own.to_string_lossy().into(), "run".into()], launch_options(words)].concat();
+
+        // Beside the user's work, since checkpoints may be too large for /tmp.
+        let scratch = tempfile::TempDir::with_prefix_in(".ddpl-verify-", ".")
+            .or_input("cannot make a scratch directory in the working directory")?;
+        let path =
+            python::unpack(scratch.path(), false).or_failed("cannot unpack the Python package")?;
+        let after = [vec!["--".into()], program].concat();
+        let task = serde_json::json!([scratch.path(), self.steps, before, after]);
+        let mut driver = Command::new(subprocess::python());
+        driver.args(["-m", "ddpl._verify", &task.to_string()]);
+        driver.env("PYTHONPATH", path).env("PYTHON_EXEC", subprocess::python());
+        let mut driver = driver
+            .spawn()
+            .or_input(format_args!("cannot run {}", subprocess::python().display()))?;
+        // Ctrl-C ends the driver, and the scratch directory must still be removed.
+        let _ = SigSet::from(Signal::SIGINT).thread_block();
+        let status = driver.wait().or_failed("cannot wait for Python")?;
+        Ok(status.code().map_or(exit::FAILED, |code| code as u8))
+    }
+}
+
+/// Without those that `ddpl run` does not know.
+fn launch_options(words: Vec<String>) -> Vec<String> {
+    let (mut words, mut kept) = (words.into_iter(), Vec::new());
+    while let Some(word) = words.next() {
+        if word == "--steps" {
+            words.next();
+        } else if word != "--" && !word.starts_with("--steps=") {
+            kept.push(word);
+        }
+    }
+    kept
+}

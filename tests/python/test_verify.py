@@ -1,0 +1,98 @@
+"""`ddpl verify` passes a sound script, and names what an unsound one forgot."""
+
+import os
+
+import pytest
+
+SOUND = """
+    import time, ddpl, numpy, torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    noise = numpy.random.default_rng(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+    average = torch.optim.swa_utils.AveragedModel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    decay = torch.optim.lr_scheduler.StepLR(optimizer, 30)
+    loader = torch.utils.data.DataLoader(torch.randn(4000, 4), 4, shuffle=True)
+    run = ddpl.resume(model=model, optimizer=optimizer, decay=decay, average=average, noise=noise)
+    for epoch in run.epochs(90):
+        ddpl.log(run.step, epoch=epoch)
+        for batch in run.batches(loader):
+            loss = model(batch + noise.normal()).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            average.update_parameters(model)
+            ddpl.log(run.step, loss=loss, step_time=time.time())
+        decay.step()
+"""
+BY_HAND = """
+    import os, sys, ddpl
+    checkpoints = ddpl.Checkpoints("mine", suffix="." + os.environ["RANK"])
+    start, total = map(int, path.read_text().split()) if (path := checkpoints.newest()) else (0, 0)
+    for step in range(start + 1, int(sys.argv[2])):
+        total += step
+        ddpl.log(step, total=total)
+        if ddpl.checkpoint_due(step):
+            with checkpoints.write(step) as path:
+                path.write_text(f"{step} {total}")
+            ddpl.checkpoint_done(step)
+"""
+
+
+def verify(desk, source, code, line="main.py"):
+    desk.write(source)
+    before = sorted(desk.home.rglob("*"))
+    output = desk.finish(desk.spawn(desk.ddpl, "verify", *line.split()), code)
+    assert sorted(desk.home.rglob("*")) == before
+    return output
+
+
+def test_a_sound_script_passes_and_no_run_directory_is_touched(desk):
+    desk.write("precious", "run/model.pt")
+    output = verify(desk, SOUND, 0, "--run-dir run main.py")
+    assert "stopped at steps 16 and 24 matches two unbroken ones up to step 30" in output
+    assert "`model`, `optimizer`, `decay`, `average`; the random generators; the batches;" in output
+    assert "the logged `loss`, `epoch`." in output
+    assert os.listdir(desk.home / "run") == ["model.pt"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "findings"),
+    [
+        (", decay=decay", "", ["first differs in `decay` at step 17", "It is a scheduler", "decay=decay)"]),
+        (", average=average", "", ["first differs in `average` at step 17", "such as an EMA"]),
+        (", noise=noise", "", ["first differs in `noise` at step 17", "a private random generator"]),
+        (
+            "default_rng(0)",
+            "default_rng()",
+            ["not deterministic", "`noise`", "at step 1,", "is within that noise"],
+        ),
+    ],
+    ids=["scheduler", "EMA", "private generator", "not deterministic"],
+)
+def test_the_cause_is_named(desk, old, new, findings):
+    output = verify(desk, SOUND.replace(old, new), 1)
+    assert [finding for finding in findings if finding not in output] == [], output
+
+
+def test_a_script_that_saves_by_itself_is_compared_by_what_it_logs(desk):
+    desk.write("5 999", "mine/step-5.0")
+    line = "--steps 10 --nproc-per-node=2 main.py --steps 100"
+    assert "up to step 10.\nCompared: the logged `total`." in verify(desk, BY_HAND, 0, line)
+    forgetful = BY_HAND.replace("{step} {total}", "{step} 0")
+    assert "first differs in the logged value `total` at step 7" in verify(desk, forgetful, 1, line)
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("print('no steps')", "reported 0 step(s)"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("import ddpl; ddpl.begin(500)", "a checkpoint of its own, which ddpl verify must not touch"),
+        (BY_HAND.replace("ddpl.log(step, total=total)", ""), "nothing to compare"),
+    ],
+)
+def test_a_script_that_cannot_be_judged_does_not_pass(desk, source, complaint):
+    assert complaint in verify(desk, source, 1, "main.py - 100")
