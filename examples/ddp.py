@@ -9,9 +9,9 @@ import os
 import ddpl
 import torch
 import torch.distributed as dist
-from common import Batches, dataset, network
+from common import BATCH_SIZE, dataset, network
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 
 def main(epochs: int) -> None:
@@ -22,49 +22,24 @@ def main(epochs: int) -> None:
     dist.init_process_group("nccl" if has_gpu else "gloo")
 
     torch.manual_seed(0)
-    data, net = dataset(), network().to(device)
-    optimizer = torch.optim.AdamW(net.parameters())
+    data, model = dataset(), nn.parallel.DistributedDataParallel(network().to(device))
+    loader = DataLoader(
+        data, BATCH_SIZE // dist.get_world_size(), sampler=DistributedSampler(data), num_workers=1
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
     scaler = torch.amp.GradScaler(device.type)
 
-    checkpoints, step = ddpl.Checkpoints(), 0
-    if path := checkpoints.newest():
-        saved = torch.load(path, map_location=device)
-        net.load_state_dict(saved["net"])
-        optimizer.load_state_dict(saved["optimizer"])
-        scaler.load_state_dict(saved["scaler"])
-        step = saved["step"]
-
-    def save() -> None:
-        if dist.get_rank() == 0:
-            state = {
-                "net": net.state_dict(),
-                "optimizer": optimizer.state_dict(),
-                "scaler": scaler.state_dict(),
-            }
-            with checkpoints.write(step) as path:
-                torch.save({**state, "step": step}, path)
-
-    # Without this option DDP regroups the gradients after its first step, and sums in another order.
-    model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
-    batches = Batches(len(data), epochs, steps_done=lambda: step)
-    ddpl.begin(step, batches.total_steps)
-    for images, labels in DataLoader(data, batch_sampler=batches, num_workers=1):
-        step += 1
-        # Dropout then depends on the step, so no generator needs saving.
-        torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
-        with torch.autocast(device.type, torch.float16):
-            loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
-        optimizer.zero_grad()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-
-        if step % 10 == 0:
-            ddpl.log(step, loss=loss)
-        if ddpl.checkpoint_due(step):  # true on every rank at the same step
-            save()
-            ddpl.checkpoint_done(step)  # exits here if the job is stopping
-    save()
+    run = ddpl.resume(model=model, optimizer=optimizer, scaler=scaler)
+    for _ in run.epochs(epochs):
+        for images, labels in run.batches(loader):
+            with torch.autocast(device.type, torch.float16):
+                loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if (run.step + 1) % 10 == 0:
+                ddpl.log(run.step + 1, loss=loss)
     dist.destroy_process_group()
 
 

@@ -6,14 +6,22 @@ Trainer(callbacks=[saver]).fit(model, ckpt_path=saver.newest())
 
 from __future__ import annotations
 
+import copy
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.utils import data
+
 import ddpl
 from ddpl._channel import channel
+from ddpl._resume import loader as loaders
+from ddpl._resume.encoding import Encoder, decode
+from ddpl._resume.generators import Generators
 from ddpl._signals import survive
 
 # The two distributions of Lightning do not accept each other's callbacks.
@@ -25,10 +33,100 @@ else:
 __all__ = ["Callback"]
 
 
+# Any other may have a way of its own to go on in the middle of an epoch.
+_STOCK_SAMPLERS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.DistributedSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+
+
+def _is_ordinary(loader: Any) -> bool:
+    if not isinstance(loader, data.DataLoader) or loaders.has_state(loader):
+        return False
+    is_batched = type(loader.batch_sampler) is data.BatchSampler
+    sampler = loader.batch_sampler.sampler if is_batched else loader.sampler  # type: ignore[union-attr]
+    return (is_batched or loader.batch_sampler is None) and type(sampler) in _STOCK_SAMPLERS
+
+
+class _Resuming:
+    """A training loader that knows its position."""
+
+    def __init__(self, loader: Any, trainer: pl.Trainer, saved: list[dict[str, Any]]) -> None:
+        self._loader, self._trainer, self._saved = loader, trainer, saved
+        self._generators = Generators(loaders.generators_of(loader))
+        self._pass: loaders.Pass | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Lightning calls this early and more than once, so nothing happens before the first batch."""
+        trainer, position = self._trainer, None
+        saved = self._saved[trainer.global_rank] if len(self._saved) == trainer.world_size else None
+        self._saved.clear()
+        if (
+            saved
+            and saved["epoch"] == trainer.current_epoch
+            and trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        ):
+            position = saved["loader"]
+            self._generators.restore(saved["start"])
+        elif saved:
+            self._generators.restore(saved["now"])
+        self._epoch, self._start = trainer.current_epoch, self._generators.snapshot()
+        self._pass = loaders.Pass(self._loader, trainer.global_rank, trainer.world_size, print, position)
+        if saved and position:
+            self._generators.restore(saved["now"])
+        # This closes the pass too, if Lightning drops the generator.
+        yield from self._pass
+
+    def position(self) -> dict[str, Any] | None:
+        if self._pass is None:
+            return None
+        return {
+            "epoch": self._epoch,
+            "loader": self._pass.position(),
+            "start": self._start,
+            "now": self._generators.snapshot(),
+        }
+
+
 class Callback(pl.Callback):
     def __init__(self, directory: str | os.PathLike[str] | None = None, *, keep: int = 3) -> None:
         self._checkpoints = ddpl.Checkpoints(directory, suffix=".ckpt", keep=keep)
         self._reported = 0
+        self._has_put_off = False
+        self._loader: _Resuming | None = None
+        # For each rank: what was loaded, and what is being saved.
+        self._loaded: list[dict[str, Any]] = []
+        self._saving: list[Any] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """As JSON and tensors, which `torch.load` takes with `weights_only`."""
+        encoder = Encoder()
+        positions = encoder.encode(self._saving, "positions")
+        return {"format": 1, "positions": positions, "tensors": encoder.tensors} if self._saving else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded[:] = decode(state["positions"], lambda node: state["tensors"][node["tensor"]].cpu())
+
+    def _take_over_loader(self, trainer: pl.Trainer) -> None:
+        combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
+        if combined is None or fetcher is None or fetcher.combined_loader is not combined:
+            return
+        if len(combined.flattened) == 1 and _is_ordinary(combined.flattened[0]):
+            # Only the fetcher gets it, so `trainer.train_dataloader` stays the script's own.
+            self._loader, ours = _Resuming(combined.flattened[0], trainer, self._loaded), copy.copy(combined)
+            ours.flattened = [self._loader]
+            fetcher.setup(ours)
+            iter(fetcher)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Lightning may have made the loader again."""
+        self._take_over_loader(trainer)
 
     def newest(self) -> Path | None:
         """For `Trainer.fit(ckpt_path=...)`."""
@@ -46,6 +144,7 @@ class Callback(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._take_over_term(trainer)
+        self._take_over_loader(trainer)
         self._reported = trainer.global_step
         ddpl.begin(trainer.global_step, trainer.max_steps if trainer.max_steps > 0 else None)
 
@@ -64,9 +163,20 @@ class Callback(pl.Callback):
         every = getattr(trainer, "log_every_n_steps", 0)
         if every and step % every == 0:
             self._log(trainer)
-        if ddpl.checkpoint_due(step):
+        # After a save at an epoch's last batch, Lightning would resume past that epoch's validation.
+        self._has_put_off = self._loader is not None and trainer.is_last_batch
+        if not self._has_put_off:
+            self._report(trainer)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._has_put_off:
+            self._has_put_off = False
+            self._report(trainer)
+
+    def _report(self, trainer: pl.Trainer) -> None:
+        if ddpl.checkpoint_due(trainer.global_step):
             self._save(trainer)
-            ddpl.checkpoint_done(step)
+            ddpl.checkpoint_done(trainer.global_step)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """A job may yet be requeued during what follows the training."""
@@ -87,9 +197,15 @@ class Callback(pl.Callback):
             ddpl.log(trainer.global_step, metrics)
 
     def _save(self, trainer: pl.Trainer) -> None:
-        """Every rank takes part, and one writes."""
+        """Every rank takes part. One writes a file, or all fill a directory."""
+        own = self._loader.position() if self._loader is not None else None
+        positions = [own] * trainer.world_size
+        if trainer.world_size > 1 and self._loader is not None:
+            torch.distributed.all_gather_object(positions, own)
+        self._saving = positions if own else []
         if trainer.is_global_zero:
             with self._checkpoints.write(trainer.global_step) as path:
                 trainer.save_checkpoint(trainer.strategy.broadcast(str(path)), weights_only=False)
         else:
             trainer.save_checkpoint(trainer.strategy.broadcast(""), weights_only=False)
+        self._saving = []

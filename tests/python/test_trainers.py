@@ -46,6 +46,78 @@ def test_lightning_resumes_to_the_same_bits(desk):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+SHARDED_LIGHTNING = """
+    import os, pathlib, signal, time, ddpl.lightning, lightning, torch
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    class Noisy(list):
+        def __getitem__(self, index):
+            return torch.rand(4) + index / 100
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Dropout(), torch.nn.Linear(5, 2))
+        def configure_model(self):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        def training_step(self, batch):
+            if self.global_rank == 0 and str(self.global_step + 1) == os.environ.get("STOP"):
+                agent = int(pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3])
+                os.kill(agent, signal.SIGUSR1)
+                time.sleep(1)
+            time.sleep(0.02)
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    torch.manual_seed(0)
+    model, saver = Model(), ddpl.lightning.Callback()
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=ModelParallelStrategy(2, 1), max_epochs=2, callbacks=[saver],
+        enable_checkpointing=False, logger=False, log_every_n_steps=5,
+    )
+    loader = torch.utils.data.DataLoader(Noisy(range(400)), 4, shuffle=True)
+    trainer.fit(model, loader, ckpt_path=saver.newest())
+    weights = {name: it.full_tensor() for name, it in model.state_dict().items()}
+    torch.save(weights, ddpl.run_dir() / f"final-{trainer.global_rank}.pt")
+    # Gloo aborts if Python ends while its threads are tidying up.
+    time.sleep(0.5)
+"""
+
+
+def test_a_lightning_strategy_that_saves_a_directory_resumes_with_random_data(desk):
+    desk.write(SHARDED_LIGHTNING)
+    desk.run(workers=2)
+    (desk.home / "run").rename(desk.home / "unbroken")
+    # The first is an epoch's last batch.
+    for stop in ["50", "70"]:
+        desk.run(workers=2, code=75, STOP=stop)
+    desk.run(workers=2)
+    assert [end["steps"]["count"] for end in desk.events("run_ended")] == [50, 20, 30]
+    assert (desk.home / "run/checkpoints/step-100.ckpt").is_dir()
+    torch.testing.assert_close(
+        *(torch.load(desk.home / run / "final-0.pt") for run in ["run", "unbroken"]), rtol=0, atol=0
+    )
+
+
+def test_lightning_leaves_a_sampler_of_the_users_own_to_go_on_by_itself(desk):
+    own = """
+    class Own:
+        def __iter__(self):
+            return ([step] * 4 for step in range(model.global_step, 100))
+    """
+    source = SHARDED_LIGHTNING.replace("torch.rand(4)", "torch.ones(4)").replace("torch.nn.Dropout(), ", "")
+    source = source.replace("4, shuffle=True", "batch_sampler=Own()").replace("max_epochs=2", "max_steps=100")
+    source = source.replace("logger=False", "logger=False, use_distributed_sampler=False")
+    desk.write(own.rstrip(" ") + source)
+    train_with_and_without_a_stop(desk, "main.py", 100)
+    torch.testing.assert_close(
+        *(torch.load(desk.home / run / "final-0.pt") for run in ["run", "unbroken"]), rtol=0, atol=0
+    )
+
+
 def test_the_hugging_face_trainer_resumes_past_a_checkpoint_that_was_cut_short(desk):
     def cut_one_short():
         for name in ["trainer_state.json", "checkpoint-is-incomplete.txt"]:

@@ -11,14 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from ddpl import load_weights
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 TWO_BY_TWO = "-N2 -w gpu01,gpu02 --gres=gpu:2"
 RUN = f"env PYTHON_EXEC={sys.executable} ddpl run"
 EPOCHS, STEPS = 12, 768
-# For each example, its last checkpoint and where the weights are in it.
-RESULTS = {"ddp": (f"checkpoints/step-{STEPS}.pt", "net"), "with_lightning": ("final.ckpt", "state_dict")}
 BOTH = ["ddp", pytest.param("with_lightning", marks=pytest.mark.slow)]
 ALL_REDUCE = """
     import torch, torch.distributed as dist
@@ -41,8 +40,7 @@ def train(example):
 
 
 def weights(run_dir, example):
-    file, key = RESULTS[example]
-    return torch.load(run_dir / file)[key]
+    return load_weights(run_dir) if example == "ddp" else torch.load(run_dir / "final.ckpt")["state_dict"]
 
 
 @pytest.fixture(scope="module", params=BOTH)
