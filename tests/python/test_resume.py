@@ -267,6 +267,20 @@ def test_the_code_below_the_inner_loop_has_its_variables_and_a_persistent_loader
     same_with_stops(script, [2, 3, 4])
 
 
+def test_steps_that_draw_from_a_loader_of_random_samples_at_a_numpy_rate(same_with_stops):
+    def script(resume):
+        model, loader = nn.Linear(3, 1), DataLoader(Noisy(), 2)
+        batches = (it for _ in itertools.count() for it in loader)
+        optimizer = torch.optim.Adam(model.parameters(), np.cos(1.5))
+        for _ in resume(model=model, optimizer=optimizer).steps(6):
+            model(next(batches)[:, 1:]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    same_with_stops(script, [2])
+
+
 def test_a_sampler_behind_a_progress_bar_gets_its_epoch(start):
     epochs = torch.cat(start(training(lambda: tqdm(LOADERS["distributed"](), disable=True)))[2]).view(
         3, 20, 4

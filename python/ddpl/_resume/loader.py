@@ -61,10 +61,15 @@ def generators_of(loader: Any) -> dict[str, Any]:
     return {name: value for name, value in owned.items() if generators.is_generator(value)}
 
 
-def isolate_persistent_loaders(everything: Iterable[Any]) -> None:
-    """Such a loader, for validation say, draws from the global generator once in each process."""
+def isolate_loaders(everything: Iterable[Any]) -> None:
+    """A loader draws a seed for its workers from the global generator when it starts.
+
+    A persistent one does so once in each process, and so does one that the script cycles through. Where
+    there are no workers, or only one such draw, it can as well come from elsewhere.
+    """
     for it in everything:
-        if issubclass(type(it), DataLoader) and vars(it).get("persistent_workers") and it.generator is None:
+        fields = vars(it) if issubclass(type(it), DataLoader) else {}
+        if (fields.get("persistent_workers") or fields.get("num_workers") == 0) and it.generator is None:
             it.generator = torch.Generator().manual_seed(torch.initial_seed())
 
 

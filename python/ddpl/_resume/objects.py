@@ -167,20 +167,20 @@ class Restorer:
     def _like_its_parameters(self, name: str, optimizer: Optimizer) -> Any:
         """A fresh optimiser has no state whose sharding could be copied."""
         parameters = dict(enumerate(it for group in optimizer.param_groups for it in group["params"]))
-        saved = decode(self._checkpoint.tree(self._rank)[name], lambda node: node)
+        saved = decode(
+            self._checkpoint.tree(self._rank)[name],
+            lambda node: (
+                _Shard(node) if "shard" in node else self._checkpoint.view(self._rank, node["tensor"])
+            ),
+        )
 
-        def fits(node: Any, parameter: Any) -> bool:
-            if not (isinstance(node, dict) and is_sharded(parameter)):
-                return False
-            shape = (
-                node["shape"] if "shard" in node else self._checkpoint.view(self._rank, node["tensor"]).shape
-            )
-            return [*shape] == [*parameter.shape]
+        def fits(value: Any, parameter: Any) -> bool:
+            return is_sharded(parameter) and getattr(value, "shape", None) == parameter.shape
 
         return {
             "state": {
                 index: {
-                    key: parameters[index] for key, node in state.items() if fits(node, parameters.get(index))
+                    key: parameters[index] for key, it in state.items() if fits(it, parameters.get(index))
                 }
                 for index, state in saved.get("state", {}).items()
             }

@@ -205,7 +205,7 @@ class Run:
         if not self._has_looped:
             # Neither the other loaders nor DDP's wrapper need have been passed.
             everything = gc.get_objects()
-            loader.isolate_persistent_loaders(everything)
+            loader.isolate_loaders(everything)
             if self._ranks.count > 2:
                 fix_ddp_buckets(everything, self._ranks.say)
         self._has_looped = True
