@@ -345,8 +345,8 @@ def test_no_save_falls_inside_an_update(same_with_stops, start, tmp_path, period
                 scaler.update()
         return models.state_dict(), scaler.get_scale()
 
-    assert same_with_stops(script, [1, 7])[1] < 2**16
-    assert {int(path.name[5:]) % 3 for path in tmp_path.glob("run/checkpoints/*")} == {0}
+    assert same_with_stops(script, [1, 4, 7])[1] < 2**16
+    assert {path.name for path in tmp_path.glob("run/checkpoints/*")} == {"step-6", "step-9", "step-12"}
 
 
 def test_the_saved_names_are_the_bare_models(start, tmp_path):

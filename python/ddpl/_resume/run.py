@@ -96,7 +96,7 @@ class Run:
         if not channel.join_saves() and "DDPL_SOCKET" in os.environ:
             raise RuntimeError("call ddpl.resume in the process that ddpl started, and not in a child of it")
         self._timer = None if channel.join_saves() else Timer(self._ranks)
-        self._updates = Updates(filter(None, map(objects.optimizer_of, self._objects.values())))
+        self._updates = Updates(filter(None, map(objects.optimizer_of, given.values())), given.values())
         self._at, self._next_outer, self._next_inner = Position(), 0, 0
         self._epochs: int | None = None
         self._pass: loader.Pass | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,10 +16,11 @@ _MOST_UPDATES_HELD_UP = 64
 
 
 class Updates:
-    """A step that a scaler skips ends no update, so a save then waits for the next one."""
-
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+    def __init__(self, optimizers: Iterable[Optimizer], others: Iterable[Any]) -> None:
         self._optimizers = [*optimizers]
+        # A scaler may skip an optimiser's step, but its update() replaces this attribute all the same.
+        self._scalers = [it for it in others if hasattr(it, "_per_optimizer_states")]
+        self._scaler_states = [it._per_optimizer_states for it in self._scalers]
         self._stepped: set[int] = set()
         # For each that seems halfway, how many updates of the others it has held up.
         self._halfway: dict[int, int] = {}
@@ -32,6 +34,8 @@ class Updates:
     def has_ended_one(self) -> bool:
         """To be asked after each batch. True if an optimiser has stepped, and no other is halfway."""
         stepped, self._stepped = self._stepped, set()
+        states, self._scaler_states = self._scaler_states, [it._per_optimizer_states for it in self._scalers]
+        has_updated = bool(stepped) or any(map(operator.is_not, states, self._scaler_states))
         if len(self._optimizers) > 1:
             firsts = {id(it): _first_with_a_gradient(it) for it in self._optimizers}
             # Two may take turns on the same parameters.
@@ -48,7 +52,7 @@ class Updates:
                 if first is not None:
                     self._gradients[key] = weakref.ref(first.grad), first.grad._version
         is_held_up = any(count < _MOST_UPDATES_HELD_UP for count in self._halfway.values())
-        return not self._optimizers or (bool(stepped) and not is_held_up)
+        return not self._optimizers or (has_updated and not is_held_up)
 
 
 def _first_with_a_gradient(optimizer: Optimizer) -> Any:
