@@ -11,6 +11,9 @@ use nix::unistd::{AccessFlags, access};
 
 use crate::duration::brief;
 
+/// Always the running binary, even after an upgrade has replaced its file.
+pub const OWN_BINARY: &str = "/proc/self/exe";
+
 pub fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }

@@ -78,7 +78,7 @@ pub(super) fn count_gpus() -> Option<(usize, &'static str)> {
     if files == 0 && !SIGNS_OF_A_DRIVER.iter().any(|path| Path::new(path).exists()) {
         return None;
     }
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(subprocess::OWN_BINARY);
     command.arg("internal-count-gpus");
     let answer = subprocess::output(command, CUDA_TIMEOUT).ok();
     match answer.and_then(|count| count.trim().parse().ok()) {

@@ -8,10 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::error::{Context, Error, Result};
-use crate::subprocess::{self, is_executable, is_on_path};
-
-/// Always the running binary, even after an upgrade has replaced its file.
-pub const OWN_BINARY: &str = "/proc/self/exe";
+use crate::subprocess::{self, OWN_BINARY, is_executable, is_on_path};
 
 const PARSE_SCRIPT: &str = "import sys, zipfile
 sys.tracebacklimit = 0

@@ -12,7 +12,6 @@ use mio::{Interest, Registry};
 
 use super::environment::Setting;
 use super::keeper::{self, News, Request};
-use super::program::OWN_BINARY;
 use super::{sys, tree};
 use crate::channel;
 use crate::job::agent::{Deed, WorkerEvent};
@@ -179,7 +178,7 @@ impl Worker {
 
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let mut command = Command::new(OWN_BINARY);
+        let mut command = Command::new(crate::subprocess::OWN_BINARY);
         let fd = sys::detach(&mut command, &theirs);
         sys::bind(&mut command, &seat.cpus);
         let mut words = setting.program.command.clone();
