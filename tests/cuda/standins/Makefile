@@ -22,7 +22,7 @@ libcudnn.so.9: cudnn_convolution.o cudnn_descriptors.o libcuda.so.1
 
 planner/libcudnn.so.9: cudnn_planner.cpp libcuda.so.1
 	mkdir -p planner
-	$(CXX) -shared $^ -o $@ $(CXXFLAGS) -DREAL_CUDNN='"$(NVIDIA)/cudnn/lib/libcudnn_graph.so.9"'
+	$(CXX) -shared $^ -o $@ $(CXXFLAGS) -DREAL_LIBRARY='"$(NVIDIA)/cudnn/lib/libcudnn_graph.so.9"'
 
 libnccl.so.2: nccl.o libcuda.so.1
 	$(LINK)
@@ -31,7 +31,7 @@ libnccl.so.2: nccl.o libcuda.so.1
 libnvrtc.so.%: nvrtc.cpp libcuda.so.1
 	mkdir -p real
 	cp $(wildcard $(NVIDIA)/*/lib/libnvrtc.so.$* $(NVIDIA)/*/lib/libnvrtc-builtins.so.$*.*) real
-	$(LINK) $(CXXFLAGS) -DREAL_NVRTC='"$(CURDIR)/real/$@"'
+	$(LINK) $(CXXFLAGS) -DREAL_LIBRARY='"$(CURDIR)/real/$@"'
 
 misuse: misuse.o libcuda.so.1 libcublas.so.13 libnccl.so.2 libnvrtc.so.13
 	$(CXX) -Wl,-rpath,'$$ORIGIN' $^ -o $@

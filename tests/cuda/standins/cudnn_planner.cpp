@@ -1,13 +1,13 @@
-// Passes cuDNN's descriptors on to the real library, at REAL_CUDNN, with the description of a GPU in
+// Passes cuDNN's descriptors on to the real library, at REAL_LIBRARY, with the description of a GPU in
 // place of each handle. The real one then plans as it would on that GPU. No plan is run: each launch
 // reports its engine, and whether the convolution was offered one with tensor cores.
 
 #include <cudnn.h>
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <map>
 
+#include "real_library.hpp"
 #include "standin.hpp"
 
 using namespace standin;
@@ -16,14 +16,6 @@ using Descriptor = cudnnBackendDescriptor_t;
 struct cudnnContext {
     CUstream stream;
 };
-
-static void *real(const char *name) {
-    static void *library = dlopen(REAL_CUDNN, RTLD_NOW | RTLD_DEEPBIND);
-    if (!library) fail(dlerror());
-    return dlsym(library, name);
-}
-
-#define REAL(name) reinterpret_cast<decltype(&name)>(real(#name))
 
 // Engines, configurations and plans have the graph that they come from, and plans their configuration.
 // A graph has the operation that it holds as its `config`.

@@ -1,7 +1,6 @@
-// Passes every call on to the real NVRTC, at REAL_NVRTC. Only the cubin is replaced, by what the
+// Passes every call on to the real NVRTC, at REAL_LIBRARY. Only the cubin is replaced, by what the
 // stand-in for the driver needs in order to compile the same source for the host.
 
-#include <dlfcn.h>
 #include <elf.h>
 #include <nvrtc.h>
 
@@ -11,17 +10,10 @@
 #include <map>
 
 #include "kernel_table.hpp"
+#include "real_library.hpp"
 #include "standin.hpp"
 
 using namespace standin;
-
-static void *real(const char *name) {
-    static void *library = dlopen(REAL_NVRTC, RTLD_NOW | RTLD_DEEPBIND);
-    if (!library) fail(dlerror());
-    return dlsym(library, name);
-}
-
-#define REAL(name) reinterpret_cast<decltype(&name)>(real(#name))
 
 struct Program {
     std::string source, image;
@@ -59,14 +51,14 @@ static nvrtcResult really_compile(nvrtcProgram program, int count, const char *c
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
-    std::string architecture, defines, all = REAL_NVRTC + programs[program].source;
+    std::string architecture, defines, all = REAL_LIBRARY + programs[program].source;
     for (std::string option : std::vector(options, options + count)) {
         all += " " + option;
         if (option.starts_with("-D")) defines += " " + option;
         if (option.starts_with("--gpu-architecture=sm_")) architecture = option.substr(option.find('_') + 1);
     }
     // The real one takes a second, so it sees each source and its options once.
-    auto mark = std::filesystem::path(REAL_NVRTC).parent_path() / "../modules" / (std::to_string(std::hash<std::string>()(all)) + ".accepted");
+    auto mark = std::filesystem::path(REAL_LIBRARY).parent_path() / "../modules" / (std::to_string(std::hash<std::string>()(all)) + ".accepted");
     if (!exists(mark)) {
         if (nvrtcResult result = really_compile(program, count, options)) return result;
         std::ofstream{mark};
