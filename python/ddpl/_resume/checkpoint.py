@@ -38,6 +38,10 @@ def listed(directory: Path) -> list[tuple[tuple[int, int], Path]]:
     return sorted(((int(name[1]), int(name[2] or 0)), path) for name, path in found if name)
 
 
+def _rank_file(checkpoint: Path, rank: int) -> Path:
+    return checkpoint / f"rank-{rank}.safetensors"
+
+
 def _digest(tensor: torch.Tensor) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
     digest.update(tensor_file.raw_bytes(tensor))
@@ -70,10 +74,10 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
     def write() -> int:
         partial.mkdir(parents=True, exist_ok=True)
         metadata = {"format": "pt", "state": json.dumps(tree)}
-        return tensor_file.write(partial / f"rank-{ranks.rank}.safetensors", tensors, metadata)
+        return tensor_file.write(_rank_file(partial, ranks.rank), tensors, metadata)
 
     def publish(checksums: list[int]) -> None:
-        if not all((partial / f"rank-{rank}.safetensors").exists() for rank in range(ranks.count)):
+        if not all(_rank_file(partial, rank).exists() for rank in range(ranks.count)):
             raise OSError(f"the ranks do not all see the same {directory}")
         (partial / MANIFEST).write_text(json.dumps({"ddpl_resume_format": FORMAT, "crc32": checksums}) + "\n")
         sync(partial / MANIFEST)
@@ -105,17 +109,14 @@ class Checkpoint:
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"its {MANIFEST} is missing or unreadable ({error})") from None
         self.ranks = len(self._checksums)
-        self._file = functools.cache(lambda rank: TensorFile(self._path_of(rank)))
+        self._file = functools.cache(lambda rank: TensorFile(_rank_file(path, rank)))
         self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
         self._shards = functools.cache(self._shards_of)
-
-    def _path_of(self, rank: int) -> Path:
-        return self.path / f"rank-{rank}.safetensors"
 
     def check(self, ranks: Sequence[int]) -> None:
         """An error in reading is no damage: the file may be fine from another node, or later."""
         for rank in ranks:
-            path = self._path_of(rank)
+            path = _rank_file(self.path, rank)
             if not path.exists() or tensor_file.checksum_of(path) != self._checksums[rank]:
                 raise Damaged(f"{path.name} {'has the wrong checksum' if path.exists() else 'is missing'}")
 
