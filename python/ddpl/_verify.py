@@ -150,17 +150,17 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
             f" {key.describe()}.\n{cause}.",
         )
     compared = [key for key in first if key in resumed and key.step > stops[0]]
-    names = {
-        kinds: dict.fromkeys(f"`{key.name}`" for key in compared if key.kind in kinds)
-        for kinds in [("object", "state"), ("logged",)]
-    }
-    parts = [", ".join(names["object", "state"])] if names["object", "state"] else []
-    parts += [
-        what
-        for kind, what in [("generator", "the random generators"), ("batch", "the batches")]
-        if any(key.kind == kind for key in compared)
+
+    def names(*kinds: str) -> str:
+        return ", ".join(dict.fromkeys(f"`{key.name}`" for key in compared if key.kind in kinds))
+
+    described = [
+        names("object", "state"),
+        names("generator") and "the random generators",
+        names("batch") and "the batches",
+        names("logged") and f"the logged {names('logged')}",
     ]
-    parts += [f"the logged {', '.join(names['logged',])}"] if names["logged",] else []
+    parts = [part for part in described if part]
     if not parts:
         return (
             1,

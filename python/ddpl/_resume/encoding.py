@@ -60,16 +60,15 @@ class Encoder:
             return {"numpy": self._keep(data, path), "dtype": value.dtype.str, "shape": shape}
         if kind is bytes:
             return {"bytes": value.hex()}
-        if isinstance(value, (PurePath, torch.dtype, torch.device)):
-            return {
-                "path" if isinstance(value, PurePath) else kind.__name__: str(value)
-                if kind is not torch.dtype
-                else str(value)[len("torch.") :]
-            }
+        if isinstance(value, PurePath):
+            return {"path": str(value)}
+        if kind is torch.device:
+            return {"device": str(value)}
+        if kind is torch.dtype:
+            return {"dtype": str(value).removeprefix("torch.")}
         raise TypeError(
             f"ddpl cannot save `{path}`, which is of type {kind.__qualname__}. It saves tensors, NumPy"
-            " arrays,"
-            " numbers, text, and lists, tuples, sets and dicts of those"
+            " arrays, numbers, text, and lists, tuples, sets and dicts of those"
         )
 
     def _keep(self, tensor: torch.Tensor, name: str) -> str:
