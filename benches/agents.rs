@@ -14,7 +14,7 @@ use ddpl::channel::{Client, Reply, Request};
 use ddpl::cluster::{Cpus, Placement, Surroundings};
 use ddpl::job::layout::Task;
 use ddpl::job::protocol::{Ending, Order, Report};
-use ddpl::launch::Meeting;
+use ddpl::launch::Endpoints;
 use ddpl::launch::control::Rendezvous;
 use ddpl::record::RunDir;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -96,8 +96,8 @@ fn main() {
         .map(|(name, value)| (name.to_string(), value))
     };
     let surroundings = Surroundings { variables: variables(1).into(), ..Default::default() };
-    let meeting = Meeting { master_addr: Some("127.0.0.1".into()), ..Default::default() };
-    let rendezvous = Rendezvous::new(&Placement::derive(&surroundings).unwrap(), &meeting, None);
+    let endpoints = Endpoints { master_addr: Some("127.0.0.1".into()), ..Default::default() };
+    let rendezvous = Rendezvous::new(&Placement::derive(&surroundings).unwrap(), &endpoints, None);
     let directory = tempfile::tempdir().unwrap();
     let run_dir = RunDir::new(directory.path().into());
 
@@ -116,8 +116,9 @@ fn main() {
     thread::scope(|scope| {
         let (rendezvous, run_dir, sender) = (&rendezvous, &run_dir, &sender);
         for agent in 1..agents {
-            scope
-                .spawn(move || follow(agent, &rendezvous.dial(run_dir, PATIENCE).unwrap(), sender));
+            scope.spawn(move || {
+                follow(agent, &rendezvous.connect(run_dir, PATIENCE).unwrap(), sender)
+            });
         }
         let milliseconds_for_all = |since: Instant| {
             (1..agents).for_each(|_| milestones.recv_timeout(PATIENCE).unwrap());

@@ -2,7 +2,6 @@
 //! benchmarks can share it: it offers no public API, and anything in it may change.
 #![doc(hidden)]
 
-mod awake;
 pub mod channel;
 pub mod cli;
 pub mod cluster;
@@ -18,5 +17,6 @@ mod share;
 mod status;
 mod submit;
 mod subprocess;
+mod suspend_aware_clock;
 mod text;
 pub mod train;

@@ -8,7 +8,7 @@ use crate::cluster::slurm::controller::{self, Silence, TimeLimit};
 use crate::duration::brief;
 use crate::job::leader::requeue::Mode;
 use crate::launch::process::program::Program;
-use crate::launch::{Home, Launch};
+use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, Kind};
 use crate::train::{Check, Visit};
 
@@ -71,10 +71,12 @@ impl Arguments {
             None => format!("doctor-{}", placement.scheduler.name()),
         };
         // Never in the directory itself, which may hold an experiment.
-        let home = match &self.flags.run_dir {
-            Some(path) => Home::OfJob(path.join(name)),
-            None if placement.agent_nodes().count() > 1 => Home::OfJob(default_run_dir(&name)),
-            None => Home::Temporary,
+        let location = match &self.flags.run_dir {
+            Some(path) => RunDirLocation::OfJob(path.join(name)),
+            None if placement.agent_nodes().count() > 1 => {
+                RunDirLocation::OfJob(default_run_dir(&name))
+            }
+            None => RunDirLocation::Temporary,
         };
         let timeout = *self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
         let mut options = self.flags.with_defaults();
@@ -87,7 +89,7 @@ impl Arguments {
         });
         let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
         let experiment = Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into());
-        let mut launch = Launch::new(options, program, experiment, home);
+        let mut launch = Launch::new(options, program, experiment, location);
         launch.routing.prefix = Some(String::new());
         launch
     }

@@ -24,9 +24,9 @@ use self::options::{default_run_dir, short_hash};
 use self::run::Peer;
 use crate::cluster::{Placement, Scheduler, Surroundings};
 use crate::error::{Context, Error, Result, exit};
-use crate::launch::process::program::Flavour;
+use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
-use crate::launch::{self, Home, Launch, Meeting};
+use crate::launch::{self, Endpoints, Launch, RunDirLocation};
 use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
@@ -104,9 +104,9 @@ pub fn main() -> ExitCode {
 /// There is a keeper for each worker, and it stays small by not building the command line's parser.
 fn keep() -> Option<Result<u8>> {
     let words: Vec<OsString> = std::env::args_os().collect();
-    let [_, name, socket, flavour, _, command @ ..] = &words[..] else { return None };
+    let [_, name, socket, kind, _, command @ ..] = &words[..] else { return None };
     let socket = socket.to_str()?.parse().ok().filter(|_| name == "internal-keep")?;
-    let kept = keeper::keep(socket, Flavour::from_str(flavour.to_str()?, false).ok()?, command);
+    let kept = keeper::keep(socket, ProgramKind::from_str(kind.to_str()?, false).ok()?, command);
     Some(kept.map(|()| exit::FINISHED).or_failed("cannot watch a worker"))
 }
 
@@ -124,12 +124,12 @@ fn print(text: &str) -> Result<u8> {
 fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Train(arguments) => {
-            start(&arguments.flags.meeting(), |placement| arguments.prepare(placement))
+            start(&arguments.flags.endpoints(), |placement| arguments.prepare(placement))
         }
         Command::Run(arguments) => {
-            start(&arguments.meeting(), |placement| arguments.prepare(placement, Peer::Torchrun))
+            start(&arguments.endpoints(), |placement| arguments.prepare(placement, Peer::Torchrun))
         }
-        Command::Launch(arguments) => start(&arguments.meeting(), |placement| {
+        Command::Launch(arguments) => start(&arguments.endpoints(), |placement| {
             arguments.prepare(placement, Peer::DistributedLaunch)
         }),
         Command::Verify(arguments) => arguments.run(),
@@ -137,7 +137,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),
         Command::Doctor(arguments) => {
-            start(&arguments.flags.meeting(), |placement| Ok(arguments.prepare(placement)))
+            start(&arguments.flags.endpoints(), |placement| Ok(arguments.prepare(placement)))
         }
         Command::Submit(arguments) => arguments.run(),
         Command::Status(arguments) => arguments.show(),
@@ -154,7 +154,7 @@ fn execute(command: Command) -> Result<u8> {
     }
 }
 
-fn start(meeting: &Meeting, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
+fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
     signals::hold_stops();
     if std::process::id() == 1 {
         return process::init::supervise().or_failed("cannot start the launcher");
@@ -163,21 +163,21 @@ fn start(meeting: &Meeting, prepare: impl FnOnce(&Placement) -> Result<Launch>) 
     let placement = Placement::derive(&surroundings)?;
     let mut launch = match prepare(&placement) {
         Ok(launch) => launch,
-        Err(error) => return launch::refuse(&placement, meeting, error),
+        Err(error) => return launch::refuse(&placement, endpoints, error),
     };
     let placement = launch.options.place(placement, &surroundings)?;
     // The job will be started again, or its tasks must share the directory.
-    if launch.home == Home::Temporary
+    if launch.location == RunDirLocation::Temporary
         && ![Scheduler::Local, Scheduler::Slurm].contains(&placement.scheduler)
     {
         let name = format!(
             "run-{}",
             short_hash(&[serde_json::json!(launch.experiment.identity()).to_string()])
         );
-        launch.home = Home::Lasting(default_run_dir(&name));
+        launch.location = RunDirLocation::Stable(default_run_dir(&name));
     }
     match launch.options.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)) {
         Ok(()) => launch::launch(&placement, launch),
-        Err(error) => launch::refuse(&placement, meeting, error),
+        Err(error) => launch::refuse(&placement, endpoints, error),
     }
 }

@@ -13,7 +13,7 @@ use crate::job::layout::Nproc;
 use crate::job::leader::hangs;
 use crate::job::leader::requeue::{Mode, Policy};
 use crate::job::signal::Signal;
-use crate::launch::{Meeting, Options};
+use crate::launch::{Endpoints, LaunchOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Launch options")]
@@ -166,8 +166,8 @@ impl Flags {
         })
     }
 
-    pub fn meeting(&self) -> Meeting {
-        Meeting {
+    pub fn endpoints(&self) -> Endpoints {
+        Endpoints {
             master_addr: self.master_addr.clone().filter(|host| !host.is_empty()),
             local_addr: None,
             endpoint: None,
@@ -176,10 +176,10 @@ impl Flags {
         }
     }
 
-    pub fn with_defaults(self) -> Options {
-        Options {
+    pub fn with_defaults(self) -> LaunchOptions {
+        LaunchOptions {
             nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
-            meeting: self.meeting(),
+            endpoints: self.endpoints(),
             exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
             nodes: self.nnodes,
             node_rank: self.node_rank.map(|rank| rank as usize),

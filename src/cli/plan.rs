@@ -34,7 +34,7 @@ impl Arguments {
         } else {
             "--master-addr"
         };
-        sources.extend(options.meeting.master_addr.as_ref().map(|_| ("master_addr", given)));
+        sources.extend(options.endpoints.master_addr.as_ref().map(|_| ("master_addr", given)));
         let found = match placement.scheduler {
             Scheduler::Local => Some("127.0.0.1"),
             Scheduler::Slurm => Some(&*placement.nodes[0]),
@@ -49,7 +49,7 @@ impl Arguments {
             "node_rank": placement.node_rank,
             "local_task": placement.local_task,
             "is_leader": placement.agent() == 0,
-            "master_addr": options.meeting.master_addr.as_deref().or(found),
+            "master_addr": options.endpoints.master_addr.as_deref().or(found),
             "visible_devices": visible,
             "devices": seats.iter().filter_map(|seat| visible.get(seat.gpu?)).collect::<Vec<_>>(),
             "local_workers": seats.len(),

@@ -8,8 +8,8 @@ use super::options::{Flags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
 use crate::error::{Error, Result};
-use crate::launch::process::program::{Manners, Program, Python};
-use crate::launch::{Home, Launch, Meeting, Options};
+use crate::launch::process::program::{Program, Python, WorkerOptions};
+use crate::launch::{Endpoints, Launch, LaunchOptions, RunDirLocation};
 use crate::record::experiment::{Experiment, Kind};
 
 /// The launcher whose way of starting a script is followed.
@@ -49,15 +49,15 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn meeting(&self) -> Meeting {
-        let mut meeting = self.flags.meeting();
-        self.torchrun.adjust(&mut meeting);
-        meeting
+    pub fn endpoints(&self) -> Endpoints {
+        let mut endpoints = self.flags.endpoints();
+        self.torchrun.adjust(&mut endpoints);
+        endpoints
     }
 
     pub fn prepare(self, placement: &Placement, peer: Peer) -> Result<Launch> {
         self.torchrun.check(placement)?;
-        let meeting = self.meeting();
+        let endpoints = self.endpoints();
         let words = self
             .module
             .then_some("-m".into())
@@ -84,22 +84,22 @@ impl Arguments {
         let own_arguments = self.command.len() - 1;
         let mut program = Program::of_user(self.command, python);
         let takes_local_rank = peer == Peer::DistributedLaunch && !self.torchrun.use_env;
-        program.manners = Manners {
+        program.options = WorkerOptions {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
-            ..self.torchrun.manners()
+            ..self.torchrun.worker_options()
         };
         let run_dir = self.flags.run_dir.clone();
-        let mut options = Options { meeting, ..self.flags.with_defaults() };
+        let mut options = LaunchOptions { endpoints, ..self.flags.with_defaults() };
         if self.torchrun.standalone {
             (options.nodes, options.node_rank) = (options.nodes.or(Some(1..=1)), Some(0));
         }
         Ok(Launch {
-            home: match (run_dir, name) {
-                (Some(path), _) => Home::Lasting(path),
-                (None, Some(name)) => Home::OfJob(default_run_dir(&name)),
-                (None, None) => Home::Temporary,
+            location: match (run_dir, name) {
+                (Some(path), _) => RunDirLocation::Stable(path),
+                (None, Some(name)) => RunDirLocation::OfJob(default_run_dir(&name)),
+                (None, None) => RunDirLocation::Temporary,
             },
             options,
             program,

@@ -11,7 +11,7 @@ use super::run::Peer;
 use super::{Cli, Command};
 use crate::cluster::{Placement, Surroundings};
 use crate::error::{Context, Error, Result, exit};
-use crate::launch::{Home, Launch};
+use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
 use crate::record::submissions::Submission;
 use crate::submit::options::{Needs, Options};
@@ -118,7 +118,7 @@ impl Arguments {
             }
             _ => return Err(Error::input("only train and run can be submitted").help(USAGE)),
         };
-        let run_dir = if let Home::Lasting(path) = &launch.home {
+        let run_dir = if let RunDirLocation::Stable(path) = &launch.location {
             path.clone()
         } else {
             default_run_dir(&name)

@@ -7,9 +7,9 @@ use clap::builder::FalseyValueParser;
 use super::options::{parse_host, parse_port};
 use crate::cluster::Placement;
 use crate::error::{Error, Result};
-use crate::launch::Meeting;
+use crate::launch::Endpoints;
 use crate::launch::output::routing::{Routing, Streams};
-use crate::launch::process::program::Manners;
+use crate::launch::process::program::WorkerOptions;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options from torchrun")]
@@ -171,27 +171,27 @@ impl Flags {
 
     /// As in torchrun, `--master-addr` and `--master-port` count only with the static backend, whose
     /// endpoint wins over them.
-    pub fn adjust(&self, meeting: &mut Meeting) {
+    pub fn adjust(&self, endpoints: &mut Endpoints) {
         let is_static =
             !self.standalone && self.rdzv_backend.as_deref().is_none_or(|name| name == "static");
         if !is_static {
             let endpoint = self.rdzv_endpoint.clone().map(|(host, _)| host);
-            meeting.endpoint = endpoint.or(meeting.master_addr.take());
-            (meeting.master_addr, meeting.master_port) = (None, None);
+            endpoints.endpoint = endpoint.or(endpoints.master_addr.take());
+            (endpoints.master_addr, endpoints.master_port) = (None, None);
         } else if let Some((host, port)) =
             self.rdzv_endpoint.clone().filter(|(host, _)| !host.is_empty())
         {
-            (meeting.master_addr, meeting.master_port) = (Some(host), port);
+            (endpoints.master_addr, endpoints.master_port) = (Some(host), port);
         }
-        meeting.local_addr.clone_from(&self.local_addr);
+        endpoints.local_addr.clone_from(&self.local_addr);
     }
 
-    pub fn manners(&self) -> Manners {
-        Manners {
+    pub fn worker_options(&self) -> WorkerOptions {
+        WorkerOptions {
             role: self.role.clone(),
             run_id: self.rdzv_id.clone(),
             sees_one_gpu: self.virtual_local_rank,
-            ..Manners::default()
+            ..WorkerOptions::default()
         }
     }
 

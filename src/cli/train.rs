@@ -7,7 +7,7 @@ use crate::cluster::Placement;
 use crate::config::Document;
 use crate::error::Result;
 use crate::launch::process::program::Program;
-use crate::launch::{Home, Launch};
+use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, Kind};
 use crate::train::Task;
 use crate::train::config::Config;
@@ -67,6 +67,6 @@ impl Arguments {
         let mut program = Program::own(["internal-train".into(), task.into()]);
         // An NVSwitch does not always sum in the same order.
         program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));
-        Ok(Launch::new(options, program, experiment, Home::Lasting(run_dir)))
+        Ok(Launch::new(options, program, experiment, RunDirLocation::Stable(run_dir)))
     }
 }

@@ -1,17 +1,17 @@
 //! The one poll loop that runs `job`'s state machines, and the sockets, signals, processes and
 //! files around it.
 
+mod background;
 pub mod control;
-mod head;
-mod heir;
-mod journal;
-pub mod link;
-mod node;
+mod event_loop;
+pub mod json_socket;
+mod leader_driver;
+mod metrics_writer;
+mod orphan_requeue;
 pub mod output;
+pub mod poll_source;
 pub mod process;
-mod tenancy;
-pub mod token;
-mod wakeups;
+mod run_dir_lock;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
@@ -21,7 +21,7 @@ use std::time::Duration;
 use nix::unistd::{AccessFlags, access};
 
 use self::control::Rendezvous;
-use self::node::Node;
+use self::event_loop::EventLoop;
 use self::output::routing::Routing;
 use self::process::program::Program;
 use crate::cluster::{Peers, Placement, Scheduler, Surroundings};
@@ -34,14 +34,14 @@ use crate::record::RunDir;
 use crate::record::experiment::Experiment;
 
 /// How long an agent with an error of its own looks for a leader that does not have it.
-const LEADER_SEARCH: Duration = Duration::from_secs(3);
+const LEADER_SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The launch options, with their defaults filled in.
-pub struct Options {
+pub struct LaunchOptions {
     pub nproc: Nproc,
     pub nodes: Option<RangeInclusive<usize>>,
     pub node_rank: Option<usize>,
-    pub meeting: Meeting,
+    pub endpoints: Endpoints,
     pub join_timeout: Duration,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
@@ -54,23 +54,23 @@ pub struct Options {
     pub allow_changes: bool,
 }
 
-impl Options {
+impl LaunchOptions {
     /// Among the peers that these options or a pod's variables name, if there is no scheduler.
     pub fn place(
         &mut self,
         placement: Placement,
         surroundings: &Surroundings,
     ) -> Result<Placement> {
-        let meeting = &mut self.meeting;
+        let endpoints = &mut self.endpoints;
         let mut peers = Peers {
             nodes: self.nodes.as_ref().map(|nodes| *nodes.end()),
             node_rank: self.node_rank,
-            master_addr: meeting.master_addr.clone().or(meeting.endpoint.clone()),
-            master_port: meeting.master_port,
+            master_addr: endpoints.master_addr.clone().or(endpoints.endpoint.clone()),
+            master_port: endpoints.master_port,
         };
         let placement = placement.among(surroundings, &mut peers)?;
         if placement.scheduler.keeps_nodes_apart() {
-            (meeting.master_addr, meeting.master_port) = (peers.master_addr, peers.master_port);
+            (endpoints.master_addr, endpoints.master_port) = (peers.master_addr, peers.master_port);
         }
         Ok(placement)
     }
@@ -78,7 +78,7 @@ impl Options {
 
 /// Where agents and workers meet, if the user has said.
 #[derive(Default)]
-pub struct Meeting {
+pub struct Endpoints {
     pub master_addr: Option<String>,
     /// This node's own address.
     pub local_addr: Option<String>,
@@ -89,24 +89,29 @@ pub struct Meeting {
 }
 
 pub struct Launch {
-    pub options: Options,
+    pub options: LaunchOptions,
     pub program: Program,
     pub experiment: Experiment,
-    pub home: Home,
+    pub location: RunDirLocation,
     pub routing: Routing,
 }
 
 impl Launch {
-    pub fn new(options: Options, program: Program, experiment: Experiment, home: Home) -> Self {
-        Self { options, program, experiment, home, routing: Routing::default() }
+    pub fn new(
+        options: LaunchOptions,
+        program: Program,
+        experiment: Experiment,
+        location: RunDirLocation,
+    ) -> Self {
+        Self { options, program, experiment, location, routing: Routing::default() }
     }
 }
 
 /// Where the run directory is.
 #[derive(PartialEq)]
-pub enum Home {
+pub enum RunDirLocation {
     /// Where the same command will find it again.
-    Lasting(PathBuf),
+    Stable(PathBuf),
     /// Named after the job, so only a requeue finds it again.
     OfJob(PathBuf),
     Temporary,
@@ -118,7 +123,7 @@ fn any_address_like(address: IpAddr) -> IpAddr {
 
 /// Runs this task's part of the job, and returns the job's exit code.
 pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
-    let (Home::Lasting(path) | Home::OfJob(path)) = &launch.home else {
+    let (RunDirLocation::Stable(path) | RunDirLocation::OfJob(path)) = &launch.location else {
         let temporary = tempfile::Builder::new()
             .prefix("ddpl-run-")
             .tempdir()
@@ -126,7 +131,7 @@ pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
         let run_dir = RunDir::new(
             std::path::absolute(temporary.keep()).or_input("cannot find the working directory")?,
         );
-        let code = Node::run(placement, &launch, &run_dir);
+        let code = EventLoop::run(placement, &launch, &run_dir);
         if !run_dir.has_files_from_workers() && !launch.routing.leaves_output_only_in_the_run_dir()
         {
             let _ = std::fs::remove_dir_all(run_dir.path());
@@ -137,18 +142,22 @@ pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
         .and_then(|()| Ok(access(path, AccessFlags::W_OK)?))
         .and_then(|()| std::path::absolute(path));
     match created.or_input(format_args!("cannot write to the run directory {}", path.display())) {
-        Ok(path) => Node::run(placement, &launch, &RunDir::new(path)),
-        Err(error) => {
-            refuse(placement, &launch.options.meeting, error.help("choose another with --run-dir"))
-        }
+        Ok(path) => EventLoop::run(placement, &launch, &RunDir::new(path)),
+        Err(error) => refuse(
+            placement,
+            &launch.options.endpoints,
+            error.help("choose another with --run-dir"),
+        ),
     }
 }
 
 /// Ends this task for an error that the whole job most likely has, such as a bad config. The
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
-pub fn refuse(placement: &Placement, meeting: &Meeting, error: Error) -> Result<u8> {
+pub fn refuse(placement: &Placement, endpoints: &Endpoints, error: Error) -> Result<u8> {
     let is_leader_up = || match placement.scheduler {
-        Scheduler::Slurm => Rendezvous::new(placement, meeting, None).is_leader_up(LEADER_SEARCH),
+        Scheduler::Slurm => {
+            Rendezvous::new(placement, endpoints, None).is_leader_up(LEADER_SEARCH_TIMEOUT)
+        }
         // It cannot be looked for without the run directory, so each node speaks once.
         _ => placement.local_task == 0,
     };

@@ -6,7 +6,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::key::{Key, Name};
+use super::key::{Key, KeyName};
 
 /// Changes whenever `job::protocol` does.
 const MAGIC: [u8; 16] = *b"ddpl control v2\n";
@@ -17,19 +17,19 @@ pub type Greeting = [u8; 96];
 pub type Answer = [u8; 64];
 
 #[derive(Clone, Copy)]
-pub enum Role {
+pub enum Prover {
     Leader,
     Follower,
 }
 
-pub fn greeting(identity: &Block, key_name: &Name, nonce: &Block) -> Greeting {
+pub fn greeting(identity: &Block, key_name: &KeyName, nonce: &Block) -> Greeting {
     let mut greeting = [0; 96];
     greeting.copy_from_slice(&[&MAGIC[..], identity, key_name, nonce].concat());
     greeting
 }
 
 /// The key's name and the leader's nonce, if the greeting is for this job.
-pub fn read_greeting(greeting: &Greeting, identity: &Block) -> Option<(Name, Block)> {
+pub fn read_greeting(greeting: &Greeting, identity: &Block) -> Option<(KeyName, Block)> {
     let (name, nonce) =
         greeting.strip_prefix(&MAGIC)?.strip_prefix(identity)?.split_first_chunk()?;
     Some((*name, nonce.try_into().ok()?))
@@ -44,7 +44,7 @@ pub struct Transcript<'a> {
 }
 
 impl Transcript<'_> {
-    fn mac(&self, role: Role) -> Hmac<Sha256> {
+    fn mac(&self, role: Prover) -> Hmac<Sha256> {
         let parts: [&[u8]; 6] = [
             &MAGIC,
             &[role as u8],
@@ -56,11 +56,11 @@ impl Transcript<'_> {
         parts.into_iter().fold(Hmac::<Sha256>::new(&self.key.0.into()), Mac::chain_update)
     }
 
-    pub fn proof(&self, role: Role) -> Block {
+    pub fn proof(&self, role: Prover) -> Block {
         self.mac(role).finalize().into_bytes().into()
     }
 
-    pub fn is_proof(&self, role: Role, proof: &[u8]) -> bool {
+    pub fn is_proof(&self, role: Prover, proof: &[u8]) -> bool {
         self.mac(role).verify_slice(proof).is_ok()
     }
 }
@@ -78,9 +78,9 @@ mod tests {
             leader_nonce: &[4; 32],
             follower_nonce: &[5; 32],
         };
-        let proof = genuine.proof(Role::Follower);
-        assert!(genuine.is_proof(Role::Follower, &proof));
-        assert!(!genuine.is_proof(Role::Leader, &proof));
+        let proof = genuine.proof(Prover::Follower);
+        assert!(genuine.is_proof(Prover::Follower, &proof));
+        assert!(!genuine.is_proof(Prover::Leader, &proof));
         for other in [
             Transcript { key: &Key([0; 64]), ..genuine },
             Transcript { identity: &[0; 32], ..genuine },
@@ -88,7 +88,7 @@ mod tests {
             Transcript { leader_nonce: &[0; 32], ..genuine },
             Transcript { follower_nonce: &[0; 32], ..genuine },
         ] {
-            assert!(!other.is_proof(Role::Follower, &proof));
+            assert!(!other.is_proof(Prover::Follower, &proof));
         }
     }
 }

@@ -14,7 +14,7 @@ pub struct Key(pub [u8; 64]);
 
 /// Random, and learnt from the leader's greeting. No follower can have looked for the file before
 /// it existed, so NFS has no "not found" to remember.
-pub type Name = [u8; 16];
+pub type KeyName = [u8; 16];
 
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -22,7 +22,7 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-pub fn path(run_dir: &RunDir, name: &Name) -> PathBuf {
+pub fn path(run_dir: &RunDir, name: &KeyName) -> PathBuf {
     run_dir.keys().join(hex::encode(name))
 }
 
@@ -37,7 +37,7 @@ impl Key {
     }
 
     /// The file, if there is one, lasts as long as the returned path.
-    pub fn publish(run_dir: &RunDir, name: &Name) -> io::Result<(Self, Option<TempPath>)> {
+    pub fn publish(run_dir: &RunDir, name: &KeyName) -> io::Result<(Self, Option<TempPath>)> {
         if let Some(key) = Self::from_token() {
             return Ok((key, None));
         }
@@ -46,7 +46,7 @@ impl Key {
         Ok((key, Some(TempPath::try_from_path(path)?)))
     }
 
-    pub fn read(run_dir: &RunDir, name: &Name) -> io::Result<Self> {
+    pub fn read(run_dir: &RunDir, name: &KeyName) -> io::Result<Self> {
         let from_file = || {
             fs::read(path(run_dir, name))?
                 .try_into()

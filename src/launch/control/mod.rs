@@ -1,20 +1,20 @@
 //! How followers find their leader, and how each knows that the other belongs to the job.
 
-mod beacon;
-mod dial;
-pub mod door;
+mod address_file;
+mod connect;
 mod handshake;
 mod key;
+pub mod server;
 
 use std::net::Ipv4Addr;
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use self::beacon::Beacon;
+use self::address_file::LeaderAddressFile;
 use self::key::Key;
 pub use self::key::TOKEN_VARIABLE;
-use super::Meeting;
+use super::Endpoints;
 use crate::cluster::{Placement, Scheduler};
 use crate::record::RunDir;
 
@@ -33,7 +33,7 @@ pub struct Rendezvous {
     identity: [u8; 32],
     /// Absent if only the beacon tells.
     leader_host: Option<String>,
-    beacon: Option<Beacon>,
+    address_file: Option<LeaderAddressFile>,
     ports: Vec<u16>,
     is_single_node: bool,
     /// The agents may share no directory, and have no token.
@@ -41,11 +41,11 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn new(placement: &Placement, meeting: &Meeting, run_dir: Option<&RunDir>) -> Self {
+    pub fn new(placement: &Placement, endpoints: &Endpoints, run_dir: Option<&RunDir>) -> Self {
         let job = placement.job.as_ref().map(|job| (&job.cluster, job.id, job.step, job.requeues));
         let (agents, is_single_node) =
             (placement.agent_nodes().count(), placement.nodes.len() == 1);
-        let shared = run_dir.filter(|_| meeting.master_addr.is_none());
+        let shared = run_dir.filter(|_| endpoints.master_addr.is_none());
         let (facts, candidates) = match &placement.scheduler {
             Scheduler::Local | Scheduler::Slurm => (json!(job), CANDIDATES),
             Scheduler::Mpi { world } => (
@@ -53,18 +53,18 @@ impl Rendezvous {
                 CANDIDATES,
             ),
             // Two such jobs can look alike, and the second must not go on to another port unnoticed.
-            Scheduler::Kubeflow | Scheduler::ByHand => (json!((agents, meeting.master_port)), 1),
+            Scheduler::Kubeflow | Scheduler::ByHand => (json!((agents, endpoints.master_port)), 1),
         };
         let identity: [u8; 32] = Sha256::digest(facts.to_string()).into();
         let derived = identity.as_chunks().0[..candidates]
             .iter()
             .map(|&bytes| PORTS.start + u16::from_le_bytes(bytes) % PORTS.len() as u16);
-        let known = (meeting.master_addr.clone())
+        let known = (endpoints.master_addr.clone())
             .or((placement.scheduler == Scheduler::Slurm).then(|| placement.nodes[0].clone()));
         let is_apart = placement.scheduler.keeps_nodes_apart();
-        let beacon =
+        let address_file =
             run_dir.filter(|_| known.is_none() && !is_single_node && !is_apart).map(|run_dir| {
-                Beacon {
+                LeaderAddressFile {
                     directory: run_dir.keys(),
                     prefix: format!("leader-{}-", hex::encode(&identity[..8])),
                 }
@@ -77,8 +77,8 @@ impl Rendezvous {
             } else {
                 known
             },
-            beacon,
-            ports: meeting.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
+            address_file,
+            ports: endpoints.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
             is_single_node,
             has_no_key: may_share_nothing && agents > 1 && Key::from_token().is_none(),
         }

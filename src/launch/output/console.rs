@@ -6,20 +6,20 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use super::queue::Queue;
+use super::queue::WriteQueue;
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stream {
+pub enum StdStream {
     Stdout,
     Stderr,
 }
 
 pub struct Console {
     /// Absent if it is the same file as stderr: one writer keeps the lines whole and in order.
-    stdout: Option<Queue<File>>,
-    stderr: Queue<File>,
+    stdout: Option<WriteQueue<File>>,
+    stderr: WriteQueue<File>,
     is_terminal: bool,
     /// As drawn, or empty.
     bar: String,
@@ -39,8 +39,8 @@ impl Console {
         Ok(Self {
             is_terminal: stderr.is_terminal()
                 && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
-            stdout: is_separate.then(|| Queue::new("stdout", stdout)).transpose()?,
-            stderr: Queue::new("stderr", stderr)?,
+            stdout: is_separate.then(|| WriteQueue::new("stdout", stdout)).transpose()?,
+            stderr: WriteQueue::new("stderr", stderr)?,
             bar: String::new(),
             has_workers_bar: false,
             is_open: [false; 2],
@@ -52,16 +52,16 @@ impl Console {
         self.is_terminal
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = &Queue<File>> {
+    pub fn queues(&self) -> impl Iterator<Item = &WriteQueue<File>> {
         self.stdout.iter().chain([&self.stderr])
     }
 
-    fn own_queue(&self, stream: Stream) -> Option<&Queue<File>> {
-        self.stdout.as_ref().filter(|_| stream == Stream::Stdout)
+    fn own_queue(&self, stream: StdStream) -> Option<&WriteQueue<File>> {
+        self.stdout.as_ref().filter(|_| stream == StdStream::Stdout)
     }
 
     /// The bar is drawn again behind the text.
-    pub fn write(&self, stream: Stream, lines: Vec<u8>) {
+    pub fn write(&self, stream: StdStream, lines: Vec<u8>) {
         match self.own_queue(stream) {
             Some(queue) => push(queue, lines),
             None if self.bar.is_empty() => push(&self.stderr, lines),
@@ -72,7 +72,7 @@ impl Console {
     }
 
     /// Shows a worker's text, unless the reader has stalled. It need not be whole lines.
-    pub fn relay(&mut self, stream: Stream, prefix: &str, text: &[u8]) {
+    pub fn relay(&mut self, stream: StdStream, prefix: &str, text: &[u8]) {
         if self.own_queue(stream).unwrap_or(&self.stderr).is_overflowing() {
             self.dropped_bytes += text.len();
             return;
@@ -90,7 +90,7 @@ impl Console {
         self.write(stream, shown);
     }
 
-    pub fn end_line(&mut self, stream: Stream) {
+    pub fn end_line(&mut self, stream: StdStream) {
         if std::mem::take(&mut self.is_open[usize::from(self.own_queue(stream).is_some())]) {
             self.write(stream, b"\n".into());
         }
@@ -122,7 +122,7 @@ impl Console {
 }
 
 /// Errors are ignored: a closed stdout must not end the training.
-fn push(queue: &Queue<File>, bytes: Vec<u8>) {
+fn push(queue: &WriteQueue<File>, bytes: Vec<u8>) {
     queue.push(bytes.len(), move |file| {
         let mut rest = &bytes[..];
         while !rest.is_empty() {

@@ -16,21 +16,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use self::console::Console;
-pub use self::console::Stream;
+pub use self::console::StdStream;
 pub use self::pipe::{LAST_LINES, Pipe, excerpt};
-use self::queue::Queue;
+use self::queue::WriteQueue;
 use crate::error::Error;
 use crate::record::files;
 use crate::text::inert;
 
-type Open = fn(&Path) -> io::Result<File>;
+type OpenFile = fn(&Path) -> io::Result<File>;
 
 /// Files that are opened at their first write.
 #[derive(Default)]
 struct Appender(HashMap<Arc<Path>, File>);
 
 impl Appender {
-    fn append(&mut self, path: Arc<Path>, open: Open, bytes: &[u8]) -> io::Result<()> {
+    fn append(&mut self, path: Arc<Path>, open: OpenFile, bytes: &[u8]) -> io::Result<()> {
         let written = match self.0.entry(Arc::clone(&path)) {
             Entry::Occupied(file) => file.into_mut().write_all(bytes),
             Entry::Vacant(slot) => open(&path).and_then(|file| slot.insert(file).write_all(bytes)),
@@ -41,7 +41,7 @@ impl Appender {
 
 pub struct Output {
     console: Console,
-    files: Queue<Appender>,
+    files: WriteQueue<Appender>,
     /// Where ddpl's own messages are kept.
     own_log: Option<Arc<Path>>,
     has_reported_file_error: bool,
@@ -51,7 +51,7 @@ impl Output {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             console: Console::new()?,
-            files: Queue::new("files", Appender::default())?,
+            files: WriteQueue::new("files", Appender::default())?,
             own_log: None,
             has_reported_file_error: false,
         })
@@ -83,8 +83,8 @@ impl Output {
     }
 
     fn message(&mut self, shown: String, kept: String) {
-        self.console.end_line(Stream::Stderr);
-        self.console.write(Stream::Stderr, inert(&shown).into());
+        self.console.end_line(StdStream::Stderr);
+        self.console.write(StdStream::Stderr, inert(&shown).into());
         if let Some(path) = self.own_log.clone() {
             self.append(path, inert(&kept).into());
         }
@@ -122,11 +122,11 @@ impl Output {
 
     /// Whether workers should wait for a reader that is slow but still reading.
     pub fn is_congested(&self) -> bool {
-        self.console.queues().any(Queue::is_congested) || self.files.is_congested()
+        self.console.queues().any(WriteQueue::is_congested) || self.files.is_congested()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.console.queues().all(Queue::is_idle) && self.files.is_idle()
+        self.console.queues().all(WriteQueue::is_idle) && self.files.is_idle()
     }
 
     pub fn report_trouble(&mut self) {

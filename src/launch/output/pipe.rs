@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use mio::unix::pipe::Receiver;
 use mio::{Interest, Registry};
 
-use super::routing::Route;
-use super::{Output, Stream};
-use crate::launch::token::Source;
+use super::routing::OutputRoute;
+use super::{Output, StdStream};
+use crate::launch::poll_source::PollSource;
 
 const CHUNK_BYTES: usize = 32 << 10;
 /// A longer line is broken.
@@ -24,8 +24,8 @@ const BAR_INTERVAL: Duration = Duration::from_secs(30);
 pub struct Pipe {
     receiver: Receiver,
     is_ready: bool,
-    stream: Stream,
-    route: Route,
+    stream: StdStream,
+    route: OutputRoute,
     /// The start of a line.
     partial: Vec<u8>,
     /// When that line was last shown, if it is a progress bar.
@@ -46,10 +46,10 @@ pub fn excerpt(line: &[u8]) -> String {
 impl Pipe {
     pub fn new(
         mut receiver: Receiver,
-        stream: Stream,
-        route: Route,
+        stream: StdStream,
+        route: OutputRoute,
         registry: &Registry,
-        source: Source,
+        source: PollSource,
     ) -> io::Result<Self> {
         receiver.set_nonblocking(true)?;
         registry.register(&mut receiver, source.into(), Interest::READABLE)?;
@@ -137,7 +137,7 @@ impl Pipe {
     fn emit(&mut self, output: &mut Output) {
         let raw = std::mem::take(&mut self.partial);
         let lines: Vec<_> = raw.split_inclusive(|&byte| byte == b'\n').collect();
-        if self.stream == Stream::Stderr {
+        if self.stream == StdStream::Stderr {
             self.last_lines.extend(
                 lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|line| excerpt(line)),
             );

@@ -7,12 +7,12 @@ use crate::channel::Metrics;
 use crate::duration::brief;
 
 const BAR_WIDTH: usize = 20;
-const REDRAW: Duration = Duration::from_millis(100);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 /// Lines come often at first, to show that the job is alive, and then thin out.
 const LINE_INTERVALS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
 
 #[derive(Default)]
-pub struct Progress {
+pub struct ProgressDisplay {
     total: Option<u64>,
     /// This run's first report, from which the speed is measured.
     first: Option<(Instant, u64)>,
@@ -21,7 +21,7 @@ pub struct Progress {
     images_per_s: Option<f64>,
 }
 
-impl Progress {
+impl ProgressDisplay {
     pub fn set_total(&mut self, total: Option<u64>) {
         self.total = total;
     }
@@ -46,7 +46,7 @@ impl Progress {
     pub fn step(&mut self, now: Instant, step: u64, output: &mut Output) {
         let (since, from) = *self.first.get_or_insert((now, step));
         let interval = if output.is_terminal() {
-            REDRAW
+            REDRAW_INTERVAL
         } else {
             ((now - since) / 2).clamp(LINE_INTERVALS.0, LINE_INTERVALS.1)
         };

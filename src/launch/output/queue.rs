@@ -10,12 +10,12 @@ const CONGESTED_BYTES: usize = 1 << 20;
 /// With this much, their output is dropped.
 const OVERFLOWING_BYTES: usize = 16 << 20;
 /// After this long, a reader is no longer slow but stalled, and is not waited for.
-const STALL: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-type Work<T> = Box<dyn FnOnce(&mut T) -> io::Result<()> + Send>;
+type QueuedWrite<T> = Box<dyn FnOnce(&mut T) -> io::Result<()> + Send>;
 
-pub struct Queue<T> {
-    sender: Sender<(usize, Work<T>)>,
+pub struct WriteQueue<T> {
+    sender: Sender<(usize, QueuedWrite<T>)>,
     backlog: Arc<Mutex<Backlog>>,
 }
 
@@ -30,9 +30,9 @@ fn lock(backlog: &Mutex<Backlog>) -> MutexGuard<'_, Backlog> {
     backlog.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl<T: Send + 'static> Queue<T> {
+impl<T: Send + 'static> WriteQueue<T> {
     pub fn new(name: &str, mut target: T) -> io::Result<Self> {
-        let (sender, receiver) = channel::<(usize, Work<T>)>();
+        let (sender, receiver) = channel::<(usize, QueuedWrite<T>)>();
         let backlog = Arc::new(Mutex::new(Backlog {
             items: 0,
             bytes: 0,
@@ -78,7 +78,7 @@ impl<T: Send + 'static> Queue<T> {
 
     pub fn is_congested(&self) -> bool {
         let backlog = lock(&self.backlog);
-        backlog.bytes > CONGESTED_BYTES && backlog.last_moved.elapsed() < STALL
+        backlog.bytes > CONGESTED_BYTES && backlog.last_moved.elapsed() < STALL_TIMEOUT
     }
 
     pub fn is_overflowing(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Stream;
+use super::StdStream;
 use crate::job::layout::Seat;
 
 /// As in `3`, or `0:1,1:2`: for all local ranks or for each, 1 for stdout plus 2 for stderr.
@@ -28,8 +28,8 @@ impl Streams {
         self.0.iter().all(|&(_, bits)| bits == 0)
     }
 
-    fn has(&self, local_rank: u32, stream: Stream) -> bool {
-        let bit = if stream == Stream::Stdout { 1 } else { 2 };
+    fn has(&self, local_rank: u32, stream: StdStream) -> bool {
+        let bit = if stream == StdStream::Stdout { 1 } else { 2 };
         self.0
             .iter()
             .any(|&(rank, bits)| rank.is_none_or(|rank| rank == local_rank) && bits & bit != 0)
@@ -47,7 +47,7 @@ pub struct Routing {
 }
 
 /// One stream of one worker.
-pub struct Route {
+pub struct OutputRoute {
     /// Absent if it is not shown.
     pub prefix: Option<String>,
     pub logs: Vec<Arc<Path>>,
@@ -56,7 +56,7 @@ pub struct Route {
 }
 
 /// What a prefix or a path may name.
-pub struct Names<'a> {
+pub struct PrefixFields<'a> {
     pub run_id: &'a str,
     pub role: &'a str,
     pub host: &'a str,
@@ -68,26 +68,32 @@ impl Routing {
         self.log_dir.is_none() && !self.redirects.is_empty()
     }
 
-    pub fn route(&self, seat: &Seat, stream: Stream, names: &Names, own_log: &Path) -> Route {
+    pub fn route(
+        &self,
+        seat: &Seat,
+        stream: StdStream,
+        names: &PrefixFields,
+        own_log: &Path,
+    ) -> OutputRoute {
         let [is_redirected, is_teed] =
             [&self.redirects, &self.tee].map(|streams| streams.has(seat.local_rank, stream));
         let is_shown = (is_teed || !is_redirected)
             && (self.shown.is_empty() || self.shown.contains(&seat.local_rank));
         let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
-            let file = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+            let file = if stream == StdStream::Stdout { "stdout" } else { "stderr" };
             let job = format!("{}_{}", names.run_id.replace('/', "_"), seat.group_rank);
             directory
                 .join(format!("{job}/attempt_{}/{}/{file}.log", names.attempt, seat.local_rank))
                 .into()
         });
-        Route {
+        OutputRoute {
             prefix: is_shown.then(|| self.prefix(seat, names)),
             logs: [own_log.into()].into_iter().chain(copy).collect(),
             is_alone: seat.world_size == 1,
         }
     }
 
-    fn prefix(&self, seat: &Seat, names: &Names) -> String {
+    fn prefix(&self, seat: &Seat, names: &PrefixFields) -> String {
         let value = |name: &str| match name {
             "rank" => Some(seat.rank.to_string()),
             "local_rank" => Some(seat.local_rank.to_string()),

@@ -5,8 +5,8 @@ use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
-use super::private::Private;
-use super::program::{Flavour, Program};
+use super::private_dir::PrivateDir;
+use super::program::{Program, ProgramKind};
 use crate::channel;
 use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, Seat};
@@ -18,20 +18,20 @@ use crate::record::RunDir;
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What is the same for all of an agent's workers.
-pub struct Setting<'a> {
+pub struct SpawnContext<'a> {
     pub program: &'a Program,
     pub placement: &'a Placement,
     pub start: &'a Start,
     pub run_dir: &'a RunDir,
-    pub private: &'a Private,
+    pub private: &'a PrivateDir,
     pub notice: Signal,
     pub max_restarts: u32,
 }
 
-impl Setting<'_> {
+impl SpawnContext<'_> {
     pub(super) fn run_id(&self) -> String {
         let of_job = || self.placement.job.as_ref().map(|job| job.name());
-        let given = self.program.manners.run_id.clone();
+        let given = self.program.options.run_id.clone();
         given.or_else(of_job).unwrap_or_else(|| match self.placement.scheduler {
             Scheduler::Local => format!("local-{}", std::process::id()),
             // The same on every node.
@@ -40,7 +40,7 @@ impl Setting<'_> {
     }
 
     pub(super) fn local_rank(&self, seat: &Seat) -> u32 {
-        if self.program.manners.sees_one_gpu { 0 } else { seat.local_rank }
+        if self.program.options.sees_one_gpu { 0 } else { seat.local_rank }
     }
 
     /// Sets all that torchrun sets, and the channel's variables.
@@ -51,7 +51,7 @@ impl Setting<'_> {
             0 => "error.json".into(),
             _ => format!("error-{attempt}.json"),
         };
-        let manners = &self.program.manners;
+        let options = &self.program.options;
         let numbers = [
             ("RANK", seat.rank),
             ("WORLD_SIZE", seat.world_size),
@@ -69,7 +69,7 @@ impl Setting<'_> {
         ];
         command
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
-            .env("ROLE_NAME", manners.role())
+            .env("ROLE_NAME", options.role())
             .env("MASTER_ADDR", master_addr)
             .env("TORCHELASTIC_RUN_ID", self.run_id())
             // Otherwise every rank would wait for a store that nobody hosts.
@@ -81,13 +81,13 @@ impl Setting<'_> {
             .env_remove(channel::env::OWNER)
             .env_remove(TOKEN_VARIABLE);
         match seat.gpu {
-            Some(index) if manners.sees_one_gpu => command
+            Some(index) if options.sees_one_gpu => command
                 .env("CUDA_VISIBLE_DEVICES", &self.placement.devices.visible[index])
                 .env(channel::env::GPU, "0"),
             Some(index) => command.env(channel::env::GPU, index.to_string()),
             None => command.env_remove(channel::env::GPU),
         };
-        if self.placement.job.is_some() && !manners.keeps_slurm_env {
+        if self.placement.job.is_some() && !options.keeps_slurm_env {
             command.envs(self.as_slurm_task(seat));
         }
         command
@@ -139,7 +139,7 @@ impl Setting<'_> {
             interface_facing(self.start.leader_address).map(|name| ("GLOO_SOCKET_IFNAME", name)),
         );
         defaults.extend_from_slice(&self.program.defaults);
-        if self.program.flavour == Flavour::Trainer {
+        if self.program.kind == ProgramKind::Trainer {
             // Else NCCL connects inside a collective's call, which no deadline can end.
             defaults.push(("NCCL_RUNTIME_CONNECT", "0".into()));
             defaults.extend(nccl_settings(seat));

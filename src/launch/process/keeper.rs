@@ -16,17 +16,17 @@ use nix::sys::signal::{SigSet, Signal as Nix};
 use serde::{Deserialize, Serialize};
 
 use super::environment::ERROR_FILE;
-use super::program::Flavour;
-use super::signals::{self, Signals};
+use super::program::ProgramKind;
+use super::signals::{self, SignalReader};
 use super::sys::{self, Reaped};
 use super::{inspect, tree};
 use crate::channel;
 use crate::job::agent::{Exit, Sign};
 use crate::job::failure::Status;
 use crate::job::signal::Signal;
-use crate::launch::link::{Incoming, Link};
+use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::{LAST_LINES, excerpt};
-use crate::launch::token::Source;
+use crate::launch::poll_source::PollSource;
 use crate::procfs::{self, SignalSet};
 
 pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
@@ -36,7 +36,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// From the agent. Closing the socket means "kill everything".
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum KeeperRequest {
     Signal(Signal),
     SignalGroup(Signal),
     Probe,
@@ -45,13 +45,13 @@ pub(super) enum Request {
 
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
-pub(super) enum News {
+pub(super) enum KeeperReport {
     Sign(Sign),
     Exited(Exit),
 }
 
 struct Keeper {
-    agent: Link<UnixStream>,
+    agent: JsonSocket<UnixStream>,
     /// Until it is reaped, after which its number may be another process's.
     worker: Option<i32>,
     /// Its handlers when last seen. They can be read until it is reaped.
@@ -59,7 +59,7 @@ struct Keeper {
     was_provoked: bool,
 }
 
-pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<()> {
+pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
     let socket = sys::adopt(socket)?;
     socket.set_nonblocking(true)?;
     nix::sys::prctl::set_child_subreaper(true)?;
@@ -67,14 +67,18 @@ pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<(
     let mut poll = Poll::new()?;
     let watched = || Signal::STOPS.into_iter().chain([Signal::CHLD]);
     signals::set_of(watched()).thread_block()?;
-    let signals = Signals::watch(watched(), poll.registry())?;
-    let agent =
-        Link::new(UnixStream::from_std(socket), poll.registry(), Source::Leader, MAX_LINE_BYTES)?;
+    let signals = SignalReader::watch(watched(), poll.registry())?;
+    let agent = JsonSocket::new(
+        UnixStream::from_std(socket),
+        poll.registry(),
+        PollSource::Leader,
+        MAX_LINE_BYTES,
+    )?;
     let mut keeper =
         Keeper { agent, worker: None, caught: SignalSet::default(), was_provoked: false };
-    match spawn(flavour, command) {
+    match spawn(kind, command) {
         Ok(pid) => keeper.worker = Some(pid),
-        Err(why) => keeper.agent.send(&News::Exited(Status::NotStarted(why).into())),
+        Err(why) => keeper.agent.send(&KeeperReport::Exited(Status::NotStarted(why).into())),
     }
     let mut events = Events::with_capacity(4);
     loop {
@@ -105,18 +109,18 @@ pub fn keep(socket: i32, flavour: Flavour, command: &[OsString]) -> io::Result<(
     }
 }
 
-fn spawn(flavour: Flavour, command: &[OsString]) -> Result<i32, String> {
+fn spawn(kind: ProgramKind, command: &[OsString]) -> Result<i32, String> {
     let (program, arguments) = command.split_first().ok_or("an empty command")?;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
-    match flavour {
+    match kind {
         // A shell could not trap a signal that was ignored when it started.
-        Flavour::Other => sys::set_signals(&mut command, SigSet::empty(), &[]),
+        ProgramKind::Other => sys::set_signals(&mut command, SigSet::empty(), &[]),
         // So that Slurm's warning does not kill it during its imports.
-        Flavour::Python => {
+        ProgramKind::Python => {
             sys::set_signals(&mut command, SigSet::empty(), &[Nix::SIGUSR1, Nix::SIGUSR2])
         }
-        Flavour::Trainer => sys::set_signals(&mut command, signals::set_of(Signal::STOPS), &[]),
+        ProgramKind::Trainer => sys::set_signals(&mut command, signals::set_of(Signal::STOPS), &[]),
     }
     command
         .spawn()
@@ -126,7 +130,7 @@ fn spawn(flavour: Flavour, command: &[OsString]) -> Result<i32, String> {
 
 impl Keeper {
     fn tell(&mut self, sign: Sign) {
-        self.agent.send(&News::Sign(sign));
+        self.agent.send(&KeeperReport::Sign(sign));
     }
 
     fn provoke(&mut self) {
@@ -139,19 +143,19 @@ impl Keeper {
         self.agent.flush();
         while let Some(incoming) = self.agent.receive() {
             match incoming {
-                Incoming::Message(Request::Signal(signal)) => send(self.worker, signal),
-                Incoming::Message(Request::SignalGroup(signal)) if self.worker.is_none() => {
+                Incoming::Message(KeeperRequest::Signal(signal)) => send(self.worker, signal),
+                Incoming::Message(KeeperRequest::SignalGroup(signal)) if self.worker.is_none() => {
                     // The group's number may be another's by now, but its orphans are ours.
                     let orphans = procfs::descendants(std::process::id() as i32);
                     orphans.iter().for_each(|orphan| send(Some(orphan.pid), signal));
                 }
-                Incoming::Message(Request::SignalGroup(signal)) => {
+                Incoming::Message(KeeperRequest::SignalGroup(signal)) => {
                     self.provoke();
                     send(self.worker.map(|pid| -pid), signal);
                 }
-                Incoming::Message(Request::Probe) if self.worker.is_none() => {}
-                Incoming::Message(Request::Probe) => self.tell(Sign::Catches(self.caught)),
-                Incoming::Message(Request::Inspect) => {
+                Incoming::Message(KeeperRequest::Probe) if self.worker.is_none() => {}
+                Incoming::Message(KeeperRequest::Probe) => self.tell(Sign::Catches(self.caught)),
+                Incoming::Message(KeeperRequest::Inspect) => {
                     let socket = std::env::var_os(channel::env::SOCKET).unwrap_or_default();
                     let (posture, stack) = inspect::inspect(socket.as_ref());
                     self.tell(Sign::Seen(posture, stack));
@@ -171,7 +175,7 @@ impl Keeper {
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
-            self.agent.send(&News::Exited(Exit {
+            self.agent.send(&KeeperReport::Exited(Exit {
                 status: describe(status),
                 caught: self.caught,
                 was_provoked: self.was_provoked,

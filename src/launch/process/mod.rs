@@ -4,7 +4,7 @@ pub(super) mod environment;
 pub mod init;
 mod inspect;
 pub mod keeper;
-pub(super) mod private;
+pub(super) mod private_dir;
 pub mod program;
 pub mod python;
 pub mod signals;

@@ -16,7 +16,7 @@ zipfile.is_zipfile(sys.argv[1]) or compile(open(sys.argv[1], 'rb').read(), sys.a
 
 /// Decides how the worker's signals are set when it starts.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Flavour {
+pub enum ProgramKind {
     Other,
     Python,
     Trainer,
@@ -24,16 +24,16 @@ pub enum Flavour {
 
 #[derive(Clone, Debug)]
 pub struct Program {
-    pub flavour: Flavour,
+    pub kind: ProgramKind,
     pub command: Vec<OsString>,
     /// Variables that it gets unless the user has set them.
     pub defaults: Vec<(&'static str, String)>,
-    pub manners: Manners,
+    pub options: WorkerOptions,
 }
 
 /// What a user's program may expect of its launcher.
 #[derive(Clone, Debug, Default)]
-pub struct Manners {
+pub struct WorkerOptions {
     pub role: Option<String>,
     pub run_id: Option<String>,
     pub sees_one_gpu: bool,
@@ -51,7 +51,7 @@ fn is_program(path: &Path) -> bool {
     })
 }
 
-impl Manners {
+impl WorkerOptions {
     pub fn role(&self) -> &str {
         self.role.as_deref().unwrap_or("default")
     }
@@ -66,8 +66,8 @@ pub enum Python {
 }
 
 impl Program {
-    fn new(flavour: Flavour, command: Vec<OsString>) -> Self {
-        Self { flavour, command, defaults: Vec::new(), manners: Manners::default() }
+    fn new(kind: ProgramKind, command: Vec<OsString>) -> Self {
+        Self { kind, command, defaults: Vec::new(), options: WorkerOptions::default() }
     }
 
     /// One of ddpl's own workers.
@@ -75,7 +75,7 @@ impl Program {
         let command = [OWN_BINARY.into()].into_iter().chain(arguments).collect();
         // It looks for NVIDIA's wheels there, and does not know how ddpl was called.
         let python = subprocess::python().into_string().ok().map(|python| ("PYTHON_EXEC", python));
-        Self { defaults: python.into_iter().collect(), ..Self::new(Flavour::Trainer, command) }
+        Self { defaults: python.into_iter().collect(), ..Self::new(ProgramKind::Trainer, command) }
     }
 
     /// Whether a user's program is there and, if it is a Python script, parses. Unless this
@@ -83,7 +83,7 @@ impl Program {
     pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
         let (program, is_script) = match &self.command[..] {
             [_, flag, script, ..]
-                if self.flavour == Flavour::Python && flag == "-u" && script != "-m" =>
+                if self.kind == ProgramKind::Python && flag == "-u" && script != "-m" =>
             {
                 (script, true)
             }
@@ -121,13 +121,13 @@ impl Program {
                 ..0,
                 interpreter.into_iter().chain((python == Python::Module).then(|| "-m".into())),
             );
-            return Self::new(Flavour::Python, command);
+            return Self::new(ProgramKind::Python, command);
         }
         if is_local_file {
             command[0] = Path::new(".").join(&path).into();
         }
         let is_python =
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
-        Self::new(if is_python { Flavour::Python } else { Flavour::Other }, command)
+        Self::new(if is_python { ProgramKind::Python } else { ProgramKind::Other }, command)
     }
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::job::signal::Signal;
-use crate::launch::token::Source;
+use crate::launch::poll_source::PollSource;
 use crate::procfs;
 
 pub(super) fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
@@ -30,9 +30,9 @@ pub fn hold_stops() {
     super::sys::expect_child_statuses();
 }
 
-pub struct Signals(SignalFd);
+pub struct SignalReader(SignalFd);
 
-impl Signals {
+impl SignalReader {
     /// Watches those of `signals` that are blocked.
     pub fn watch(
         signals: impl IntoIterator<Item = Signal>,
@@ -42,7 +42,7 @@ impl Signals {
             SignalFd::with_flags(&set_of(signals), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         registry.register(
             &mut SourceFd(&file.as_raw_fd()),
-            Source::Signals.into(),
+            PollSource::Signals.into(),
             Interest::READABLE,
         )?;
         Ok(Self(file))

@@ -10,65 +10,70 @@ use clap::ValueEnum;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry};
 
-use super::environment::Setting;
-use super::keeper::{self, News, Request};
+use super::environment::SpawnContext;
+use super::keeper::{self, KeeperReport, KeeperRequest};
 use super::{sys, tree};
 use crate::channel;
 use crate::job::agent::{Deed, WorkerEvent};
 use crate::job::failure::Status;
 use crate::job::layout::Seat;
 use crate::job::signal::Signal;
-use crate::launch::link::{Incoming, Link};
-use crate::launch::output::routing::{Names, Routing};
-use crate::launch::output::{Output, Pipe, Stream};
-use crate::launch::token::{Part, Source};
+use crate::launch::json_socket::{Incoming, JsonSocket};
+use crate::launch::output::routing::{PrefixFields, Routing};
+use crate::launch::output::{Output, Pipe, StdStream};
+use crate::launch::poll_source::{PollSource, WorkerFd};
 
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Workers {
-    workers: Vec<Worker>,
+pub struct WorkerProcesses {
+    workers: Vec<WorkerProcess>,
 }
 
-struct Worker {
+struct WorkerProcess {
     process: Child,
     /// Until the worker's whole tree is gone.
-    keeper: Option<Link<UnixStream>>,
+    keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
     stdout: Pipe,
     stderr: Pipe,
-    channel_door: Option<UnixListener>,
-    channel: Option<Link<UnixStream>>,
+    channel_listener: Option<UnixListener>,
+    channel: Option<JsonSocket<UnixStream>>,
 }
 
-impl Workers {
-    pub fn spawn(setting: &Setting, routing: &Routing, registry: &Registry) -> io::Result<Self> {
+impl WorkerProcesses {
+    pub fn spawn(
+        setting: &SpawnContext,
+        routing: &Routing,
+        registry: &Registry,
+    ) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
         let seats = setting.start.seats.iter().enumerate();
-        let workers =
-            seats.map(|(index, seat)| Worker::spawn(setting, routing, seat, index, registry));
+        let workers = seats
+            .map(|(index, seat)| WorkerProcess::spawn(setting, routing, seat, index, registry));
         Ok(Self { workers: workers.collect::<io::Result<_>>()? })
     }
 
     pub fn perform(&mut self, index: usize, deed: Deed) {
-        let Some(Worker { keeper: Some(keeper), process, channel, channel_door, .. }) =
-            self.workers.get_mut(index)
+        let Some(WorkerProcess {
+            keeper: Some(keeper), process, channel, channel_listener, ..
+        }) = self.workers.get_mut(index)
         else {
             return;
         };
         match deed {
-            Deed::Probe => keeper.send(&Request::Probe),
-            Deed::Inspect => keeper.send(&Request::Inspect),
-            Deed::Signal(signal) => keeper.send(&Request::Signal(signal)),
-            Deed::SignalGroup(signal) => keeper.send(&Request::SignalGroup(signal)),
+            Deed::Probe => keeper.send(&KeeperRequest::Probe),
+            Deed::Inspect => keeper.send(&KeeperRequest::Inspect),
+            Deed::Signal(signal) => keeper.send(&KeeperRequest::Signal(signal)),
+            Deed::SignalGroup(signal) => keeper.send(&KeeperRequest::SignalGroup(signal)),
             Deed::Kill => {
                 let _ = keeper.stream().shutdown(Shutdown::Write);
                 // It may have been stopped along with its worker.
                 sys::send(process.id() as i32, Signal::CONT.0);
             }
             Deed::Reply(reply) => channel.iter_mut().for_each(|channel| channel.send(&reply)),
-            Deed::CloseChannel => (*channel, *channel_door) = (None, None),
+            Deed::CloseChannel => (*channel, *channel_listener) = (None, None),
         }
     }
 
@@ -76,7 +81,7 @@ impl Workers {
     pub fn poll(
         &mut self,
         index: usize,
-        part: Part,
+        part: WorkerFd,
         registry: &Registry,
         output: &mut Output,
     ) -> Vec<WorkerEvent> {
@@ -84,10 +89,12 @@ impl Workers {
         // An event may be left over from the workers before a restart.
         let Some(worker) = self.workers.get_mut(index) else { return events };
         match part {
-            Part::Stdout => worker.stdout.mark_ready(),
-            Part::Stderr => worker.stderr.mark_ready(),
-            Part::ChannelDoor | Part::Channel => worker.read_channel(index, registry, &mut events),
-            Part::Keeper => self.read_keeper(index, registry, output, &mut events),
+            WorkerFd::Stdout => worker.stdout.mark_ready(),
+            WorkerFd::Stderr => worker.stderr.mark_ready(),
+            WorkerFd::ChannelListener | WorkerFd::Channel => {
+                worker.read_channel(index, registry, &mut events)
+            }
+            WorkerFd::Keeper => self.read_keeper(index, registry, output, &mut events),
         }
         events
     }
@@ -100,13 +107,13 @@ impl Workers {
         events: &mut Vec<WorkerEvent>,
     ) {
         let worker = &mut self.workers[index];
-        while let Some(incoming) = worker.keeper.as_mut().and_then(Link::receive) {
+        while let Some(incoming) = worker.keeper.as_mut().and_then(JsonSocket::receive) {
             let exit = match incoming {
-                Incoming::Message(News::Sign(sign)) => {
+                Incoming::Message(KeeperReport::Sign(sign)) => {
                     events.push(WorkerEvent::Sign(sign));
                     continue;
                 }
-                Incoming::Message(News::Exited(exit)) => exit,
+                Incoming::Message(KeeperReport::Exited(exit)) => exit,
                 Incoming::Invalid(_) | Incoming::Closed => {
                     worker.keeper = None;
                     Status::Unknown.into()
@@ -159,20 +166,20 @@ impl Workers {
     }
 }
 
-impl Worker {
+impl WorkerProcess {
     fn spawn(
-        setting: &Setting,
+        setting: &SpawnContext,
         routing: &Routing,
         seat: &Seat,
         index: usize,
         registry: &Registry,
     ) -> io::Result<Self> {
         let socket = &setting.private.socket(setting.start.attempt, index);
-        let source = |part| Source::Worker(index, part);
-        let mut channel_door = UnixListener::bind(socket)?;
+        let source = |part| PollSource::Worker(index, part);
+        let mut channel_listener = UnixListener::bind(socket)?;
         registry.register(
-            &mut channel_door,
-            source(Part::ChannelDoor).into(),
+            &mut channel_listener,
+            source(WorkerFd::ChannelListener).into(),
             Interest::READABLE,
         )?;
 
@@ -182,14 +189,13 @@ impl Worker {
         let fd = sys::detach(&mut command, &theirs);
         sys::bind(&mut command, &seat.cpus);
         let mut words = setting.program.command.clone();
-        if let Some(at) = setting.program.manners.local_rank_at {
+        if let Some(at) = setting.program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", setting.local_rank(seat)).into());
         }
-        let flavour =
-            setting.program.flavour.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
+        let kind = setting.program.kind.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
             .arg0(&*keeper::NAME.to_string_lossy())
-            .args(["internal-keep", &fd.to_string(), flavour.get_name(), "--"])
+            .args(["internal-keep", &fd.to_string(), kind.get_name(), "--"])
             .args(words);
         setting.export(&mut command, seat, socket);
         let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
@@ -199,12 +205,12 @@ impl Worker {
         let (stdout, stderr) =
             process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let log = setting.run_dir.rank_log(setting.start.run, seat.rank);
-        let (run_id, role) = (&setting.run_id(), setting.program.manners.role());
+        let (run_id, role) = (&setting.run_id(), setting.program.options.role());
         let route = |stream| {
             routing.route(
                 seat,
                 stream,
-                &Names {
+                &PrefixFields {
                     run_id,
                     role,
                     host: setting.placement.host(),
@@ -215,28 +221,28 @@ impl Worker {
         };
         Ok(Self {
             process,
-            keeper: Some(Link::new(
+            keeper: Some(JsonSocket::new(
                 UnixStream::from_std(ours),
                 registry,
-                source(Part::Keeper),
+                source(WorkerFd::Keeper),
                 keeper::MAX_LINE_BYTES,
             )?),
             has_exited: false,
             stdout: Pipe::new(
                 stdout.into(),
-                Stream::Stdout,
-                route(Stream::Stdout),
+                StdStream::Stdout,
+                route(StdStream::Stdout),
                 registry,
-                source(Part::Stdout),
+                source(WorkerFd::Stdout),
             )?,
             stderr: Pipe::new(
                 stderr.into(),
-                Stream::Stderr,
-                route(Stream::Stderr),
+                StdStream::Stderr,
+                route(StdStream::Stderr),
                 registry,
-                source(Part::Stderr),
+                source(WorkerFd::Stderr),
             )?,
-            channel_door: Some(channel_door),
+            channel_listener: Some(channel_listener),
             channel: None,
         })
     }
@@ -246,14 +252,14 @@ impl Worker {
         loop {
             if self.channel.is_none() {
                 let Some((stream, _)) =
-                    self.channel_door.as_ref().and_then(|door| door.accept().ok())
+                    self.channel_listener.as_ref().and_then(|server| server.accept().ok())
                 else {
                     return;
                 };
-                self.channel = Link::new(
+                self.channel = JsonSocket::new(
                     stream,
                     registry,
-                    Source::Worker(index, Part::Channel),
+                    PollSource::Worker(index, WorkerFd::Channel),
                     channel::MAX_LINE_BYTES,
                 )
                 .ok();

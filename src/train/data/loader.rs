@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 
 use super::{Dataset, Split};
-use crate::awake::{Awake, TICK};
 use crate::duration::brief;
 use crate::error::{Context, Error, Result};
+use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 use crate::train::random::Random;
 
 /// Batches in memory, besides the one in use and the one being made.
@@ -54,7 +54,7 @@ pub fn load<'scope, T: Send + 'scope>(
         .or_failed("cannot start a thread")?;
     Ok(Box::new(std::iter::from_fn(move || {
         let start = Instant::now();
-        let mut clock = Awake::new(start);
+        let mut clock = SuspendAwareClock::new(start);
         while clock.now() < start + PATIENCE {
             match receiver.recv_timeout(TICK) {
                 Err(RecvTimeoutError::Timeout) => {}

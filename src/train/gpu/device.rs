@@ -7,9 +7,9 @@ use std::{fmt, io, ptr, thread};
 
 use super::driver::Driver;
 use super::library::{self, Handle, call};
-use crate::awake::Awake;
 use crate::duration::brief;
 use crate::error::{Error, Result};
+use crate::suspend_aware_clock::SuspendAwareClock;
 use crate::train::Halt;
 use crate::train::precision::Precision;
 
@@ -111,7 +111,7 @@ impl Device {
         mut is_done: impl FnMut() -> Result<bool>,
     ) -> Result<(), Halt> {
         let start = Instant::now();
-        let mut clock = Awake::new(start);
+        let mut clock = SuspendAwareClock::new(start);
         while !is_done()? {
             let waited = clock.now() - start;
             if waited < SPIN {

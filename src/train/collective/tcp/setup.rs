@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{Backlog, listen};
 
 use super::Ring;
-use crate::awake::Awake;
 use crate::channel::Client;
 use crate::duration::brief;
 use crate::error::{Context, Result};
+use crate::suspend_aware_clock::SuspendAwareClock;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
 /// The previous rank may be slow to start.
@@ -60,7 +60,7 @@ fn address_facing(host: &str) -> io::Result<IpAddr> {
 /// Never blocks on one caller, who may be a stranger that says nothing.
 fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
     let start = Instant::now();
-    let (mut clock, mut pending) = (Awake::new(start), Vec::new());
+    let (mut clock, mut pending) = (SuspendAwareClock::new(start), Vec::new());
     listener.set_nonblocking(true)?;
     listen(listener, Backlog::MAXALLOWABLE)?;
     while clock.now() < start + ACCEPT_PATIENCE {

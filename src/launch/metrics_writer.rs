@@ -11,9 +11,9 @@ use crate::record::{RunDir, metrics, tensorboard};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Journal<'a> {
+pub struct MetricsWriter<'a> {
     run_dir: &'a RunDir,
-    board: tensorboard::Writer,
+    tensorboard: tensorboard::Writer,
     has_earlier_reports: bool,
     /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
     /// start. The thread that writes the file measures it.
@@ -22,11 +22,11 @@ pub struct Journal<'a> {
     next_write: Option<Instant>,
 }
 
-impl<'a> Journal<'a> {
+impl<'a> MetricsWriter<'a> {
     pub fn new(run_dir: &'a RunDir, run: u32) -> Self {
         Self {
             run_dir,
-            board: tensorboard::Writer::new(run),
+            tensorboard: tensorboard::Writer::new(run),
             has_earlier_reports: metrics::length(&run_dir.metrics()) > 0,
             earlier_bytes: None,
             unwritten: None,
@@ -41,7 +41,7 @@ impl<'a> Journal<'a> {
             length.store(metrics::length(&path), Ordering::Relaxed);
             Ok(())
         });
-        self.board.restart();
+        self.tensorboard.restart();
     }
 
     pub fn note_progress(&mut self, now: Instant, progress: Progress, output: &mut Output) {
@@ -63,7 +63,7 @@ impl<'a> Journal<'a> {
     /// Only the first call after the workers' start counts, and returns true.
     pub fn work_goes_on_from(&mut self, step: u64, output: &mut Output) -> bool {
         let Some(length) = self.earlier_bytes.take() else { return false };
-        let bytes = self.board.rewind(step, self.has_earlier_reports);
+        let bytes = self.tensorboard.rewind(step, self.has_earlier_reports);
         self.chart(bytes, output);
         let path = self.run_dir.metrics();
         output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step));
@@ -73,13 +73,13 @@ impl<'a> Journal<'a> {
     pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {
         self.has_earlier_reports |= self.earlier_bytes.is_none();
         output.append(self.run_dir.metrics().into(), metrics::line(step, values));
-        let bytes = self.board.scalars(step, values);
+        let bytes = self.tensorboard.scalars(step, values);
         self.chart(bytes, output);
     }
 
     fn chart(&self, bytes: Vec<u8>, output: &mut Output) {
         if !bytes.is_empty() {
-            let path = self.run_dir.tensorboard().join(&self.board.file_name);
+            let path = self.run_dir.tensorboard().join(&self.tensorboard.file_name);
             output.append_binary(path.into(), bytes);
         }
     }

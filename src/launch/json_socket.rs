@@ -7,12 +7,12 @@ use mio::{Interest, Registry};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::token::Source;
+use super::poll_source::PollSource;
 
 /// A peer that leaves this much unread has stopped reading.
 const MAX_UNSENT_BYTES: usize = 32 << 20;
 
-pub struct Link<S> {
+pub struct JsonSocket<S> {
     stream: S,
     max_line_bytes: usize,
     received: Vec<u8>,
@@ -26,11 +26,11 @@ pub enum Incoming<T> {
     Closed,
 }
 
-impl<S: Read + Write + mio::event::Source> Link<S> {
+impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
     pub fn new(
         mut stream: S,
         registry: &Registry,
-        source: Source,
+        source: PollSource,
         max_line_bytes: usize,
     ) -> io::Result<Self> {
         registry.register(&mut stream, source.into(), Interest::READABLE | Interest::WRITABLE)?;
@@ -133,7 +133,7 @@ mod tests {
     /// What a link makes of `bytes` that arrive in random pieces, up to the first thing that is wrong.
     fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Report>> {
         let ((mut near, far), poll) = (UnixStream::pair().unwrap(), Poll::new().unwrap());
-        let mut link = Link::new(far, poll.registry(), Source::Leader, 1 << 14).unwrap();
+        let mut link = JsonSocket::new(far, poll.registry(), PollSource::Leader, 1 << 14).unwrap();
         let (mut rest, mut all) = (bytes, Vec::new());
         while !rest.is_empty() {
             let longest = dice.choice([3, 100, 9000]).unwrap().min(rest.len());

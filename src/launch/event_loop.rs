@@ -6,19 +6,18 @@ use std::time::{Duration, Instant};
 use mio::net::TcpStream;
 use mio::{Events, Poll};
 
+use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::{self, Rendezvous};
-use super::head::Head;
-use super::link::{Incoming, Link};
+use super::json_socket::{Incoming, JsonSocket};
+use super::leader_driver::LeaderDriver;
 use super::output::Output;
-use super::process::environment::Setting;
-use super::process::private::Private;
-use super::process::program::Flavour;
-use super::process::signals::Signals;
-use super::process::worker::Workers;
-use super::token::Source;
-use super::wakeups::{Outcome, Wakeups};
-use super::{Home, Launch, heir};
-use crate::awake::{Awake, TICK};
+use super::poll_source::PollSource;
+use super::process::environment::SpawnContext;
+use super::process::private_dir::PrivateDir;
+use super::process::program::ProgramKind;
+use super::process::signals::SignalReader;
+use super::process::worker::WorkerProcesses;
+use super::{Launch, RunDirLocation, orphan_requeue};
 use crate::cluster::{Cpus, Placement, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
@@ -28,62 +27,63 @@ use crate::job::leader::requeue::Conclusion;
 use crate::job::protocol::{Order, Report};
 use crate::job::signal::Signal;
 use crate::record::{RunDir, events};
+use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
 /// How often to look again while waiting for a writing thread.
-const RECHECK: Duration = Duration::from_millis(2);
+const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a follower's output may hold back its "done", after which the leader's report prints.
 const DONE_PATIENCE: Duration = Duration::from_millis(500);
 /// For the followers' last lines to get through srun before the leader's report.
 const FORWARDING_TIME: Duration = Duration::from_millis(100);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a job that has finished waits for a reader that has stalled.
 const READER_PATIENCE: Duration = Duration::from_secs(30);
 /// How long any other job waits for its output to be read, and then again for its last message.
-const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(2);
+const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
-enum Role<'a> {
-    Leader(Box<Head<'a>>),
+enum AgentRole<'a> {
+    Leader(Box<LeaderDriver<'a>>),
     /// The reports that wait for the connection.
-    Dialling(Vec<Report>),
-    Follower(Link<TcpStream>),
+    Connecting(Vec<Report>),
+    Follower(JsonSocket<TcpStream>),
     Dismissed,
 }
 
-pub struct Node<'a> {
+pub struct EventLoop<'a> {
     placement: &'a Placement,
     launch: &'a Launch,
     run_dir: &'a RunDir,
-    private: Private,
-    clock: Awake,
+    private: PrivateDir,
+    clock: SuspendAwareClock,
     poll: Poll,
-    signals: Signals,
-    wakeups: Wakeups,
+    signals: SignalReader,
+    background: BackgroundTasks,
     output: Output,
     agent: Agent,
-    workers: Workers,
-    role: Role<'a>,
+    workers: WorkerProcesses,
+    role: AgentRole<'a>,
     /// When to report "done" even if the output is still not written.
     done_by: Option<Instant>,
     /// A follower's own end.
     conclusion: Option<Conclusion>,
 }
 
-impl<'a> Node<'a> {
+impl<'a> EventLoop<'a> {
     pub fn run(placement: &'a Placement, launch: &'a Launch, run_dir: &'a RunDir) -> Result<u8> {
         let attempt = "cannot set up the launcher";
         let poll = Poll::new().or_failed(attempt)?;
-        let wakeups = Wakeups::new(poll.registry()).or_failed(attempt)?;
+        let background = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
         let private =
-            Private::create(&launch.program).or_failed("cannot create a temporary directory")?;
+            PrivateDir::create(&launch.program).or_failed("cannot create a temporary directory")?;
         let topology = if launch.options.binds_cpus {
             Topology::observe(&placement.devices)
         } else {
             Topology::default()
         };
-        let rendezvous = Rendezvous::new(placement, &launch.options.meeting, Some(run_dir));
+        let rendezvous = Rendezvous::new(placement, &launch.options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
-            Role::Leader(Box::new(Head::open(
+            AgentRole::Leader(Box::new(LeaderDriver::open(
                 placement,
                 launch,
                 run_dir,
@@ -96,26 +96,26 @@ impl<'a> Node<'a> {
             if placement.scheduler.keeps_nodes_apart() {
                 output.say(&format!("waiting for {}", rendezvous.leader()));
             }
-            wakeups
-                .spawn(move || Outcome::Dialled(rendezvous.dial(&run_dir, patience)))
+            background
+                .spawn(move || BackgroundResult::Connected(rendezvous.connect(&run_dir, patience)))
                 .or_failed(attempt)?;
-            Role::Dialling(Vec::new())
+            AgentRole::Connecting(Vec::new())
         };
         let mut node = Self {
             placement,
             launch,
             run_dir,
-            signals: Signals::watch(Signal::STOPS, poll.registry()).or_failed(attempt)?,
+            signals: SignalReader::watch(Signal::STOPS, poll.registry()).or_failed(attempt)?,
             private,
-            clock: Awake::new(Instant::now()),
+            clock: SuspendAwareClock::new(Instant::now()),
             poll,
-            wakeups,
+            background,
             output,
             agent: Agent::new(
                 launch.options.notice_signal,
-                launch.program.flavour == Flavour::Trainer,
+                launch.program.kind == ProgramKind::Trainer,
             ),
-            workers: Workers::default(),
+            workers: WorkerProcesses::default(),
             role,
             done_by: None,
             conclusion: None,
@@ -140,8 +140,11 @@ impl<'a> Node<'a> {
         let mut events = Events::with_capacity(256);
         loop {
             self.settle();
-            let of_leader =
-                if let Role::Leader(head) = &mut self.role { head.conclusion.take() } else { None };
+            let of_leader = if let AgentRole::Leader(driver) = &mut self.role {
+                driver.conclusion.take()
+            } else {
+                None
+            };
             if let Some(conclusion) = of_leader.or(self.conclusion.take()) {
                 return Ok(conclusion);
             }
@@ -166,8 +169,11 @@ impl<'a> Node<'a> {
 
     fn timeout(&mut self) -> Duration {
         let now = self.clock.now();
-        let of_leader =
-            if let Role::Leader(head) = &self.role { head.machine.deadline() } else { None };
+        let of_leader = if let AgentRole::Leader(driver) = &self.role {
+            driver.machine.deadline()
+        } else {
+            None
+        };
         let timers = [self.agent.deadline(), of_leader]
             .into_iter()
             .flatten()
@@ -175,15 +181,15 @@ impl<'a> Node<'a> {
         let pipes = self
             .workers
             .has_output_waiting()
-            .then(|| if self.is_output_paused() { RECHECK } else { Duration::ZERO });
-        timers.chain(pipes).chain(self.done_by.map(|_| RECHECK)).fold(TICK, Duration::min)
+            .then(|| if self.is_output_paused() { RECHECK_INTERVAL } else { Duration::ZERO });
+        timers.chain(pipes).chain(self.done_by.map(|_| RECHECK_INTERVAL)).fold(TICK, Duration::min)
     }
 
     fn read_signals(&mut self) {
         while let Some(signal) = self.signals.take() {
             self.tell_agent(agent::Input::Signal(signal));
             // The leader may be gone by now, and this agent has nothing to save.
-            if matches!(self.role, Role::Dialling(_))
+            if matches!(self.role, AgentRole::Connecting(_))
                 && ![Signal::USR1, Signal::USR2].contains(&signal)
             {
                 self.exit(exit::by_signal(signal.0), None);
@@ -195,26 +201,28 @@ impl<'a> Node<'a> {
         self.agent.handle(self.clock.now(), input);
     }
 
-    fn dispatch(&mut self, source: Source) {
+    fn dispatch(&mut self, source: PollSource) {
         match (source, &mut self.role) {
-            (Source::Threads, _) => {
-                while let Some(outcome) = self.wakeups.take() {
+            (PollSource::Threads, _) => {
+                while let Some(outcome) = self.background.take() {
                     self.collect(outcome);
                 }
             }
-            (Source::Worker(index, part), _) => {
+            (PollSource::Worker(index, part), _) => {
                 for event in self.workers.poll(index, part, self.poll.registry(), &mut self.output)
                 {
                     self.tell_agent(agent::Input::Worker(index, event));
                 }
             }
-            (Source::Door, Role::Leader(head)) => head.door.accept(self.poll.registry()),
-            (Source::Peer(peer), Role::Leader(head)) => {
-                while let Some(input) = head.door.receive(peer) {
-                    head.machine.handle(self.clock.now(), input);
+            (PollSource::ControlListener, AgentRole::Leader(driver)) => {
+                driver.server.accept(self.poll.registry())
+            }
+            (PollSource::Peer(peer), AgentRole::Leader(driver)) => {
+                while let Some(input) = driver.server.receive(peer) {
+                    driver.machine.handle(self.clock.now(), input);
                 }
             }
-            (Source::Leader, Role::Follower(link)) => {
+            (PollSource::Leader, AgentRole::Follower(link)) => {
                 link.flush();
                 while let Some(incoming) = link.receive() {
                     let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit));
@@ -225,7 +233,7 @@ impl<'a> Node<'a> {
                     };
                     self.agent.handle(self.clock.now(), input);
                     if is_last {
-                        return self.role = Role::Dismissed;
+                        return self.role = AgentRole::Dismissed;
                     }
                 }
             }
@@ -233,21 +241,21 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn collect(&mut self, outcome: Outcome) {
+    fn collect(&mut self, outcome: BackgroundResult) {
         match (outcome, &mut self.role) {
-            (Outcome::ForLeader(input), Role::Leader(head)) => {
-                head.machine.handle(self.clock.now(), input)
+            (BackgroundResult::ForLeader(input), AgentRole::Leader(driver)) => {
+                driver.machine.handle(self.clock.now(), input)
             }
-            (Outcome::Dialled(stream), Role::Dialling(waiting)) => {
+            (BackgroundResult::Connected(stream), AgentRole::Connecting(waiting)) => {
                 let link = stream.and_then(|stream| {
                     let ready =
                         stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
                     ready
                         .and_then(|()| {
-                            Link::new(
+                            JsonSocket::new(
                                 TcpStream::from_std(stream),
                                 self.poll.registry(),
-                                Source::Leader,
+                                PollSource::Leader,
                                 control::MAX_LINE_BYTES,
                             )
                         })
@@ -258,7 +266,7 @@ impl<'a> Node<'a> {
                         // The leader listens to nothing before the introduction.
                         waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
                         waiting.iter().for_each(|report| link.send(report));
-                        self.role = Role::Follower(link);
+                        self.role = AgentRole::Follower(link);
                         self.tell_agent(agent::Input::LeaderFound);
                     }
                     Err(error) => self.exit(error.code, Some(error)),
@@ -272,11 +280,11 @@ impl<'a> Node<'a> {
     fn settle(&mut self) {
         let now = self.clock.now();
         self.agent.advance(now);
-        if let Role::Leader(head) = &mut self.role {
+        if let AgentRole::Leader(driver) = &mut self.role {
             if self.clock.take_gap() {
-                head.machine.handle(now, leader::Input::Woke);
+                driver.machine.handle(now, leader::Input::Woke);
             }
-            head.machine.advance(now);
+            driver.machine.advance(now);
         }
         if self.done_by.take_if(|by| now >= *by || self.output.is_idle()).is_some() {
             self.report(Report::Done);
@@ -286,11 +294,11 @@ impl<'a> Node<'a> {
                 self.perform(action);
                 continue;
             }
-            let Role::Leader(head) = &mut self.role else { return };
-            if let Some(order) = head.orders.pop_front() {
+            let AgentRole::Leader(driver) = &mut self.role else { return };
+            if let Some(order) = driver.orders.pop_front() {
                 self.tell_agent(agent::Input::Order(order));
-            } else if let Some(action) = head.machine.actions.pop_front() {
-                head.perform(self.clock.now(), action, &mut self.output, &self.wakeups);
+            } else if let Some(action) = driver.machine.actions.pop_front() {
+                driver.perform(self.clock.now(), action, &mut self.output, &self.background);
             } else {
                 return;
             }
@@ -299,23 +307,23 @@ impl<'a> Node<'a> {
 
     fn report(&mut self, report: Report) {
         match &mut self.role {
-            Role::Leader(head) => {
-                head.machine.handle(self.clock.now(), leader::Input::Report(0, report))
+            AgentRole::Leader(driver) => {
+                driver.machine.handle(self.clock.now(), leader::Input::Report(0, report))
             }
-            Role::Dialling(waiting) => waiting.push(report),
-            Role::Follower(link) => link.send(&report),
-            Role::Dismissed => {}
+            AgentRole::Connecting(waiting) => waiting.push(report),
+            AgentRole::Follower(link) => link.send(&report),
+            AgentRole::Dismissed => {}
         }
     }
 
     fn perform(&mut self, action: agent::Action) {
         match action {
-            agent::Action::Report(Report::Done) if matches!(self.role, Role::Follower(_)) => {
+            agent::Action::Report(Report::Done) if matches!(self.role, AgentRole::Follower(_)) => {
                 self.done_by = Some(self.clock.now() + DONE_PATIENCE)
             }
             agent::Action::Report(report) => self.report(report),
             agent::Action::Spawn(start) => {
-                let setting = Setting {
+                let setting = SpawnContext {
                     program: &self.launch.program,
                     start: &start,
                     run_dir: self.run_dir,
@@ -324,7 +332,7 @@ impl<'a> Node<'a> {
                     max_restarts: self.launch.options.max_restarts,
                     notice: self.launch.options.notice_signal,
                 };
-                match Workers::spawn(&setting, &self.launch.routing, self.poll.registry()) {
+                match WorkerProcesses::spawn(&setting, &self.launch.routing, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
                         self.tell_agent(agent::Input::NotSpawned(format!("its keeper: {why}")))
@@ -344,18 +352,18 @@ impl<'a> Node<'a> {
 
     /// For a directory that the same command would not find again.
     fn point_to_files(&mut self, conclusion: &Conclusion) {
-        let is_at_risk = match self.launch.home {
-            Home::Lasting(_) => false,
-            Home::OfJob(_) => ![events::Outcome::Finished, events::Outcome::Requeued]
+        let is_at_risk = match self.launch.location {
+            RunDirLocation::Stable(_) => false,
+            RunDirLocation::OfJob(_) => ![events::Outcome::Finished, events::Outcome::Requeued]
                 .contains(&conclusion.outcome),
-            Home::Temporary => true,
+            RunDirLocation::Temporary => true,
         };
         if is_at_risk && self.placement.agent() == 0 && self.run_dir.has_files_from_workers() {
             self.output.say(&format!(
                 "the workers left files; to go on with them, pass --run-dir {}",
                 self.run_dir
             ));
-        } else if self.launch.home == Home::Temporary
+        } else if self.launch.location == RunDirLocation::Temporary
             && self.launch.routing.leaves_output_only_in_the_run_dir()
         {
             self.output
@@ -368,15 +376,15 @@ impl<'a> Node<'a> {
     fn finish(mut self, conclusion: &Conclusion) -> u8 {
         let (start, is_finished) = (Instant::now(), conclusion.code == exit::FINISHED);
         // Once the job is requeued Slurm sends TERM, which is no reason to drop its last lines.
-        let is_hurry = |signal| signal == Signal::INT || (is_finished && signal == Signal::TERM);
+        let cuts_short = |signal| signal == Signal::INT || (is_finished && signal == Signal::TERM);
         let is_interrupted = || {
-            self.signals.take().is_some_and(is_hurry)
-                || (!is_finished && start.elapsed() > LAST_WORDS_PATIENCE)
+            self.signals.take().is_some_and(cuts_short)
+                || (!is_finished && start.elapsed() > FINAL_OUTPUT_TIMEOUT)
         };
         self.output.clear_bars();
         self.output.flush(READER_PATIENCE, is_interrupted);
         if conclusion.error.is_some()
-            && matches!(&self.role, Role::Leader(head) if !head.door.is_deserted())
+            && matches!(&self.role, AgentRole::Leader(driver) if !driver.server.has_no_peers())
         {
             std::thread::sleep(FORWARDING_TIME);
         }
@@ -389,11 +397,11 @@ impl<'a> Node<'a> {
             self.output.say("the job has ended unfinished; the output of node 0 says why");
         }
         let start = Instant::now();
-        self.output.flush(LAST_WORDS_PATIENCE, || start.elapsed() > LAST_WORDS_PATIENCE);
+        self.output.flush(FINAL_OUTPUT_TIMEOUT, || start.elapsed() > FINAL_OUTPUT_TIMEOUT);
         match &mut self.role {
-            Role::Leader(head) => head.door.dismiss(&mut self.poll, FAREWELL_PATIENCE),
-            Role::Follower(_) if conclusion.error.is_some() => {
-                heir::requeue_if_orphaned(self.placement, &self.launch.options, || {
+            AgentRole::Leader(driver) => driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT),
+            AgentRole::Follower(_) if conclusion.error.is_some() => {
+                orphan_requeue::requeue_if_orphaned(self.placement, &self.launch.options, || {
                     self.signals.take().is_some()
                 })
             }

@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::handshake::{self, Block, Role, Transcript};
-use super::key::{self, Key, Name};
+use super::handshake::{self, Block, Prover, Transcript};
+use super::key::{self, Key, KeyName};
 use super::{Rendezvous, TOKEN_VARIABLE};
 use crate::duration::brief;
 use crate::error::{Error, Result};
@@ -16,10 +16,10 @@ use crate::record::RunDir;
 const KEY_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A connection on which something has greeted us in the name of this job.
-struct Greeted {
+struct GreetedStream {
     stream: TcpStream,
     port: u16,
-    key_name: Name,
+    key_name: KeyName,
     nonce: Block,
 }
 
@@ -28,7 +28,7 @@ impl Rendezvous {
         self.search(patience, |_| Some(())).is_ok()
     }
 
-    pub fn dial(&self, run_dir: &RunDir, patience: Duration) -> Result<TcpStream> {
+    pub fn connect(&self, run_dir: &RunDir, patience: Duration) -> Result<TcpStream> {
         let mut first_trouble = None;
         let found = self.search(patience, |greeted| match self.authenticate(greeted, run_dir) {
             Err(_) if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_PATIENCE => {
@@ -47,7 +47,7 @@ impl Rendezvous {
     fn search<T>(
         &self,
         patience: Duration,
-        mut accept: impl FnMut(Greeted) -> Option<T>,
+        mut accept: impl FnMut(GreetedStream) -> Option<T>,
     ) -> io::Result<T> {
         let start = Instant::now();
         let mut obstacle = io::ErrorKind::TimedOut.into();
@@ -62,7 +62,7 @@ impl Rendezvous {
                         hosts.iter().map(move |host| SocketAddr::new(host.ip(), port))
                     });
                     for address in addresses.take_while(|_| start.elapsed() < patience) {
-                        match self.knock(address, timeout).map(&mut accept) {
+                        match self.try_address(address, timeout).map(&mut accept) {
                             Ok(Some(found)) => return Ok(found),
                             Ok(None) => {}
                             Err(error) => obstacle = error,
@@ -79,23 +79,23 @@ impl Rendezvous {
 
     /// Looked up each time: the name of a pod resolves only once it runs.
     fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
-        let host = self.leader_host.clone().or_else(|| self.beacon.as_ref()?.hosts().pop());
+        let host = self.leader_host.clone().or_else(|| self.address_file.as_ref()?.hosts().pop());
         let unknown = "it has not left its name in the run directory, which all nodes must share";
         (host.ok_or(io::Error::other(unknown))?, 0).to_socket_addrs().map(Vec::from_iter)
     }
 
-    fn knock(&self, address: SocketAddr, timeout: Duration) -> io::Result<Greeted> {
+    fn try_address(&self, address: SocketAddr, timeout: Duration) -> io::Result<GreetedStream> {
         let mut stream = TcpStream::connect_timeout(&address, timeout)?;
         let greeting = read_within(&mut stream, timeout)?;
         let (key_name, nonce) = handshake::read_greeting(&greeting, &self.identity)
             .ok_or(io::Error::other("another program answered"))?;
-        Ok(Greeted { stream, port: address.port(), key_name, nonce })
+        Ok(GreetedStream { stream, port: address.port(), key_name, nonce })
     }
 
     /// Nothing if the connection broke, as when strangers crowd it out.
     fn authenticate(
         &self,
-        Greeted { mut stream, port, key_name, nonce }: Greeted,
+        GreetedStream { mut stream, port, key_name, nonce }: GreetedStream,
         run_dir: &RunDir,
     ) -> Result<Option<TcpStream>> {
         let help = format!(
@@ -118,9 +118,9 @@ impl Rendezvous {
                 leader_nonce: &nonce,
                 follower_nonce: &follower_nonce,
             };
-            stream.write_all(&[follower_nonce, transcript.proof(Role::Follower)].concat())?;
+            stream.write_all(&[follower_nonce, transcript.proof(Prover::Follower)].concat())?;
             let proof: Block = read_within(&mut stream, KEY_PATIENCE)?;
-            io::Result::Ok(transcript.is_proof(Role::Leader, &proof))
+            io::Result::Ok(transcript.is_proof(Prover::Leader, &proof))
         };
         match exchange() {
             Ok(true) => Ok(Some(stream)),

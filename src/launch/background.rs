@@ -7,33 +7,36 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use mio::{Registry, Waker};
 
-use super::token::Source;
+use super::poll_source::PollSource;
 use crate::error::Result;
 use crate::job::leader;
 
-pub enum Outcome {
-    Dialled(Result<TcpStream>),
+pub enum BackgroundResult {
+    Connected(Result<TcpStream>),
     ForLeader(leader::Input),
 }
 
-pub struct Wakeups {
+pub struct BackgroundTasks {
     waker: Arc<Waker>,
-    sender: Sender<Outcome>,
-    receiver: Receiver<Outcome>,
+    sender: Sender<BackgroundResult>,
+    receiver: Receiver<BackgroundResult>,
 }
 
-impl Wakeups {
+impl BackgroundTasks {
     pub fn new(registry: &Registry) -> io::Result<Self> {
         let (sender, receiver) = channel();
         Ok(Self {
-            waker: Arc::new(Waker::new(registry, Source::Threads.into())?),
+            waker: Arc::new(Waker::new(registry, PollSource::Threads.into())?),
             sender,
             receiver,
         })
     }
 
     /// `work` keeps its own deadline.
-    pub fn spawn(&self, work: impl FnOnce() -> Outcome + Send + 'static) -> io::Result<()> {
+    pub fn spawn(
+        &self,
+        work: impl FnOnce() -> BackgroundResult + Send + 'static,
+    ) -> io::Result<()> {
         let (waker, sender) = (Arc::clone(&self.waker), self.sender.clone());
         let thread = std::thread::Builder::new().spawn(move || {
             // Either fails only when the loop has ended.
@@ -43,7 +46,7 @@ impl Wakeups {
         thread.map(drop)
     }
 
-    pub fn take(&self) -> Option<Outcome> {
+    pub fn take(&self) -> Option<BackgroundResult> {
         self.receiver.try_recv().ok()
     }
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 /// The clock must be read at least this often.
 pub const TICK: Duration = Duration::from_secs(1);
 
-pub struct Awake {
+pub struct SuspendAwareClock {
     last_read: Instant,
     shown: Instant,
     has_slept: bool,
 }
 
-impl Awake {
+impl SuspendAwareClock {
     pub fn new(real: Instant) -> Self {
         Self { last_read: real, shown: real, has_slept: false }
     }

@@ -6,15 +6,15 @@ use std::time::{Instant, SystemTime};
 
 use mio::Registry;
 
-use super::control::door::Door;
+use super::background::{BackgroundResult, BackgroundTasks};
+use super::control::server::ControlServer;
 use super::control::{NO_KEY_WARNING, Rendezvous};
-use super::journal::Journal;
+use super::metrics_writer::MetricsWriter;
 use super::output::Output;
-use super::output::progress::Progress;
-use super::process::program::Flavour;
-use super::tenancy::Tenancy;
-use super::wakeups::{Outcome, Wakeups};
-use super::{Home, Launch, any_address_like};
+use super::output::progress::ProgressDisplay;
+use super::process::program::ProgramKind;
+use super::run_dir_lock::RunDirLock;
+use super::{Launch, RunDirLocation, any_address_like};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
 use crate::cluster::slurm::hostlist;
@@ -26,23 +26,23 @@ use crate::job::protocol::{Order, Start};
 use crate::record::events::{Event, Steps};
 use crate::record::{RunDir, progress};
 
-pub struct Head<'a> {
+pub struct LeaderDriver<'a> {
     placement: &'a Placement,
     launch: &'a Launch,
     run_dir: &'a RunDir,
     pub machine: Leader,
-    pub door: Door,
+    pub server: ControlServer,
     /// Absent if the directory was refused, and then nothing is written to it.
-    tenancy: Option<Tenancy>,
-    progress: Progress,
-    journal: Journal<'a>,
+    lock: Option<RunDirLock>,
+    progress: ProgressDisplay,
+    metrics_writer: MetricsWriter<'a>,
     last_port: Option<u16>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
     pub conclusion: Option<Conclusion>,
 }
 
-impl<'a> Head<'a> {
+impl<'a> LeaderDriver<'a> {
     pub fn open(
         placement: &'a Placement,
         launch: &'a Launch,
@@ -52,7 +52,7 @@ impl<'a> Head<'a> {
         output: &mut Output,
     ) -> Result<Self> {
         let (options, job) = (&launch.options, placement.job.as_ref());
-        let claimed = Tenancy::begin(placement, launch, run_dir);
+        let claimed = RunDirLock::begin(placement, launch, run_dir);
         let settings = Settings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
@@ -66,7 +66,7 @@ impl<'a> Head<'a> {
             hangs: options.hangs,
             policy: options.policy,
             notice: options.notice_signal,
-            expects_channel: launch.program.flavour == Flavour::Trainer,
+            expects_channel: launch.program.kind == ProgramKind::Trainer,
             job: job.map(|job| leader::Job {
                 id: job.exact_id(),
                 requeues: job.requeues,
@@ -74,27 +74,30 @@ impl<'a> Head<'a> {
                     .start_and_end
                     .and_then(|(start, end)| TimeLimit::between(start, end, SystemTime::now())),
             }),
-            history: claimed.as_ref().map(|tenancy| tenancy.history).unwrap_or_default(),
+            history: claimed.as_ref().map(|lock| lock.history).unwrap_or_default(),
         };
-        let mut head = Self {
+        let mut driver = Self {
             placement,
             launch,
             run_dir,
-            door: Door::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
+            server: ControlServer::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
             machine: Leader::new(Instant::now(), settings),
-            tenancy: None,
-            progress: Progress::default(),
-            journal: Journal::new(run_dir, claimed.as_ref().map_or(0, |tenancy| tenancy.claim.run)),
+            lock: None,
+            progress: ProgressDisplay::default(),
+            metrics_writer: MetricsWriter::new(
+                run_dir,
+                claimed.as_ref().map_or(0, |lock| lock.claim.run),
+            ),
             last_port: None,
             orders: VecDeque::new(),
             conclusion: None,
         };
         match claimed {
-            Ok(tenancy) => {
-                output.keep_messages_in(&run_dir.logs(tenancy.claim.run).join("ddpl.log"));
-                head.tenancy = Some(tenancy);
+            Ok(lock) => {
+                output.keep_messages_in(&run_dir.logs(lock.claim.run).join("ddpl.log"));
+                driver.lock = Some(lock);
                 let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
-                head.record(
+                driver.record(
                     Event::RunStarted {
                         version,
                         job: job.map(|job| job.exact_id()),
@@ -109,9 +112,9 @@ impl<'a> Head<'a> {
                 }
             }
             // The followers must hear of it, so it goes the way of any other failure.
-            Err(error) => head.machine.handle(Instant::now(), Input::Refuse(error)),
+            Err(error) => driver.machine.handle(Instant::now(), Input::Refuse(error)),
         }
-        Ok(head)
+        Ok(driver)
     }
 
     pub fn perform(
@@ -119,7 +122,7 @@ impl<'a> Head<'a> {
         now: Instant,
         action: Action,
         output: &mut Output,
-        wakeups: &Wakeups,
+        background: &BackgroundTasks,
     ) {
         match action {
             Action::Start { seats, attempt, lost_nodes } => {
@@ -127,19 +130,19 @@ impl<'a> Head<'a> {
                     self.machine.handle(now, Input::NotStarted(error));
                 }
             }
-            Action::HangUp(agent) => self.door.hang_up(agent),
+            Action::HangUp(agent) => self.server.hang_up(agent),
             Action::Tell(agent, order) => self.tell(agent, order),
             Action::Broadcast(order) => self.broadcast(order),
             Action::AskSlurm => self.call_slurm(
                 now,
-                wakeups,
+                background,
                 |id| Input::Status(controller::status(id)),
                 |why| Input::Status(Err(Silence::Failed(why))),
             ),
             Action::Requeue(requeues) => {
                 self.call_slurm(
                     now,
-                    wakeups,
+                    background,
                     move |id| Input::Requeued(controller::requeue(id, requeues)),
                     |why| Input::Requeued(Requeue::Refused(why)),
                 );
@@ -148,8 +151,8 @@ impl<'a> Head<'a> {
             Action::Say(text) => output.say(&text),
             Action::Warn(text) => output.warn(&text),
             Action::Began { step, total } => {
-                if let Some(tenancy) = &mut self.tenancy
-                    && std::mem::take(&mut tenancy.owes_experiment)
+                if let Some(lock) = &mut self.lock
+                    && std::mem::take(&mut lock.owes_experiment)
                 {
                     let (experiment, run_dir) =
                         (self.launch.experiment.clone(), self.run_dir.clone());
@@ -162,7 +165,7 @@ impl<'a> Head<'a> {
                 self.work_goes_on_from(step, output);
                 self.progress.step(now, step, output);
                 let (run, (total, steps_per_s)) = (self.run(), self.progress.pace(now, step));
-                self.journal.note_progress(
+                self.metrics_writer.note_progress(
                     now,
                     progress::Progress { run, step, total, steps_per_s },
                     output,
@@ -170,28 +173,28 @@ impl<'a> Head<'a> {
             }
             Action::Log { step, values } => {
                 self.progress.note(&values);
-                self.journal.log(step, &values, output);
+                self.metrics_writer.log(step, &values, output);
             }
             Action::End(conclusion, steps) => self.end(conclusion, steps, output),
         }
     }
 
     fn run(&self) -> u32 {
-        self.tenancy.as_ref().map_or(0, |tenancy| tenancy.claim.run)
+        self.lock.as_ref().map_or(0, |lock| lock.claim.run)
     }
 
     fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
-        if self.journal.work_goes_on_from(step, output) {
+        if self.metrics_writer.work_goes_on_from(step, output) {
             self.record(Event::Working { step }, output);
         }
     }
 
     fn tell(&mut self, agent: usize, order: Order) {
-        if agent == 0 { self.orders.push_back(order) } else { self.door.tell(agent, &order) }
+        if agent == 0 { self.orders.push_back(order) } else { self.server.tell(agent, &order) }
     }
 
     fn record(&self, event: Event, output: &mut Output) {
-        if let Some(Tenancy { claim, .. }) = &self.tenancy {
+        if let Some(RunDirLock { claim, .. }) = &self.lock {
             output.append(self.run_dir.events().into(), event.into_line(claim.run));
         }
     }
@@ -199,12 +202,14 @@ impl<'a> Head<'a> {
     fn call_slurm(
         &mut self,
         now: Instant,
-        wakeups: &Wakeups,
+        background: &BackgroundTasks,
         call: impl FnOnce(&str) -> Input + Send + 'static,
         failed: fn(String) -> Input,
     ) {
         let Some(job) = self.placement.job.clone() else { return };
-        if let Err(why) = wakeups.spawn(move || Outcome::ForLeader(call(&job.exact_id()))) {
+        if let Err(why) =
+            background.spawn(move || BackgroundResult::ForLeader(call(&job.exact_id())))
+        {
             self.machine.handle(now, failed(format!("cannot start a thread: {why}")));
         }
     }
@@ -216,15 +221,16 @@ impl<'a> Head<'a> {
         lost_nodes: Vec<usize>,
         output: &mut Output,
     ) -> Result<()> {
-        self.close_door(output);
+        self.close_server(output);
         self.progress.restart();
-        self.journal.workers_start(output);
-        let (meeting, nodes) = (&self.launch.options.meeting, self.machine.agent_nodes().to_vec());
+        self.metrics_writer.workers_start(output);
+        let (endpoints, nodes) =
+            (&self.launch.options.endpoints, self.machine.agent_nodes().to_vec());
         let mut remote = (0..nodes.len()).filter(|&agent| nodes[agent] > 0);
         let address = remote
-            .find_map(|agent| self.door.address_used_by(agent))
+            .find_map(|agent| self.server.address_used_by(agent))
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let given = meeting.master_addr.as_ref().or(meeting.local_addr.as_ref());
+        let given = endpoints.master_addr.as_ref().or(endpoints.local_addr.as_ref());
         // Kubeflow, or a user, may tell the first node that the master is itself.
         let is_local = |host: &str| {
             host == "localhost"
@@ -233,7 +239,7 @@ impl<'a> Head<'a> {
         let given = given.filter(|host| !is_local(host) || address.is_loopback());
         let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
         let master_port =
-            meeting.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
+            endpoints.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
         self.last_port = Some(master_port);
         let run = self.run();
 
@@ -246,7 +252,7 @@ impl<'a> Head<'a> {
         }));
         lost_nodes.iter().rev().for_each(|&node| _ = counts.remove(node));
         let workers_per_node = hostlist::compress_counts(&counts);
-        if self.launch.home != Home::Temporary {
+        if self.launch.location != RunDirLocation::Temporary {
             output.say(&format!(
                 "starting {world_size} worker(s) on {} node(s), in {} (run {run})",
                 counts.len(),
@@ -274,19 +280,19 @@ impl<'a> Head<'a> {
         Ok(())
     }
 
-    fn close_door(&mut self, output: &mut Output) {
-        for file in self.door.close() {
+    fn close_server(&mut self, output: &mut Output) {
+        for file in self.server.close() {
             output.then(move || file.close());
         }
     }
 
     fn broadcast(&mut self, order: Order) {
-        self.door.broadcast(&order);
+        self.server.broadcast(&order);
         self.orders.push_back(order);
     }
 
     fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
-        self.journal.write_progress(output);
+        self.metrics_writer.write_progress(output);
         if let Some(error) = &conclusion.error {
             self.record(Event::Failed { message: error.text.clone() }, output);
         }
@@ -294,10 +300,10 @@ impl<'a> Head<'a> {
             Event::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
             output,
         );
-        if let Some(Tenancy { claim, .. }) = self.tenancy.take() {
+        if let Some(RunDirLock { claim, .. }) = self.lock.take() {
             output.then(claim.into_release());
         }
-        self.close_door(output);
+        self.close_server(output);
         self.broadcast(Order::Ended { code: conclusion.code });
         self.conclusion = Some(conclusion);
     }

@@ -12,48 +12,48 @@ use nix::sys::socket::{Backlog, listen};
 use nix::unistd::gethostname;
 use tempfile::TempPath;
 
-use super::handshake::{self, Answer, Block, Role, Transcript};
-use super::key::{self, Key, Name};
+use super::handshake::{self, Answer, Block, Prover, Transcript};
+use super::key::{self, Key, KeyName};
 use super::{MAX_LINE_BYTES, Rendezvous};
 use crate::error::{Context, Error, Result};
 use crate::job::leader::Input;
 use crate::job::protocol::{Order, Report};
-use crate::launch::link::{Incoming, Link};
-use crate::launch::token::Source;
+use crate::launch::json_socket::{Incoming, JsonSocket};
+use crate::launch::poll_source::PollSource;
 use crate::record::RunDir;
 
 /// Connections that have proved nothing yet, beyond one for each agent. The oldest makes way.
-const MAX_STRANGERS: usize = 1024;
+const MAX_UNAUTHENTICATED: usize = 1024;
 /// Descriptors that strangers must leave for the job's own use.
 const RESERVED_FILES: usize = 512;
 /// So that a flood of callers cannot hold the loop.
 const ACCEPTS_PER_TURN: usize = 32;
 
 /// Open until every follower has joined.
-struct Entrance {
+struct Acceptor {
     listener: TcpListener,
     port: u16,
     identity: Block,
     key: Key,
-    key_name: Name,
-    max_strangers: usize,
+    key_name: KeyName,
+    max_unauthenticated: usize,
     /// By age, each with the nonce that it was sent.
-    unproven: BTreeMap<usize, (Link<TcpStream>, Block)>,
+    unauthenticated: BTreeMap<usize, (JsonSocket<TcpStream>, Block)>,
 }
 
-pub struct Door {
-    entrance: Option<Entrance>,
+pub struct ControlServer {
+    acceptor: Option<Acceptor>,
     /// The key's and the beacon's.
     files: Vec<TempPath>,
     next_peer: usize,
     /// Those with the key, and which agent each is once it has said.
-    peers: HashMap<usize, (Link<TcpStream>, Option<usize>)>,
+    peers: HashMap<usize, (JsonSocket<TcpStream>, Option<usize>)>,
     /// For each agent.
     peer_of: Vec<Option<usize>>,
     absent: usize,
 }
 
-impl Door {
+impl ControlServer {
     /// A job with one agent opens no port.
     pub fn open(
         rendezvous: &Rendezvous,
@@ -61,10 +61,10 @@ impl Door {
         agents: usize,
         registry: &Registry,
     ) -> Result<Self> {
-        let opened = (agents > 1).then(|| Entrance::open(rendezvous, run_dir, agents, registry));
-        let (entrance, files) = opened.transpose()?.unzip();
+        let opened = (agents > 1).then(|| Acceptor::open(rendezvous, run_dir, agents, registry));
+        let (acceptor, files) = opened.transpose()?.unzip();
         Ok(Self {
-            entrance,
+            acceptor,
             files: files.unwrap_or_default(),
             next_peer: 0,
             peers: HashMap::new(),
@@ -74,32 +74,35 @@ impl Door {
     }
 
     pub fn accept(&mut self, registry: &Registry) {
-        let Some(entrance) = &mut self.entrance else { return };
+        let Some(acceptor) = &mut self.acceptor else { return };
         for _ in 0..ACCEPTS_PER_TURN {
-            let stream = match entrance.listener.accept() {
+            let stream = match acceptor.listener.accept() {
                 Ok((stream, _)) => stream,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 Err(_) => return,
             };
             self.next_peer += 1;
             let link = stream.set_nodelay(true).and_then(|()| {
-                Link::new(stream, registry, Source::Peer(self.next_peer), MAX_LINE_BYTES)
+                JsonSocket::new(stream, registry, PollSource::Peer(self.next_peer), MAX_LINE_BYTES)
             });
             let (Ok(mut link), Ok(nonce)) = (link, key::random()) else { continue };
-            link.send_bytes(&handshake::greeting(&entrance.identity, &entrance.key_name, &nonce));
-            entrance.unproven.insert(self.next_peer, (link, nonce));
-            if entrance.unproven.len() > self.absent + entrance.max_strangers {
-                entrance.unproven.pop_first();
+            link.send_bytes(&handshake::greeting(&acceptor.identity, &acceptor.key_name, &nonce));
+            acceptor.unauthenticated.insert(self.next_peer, (link, nonce));
+            if acceptor.unauthenticated.len() > self.absent + acceptor.max_unauthenticated {
+                acceptor.unauthenticated.pop_first();
             }
         }
         // This makes the poll tell of those that are still waiting.
-        let _ =
-            registry.reregister(&mut entrance.listener, Source::Door.into(), Interest::READABLE);
+        let _ = registry.reregister(
+            &mut acceptor.listener,
+            PollSource::ControlListener.into(),
+            Interest::READABLE,
+        );
     }
 
     /// Call until it returns nothing.
     pub fn receive(&mut self, peer: usize) -> Option<Input> {
-        if let Some(link) = self.entrance.as_mut().and_then(|entrance| entrance.admit(peer)) {
+        if let Some(link) = self.acceptor.as_mut().and_then(|acceptor| acceptor.admit(peer)) {
             self.peers.insert(peer, (link, None));
         }
         let (link, known) = self.peers.get_mut(&peer)?;
@@ -111,7 +114,7 @@ impl Door {
             {
                 (*known, self.peer_of[agent]) = (Some(agent), Some(peer));
                 self.absent -= 1;
-                self.entrance.take_if(|_| self.absent == 0);
+                self.acceptor.take_if(|_| self.absent == 0);
                 Some(Input::Report(agent, report))
             }
             (_, agent) => {
@@ -143,7 +146,7 @@ impl Door {
 
     /// Returns its files, whose removal may block.
     pub fn close(&mut self) -> Vec<TempPath> {
-        self.entrance = None;
+        self.acceptor = None;
         std::mem::take(&mut self.files)
     }
 
@@ -151,23 +154,24 @@ impl Door {
     pub fn dismiss(&mut self, poll: &mut Poll, patience: Duration) {
         self.broadcast(&Order::Exit);
         let (start, mut events) = (Instant::now(), Events::with_capacity(256));
-        while let Some(left) = patience.checked_sub(start.elapsed()).filter(|_| !self.is_deserted())
+        while let Some(left) =
+            patience.checked_sub(start.elapsed()).filter(|_| !self.has_no_peers())
         {
             let _ = poll.poll(&mut events, Some(left));
             for event in &events {
-                if let Source::Peer(peer) = event.token().into() {
+                if let PollSource::Peer(peer) = event.token().into() {
                     while self.receive(peer).is_some() {}
                 }
             }
         }
     }
 
-    pub fn is_deserted(&self) -> bool {
+    pub fn has_no_peers(&self) -> bool {
         self.peers.is_empty()
     }
 }
 
-impl Entrance {
+impl Acceptor {
     fn open(
         rendezvous: &Rendezvous,
         run_dir: &RunDir,
@@ -175,20 +179,21 @@ impl Entrance {
         registry: &Registry,
     ) -> Result<(Self, Vec<TempPath>)> {
         let own_files = agents + RESERVED_FILES;
-        let max_strangers = allow_files(own_files + MAX_STRANGERS)
+        let max_unauthenticated = allow_files(own_files + MAX_UNAUTHENTICATED)
             .saturating_sub(own_files)
-            .clamp(16, MAX_STRANGERS);
+            .clamp(16, MAX_UNAUTHENTICATED);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
         let (key, key_file) = match rendezvous.has_no_key {
             true => (Key::PUBLIC, None),
             false => Key::publish(run_dir, &key_name).or_failed(&attempt)?,
         };
-        let beacon = rendezvous
-            .beacon
+        let address_file = rendezvous
+            .address_file
             .as_ref()
-            .map(|beacon| beacon.publish(&gethostname()?.to_string_lossy()));
-        let files = key_file.into_iter().chain(beacon.transpose().or_failed(&attempt)?).collect();
+            .map(|address_file| address_file.publish(&gethostname()?.to_string_lossy()));
+        let files =
+            key_file.into_iter().chain(address_file.transpose().or_failed(&attempt)?).collect();
         let mut obstacle = io::Error::from(ErrorKind::AddrInUse);
         for &port in &rendezvous.ports {
             let bind = |ip: IpAddr| TcpListener::bind((ip, port).into());
@@ -207,7 +212,11 @@ impl Entrance {
                 Ok(mut listener) => {
                     let _ = listen(&listener, Backlog::MAXALLOWABLE);
                     registry
-                        .register(&mut listener, Source::Door.into(), Interest::READABLE)
+                        .register(
+                            &mut listener,
+                            PollSource::ControlListener.into(),
+                            Interest::READABLE,
+                        )
                         .or_failed("cannot poll the control port")?;
                     return Ok((
                         Self {
@@ -216,8 +225,8 @@ impl Entrance {
                             identity: rendezvous.identity,
                             key,
                             key_name,
-                            max_strangers,
-                            unproven: BTreeMap::new(),
+                            max_unauthenticated,
+                            unauthenticated: BTreeMap::new(),
                         },
                         files,
                     ));
@@ -233,9 +242,9 @@ impl Entrance {
     }
 
     /// The connection, once it has proved that it holds the key.
-    fn admit(&mut self, peer: usize) -> Option<Link<TcpStream>> {
-        let incoming = self.unproven.get_mut(&peer)?.0.receive_bytes()?;
-        let (mut link, nonce) = self.unproven.remove(&peer)?;
+    fn admit(&mut self, peer: usize) -> Option<JsonSocket<TcpStream>> {
+        let incoming = self.unauthenticated.get_mut(&peer)?.0.receive_bytes()?;
+        let (mut link, nonce) = self.unauthenticated.remove(&peer)?;
         let Incoming::<Answer>::Message(answer) = incoming else { return None };
         let (follower_nonce, proof) = answer.split_at(size_of::<Block>());
         let transcript = Transcript {
@@ -245,9 +254,13 @@ impl Entrance {
             leader_nonce: &nonce,
             follower_nonce,
         };
-        let is_proven = transcript.is_proof(Role::Follower, proof);
+        let is_proven = transcript.is_proof(Prover::Follower, proof);
         // A refusal is spoken, since a follower that is merely crowded out must try again.
-        link.send_bytes(&if is_proven { transcript.proof(Role::Leader) } else { Block::default() });
+        link.send_bytes(&if is_proven {
+            transcript.proof(Prover::Leader)
+        } else {
+            Block::default()
+        });
         is_proven.then_some(link)
     }
 }

@@ -4,21 +4,26 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Options;
+use super::LaunchOptions;
 use crate::cluster::slurm::controller::{self, DOWN_PATIENCE};
 use crate::cluster::{Placement, Scheduler};
 use crate::job::leader::requeue::Mode;
 
 /// More than one, since nodes fail together; `scontrol` acts only on the first call.
-const HEIRS: usize = 3;
-const POLL: Duration = Duration::from_secs(5);
+const REQUEUEING_NODES: usize = 3;
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// For a follower whose leader has gone silent. It acts only on Slurm's word, because a leader
 /// that is merely cut off may be going on with the job.
-pub fn requeue_if_orphaned(placement: &Placement, options: &Options, is_ending: impl Fn() -> bool) {
+pub fn requeue_if_orphaned(
+    placement: &Placement,
+    options: &LaunchOptions,
+    is_ending: impl Fn() -> bool,
+) {
     let may_shrink = options.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
-    let is_heir = (1..=HEIRS).contains(&placement.node_rank) && placement.local_task == 0;
-    let is_wanted = is_heir && may_shrink && options.policy.mode != Mode::Never;
+    let may_requeue =
+        (1..=REQUEUEING_NODES).contains(&placement.node_rank) && placement.local_task == 0;
+    let is_wanted = may_requeue && may_shrink && options.policy.mode != Mode::Never;
     let Some(job) =
         placement.job.as_ref().filter(|_| is_wanted && placement.scheduler == Scheduler::Slurm)
     else {
@@ -27,7 +32,7 @@ pub fn requeue_if_orphaned(placement: &Placement, options: &Options, is_ending: 
     let (id, start) = (job.exact_id(), Instant::now());
     while start.elapsed() < DOWN_PATIENCE && !is_ending() {
         match controller::running_nodes(&id) {
-            Some(nodes) if nodes.contains(&placement.nodes[0]) => thread::sleep(POLL),
+            Some(nodes) if nodes.contains(&placement.nodes[0]) => thread::sleep(POLL_INTERVAL),
             Some(_) => return drop(controller::requeue(&id, job.requeues)),
             None => return,
         }

@@ -9,12 +9,12 @@ use tempfile::TempPath;
 use crate::record::files;
 
 #[derive(Clone)]
-pub struct Beacon {
+pub struct LeaderAddressFile {
     pub directory: PathBuf,
     pub prefix: String,
 }
 
-impl Beacon {
+impl LeaderAddressFile {
     pub fn hosts(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
         let host = |entry: fs::DirEntry| {

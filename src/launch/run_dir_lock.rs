@@ -1,6 +1,6 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
-use super::{Home, Launch};
+use super::{Launch, RunDirLocation};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller;
 use crate::error::{Context, Result};
@@ -9,7 +9,7 @@ use crate::record::events::History;
 use crate::record::experiment::Kind;
 use crate::record::{RunDir, files};
 
-pub struct Tenancy {
+pub struct RunDirLock {
     pub claim: Claim,
     pub history: History,
     /// The directory still names the config that `--allow-changes` is to replace. The new one
@@ -17,7 +17,7 @@ pub struct Tenancy {
     pub owes_experiment: bool,
 }
 
-impl Tenancy {
+impl RunDirLock {
     pub fn begin(placement: &Placement, launch: &Launch, run_dir: &RunDir) -> Result<Self> {
         let replaces_another =
             || launch.experiment.replaces_another(run_dir, launch.options.allow_changes);
@@ -39,7 +39,10 @@ impl Tenancy {
         let owes_experiment = replaces_another()? && launch.experiment.kind == Kind::Train;
         let attempt = format!("cannot write to {run_dir}");
         if !owes_experiment {
-            launch.experiment.record(run_dir, launch.home != Home::Temporary).or_input(&attempt)?;
+            launch
+                .experiment
+                .record(run_dir, launch.location != RunDirLocation::Temporary)
+                .or_input(&attempt)?;
         }
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
         std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;

@@ -7,18 +7,18 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::program::{Flavour, Program};
+use super::program::{Program, ProgramKind};
 use super::python;
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;
 
-pub struct Private {
+pub struct PrivateDir {
     directory: TempDir,
     pub python_path: Option<OsString>,
 }
 
-impl Private {
+impl PrivateDir {
     /// Call it before the loop starts: peers would take a slow file system for silence.
     pub fn create(program: &Program) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
@@ -29,8 +29,8 @@ impl Private {
         let directory = preferred
             .and_then(|path| builder.tempdir_in(path).ok())
             .map_or_else(|| builder.tempdir_in("/tmp"), Ok)?;
-        let python_path = (program.flavour != Flavour::Trainer)
-            .then(|| python::unpack(directory.path(), program.manners.has_python_hook))
+        let python_path = (program.kind != ProgramKind::Trainer)
+            .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
         Ok(Self { directory, python_path })
     }
