@@ -12,8 +12,8 @@ use std::{env, fs, thread};
 
 use ddpl::channel::{Client, Reply, Request};
 use ddpl::cluster::{Cpus, Placement, Surroundings};
-use ddpl::job::layout::Task;
-use ddpl::job::protocol::{Ending, Order, Report};
+use ddpl::job::layout::TaskResources;
+use ddpl::job::protocol::{ExitKind, Order, Report};
 use ddpl::launch::Endpoints;
 use ddpl::launch::control::Rendezvous;
 use ddpl::record::RunDir;
@@ -41,7 +41,10 @@ fn follow(agent: usize, stream: &TcpStream, milestones: &Sender<()>) {
     };
     stream.set_nodelay(true).unwrap();
     stream.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
-    send(Report::Join { agent, task: Task { cpus: Cpus::observe(), ..Task::default() } });
+    send(Report::Join {
+        agent,
+        task: TaskResources { cpus: Cpus::observe(), ..TaskResources::default() },
+    });
     let (mut reader, mut line, rank) = (BufReader::new(stream), String::new(), agent as u32);
     loop {
         match reader.read_line(&mut line) {
@@ -62,7 +65,7 @@ fn follow(agent: usize, stream: &TcpStream, milestones: &Sender<()>) {
             }
             Order::Release { .. } => {
                 milestones.send(()).unwrap();
-                send(Report::Exited { rank, ending: Ending::Stopped });
+                send(Report::Exited { rank, ending: ExitKind::Stopped });
                 send(Report::Done);
             }
             Order::Ended { .. } => return,

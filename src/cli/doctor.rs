@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::options::{Flags, default_run_dir};
 use crate::cluster::Placement;
-use crate::cluster::slurm::controller::{self, Silence, TimeLimit};
+use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::duration::brief;
-use crate::job::leader::requeue::Mode;
+use crate::job::leader::requeue::RequeueMode;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, Kind};
@@ -28,7 +28,7 @@ pub struct Arguments {
 fn ask_slurm(job: &str) -> Vec<Check> {
     let status = match controller::status(job) {
         Ok(status) => status,
-        Err(Silence::Unavailable(why) | Silence::Failed(why)) => {
+        Err(SlurmError::Unavailable(why) | SlurmError::Failed(why)) => {
             return vec![
                 Check::warning(
                     "time limit",
@@ -80,7 +80,7 @@ impl Arguments {
         };
         let timeout = *self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
         let mut options = self.flags.with_defaults();
-        options.policy.mode = Mode::Never;
+        options.policy.mode = RequeueMode::Never;
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
         let visit = serde_json::json!(Visit {
             checks: checks.unwrap_or_default(),

@@ -11,7 +11,7 @@ use crate::duration;
 use crate::error::Result;
 use crate::job::layout::Nproc;
 use crate::job::leader::hangs;
-use crate::job::leader::requeue::{Mode, Policy};
+use crate::job::leader::requeue::{RequeueMode, RequeuePolicy};
 use crate::job::signal::Signal;
 use crate::launch::{Endpoints, LaunchOptions};
 
@@ -51,8 +51,8 @@ pub struct Flags {
     notice_signal: Option<Signal>,
 
     /// Whether to requeue an unfinished job: auto, always or never [default: auto, if the workers can save]
-    #[arg(long, value_name = "WHEN", value_parser = Mode::parse)]
-    requeue: Option<Mode>,
+    #[arg(long, value_name = "WHEN", value_parser = RequeueMode::parse)]
+    requeue: Option<RequeueMode>,
 
     /// The most requeues of one job [default: 100, or 10 for programs that do not report steps]
     #[arg(long, value_name = "N")]
@@ -153,7 +153,7 @@ impl Flags {
                 duration::parse,
             )?),
             notice_signal: self.notice_signal.or(key(launch, "notice_signal", Signal::parse)?),
-            requeue: self.requeue.or(key(launch, "requeue", Mode::parse)?),
+            requeue: self.requeue.or(key(launch, "requeue", RequeueMode::parse)?),
             max_requeues: self.max_requeues.or(count("max_requeues")?),
             max_restarts: self.max_restarts.or(count("max_restarts")?),
             hang_timeout: self.hang_timeout.or(key(launch, "hang_timeout", duration::parse)?),
@@ -185,7 +185,7 @@ impl Flags {
             node_rank: self.node_rank.map(|rank| rank as usize),
             join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
             max_restarts: self.max_restarts.unwrap_or(0),
-            hangs: hangs::Policy {
+            hangs: hangs::HangPolicy {
                 timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
                 is_fatal: self.hang_timeout.is_some(),
             },
@@ -193,8 +193,8 @@ impl Flags {
             lead: self.lead,
             checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
             notice_signal: self.notice_signal.unwrap_or(Signal::USR1),
-            policy: Policy {
-                mode: self.requeue.unwrap_or(Mode::Auto),
+            policy: RequeuePolicy {
+                mode: self.requeue.unwrap_or(RequeueMode::Auto),
                 max_requeues: self.max_requeues,
             },
             allow_changes: self.allow_changes,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::options::Flags;
 use crate::cluster::{Cpus, Placement, Scheduler, Surroundings};
 use crate::error::Result;
-use crate::job::layout::{self, Task};
+use crate::job::layout::{self, TaskResources};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,11 +21,12 @@ impl Arguments {
     pub fn show(self) -> Result<u8> {
         let (surroundings, mut options) = (Surroundings::observe(), self.flags.with_defaults());
         let placement = options.place(Placement::derive(&surroundings)?, &surroundings)?;
-        let layout = layout::deal(
+        let layout = layout::assign_ranks(
             [(placement.host(), &likely_tasks(&placement)[..])].into_iter(),
             options.nproc,
         )?;
-        let (seats, visible) = (&layout.seats[placement.local_task], &placement.devices.visible);
+        let (assignments, visible) =
+            (&layout.assignments[placement.local_task], &placement.devices.visible);
         let job = placement.job.as_ref();
         let mut sources = placement.sources.clone();
         sources.extend(sources.get("devices").map(|&source| ("visible_devices", source)));
@@ -51,9 +52,9 @@ impl Arguments {
             "is_leader": placement.agent() == 0,
             "master_addr": options.endpoints.master_addr.as_deref().or(found),
             "visible_devices": visible,
-            "devices": seats.iter().filter_map(|seat| visible.get(seat.gpu?)).collect::<Vec<_>>(),
-            "local_workers": seats.len(),
-            "local_ranks": seats.iter().map(|seat| seat.local_rank).collect::<Vec<_>>(),
+            "devices": assignments.iter().filter_map(|assignment| visible.get(assignment.gpu?)).collect::<Vec<_>>(),
+            "local_workers": assignments.len(),
+            "local_ranks": assignments.iter().map(|assignment| assignment.local_rank).collect::<Vec<_>>(),
         });
         let text = if self.json {
             plan["sources"] = json!(sources);
@@ -74,7 +75,7 @@ impl Arguments {
 
 /// The node's other tasks, on the assumption that they are like this one. At a real start each
 /// reports its own devices.
-fn likely_tasks(placement: &Placement) -> Vec<Task> {
+fn likely_tasks(placement: &Placement) -> Vec<TaskResources> {
     let (tasks, mine, cpus) =
         (placement.tasks_per_node[placement.node_rank], &placement.devices, Cpus::observe());
     let shares =
@@ -85,7 +86,7 @@ fn likely_tasks(placement: &Placement) -> Vec<Task> {
             .visible
             .iter_mut()
             .for_each(|name| *name = format!("{}/{name}", task * shares / tasks));
-        Task { devices, cpus, ..Task::default() }
+        TaskResources { devices, cpus, ..TaskResources::default() }
     };
     (0..tasks).map(like_mine).collect()
 }

@@ -35,7 +35,7 @@ fn newest() -> Result<PathBuf> {
     let changed = |path: &Path| {
         let run_dir = RunDir::new(path.into());
         let signs = [run_dir.events(), run_dir.progress(), run_dir.submissions()];
-        signs.iter().filter_map(|sign| sign.metadata().ok()?.modified().ok()).max()
+        signs.iter().filter_map(|observation| observation.metadata().ok()?.modified().ok()).max()
     };
     let entries = fs::read_dir(default_run_dir("")).into_iter().flatten().flatten();
     let paths = entries

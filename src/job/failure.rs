@@ -8,7 +8,7 @@ use super::signal::Signal;
 use crate::error::{Error, exit};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Status {
+pub enum WorkerStatus {
     Code(i32),
     Signal(Signal),
     /// The program could not be run.
@@ -22,7 +22,7 @@ pub enum Status {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub rank: u32,
-    pub status: Status,
+    pub status: WorkerStatus,
     /// The worker's own explanation, from the channel.
     pub message: Option<String>,
     /// It has said that running again would not help.
@@ -32,14 +32,14 @@ pub struct Failure {
     pub is_recorded: bool,
 }
 
-impl Status {
+impl WorkerStatus {
     /// A peer's death makes a worker exit or abort, but never gets it killed or makes it crash.
     pub fn is_certainly_a_cause(&self) -> bool {
         matches!(self, Self::Signal(signal) if ![Signal::TERM, Signal::ABRT, Signal::PIPE].contains(signal))
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for WorkerStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Code(code) => write!(f, "exited with status {code}"),
@@ -52,7 +52,7 @@ impl fmt::Display for Status {
 }
 
 impl Failure {
-    pub fn new(rank: u32, status: Status) -> Self {
+    pub fn new(rank: u32, status: WorkerStatus) -> Self {
         Self {
             rank,
             status,
@@ -64,13 +64,13 @@ impl Failure {
     }
 
     fn is_bad_input(&self) -> bool {
-        self.status == Status::Code(exit::BAD_INPUT.into())
-            || matches!(self.status, Status::NotStarted(_))
+        self.status == WorkerStatus::Code(exit::BAD_INPUT.into())
+            || matches!(self.status, WorkerStatus::NotStarted(_))
     }
 
     /// Whether running again would fail again.
     pub fn is_permanent(&self) -> bool {
-        self.is_bad_input() || self.is_final || matches!(self.status, Status::Misbehaved(_))
+        self.is_bad_input() || self.is_final || matches!(self.status, WorkerStatus::Misbehaved(_))
     }
 
     pub fn report(&self, host: &str) -> Error {
@@ -89,7 +89,7 @@ impl Failure {
                     .fold(heading, |error, line| error.note(format_args!("| {line}")))
             }
         };
-        if self.status == Status::Signal(Signal::KILL) {
+        if self.status == WorkerStatus::Signal(Signal::KILL) {
             error = error.help(
                 "if nobody killed it, it ran out of memory: ask for more, or use smaller batches",
             );

@@ -35,7 +35,7 @@ impl Nproc {
 
 /// What an agent has to offer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Task {
+pub struct TaskResources {
     /// Its host, and which of the tasks there it is.
     pub place: Option<(String, usize)>,
     /// Nodes that are started one by one may each have their own.
@@ -50,7 +50,7 @@ pub struct Task {
 /// A group is the workers that see the same GPUs, so that `local_rank` always indexes a device
 /// that the worker can see. It is a whole node unless Slurm binds GPUs to tasks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankAssignment {
     pub rank: u32,
     pub world_size: u32,
     pub local_rank: u32,
@@ -75,22 +75,22 @@ pub enum GpuAccess {
     Confined,
 }
 
-pub struct Layout {
+pub struct RankLayout {
     /// For each task, in the order given. The first always has rank 0.
-    pub seats: Vec<Vec<Seat>>,
+    pub assignments: Vec<Vec<RankAssignment>>,
     pub warnings: Vec<String>,
 }
 
 /// `nodes` has each node's name and tasks.
-pub fn deal<'a>(
-    nodes: impl Iterator<Item = (&'a str, &'a [Task])>,
+pub fn assign_ranks<'a>(
+    nodes: impl Iterator<Item = (&'a str, &'a [TaskResources])>,
     nproc: Nproc,
-) -> Result<Layout> {
-    let (mut all_seats, mut ranks, mut groups) = (Vec::<Vec<Seat>>::new(), 0, 0);
+) -> Result<RankLayout> {
+    let (mut all_assignments, mut ranks, mut groups) = (Vec::<Vec<RankAssignment>>::new(), 0, 0);
     let (mut crowded, mut hidden) = (None, None);
     for (host, tasks) in nodes {
         let pools = pools(host, tasks)?;
-        let mut seats = vec![Vec::new(); tasks.len()];
+        let mut assignments = vec![Vec::new(); tasks.len()];
         for (index, pool) in pools.iter().enumerate() {
             let gpus = tasks[pool[0]].devices.visible.len();
             let workers = match tasks[0].nproc.unwrap_or(nproc) {
@@ -116,17 +116,19 @@ pub fn deal<'a>(
                 _ => GpuAccess::Open,
             };
             for (position, &task) in pool.iter().enumerate() {
-                seats[task].extend(share(workers, position, pool.len()).map(|local| Seat {
-                    rank: ranks + local as u32,
-                    local_rank: local as u32,
-                    local_world_size: workers as u32,
-                    group_rank: groups,
-                    gpu: local.checked_rem(gpus),
-                    gpu_access,
-                    world_size: 0,
-                    groups: 0,
-                    cpus: Vec::new(),
-                    threads: 0,
+                assignments[task].extend(share(workers, position, pool.len()).map(|local| {
+                    RankAssignment {
+                        rank: ranks + local as u32,
+                        local_rank: local as u32,
+                        local_world_size: workers as u32,
+                        group_rank: groups,
+                        gpu: local.checked_rem(gpus),
+                        gpu_access,
+                        world_size: 0,
+                        groups: 0,
+                        cpus: Vec::new(),
+                        threads: 0,
+                    }
                 }));
             }
             ranks += workers as u32;
@@ -135,51 +137,58 @@ pub fn deal<'a>(
         for (index, task) in tasks.iter().enumerate() {
             let sharers: usize = tasks
                 .iter()
-                .zip(&seats)
+                .zip(&assignments)
                 .filter(|(other, _)| other.cpus == task.cpus)
-                .map(|(_, seats)| seats.len())
+                .map(|(_, assignments)| assignments.len())
                 .sum();
-            seats[index]
+            assignments[index]
                 .iter_mut()
-                .for_each(|seat| seat.threads = (task.cpus.count / sharers).max(1));
+                .for_each(|assignment| assignment.threads = (task.cpus.count / sharers).max(1));
             if sharers > task.cpus.count {
                 let cpus = task.cpus.count;
                 crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
             }
         }
-        bind(tasks, &mut seats);
+        bind(tasks, &mut assignments);
         if pools.len() > 1 {
             hidden.get_or_insert_with(|| {
                 format!("on {host}, each task sees only its own GPUs, which can keep NCCL from linking them directly\n  help: ask for --gres=gpu:N, with no --gpus-per-task or --gpu-bind")
             });
         }
-        all_seats.extend(seats);
+        all_assignments.extend(assignments);
     }
-    all_seats
+    all_assignments
         .iter_mut()
         .flatten()
-        .for_each(|seat| (seat.world_size, seat.groups) = (ranks, groups));
-    Ok(Layout { seats: all_seats, warnings: crowded.into_iter().chain(hidden).collect() })
+        .for_each(|assignment| (assignment.world_size, assignment.groups) = (ranks, groups));
+    Ok(RankLayout {
+        assignments: all_assignments,
+        warnings: crowded.into_iter().chain(hidden).collect(),
+    })
 }
 
 /// Binds the workers of one node, separately for each set of CPUs that its tasks have.
-fn bind(tasks: &[Task], seats: &mut [Vec<Seat>]) {
+fn bind(tasks: &[TaskResources], assignments: &mut [Vec<RankAssignment>]) {
     let sets: BTreeMap<_, _> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
     for (set, count) in sets {
-        let sharers = tasks.iter().zip(&mut *seats).filter(|(task, _)| task.cpus.set == set);
+        let sharers = tasks.iter().zip(&mut *assignments).filter(|(task, _)| task.cpus.set == set);
         let mut workers: Vec<_> = sharers
-            .flat_map(|(task, seats)| seats.iter_mut().map(move |seat| (task, seat)))
+            .flat_map(|(task, assignments)| {
+                assignments.iter_mut().map(move |assignment| (task, assignment))
+            })
             .collect();
-        let near = workers.iter().map(|(task, seat)| Some(&task.topology.near.get(seat.gpu?)?[..]));
+        let near = workers
+            .iter()
+            .map(|(task, assignment)| Some(&task.topology.near.get(assignment.gpu?)?[..]));
         let bound = near.collect::<Option<Vec<_>>>().and_then(|near| binding::bind(&near, count));
-        for ((_, seat), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
+        for ((_, assignment), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
             // A quota may allow fewer threads than there are CPUs.
-            (seat.threads, seat.cpus) = (cpus.len().min(count), cpus);
+            (assignment.threads, assignment.cpus) = (cpus.len().min(count), cpus);
         }
     }
 }
 
-fn cpu_count(tasks: &[Task]) -> usize {
+fn cpu_count(tasks: &[TaskResources]) -> usize {
     let mut sets: Vec<_> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
     sets.sort_unstable();
     sets.dedup();
@@ -187,7 +196,7 @@ fn cpu_count(tasks: &[Task]) -> usize {
 }
 
 /// A node's tasks, grouped by the GPUs that they see.
-fn pools(host: &str, tasks: &[Task]) -> Result<Vec<Vec<usize>>> {
+fn pools(host: &str, tasks: &[TaskResources]) -> Result<Vec<Vec<usize>>> {
     let visible = |task: usize| &tasks[task].devices.visible;
     let mut by_name: Vec<Vec<usize>> = Vec::new();
     for task in 0..tasks.len() {
@@ -215,9 +224,9 @@ fn pools(host: &str, tasks: &[Task]) -> Result<Vec<Vec<usize>>> {
 mod tests {
     use super::*;
 
-    fn task(visible: &str, on_node: usize) -> Task {
+    fn task(visible: &str, on_node: usize) -> TaskResources {
         let visible = visible.split_terminator(',').map(String::from).collect();
-        Task {
+        TaskResources {
             place: None,
             nproc: None,
             devices: Devices { visible, on_node: Some(on_node) },
@@ -227,12 +236,17 @@ mod tests {
     }
 
     /// For each task, its workers' rank and local rank.
-    fn dealt(nodes: &[&[Task]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
-        let layout = deal(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
+    fn assigned(nodes: &[&[TaskResources]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
+        let layout = assign_ranks(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
         layout
-            .seats
+            .assignments
             .iter()
-            .map(|seats| seats.iter().map(|seat| (seat.rank, seat.local_rank)).collect())
+            .map(|assignments| {
+                assignments
+                    .iter()
+                    .map(|assignment| (assignment.rank, assignment.local_rank))
+                    .collect()
+            })
             .collect()
     }
 
@@ -241,7 +255,7 @@ mod tests {
         let [three, one] = [task("4,5,6", 3), task("0", 1)];
         let nodes: [&[_]; 2] = [&[three.clone(), three], &[one.clone(), one]];
         assert_eq!(
-            dealt(&nodes, Nproc::Auto),
+            assigned(&nodes, Nproc::Auto),
             [vec![(0, 0), (1, 1)], vec![(2, 2)], vec![(3, 0)], vec![]]
         );
     }
@@ -250,14 +264,14 @@ mod tests {
     fn bound_tasks_can_index_their_own_gpu() {
         for names in [["0", "1"], ["0", "0"]] {
             assert_eq!(
-                dealt(&[&names.map(|name| task(name, 2))], Nproc::Auto),
+                assigned(&[&names.map(|name| task(name, 2))], Nproc::Auto),
                 [[(0, 0)], [(1, 0)]]
             );
         }
         let pairs = ["0", "0", "1", "1"].map(|name| task(name, 2));
-        assert_eq!(dealt(&[&pairs], Nproc::Auto), [vec![(0, 0)], vec![], vec![(1, 0)], vec![]]);
+        assert_eq!(assigned(&[&pairs], Nproc::Auto), [vec![(0, 0)], vec![], vec![(1, 0)], vec![]]);
         let renumbered_pairs = ["0"; 4].map(|name| task(name, 2));
-        assert!(deal([("n", &renumbered_pairs[..])].into_iter(), Nproc::Auto).is_err());
+        assert!(assign_ranks([("n", &renumbered_pairs[..])].into_iter(), Nproc::Auto).is_err());
     }
 
     #[test]
@@ -269,28 +283,33 @@ mod tests {
             (["0,1", "0,1"], Nproc::Count(3), GpuAccess::Shared),
         ] {
             let tasks = names.map(|name| task(name, 2));
-            let seats = deal([("n", &tasks[..])].into_iter(), nproc).unwrap().seats.concat();
-            assert!(seats.iter().all(|seat| seat.gpu_access == access), "{names:?}");
+            let assignments =
+                assign_ranks([("n", &tasks[..])].into_iter(), nproc).unwrap().assignments.concat();
+            assert!(
+                assignments.iter().all(|assignment| assignment.gpu_access == access),
+                "{names:?}"
+            );
         }
     }
 
     #[test]
     fn a_count_is_for_the_node_and_not_for_each_task() {
         let tasks = [task("", 0), task("", 0)];
-        assert_eq!(dealt(&[&tasks], Nproc::Auto), [[(0, 0)], [(1, 1)]]);
-        assert_eq!(dealt(&[&tasks], Nproc::Count(3)), [vec![(0, 0), (1, 1)], vec![(2, 2)]]);
-        assert_eq!(dealt(&[&tasks], Nproc::Cpu).concat().len(), 8);
-        assert!(deal([("n", &tasks[..])].into_iter(), Nproc::Gpu).is_err());
+        assert_eq!(assigned(&[&tasks], Nproc::Auto), [[(0, 0)], [(1, 1)]]);
+        assert_eq!(assigned(&[&tasks], Nproc::Count(3)), [vec![(0, 0), (1, 1)], vec![(2, 2)]]);
+        assert_eq!(assigned(&[&tasks], Nproc::Cpu).concat().len(), 8);
+        assert!(assign_ranks([("n", &tasks[..])].into_iter(), Nproc::Gpu).is_err());
     }
 
     #[test]
     fn workers_share_the_cpus_that_their_tasks_share() {
         let layout = |sets: [u32; 2], count| {
-            let tasks = sets.map(|set| Task { cpus: Cpus { count, set }, ..task("0,1,2,3", 4) });
-            deal([("n", &tasks[..])].into_iter(), Nproc::Auto).unwrap()
+            let tasks =
+                sets.map(|set| TaskResources { cpus: Cpus { count, set }, ..task("0,1,2,3", 4) });
+            assign_ranks([("n", &tasks[..])].into_iter(), Nproc::Auto).unwrap()
         };
-        assert_eq!(layout([0, 0], 8).seats[1][0].threads, 2);
-        assert_eq!(layout([0, 1], 8).seats[1][0].threads, 4);
+        assert_eq!(layout([0, 0], 8).assignments[1][0].threads, 2);
+        assert_eq!(layout([0, 1], 8).assignments[1][0].threads, 4);
         assert!(layout([0, 0], 1).warnings[0].contains("--cpus-per-task"));
     }
 }

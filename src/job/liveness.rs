@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-pub const LEASE: Duration = Duration::from_secs(7);
+pub const LEASE_TIMEOUT: Duration = Duration::from_secs(7);
 /// The lease, the time from TERM to KILL, and a margin for the processes to go.
-pub const SILENCE: Duration = Duration::from_secs(10);
+pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A follower's side.
 pub struct Lease {
@@ -21,7 +21,11 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(now: Instant) -> Self {
-        Self { unanswered: VecDeque::new(), next_ping: now + PING_INTERVAL, end: now + LEASE }
+        Self {
+            unanswered: VecDeque::new(),
+            next_ping: now + PING_INTERVAL,
+            end: now + LEASE_TIMEOUT,
+        }
     }
 
     pub fn deadline(&self) -> Instant {
@@ -44,27 +48,27 @@ impl Lease {
 
     pub fn answered(&mut self) {
         if let Some(sent) = self.unanswered.pop_front() {
-            self.end = sent + LEASE;
+            self.end = sent + LEASE_TIMEOUT;
         }
     }
 }
 
 /// The leader's side.
-pub struct Vigil {
+pub struct HeartbeatMonitor {
     /// For each agent that is watched, when it will have been silent for too long.
     silent_at: Vec<Option<Instant>>,
     /// No later than the first of those, so that they are searched only now and then.
     pub next_search: Option<Instant>,
 }
 
-impl Vigil {
+impl HeartbeatMonitor {
     pub fn new(agents: usize) -> Self {
         Self { silent_at: vec![None; agents], next_search: None }
     }
 
     pub fn heard(&mut self, now: Instant, agent: usize) {
-        self.silent_at[agent] = Some(now + SILENCE);
-        self.next_search.get_or_insert(now + SILENCE);
+        self.silent_at[agent] = Some(now + HEARTBEAT_TIMEOUT);
+        self.next_search.get_or_insert(now + HEARTBEAT_TIMEOUT);
     }
 
     /// Returns when the agent's workers are certainly gone.

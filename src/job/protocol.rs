@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::failure::Failure;
-use super::layout::{Seat, Task};
+use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
 use crate::channel::Metrics;
 
@@ -15,12 +15,12 @@ use crate::channel::Metrics;
 pub enum Report {
     Join {
         agent: usize,
-        task: Task,
+        task: TaskResources,
     },
     Ping,
     Signalled(Signal),
     /// A second Ctrl-C.
-    Impatient,
+    ForceStop,
     /// A worker reports its steps on the channel.
     UsesChannel,
     /// Whether a worker without the channel has shown that it handles the notice.
@@ -67,7 +67,7 @@ pub enum Report {
     },
     Exited {
         rank: u32,
-        ending: Ending,
+        ending: ExitKind,
     },
     Failed(Failure),
     /// A signal has stopped the worker, or let it go on.
@@ -75,9 +75,9 @@ pub enum Report {
         rank: u32,
         is_paused: bool,
     },
-    Seen {
+    Snapshot {
         rank: u32,
-        sighting: Sighting,
+        snapshot: WorkerSnapshot,
     },
     /// Some of a worker's processes have outlived SIGKILL.
     Leftovers,
@@ -87,16 +87,16 @@ pub enum Report {
 
 /// Where a worker of a hung job is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct WorkerSnapshot {
     pub step: Option<u64>,
-    pub posture: Posture,
+    pub state: ProcessState,
     /// Python's, with the innermost frame last.
     pub stack: Vec<String>,
 }
 
 /// The most telling state among a worker's processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Posture {
+pub enum ProcessState {
     Ordinary,
     /// In a sleep that no signal ends.
     InKernel,
@@ -105,7 +105,7 @@ pub enum Posture {
 
 /// How a worker that did not fail came to exit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum ExitKind {
     Finished,
     /// It was told to stop.
     Stopped,
@@ -117,7 +117,7 @@ pub enum Ending {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     Pong,
-    Start(Start),
+    Start(StartOrder),
     /// Give the notice to workers that do not use the channel.
     Stop,
     /// The run is over whatever happens: workers that cannot save get this signal.
@@ -147,8 +147,8 @@ pub enum Order {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Start {
-    pub seats: Vec<Seat>,
+pub struct StartOrder {
+    pub assignments: Vec<RankAssignment>,
     /// How often this run has started its workers before.
     pub attempt: u32,
     pub lost_nodes: Vec<usize>,

@@ -13,7 +13,7 @@ use crate::job::leader;
 
 pub enum BackgroundResult {
     Connected(Result<TcpStream>),
-    ForLeader(leader::Input),
+    ForLeader(leader::LeaderInput),
 }
 
 pub struct BackgroundTasks {

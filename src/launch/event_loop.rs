@@ -21,7 +21,7 @@ use super::{Launch, RunDirLocation, orphan_requeue};
 use crate::cluster::{Cpus, Placement, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
-use crate::job::layout::Task;
+use crate::job::layout::TaskResources;
 use crate::job::leader;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::protocol::{Order, Report};
@@ -124,7 +124,7 @@ impl<'a> EventLoop<'a> {
         node.settle();
         node.report(Report::Join {
             agent: placement.agent(),
-            task: Task {
+            task: TaskResources {
                 place: Some((placement.host().into(), placement.local_task)),
                 nproc: Some(launch.options.nproc),
                 devices: placement.devices.clone(),
@@ -187,7 +187,7 @@ impl<'a> EventLoop<'a> {
 
     fn read_signals(&mut self) {
         while let Some(signal) = self.signals.take() {
-            self.tell_agent(agent::Input::Signal(signal));
+            self.tell_agent(agent::AgentInput::Signal(signal));
             // The leader may be gone by now, and this agent has nothing to save.
             if matches!(self.role, AgentRole::Connecting(_))
                 && ![Signal::USR1, Signal::USR2].contains(&signal)
@@ -197,7 +197,7 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    fn tell_agent(&mut self, input: agent::Input) {
+    fn tell_agent(&mut self, input: agent::AgentInput) {
         self.agent.handle(self.clock.now(), input);
     }
 
@@ -211,7 +211,7 @@ impl<'a> EventLoop<'a> {
             (PollSource::Worker(index, part), _) => {
                 for event in self.workers.poll(index, part, self.poll.registry(), &mut self.output)
                 {
-                    self.tell_agent(agent::Input::Worker(index, event));
+                    self.tell_agent(agent::AgentInput::Worker(index, event));
                 }
             }
             (PollSource::ControlListener, AgentRole::Leader(driver)) => {
@@ -227,9 +227,9 @@ impl<'a> EventLoop<'a> {
                 while let Some(incoming) = link.receive() {
                     let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit));
                     let input = if let Incoming::Message(order) = incoming {
-                        agent::Input::Order(order)
+                        agent::AgentInput::Order(order)
                     } else {
-                        agent::Input::LeaderLost
+                        agent::AgentInput::LeaderLost
                     };
                     self.agent.handle(self.clock.now(), input);
                     if is_last {
@@ -267,7 +267,7 @@ impl<'a> EventLoop<'a> {
                         waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
                         waiting.iter().for_each(|report| link.send(report));
                         self.role = AgentRole::Follower(link);
-                        self.tell_agent(agent::Input::LeaderFound);
+                        self.tell_agent(agent::AgentInput::LeaderFound);
                     }
                     Err(error) => self.exit(error.code, Some(error)),
                 }
@@ -282,7 +282,7 @@ impl<'a> EventLoop<'a> {
         self.agent.advance(now);
         if let AgentRole::Leader(driver) = &mut self.role {
             if self.clock.take_gap() {
-                driver.machine.handle(now, leader::Input::Woke);
+                driver.machine.handle(now, leader::LeaderInput::Woke);
             }
             driver.machine.advance(now);
         }
@@ -296,7 +296,7 @@ impl<'a> EventLoop<'a> {
             }
             let AgentRole::Leader(driver) = &mut self.role else { return };
             if let Some(order) = driver.orders.pop_front() {
-                self.tell_agent(agent::Input::Order(order));
+                self.tell_agent(agent::AgentInput::Order(order));
             } else if let Some(action) = driver.machine.actions.pop_front() {
                 driver.perform(self.clock.now(), action, &mut self.output, &self.background);
             } else {
@@ -308,7 +308,7 @@ impl<'a> EventLoop<'a> {
     fn report(&mut self, report: Report) {
         match &mut self.role {
             AgentRole::Leader(driver) => {
-                driver.machine.handle(self.clock.now(), leader::Input::Report(0, report))
+                driver.machine.handle(self.clock.now(), leader::LeaderInput::Report(0, report))
             }
             AgentRole::Connecting(waiting) => waiting.push(report),
             AgentRole::Follower(link) => link.send(&report),
@@ -316,13 +316,15 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    fn perform(&mut self, action: agent::Action) {
+    fn perform(&mut self, action: agent::AgentAction) {
         match action {
-            agent::Action::Report(Report::Done) if matches!(self.role, AgentRole::Follower(_)) => {
+            agent::AgentAction::Report(Report::Done)
+                if matches!(self.role, AgentRole::Follower(_)) =>
+            {
                 self.done_by = Some(self.clock.now() + DONE_PATIENCE)
             }
-            agent::Action::Report(report) => self.report(report),
-            agent::Action::Spawn(start) => {
+            agent::AgentAction::Report(report) => self.report(report),
+            agent::AgentAction::Spawn(start) => {
                 let setting = SpawnContext {
                     program: &self.launch.program,
                     start: &start,
@@ -335,13 +337,13 @@ impl<'a> EventLoop<'a> {
                 match WorkerProcesses::spawn(&setting, &self.launch.routing, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
-                        self.tell_agent(agent::Input::NotSpawned(format!("its keeper: {why}")))
+                        self.tell_agent(agent::AgentInput::NotSpawned(format!("its keeper: {why}")))
                     }
                 }
             }
-            agent::Action::Worker(index, deed) => self.workers.perform(index, deed),
-            agent::Action::Warn(text) => self.output.warn(&text),
-            agent::Action::Exit(code, error) => self.exit(code, error),
+            agent::AgentAction::Worker(index, command) => self.workers.perform(index, command),
+            agent::AgentAction::Warn(text) => self.output.warn(&text),
+            agent::AgentAction::Exit(code, error) => self.exit(code, error),
         }
     }
 

@@ -16,13 +16,13 @@ use super::process::program::ProgramKind;
 use super::run_dir_lock::RunDirLock;
 use super::{Launch, RunDirLocation, any_address_like};
 use crate::cluster::Placement;
-use crate::cluster::slurm::controller::{self, Requeue, Silence, TimeLimit};
+use crate::cluster::slurm::controller::{self, RequeueResult, SlurmError, TimeLimit};
 use crate::cluster::slurm::hostlist;
 use crate::error::{Context, Result};
-use crate::job::layout::Seat;
+use crate::job::layout::RankAssignment;
 use crate::job::leader::requeue::Conclusion;
-use crate::job::leader::{self, Action, Input, Leader, Settings};
-use crate::job::protocol::{Order, Start};
+use crate::job::leader::{self, Leader, LeaderAction, LeaderInput, LeaderSettings};
+use crate::job::protocol::{Order, StartOrder};
 use crate::record::events::{Event, Steps};
 use crate::record::{RunDir, progress};
 
@@ -53,7 +53,7 @@ impl<'a> LeaderDriver<'a> {
     ) -> Result<Self> {
         let (options, job) = (&launch.options, placement.job.as_ref());
         let claimed = RunDirLock::begin(placement, launch, run_dir);
-        let settings = Settings {
+        let settings = LeaderSettings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
             nproc: options.nproc,
@@ -67,7 +67,7 @@ impl<'a> LeaderDriver<'a> {
             policy: options.policy,
             notice: options.notice_signal,
             expects_channel: launch.program.kind == ProgramKind::Trainer,
-            job: job.map(|job| leader::Job {
+            job: job.map(|job| leader::JobInfo {
                 id: job.exact_id(),
                 requeues: job.requeues,
                 time: job
@@ -112,7 +112,7 @@ impl<'a> LeaderDriver<'a> {
                 }
             }
             // The followers must hear of it, so it goes the way of any other failure.
-            Err(error) => driver.machine.handle(Instant::now(), Input::Refuse(error)),
+            Err(error) => driver.machine.handle(Instant::now(), LeaderInput::Refuse(error)),
         }
         Ok(driver)
     }
@@ -120,37 +120,37 @@ impl<'a> LeaderDriver<'a> {
     pub fn perform(
         &mut self,
         now: Instant,
-        action: Action,
+        action: LeaderAction,
         output: &mut Output,
         background: &BackgroundTasks,
     ) {
         match action {
-            Action::Start { seats, attempt, lost_nodes } => {
-                if let Err(error) = self.start(seats, attempt, lost_nodes, output) {
-                    self.machine.handle(now, Input::NotStarted(error));
+            LeaderAction::Start { assignments, attempt, lost_nodes } => {
+                if let Err(error) = self.start(assignments, attempt, lost_nodes, output) {
+                    self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
             }
-            Action::HangUp(agent) => self.server.hang_up(agent),
-            Action::Tell(agent, order) => self.tell(agent, order),
-            Action::Broadcast(order) => self.broadcast(order),
-            Action::AskSlurm => self.call_slurm(
+            LeaderAction::HangUp(agent) => self.server.hang_up(agent),
+            LeaderAction::Tell(agent, order) => self.tell(agent, order),
+            LeaderAction::Broadcast(order) => self.broadcast(order),
+            LeaderAction::AskSlurm => self.call_slurm(
                 now,
                 background,
-                |id| Input::Status(controller::status(id)),
-                |why| Input::Status(Err(Silence::Failed(why))),
+                |id| LeaderInput::Status(controller::status(id)),
+                |why| LeaderInput::Status(Err(SlurmError::Failed(why))),
             ),
-            Action::Requeue(requeues) => {
+            LeaderAction::Requeue(requeues) => {
                 self.call_slurm(
                     now,
                     background,
-                    move |id| Input::Requeued(controller::requeue(id, requeues)),
-                    |why| Input::Requeued(Requeue::Refused(why)),
+                    move |id| LeaderInput::Requeued(controller::requeue(id, requeues)),
+                    |why| LeaderInput::Requeued(RequeueResult::Refused(why)),
                 );
             }
-            Action::Record(event) => self.record(event, output),
-            Action::Say(text) => output.say(&text),
-            Action::Warn(text) => output.warn(&text),
-            Action::Began { step, total } => {
+            LeaderAction::Record(event) => self.record(event, output),
+            LeaderAction::Say(text) => output.say(&text),
+            LeaderAction::Warn(text) => output.warn(&text),
+            LeaderAction::Began { step, total } => {
                 if let Some(lock) = &mut self.lock
                     && std::mem::take(&mut lock.owes_experiment)
                 {
@@ -161,7 +161,7 @@ impl<'a> LeaderDriver<'a> {
                 self.progress.set_total(total);
                 self.work_goes_on_from(step.saturating_add(1), output);
             }
-            Action::Stepped(step) => {
+            LeaderAction::Stepped(step) => {
                 self.work_goes_on_from(step, output);
                 self.progress.step(now, step, output);
                 let (run, (total, steps_per_s)) = (self.run(), self.progress.pace(now, step));
@@ -171,11 +171,11 @@ impl<'a> LeaderDriver<'a> {
                     output,
                 );
             }
-            Action::Log { step, values } => {
+            LeaderAction::Log { step, values } => {
                 self.progress.note(&values);
                 self.metrics_writer.log(step, &values, output);
             }
-            Action::End(conclusion, steps) => self.end(conclusion, steps, output),
+            LeaderAction::End(conclusion, steps) => self.end(conclusion, steps, output),
         }
     }
 
@@ -203,8 +203,8 @@ impl<'a> LeaderDriver<'a> {
         &mut self,
         now: Instant,
         background: &BackgroundTasks,
-        call: impl FnOnce(&str) -> Input + Send + 'static,
-        failed: fn(String) -> Input,
+        call: impl FnOnce(&str) -> LeaderInput + Send + 'static,
+        failed: fn(String) -> LeaderInput,
     ) {
         let Some(job) = self.placement.job.clone() else { return };
         if let Err(why) =
@@ -216,7 +216,7 @@ impl<'a> LeaderDriver<'a> {
 
     fn start(
         &mut self,
-        seats: Vec<Vec<Seat>>,
+        assignments: Vec<Vec<RankAssignment>>,
         attempt: u32,
         lost_nodes: Vec<usize>,
         output: &mut Output,
@@ -244,7 +244,10 @@ impl<'a> LeaderDriver<'a> {
         let run = self.run();
 
         let mut counts = vec![0; nodes.last().map_or(0, |last| last + 1)];
-        nodes.iter().zip(&seats).for_each(|(&node, seats)| counts[node] += seats.len());
+        nodes
+            .iter()
+            .zip(&assignments)
+            .for_each(|(&node, assignments)| counts[node] += assignments.len());
         let mut world_size = 0;
         let ranks = Vec::from_iter(counts.iter().map(|&count| {
             world_size += count as u32;
@@ -263,9 +266,9 @@ impl<'a> LeaderDriver<'a> {
             Event::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
             output,
         );
-        for (agent, seats) in seats.into_iter().enumerate() {
-            let start = Start {
-                seats,
+        for (agent, assignments) in assignments.into_iter().enumerate() {
+            let start = StartOrder {
+                assignments,
                 attempt,
                 lost_nodes: lost_nodes.clone(),
                 ranks_on_node: ranks[nodes[agent]].clone(),

@@ -28,7 +28,7 @@ use crate::cluster::{Peers, Placement, Scheduler, Surroundings};
 use crate::error::{Context, Error, Result};
 use crate::job::layout::Nproc;
 use crate::job::leader::hangs;
-use crate::job::leader::requeue::Policy;
+use crate::job::leader::requeue::RequeuePolicy;
 use crate::job::signal::Signal;
 use crate::record::RunDir;
 use crate::record::experiment::Experiment;
@@ -47,10 +47,10 @@ pub struct LaunchOptions {
     pub checkpoint_every: Duration,
     pub exit_timeout: Duration,
     pub max_restarts: u32,
-    pub hangs: hangs::Policy,
+    pub hangs: hangs::HangPolicy,
     pub binds_cpus: bool,
     pub notice_signal: Signal,
-    pub policy: Policy,
+    pub policy: RequeuePolicy,
     pub allow_changes: bool,
 }
 

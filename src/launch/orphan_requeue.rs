@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::LaunchOptions;
 use crate::cluster::slurm::controller::{self, DOWN_PATIENCE};
 use crate::cluster::{Placement, Scheduler};
-use crate::job::leader::requeue::Mode;
+use crate::job::leader::requeue::RequeueMode;
 
 /// More than one, since nodes fail together; `scontrol` acts only on the first call.
 const REQUEUEING_NODES: usize = 3;
@@ -23,7 +23,7 @@ pub fn requeue_if_orphaned(
     let may_shrink = options.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
     let may_requeue =
         (1..=REQUEUEING_NODES).contains(&placement.node_rank) && placement.local_task == 0;
-    let is_wanted = may_requeue && may_shrink && options.policy.mode != Mode::Never;
+    let is_wanted = may_requeue && may_shrink && options.policy.mode != RequeueMode::Never;
     let Some(job) =
         placement.job.as_ref().filter(|_| is_wanted && placement.scheduler == Scheduler::Slurm)
     else {

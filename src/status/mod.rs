@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use self::curves::Curve;
 use self::runs::{Run, Teller, Use};
-use crate::cluster::slurm::controller::{self, Queued};
+use crate::cluster::slurm::controller::{self, QueueState};
 use crate::error::{Error, Result};
 use crate::record::events::{self, Event, Outcome};
 use crate::record::experiment::{Experiment, Kind};
@@ -175,10 +175,10 @@ fn state(
         let is_news = last
             .is_none_or(|run| unix(time) > run.started && run.outcome != Some(Outcome::Finished));
         let found = match controller::queued(&job) {
-            Some(Queued::Waiting(reason)) => Some((State::Queued, Some(reason))),
+            Some(QueueState::Waiting(reason)) => Some((State::Queued, Some(reason))),
             _ if !is_news => None,
-            Some(Queued::Cancelled) => Some((State::Cancelled, remark("before it started"))),
-            Some(Queued::Over) => Some((
+            Some(QueueState::Cancelled) => Some((State::Cancelled, remark("before it started"))),
+            Some(QueueState::Over) => Some((
                 State::Failed,
                 remark("the job ended before ddpl started; its output is in logs/"),
             )),
@@ -197,7 +197,7 @@ fn state(
         Some(Outcome::Failed) => (State::Failed, None),
         Some(Outcome::Cancelled) => (State::Cancelled, None),
         _ => match of_last.as_deref().and_then(controller::queued) {
-            Some(Queued::Waiting(reason)) => (State::Queued, Some(reason)),
+            Some(QueueState::Waiting(reason)) => (State::Queued, Some(reason)),
             None if outcome == Some(Outcome::Requeued) => (State::Queued, remark(NO_SLURM)),
             _ => (
                 outcome.map_or(State::Killed, |_| State::Unfinished),

@@ -19,7 +19,7 @@ const FIELDS: &str =
     "State:|,Reason:|,RestartCnt:|,PreemptTime:|,StartTime:|,EndTime:|,Requeue:|,BatchFlag:|";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Phase {
+pub enum JobState {
     Running,
     Suspended,
     /// Its processes are being ended.
@@ -29,8 +29,8 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Status {
-    pub phase: Phase,
+pub struct JobStatus {
+    pub phase: JobState,
     pub hit_time_limit: bool,
     pub requeues: u32,
     pub preempted: bool,
@@ -62,28 +62,28 @@ impl TimeLimit {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Silence {
+pub enum SlurmError {
     /// The command is not installed, as in most containers.
     Unavailable(String),
     Failed(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Requeue {
+pub enum RequeueResult {
     Done,
     /// The job had been cancelled, or had passed its limit.
     TooLate,
     Refused(String),
 }
 
-pub enum Queued {
+pub enum QueueState {
     /// With Slurm's reason.
     Waiting(String),
     Cancelled,
     Over,
 }
 
-fn ask_squeue(id: &str, fields: &str) -> Result<String, Silence> {
+fn ask_squeue(id: &str, fields: &str) -> Result<String, SlurmError> {
     let mut squeue = Command::new("squeue");
     squeue
         .args(["--noheader", "--states=all", "--jobs", id, "--Format", fields])
@@ -105,9 +105,9 @@ pub fn running_nodes(id: &str) -> Option<Vec<String>> {
 }
 
 /// For a job in which ddpl is not running. Nothing if Slurm cannot be asked.
-pub fn queued(id: &str) -> Option<Queued> {
+pub fn queued(id: &str) -> Option<QueueState> {
     let text = match ask_squeue(id, FIELDS) {
-        Err(Silence::Failed(why)) if why.contains("Invalid job id") => String::new(),
+        Err(SlurmError::Failed(why)) if why.contains("Invalid job id") => String::new(),
         answer => answer.ok()?,
     };
     let waiting = text.lines().find_map(|line| {
@@ -120,31 +120,31 @@ pub fn queued(id: &str) -> Option<Queued> {
             _ => None,
         }
     });
-    let over = if text.starts_with("CANCELLED") { Queued::Cancelled } else { Queued::Over };
-    Some(waiting.map_or(over, Queued::Waiting))
+    let over = if text.starts_with("CANCELLED") { QueueState::Cancelled } else { QueueState::Over };
+    Some(waiting.map_or(over, QueueState::Waiting))
 }
 
-pub fn status(id: &str) -> Result<Status, Silence> {
+pub fn status(id: &str) -> Result<JobStatus, SlurmError> {
     let text = ask_squeue(id, FIELDS)?;
     parse(&text, SystemTime::now())
-        .ok_or_else(|| Silence::Failed(format!("squeue answered {text:?}")))
+        .ok_or_else(|| SlurmError::Failed(format!("squeue answered {text:?}")))
 }
 
 /// Whether the given run of a job still has processes, if Slurm's word settles it.
 pub fn is_alive(id: &str, requeues: u32) -> Option<bool> {
     match status(id) {
-        Ok(status) if status.phase == Phase::Completing => None,
-        Ok(status) if status.phase == Phase::Idle || status.requeues > requeues => Some(false),
+        Ok(status) if status.phase == JobState::Completing => None,
+        Ok(status) if status.phase == JobState::Idle || status.requeues > requeues => Some(false),
         // A suspended job shows no other sign of life.
-        Ok(status) => (status.phase == Phase::Suspended).then_some(true),
-        Err(Silence::Failed(why)) if why.contains("Invalid job id") => Some(false),
+        Ok(status) => (status.phase == JobState::Suspended).then_some(true),
+        Err(SlurmError::Failed(why)) if why.contains("Invalid job id") => Some(false),
         Err(_) => None,
     }
 }
 
 /// `Incomplete` makes the controller skip a job that is no longer running. Without it, a requeue
 /// would bring back a cancelled job; with it, a retry cannot requeue twice.
-pub fn requeue(id: &str, requeues: u32) -> Requeue {
+pub fn requeue(id: &str, requeues: u32) -> RequeueResult {
     let mut attempts = 0;
     loop {
         let mut scontrol = Command::new("scontrol");
@@ -154,43 +154,45 @@ pub fn requeue(id: &str, requeues: u32) -> Requeue {
             // Its exit status does not say whether it acted.
             Ok(_)
                 if status(id).is_ok_and(|status| {
-                    status.requeues <= requeues && status.phase != Phase::Running
+                    status.requeues <= requeues && status.phase != JobState::Running
                 }) =>
             {
-                return Requeue::TooLate;
+                return RequeueResult::TooLate;
             }
-            Ok(_) => return Requeue::Done,
-            Err(Silence::Failed(_)) if attempts < REQUEUE_ATTEMPTS => {
+            Ok(_) => return RequeueResult::Done,
+            Err(SlurmError::Failed(_)) if attempts < REQUEUE_ATTEMPTS => {
                 thread::sleep(Duration::from_millis(500))
             }
-            Err(Silence::Failed(why) | Silence::Unavailable(why)) => return Requeue::Refused(why),
+            Err(SlurmError::Failed(why) | SlurmError::Unavailable(why)) => {
+                return RequeueResult::Refused(why);
+            }
         }
     }
 }
 
 /// A heterogeneous job has a line for each component, and ends with the first of them.
-fn parse(text: &str, now: SystemTime) -> Option<Status> {
+fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
     let mut components = text.lines().filter_map(|line| parse_line(line, now));
     let first = components.next()?;
-    Some(components.fold(first, |job, component| Status {
+    Some(components.fold(first, |job, component| JobStatus {
         preempted: job.preempted || component.preempted,
         time: job.time.into_iter().chain(component.time).min_by_key(|time| time.left),
         ..job
     }))
 }
 
-fn parse_line(line: &str, now: SystemTime) -> Option<Status> {
+fn parse_line(line: &str, now: SystemTime) -> Option<JobStatus> {
     let fields: Vec<_> = line.split('|').map(str::trim).collect();
     let [state, reason, requeues, preempt_time, start, end, may_requeue, batch, ..] = fields[..]
     else {
         return None;
     };
-    Some(Status {
+    Some(JobStatus {
         phase: match state {
-            "RUNNING" | "CONFIGURING" | "RESIZING" | "SIGNALING" => Phase::Running,
-            "SUSPENDED" | "STOPPED" => Phase::Suspended,
-            "COMPLETING" => Phase::Completing,
-            _ => Phase::Idle,
+            "RUNNING" | "CONFIGURING" | "RESIZING" | "SIGNALING" => JobState::Running,
+            "SUSPENDED" | "STOPPED" => JobState::Suspended,
+            "COMPLETING" => JobState::Completing,
+            _ => JobState::Idle,
         },
         hit_time_limit: reason == "TimeLimit",
         requeues: requeues.parse().ok()?,
@@ -205,10 +207,10 @@ fn parse_line(line: &str, now: SystemTime) -> Option<Status> {
     })
 }
 
-fn run(command: Command) -> Result<String, Silence> {
+fn run(command: Command) -> Result<String, SlurmError> {
     subprocess::output(command, COMMAND_PATIENCE).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => Silence::Unavailable(error.to_string()),
-        _ => Silence::Failed(error.to_string()),
+        ErrorKind::NotFound => SlurmError::Unavailable(error.to_string()),
+        _ => SlurmError::Failed(error.to_string()),
     })
 }
 
@@ -222,8 +224,8 @@ mod tests {
         let time = |whole, left| {
             Some(TimeLimit { whole: Duration::from_secs(whole), left: Duration::from_secs(left) })
         };
-        let running = Status {
-            phase: Phase::Running,
+        let running = JobStatus {
+            phase: JobState::Running,
             hit_time_limit: false,
             requeues: 0,
             preempted: false,
@@ -234,8 +236,8 @@ mod tests {
         assert_eq!(parse("RUNNING|None|0|N/A|1000|1060|1|1|\n", now), Some(running));
         assert_eq!(
             parse("COMPLETING|TimeLimit|2|N/A|1000|NONE|0|0|\n", now),
-            Some(Status {
-                phase: Phase::Completing,
+            Some(JobStatus {
+                phase: JobState::Completing,
                 hit_time_limit: true,
                 requeues: 2,
                 time: None,
@@ -246,7 +248,7 @@ mod tests {
         );
         assert_eq!(
             parse("RUNNING|None|0|N/A|1000|1060|1|1|\nRUNNING|None|0|1005|1000|1025|1|1|\n", now),
-            Some(Status { preempted: true, time: time(25, 15), ..running })
+            Some(JobStatus { preempted: true, time: time(25, 15), ..running })
         );
         assert_eq!(parse("", now), None);
     }

@@ -1,7 +1,7 @@
 //! One task's workers: answering their channel, telling them of a stop, and judging their exits.
 
-mod gate;
 mod requests;
+mod saves;
 mod stop;
 
 use std::collections::VecDeque;
@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use self::gate::Gate;
-pub use self::stop::Exit;
+use self::saves::SaveParticipant;
 use self::stop::Suspect;
-use super::failure::{Failure, Status};
-use super::liveness::{LEASE, Lease};
-use super::protocol::{Order, Posture, Report, Sighting, Start};
+pub use self::stop::WorkerExit;
+use super::failure::{Failure, WorkerStatus};
+use super::liveness::{LEASE_TIMEOUT, Lease};
+use super::protocol::{Order, ProcessState, Report, StartOrder, WorkerSnapshot};
 use super::signal::Signal;
 use crate::channel::{Reply, Request};
 use crate::duration::brief;
@@ -22,22 +22,22 @@ use crate::error::{Error, exit};
 use crate::procfs::SignalSet;
 
 /// Between TERM and KILL, and between a worker's exit and KILL for what it left behind.
-const GRACE: Duration = Duration::from_secs(1);
+const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How long killed processes may take to go. One that is stuck in a driver never does.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the leader may take to print its last words.
-const DISMISSAL_PATIENCE: Duration = Duration::from_secs(300);
+const EXIT_ORDER_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub enum Input {
+pub enum AgentInput {
     Order(Order),
     Signal(Signal),
     /// Only a follower has these two.
     LeaderFound,
     LeaderLost,
-    /// [`Action::Spawn`] could not be carried out.
+    /// [`AgentAction::Spawn`] could not be carried out.
     NotSpawned(String),
     Worker(usize, WorkerEvent),
 }
@@ -45,9 +45,9 @@ pub enum Input {
 pub enum WorkerEvent {
     Request(Request),
     Unreadable(String),
-    Sign(Sign),
+    Observed(Observation),
     Exited {
-        exit: Exit,
+        exit: WorkerExit,
         last_stderr: Vec<String>,
     },
     /// Its descendants have exited too.
@@ -56,11 +56,11 @@ pub enum WorkerEvent {
 
 /// What is learnt about a living worker from outside.
 #[derive(Serialize, Deserialize)]
-pub enum Sign {
-    /// The answer to [`Deed::Probe`].
+pub enum Observation {
+    /// The answer to [`WorkerCommand::Probe`].
     Catches(SignalSet),
-    /// The answer to [`Deed::Inspect`].
-    Seen(Posture, Vec<String>),
+    /// The answer to [`WorkerCommand::Inspect`].
+    Snapshot(ProcessState, Vec<String>),
     /// A signal that stops the job was sent to the worker, and not by its agent.
     SignalledDirectly {
         signal: Signal,
@@ -70,16 +70,16 @@ pub enum Sign {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum AgentAction {
     Report(Report),
-    Spawn(Start),
-    Worker(usize, Deed),
+    Spawn(StartOrder),
+    Worker(usize, WorkerCommand),
     Warn(String),
     Exit(u8, Option<Error>),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Deed {
+pub enum WorkerCommand {
     Reply(Reply),
     /// Find out which signals it catches.
     Probe,
@@ -113,7 +113,7 @@ struct Worker {
     killed_at: Option<Instant>,
 }
 
-enum Tie {
+enum LeaderConnection {
     /// In the leader's process, or not connected yet.
     None,
     Leased(Lease),
@@ -126,31 +126,31 @@ enum Tie {
 }
 
 pub struct Agent {
-    tie: Tie,
+    leader: LeaderConnection,
     attempt: u32,
     notice: Signal,
     /// Known in advance for the trainer.
     expects_channel: bool,
     workers: Vec<Worker>,
-    gate: Gate,
+    saves: SaveParticipant,
     is_stopping: bool,
     is_aborting: bool,
     next_probe: Option<Instant>,
     forward: Option<Signal>,
     first_interrupt: Option<Instant>,
     owes_done: bool,
-    pub actions: VecDeque<Action>,
+    pub actions: VecDeque<AgentAction>,
 }
 
 impl Agent {
     pub fn new(notice: Signal, expects_channel: bool) -> Self {
         Self {
-            tie: Tie::None,
+            leader: LeaderConnection::None,
             attempt: 0,
             notice,
             expects_channel,
             workers: Vec::new(),
-            gate: Gate::new(0),
+            saves: SaveParticipant::new(0),
             is_stopping: false,
             is_aborting: false,
             next_probe: None,
@@ -166,20 +166,22 @@ impl Agent {
         self.is_stopping || self.is_aborting
     }
 
-    pub fn handle(&mut self, now: Instant, input: Input) {
+    pub fn handle(&mut self, now: Instant, input: AgentInput) {
         match input {
-            Input::Order(_) if matches!(self.tie, Tie::Cut(_)) => {}
-            Input::Order(order) => self.obey(now, order),
-            Input::LeaderFound => self.tie = Tie::Leased(Lease::new(now)),
-            Input::Signal(signal) => self.signalled(now, signal),
-            Input::LeaderLost => self.cut_off(now, "the connection to the leader was lost".into()),
-            Input::NotSpawned(why) => {
+            AgentInput::Order(_) if matches!(self.leader, LeaderConnection::Cut(_)) => {}
+            AgentInput::Order(order) => self.obey(now, order),
+            AgentInput::LeaderFound => self.leader = LeaderConnection::Leased(Lease::new(now)),
+            AgentInput::Signal(signal) => self.signalled(now, signal),
+            AgentInput::LeaderLost => {
+                self.cut_off(now, "the connection to the leader was lost".into())
+            }
+            AgentInput::NotSpawned(why) => {
                 let rank =
                     std::mem::take(&mut self.workers).first().map_or(0, |worker| worker.rank);
-                self.gate = Gate::new(0);
-                self.fail(now, Failure::new(rank, Status::NotStarted(why)));
+                self.saves = SaveParticipant::new(0);
+                self.fail(now, Failure::new(rank, WorkerStatus::NotStarted(why)));
             }
-            Input::Worker(worker, event) => self.observe(now, worker, event),
+            AgentInput::Worker(worker, event) => self.observe(now, worker, event),
         }
         self.advance(now);
     }
@@ -193,17 +195,17 @@ impl Agent {
                 worker.kill_at.or(give_up).filter(|_| !worker.is_gone),
             ]
         };
-        let of_tie = match &self.tie {
-            Tie::Leased(lease) => Some(lease.deadline()),
-            Tie::Ended { until, .. } => Some(*until),
-            Tie::None | Tie::Cut(_) => None,
+        let of_leader = match &self.leader {
+            LeaderConnection::Leased(lease) => Some(lease.deadline()),
+            LeaderConnection::Ended { until, .. } => Some(*until),
+            LeaderConnection::None | LeaderConnection::Cut(_) => None,
         };
-        let own = [self.next_probe, of_tie];
+        let own = [self.next_probe, of_leader];
         self.workers.iter().flat_map(of_worker).chain(own).flatten().min()
     }
 
     pub fn advance(&mut self, now: Instant) {
-        self.advance_tie(now);
+        self.advance_connection(now);
         let is_probe_due = self.next_probe.take_if(|at| now >= *at).is_some();
         for index in 0..self.workers.len() {
             self.settle_suspect(now, index);
@@ -214,64 +216,66 @@ impl Agent {
                     || worker.has_notice
                     || self.is_aborting)
             {
-                self.actions.push_back(Action::Worker(index, Deed::Probe));
+                self.actions.push_back(AgentAction::Worker(index, WorkerCommand::Probe));
                 self.next_probe = Some(now + PROBE_INTERVAL);
             }
             if !worker.is_gone && worker.kill_at.take_if(|at| now >= *at).is_some() {
                 worker.killed_at = Some(now);
-                self.actions.push_back(Action::Worker(index, Deed::Kill));
+                self.actions.push_back(AgentAction::Worker(index, WorkerCommand::Kill));
             }
             if !worker.is_gone && worker.killed_at.is_some_and(|at| now >= at + KILL_PATIENCE) {
                 worker.is_gone = true;
-                self.actions.push_back(Action::Report(Report::Leftovers));
-                self.actions.push_back(Action::Warn(format!(
+                self.actions.push_back(AgentAction::Report(Report::Leftovers));
+                self.actions.push_back(AgentAction::Warn(format!(
                     "processes of rank {} are still there 20 s after SIGKILL",
                     worker.rank
                 )));
             }
         }
         if self.workers.iter().all(|worker| worker.is_gone && worker.suspect.is_none()) {
-            if let Tie::Cut(error) = &self.tie {
-                self.actions.push_back(Action::Exit(error.code, Some(error.clone())));
+            if let LeaderConnection::Cut(error) = &self.leader {
+                self.actions.push_back(AgentAction::Exit(error.code, Some(error.clone())));
             } else if std::mem::take(&mut self.owes_done) {
                 self.report(Report::Done);
             }
         }
     }
 
-    fn advance_tie(&mut self, now: Instant) {
-        match &mut self.tie {
-            Tie::Leased(lease) if lease.is_over(now) => {
-                self.cut_off(now, format!("no word from the leader for {}", brief(LEASE)))
+    fn advance_connection(&mut self, now: Instant) {
+        match &mut self.leader {
+            LeaderConnection::Leased(lease) if lease.is_over(now) => {
+                self.cut_off(now, format!("no word from the leader for {}", brief(LEASE_TIMEOUT)))
             }
-            Tie::Leased(lease) => {
-                self.actions.extend(lease.ping(now).then_some(Action::Report(Report::Ping)))
+            LeaderConnection::Leased(lease) => {
+                self.actions.extend(lease.ping(now).then_some(AgentAction::Report(Report::Ping)))
             }
-            Tie::Ended { until, .. } if now >= *until => self.leave(),
+            LeaderConnection::Ended { until, .. } if now >= *until => self.leave(),
             _ => {}
         }
     }
 
     fn leave(&mut self) {
-        if let Tie::Ended { code, .. } = self.tie {
-            self.actions.push_back(Action::Exit(code, None));
+        if let LeaderConnection::Ended { code, .. } = self.leader {
+            self.actions.push_back(AgentAction::Exit(code, None));
         }
     }
 
     fn report(&mut self, report: Report) {
-        self.actions.push_back(Action::Report(report));
+        self.actions.push_back(AgentAction::Report(report));
     }
 
     fn reply_to_all(&mut self, answers: Vec<(usize, Reply)>) {
         self.actions.extend(
-            answers.into_iter().map(|(worker, reply)| Action::Worker(worker, Deed::Reply(reply))),
+            answers
+                .into_iter()
+                .map(|(worker, reply)| AgentAction::Worker(worker, WorkerCommand::Reply(reply))),
         );
     }
 
     fn obey(&mut self, now: Instant, order: Order) {
         match order {
             Order::Pong => {
-                if let Tie::Leased(lease) = &mut self.tie {
+                if let LeaderConnection::Leased(lease) = &mut self.leader {
                     lease.answered();
                 }
             }
@@ -279,10 +283,11 @@ impl Agent {
                 (self.attempt, self.is_aborting) = (start.attempt, false);
                 let worker =
                     |rank| Worker { rank, uses_channel: self.expects_channel, ..Worker::default() };
-                self.workers = start.seats.iter().map(|seat| worker(seat.rank)).collect();
-                self.gate = Gate::new(self.workers.len());
+                self.workers =
+                    start.assignments.iter().map(|assignment| worker(assignment.rank)).collect();
+                self.saves = SaveParticipant::new(self.workers.len());
                 self.owes_done = true;
-                self.actions.push_back(Action::Spawn(start));
+                self.actions.push_back(AgentAction::Spawn(start));
             }
             Order::Stop => {
                 self.is_stopping = true;
@@ -291,40 +296,41 @@ impl Agent {
             }
             Order::Forward(signal) => self.forward = Some(signal),
             Order::Hold => {
-                let highest = self.gate.hold();
+                let highest = self.saves.hold();
                 self.report(Report::Held { attempt: self.attempt, highest });
             }
             Order::Save { after, stop } => {
-                let answers = self.gate.schedule(after, stop);
+                let answers = self.saves.schedule(after, stop);
                 self.reply_to_all(answers);
             }
             Order::Release { stop } => {
-                let answers = self.gate.release(stop);
+                let answers = self.saves.release(stop);
                 self.reply_to_all(answers);
             }
             Order::Value { rank, value } => {
                 let asker = self.workers.iter().position(|worker| worker.rank == rank);
-                self.actions.extend(
-                    asker.map(|worker| Action::Worker(worker, Deed::Reply(Reply::Value { value }))),
-                );
+                self.actions.extend(asker.map(|worker| {
+                    AgentAction::Worker(worker, WorkerCommand::Reply(Reply::Value { value }))
+                }));
             }
             Order::Abort => self.abort(now),
             Order::Inspect => {
                 let live = (0..self.workers.len()).filter(|&index| !self.workers[index].has_exited);
-                self.actions.extend(live.map(|index| Action::Worker(index, Deed::Inspect)));
+                self.actions
+                    .extend(live.map(|index| AgentAction::Worker(index, WorkerCommand::Inspect)));
             }
             Order::Ended { code } => {
-                self.tie = Tie::Ended { code, until: now + DISMISSAL_PATIENCE }
+                self.leader = LeaderConnection::Ended { code, until: now + EXIT_ORDER_TIMEOUT }
             }
             Order::Exit => self.leave(),
         }
     }
 
     fn cut_off(&mut self, now: Instant, text: String) {
-        match self.tie {
-            Tie::Ended { .. } => self.leave(),
-            Tie::Cut(_) => {}
-            _ => self.tie = Tie::Cut(Error { code: exit::UNFINISHED, text }),
+        match self.leader {
+            LeaderConnection::Ended { .. } => self.leave(),
+            LeaderConnection::Cut(_) => {}
+            _ => self.leader = LeaderConnection::Cut(Error { code: exit::UNFINISHED, text }),
         }
         self.abort(now);
     }
@@ -338,10 +344,11 @@ impl Agent {
         {
             // A client of the channel ignores TERM, and leaves when the channel closes.
             let term = [Signal::TERM, Signal::CONT]
-                .map(|signal| Action::Worker(index, Deed::SignalGroup(signal)));
-            self.actions
-                .extend(term.into_iter().chain([Action::Worker(index, Deed::CloseChannel)]));
-            worker.kill_at.get_or_insert(now + GRACE);
+                .map(|signal| AgentAction::Worker(index, WorkerCommand::SignalGroup(signal)));
+            self.actions.extend(
+                term.into_iter().chain([AgentAction::Worker(index, WorkerCommand::CloseChannel)]),
+            );
+            worker.kill_at.get_or_insert(now + KILL_DELAY);
         }
     }
 
@@ -357,26 +364,30 @@ impl Agent {
             WorkerEvent::Unreadable(why) => {
                 Some(format!("sent an invalid message on the channel: {why}"))
             }
-            WorkerEvent::Sign(Sign::Catches(caught)) => return self.notify(now, index, caught),
-            WorkerEvent::Sign(Sign::SignalledDirectly { signal, is_caught }) => {
+            WorkerEvent::Observed(Observation::Catches(caught)) => {
+                return self.notify(now, index, caught);
+            }
+            WorkerEvent::Observed(Observation::SignalledDirectly { signal, is_caught }) => {
                 return self.signalled_directly(now, index, signal, is_caught);
             }
             WorkerEvent::Exited { exit, last_stderr } => {
                 return self.judge(now, index, exit, last_stderr);
             }
-            WorkerEvent::Sign(Sign::Paused(is_paused)) => {
+            WorkerEvent::Observed(Observation::Paused(is_paused)) => {
                 let rank = worker.rank;
                 return self.report(Report::Paused { rank, is_paused });
             }
-            WorkerEvent::Sign(Sign::Seen(posture, stack)) => {
-                let (rank, step) = (worker.rank, self.gate.last_step(index));
-                return self
-                    .report(Report::Seen { rank, sighting: Sighting { step, posture, stack } });
+            WorkerEvent::Observed(Observation::Snapshot(state, stack)) => {
+                let (rank, step) = (worker.rank, self.saves.last_step(index));
+                return self.report(Report::Snapshot {
+                    rank,
+                    snapshot: WorkerSnapshot { step, state, stack },
+                });
             }
             WorkerEvent::Gone => return worker.is_gone = true,
         };
         if let Some(how) = broken_rule.filter(|_| !self.is_aborting) {
-            self.fail(now, Failure::new(self.workers[index].rank, Status::Misbehaved(how)));
+            self.fail(now, Failure::new(self.workers[index].rank, WorkerStatus::Misbehaved(how)));
         }
     }
 }

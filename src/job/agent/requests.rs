@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Agent, Deed, Worker};
+use super::{Agent, AgentAction, Worker, WorkerCommand};
 use crate::channel::{self, Reply, Request};
 use crate::job::protocol::Report;
 
@@ -12,10 +12,10 @@ impl Agent {
     /// Without its "saved" there is no further save, and so no stop.
     fn remind_of_save(&mut self, now: Instant, index: usize) {
         let Worker { rank, overdue_since, .. } = &mut self.workers[index];
-        let Some(step) = self.gate.unconfirmed_save(index) else { return *overdue_since = None };
+        let Some(step) = self.saves.unconfirmed_save(index) else { return *overdue_since = None };
         if now >= *overdue_since.get_or_insert(now) + SAVE_REMINDER {
             *overdue_since = Some(now);
-            self.actions.push_back(Action::Warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved")));
+            self.actions.push_back(AgentAction::Warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved")));
         }
     }
 
@@ -34,27 +34,28 @@ impl Agent {
             self.report(Report::UsesChannel);
         }
         match request {
-            Request::Hello { .. } => self.actions.push_back(Action::Worker(
+            Request::Hello { .. } => self.actions.push_back(AgentAction::Worker(
                 index,
-                Deed::Reply(Reply::Welcome { version: channel::VERSION }),
+                WorkerCommand::Reply(Reply::Welcome { version: channel::VERSION }),
             )),
             Request::Begin { step, total } => {
-                self.gate.set_total(index, total);
-                self.actions
-                    .extend((rank == 0).then_some(Action::Report(Report::Began { step, total })));
+                self.saves.set_total(index, total);
+                self.actions.extend(
+                    (rank == 0).then_some(AgentAction::Report(Report::Began { step, total })),
+                );
             }
             Request::Step { step } => {
                 self.remind_of_save(now, index);
                 self.actions.extend(
-                    self.gate
+                    self.saves
                         .step(index, step)?
-                        .map(|reply| Action::Worker(index, Deed::Reply(reply))),
+                        .map(|reply| AgentAction::Worker(index, WorkerCommand::Reply(reply))),
                 );
                 self.actions
-                    .extend((rank == 0).then_some(Action::Report(Report::Stepped { step })));
+                    .extend((rank == 0).then_some(AgentAction::Report(Report::Stepped { step })));
             }
             Request::Saved { step, background, error } => {
-                self.gate.saved(index, step, !background)?;
+                self.saves.saved(index, step, !background)?;
                 self.report(Report::Saved { rank, step, waits: !background, error });
             }
             Request::Log { step, values } => self.report(Report::Log { step, values }),

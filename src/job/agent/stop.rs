@@ -4,16 +4,16 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Agent, Deed, GRACE, SIGNAL_SKEW};
+use super::{Agent, AgentAction, KILL_DELAY, SIGNAL_SKEW, WorkerCommand};
 use crate::error::exit;
-use crate::job::failure::{Failure, Status};
-use crate::job::protocol::{Ending, Report};
+use crate::job::failure::{Failure, WorkerStatus};
+use crate::job::protocol::{ExitKind, Report};
 use crate::job::signal::Signal;
 use crate::procfs::SignalSet;
 
 #[derive(Serialize, Deserialize)]
-pub struct Exit {
-    pub status: Status,
+pub struct WorkerExit {
+    pub status: WorkerStatus,
     /// Its handlers at the end.
     pub caught: SignalSet,
     /// It was not yet dying when its agent set out to end it.
@@ -22,8 +22,8 @@ pub struct Exit {
     pub recorded: Option<Vec<String>>,
 }
 
-impl From<Status> for Exit {
-    fn from(status: Status) -> Self {
+impl From<WorkerStatus> for WorkerExit {
+    fn from(status: WorkerStatus) -> Self {
         Self { status, caught: SignalSet::default(), was_provoked: false, recorded: None }
     }
 }
@@ -42,7 +42,7 @@ impl Agent {
         // One Ctrl-C can arrive twice: for the process, and for its group.
         let is_second =
             signal == Signal::INT && now > *self.first_interrupt.get_or_insert(now) + SIGNAL_SKEW;
-        self.report(if is_second { Report::Impatient } else { Report::Signalled(signal) });
+        self.report(if is_second { Report::ForceStop } else { Report::Signalled(signal) });
     }
 
     pub(super) fn signalled_directly(
@@ -73,21 +73,21 @@ impl Agent {
     pub(super) fn notify(&mut self, now: Instant, index: usize, caught: SignalSet) {
         let worker = &mut self.workers[index];
         if caught.contains(self.notice.0) && !std::mem::replace(&mut worker.has_notice, true) {
-            self.actions.push_back(Action::Worker(index, Deed::Signal(self.notice)));
+            self.actions.push_back(AgentAction::Worker(index, WorkerCommand::Signal(self.notice)));
             self.warned(index);
         } else if let Some(signal) =
             self.forward.filter(|_| !worker.is_warned && !worker.has_forwarded_signal)
         {
             worker.has_forwarded_signal = true;
             // TERM comes to one process; the others come from a terminal, to a whole group.
-            let deed = if signal == Signal::TERM {
-                Deed::Signal(signal)
+            let command = if signal == Signal::TERM {
+                WorkerCommand::Signal(signal)
             } else {
-                Deed::SignalGroup(signal)
+                WorkerCommand::SignalGroup(signal)
             };
-            self.actions.push_back(Action::Worker(index, deed));
+            self.actions.push_back(AgentAction::Worker(index, command));
             if !caught.contains(signal.0) {
-                worker.kill_at = Some(now + GRACE);
+                worker.kill_at = Some(now + KILL_DELAY);
             }
         }
     }
@@ -96,22 +96,22 @@ impl Agent {
         &mut self,
         now: Instant,
         index: usize,
-        exit: Exit,
+        exit: WorkerExit,
         last_stderr: Vec<String>,
     ) {
         let worker = &mut self.workers[index];
         worker.has_exited = true;
-        worker.kill_at.get_or_insert(now + GRACE);
+        worker.kill_at.get_or_insert(now + KILL_DELAY);
         let was_told =
-            if worker.uses_channel { self.gate.was_told_to_stop(index) } else { worker.is_warned };
+            if worker.uses_channel { self.saves.was_told_to_stop(index) } else { worker.is_warned };
         // A shell passes on the signal that killed its child as 128 + N, or races on to its end.
         let just_struck =
             worker.uncaught.filter(|&(at, _)| now < at + SIGNAL_SKEW && !worker.uses_channel);
         let killer =
             Signal::STOPS.into_iter().chain([self.notice]).find(|&signal| match exit.status {
-                Status::Signal(fatal) => fatal == signal,
-                Status::Code(0) => just_struck.is_some_and(|(_, struck)| struck == signal),
-                Status::Code(code) => code == i32::from(exit::by_signal(signal.0)),
+                WorkerStatus::Signal(fatal) => fatal == signal,
+                WorkerStatus::Code(0) => just_struck.is_some_and(|(_, struck)| struck == signal),
+                WorkerStatus::Code(code) => code == i32::from(exit::by_signal(signal.0)),
                 _ => false,
             });
         let failure = Failure {
@@ -131,11 +131,11 @@ impl Agent {
             {
                 return self.fail(now, failure);
             }
-            _ if self.is_aborting || worker.has_forwarded_signal => Ending::Stopped,
-            (&Status::Code(code), _)
+            _ if self.is_aborting || worker.has_forwarded_signal => ExitKind::Stopped,
+            (&WorkerStatus::Code(code), _)
                 if was_told && [0, exit::UNFINISHED.into()].contains(&code) =>
             {
-                Ending::Stopped
+                ExitKind::Stopped
             }
             (_, Some(signal)) => {
                 // A shell with an EXIT trap catches the notice only to die of it.
@@ -143,11 +143,11 @@ impl Agent {
                 return worker.suspect =
                     Some(Suspect { until: now + SIGNAL_SKEW, signal, can_save, failure });
             }
-            (Status::Code(0), None) => Ending::Finished,
+            (WorkerStatus::Code(0), None) => ExitKind::Finished,
             _ => return self.fail(now, failure),
         };
-        if let Some(step) = self.gate.unconfirmed_save(index).filter(|_| !self.is_aborting) {
-            self.actions.push_back(Action::Warn(format!(
+        if let Some(step) = self.saves.unconfirmed_save(index).filter(|_| !self.is_aborting) {
+            self.actions.push_back(AgentAction::Warn(format!(
                 "rank {} never said that it saved step {step}",
                 failure.rank
             )));
@@ -164,7 +164,7 @@ impl Agent {
                 if self.is_stopping =>
             {
                 self.report(Report::CanSave { rank, can_save });
-                self.report(Report::Exited { rank, ending: Ending::Killed(signal) });
+                self.report(Report::Exited { rank, ending: ExitKind::Killed(signal) });
             }
             Some(suspect) => self.fail(now, suspect.failure),
             None => {}

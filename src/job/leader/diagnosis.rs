@@ -2,34 +2,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::roster::Roster;
+use super::membership::Membership;
 use crate::error::Error;
-use crate::job::protocol::{Posture, Sighting};
+use crate::job::protocol::{ProcessState, WorkerSnapshot};
 
 const MAX_STACKS_SHOWN: usize = 4;
 /// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
 const WAITING_FRAMES: [&str; 4] =
     ["/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/ddpl/_channel.py"];
 
-pub struct Findings {
+pub struct HangDiagnosis {
     unheard: BTreeSet<u32>,
     /// Equal sightings are kept once.
-    groups: BTreeMap<Sighting, Vec<u32>>,
+    groups: BTreeMap<WorkerSnapshot, Vec<u32>>,
 }
 
-fn is_waiting(sighting: &Sighting) -> bool {
-    let innermost = sighting.stack.last();
+fn is_waiting(snapshot: &WorkerSnapshot) -> bool {
+    let innermost = snapshot.stack.last();
     innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
 }
 
-impl Findings {
+impl HangDiagnosis {
     pub fn awaiting(ranks: BTreeSet<u32>) -> Self {
         Self { unheard: ranks, groups: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, rank: u32, sighting: Sighting) {
+    pub fn add(&mut self, rank: u32, snapshot: WorkerSnapshot) {
         if self.unheard.remove(&rank) {
-            self.groups.entry(sighting).or_default().push(rank);
+            self.groups.entry(snapshot).or_default().push(rank);
         }
     }
 
@@ -37,8 +37,8 @@ impl Findings {
         self.unheard.is_empty()
     }
 
-    fn ranks(&self, is_wanted: impl Fn(&Sighting) -> bool) -> Vec<u32> {
-        let groups = self.groups.iter().filter(|(sighting, _)| is_wanted(sighting));
+    fn ranks(&self, is_wanted: impl Fn(&WorkerSnapshot) -> bool) -> Vec<u32> {
+        let groups = self.groups.iter().filter(|(snapshot, _)| is_wanted(snapshot));
         let mut ranks: Vec<_> = groups.flat_map(|(_, ranks)| ranks).copied().collect();
         ranks.sort_unstable();
         ranks
@@ -47,8 +47,8 @@ impl Findings {
     /// The largest group first.
     fn stacks(&self) -> Vec<(&[String], Vec<u32>)> {
         let mut stacks = BTreeMap::<&[String], Vec<u32>>::new();
-        for (sighting, ranks) in self.groups.iter().filter(|(seen, _)| !seen.stack.is_empty()) {
-            stacks.entry(&sighting.stack).or_default().extend(ranks);
+        for (snapshot, ranks) in self.groups.iter().filter(|(seen, _)| !seen.stack.is_empty()) {
+            stacks.entry(&snapshot.stack).or_default().extend(ranks);
         }
         stacks.values_mut().for_each(|ranks| ranks.sort_unstable());
         let mut stacks = Vec::from_iter(stacks);
@@ -71,14 +71,14 @@ impl Findings {
             stacks.first().filter(|(_, ranks)| 2 * ranks.len() > self.ranks(|_| true).len());
         let has_waiters = self.groups.keys().any(is_waiting);
         let signs = [
-            (self.ranks(|seen| seen.posture == Posture::Stopped), "stopped by a signal".into()),
+            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal".into()),
             (
                 Vec::from_iter(self.unheard.clone()),
                 "frozen, with the process that watches it".into(),
             ),
             (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), lag),
             (
-                self.ranks(|seen| seen.posture == Posture::InKernel),
+                self.ranks(|seen| seen.state == ProcessState::InKernel),
                 "stuck in the kernel, as on a file system or a driver".into(),
             ),
             (
@@ -93,11 +93,11 @@ impl Findings {
         signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
     }
 
-    pub fn report(&self, symptom: &str, roster: &Roster) -> Error {
+    pub fn report(&self, symptom: &str, membership: &Membership) -> Error {
         let (suspects, verdict) = match self.suspects() {
-            Some((ranks, sign)) => {
+            Some((ranks, observation)) => {
                 let verb = if ranks.len() == 1 { "is" } else { "are" };
-                let verdict = format!("{} {verb} {sign}", roster.name_ranks(&ranks));
+                let verdict = format!("{} {verb} {observation}", membership.name_ranks(&ranks));
                 (ranks, verdict)
             }
             None => (Vec::new(), "no rank stands out".into()),
@@ -106,7 +106,7 @@ impl Findings {
         stacks.sort_by_key(|(_, ranks)| suspects.binary_search(&ranks[0]).is_err());
         let mut error = Error::failed(format_args!("{symptom}: {verdict}"));
         for (stack, ranks) in stacks.iter().take(MAX_STACKS_SHOWN) {
-            error = error.note(format_args!("the stack of {}:", roster.name_ranks(ranks)));
+            error = error.note(format_args!("the stack of {}:", membership.name_ranks(ranks)));
             error = stack.iter().fold(error, |error, frame| error.note(format_args!("| {frame}")));
         }
         match stacks.len().saturating_sub(MAX_STACKS_SHOWN) {
@@ -123,19 +123,19 @@ mod tests {
     const WAITS: &str = "File \"/env/torch/distributed/distributed_c10d.py\", line 9 in all_reduce";
 
     /// Of ranks that have this step and this innermost frame.
-    fn suspects(ranks: &[(u64, &str, Posture)]) -> Option<(Vec<u32>, String)> {
-        let mut findings = Findings::awaiting((0..ranks.len() as u32).collect());
-        for (rank, &(step, frame, posture)) in (0..).zip(ranks) {
+    fn suspects(ranks: &[(u64, &str, ProcessState)]) -> Option<(Vec<u32>, String)> {
+        let mut diagnosis = HangDiagnosis::awaiting((0..ranks.len() as u32).collect());
+        for (rank, &(step, frame, state)) in (0..).zip(ranks) {
             let stack = frame.lines().map(String::from).collect();
-            findings.add(rank, Sighting { step: Some(step), posture, stack });
+            diagnosis.add(rank, WorkerSnapshot { step: Some(step), state, stack });
         }
-        findings.suspects()
+        diagnosis.suspects()
     }
 
     #[test]
     fn ranks_that_wait_are_never_blamed() {
-        use Posture::{InKernel, Ordinary, Stopped};
-        for (ranks, culprits, sign) in [
+        use ProcessState::{InKernel, Ordinary, Stopped};
+        for (ranks, culprits, observation) in [
             (&[(4, "", Ordinary), (5, "", Stopped)][..], &[1][..], "stopped"),
             (&[(5, "", Ordinary), (4, "", Ordinary), (5, "", InKernel)], &[1], "behind, at step 4"),
             (&[(5, "", Ordinary), (5, "", InKernel)], &[1], "stuck in the kernel"),
@@ -149,7 +149,10 @@ mod tests {
             ),
         ] {
             let (found, why) = suspects(ranks).unwrap();
-            assert!(found == culprits && why.starts_with(sign), "{ranks:?}: {found:?} {why}");
+            assert!(
+                found == culprits && why.starts_with(observation),
+                "{ranks:?}: {found:?} {why}"
+            );
         }
         assert_eq!(suspects(&[(5, "a", Ordinary), (5, "b", Ordinary)]), None);
         assert_eq!(suspects(&[(5, WAITS, Ordinary); 3]), None);

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::diagnosis::Findings;
-use super::recovery::Kind;
-use super::{Action, Leader, Phase};
+use super::diagnosis::HangDiagnosis;
+use super::recovery::FailureKind;
+use super::{Leader, LeaderAction, Phase};
 use crate::duration::brief;
-use crate::job::protocol::{Order, Sighting};
+use crate::job::protocol::{Order, WorkerSnapshot};
 
 /// Each allowance is on top of the timeout.
 const START_UP_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
@@ -15,15 +15,15 @@ const SAVE_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
 const PHASE_ALLOWANCE: Duration = Duration::from_secs(60 * 60);
 /// Slurm stops the workers of a job that it suspends 2 s before it stops their agents.
 const PAUSE_REMINDER: Duration = Duration::from_secs(10);
-const INQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub struct Policy {
+pub struct HangPolicy {
     pub timeout: Duration,
     pub is_fatal: bool,
 }
 
-pub struct Watch {
+pub struct HangDetector {
     /// The start, rank 0's last step, or the end of a save or a phase.
     last_sign: Instant,
     step: Option<u64>,
@@ -33,7 +33,7 @@ pub struct Watch {
     phases: BTreeMap<u32, String>,
     phases_end: Instant,
     pause: Option<Pause>,
-    inquest: Option<Inquest>,
+    inspection: Option<Inspection>,
 }
 
 /// Some ranks have been stopped by a signal.
@@ -44,12 +44,12 @@ struct Pause {
     is_reported: bool,
 }
 
-struct Inquest {
+struct Inspection {
     until: Instant,
-    findings: Findings,
+    diagnosis: HangDiagnosis,
 }
 
-impl Watch {
+impl HangDetector {
     pub fn new(now: Instant) -> Self {
         Self {
             last_sign: now,
@@ -59,7 +59,7 @@ impl Watch {
             phases: BTreeMap::new(),
             phases_end: now,
             pause: None,
-            inquest: None,
+            inspection: None,
         }
     }
 
@@ -103,16 +103,16 @@ impl Watch {
         }
     }
 
-    pub fn sighted(&mut self, rank: u32, sighting: Sighting) {
-        if let Some(inquest) = &mut self.inquest {
-            inquest.findings.add(rank, sighting);
+    pub fn add_snapshot(&mut self, rank: u32, snapshot: WorkerSnapshot) {
+        if let Some(inspection) = &mut self.inspection {
+            inspection.diagnosis.add(rank, snapshot);
         }
     }
 }
 
 impl Leader {
     fn is_saving(&self) -> bool {
-        let Watch { step, total, .. } = self.watch;
+        let HangDetector { step, total, .. } = self.hangs;
         // What follows the last step is a save too.
         step.zip(total).is_some_and(|(step, total)| step >= total)
             || matches!(&self.phase, Phase::Running(saves) if saves.has_begun_by(step))
@@ -120,86 +120,88 @@ impl Leader {
 
     /// Once a rank has finished, the others are stragglers.
     fn stalled_at(&self) -> Option<Instant> {
-        let allowance = match self.watch.step {
+        let allowance = match self.hangs.step {
             None => START_UP_ALLOWANCE,
             Some(_) if self.is_saving() => SAVE_ALLOWANCE,
             Some(_) => Duration::ZERO,
         };
-        let expected = (self.watch.last_sign + allowance).max(self.watch.phases_end);
-        (self.evidence.uses_channel && self.stragglers.finished.is_empty())
+        let expected = (self.hangs.last_sign + allowance).max(self.hangs.phases_end);
+        (self.evidence.uses_channel && self.exit_barrier.finished.is_empty())
             .then_some(expected + self.settings.hangs.timeout)
     }
 
     fn paused_for_too_long_at(&self) -> Option<Instant> {
         let patience = self.settings.hangs.timeout.max(PAUSE_REMINDER / 2);
-        self.watch.pause.as_ref().map(|pause| pause.since + patience)
+        self.hangs.pause.as_ref().map(|pause| pause.since + patience)
     }
 
     /// When to look into a stall, to look into a pause, and to mention a pause.
     fn alarms(&self) -> [Option<Instant>; 3] {
-        let pause = self.watch.pause.as_ref().filter(|pause| !pause.is_reported);
+        let pause = self.hangs.pause.as_ref().filter(|pause| !pause.is_reported);
         [
-            self.stalled_at().filter(|_| !self.watch.is_reported),
+            self.stalled_at().filter(|_| !self.hangs.is_reported),
             pause.and(self.paused_for_too_long_at()),
             pause.filter(|pause| !pause.is_mentioned).map(|pause| pause.since + PAUSE_REMINDER),
         ]
     }
 
     pub(super) fn hang_deadline(&self) -> Option<Instant> {
-        let inquest = self.watch.inquest.as_ref().map(|inquest| inquest.until);
-        inquest.or_else(|| self.alarms().into_iter().flatten().min())
+        let inspection = self.hangs.inspection.as_ref().map(|inspection| inspection.until);
+        inspection.or_else(|| self.alarms().into_iter().flatten().min())
     }
 
     pub(super) fn advance_hangs(&mut self, now: Instant) {
         let Phase::Running(saves) = &self.phase else { return };
         let is_due = |at: Option<Instant>| at.is_some_and(|at| now >= at);
-        let is_over = |inquest: &mut Inquest| now >= inquest.until || inquest.findings.is_whole();
-        let closed = self.watch.inquest.take_if(is_over);
-        if let Some(inquest) = closed {
-            self.close_inquest(now, inquest.findings);
+        let is_over = |inspection: &mut Inspection| {
+            now >= inspection.until || inspection.diagnosis.is_whole()
+        };
+        let closed = self.hangs.inspection.take_if(is_over);
+        if let Some(inspection) = closed {
+            self.close_inquest(now, inspection.diagnosis);
             return self.advance_hangs(now);
         }
         let [stall, pause, reminder] =
-            self.alarms().map(|at| is_due(at) && self.watch.inquest.is_none());
+            self.alarms().map(|at| is_due(at) && self.hangs.inspection.is_none());
         if stall || pause {
-            let findings = Findings::awaiting(saves.live.clone());
-            self.watch.inquest = Some(Inquest { until: now + INQUEST_PATIENCE, findings });
-            self.actions.push_back(Action::Broadcast(Order::Inspect));
-        } else if let Some(pause) = self.watch.pause.as_mut().filter(|_| reminder) {
+            let diagnosis = HangDiagnosis::awaiting(saves.live.clone());
+            self.hangs.inspection = Some(Inspection { until: now + INSPECTION_TIMEOUT, diagnosis });
+            self.actions.push_back(LeaderAction::Broadcast(Order::Inspect));
+        } else if let Some(pause) = self.hangs.pause.as_mut().filter(|_| reminder) {
             pause.is_mentioned = true;
-            let ranks = self.roster.name_ranks(&Vec::from_iter(pause.ranks.clone()));
+            let ranks = self.membership.name_ranks(&Vec::from_iter(pause.ranks.clone()));
             self.warn(format!("a signal has stopped {ranks}\n  help: SIGCONT lets it go on"));
         }
     }
 
-    fn close_inquest(&mut self, now: Instant, findings: Findings) {
+    fn close_inquest(&mut self, now: Instant, diagnosis: HangDiagnosis) {
         let is_due = |at: Option<Instant>| at.is_some_and(|at| now >= at);
         let (is_stalled, is_paused) =
             (is_due(self.stalled_at()), is_due(self.paused_for_too_long_at()));
-        let symptom = match &self.watch.pause {
+        let symptom = match &self.hangs.pause {
             _ if is_stalled => self.describe_stall(now),
             Some(pause) if is_paused => {
                 format!("the job is held up for {}", brief(now - pause.since))
             }
             _ => return,
         };
-        self.watch.is_reported |= is_stalled;
-        self.watch.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
-        let report = findings.report(&symptom, &self.roster);
+        self.hangs.is_reported |= is_stalled;
+        self.hangs.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
+        let report = diagnosis.report(&symptom, &self.membership);
         if self.settings.hangs.is_fatal {
-            self.fail(now, report, Kind::Certain);
+            self.fail(now, report, FailureKind::Certain);
         } else {
             self.warn(report.help("with --hang-timeout, ddpl ends the workers of a hung job").text);
         }
     }
 
     fn describe_stall(&self, now: Instant) -> String {
-        let when = match (self.watch.phases.values().next(), self.watch.step) {
+        let when = match (self.hangs.phases.values().next(), self.hangs.step) {
             (Some(name), _) => format!("in the phase `{name:.100}`"),
             (_, None) => "since the start".into(),
             (_, Some(step)) if self.is_saving() => format!("in the save of step {step}"),
             (_, Some(step)) => format!("after step {step}"),
         };
-        format!("no progress for {} {when}", brief(now - self.watch.last_sign))
+        format!("no progress for {} {when}", brief(now - self.hangs.last_sign))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::hangs::Watch;
-use super::recovery::Kind;
-use super::saves::Saves;
-use super::{Action, Leader, Phase};
+use super::hangs::HangDetector;
+use super::recovery::FailureKind;
+use super::saves::SaveCoordinator;
+use super::{Leader, LeaderAction, Phase};
 use crate::duration::brief;
 use crate::error::Error;
 
@@ -29,27 +29,30 @@ impl Leader {
     pub(super) fn advance_joining(&mut self, now: Instant) {
         let Phase::Joining { since, has_reminded } = self.phase else { return };
         let is_due = now >= self.joining_deadline(since, has_reminded);
-        if self.fate.is_urgent() || (self.is_refused() && is_due) {
+        if self.stop_state.is_urgent() || (self.is_refused() && is_due) {
             self.phase = Phase::Concluding;
-        } else if self.roster.awaits_nobody() && self.cause.is_some() {
+        } else if self.membership.awaits_nobody() && self.cause.is_some() {
             self.phase = Phase::Recovering;
-        } else if self.roster.awaits_nobody() {
+        } else if self.membership.awaits_nobody() {
             self.start(now);
         } else if now >= since + self.settings.join_timeout {
             self.stop_waiting(now);
         } else if is_due {
             self.phase = Phase::Joining { since, has_reminded: true };
-            let hosts = self.roster.awaited_hosts();
+            let hosts = self.membership.awaited_hosts();
             self.actions
-                .push_back(Action::Say(format!("waiting for the tasks on {hosts} to join")));
+                .push_back(LeaderAction::Say(format!("waiting for the tasks on {hosts} to join")));
         }
     }
 
     fn stop_waiting(&mut self, now: Instant) {
-        let (waited, hosts) = (brief(self.settings.join_timeout), self.roster.awaited_hosts());
+        let (waited, hosts) = (brief(self.settings.join_timeout), self.membership.awaited_hosts());
         let error = Error::failed(format_args!("waited {waited} for the tasks on {hosts} to join"))
             .help("see their output for errors; they must be able to reach this node over TCP");
-        self.roster.awaited().into_iter().for_each(|agent| self.lose(now, agent, error.clone()));
+        self.membership
+            .awaited()
+            .into_iter()
+            .for_each(|agent| self.lose(now, agent, error.clone()));
         if self.may_shrink() {
             self.phase = Phase::Recovering;
         } else {
@@ -62,25 +65,36 @@ impl Leader {
     /// Fails before any worker has started.
     pub(super) fn give_up(&mut self, now: Instant, error: Error) {
         self.phase = Phase::Concluding;
-        self.fail(now, error, Kind::Permanent);
+        self.fail(now, error, FailureKind::Permanent);
     }
 
     pub(super) fn start(&mut self, now: Instant) {
-        let layout =
-            match self.roster.learn_nodes().and_then(|()| self.roster.deal(self.settings.nproc)) {
-                Ok(layout) => layout,
-                Err(error) => return self.give_up(now, error),
-            };
+        let layout = match self
+            .membership
+            .learn_nodes()
+            .and_then(|()| self.membership.assign_ranks(self.settings.nproc))
+        {
+            Ok(layout) => layout,
+            Err(error) => return self.give_up(now, error),
+        };
         let attempt = self.recovery.starts;
         self.recovery.starts += 1;
         if attempt == 0 {
-            self.actions.extend(layout.warnings.into_iter().map(Action::Warn));
+            self.actions.extend(layout.warnings.into_iter().map(LeaderAction::Warn));
         }
-        let lost_nodes = self.roster.left_out();
-        self.actions.push_back(Action::Start { seats: layout.seats, attempt, lost_nodes });
+        let lost_nodes = self.membership.left_out();
+        self.actions.push_back(LeaderAction::Start {
+            assignments: layout.assignments,
+            attempt,
+            lost_nodes,
+        });
         self.evidence.is_resumable = false;
-        (self.board, self.stragglers) = Default::default();
-        self.watch = Watch::new(now);
-        self.phase = Phase::Running(Saves::new(now, self.roster.awaited(), self.roster.ranks()));
+        (self.store, self.exit_barrier) = Default::default();
+        self.hangs = HangDetector::new(now);
+        self.phase = Phase::Running(SaveCoordinator::new(
+            now,
+            self.membership.awaited(),
+            self.membership.ranks(),
+        ));
     }
 }

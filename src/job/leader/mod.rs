@@ -1,38 +1,38 @@
 //! The decisions that concern the whole job. A run ends in a fixed order: every save ends, every
 //! worker is gone, the job is requeued at most once, and only then may any agent exit.
 
-mod board;
-mod clock;
 mod diagnosis;
-mod fate;
+mod exit_barrier;
 pub mod hangs;
 mod joining;
+mod kv_store;
+mod membership;
 mod recovery;
 pub mod requeue;
-mod roster;
 mod saves;
 mod stop;
-mod stragglers;
+mod stop_state;
+mod stop_timer;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use self::board::Board;
-use self::clock::Clock;
-use self::fate::Fate;
-use self::hangs::Watch;
-use self::recovery::{Cause, Kind, Recovery};
-use self::requeue::{Conclusion, Evidence, Policy};
-use self::roster::Roster;
-use self::saves::Saves;
+use self::exit_barrier::ExitBarrier;
+use self::hangs::HangDetector;
+use self::kv_store::KvStore;
+use self::membership::Membership;
+use self::recovery::{FailureKind, Recovery, RootCause};
+use self::requeue::{Conclusion, RequeuePolicy, ResumeEvidence};
+use self::saves::SaveCoordinator;
 use self::stop::Stop;
-use self::stragglers::Stragglers;
-use super::layout::{Nproc, Seat};
-use super::liveness::{SILENCE, Vigil};
-use super::protocol::{Ending, Order, Report};
+use self::stop_state::StopState;
+use self::stop_timer::StopTimer;
+use super::layout::{Nproc, RankAssignment};
+use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
+use super::protocol::{ExitKind, Order, Report};
 use super::signal::Signal;
 use crate::channel::Metrics;
-use crate::cluster::slurm::controller::{Requeue, Silence, Status, TimeLimit};
+use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
 use crate::record::events::{Event, History, Steps};
@@ -40,7 +40,7 @@ use crate::record::events::{Event, History, Steps};
 /// From an abort until every agent has said that its workers are gone.
 const ABORT_PATIENCE: Duration = Duration::from_secs(30);
 
-pub struct Settings {
+pub struct LeaderSettings {
     pub nodes: Vec<String>,
     /// The node of each agent.
     pub agent_nodes: Vec<usize>,
@@ -52,39 +52,39 @@ pub struct Settings {
     pub max_restarts: u32,
     /// How far the job may shrink.
     pub least_nodes: Option<usize>,
-    pub hangs: hangs::Policy,
-    pub policy: Policy,
+    pub hangs: hangs::HangPolicy,
+    pub policy: RequeuePolicy,
     pub expects_channel: bool,
     pub notice: Signal,
-    pub job: Option<Job>,
+    pub job: Option<JobInfo>,
     pub history: History,
 }
 
-pub struct Job {
+pub struct JobInfo {
     pub id: String,
     pub requeues: u32,
     /// From the environment, until Slurm answers.
     pub time: Option<TimeLimit>,
 }
 
-pub enum Input {
+pub enum LeaderInput {
     Report(usize, Report),
     Lost(usize),
-    Status(Result<Status, Silence>),
-    Requeued(Requeue),
+    Status(Result<JobStatus, SlurmError>),
+    Requeued(RequeueResult),
     /// The clock has left out some time, which Slurm may have counted.
     Woke,
     /// The run directory cannot be used.
     Refuse(Error),
-    /// [`Action::Start`] could not be carried out.
+    /// [`LeaderAction::Start`] could not be carried out.
     NotStarted(Error),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum LeaderAction {
     /// Find the workers' address and port, and send each agent its seats.
     Start {
-        seats: Vec<Vec<Seat>>,
+        assignments: Vec<Vec<RankAssignment>>,
         attempt: u32,
         lost_nodes: Vec<usize>,
     },
@@ -115,7 +115,7 @@ enum Phase {
         since: Instant,
         has_reminded: bool,
     },
-    Running(Saves),
+    Running(SaveCoordinator),
     Aborting {
         since: Instant,
     },
@@ -126,32 +126,32 @@ enum Phase {
 }
 
 pub struct Leader {
-    settings: Settings,
+    settings: LeaderSettings,
     phase: Phase,
-    roster: Roster,
-    fate: Fate,
-    board: Board,
-    evidence: Evidence,
+    membership: Membership,
+    stop_state: StopState,
+    store: KvStore,
+    evidence: ResumeEvidence,
     stop: Stop,
-    cause: Option<Cause>,
+    cause: Option<RootCause>,
     recovery: Recovery,
-    vigil: Vigil,
-    watch: Watch,
-    stragglers: Stragglers,
+    heartbeats: HeartbeatMonitor,
+    hangs: HangDetector,
+    exit_barrier: ExitBarrier,
     steps: Option<Steps>,
-    pub actions: VecDeque<Action>,
+    pub actions: VecDeque<LeaderAction>,
 }
 
 impl Leader {
-    pub fn new(now: Instant, settings: Settings) -> Self {
-        let mut clock = Clock::new(settings.lead, settings.history.slowest_save);
-        clock.set(now, settings.job.as_ref().and_then(|job| job.time));
+    pub fn new(now: Instant, settings: LeaderSettings) -> Self {
+        let mut timer = StopTimer::new(settings.lead, settings.history.slowest_save);
+        timer.set(now, settings.job.as_ref().and_then(|job| job.time));
         Self {
             phase: Phase::Joining { since: now, has_reminded: false },
-            roster: Roster::new(settings.nodes.clone(), settings.agent_nodes.clone()),
-            fate: Fate::new(now, clock, settings.job.as_ref().map(|job| job.requeues)),
-            board: Board::default(),
-            evidence: Evidence {
+            membership: Membership::new(settings.nodes.clone(), settings.agent_nodes.clone()),
+            stop_state: StopState::new(now, timer, settings.job.as_ref().map(|job| job.requeues)),
+            store: KvStore::default(),
+            evidence: ResumeEvidence {
                 // Workers that an earlier run saw save may be killed before they can say so again.
                 uses_channel: settings.expects_channel || settings.history.highest_saved.is_some(),
                 is_resumable: true,
@@ -160,42 +160,43 @@ impl Leader {
             stop: Stop::default(),
             cause: None,
             recovery: Recovery::default(),
-            vigil: Vigil::new(settings.agent_nodes.len()),
-            watch: Watch::new(now),
-            stragglers: Stragglers::default(),
+            heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len()),
+            hangs: HangDetector::new(now),
+            exit_barrier: ExitBarrier::default(),
             steps: None,
             actions: VecDeque::new(),
             settings,
         }
     }
 
-    pub fn handle(&mut self, now: Instant, input: Input) {
+    pub fn handle(&mut self, now: Instant, input: LeaderInput) {
         match input {
             _ if matches!(self.phase, Phase::Ended) => return,
-            Input::Report(agent, _) | Input::Lost(agent) if !self.listens_to(agent) => {}
-            Input::Report(agent, report) => self.hear(now, agent, report),
-            Input::Lost(agent) => {
+            LeaderInput::Report(agent, _) | LeaderInput::Lost(agent) if !self.listens_to(agent) => {
+            }
+            LeaderInput::Report(agent, report) => self.hear(now, agent, report),
+            LeaderInput::Lost(agent) => {
                 let error = Error::failed(format_args!(
                     "the ddpl agent on {} is gone: it was killed, or its node failed",
-                    self.roster.host(agent)
+                    self.membership.host(agent)
                 ));
                 self.lose(now, agent, error);
             }
-            Input::Woke => self.fate.ask_again(now),
-            Input::Status(answer) => self.hear_slurm(now, answer),
-            Input::Requeued(result) => self.stop.requeued(result),
-            Input::Refuse(error) => self.fail(now, error, Kind::Permanent),
-            Input::NotStarted(error) => self.give_up(now, error),
+            LeaderInput::Woke => self.stop_state.ask_again(now),
+            LeaderInput::Status(answer) => self.hear_slurm(now, answer),
+            LeaderInput::Requeued(result) => self.stop.requeued(result),
+            LeaderInput::Refuse(error) => self.fail(now, error, FailureKind::Permanent),
+            LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
         self.advance(now);
     }
 
     pub fn agent_nodes(&self) -> &[usize] {
-        self.roster.agent_nodes()
+        self.membership.agent_nodes()
     }
 
     pub fn listens_to(&self, agent: usize) -> bool {
-        !self.roster.is_lost(agent)
+        !self.membership.is_lost(agent)
     }
 
     /// When [`Self::advance`] next has something to do.
@@ -217,7 +218,7 @@ impl Leader {
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        [of_phase, self.fate.deadline(), self.last_call(), self.vigil.next_search]
+        [of_phase, self.stop_state.deadline(), self.requeue_deadline(), self.heartbeats.next_search]
             .into_iter()
             .flatten()
             .min()
@@ -227,11 +228,11 @@ impl Leader {
         if matches!(self.phase, Phase::Ended) {
             return;
         }
-        if self.fate.advance(now) {
-            self.actions.push_back(Action::AskSlurm);
+        if self.stop_state.advance(now) {
+            self.actions.push_back(LeaderAction::AskSlurm);
         }
-        for agent in self.vigil.silent(now) {
-            let (host, silence) = (self.roster.host(agent), brief(SILENCE));
+        for agent in self.heartbeats.silent(now) {
+            let (host, silence) = (self.membership.host(agent), brief(HEARTBEAT_TIMEOUT));
             let error =
                 format!("no word from {host} for {silence}: the node or its network has failed");
             self.lose(now, agent, Error::failed(error));
@@ -242,11 +243,11 @@ impl Leader {
         self.advance_stragglers(now);
         self.advance_hangs(now);
         match self.phase {
-            Phase::Running(_) | Phase::Aborting { .. } if self.roster.awaits_nobody() => {
+            Phase::Running(_) | Phase::Aborting { .. } if self.membership.awaits_nobody() => {
                 self.phase = Phase::Recovering
             }
             Phase::Aborting { since } if now >= since + ABORT_PATIENCE => {
-                let (waited, hosts) = (brief(ABORT_PATIENCE), self.roster.awaited_hosts());
+                let (waited, hosts) = (brief(ABORT_PATIENCE), self.membership.awaited_hosts());
                 self.warn(format!("waited {waited} for the workers on {hosts} to go"));
                 self.recovery.has_leftovers = true;
                 self.phase = Phase::Recovering;
@@ -260,20 +261,20 @@ impl Leader {
             && let Some(conclusion) = self.conclude()
         {
             self.phase = Phase::Ended;
-            self.actions.push_back(Action::End(conclusion, self.steps));
+            self.actions.push_back(LeaderAction::End(conclusion, self.steps));
         }
     }
 
     fn hear(&mut self, now: Instant, agent: usize, report: Report) {
         if agent > 0 {
-            self.vigil.heard(now, agent);
+            self.heartbeats.heard(now, agent);
         }
         let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
         match report {
-            Report::Join { task, .. } => self.roster.join(agent, task),
-            Report::Ping => self.actions.push_back(Action::Tell(agent, Order::Pong)),
-            Report::Signalled(signal) => self.fate.signalled(now, signal),
-            Report::Impatient => {
+            Report::Join { task, .. } => self.membership.join(agent, task),
+            Report::Ping => self.actions.push_back(LeaderAction::Tell(agent, Order::Pong)),
+            Report::Signalled(signal) => self.stop_state.signalled(now, signal),
+            Report::ForceStop => {
                 self.warn("killing the workers, whether or not they have saved".into());
                 self.abort(now);
             }
@@ -292,59 +293,64 @@ impl Leader {
                 }
             }
             Report::Began { step, total } => {
-                self.watch.began(now, total);
-                self.actions.push_back(Action::Began { step, total });
+                self.hangs.began(now, total);
+                self.actions.push_back(LeaderAction::Began { step, total });
             }
             Report::Stepped { step } => {
                 let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
                 (steps.last, steps.count) = (step, steps.count + 1);
-                self.stragglers.stepped(now);
-                self.watch.stepped(now, step);
-                self.actions.push_back(Action::Stepped(step));
+                self.exit_barrier.stepped(now);
+                self.hangs.stepped(now, step);
+                self.actions.push_back(LeaderAction::Stepped(step));
             }
-            Report::Log { step, values } => self.actions.push_back(Action::Log { step, values }),
+            Report::Log { step, values } => {
+                self.actions.push_back(LeaderAction::Log { step, values })
+            }
             Report::Phase { rank, name, seconds } => {
-                self.watch.phase(now, rank, name.clone(), seconds);
-                self.actions.extend((rank == 0).then_some(Action::Record(Event::Phase { name })));
+                self.hangs.phase(now, rank, name.clone(), seconds);
+                self.actions
+                    .extend((rank == 0).then_some(LeaderAction::Record(Event::Phase { name })));
             }
-            Report::Put { key, value } => match self.board.put(key, value.clone()) {
+            Report::Put { key, value } => match self.store.put(key, value.clone()) {
                 Some(waiting) => {
                     waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
                 }
                 None => self.fail(
                     now,
                     Error::failed("the workers put more than the limit of 16 MiB on the channel"),
-                    Kind::Permanent,
+                    FailureKind::Permanent,
                 ),
             },
             Report::Get { rank, key } => {
-                self.board.get(rank, key).into_iter().for_each(|value| self.send_value(rank, value))
+                self.store.get(rank, key).into_iter().for_each(|value| self.send_value(rank, value))
             }
             Report::Exited { rank, ending } => {
                 saves.into_iter().for_each(|saves| saves.exited(rank));
-                self.watch.continued(now, rank);
+                self.hangs.continued(now, rank);
                 match ending {
-                    Ending::Finished => self.stragglers.finish(now, rank),
-                    Ending::Killed(signal) => self.killed_unsaved(rank, signal),
-                    Ending::Stopped => {}
+                    ExitKind::Finished => self.exit_barrier.finish(now, rank),
+                    ExitKind::Killed(signal) => self.killed_unsaved(rank, signal),
+                    ExitKind::Stopped => {}
                 }
             }
             Report::Failed(failure) => self.worker_failed(now, failure),
-            Report::Paused { rank, is_paused: true } => self.watch.paused(now, rank),
-            Report::Paused { rank, .. } => self.watch.continued(now, rank),
-            Report::Seen { rank, sighting } => self.watch.sighted(rank, sighting),
+            Report::Paused { rank, is_paused: true } => self.hangs.paused(now, rank),
+            Report::Paused { rank, .. } => self.hangs.continued(now, rank),
+            Report::Snapshot { rank, snapshot } => self.hangs.add_snapshot(rank, snapshot),
             Report::Leftovers => self.recovery.has_leftovers = true,
-            Report::Done => self.roster.leave(agent),
+            Report::Done => self.membership.leave(agent),
         }
     }
 
     fn warn(&mut self, text: String) {
-        self.actions.push_back(Action::Warn(text));
+        self.actions.push_back(LeaderAction::Warn(text));
     }
 
     fn send_value(&mut self, rank: u32, value: String) {
-        self.actions
-            .push_back(Action::Tell(self.roster.agent_of(rank), Order::Value { rank, value }));
+        self.actions.push_back(LeaderAction::Tell(
+            self.membership.agent_of(rank),
+            Order::Value { rank, value },
+        ));
     }
 
     fn save_period(&self) -> Option<Duration> {
@@ -354,37 +360,37 @@ impl Leader {
     fn advance_saves(&mut self, now: Instant) {
         let period = self.save_period();
         let Phase::Running(saves) = &mut self.phase else { return };
-        for outcome in saves.advance(now, period, self.fate.is_stopping()) {
+        for outcome in saves.advance(now, period, self.stop_state.is_stopping()) {
             match outcome {
-                saves::Outcome::Broadcast(order) => {
+                saves::SaveOutcome::Broadcast(order) => {
                     if matches!(order, Order::Release { .. }) {
-                        self.watch.progressed(now);
+                        self.hangs.progressed(now);
                     }
-                    self.actions.push_back(Action::Broadcast(order))
+                    self.actions.push_back(LeaderAction::Broadcast(order))
                 }
-                saves::Outcome::Saved { step, took } => {
-                    self.fate.clock.note_save(took);
+                saves::SaveOutcome::Saved { step, took } => {
+                    self.stop_state.timer.note_save(took);
                     if Some(step) > self.settings.history.highest_saved {
                         self.evidence.idle_runs = 0;
                     }
                     let event = Event::Saved { step, seconds: took.as_millis() as f64 / 1e3 };
                     self.actions.extend([
-                        Action::Record(event),
-                        Action::Say(format!("saved step {step} in {}", brief(took))),
+                        LeaderAction::Record(event),
+                        LeaderAction::Say(format!("saved step {step} in {}", brief(took))),
                     ]);
                 }
-                saves::Outcome::NotSaved { rank, step, why } => {
-                    let rank = self.roster.name_ranks(&[rank]);
+                saves::SaveOutcome::NotSaved { rank, step, why } => {
+                    let rank = self.membership.name_ranks(&[rank]);
                     self.warn(format!(
                         "{rank} could not save step {step}: {why}\n  earlier checkpoints are unharmed"
                     ));
                     self.actions
-                        .push_back(Action::Record(Event::SaveFailed { step, message: why }));
+                        .push_back(LeaderAction::Record(Event::SaveFailed { step, message: why }));
                 }
-                saves::Outcome::Overdue { step, ranks } => {
-                    let ranks = self.roster.name_ranks(&ranks);
+                saves::SaveOutcome::Overdue { step, ranks } => {
+                    let ranks = self.membership.name_ranks(&ranks);
                     let error = format!("waited half an hour for {ranks} to save step {step}");
-                    self.fail(now, Error::failed(error), Kind::Certain);
+                    self.fail(now, Error::failed(error), FailureKind::Certain);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Leader, Phase};
+use super::{Leader, LeaderAction, Phase};
 use crate::cluster::slurm::controller::DOWN_PATIENCE;
 use crate::duration::brief;
 use crate::error::Error;
@@ -15,17 +15,17 @@ use crate::record::events::Event;
 const KILL_SKEW: Duration = Duration::from_secs(2);
 
 /// The failure to report.
-pub struct Cause {
+pub struct RootCause {
     pub error: Error,
-    pub kind: Kind,
+    pub kind: FailureKind,
     /// It came when the job was stopping already.
     pub is_late: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum FailureKind {
     /// Workers also exit when they lose a peer.
-    PerhapsAnEcho,
+    MaybeSecondary,
     Certain,
     /// Running again would fail again.
     Permanent,
@@ -45,13 +45,13 @@ pub struct Recovery {
     pub starts: u32,
     restarts: u32,
     /// Since the last start.
-    loss: Option<Loss>,
+    loss: Option<NodeLoss>,
     /// Some processes would not die, and may still hold their GPUs.
     pub has_leftovers: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Loss {
+struct NodeLoss {
     noticed: Instant,
     /// When the lost agents have certainly stopped their workers.
     fenced: Instant,
@@ -61,22 +61,24 @@ struct Loss {
 
 impl Leader {
     pub(super) fn worker_failed(&mut self, now: Instant, failure: Failure) {
-        let error = failure.report(self.roster.host_of_rank(failure.rank));
+        let error = failure.report(self.membership.host_of_rank(failure.rank));
         let kind = if failure.is_permanent() {
-            Kind::Permanent
+            FailureKind::Permanent
         } else if failure.status.is_certainly_a_cause() {
-            Kind::Certain
+            FailureKind::Certain
         } else {
-            Kind::PerhapsAnEcho
+            FailureKind::MaybeSecondary
         };
         self.fail(now, error, kind);
     }
 
     /// The first failure stands, unless it may be the echo of a later one.
-    pub(super) fn fail(&mut self, now: Instant, error: Error, kind: Kind) {
+    pub(super) fn fail(&mut self, now: Instant, error: Error, kind: FailureKind) {
         match &mut self.cause {
-            None => self.cause = Some(Cause { error, kind, is_late: self.fate.is_stopping() }),
-            Some(first) if first.kind == Kind::PerhapsAnEcho && kind != first.kind => {
+            None => {
+                self.cause = Some(RootCause { error, kind, is_late: self.stop_state.is_stopping() })
+            }
+            Some(first) if first.kind == FailureKind::MaybeSecondary && kind != first.kind => {
                 (first.error, first.kind) = (error, kind)
             }
             Some(_) => {}
@@ -87,41 +89,42 @@ impl Leader {
     pub(super) fn abort(&mut self, now: Instant) {
         if matches!(self.phase, Phase::Running(_)) {
             self.phase = Phase::Aborting { since: now };
-            self.actions.push_back(Action::Broadcast(Order::Abort));
+            self.actions.push_back(LeaderAction::Broadcast(Order::Abort));
         }
     }
 
     pub(super) fn lose(&mut self, now: Instant, agent: usize, error: Error) {
-        self.roster.lose(agent);
-        self.actions.push_back(Action::HangUp(agent));
-        let fenced = self.vigil.forget(agent);
+        self.membership.lose(agent);
+        self.actions.push_back(LeaderAction::HangUp(agent));
+        let fenced = self.heartbeats.forget(agent);
         let is_silent = fenced.is_some_and(|at| at <= now)
             || self.recovery.loss.is_some_and(|loss| loss.is_silent);
         let is_needed = !matches!(self.phase, Phase::Concluding)
             && !self.is_finished()
-            && !self.roster.is_left_out(agent);
+            && !self.membership.is_left_out(agent);
         if is_needed {
             let fenced = fenced.unwrap_or(now);
             let fenced = self.recovery.loss.map_or(fenced, |earlier| earlier.fenced.max(fenced));
-            self.recovery.loss = Some(Loss { noticed: now, fenced, is_silent });
-            self.fate.has_lost_a_node = true;
-            if is_silent && self.cause.is_none() && self.fate.can_ask() && !self.may_shrink() {
+            self.recovery.loss = Some(NodeLoss { noticed: now, fenced, is_silent });
+            self.stop_state.has_lost_a_node = true;
+            if is_silent && self.cause.is_none() && self.stop_state.can_ask() && !self.may_shrink()
+            {
                 let patience = brief(DOWN_PATIENCE);
                 let text =
                     format!("{}\n  waiting up to {patience} for Slurm to notice", error.text);
                 self.warn(text);
             }
-            self.fail(now, error, Kind::Certain);
+            self.fail(now, error, FailureKind::Certain);
         }
     }
 
     pub(super) fn may_shrink(&self) -> bool {
-        let survivors = self.roster.surviving_nodes();
+        let survivors = self.membership.surviving_nodes();
         survivors.zip(self.settings.least_nodes).is_some_and(|(nodes, least)| nodes >= least)
     }
 
     pub(super) fn remedy(&self) -> Option<Remedy> {
-        self.cause.as_ref().filter(|cause| cause.kind != Kind::Permanent)?;
+        self.cause.as_ref().filter(|cause| cause.kind != FailureKind::Permanent)?;
         let remedy = match self.recovery.loss {
             Some(_) if self.may_shrink() => Remedy::Shrink,
             Some(_) => Remedy::Requeue,
@@ -135,18 +138,18 @@ impl Leader {
         let loss = self.recovery.loss?;
         match self.remedy()? {
             Remedy::Shrink => Some(loss.fenced),
-            _ if loss.is_silent && self.fate.can_ask() => Some(loss.noticed + DOWN_PATIENCE),
+            _ if loss.is_silent && self.stop_state.can_ask() => Some(loss.noticed + DOWN_PATIENCE),
             _ => self.settings.job.as_ref().map(|_| loss.noticed + KILL_SKEW),
         }
     }
 
     /// Every worker that can be reached is gone. A stop wins over any remedy.
     pub(super) fn advance_recovery(&mut self, now: Instant) {
-        match self.remedy().filter(|_| !self.fate.is_stopping()) {
+        match self.remedy().filter(|_| !self.stop_state.is_stopping()) {
             None => self.phase = Phase::Concluding,
             Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
             Some(Remedy::Requeue) => {
-                self.fate.give_up_allocation();
+                self.stop_state.give_up_allocation();
                 self.phase = Phase::Concluding;
             }
             Some(remedy) => self.start_again(now, remedy),
@@ -155,21 +158,21 @@ impl Leader {
 
     fn start_again(&mut self, now: Instant, remedy: Remedy) {
         let cause = self.cause.take().map(|cause| cause.error.text).unwrap_or_default();
-        let lost = self.roster.leave_out_lost_nodes();
+        let lost = self.membership.leave_out_lost_nodes();
         let plan = if remedy == Remedy::Restart {
             self.recovery.restarts += 1;
             let (count, most) = (self.recovery.restarts, self.settings.max_restarts);
             format!("restarting the workers ({count} of {most})")
         } else {
-            format!("going on without {}", self.roster.name_nodes(&lost))
+            format!("going on without {}", self.membership.name_nodes(&lost))
         };
-        let lost_nodes = lost.iter().map(|&node| self.roster.node_name(node).into()).collect();
+        let lost_nodes = lost.iter().map(|&node| self.membership.node_name(node).into()).collect();
         self.actions.extend([
-            Action::Warn(cause.clone()),
-            Action::Say(plan),
-            Action::Record(Event::Restarting { cause, lost_nodes }),
+            LeaderAction::Warn(cause.clone()),
+            LeaderAction::Say(plan),
+            LeaderAction::Record(Event::Restarting { cause, lost_nodes }),
         ]);
-        (self.recovery.loss, self.fate.has_lost_a_node) = (None, false);
+        (self.recovery.loss, self.stop_state.has_lost_a_node) = (None, false);
         self.start(now);
     }
 

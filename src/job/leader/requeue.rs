@@ -1,7 +1,7 @@
 //! Whether a job that wants to run again may, and how each way of stopping ends.
 
-use super::fate::Verdict;
-use crate::cluster::slurm::controller::{Requeue, Status};
+use super::stop_state::StopVerdict;
+use crate::cluster::slurm::controller::{JobStatus, RequeueResult};
 use crate::error::{Error, exit};
 use crate::job::signal::Signal;
 use crate::record::events::Outcome;
@@ -9,13 +9,13 @@ use crate::record::events::Outcome;
 const MAX_IDLE_RUNS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mode {
+pub enum RequeueMode {
     Auto,
     Always,
     Never,
 }
 
-impl Mode {
+impl RequeueMode {
     pub fn parse(text: &str) -> Result<Self, String> {
         match text {
             "auto" => Ok(Self::Auto),
@@ -27,14 +27,14 @@ impl Mode {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    pub mode: Mode,
+pub struct RequeuePolicy {
+    pub mode: RequeueMode,
     pub max_requeues: Option<u32>,
 }
 
 /// What this run has shown about its workers.
 #[derive(Clone, Copy, Default)]
-pub struct Evidence {
+pub struct ResumeEvidence {
     pub uses_channel: bool,
     /// A worker caught a signal that tells it to save, or none had started.
     pub is_resumable: bool,
@@ -42,18 +42,18 @@ pub struct Evidence {
     pub idle_runs: u32,
 }
 
-impl Policy {
+impl RequeuePolicy {
     /// Why the job must not be requeued, if it must not. None of these exits with 75, on which a
     /// batch script would requeue it.
-    pub fn refusal(self, requeues: u32, evidence: Evidence) -> Option<Error> {
+    pub fn refusal(self, requeues: u32, evidence: ResumeEvidence) -> Option<Error> {
         let stopped =
             |why: &str| Error::failed(format_args!("stopped unfinished, and not requeued: {why}"));
         let limit = self.max_requeues.unwrap_or(if evidence.uses_channel { 100 } else { 10 });
         Some(match self.mode {
-            Mode::Never => {
+            RequeueMode::Never => {
                 stopped("--requeue is never").help("run the same command again to go on")
             }
-            Mode::Auto if !evidence.uses_channel && !evidence.is_resumable => stopped(
+            RequeueMode::Auto if !evidence.uses_channel && !evidence.is_resumable => stopped(
                 "the workers had no handler for the notice signal",
             )
             .help(
@@ -70,11 +70,11 @@ impl Policy {
     }
 
     /// What the user should know at the start, and not when the time is up.
-    pub fn warning(self, id: &str, status: &Status) -> Option<String> {
+    pub fn warning(self, id: &str, status: &JobStatus) -> Option<String> {
         let consequence =
             "at its time limit ddpl will save and stop, and you will have to start it again";
         match self.mode {
-            Mode::Never => None,
+            RequeueMode::Never => None,
             _ if !status.is_batch => status.time.map(|_| format!("job {id} cannot be requeued, since it is not a batch job: {consequence}\n  help: submit long runs with sbatch")),
             _ if !status.may_requeue => {
                 Some(format!("job {id} cannot be requeued: {consequence}\n  help: submit with sbatch --requeue, or run: scontrol update JobId={id} Requeue=1"))
@@ -107,24 +107,24 @@ impl Conclusion {
     }
 
     /// For a stop in which ddpl did not ask for a requeue.
-    pub fn of_verdict(verdict: Verdict) -> Self {
+    pub fn of_verdict(verdict: StopVerdict) -> Self {
         match verdict {
-            Verdict::RunAgain => Self::new(
+            StopVerdict::RunAgain => Self::new(
                 Outcome::Unfinished,
                 exit::UNFINISHED,
                 "stopped unfinished; start it again to go on".into(),
             ),
-            Verdict::RequeuedBySlurm => Self::new(
+            StopVerdict::RequeuedBySlurm => Self::new(
                 Outcome::Requeued,
                 exit::UNFINISHED,
                 "stopped; Slurm has requeued the job".into(),
             ),
-            Verdict::Cancelled(signal) => Self::new(
+            StopVerdict::Cancelled(signal) => Self::new(
                 Outcome::Cancelled,
                 exit::by_signal(signal.0),
                 format!("stopped by {signal}"),
             ),
-            Verdict::TimedOut => Self::new(
+            StopVerdict::TimedOut => Self::new(
                 Outcome::Unfinished,
                 exit::by_signal(Signal::TERM.0),
                 "stopped by the time limit, and not requeued".into(),
@@ -132,17 +132,17 @@ impl Conclusion {
         }
     }
 
-    pub fn of_requeue(id: &str, result: &Requeue) -> Self {
+    pub fn of_requeue(id: &str, result: &RequeueResult) -> Self {
         match result {
-            Requeue::Done => {
+            RequeueResult::Done => {
                 Self::new(Outcome::Requeued, exit::UNFINISHED, format!("requeued job {id}"))
             }
-            Requeue::TooLate => Self::new(
+            RequeueResult::TooLate => Self::new(
                 Outcome::Cancelled,
                 exit::by_signal(Signal::TERM.0),
                 format!("not requeued: job {id} was cancelled or out of time"),
             ),
-            Requeue::Refused(why) => Self::new(
+            RequeueResult::Refused(why) => Self::new(
                 Outcome::Unfinished,
                 exit::UNFINISHED,
                 format!("stopped unfinished, and could not requeue job {id}: {why}"),

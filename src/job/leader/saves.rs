@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use crate::job::failure::{Failure, Status};
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::Order;
 
 /// How long ranks that have saved wait for the others.
 const SAVE_PATIENCE: Duration = Duration::from_secs(30 * 60);
 
-pub struct Saves {
+pub struct SaveCoordinator {
     agents: BTreeSet<usize>,
     /// The ranks that have not exited.
     pub live: BTreeSet<u32>,
-    state: State,
+    state: SaveState,
 }
 
-enum State {
+enum SaveState {
     Idle {
         since: Instant,
     },
@@ -26,17 +26,17 @@ enum State {
         silent: BTreeSet<usize>,
         highest: Option<u64>,
     },
-    Saving(Save),
+    Saving(PendingSave),
     /// The workers have been told to stop.
     Over,
 }
 
-struct Save {
+struct PendingSave {
     since: Instant,
     after: Option<u64>,
     stop: bool,
     owing: BTreeSet<u32>,
-    first: Option<First>,
+    first: Option<FirstSaver>,
     all_wait: bool,
     is_whole: bool,
     /// Of the first rank that could not write.
@@ -45,13 +45,13 @@ struct Save {
 
 /// The first rank that saved.
 #[derive(Clone, Copy)]
-struct First {
+struct FirstSaver {
     rank: u32,
     step: u64,
     at: Instant,
 }
 
-pub enum Outcome {
+pub enum SaveOutcome {
     Broadcast(Order),
     /// Every rank has saved `step`, which took this long from the decision to save.
     Saved {
@@ -69,13 +69,13 @@ pub enum Outcome {
     },
 }
 
-impl Saves {
+impl SaveCoordinator {
     pub fn new(now: Instant, agents: BTreeSet<usize>, ranks: u32) -> Self {
-        Self { agents, live: (0..ranks).collect(), state: State::Idle { since: now } }
+        Self { agents, live: (0..ranks).collect(), state: SaveState::Idle { since: now } }
     }
 
     pub fn held(&mut self, agent: usize, answered: Option<u64>) {
-        if let State::Holding { silent, highest, .. } = &mut self.state {
+        if let SaveState::Holding { silent, highest, .. } = &mut self.state {
             silent.remove(&agent);
             *highest = answered.max(*highest);
         }
@@ -84,14 +84,14 @@ impl Saves {
     /// Whether a rank that has reported `step` is saving, or waiting for those that are.
     pub fn has_begun_by(&self, step: Option<u64>) -> bool {
         match &self.state {
-            State::Saving(save) => step > save.after,
-            state => matches!(state, State::Over),
+            SaveState::Saving(save) => step > save.after,
+            state => matches!(state, SaveState::Over),
         }
     }
 
     /// The ranks that a save is waiting for.
     pub fn owing(&self) -> Vec<u32> {
-        let State::Saving(save) = &self.state else { return Vec::new() };
+        let SaveState::Saving(save) = &self.state else { return Vec::new() };
         save.owing.iter().copied().collect()
     }
 
@@ -103,11 +103,11 @@ impl Saves {
         waits: bool,
         error: Option<String>,
     ) -> Result<(), Failure> {
-        let State::Saving(save) = &mut self.state else { return Ok(()) };
+        let SaveState::Saving(save) = &mut self.state else { return Ok(()) };
         save.owing.remove(&rank);
         save.all_wait &= waits;
         save.error = save.error.take().or(error.map(|why| (rank, why)));
-        let first = save.first.get_or_insert(First { rank, step, at: now });
+        let first = save.first.get_or_insert(FirstSaver { rank, step, at: now });
         if first.step == step {
             return Ok(());
         }
@@ -115,23 +115,23 @@ impl Saves {
             "saved step {step} where rank {} saved step {}, but all ranks must report the same steps",
             first.rank, first.step
         );
-        Err(Failure::new(rank, Status::Misbehaved(how)))
+        Err(Failure::new(rank, WorkerStatus::Misbehaved(how)))
     }
 
     pub fn exited(&mut self, rank: u32) {
         self.live.remove(&rank);
-        if let State::Saving(save) = &mut self.state {
+        if let SaveState::Saving(save) = &mut self.state {
             save.is_whole &= !save.owing.remove(&rank);
         }
     }
 
     pub fn deadline(&self, period: Option<Duration>) -> Option<Instant> {
         match &self.state {
-            State::Idle { since } => {
+            SaveState::Idle { since } => {
                 period.map(|period| *since + period).filter(|_| !self.live.is_empty())
             }
             // A write in the background that stalls is no reason to end the training.
-            State::Saving(save) if save.all_wait => {
+            SaveState::Saving(save) if save.all_wait => {
                 save.first.map(|first| first.at + SAVE_PATIENCE)
             }
             _ => None,
@@ -143,18 +143,18 @@ impl Saves {
         now: Instant,
         period: Option<Duration>,
         is_stopping: bool,
-    ) -> Vec<Outcome> {
+    ) -> Vec<SaveOutcome> {
         let mut outcomes = Vec::new();
         loop {
             let is_due = self.deadline(period).is_some_and(|at| now >= at);
             self.state = match &self.state {
-                State::Idle { .. } if is_due || (is_stopping && !self.live.is_empty()) => {
-                    outcomes.push(Outcome::Broadcast(Order::Hold));
-                    State::Holding { since: now, silent: self.agents.clone(), highest: None }
+                SaveState::Idle { .. } if is_due || (is_stopping && !self.live.is_empty()) => {
+                    outcomes.push(SaveOutcome::Broadcast(Order::Hold));
+                    SaveState::Holding { since: now, silent: self.agents.clone(), highest: None }
                 }
-                &State::Holding { since, ref silent, highest: after } if silent.is_empty() => {
-                    outcomes.push(Outcome::Broadcast(Order::Save { after, stop: is_stopping }));
-                    State::Saving(Save {
+                &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
+                    outcomes.push(SaveOutcome::Broadcast(Order::Save { after, stop: is_stopping }));
+                    SaveState::Saving(PendingSave {
                         since,
                         after,
                         stop: is_stopping,
@@ -165,16 +165,16 @@ impl Saves {
                         error: None,
                     })
                 }
-                State::Saving(save) if save.owing.is_empty() => {
+                SaveState::Saving(save) if save.owing.is_empty() => {
                     outcomes.extend(save.outcome(now));
                     // A rank that went on while it saved is past that step, and needs another save.
                     let stop = save.stop || (is_stopping && save.all_wait && save.error.is_none());
-                    outcomes.push(Outcome::Broadcast(Order::Release { stop }));
-                    if stop { State::Over } else { State::Idle { since: now } }
+                    outcomes.push(SaveOutcome::Broadcast(Order::Release { stop }));
+                    if stop { SaveState::Over } else { SaveState::Idle { since: now } }
                 }
-                State::Saving(Save { first: Some(first), .. }) if is_due => {
-                    outcomes.push(Outcome::Overdue { step: first.step, ranks: self.owing() });
-                    State::Over
+                SaveState::Saving(PendingSave { first: Some(first), .. }) if is_due => {
+                    outcomes.push(SaveOutcome::Overdue { step: first.step, ranks: self.owing() });
+                    SaveState::Over
                 }
                 _ => return outcomes,
             };
@@ -182,12 +182,12 @@ impl Saves {
     }
 }
 
-impl Save {
-    fn outcome(&self, now: Instant) -> Option<Outcome> {
+impl PendingSave {
+    fn outcome(&self, now: Instant) -> Option<SaveOutcome> {
         let step = self.first?.step;
         match self.error.clone() {
-            Some((rank, why)) => Some(Outcome::NotSaved { rank, step, why }),
-            None => self.is_whole.then(|| Outcome::Saved { step, took: now - self.since }),
+            Some((rank, why)) => Some(SaveOutcome::NotSaved { rank, step, why }),
+            None => self.is_whole.then(|| SaveOutcome::Saved { step, took: now - self.since }),
         }
     }
 }

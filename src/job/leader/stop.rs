@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::fate::{Cause, Verdict};
-use super::requeue::{Conclusion, Evidence, Mode};
-use super::{Action, Kind, Leader, Phase};
-use crate::cluster::slurm::controller::{Requeue, Silence, Status, TimeLimit};
+use super::requeue::{Conclusion, RequeueMode, ResumeEvidence};
+use super::stop_state::{StopReason, StopVerdict};
+use super::{FailureKind, Leader, LeaderAction, Phase};
+use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
 use crate::job::protocol::Order;
@@ -34,7 +34,7 @@ enum Requeueing {
     #[default]
     NotAsked,
     Asked,
-    Answered(Requeue),
+    Answered(RequeueResult),
 }
 
 /// What is done at most once in a run.
@@ -50,48 +50,50 @@ enum Once {
 }
 
 impl Stop {
-    pub fn requeued(&mut self, result: Requeue) {
+    pub fn requeued(&mut self, result: RequeueResult) {
         self.requeueing = Requeueing::Answered(result);
     }
 
-    fn is_first(&mut self, deed: Once) -> bool {
-        self.done.insert(deed)
+    fn is_first(&mut self, command: Once) -> bool {
+        self.done.insert(command)
     }
 }
 
 impl Leader {
-    pub(super) fn hear_slurm(&mut self, now: Instant, answer: Result<Status, Silence>) {
-        self.fate.answered(now, &answer);
+    pub(super) fn hear_slurm(&mut self, now: Instant, answer: Result<JobStatus, SlurmError>) {
+        self.stop_state.answered(now, &answer);
         let Some(id) = self.settings.job.as_ref().map(|job| job.id.clone()) else { return };
-        let (limit, lead) = (self.fate.clock.limit().map(brief), brief(self.fate.clock.lead()));
+        let (limit, lead) =
+            (self.stop_state.timer.limit().map(brief), brief(self.stop_state.timer.lead()));
         match answer {
             Ok(status) if self.stop.is_first(Once::DescribeJob) => {
                 self.stop.is_interactive = !status.is_batch;
-                self.actions.extend(self.settings.policy.warning(&id, &status).map(Action::Warn));
+                self.actions
+                    .extend(self.settings.policy.warning(&id, &status).map(LeaderAction::Warn));
                 let (Some(limit), Some(time)) = (limit, status.time.filter(TimeLimit::is_real))
                 else {
                     return;
                 };
-                let [seconds, left, ahead] =
-                    [time.whole, time.left, self.fate.clock.lead()].map(|it| it.as_secs() as f64);
-                self.actions.push_back(Action::Record(Event::TimeLimit {
+                let [seconds, left, ahead] = [time.whole, time.left, self.stop_state.timer.lead()]
+                    .map(|it| it.as_secs() as f64);
+                self.actions.push_back(LeaderAction::Record(Event::TimeLimit {
                     seconds,
                     left,
                     lead: ahead,
                 }));
-                if self.fate.clock.is_lead_too_long() {
+                if self.stop_state.timer.is_lead_too_long() {
                     self.warn(format!(
                         "ignoring --lead, which is no shorter than the limit of {limit}"
                     ));
                 }
-                self.actions.push_back(Action::Say(format!(
+                self.actions.push_back(LeaderAction::Say(format!(
                     "the time limit is {limit}; the stop begins {lead} before it"
                 )));
             }
             Ok(status) if status.preempted && self.stop.is_first(Once::TellOfPreemption) => {
-                self.actions.push_back(Action::Say(format!("job {id} is being preempted")));
+                self.actions.push_back(LeaderAction::Say(format!("job {id} is being preempted")));
             }
-            Err(Silence::Unavailable(why) | Silence::Failed(why))
+            Err(SlurmError::Unavailable(why) | SlurmError::Failed(why))
                 if !self.stop.done.contains(&Once::DescribeJob)
                     && self.stop.is_first(Once::MissSlurm) =>
             {
@@ -128,10 +130,10 @@ impl Leader {
     }
 
     pub(super) fn advance_stop(&mut self, now: Instant) {
-        let Some(cause) = self.fate.first_cause else { return };
+        let Some(cause) = self.stop_state.first_cause else { return };
         let is_due = |at: Option<Instant>| at.is_some_and(|at| now >= at);
         // The workers go on saving until Slurm kills them.
-        if is_due(self.last_call())
+        if is_due(self.requeue_deadline())
             && self.stop.is_first(Once::LastCall)
             && self.wants_requeue()
             && self.refusal().is_none()
@@ -142,7 +144,7 @@ impl Leader {
             };
             let wait = match &owing[..] {
                 [] => String::new(),
-                ranks => format!(" for the save of {}", self.roster.name_ranks(ranks)),
+                ranks => format!(" for the save of {}", self.membership.name_ranks(ranks)),
             };
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
             self.requeue();
@@ -152,37 +154,40 @@ impl Leader {
         }
         if self.stop.since.is_none() {
             self.stop.since = Some(now);
-            let hint =
-                if cause == Cause::Signal(Signal::INT) { " (Ctrl-C again to kill)" } else { "" };
+            let hint = if cause == StopReason::Signal(Signal::INT) {
+                " (Ctrl-C again to kill)"
+            } else {
+                ""
+            };
             self.actions.extend([
-                Action::Broadcast(Order::Stop),
-                Action::Record(Event::Stopping { cause: cause.to_string() }),
-                Action::Say(format!("stopping: {cause}{hint}")),
+                LeaderAction::Broadcast(Order::Stop),
+                LeaderAction::Record(Event::Stopping { cause: cause.to_string() }),
+                LeaderAction::Say(format!("stopping: {cause}{hint}")),
             ]);
         }
-        let last_signal = match self.fate.verdict() {
-            Some(Verdict::Cancelled(signal)) => Some(signal),
-            Some(Verdict::RequeuedBySlurm | Verdict::TimedOut) => Some(Signal::TERM),
-            Some(Verdict::RunAgain) | None => None,
+        let last_signal = match self.stop_state.verdict() {
+            Some(StopVerdict::Cancelled(signal)) => Some(signal),
+            Some(StopVerdict::RequeuedBySlurm | StopVerdict::TimedOut) => Some(Signal::TERM),
+            Some(StopVerdict::RunAgain) | None => None,
         };
         if let Some(signal) = last_signal.filter(|_| self.stop.is_first(Once::Forward)) {
             self.stop.since = Some(now);
-            self.actions.push_back(Action::Broadcast(Order::Forward(signal)));
+            self.actions.push_back(LeaderAction::Broadcast(Order::Forward(signal)));
         }
         if is_due(self.miss_handlers_at()) && self.stop.is_first(Once::MissHandlers) {
             let requeue =
-                if self.settings.policy.mode == Mode::Always { "" } else { " or requeued" };
+                if self.settings.policy.mode == RequeueMode::Always { "" } else { " or requeued" };
             self.warn(format!(
                 "no worker handles {} so far: they go on running, and nothing is saved{requeue}",
                 self.settings.notice
             ));
         }
         if is_due(self.give_up_at()) {
-            let (waited, hosts) = (brief(STOP_PATIENCE), self.roster.awaited_hosts());
+            let (waited, hosts) = (brief(STOP_PATIENCE), self.membership.awaited_hosts());
             self.fail(
                 now,
                 Error::failed(format_args!("waited {waited} for the workers on {hosts} to stop")),
-                Kind::Certain,
+                FailureKind::Certain,
             );
         }
     }
@@ -203,34 +208,36 @@ impl Leader {
         self.stop
             .since
             .filter(|_| self.must_workers_stop())
-            .map(|since| since + STOP_PATIENCE.max(self.fate.clock.lead()))
+            .map(|since| since + STOP_PATIENCE.max(self.stop_state.timer.lead()))
     }
 
     pub(super) fn stop_deadlines(&self) -> impl Iterator<Item = Instant> {
         self.miss_handlers_at().into_iter().chain(self.give_up_at())
     }
 
-    pub(super) fn last_call(&self) -> Option<Instant> {
+    pub(super) fn requeue_deadline(&self) -> Option<Instant> {
         let is_open = !self.stop.done.contains(&Once::LastCall)
             && !matches!(self.phase, Phase::Concluding | Phase::Ended);
-        self.fate
-            .clock
-            .last_call()
-            .filter(|_| is_open && self.fate.verdict() == Some(Verdict::RunAgain))
+        self.stop_state
+            .timer
+            .requeue_deadline()
+            .filter(|_| is_open && self.stop_state.verdict() == Some(StopVerdict::RunAgain))
     }
 
     /// A crash in the middle of a stop does not cost the requeue, where lack of progress can be
     /// seen and so cannot go on for ever.
     fn is_failure_final(&self) -> bool {
-        let may_go_on = self.evidence.uses_channel || self.settings.policy.mode == Mode::Always;
-        let is_fatal = |kind, is_late: bool| kind == Kind::Permanent || !is_late || !may_go_on;
+        let may_go_on =
+            self.evidence.uses_channel || self.settings.policy.mode == RequeueMode::Always;
+        let is_fatal =
+            |kind, is_late: bool| kind == FailureKind::Permanent || !is_late || !may_go_on;
         self.remedy().is_none()
             && self.cause.as_ref().is_some_and(|cause| is_fatal(cause.kind, cause.is_late))
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        let finished = self.stragglers.finished.len() as u32;
-        finished > 0 && finished == self.roster.ranks()
+        let finished = self.exit_barrier.finished.len() as u32;
+        finished > 0 && finished == self.membership.ranks()
     }
 
     fn wants_requeue(&self) -> bool {
@@ -238,19 +245,21 @@ impl Leader {
         is_batch_job
             && !self.is_finished()
             && !self.is_failure_final()
-            && self.fate.verdict() == Some(Verdict::RunAgain)
+            && self.stop_state.verdict() == Some(StopVerdict::RunAgain)
     }
 
     fn refusal(&self) -> Option<Error> {
         // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
         let is_resumable = self.evidence.is_resumable || self.remedy().is_some();
-        self.settings.policy.refusal(self.fate.requeues, Evidence { is_resumable, ..self.evidence })
+        self.settings
+            .policy
+            .refusal(self.stop_state.requeues, ResumeEvidence { is_resumable, ..self.evidence })
     }
 
     fn requeue(&mut self) {
         if matches!(self.stop.requeueing, Requeueing::NotAsked) {
             self.stop.requeueing = Requeueing::Asked;
-            self.actions.push_back(Action::Requeue(self.fate.requeues));
+            self.actions.push_back(LeaderAction::Requeue(self.stop_state.requeues));
         }
     }
 
@@ -261,12 +270,12 @@ impl Leader {
             (Requeueing::Asked, _) => return None,
             _ if self.is_finished() && error.is_none() => Conclusion::FINISHED,
             (Requeueing::Answered(result), Some(job)) => Conclusion::of_requeue(&job.id, result),
-            _ if self.is_failure_final() || !self.fate.is_stopping() => {
+            _ if self.is_failure_final() || !self.stop_state.is_stopping() => {
                 return Some(Conclusion::failed(
                     error.unwrap_or_else(|| Error::failed("the workers stopped unasked")),
                 ));
             }
-            _ if !self.wants_requeue() => Conclusion::of_verdict(self.fate.verdict()?),
+            _ if !self.wants_requeue() => Conclusion::of_verdict(self.stop_state.verdict()?),
             _ => match (self.refusal(), &error) {
                 (Some(refusal), None) => return Some(Conclusion::failed(refusal)),
                 (Some(refusal), Some(_)) => {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::network::{Network, Route};
 use super::world::{AGENTS, Bug, COMPLETING, World};
-use crate::cluster::slurm::controller::{Phase, Status};
+use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::failure;
-use crate::job::protocol::Posture;
+use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
 use crate::record::events::Outcome;
 
@@ -21,7 +21,7 @@ fn seconds(count: u64) -> Duration {
 fn disturb(world: &mut World) -> bool {
     let (agent, follower) = (world.network.below(AGENTS), 1 + world.network.below(AGENTS - 1));
     let victim = world.workers.len().checked_sub(1 + world.network.below(4));
-    let is_running = world.slurm.phase == Phase::Running;
+    let is_running = world.slurm.phase == JobState::Running;
     let kind = world.network.below(24);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
@@ -33,20 +33,23 @@ fn disturb(world: &mut World) -> bool {
             world.signal_all(Signal::TERM);
         }
         (5, _) if is_running => {
-            world.slurm = Status { requeues: 1, ..COMPLETING };
+            world.slurm = JobStatus { requeues: 1, ..COMPLETING };
             world.signal_all(Signal::TERM);
         }
         (6, _) => world.is_slurm_silent = !world.is_slurm_silent,
         (7, _) => world.signal(agent, Signal::INT),
-        (8..=11, Some(worker)) => world.exit(worker, failure::Status::Signal(Signal::KILL)),
+        (8..=11, Some(worker)) => world.exit(worker, failure::WorkerStatus::Signal(Signal::KILL)),
         (12, Some(worker)) => {
             let code = world.network.pick(&[1, 1, 2]);
-            world.exit(worker, failure::Status::Code(code));
+            world.exit(worker, failure::WorkerStatus::Code(code));
         }
         (13 | 14, Some(worker)) => {
-            let posture =
-                world.network.pick(&[Posture::Ordinary, Posture::Stopped, Posture::InKernel]);
-            world.freeze(worker, posture);
+            let state = world.network.pick(&[
+                ProcessState::Ordinary,
+                ProcessState::Stopped,
+                ProcessState::InKernel,
+            ]);
+            world.freeze(worker, state);
         }
         (15, _) => world.kill_agent(agent, false),
         (16, _) => world.kill_agent(agent, true),

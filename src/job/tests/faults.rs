@@ -5,15 +5,15 @@ use std::time::Duration;
 use super::network::Route;
 use super::world::{LIMIT, MINUTE, World};
 use crate::channel::Request;
-use crate::job::failure::Status;
-use crate::job::leader::Settings;
-use crate::job::protocol::Posture;
+use crate::job::failure::WorkerStatus;
+use crate::job::leader::LeaderSettings;
+use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 fn crash(world: &mut World, rank: u32, code: i32) {
-    world.exit(world.of_rank(rank), Status::Code(code));
+    world.exit(world.of_rank(rank), WorkerStatus::Code(code));
 }
 
 fn sizes(world: &World) -> Vec<usize> {
@@ -40,7 +40,7 @@ fn a_kill_is_reported_and_not_the_exits_that_it_causes() {
     for seed in 0..50 {
         let mut world = World::after_a_minute(seed, |_| {});
         crash(&mut world, 0, 1);
-        world.exit(world.of_rank(5), Status::Signal(Signal::KILL));
+        world.exit(world.of_rank(5), WorkerStatus::Signal(Signal::KILL));
         assert_eq!(world.finish(), (1, 0));
         assert!(world.error().starts_with("rank 5 on n2 was killed"), "seed {seed}");
     }
@@ -83,7 +83,7 @@ fn a_stop_during_a_restart_wins() {
 #[test]
 fn processes_that_will_not_die_cost_the_allocation() {
     let mut world = World::after_a_minute(0, |settings| settings.max_restarts = 3);
-    world.freeze(world.of_rank(4), Posture::InKernel);
+    world.freeze(world.of_rank(4), ProcessState::InKernel);
     crash(&mut world, 0, 1);
     assert_eq!((world.finish(), world.starts.len()), ((75, 1), 1));
 }
@@ -127,7 +127,7 @@ fn a_short_cut_is_no_fault() {
 
 /// How long after `disturb` the job is reported as hung.
 fn minutes_to_report(warm_up: Duration, disturb: impl FnOnce(&mut World)) -> (u64, String) {
-    let mut world = World::new(0, |settings: &mut Settings| {
+    let mut world = World::new(0, |settings: &mut LeaderSettings| {
         (settings.job, settings.hangs.is_fatal) = (None, false);
         settings.checkpoint_every = 2 * MINUTE;
     });
@@ -145,7 +145,7 @@ fn minutes_to_report(warm_up: Duration, disturb: impl FnOnce(&mut World)) -> (u6
 #[test]
 fn start_up_saves_and_phases_have_allowances() {
     let freeze = |world: &mut World| {
-        (0..6).for_each(|rank| world.freeze(world.of_rank(rank), Posture::Ordinary));
+        (0..6).for_each(|rank| world.freeze(world.of_rank(rank), ProcessState::Ordinary));
     };
     let in_phase = |seconds| {
         move |world: &mut World| {
@@ -169,7 +169,7 @@ fn a_stopped_rank_is_named_and_the_job_restarted() {
     let mut world = World::after_a_minute(0, |settings| {
         (settings.max_restarts, settings.hangs.timeout) = (1, MINUTE);
     });
-    world.freeze(world.of_rank(3), Posture::Stopped);
+    world.freeze(world.of_rank(3), ProcessState::Stopped);
     assert_eq!(world.run(MINUTE + 5 * SECOND).starts.len(), 2);
     assert!(world.warnings[0].starts_with("a signal has stopped rank 3 on n1"));
     assert!(

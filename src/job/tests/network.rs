@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::workers::Chore;
+use super::workers::WorkerTimer;
 use crate::job::{agent, leader};
 
 /// No message overtakes another on the same route.
@@ -19,9 +19,9 @@ pub enum Route {
 }
 
 pub enum Message {
-    Agent(usize, agent::Input),
-    Leader(leader::Input),
-    Worker(usize, Chore),
+    Agent(usize, agent::AgentInput),
+    Leader(leader::LeaderInput),
+    Worker(usize, WorkerTimer),
 }
 
 pub struct Network {

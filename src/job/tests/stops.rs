@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::world::{AGENTS, COMPLETING, LIMIT, MINUTE, RUNNING, World};
-use crate::cluster::slurm::controller::Status;
-use crate::job::leader::Settings;
-use crate::job::leader::requeue::Mode;
+use crate::cluster::slurm::controller::JobStatus;
+use crate::job::leader::LeaderSettings;
+use crate::job::leader::requeue::RequeueMode;
 use crate::job::signal::Signal;
 
 #[test]
@@ -27,11 +27,11 @@ fn ranks_save_the_same_steps_whenever_and_wherever_the_notice_comes() {
 #[test]
 fn a_term_means_what_slurm_says() {
     for (slurm, expected) in [
-        (Some(Status { preempted: true, ..RUNNING }), (75, 1)),
-        (Some(Status { requeues: 1, ..COMPLETING }), (75, 0)),
+        (Some(JobStatus { preempted: true, ..RUNNING }), (75, 1)),
+        (Some(JobStatus { requeues: 1, ..COMPLETING }), (75, 0)),
         (Some(COMPLETING), (143, 0)),
-        (Some(Status { preempted: true, ..COMPLETING }), (143, 0)),
-        (Some(Status { hit_time_limit: true, ..COMPLETING }), (143, 0)),
+        (Some(JobStatus { preempted: true, ..COMPLETING }), (143, 0)),
+        (Some(JobStatus { hit_time_limit: true, ..COMPLETING }), (143, 0)),
         (Some(RUNNING), (143, 0)),
         (None, (143, 0)),
     ] {
@@ -115,12 +115,12 @@ fn a_stop_at_the_last_step_is_no_stop() {
 
 #[test]
 fn requeues_have_limits() {
-    let stop = |adjust: fn(&mut Settings)| {
+    let stop = |adjust: fn(&mut LeaderSettings)| {
         let mut world = World::after_a_minute(0, adjust);
         world.signal_all(Signal::USR1);
         world.finish()
     };
-    assert_eq!(stop(|settings| settings.policy.mode = Mode::Never), (1, 0));
+    assert_eq!(stop(|settings| settings.policy.mode = RequeueMode::Never), (1, 0));
     assert_eq!(stop(|settings| settings.policy.max_requeues = Some(0)), (1, 0));
     assert_eq!(stop(|settings| settings.history.idle_runs = 2), (75, 1));
     assert_eq!(

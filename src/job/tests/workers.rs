@@ -5,17 +5,17 @@ use std::time::Duration;
 use super::network::{Message, Route};
 use super::world::World;
 use crate::channel::{Reply, Request};
-use crate::job::agent::{self, Deed, Sign, WorkerEvent};
-use crate::job::failure::Status;
-use crate::job::protocol::{Posture, Start};
+use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent};
+use crate::job::failure::WorkerStatus;
+use crate::job::protocol::{ProcessState, StartOrder};
 use crate::job::signal::Signal;
 
-pub enum Chore {
+pub enum WorkerTimer {
     FinishStep,
     FinishSave { step: u64, background: bool },
 }
 
-pub struct Worker {
+pub struct ScriptedWorker {
     pub agent: usize,
     index: usize,
     pub rank: u32,
@@ -26,16 +26,16 @@ pub struct Worker {
     pub written: Vec<u64>,
     pub is_alive: bool,
     /// It does nothing more. In the kernel it does not even die.
-    pub frozen: Option<Posture>,
+    pub frozen: Option<ProcessState>,
 }
 
 impl World {
-    pub fn spawn(&mut self, agent: usize, start: &Start) {
-        for (index, seat) in start.seats.iter().enumerate() {
-            self.workers.push(Worker {
+    pub fn spawn(&mut self, agent: usize, start: &StartOrder) {
+        for (index, assignment) in start.assignments.iter().enumerate() {
+            self.workers.push(ScriptedWorker {
                 agent,
                 index,
-                rank: seat.rank,
+                rank: assignment.rank,
                 attempt: start.attempt,
                 step: self.checkpoint,
                 asked: Vec::new(),
@@ -55,8 +55,8 @@ impl World {
     }
 
     fn event(&mut self, worker: usize, event: WorkerEvent) {
-        let Worker { agent, index, .. } = self.workers[worker];
-        let message = Message::Agent(agent, agent::Input::Worker(index, event));
+        let ScriptedWorker { agent, index, .. } = self.workers[worker];
+        let message = Message::Agent(agent, agent::AgentInput::Worker(index, event));
         self.network.send(Route::Worker(worker), message);
     }
 
@@ -64,8 +64,10 @@ impl World {
         self.event(worker, WorkerEvent::Request(request));
     }
 
-    pub fn exit(&mut self, worker: usize, status: Status) {
-        if self.workers[worker].is_alive && self.workers[worker].frozen != Some(Posture::InKernel) {
+    pub fn exit(&mut self, worker: usize, status: WorkerStatus) {
+        if self.workers[worker].is_alive
+            && self.workers[worker].frozen != Some(ProcessState::InKernel)
+        {
             self.workers[worker].is_alive = false;
             self.event(
                 worker,
@@ -75,33 +77,33 @@ impl World {
         }
     }
 
-    pub fn freeze(&mut self, worker: usize, posture: Posture) {
+    pub fn freeze(&mut self, worker: usize, state: ProcessState) {
         if self.workers[worker].is_alive && self.workers[worker].frozen.is_none() {
-            self.workers[worker].frozen = Some(posture);
-            if posture == Posture::Stopped {
-                self.event(worker, WorkerEvent::Sign(Sign::Paused(true)));
+            self.workers[worker].frozen = Some(state);
+            if state == ProcessState::Stopped {
+                self.event(worker, WorkerEvent::Observed(Observation::Paused(true)));
             }
         }
     }
 
     fn begin_step(&mut self, worker: usize) {
         if self.workers[worker].step == self.total_steps {
-            return self.exit(worker, Status::Code(0));
+            return self.exit(worker, WorkerStatus::Code(0));
         }
         let takes = self.network.up_to(Duration::from_secs(1));
-        self.network.after(takes, Message::Worker(worker, Chore::FinishStep));
+        self.network.after(takes, Message::Worker(worker, WorkerTimer::FinishStep));
     }
 
-    pub fn finish_chore(&mut self, worker: usize, chore: Chore) {
+    pub fn fire_timer(&mut self, worker: usize, timer: WorkerTimer) {
         let own = &mut self.workers[worker];
-        match chore {
+        match timer {
             _ if !own.is_alive || own.frozen.is_some() => {}
-            Chore::FinishStep => {
+            WorkerTimer::FinishStep => {
                 own.step += 1;
                 let step = own.step;
                 self.ask(worker, Request::Step { step });
             }
-            Chore::FinishSave { step, background } => {
+            WorkerTimer::FinishSave { step, background } => {
                 let error = (self.is_disk_full && own.rank == 0).then(|| "the disk is full".into());
                 own.written.extend(error.is_none().then_some(step));
                 self.ask(worker, Request::Saved { step, background, error });
@@ -109,32 +111,35 @@ impl World {
         }
     }
 
-    pub fn work(&mut self, agent: usize, index: usize, deed: Deed) {
-        let is_meant = |worker: &Worker| (worker.agent, worker.index) == (agent, index);
+    pub fn work(&mut self, agent: usize, index: usize, command: WorkerCommand) {
+        let is_meant = |worker: &ScriptedWorker| (worker.agent, worker.index) == (agent, index);
         let worker = self.workers.iter().rposition(is_meant).unwrap();
-        let Worker { step, is_alive, frozen, ref mut asked, .. } = self.workers[worker];
-        match deed {
+        let ScriptedWorker { step, is_alive, frozen, ref mut asked, .. } = self.workers[worker];
+        match command {
             _ if !is_alive => {}
-            Deed::Kill => self.exit(worker, Status::Signal(Signal::KILL)),
-            Deed::Inspect => {
-                let seen = Sign::Seen(frozen.unwrap_or(Posture::Ordinary), Vec::new());
-                self.event(worker, WorkerEvent::Sign(seen));
+            WorkerCommand::Kill => self.exit(worker, WorkerStatus::Signal(Signal::KILL)),
+            WorkerCommand::Inspect => {
+                let seen =
+                    Observation::Snapshot(frozen.unwrap_or(ProcessState::Ordinary), Vec::new());
+                self.event(worker, WorkerEvent::Observed(seen));
             }
             _ if frozen.is_some() => {}
-            Deed::Reply(Reply::Continue) => self.begin_step(worker),
-            Deed::Reply(Reply::Stop) if asked.last() == Some(&step) => {
-                self.exit(worker, Status::Code(0))
+            WorkerCommand::Reply(Reply::Continue) => self.begin_step(worker),
+            WorkerCommand::Reply(Reply::Stop) if asked.last() == Some(&step) => {
+                self.exit(worker, WorkerStatus::Code(0))
             }
-            Deed::Reply(reply) => {
+            WorkerCommand::Reply(reply) => {
                 asked.push(step);
                 let background = reply == Reply::Save && self.saves_in_background;
-                let chore = Chore::FinishSave { step, background };
-                self.network.after(self.save_time, Message::Worker(worker, chore));
+                let timer = WorkerTimer::FinishSave { step, background };
+                self.network.after(self.save_time, Message::Worker(worker, timer));
                 if background {
                     self.begin_step(worker);
                 }
             }
-            Deed::CloseChannel if !self.waits_for_kill => self.exit(worker, Status::Code(1)),
+            WorkerCommand::CloseChannel if !self.waits_for_kill => {
+                self.exit(worker, WorkerStatus::Code(1))
+            }
             _ => {}
         }
     }

@@ -4,22 +4,24 @@
 use std::time::{Duration, Instant};
 
 use super::network::{Message, Network, Route};
-use super::workers::Worker;
+use super::workers::ScriptedWorker;
 use crate::cluster::Cpus;
-use crate::cluster::slurm::controller::{Phase, Requeue, Silence, Status, TimeLimit};
+use crate::cluster::slurm::controller::{
+    JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
+};
 use crate::job::agent::{self, Agent};
-use crate::job::layout::{Nproc, Task};
-use crate::job::leader::requeue::{Conclusion, Mode, Policy};
-use crate::job::leader::{self, Job, Leader, Settings, hangs};
-use crate::job::protocol::{Order, Posture, Report, Start};
+use crate::job::layout::{Nproc, TaskResources};
+use crate::job::leader::requeue::{Conclusion, RequeueMode, RequeuePolicy};
+use crate::job::leader::{self, JobInfo, Leader, LeaderSettings, hangs};
+use crate::job::protocol::{Order, ProcessState, Report, StartOrder};
 use crate::job::signal::Signal;
 use crate::record::events::{Event, History};
 
 pub const AGENTS: usize = 3;
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const LIMIT: Duration = Duration::from_secs(3600);
-pub const RUNNING: Status = Status {
-    phase: Phase::Running,
+pub const RUNNING: JobStatus = JobStatus {
+    phase: JobState::Running,
     hit_time_limit: false,
     requeues: 0,
     preempted: false,
@@ -27,7 +29,7 @@ pub const RUNNING: Status = Status {
     may_requeue: true,
     is_batch: true,
 };
-pub const COMPLETING: Status = Status { phase: Phase::Completing, ..RUNNING };
+pub const COMPLETING: JobStatus = JobStatus { phase: JobState::Completing, ..RUNNING };
 
 /// Planted between the machines, to show that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,10 +50,10 @@ pub struct World {
     /// Until it exits or is killed.
     agents: Vec<Option<Agent>>,
     /// All that were ever started.
-    pub workers: Vec<Worker>,
+    pub workers: Vec<ScriptedWorker>,
     pub bug: Option<Bug>,
 
-    pub slurm: Status,
+    pub slurm: JobStatus,
     pub is_slurm_silent: bool,
     pub is_cancelled: bool,
     pub end: Duration,
@@ -75,8 +77,8 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64, adjust: impl FnOnce(&mut Settings)) -> Self {
-        let mut settings = Settings {
+    pub fn new(seed: u64, adjust: impl FnOnce(&mut LeaderSettings)) -> Self {
+        let mut settings = LeaderSettings {
             nodes: (0..AGENTS).map(|node| format!("n{node}")).collect(),
             agent_nodes: (0..AGENTS).collect(),
             nproc: Nproc::Count(2),
@@ -86,11 +88,11 @@ impl World {
             exit_timeout: 30 * MINUTE,
             max_restarts: 0,
             least_nodes: None,
-            hangs: hangs::Policy { timeout: 10 * MINUTE, is_fatal: true },
-            policy: Policy { mode: Mode::Auto, max_requeues: None },
+            hangs: hangs::HangPolicy { timeout: 10 * MINUTE, is_fatal: true },
+            policy: RequeuePolicy { mode: RequeueMode::Auto, max_requeues: None },
             expects_channel: true,
             notice: Signal::USR1,
-            job: Some(Job { id: "1".into(), requeues: 0, time: None }),
+            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
             history: History::default(),
         };
         adjust(&mut settings);
@@ -122,20 +124,23 @@ impl World {
         };
         for agent in 0..AGENTS {
             if agent > 0 {
-                world.deliver(Message::Agent(agent, agent::Input::LeaderFound));
+                world.deliver(Message::Agent(agent, agent::AgentInput::LeaderFound));
             }
             world.report(
                 agent,
                 Report::Join {
                     agent,
-                    task: Task { cpus: Cpus { count: 8, set: 0 }, ..Task::default() },
+                    task: TaskResources {
+                        cpus: Cpus { count: 8, set: 0 },
+                        ..TaskResources::default()
+                    },
                 },
             );
         }
         world
     }
 
-    pub fn after_a_minute(seed: u64, adjust: impl FnOnce(&mut Settings)) -> Self {
+    pub fn after_a_minute(seed: u64, adjust: impl FnOnce(&mut LeaderSettings)) -> Self {
         let mut world = Self::new(seed, adjust);
         world.run(MINUTE);
         world
@@ -150,11 +155,13 @@ impl World {
     }
 
     fn report(&mut self, agent: usize, report: Report) {
-        self.network.send(Route::Up(agent), Message::Leader(leader::Input::Report(agent, report)));
+        self.network
+            .send(Route::Up(agent), Message::Leader(leader::LeaderInput::Report(agent, report)));
     }
 
     fn order(&mut self, agent: usize, order: Order) {
-        self.network.send(Route::Down(agent), Message::Agent(agent, agent::Input::Order(order)));
+        self.network
+            .send(Route::Down(agent), Message::Agent(agent, agent::AgentInput::Order(order)));
     }
 
     fn broadcast(&mut self, order: &Order) {
@@ -163,7 +170,7 @@ impl World {
 
     pub fn signal(&mut self, agent: usize, signal: Signal) {
         self.network
-            .send(Route::Signal(agent), Message::Agent(agent, agent::Input::Signal(signal)));
+            .send(Route::Signal(agent), Message::Agent(agent, agent::AgentInput::Signal(signal)));
     }
 
     pub fn signal_all(&mut self, signal: Signal) {
@@ -171,7 +178,7 @@ impl World {
     }
 
     pub fn cancel(&mut self) {
-        (self.slurm.phase, self.is_cancelled) = (Phase::Completing, true);
+        (self.slurm.phase, self.is_cancelled) = (JobState::Completing, true);
         self.signal_all(Signal::TERM);
     }
 
@@ -182,15 +189,15 @@ impl World {
         match self.agents[agent].take() {
             Some(_) if is_silent => {}
             Some(_) if agent == 0 => (1..AGENTS).for_each(|follower| self.hang_up(follower)),
-            Some(_) => {
-                self.network.send(Route::Up(agent), Message::Leader(leader::Input::Lost(agent)))
-            }
+            Some(_) => self
+                .network
+                .send(Route::Up(agent), Message::Leader(leader::LeaderInput::Lost(agent))),
             None => {}
         }
     }
 
     fn hang_up(&mut self, agent: usize) {
-        self.network.send(Route::Down(agent), Message::Agent(agent, agent::Input::LeaderLost));
+        self.network.send(Route::Down(agent), Message::Agent(agent, agent::AgentInput::LeaderLost));
     }
 
     pub fn heal(&mut self) {
@@ -208,33 +215,34 @@ impl World {
     fn requeue(&mut self) {
         self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
         self.check(self.requeues.len() == 1, "requeued twice");
-        let acts =
-            self.slurm.phase == Phase::Running || self.bug == Some(Bug::RequeuesWithoutIncomplete);
+        let acts = self.slurm.phase == JobState::Running
+            || self.bug == Some(Bug::RequeuesWithoutIncomplete);
         let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
         self.check(!is_unwanted, "a cancelled job came back");
         if acts {
-            self.slurm = Status { requeues: 1, ..COMPLETING };
+            self.slurm = JobStatus { requeues: 1, ..COMPLETING };
             self.signal_all(Signal::TERM);
         }
-        let result = if self.slurm.requeues > 0 { Requeue::Done } else { Requeue::TooLate };
-        self.network.send(Route::Scontrol, Message::Leader(leader::Input::Requeued(result)));
+        let result =
+            if self.slurm.requeues > 0 { RequeueResult::Done } else { RequeueResult::TooLate };
+        self.network.send(Route::Scontrol, Message::Leader(leader::LeaderInput::Requeued(result)));
     }
 
-    fn lead(&mut self, action: leader::Action) {
+    fn lead(&mut self, action: leader::LeaderAction) {
         match action {
-            leader::Action::Start { seats, attempt, lost_nodes } => {
+            leader::LeaderAction::Start { assignments, attempt, lost_nodes } => {
                 let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
                 self.check(!is_stopping, "restarted after a stop");
                 // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
-                let is_left = |worker: &Worker| {
+                let is_left = |worker: &ScriptedWorker| {
                     worker.is_alive
-                        && (worker.frozen != Some(Posture::InKernel) || lost_nodes.is_empty())
+                        && (worker.frozen != Some(ProcessState::InKernel) || lost_nodes.is_empty())
                 };
                 self.check(!self.workers.iter().any(is_left), "two groups were alive");
-                self.starts.push((self.elapsed(), seats.iter().map(Vec::len).sum()));
-                for (agent, seats) in seats.into_iter().enumerate() {
-                    let start = Start {
-                        seats,
+                self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
+                for (agent, assignments) in assignments.into_iter().enumerate() {
+                    let start = StartOrder {
+                        assignments,
                         attempt,
                         lost_nodes: lost_nodes.clone(),
                         ranks_on_node: 0..0,
@@ -247,33 +255,34 @@ impl World {
                     self.order(agent, Order::Start(start));
                 }
             }
-            leader::Action::Tell(agent, order) => self.order(agent, order),
-            leader::Action::Broadcast(order) => {
+            leader::LeaderAction::Tell(agent, order) => self.order(agent, order),
+            leader::LeaderAction::Broadcast(order) => {
                 if order == Order::Abort && self.bug == Some(Bug::RestartsBeforeWorkersAreGone) {
                     (0..AGENTS).for_each(|agent| self.report(agent, Report::Done));
                 }
                 self.broadcast(&order);
             }
-            leader::Action::HangUp(agent) => self.hang_up(agent),
-            leader::Action::AskSlurm => {
+            leader::LeaderAction::HangUp(agent) => self.hang_up(agent),
+            leader::LeaderAction::AskSlurm => {
                 let time = Some(TimeLimit {
                     whole: self.end,
                     left: self.end.saturating_sub(self.elapsed()),
                 });
                 let answer = match self.is_slurm_silent {
-                    true => Err(Silence::Failed(String::new())),
-                    false => Ok(Status { time, ..self.slurm }),
+                    true => Err(SlurmError::Failed(String::new())),
+                    false => Ok(JobStatus { time, ..self.slurm }),
                 };
-                self.network.send(Route::Squeue, Message::Leader(leader::Input::Status(answer)));
+                self.network
+                    .send(Route::Squeue, Message::Leader(leader::LeaderInput::Status(answer)));
             }
-            leader::Action::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
-            leader::Action::Requeue(_) => {
+            leader::LeaderAction::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
+            leader::LeaderAction::Requeue(_) => {
                 self.requeue();
                 if self.bug == Some(Bug::RequeuesTwice) && self.requeues[0].1 {
                     self.requeue();
                 }
             }
-            leader::Action::Record(Event::Saved { step, .. }) => {
+            leader::LeaderAction::Record(Event::Saved { step, .. }) => {
                 let attempt = self.starts.len() as u32 - 1;
                 let mut group = self.workers.iter().filter(|worker| worker.attempt == attempt);
                 let is_whole = group.all(|worker| {
@@ -282,8 +291,8 @@ impl World {
                 self.check(is_whole, "a save was recorded that a rank had not written");
                 self.checkpoint = step;
             }
-            leader::Action::Warn(text) => self.warnings.push(text),
-            leader::Action::End(conclusion, _) => {
+            leader::LeaderAction::Warn(text) => self.warnings.push(text),
+            leader::LeaderAction::End(conclusion, _) => {
                 self.broadcast(&Order::Ended { code: conclusion.code });
                 self.broadcast(&Order::Exit);
                 assert!(self.conclusion.replace(conclusion).is_none());
@@ -292,26 +301,26 @@ impl World {
         }
     }
 
-    fn act(&mut self, agent: usize, action: agent::Action) {
+    fn act(&mut self, agent: usize, action: agent::AgentAction) {
         match (action, self.bug) {
             (
-                agent::Action::Report(Report::Held { attempt, .. }),
+                agent::AgentAction::Report(Report::Held { attempt, .. }),
                 Some(Bug::HoldHidesTheHighestStep),
             ) if agent == 2 => self.report(agent, Report::Held { attempt, highest: None }),
-            (agent::Action::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
+            (agent::AgentAction::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
                 self.report(agent, Report::Ping);
-                self.deliver(Message::Agent(agent, agent::Input::Order(Order::Pong)));
+                self.deliver(Message::Agent(agent, agent::AgentInput::Order(Order::Pong)));
             }
-            (agent::Action::Worker(_, agent::Deed::Kill), Some(Bug::NeverKills)) => {}
-            (agent::Action::Report(report), _) => self.report(agent, report),
-            (agent::Action::Worker(index, deed), _) => self.work(agent, index, deed),
-            (agent::Action::Spawn(start), _) => self.spawn(agent, &start),
-            (agent::Action::Warn(text), _) => self.warnings.push(text),
-            (agent::Action::Exit(code, _), _) => {
-                let is_left = |worker: &Worker| {
+            (agent::AgentAction::Worker(_, agent::WorkerCommand::Kill), Some(Bug::NeverKills)) => {}
+            (agent::AgentAction::Report(report), _) => self.report(agent, report),
+            (agent::AgentAction::Worker(index, command), _) => self.work(agent, index, command),
+            (agent::AgentAction::Spawn(start), _) => self.spawn(agent, &start),
+            (agent::AgentAction::Warn(text), _) => self.warnings.push(text),
+            (agent::AgentAction::Exit(code, _), _) => {
+                let is_left = |worker: &ScriptedWorker| {
                     worker.agent == agent
                         && worker.is_alive
-                        && worker.frozen != Some(Posture::InKernel)
+                        && worker.frozen != Some(ProcessState::InKernel)
                 };
                 self.check(!self.workers.iter().any(is_left), "an agent exited before its workers");
                 self.exit_codes[agent].get_or_insert(code);
@@ -328,7 +337,7 @@ impl World {
                 .zip([input])
                 .for_each(|(agent, input)| agent.handle(now, input)),
             Message::Leader(input) if self.has_leader() => {
-                if let leader::Input::Report(agent, Report::Signalled(signal)) = input
+                if let leader::LeaderInput::Report(agent, Report::Signalled(signal)) = input
                     && self.leader.listens_to(agent)
                 {
                     self.heard.push(signal);
@@ -336,7 +345,7 @@ impl World {
                 self.leader.handle(now, input);
             }
             Message::Leader(_) => {}
-            Message::Worker(worker, chore) => self.finish_chore(worker, chore),
+            Message::Worker(worker, timer) => self.fire_timer(worker, timer),
         }
         self.perform();
     }
@@ -395,7 +404,7 @@ impl World {
                 steps(self.run(MINUTE)) != before && self.is_slurm_silent && self.heard.is_empty();
         }
         self.check(goes_on || self.is_over(), "the job neither ended nor went on");
-        let agree = |one: &Worker, other: &Worker| {
+        let agree = |one: &ScriptedWorker, other: &ScriptedWorker| {
             one.attempt != other.attempt || one.asked.iter().zip(&other.asked).all(|(a, b)| a == b)
         };
         let all_agree =

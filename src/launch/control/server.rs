@@ -16,7 +16,7 @@ use super::handshake::{self, Answer, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
 use super::{MAX_LINE_BYTES, Rendezvous};
 use crate::error::{Context, Error, Result};
-use crate::job::leader::Input;
+use crate::job::leader::LeaderInput;
 use crate::job::protocol::{Order, Report};
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::poll_source::PollSource;
@@ -101,25 +101,25 @@ impl ControlServer {
     }
 
     /// Call until it returns nothing.
-    pub fn receive(&mut self, peer: usize) -> Option<Input> {
+    pub fn receive(&mut self, peer: usize) -> Option<LeaderInput> {
         if let Some(link) = self.acceptor.as_mut().and_then(|acceptor| acceptor.admit(peer)) {
             self.peers.insert(peer, (link, None));
         }
         let (link, known) = self.peers.get_mut(&peer)?;
         link.flush();
         match (link.receive()?, *known) {
-            (Incoming::Message(report), Some(agent)) => Some(Input::Report(agent, report)),
+            (Incoming::Message(report), Some(agent)) => Some(LeaderInput::Report(agent, report)),
             (Incoming::Message(report @ Report::Join { agent: agent @ 1.., .. }), None)
                 if self.peer_of.get(agent) == Some(&None) =>
             {
                 (*known, self.peer_of[agent]) = (Some(agent), Some(peer));
                 self.absent -= 1;
                 self.acceptor.take_if(|_| self.absent == 0);
-                Some(Input::Report(agent, report))
+                Some(LeaderInput::Report(agent, report))
             }
             (_, agent) => {
                 self.peers.remove(&peer);
-                agent.map(Input::Lost)
+                agent.map(LeaderInput::Lost)
             }
         }
     }

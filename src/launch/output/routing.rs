@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::StdStream;
-use crate::job::layout::Seat;
+use crate::job::layout::RankAssignment;
 
 /// As in `3`, or `0:1,1:2`: for all local ranks or for each, 1 for stdout plus 2 for stderr.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,33 +70,36 @@ impl Routing {
 
     pub fn route(
         &self,
-        seat: &Seat,
+        assignment: &RankAssignment,
         stream: StdStream,
         names: &PrefixFields,
         own_log: &Path,
     ) -> OutputRoute {
         let [is_redirected, is_teed] =
-            [&self.redirects, &self.tee].map(|streams| streams.has(seat.local_rank, stream));
+            [&self.redirects, &self.tee].map(|streams| streams.has(assignment.local_rank, stream));
         let is_shown = (is_teed || !is_redirected)
-            && (self.shown.is_empty() || self.shown.contains(&seat.local_rank));
+            && (self.shown.is_empty() || self.shown.contains(&assignment.local_rank));
         let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
             let file = if stream == StdStream::Stdout { "stdout" } else { "stderr" };
-            let job = format!("{}_{}", names.run_id.replace('/', "_"), seat.group_rank);
+            let job = format!("{}_{}", names.run_id.replace('/', "_"), assignment.group_rank);
             directory
-                .join(format!("{job}/attempt_{}/{}/{file}.log", names.attempt, seat.local_rank))
+                .join(format!(
+                    "{job}/attempt_{}/{}/{file}.log",
+                    names.attempt, assignment.local_rank
+                ))
                 .into()
         });
         OutputRoute {
-            prefix: is_shown.then(|| self.prefix(seat, names)),
+            prefix: is_shown.then(|| self.prefix(assignment, names)),
             logs: [own_log.into()].into_iter().chain(copy).collect(),
-            is_alone: seat.world_size == 1,
+            is_alone: assignment.world_size == 1,
         }
     }
 
-    fn prefix(&self, seat: &Seat, names: &PrefixFields) -> String {
+    fn prefix(&self, assignment: &RankAssignment, names: &PrefixFields) -> String {
         let value = |name: &str| match name {
-            "rank" => Some(seat.rank.to_string()),
-            "local_rank" => Some(seat.local_rank.to_string()),
+            "rank" => Some(assignment.rank.to_string()),
+            "local_rank" => Some(assignment.local_rank.to_string()),
             "role_name" => Some(names.role.into()),
             "hostname" => Some(names.host.into()),
             _ => None,

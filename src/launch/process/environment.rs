@@ -9,8 +9,8 @@ use super::private_dir::PrivateDir;
 use super::program::{Program, ProgramKind};
 use crate::channel;
 use crate::cluster::{Placement, Scheduler};
-use crate::job::layout::{GpuAccess, Seat};
-use crate::job::protocol::Start;
+use crate::job::layout::{GpuAccess, RankAssignment};
+use crate::job::protocol::StartOrder;
 use crate::job::signal::Signal;
 use crate::launch::control::TOKEN_VARIABLE;
 use crate::record::RunDir;
@@ -21,7 +21,7 @@ pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 pub struct SpawnContext<'a> {
     pub program: &'a Program,
     pub placement: &'a Placement,
-    pub start: &'a Start,
+    pub start: &'a StartOrder,
     pub run_dir: &'a RunDir,
     pub private: &'a PrivateDir,
     pub notice: Signal,
@@ -39,13 +39,13 @@ impl SpawnContext<'_> {
         })
     }
 
-    pub(super) fn local_rank(&self, seat: &Seat) -> u32 {
-        if self.program.options.sees_one_gpu { 0 } else { seat.local_rank }
+    pub(super) fn local_rank(&self, assignment: &RankAssignment) -> u32 {
+        if self.program.options.sees_one_gpu { 0 } else { assignment.local_rank }
     }
 
     /// Sets all that torchrun sets, and the channel's variables.
-    pub(super) fn export(&self, command: &mut Command, seat: &Seat, socket: &Path) {
-        let Start { master_addr, master_port, run, attempt, .. } = self.start;
+    pub(super) fn export(&self, command: &mut Command, assignment: &RankAssignment, socket: &Path) {
+        let StartOrder { master_addr, master_port, run, attempt, .. } = self.start;
         // An earlier attempt's must not be taken for this one's.
         let error_file = match attempt {
             0 => "error.json".into(),
@@ -53,14 +53,14 @@ impl SpawnContext<'_> {
         };
         let options = &self.program.options;
         let numbers = [
-            ("RANK", seat.rank),
-            ("WORLD_SIZE", seat.world_size),
-            ("LOCAL_RANK", self.local_rank(seat)),
-            ("LOCAL_WORLD_SIZE", seat.local_world_size),
-            ("GROUP_RANK", seat.group_rank),
-            ("GROUP_WORLD_SIZE", seat.groups),
-            ("ROLE_RANK", seat.rank),
-            ("ROLE_WORLD_SIZE", seat.world_size),
+            ("RANK", assignment.rank),
+            ("WORLD_SIZE", assignment.world_size),
+            ("LOCAL_RANK", self.local_rank(assignment)),
+            ("LOCAL_WORLD_SIZE", assignment.local_world_size),
+            ("GROUP_RANK", assignment.group_rank),
+            ("GROUP_WORLD_SIZE", assignment.groups),
+            ("ROLE_RANK", assignment.rank),
+            ("ROLE_WORLD_SIZE", assignment.world_size),
             ("MASTER_PORT", u32::from(*master_port)),
             ("TORCHELASTIC_RESTART_COUNT", *attempt),
             ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
@@ -74,13 +74,16 @@ impl SpawnContext<'_> {
             .env("TORCHELASTIC_RUN_ID", self.run_id())
             // Otherwise every rank would wait for a store that nobody hosts.
             .env("TORCHELASTIC_USE_AGENT_STORE", "False")
-            .env(ERROR_FILE, self.run_dir.rank_log(*run, seat.rank).with_extension(error_file))
+            .env(
+                ERROR_FILE,
+                self.run_dir.rank_log(*run, assignment.rank).with_extension(error_file),
+            )
             .env(channel::env::SOCKET, socket)
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
             .env_remove(channel::env::OWNER)
             .env_remove(TOKEN_VARIABLE);
-        match seat.gpu {
+        match assignment.gpu {
             Some(index) if options.sees_one_gpu => command
                 .env("CUDA_VISIBLE_DEVICES", &self.placement.devices.visible[index])
                 .env(channel::env::GPU, "0"),
@@ -88,26 +91,30 @@ impl SpawnContext<'_> {
             None => command.env_remove(channel::env::GPU),
         };
         if self.placement.job.is_some() && !options.keeps_slurm_env {
-            command.envs(self.as_slurm_task(seat));
+            command.envs(self.as_slurm_task(assignment));
         }
-        command
-            .envs(self.defaults(seat).into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+        command.envs(
+            self.defaults(assignment).into_iter().filter(|(name, _)| env::var_os(name).is_none()),
+        );
     }
 
     /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.
-    fn as_slurm_task(&self, seat: &Seat) -> impl Iterator<Item = (&'static str, String)> {
-        let Start { lost_nodes, workers_per_node: per_node, ranks_on_node, .. } = self.start;
+    fn as_slurm_task(
+        &self,
+        assignment: &RankAssignment,
+    ) -> impl Iterator<Item = (&'static str, String)> {
+        let StartOrder { lost_nodes, workers_per_node: per_node, ranks_on_node, .. } = self.start;
         let Placement { nodes, node_rank, .. } = self.placement;
         let node = node_rank - lost_nodes.partition_point(|lost| lost < node_rank);
         let on_node: Vec<_> = ranks_on_node.clone().map(|rank| rank.to_string()).collect();
-        let world_size = seat.world_size.to_string();
+        let world_size = assignment.world_size.to_string();
         let mut where_set = vec![
             ("SLURM_NPROCS", world_size.clone()),
             ("SLURM_STEP_NUM_TASKS", world_size.clone()),
             ("SLURM_TASKS_PER_NODE", per_node.clone()),
             ("SLURM_STEP_TASKS_PER_NODE", per_node.clone()),
             ("SLURM_NTASKS_PER_NODE", on_node.len().to_string()),
-            ("SLURM_CPUS_PER_TASK", seat.threads.to_string()),
+            ("SLURM_CPUS_PER_TASK", assignment.threads.to_string()),
             ("SLURM_GTIDS", on_node.join(",")),
         ];
         if !lost_nodes.is_empty() {
@@ -121,16 +128,16 @@ impl SpawnContext<'_> {
         }
         where_set.into_iter().filter(|(name, _)| env::var_os(name).is_some()).chain([
             ("SLURM_NTASKS", world_size),
-            ("SLURM_PROCID", seat.rank.to_string()),
-            ("SLURM_LOCALID", self.local_rank(seat).to_string()),
+            ("SLURM_PROCID", assignment.rank.to_string()),
+            ("SLURM_LOCALID", self.local_rank(assignment).to_string()),
             ("SLURM_NODEID", node.to_string()),
         ])
     }
 
     /// Those that the user's own settings override.
-    fn defaults(&self, seat: &Seat) -> Vec<(&'static str, String)> {
+    fn defaults(&self, assignment: &RankAssignment) -> Vec<(&'static str, String)> {
         let mut defaults = vec![
-            ("OMP_NUM_THREADS", seat.threads.to_string()),
+            ("OMP_NUM_THREADS", assignment.threads.to_string()),
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
             ("PYTHONUNBUFFERED", "1".into()),
         ];
@@ -142,7 +149,7 @@ impl SpawnContext<'_> {
         if self.program.kind == ProgramKind::Trainer {
             // Else NCCL connects inside a collective's call, which no deadline can end.
             defaults.push(("NCCL_RUNTIME_CONNECT", "0".into()));
-            defaults.extend(nccl_settings(seat));
+            defaults.extend(nccl_settings(assignment));
         }
         defaults
     }
@@ -164,11 +171,11 @@ fn interface_facing(leader: IpAddr) -> Option<String> {
 }
 
 /// Keeps NCCL from the ways of linking GPUs that would fail.
-fn nccl_settings(seat: &Seat) -> Vec<(&'static str, String)> {
-    match seat.gpu_access {
+fn nccl_settings(assignment: &RankAssignment) -> Vec<(&'static str, String)> {
+    match assignment.gpu_access {
         GpuAccess::Open => Vec::new(),
         // NCCL refuses two ranks on one GPU, unless it believes them to be on different hosts.
-        GpuAccess::Shared => vec![("NCCL_HOSTID", format!("ddpl-rank-{}", seat.rank))],
+        GpuAccess::Shared => vec![("NCCL_HOSTID", format!("ddpl-rank-{}", assignment.rank))],
         GpuAccess::Confined => {
             vec![("NCCL_P2P_DISABLE", "1".into()), ("NCCL_NVLS_ENABLE", "0".into())]
         }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::sys;
-use crate::job::protocol::Posture;
+use crate::job::protocol::ProcessState;
 use crate::launch::output::excerpt;
 use crate::procfs::{self, Stat};
 
@@ -23,24 +23,24 @@ fn stack_file(socket: &Path) -> PathBuf {
     socket.with_extension("stack")
 }
 
-fn posture(process: &Stat) -> Posture {
+fn state(process: &Stat) -> ProcessState {
     match process.state {
-        'T' | 't' => Posture::Stopped,
-        'D' => Posture::InKernel,
-        _ => Posture::Ordinary,
+        'T' | 't' => ProcessState::Stopped,
+        'D' => ProcessState::InKernel,
+        _ => ProcessState::Ordinary,
     }
 }
 
-pub fn inspect(socket: &Path) -> (Posture, Vec<String>) {
+pub fn inspect(socket: &Path) -> (ProcessState, Vec<String>) {
     let me = std::process::id() as i32;
-    let postures = || procfs::descendants(me).into_iter().map(|stat| (stat.pid, posture(&stat)));
+    let postures = || procfs::descendants(me).into_iter().map(|stat| (stat.pid, state(&stat)));
     let before: HashMap<_, _> = postures().collect();
     let dump = ask_for_stack(socket, |pid| before.contains_key(&pid));
     thread::sleep(DUMP_TIME);
     // Any read of a disk is a short sleep in the kernel.
-    let lasting = postures().filter(|(pid, posture)| before.get(pid) == Some(posture));
-    let posture = lasting.map(|(_, posture)| posture).max().unwrap_or(Posture::Ordinary);
-    (posture, dump.map(frames).unwrap_or_default())
+    let lasting = postures().filter(|(pid, state)| before.get(pid) == Some(state));
+    let state = lasting.map(|(_, state)| state).max().unwrap_or(ProcessState::Ordinary);
+    (state, dump.map(frames).unwrap_or_default())
 }
 
 /// Returns the file, read to its end so far.

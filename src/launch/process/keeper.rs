@@ -21,8 +21,8 @@ use super::signals::{self, SignalReader};
 use super::sys::{self, Reaped};
 use super::{inspect, tree};
 use crate::channel;
-use crate::job::agent::{Exit, Sign};
-use crate::job::failure::Status;
+use crate::job::agent::{Observation, WorkerExit};
+use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::{LAST_LINES, excerpt};
@@ -46,8 +46,8 @@ pub(super) enum KeeperRequest {
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum KeeperReport {
-    Sign(Sign),
-    Exited(Exit),
+    Observed(Observation),
+    Exited(WorkerExit),
 }
 
 struct Keeper {
@@ -78,7 +78,7 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         Keeper { agent, worker: None, caught: SignalSet::default(), was_provoked: false };
     match spawn(kind, command) {
         Ok(pid) => keeper.worker = Some(pid),
-        Err(why) => keeper.agent.send(&KeeperReport::Exited(Status::NotStarted(why).into())),
+        Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
     }
     let mut events = Events::with_capacity(4);
     loop {
@@ -86,7 +86,7 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         while let Some(signal) = signals.take() {
             // What reaches the keeper was sent to all descendants, and so to the worker too.
             if signal != Signal::CHLD {
-                keeper.tell(Sign::SignalledDirectly {
+                keeper.tell(Observation::SignalledDirectly {
                     signal,
                     is_caught: keeper.caught.contains(signal.0),
                 });
@@ -129,8 +129,8 @@ fn spawn(kind: ProgramKind, command: &[OsString]) -> Result<i32, String> {
 }
 
 impl Keeper {
-    fn tell(&mut self, sign: Sign) {
-        self.agent.send(&KeeperReport::Sign(sign));
+    fn tell(&mut self, observation: Observation) {
+        self.agent.send(&KeeperReport::Observed(observation));
     }
 
     fn provoke(&mut self) {
@@ -154,11 +154,13 @@ impl Keeper {
                     send(self.worker.map(|pid| -pid), signal);
                 }
                 Incoming::Message(KeeperRequest::Probe) if self.worker.is_none() => {}
-                Incoming::Message(KeeperRequest::Probe) => self.tell(Sign::Catches(self.caught)),
+                Incoming::Message(KeeperRequest::Probe) => {
+                    self.tell(Observation::Catches(self.caught))
+                }
                 Incoming::Message(KeeperRequest::Inspect) => {
                     let socket = std::env::var_os(channel::env::SOCKET).unwrap_or_default();
-                    let (posture, stack) = inspect::inspect(socket.as_ref());
-                    self.tell(Sign::Seen(posture, stack));
+                    let (state, stack) = inspect::inspect(socket.as_ref());
+                    self.tell(Observation::Snapshot(state, stack));
                 }
                 Incoming::Invalid(_) | Incoming::Closed => return false,
             }
@@ -170,12 +172,12 @@ impl Keeper {
         if let &Reaped::Paused(pid, is_paused) = reaped
             && self.worker == Some(pid)
         {
-            self.tell(Sign::Paused(is_paused));
+            self.tell(Observation::Paused(is_paused));
         }
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
-            self.agent.send(&KeeperReport::Exited(Exit {
+            self.agent.send(&KeeperReport::Exited(WorkerExit {
                 status: describe(status),
                 caught: self.caught,
                 was_provoked: self.was_provoked,
@@ -209,10 +211,10 @@ fn send(target: Option<i32>, Signal(number): Signal) {
     target.into_iter().for_each(|target| sys::send(target, number));
 }
 
-fn describe(status: ExitStatus) -> Status {
+fn describe(status: ExitStatus) -> WorkerStatus {
     status
         .code()
-        .map(Status::Code)
-        .or(status.signal().map(|signal| Status::Signal(Signal(signal))))
-        .unwrap_or(Status::Unknown)
+        .map(WorkerStatus::Code)
+        .or(status.signal().map(|signal| WorkerStatus::Signal(Signal(signal))))
+        .unwrap_or(WorkerStatus::Unknown)
 }

@@ -14,9 +14,9 @@ use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport, KeeperRequest};
 use super::{sys, tree};
 use crate::channel;
-use crate::job::agent::{Deed, WorkerEvent};
-use crate::job::failure::Status;
-use crate::job::layout::Seat;
+use crate::job::agent::{WorkerCommand, WorkerEvent};
+use crate::job::failure::WorkerStatus;
+use crate::job::layout::RankAssignment;
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::routing::{PrefixFields, Routing};
@@ -49,31 +49,34 @@ impl WorkerProcesses {
     ) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
-        let seats = setting.start.seats.iter().enumerate();
-        let workers = seats
-            .map(|(index, seat)| WorkerProcess::spawn(setting, routing, seat, index, registry));
+        let assignments = setting.start.assignments.iter().enumerate();
+        let workers = assignments.map(|(index, assignment)| {
+            WorkerProcess::spawn(setting, routing, assignment, index, registry)
+        });
         Ok(Self { workers: workers.collect::<io::Result<_>>()? })
     }
 
-    pub fn perform(&mut self, index: usize, deed: Deed) {
+    pub fn perform(&mut self, index: usize, command: WorkerCommand) {
         let Some(WorkerProcess {
             keeper: Some(keeper), process, channel, channel_listener, ..
         }) = self.workers.get_mut(index)
         else {
             return;
         };
-        match deed {
-            Deed::Probe => keeper.send(&KeeperRequest::Probe),
-            Deed::Inspect => keeper.send(&KeeperRequest::Inspect),
-            Deed::Signal(signal) => keeper.send(&KeeperRequest::Signal(signal)),
-            Deed::SignalGroup(signal) => keeper.send(&KeeperRequest::SignalGroup(signal)),
-            Deed::Kill => {
+        match command {
+            WorkerCommand::Probe => keeper.send(&KeeperRequest::Probe),
+            WorkerCommand::Inspect => keeper.send(&KeeperRequest::Inspect),
+            WorkerCommand::Signal(signal) => keeper.send(&KeeperRequest::Signal(signal)),
+            WorkerCommand::SignalGroup(signal) => keeper.send(&KeeperRequest::SignalGroup(signal)),
+            WorkerCommand::Kill => {
                 let _ = keeper.stream().shutdown(Shutdown::Write);
                 // It may have been stopped along with its worker.
                 sys::send(process.id() as i32, Signal::CONT.0);
             }
-            Deed::Reply(reply) => channel.iter_mut().for_each(|channel| channel.send(&reply)),
-            Deed::CloseChannel => (*channel, *channel_listener) = (None, None),
+            WorkerCommand::Reply(reply) => {
+                channel.iter_mut().for_each(|channel| channel.send(&reply))
+            }
+            WorkerCommand::CloseChannel => (*channel, *channel_listener) = (None, None),
         }
     }
 
@@ -109,14 +112,14 @@ impl WorkerProcesses {
         let worker = &mut self.workers[index];
         while let Some(incoming) = worker.keeper.as_mut().and_then(JsonSocket::receive) {
             let exit = match incoming {
-                Incoming::Message(KeeperReport::Sign(sign)) => {
-                    events.push(WorkerEvent::Sign(sign));
+                Incoming::Message(KeeperReport::Observed(observation)) => {
+                    events.push(WorkerEvent::Observed(observation));
                     continue;
                 }
                 Incoming::Message(KeeperReport::Exited(exit)) => exit,
                 Incoming::Invalid(_) | Incoming::Closed => {
                     worker.keeper = None;
-                    Status::Unknown.into()
+                    WorkerStatus::Unknown.into()
                 }
             };
             if !std::mem::replace(&mut worker.has_exited, true) {
@@ -170,7 +173,7 @@ impl WorkerProcess {
     fn spawn(
         setting: &SpawnContext,
         routing: &Routing,
-        seat: &Seat,
+        assignment: &RankAssignment,
         index: usize,
         registry: &Registry,
     ) -> io::Result<Self> {
@@ -187,28 +190,28 @@ impl WorkerProcess {
         ours.set_nonblocking(true)?;
         let mut command = Command::new(crate::subprocess::OWN_BINARY);
         let fd = sys::detach(&mut command, &theirs);
-        sys::bind(&mut command, &seat.cpus);
+        sys::bind(&mut command, &assignment.cpus);
         let mut words = setting.program.command.clone();
         if let Some(at) = setting.program.options.local_rank_at {
-            words.insert(at, format!("--local-rank={}", setting.local_rank(seat)).into());
+            words.insert(at, format!("--local-rank={}", setting.local_rank(assignment)).into());
         }
         let kind = setting.program.kind.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
             .arg0(&*keeper::NAME.to_string_lossy())
             .args(["internal-keep", &fd.to_string(), kind.get_name(), "--"])
             .args(words);
-        setting.export(&mut command, seat, socket);
-        let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
+        setting.export(&mut command, assignment, socket);
+        let stdin = if assignment.rank == 0 { Stdio::inherit() } else { Stdio::null() };
         let mut process =
             command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
 
         let (stdout, stderr) =
             process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let log = setting.run_dir.rank_log(setting.start.run, seat.rank);
+        let log = setting.run_dir.rank_log(setting.start.run, assignment.rank);
         let (run_id, role) = (&setting.run_id(), setting.program.options.role());
         let route = |stream| {
             routing.route(
-                seat,
+                assignment,
                 stream,
                 &PrefixFields {
                     run_id,

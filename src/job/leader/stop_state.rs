@@ -4,8 +4,8 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::clock::Clock;
-use crate::cluster::slurm::controller::{Phase, Silence, Status};
+use super::stop_timer::StopTimer;
+use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
 
 /// How long after a TERM to keep asking Slurm what it meant.
@@ -13,13 +13,13 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 const SOONEST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cause {
+pub enum StopReason {
     TimeLimit,
     Signal(Signal),
     BadNode,
 }
 
-impl fmt::Display for Cause {
+impl fmt::Display for StopReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TimeLimit => f.write_str("the time limit is near"),
@@ -30,7 +30,7 @@ impl fmt::Display for Cause {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum StopVerdict {
     RunAgain,
     RequeuedBySlurm,
     Cancelled(Signal),
@@ -38,11 +38,11 @@ pub enum Verdict {
     TimedOut,
 }
 
-pub struct Fate {
-    pub clock: Clock,
+pub struct StopState {
+    pub timer: StopTimer,
     /// Before this run.
     pub requeues: u32,
-    pub first_cause: Option<Cause>,
+    pub first_cause: Option<StopReason>,
     /// Explains a TERM too: `srun --kill-on-bad-exit` sends one when a task dies.
     pub has_lost_a_node: bool,
     /// The timer, a warning signal, or a bad node.
@@ -51,15 +51,15 @@ pub struct Fate {
     /// When the first TERM came.
     term: Option<Instant>,
     /// The latest answer to a question asked after a TERM.
-    after_term: Option<Status>,
+    after_term: Option<JobStatus>,
     /// While a TERM is unexplained: when to stop asking.
     doubt_until: Option<Instant>,
-    question: Question,
+    query: SlurmQuery,
     failures: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Question {
+enum SlurmQuery {
     /// There is no Slurm, or no way to ask it.
     Never,
     At(Instant),
@@ -69,10 +69,10 @@ enum Question {
     },
 }
 
-impl Fate {
-    pub fn new(now: Instant, clock: Clock, requeues: Option<u32>) -> Self {
+impl StopState {
+    pub fn new(now: Instant, timer: StopTimer, requeues: Option<u32>) -> Self {
         Self {
-            clock,
+            timer,
             requeues: requeues.unwrap_or(0),
             first_cause: None,
             has_lost_a_node: false,
@@ -81,7 +81,7 @@ impl Fate {
             term: None,
             after_term: None,
             doubt_until: None,
-            question: if requeues.is_some() { Question::At(now) } else { Question::Never },
+            query: if requeues.is_some() { SlurmQuery::At(now) } else { SlurmQuery::Never },
             failures: 0,
         }
     }
@@ -91,7 +91,7 @@ impl Fate {
     }
 
     pub fn can_ask(&self) -> bool {
-        self.question != Question::Never
+        self.query != SlurmQuery::Never
     }
 
     /// Whether the stop is more than a warning, so that workers are not worth starting.
@@ -100,14 +100,14 @@ impl Fate {
     }
 
     pub fn signalled(&mut self, now: Instant, signal: Signal) {
-        self.first_cause.get_or_insert(Cause::Signal(signal));
+        self.first_cause.get_or_insert(StopReason::Signal(signal));
         match signal {
             // Asking again shows the new end time, if this is a preemption.
             Signal::USR1 | Signal::USR2 if std::mem::replace(&mut self.has_notice, true) => return,
             Signal::USR1 | Signal::USR2 => {}
             Signal::TERM => {
                 self.term.get_or_insert(now);
-                if self.question != Question::Never {
+                if self.query != SlurmQuery::Never {
                     self.doubt_until.get_or_insert(now + ANSWER_PATIENCE);
                 }
             }
@@ -117,99 +117,99 @@ impl Fate {
     }
 
     pub fn give_up_allocation(&mut self) {
-        (self.first_cause, self.has_notice) = (Some(Cause::BadNode), true);
+        (self.first_cause, self.has_notice) = (Some(StopReason::BadNode), true);
     }
 
     pub fn ask_again(&mut self, now: Instant) {
         self.failures = 0;
-        match &mut self.question {
-            Question::Never => {}
-            Question::At(at) => *at = now,
-            Question::Asked { is_stale } => *is_stale = true,
+        match &mut self.query {
+            SlurmQuery::Never => {}
+            SlurmQuery::At(at) => *at = now,
+            SlurmQuery::Asked { is_stale } => *is_stale = true,
         }
     }
 
-    pub fn answered(&mut self, now: Instant, answer: &Result<Status, Silence>) {
-        let is_stale = self.question == Question::Asked { is_stale: true };
-        self.question = match *answer {
-            Err(Silence::Unavailable(_)) => {
+    pub fn answered(&mut self, now: Instant, answer: &Result<JobStatus, SlurmError>) {
+        let is_stale = self.query == SlurmQuery::Asked { is_stale: true };
+        self.query = match *answer {
+            Err(SlurmError::Unavailable(_)) => {
                 self.doubt_until = None;
-                Question::Never
+                SlurmQuery::Never
             }
-            Err(Silence::Failed(_)) => {
+            Err(SlurmError::Failed(_)) => {
                 let longest = if self.doubt_until.is_some() {
                     SOONEST_RETRY
                 } else {
-                    self.clock.poll_interval()
+                    self.timer.poll_interval()
                 };
                 self.failures = (self.failures + 1).min(16);
-                Question::At(now + (SOONEST_RETRY * (1 << self.failures)).min(longest))
+                SlurmQuery::At(now + (SOONEST_RETRY * (1 << self.failures)).min(longest))
             }
             Ok(status) => {
                 self.failures = 0;
                 // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
                 self.requeues = self.requeues.min(status.requeues);
-                if status.phase == Phase::Running && status.requeues == self.requeues {
-                    self.clock.set(now, status.time);
+                if status.phase == JobState::Running && status.requeues == self.requeues {
+                    self.timer.set(now, status.time);
                 }
                 if self.term.is_some() && !is_stale {
                     (self.after_term, self.doubt_until) = (Some(status), None);
                 }
-                Question::At(if is_stale { now } else { now + self.clock.poll_interval() })
+                SlurmQuery::At(if is_stale { now } else { now + self.timer.poll_interval() })
             }
         };
     }
 
     /// Runs the timers, and returns whether to ask Slurm now.
     pub fn advance(&mut self, now: Instant) -> bool {
-        if !self.is_stopping() && self.clock.stop_at().is_some_and(|at| now >= at) {
-            (self.first_cause, self.has_notice) = (Some(Cause::TimeLimit), true);
+        if !self.is_stopping() && self.timer.stop_at().is_some_and(|at| now >= at) {
+            (self.first_cause, self.has_notice) = (Some(StopReason::TimeLimit), true);
         }
         if self.give_up_at().is_some_and(|at| now >= at) {
             self.doubt_until = None;
         }
-        let asks = matches!(self.question, Question::At(at) if now >= at);
+        let asks = matches!(self.query, SlurmQuery::At(at) if now >= at);
         if asks {
-            self.question = Question::Asked { is_stale: false };
+            self.query = SlurmQuery::Asked { is_stale: false };
         }
         asks
     }
 
     /// A known cause does not wait for Slurm past the moment when a requeue is still possible.
     fn give_up_at(&self) -> Option<Instant> {
-        let last_call =
-            self.clock.last_call().filter(|&at| self.term.is_some_and(|term| term < at));
-        self.doubt_until.map(|until| last_call.map_or(until, |at| until.min(at)))
+        let requeue_deadline =
+            self.timer.requeue_deadline().filter(|&at| self.term.is_some_and(|term| term < at));
+        self.doubt_until.map(|until| requeue_deadline.map_or(until, |at| until.min(at)))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let question = if let Question::At(at) = self.question { Some(at) } else { None };
-        [question, self.give_up_at(), self.clock.stop_at().filter(|_| !self.is_stopping())]
+        let query = if let SlurmQuery::At(at) = self.query { Some(at) } else { None };
+        [query, self.give_up_at(), self.timer.stop_at().filter(|_| !self.is_stopping())]
             .into_iter()
             .flatten()
             .min()
     }
 
     /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM.
-    pub fn verdict(&self) -> Option<Verdict> {
+    pub fn verdict(&self) -> Option<StopVerdict> {
         if let Some(signal) = self.interrupt {
-            return Some(Verdict::Cancelled(signal));
+            return Some(StopVerdict::Cancelled(signal));
         }
-        let Some(term) = self.term else { return self.has_notice.then_some(Verdict::RunAgain) };
+        let Some(term) = self.term else { return self.has_notice.then_some(StopVerdict::RunAgain) };
         if self.doubt_until.is_some() {
             return None;
         }
-        let is_explained = self.clock.is_near_end(term) || self.has_lost_a_node;
+        let is_explained = self.timer.is_near_end(term) || self.has_lost_a_node;
         Some(match self.after_term {
-            Some(status) if status.requeues > self.requeues => Verdict::RequeuedBySlurm,
+            Some(status) if status.requeues > self.requeues => StopVerdict::RequeuedBySlurm,
             Some(status)
-                if status.phase == Phase::Running && (status.preempted || is_explained) =>
+                if status.phase == JobState::Running && (status.preempted || is_explained) =>
             {
-                Verdict::RunAgain
+                StopVerdict::RunAgain
             }
-            Some(status) if status.hit_time_limit => Verdict::TimedOut,
-            None if self.has_notice || is_explained => Verdict::RunAgain,
-            _ => Verdict::Cancelled(Signal::TERM),
+            Some(status) if status.hit_time_limit => StopVerdict::TimedOut,
+            None if self.has_notice || is_explained => StopVerdict::RunAgain,
+            _ => StopVerdict::Cancelled(Signal::TERM),
         })
     }
 }

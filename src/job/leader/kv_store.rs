@@ -7,13 +7,13 @@ const MAX_BYTES: usize = 16 << 20;
 const ENTRY_BYTES: usize = 64;
 
 #[derive(Default)]
-pub struct Board {
+pub struct KvStore {
     values: HashMap<String, String>,
     waiting: HashMap<String, Vec<u32>>,
     bytes: usize,
 }
 
-impl Board {
+impl KvStore {
     /// The ranks that were waiting for the key, or nothing if the board is full.
     pub fn put(&mut self, key: String, value: String) -> Option<Vec<u32>> {
         self.bytes += key.len() + value.len() + ENTRY_BYTES;

@@ -5,23 +5,23 @@
 
 use crate::channel::Reply;
 
-pub struct Gate {
-    workers: Vec<Stepper>,
+pub struct SaveParticipant {
+    workers: Vec<StepState>,
     highest_answered: Option<u64>,
     is_holding: bool,
 }
 
 #[derive(Clone, Default)]
-struct Stepper {
+struct StepState {
     last: Option<u64>,
     total: Option<u64>,
     is_held: bool,
-    save: Save,
+    save: WorkerSave,
     told_to_stop: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Save {
+enum WorkerSave {
     #[default]
     None,
     Due {
@@ -34,10 +34,10 @@ enum Save {
     AwaitingOthers,
 }
 
-impl Gate {
+impl SaveParticipant {
     pub fn new(workers: usize) -> Self {
         Self {
-            workers: vec![Stepper::default(); workers],
+            workers: vec![StepState::default(); workers],
             highest_answered: None,
             is_holding: false,
         }
@@ -52,7 +52,7 @@ impl Gate {
     }
 
     pub fn unconfirmed_save(&self, worker: usize) -> Option<u64> {
-        if let Save::Writing { step } = self.workers[worker].save { Some(step) } else { None }
+        if let WorkerSave::Writing { step } = self.workers[worker].save { Some(step) } else { None }
     }
 
     pub fn set_total(&mut self, worker: usize, total: Option<u64>) {
@@ -61,26 +61,26 @@ impl Gate {
 
     /// The answer, unless it is held; or the rule that the worker broke.
     pub fn step(&mut self, worker: usize, step: u64) -> Result<Option<Reply>, String> {
-        let stepper = &mut self.workers[worker];
-        if let Some(last) = stepper.last.replace(step).filter(|&last| last >= step) {
+        let state = &mut self.workers[worker];
+        if let Some(last) = state.last.replace(step).filter(|&last| last >= step) {
             return Err(format!("reported step {step} after step {last}, but steps must rise"));
         }
-        if stepper.told_to_stop {
+        if state.told_to_stop {
             return Err(format!("went on to step {step} after it was told to stop"));
         }
-        stepper.is_held = self.is_holding;
+        state.is_held = self.is_holding;
         Ok((!self.is_holding).then(|| self.answer(worker)))
     }
 
     fn answer(&mut self, worker: usize) -> Reply {
-        let stepper = &mut self.workers[worker];
-        self.highest_answered = self.highest_answered.max(stepper.last);
-        match (stepper.save, stepper.last) {
+        let state = &mut self.workers[worker];
+        self.highest_answered = self.highest_answered.max(state.last);
+        match (state.save, state.last) {
             // Stopping at the last step would requeue a job with nothing left to do.
-            (Save::Due { after, stop }, Some(step))
-                if Some(step) > after && stepper.total.is_none_or(|total| step < total) =>
+            (WorkerSave::Due { after, stop }, Some(step))
+                if Some(step) > after && state.total.is_none_or(|total| step < total) =>
             {
-                (stepper.save, stepper.told_to_stop) = (Save::Writing { step }, stop);
+                (state.save, state.told_to_stop) = (WorkerSave::Writing { step }, stop);
                 if stop { Reply::Stop } else { Reply::Save }
             }
             _ => Reply::Continue,
@@ -96,18 +96,18 @@ impl Gate {
     pub fn schedule(&mut self, after: Option<u64>, stop: bool) -> Vec<(usize, Reply)> {
         self.is_holding = false;
         let answers = (0..self.workers.len()).filter_map(|worker| {
-            self.workers[worker].save = Save::Due { after, stop };
+            self.workers[worker].save = WorkerSave::Due { after, stop };
             std::mem::take(&mut self.workers[worker].is_held).then(|| (worker, self.answer(worker)))
         });
         answers.collect()
     }
 
     pub fn saved(&mut self, worker: usize, step: u64, waits: bool) -> Result<(), String> {
-        let stepper = &mut self.workers[worker];
-        if stepper.save != (Save::Writing { step }) {
+        let state = &mut self.workers[worker];
+        if state.save != (WorkerSave::Writing { step }) {
             return Err(format!("said that it saved step {step}, which it was not asked to save"));
         }
-        stepper.save = if waits { Save::AwaitingOthers } else { Save::None };
+        state.save = if waits { WorkerSave::AwaitingOthers } else { WorkerSave::None };
         Ok(())
     }
 
@@ -117,11 +117,11 @@ impl Gate {
             .workers
             .iter_mut()
             .enumerate()
-            .filter(|(_, stepper)| stepper.save == Save::AwaitingOthers);
-        let answers = waiting.map(|(worker, stepper)| {
-            stepper.save = Save::None;
-            stepper.told_to_stop |= stop;
-            (worker, if stepper.told_to_stop { Reply::Stop } else { Reply::Continue })
+            .filter(|(_, state)| state.save == WorkerSave::AwaitingOthers);
+        let answers = waiting.map(|(worker, state)| {
+            state.save = WorkerSave::None;
+            state.told_to_stop |= stop;
+            (worker, if state.told_to_stop { Reply::Stop } else { Reply::Continue })
         });
         answers.collect()
     }

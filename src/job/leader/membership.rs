@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use crate::error::{Error, Result};
-use crate::job::layout::{self, Layout, Nproc, Task};
+use crate::job::layout::{self, Nproc, RankLayout, TaskResources};
 
 const MAX_SHOWN: usize = 16;
 
-pub struct Roster {
+pub struct Membership {
     nodes: Vec<String>,
     /// For each agent.
     node_of: Vec<usize>,
-    tasks: Vec<Task>,
+    tasks: Vec<TaskResources>,
     /// For each rank, once they are dealt.
     agent_of: Vec<usize>,
     /// Agents that have yet to join, and later agents whose workers are not gone.
@@ -31,13 +31,13 @@ fn list(mut items: impl ExactSizeIterator<Item = String>) -> String {
     }
 }
 
-impl Roster {
+impl Membership {
     pub fn new(nodes: Vec<String>, node_of: Vec<usize>) -> Self {
         let agents = node_of.len();
         Self {
             nodes,
             node_of,
-            tasks: vec![Task::default(); agents],
+            tasks: vec![TaskResources::default(); agents],
             agent_of: Vec::new(),
             awaited: (0..agents).collect(),
             lost_agents: BTreeSet::new(),
@@ -62,7 +62,7 @@ impl Roster {
         self.host(self.agent_of(rank))
     }
 
-    pub fn join(&mut self, agent: usize, task: Task) {
+    pub fn join(&mut self, agent: usize, task: TaskResources) {
         if let Some((host, 0)) = &task.place {
             self.nodes[self.node_of[agent]].clone_from(host);
         }
@@ -158,20 +158,20 @@ impl Roster {
     }
 
     /// Agents that are left out get no seats.
-    pub fn deal(&mut self, nproc: Nproc) -> Result<Layout> {
+    pub fn assign_ranks(&mut self, nproc: Nproc) -> Result<RankLayout> {
         let mut rest = &self.tasks[..];
         let nodes = self.node_of.chunk_by(PartialEq::eq).filter_map(|agents| {
             let tasks = rest.split_off(..agents.len())?;
             (!self.left_out.contains(&agents[0])).then(|| (self.nodes[agents[0]].as_str(), tasks))
         });
-        let Layout { seats: dealt, warnings } = layout::deal(nodes, nproc)?;
+        let RankLayout { assignments: assigned, warnings } = layout::assign_ranks(nodes, nproc)?;
         self.awaited = (0..self.tasks.len()).filter(|&agent| !self.is_left_out(agent)).collect();
-        self.agent_of = vec![0; dealt.iter().map(Vec::len).sum()];
-        let mut seats = vec![Vec::new(); self.tasks.len()];
-        for (&agent, own) in self.awaited.iter().zip(dealt) {
-            own.iter().for_each(|seat| self.agent_of[seat.rank as usize] = agent);
-            seats[agent] = own;
+        self.agent_of = vec![0; assigned.iter().map(Vec::len).sum()];
+        let mut assignments = vec![Vec::new(); self.tasks.len()];
+        for (&agent, own) in self.awaited.iter().zip(assigned) {
+            own.iter().for_each(|assignment| self.agent_of[assignment.rank as usize] = agent);
+            assignments[agent] = own;
         }
-        Ok(Layout { seats, warnings })
+        Ok(RankLayout { assignments, warnings })
     }
 }

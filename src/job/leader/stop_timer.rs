@@ -8,14 +8,14 @@ const SHORTEST_LEAD: Duration = Duration::from_secs(120);
 /// Slurm checks limits this often, so `--signal=...@N` comes up to this much early.
 const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
-pub struct Clock {
+pub struct StopTimer {
     chosen_lead: Option<Duration>,
     slowest_save: Duration,
     /// The whole limit, and when it ends.
     limit: Option<(Duration, Instant)>,
 }
 
-impl Clock {
+impl StopTimer {
     pub fn new(chosen_lead: Option<Duration>, slowest_save: Duration) -> Self {
         Self { chosen_lead, slowest_save, limit: None }
     }
@@ -53,7 +53,7 @@ impl Clock {
     }
 
     /// The last moment at which a requeue is still safe, whether or not the save has ended.
-    pub fn last_call(&self) -> Option<Instant> {
+    pub fn requeue_deadline(&self) -> Option<Instant> {
         self.before_end((self.lead() / 3).min(Duration::from_secs(10)))
     }
 
@@ -80,10 +80,11 @@ mod tests {
     #[test]
     fn the_lead_follows_the_slowest_save_and_the_limit() {
         let lead = |chosen: Option<u64>, save, limit| {
-            let mut clock = Clock::new(chosen.map(Duration::from_secs), Duration::from_secs(save));
+            let mut timer =
+                StopTimer::new(chosen.map(Duration::from_secs), Duration::from_secs(save));
             let whole = Duration::from_secs(limit);
-            clock.set(Instant::now(), Some(TimeLimit { whole, left: whole }));
-            clock.lead().as_secs()
+            timer.set(Instant::now(), Some(TimeLimit { whole, left: whole }));
+            timer.lead().as_secs()
         };
         assert_eq!(lead(None, 1, 72_000), 120);
         assert_eq!(lead(None, 100, 72_000), 300);
