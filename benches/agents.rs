@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use ddpl::channel::{Client, Reply, Request};
-use ddpl::cluster::{Cpus, Placement, Surroundings};
+use ddpl::cluster::{Cpus, Placement, ProcessEnv};
 use ddpl::job::layout::TaskResources;
 use ddpl::job::protocol::{ExitKind, Order, Report};
 use ddpl::launch::Endpoints;
@@ -98,9 +98,9 @@ fn main() {
         ]
         .map(|(name, value)| (name.to_string(), value))
     };
-    let surroundings = Surroundings { variables: variables(1).into(), ..Default::default() };
+    let process_env = ProcessEnv { variables: variables(1).into(), ..Default::default() };
     let endpoints = Endpoints { master_addr: Some("127.0.0.1".into()), ..Default::default() };
-    let rendezvous = Rendezvous::new(&Placement::derive(&surroundings).unwrap(), &endpoints, None);
+    let rendezvous = Rendezvous::new(&Placement::derive(&process_env).unwrap(), &endpoints, None);
     let directory = tempfile::tempdir().unwrap();
     let run_dir = RunDir::new(directory.path().into());
 

@@ -2,27 +2,27 @@
 
 use std::time::Duration;
 
-use super::options::{Flags, default_run_dir};
+use super::options::{LaunchFlags, default_run_dir};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::job::leader::requeue::RequeueMode;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
-use crate::record::experiment::{Experiment, Kind};
+use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::train::{Check, Visit};
 
 /// Someone is waiting for the answer.
 const JOIN_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct DoctorArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
-    pub flags: Flags,
+    pub flags: LaunchFlags,
 }
 
 fn ask_slurm(job: &str) -> Vec<Check> {
@@ -63,7 +63,7 @@ fn ask_slurm(job: &str) -> Vec<Check> {
     vec![Check::ok("time limit", limit), requeue]
 }
 
-impl Arguments {
+impl DoctorArgs {
     pub fn prepare(mut self, placement: &Placement) -> Launch {
         let job = placement.job.as_ref();
         let name = match job {
@@ -88,7 +88,8 @@ impl Arguments {
             timeout
         });
         let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
-        let experiment = Experiment::new(Kind::Run, [("command".into(), ["doctor"].into())].into());
+        let experiment =
+            Experiment::new(ExperimentKind::Run, [("command".into(), ["doctor"].into())].into());
         let mut launch = Launch::new(options, program, experiment, location);
         launch.routing.prefix = Some(String::new());
         launch

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use super::train::ConfigFile;
-use crate::cluster::{Placement, Surroundings};
+use crate::cluster::{Placement, ProcessEnv};
 use crate::config::expand_path;
 use crate::error::{Error, Result, exit};
 use crate::record::RunDir;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct EvalArgs {
     #[command(flatten)]
     file: ConfigFile,
 
@@ -34,9 +34,9 @@ pub struct Arguments {
     json: bool,
 }
 
-impl Arguments {
+impl EvalArgs {
     pub fn show(self) -> Result<u8> {
-        let placement = Placement::for_one_process(&Surroundings::observe());
+        let placement = Placement::for_one_process(&ProcessEnv::observe());
         if placement.agent() > 0 {
             return Ok(exit::FINISHED);
         }

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::error::{Result, exit};
-use crate::fetch::{CATALOGUE, Source, fetch};
+use crate::fetch::{CATALOGUE, Download, fetch};
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct FetchArgs {
     #[arg(ignore_case = true, value_parser = source())]
-    dataset: &'static Source<'static>,
+    dataset: &'static Download<'static>,
 
     /// Where to put it [default: data/DATASET]
     #[arg(value_name = "DIR")]
@@ -21,13 +21,13 @@ pub struct Arguments {
     mirror: Option<String>,
 }
 
-fn source() -> impl TypedValueParser<Value = &'static Source<'static>> {
+fn source() -> impl TypedValueParser<Value = &'static Download<'static>> {
     PossibleValuesParser::new(CATALOGUE.iter().map(|source| source.name)).try_map(|name| {
         CATALOGUE.iter().find(|source| source.name.eq_ignore_ascii_case(&name)).ok_or("unknown")
     })
 }
 
-impl Arguments {
+impl FetchArgs {
     pub fn run(self) -> Result<u8> {
         let directory = self.directory.unwrap_or(Path::new("data").join(self.dataset.name));
         fetch(self.dataset, self.mirror.as_deref(), &directory)?;

@@ -29,7 +29,7 @@ const RECIPES: [(&str, &str); 8] = recipes!(
 );
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct InitArgs {
     /// A model, which starts on synthetic data; or a recipe for a data set
     #[arg(default_value = PRESETS[0].0, value_parser = names())]
     preset: String,
@@ -43,7 +43,7 @@ fn names() -> PossibleValuesParser {
     PossibleValuesParser::new(PRESETS.map(|it| it.0).into_iter().chain(RECIPES.map(|it| it.0)))
 }
 
-impl Arguments {
+impl InitArgs {
     pub fn write(self) -> Result<u8> {
         let of_presets = PRESETS.map(|(name, side, samples)| {
             let sized = TEMPLATE

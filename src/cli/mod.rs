@@ -21,8 +21,8 @@ use std::process::ExitCode;
 use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
 
 use self::options::{default_run_dir, short_hash};
-use self::run::Peer;
-use crate::cluster::{Placement, Scheduler, Surroundings};
+use self::run::LauncherStyle;
+use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
@@ -41,27 +41,27 @@ struct Cli {
 #[allow(clippy::large_enum_variant)]
 enum Command {
     /// Train the model of a config, or resume its training
-    Train(train::Arguments),
+    Train(train::TrainArgs),
     /// Launch a program, once for each GPU
-    Run(run::Arguments),
+    Run(run::RunArgs),
     /// Like run, in place of torch.distributed.launch: passes --local-rank=N unless given --use-env
-    Launch(run::Arguments),
+    Launch(run::RunArgs),
     /// Find out in a minute or two whether a script resumes exactly
-    Verify(verify::Arguments),
+    Verify(verify::VerifyArgs),
     /// Show what this process derives from its environment
-    Plan(plan::Arguments),
+    Plan(plan::PlanArgs),
     /// Check a command, and submit it to Slurm as a job that requeues itself
-    Submit(submit::Arguments),
+    Submit(submit::SubmitArgs),
     /// Show how a job is doing
-    Status(status::Arguments),
+    Status(status::StatusArgs),
     /// Write a config to start from
-    Init(init::Arguments),
+    Init(init::InitArgs),
     /// Test an allocation before it is trusted with a long job
-    Doctor(doctor::Arguments),
+    Doctor(doctor::DoctorArgs),
     /// Score saved weights on the test set, for each class too
-    Eval(eval::Arguments),
+    Eval(eval::EvalArgs),
     /// Download a data set, on a node that has internet
-    Fetch(fetch::Arguments),
+    Fetch(fetch::FetchArgs),
     /// Print a script that completes ddpl's commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, for: man -l -
@@ -90,7 +90,7 @@ pub fn main() -> ExitCode {
             // Its tip to put `--` before an unknown flag is never what the user meant.
             usage.remove(clap::error::ContextKind::Suggested);
             // Every task has the same command line, and one complaint is enough.
-            if !Placement::derive(&Surroundings::observe())
+            if !Placement::derive(&ProcessEnv::observe())
                 .is_ok_and(|placement| placement.agent() > 0)
             {
                 let _ = usage.print();
@@ -126,11 +126,11 @@ fn execute(command: Command) -> Result<u8> {
         Command::Train(arguments) => {
             start(&arguments.flags.endpoints(), |placement| arguments.prepare(placement))
         }
-        Command::Run(arguments) => {
-            start(&arguments.endpoints(), |placement| arguments.prepare(placement, Peer::Torchrun))
-        }
+        Command::Run(arguments) => start(&arguments.endpoints(), |placement| {
+            arguments.prepare(placement, LauncherStyle::Torchrun)
+        }),
         Command::Launch(arguments) => start(&arguments.endpoints(), |placement| {
-            arguments.prepare(placement, Peer::DistributedLaunch)
+            arguments.prepare(placement, LauncherStyle::DistributedLaunch)
         }),
         Command::Verify(arguments) => arguments.run(),
         Command::Eval(arguments) => arguments.show(),
@@ -159,13 +159,13 @@ fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launc
     if std::process::id() == 1 {
         return process::init::supervise().or_failed("cannot start the launcher");
     }
-    let surroundings = Surroundings::observe();
-    let placement = Placement::derive(&surroundings)?;
+    let process_env = ProcessEnv::observe();
+    let placement = Placement::derive(&process_env)?;
     let mut launch = match prepare(&placement) {
         Ok(launch) => launch,
         Err(error) => return launch::refuse(&placement, endpoints, error),
     };
-    let placement = launch.options.place(placement, &surroundings)?;
+    let placement = launch.options.place(placement, &process_env)?;
     // The job will be started again, or its tasks must share the directory.
     if launch.location == RunDirLocation::Temporary
         && ![Scheduler::Local, Scheduler::Slurm].contains(&placement.scheduler)

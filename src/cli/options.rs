@@ -17,7 +17,7 @@ use crate::launch::{Endpoints, LaunchOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Launch options")]
-pub struct Flags {
+pub struct LaunchFlags {
     /// Workers on each node: a number, gpu or cpu [default: auto, one for each GPU, else for each task]
     #[arg(long, value_name = "N", aliases = ["nproc_per_node", "nproc"], env = "PET_NPROC_PER_NODE", value_parser = Nproc::parse)]
     nproc_per_node: Option<Nproc>,
@@ -106,7 +106,7 @@ pub fn parse_port(text: &str) -> Result<u16, String> {
     text.parse().ok().filter(|&port| port > 0).ok_or("expected a port from 1 to 65535".into())
 }
 
-impl Flags {
+impl LaunchFlags {
     /// Fills in what no flag gave.
     pub fn or_config(self, launch: &Section) -> Result<Self> {
         fn key<T>(

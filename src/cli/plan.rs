@@ -2,25 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::options::Flags;
-use crate::cluster::{Cpus, Placement, Scheduler, Surroundings};
+use super::options::LaunchFlags;
+use crate::cluster::{Cpus, Placement, ProcessEnv, Scheduler};
 use crate::error::Result;
 use crate::job::layout::{self, TaskResources};
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct PlanArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
-    flags: Flags,
+    flags: LaunchFlags,
 }
 
-impl Arguments {
+impl PlanArgs {
     pub fn show(self) -> Result<u8> {
-        let (surroundings, mut options) = (Surroundings::observe(), self.flags.with_defaults());
-        let placement = options.place(Placement::derive(&surroundings)?, &surroundings)?;
+        let (process_env, mut options) = (ProcessEnv::observe(), self.flags.with_defaults());
+        let placement = options.place(Placement::derive(&process_env)?, &process_env)?;
         let layout = layout::assign_ranks(
             [(placement.host(), &likely_tasks(&placement)[..])].into_iter(),
             options.nproc,

@@ -4,23 +4,23 @@ use std::ffi::OsString;
 
 use clap::builder::FalseyValueParser;
 
-use super::options::{Flags, default_run_dir, short_hash};
+use super::options::{LaunchFlags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
 use crate::error::{Error, Result};
 use crate::launch::process::program::{Program, Python, WorkerOptions};
 use crate::launch::{Endpoints, Launch, LaunchOptions, RunDirLocation};
-use crate::record::experiment::{Experiment, Kind};
+use crate::record::experiment::{Experiment, ExperimentKind};
 
 /// The launcher whose way of starting a script is followed.
 #[derive(PartialEq)]
-pub enum Peer {
+pub enum LauncherStyle {
     Torchrun,
     DistributedLaunch,
 }
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct RunArgs {
     /// Run PROGRAM as a Python module
     #[arg(short, long, env = "PET_MODULE", value_parser = FalseyValueParser::new())]
     module: bool,
@@ -42,20 +42,20 @@ pub struct Arguments {
     pub command: Vec<OsString>,
 
     #[command(flatten)]
-    flags: Flags,
+    flags: LaunchFlags,
 
     #[command(flatten)]
-    torchrun: torchrun::Flags,
+    torchrun: torchrun::TorchrunFlags,
 }
 
-impl Arguments {
+impl RunArgs {
     pub fn endpoints(&self) -> Endpoints {
         let mut endpoints = self.flags.endpoints();
         self.torchrun.adjust(&mut endpoints);
         endpoints
     }
 
-    pub fn prepare(self, placement: &Placement, peer: Peer) -> Result<Launch> {
+    pub fn prepare(self, placement: &Placement, peer: LauncherStyle) -> Result<Launch> {
         self.torchrun.check(placement)?;
         let endpoints = self.endpoints();
         let words = self
@@ -83,7 +83,7 @@ impl Arguments {
         };
         let own_arguments = self.command.len() - 1;
         let mut program = Program::of_user(self.command, python);
-        let takes_local_rank = peer == Peer::DistributedLaunch && !self.torchrun.use_env;
+        let takes_local_rank = peer == LauncherStyle::DistributedLaunch && !self.torchrun.use_env;
         program.options = WorkerOptions {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
@@ -103,7 +103,10 @@ impl Arguments {
             },
             options,
             program,
-            experiment: Experiment::new(Kind::Run, [("command".into(), words.into())].into()),
+            experiment: Experiment::new(
+                ExperimentKind::Run,
+                [("command".into(), words.into())].into(),
+            ),
             routing: self.torchrun.routing(),
         })
     }

@@ -9,12 +9,12 @@ use super::options::default_run_dir;
 use crate::error::{Context, Error, Result, exit};
 use crate::record::submissions::Submission;
 use crate::record::{RunDir, files};
-use crate::status::{State, Status, html, text};
+use crate::status::{RunState, StatusReport, html, text};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct StatusArgs {
     /// [default: the one in ddpl-runs/ that changed last]
     run_dir: Option<PathBuf>,
 
@@ -48,7 +48,7 @@ fn newest() -> Result<PathBuf> {
     })
 }
 
-impl Arguments {
+impl StatusArgs {
     pub fn show(self) -> Result<u8> {
         let run_dir = RunDir::new(self.run_dir.map_or_else(newest, Ok)?);
         if let elements @ [first, ..] = &Submission::elements(&run_dir)[..] {
@@ -56,7 +56,7 @@ impl Arguments {
                 return Err(Error::input(format_args!("{run_dir} holds an array of jobs"))
                     .help(format_args!("name one of its elements, such as {first}")));
             }
-            let all = elements.iter().map(Status::read).collect::<Result<Vec<_>>>()?;
+            let all = elements.iter().map(StatusReport::read).collect::<Result<Vec<_>>>()?;
             return super::print(&text::overview(&all));
         }
         let is_terminal =
@@ -64,7 +64,7 @@ impl Arguments {
         let has_colour = is_terminal && env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
         let mut shown = String::new();
         loop {
-            let status = Status::read(&run_dir)?;
+            let status = StatusReport::read(&run_dir)?;
             if let Some(path) = &self.html {
                 std::path::absolute(path)
                     .and_then(|path| files::publish(&path, html::render(&status).as_bytes()))
@@ -86,11 +86,9 @@ impl Arguments {
                 return Ok(exit::FINISHED);
             }
             // A queued job costs Slurm's controller a question each time.
-            thread::sleep(Duration::from_secs(if status.state == State::Queued || !is_terminal {
-                10
-            } else {
-                2
-            }));
+            thread::sleep(Duration::from_secs(
+                if status.state == RunState::Queued || !is_terminal { 10 } else { 2 },
+            ));
         }
     }
 }

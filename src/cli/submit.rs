@@ -7,14 +7,14 @@ use std::{env, fs};
 use clap::Parser;
 
 use super::options::{default_run_dir, short_hash};
-use super::run::Peer;
+use super::run::LauncherStyle;
 use super::{Cli, Command};
-use crate::cluster::{Placement, Surroundings};
+use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
 use crate::record::submissions::Submission;
-use crate::submit::options::{Needs, Options};
+use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::{self, quote};
 
 const INDEX: &str = "%a";
@@ -23,7 +23,7 @@ const USAGE: &str = "as in: ddpl submit --nodes=2 --gres=gpu:4 -- train config.t
 
 #[derive(clap::Args)]
 #[command(override_usage = "ddpl submit [OPTIONS] [SBATCH OPTION]... -- train|run ...")]
-pub struct Arguments {
+pub struct SubmitArgs {
     /// Print the batch script, and submit nothing
     #[arg(long)]
     dry_run: bool,
@@ -41,7 +41,7 @@ pub struct Arguments {
 }
 
 /// A command that has passed its checks.
-struct Checked {
+struct CheckedCommand {
     launch: Launch,
     run_dir: PathBuf,
     /// Where among its words the config's path is, and that file's text.
@@ -54,7 +54,7 @@ fn parse(words: &[String]) -> Result<Command, clap::Error> {
     Cli::try_parse_from([&["ddpl".into()], words].concat()).map(|cli| cli.command)
 }
 
-impl Arguments {
+impl SubmitArgs {
     /// clap cannot tell this command's own flags from sbatch's, once it has met one of those.
     fn take_apart(&mut self) -> Result<(Vec<String>, Vec<String>)> {
         let (mut words, mut for_sbatch) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
@@ -80,9 +80,9 @@ impl Arguments {
         }
     }
 
-    fn check(&mut self, words: &[String], options: &mut Options) -> Result<Checked> {
+    fn check(&mut self, words: &[String], options: &mut SbatchOptions) -> Result<CheckedCommand> {
         // The job that this may be submitted from has no bearing on the new one.
-        let placement = Placement::derive(&Surroundings::default())?;
+        let placement = Placement::derive(&ProcessEnv::default())?;
         let (launch, config, operands, name) = match parse(words)
             .unwrap_or_else(|usage| usage.exit())
         {
@@ -110,7 +110,7 @@ impl Arguments {
             Command::Run(arguments) | Command::Launch(arguments) => {
                 let program = &words[words.len() - arguments.command.len()..];
                 let stem = Path::new(&program[0]).file_stem().unwrap_or_default().to_string_lossy();
-                let launch = arguments.prepare(&placement, Peer::Torchrun)?;
+                let launch = arguments.prepare(&placement, LauncherStyle::Torchrun)?;
                 if !self.no_check {
                     launch.program.check(self.setup.is_empty())?;
                 }
@@ -125,16 +125,16 @@ impl Arguments {
         };
         let flags = &words[..words.len() - operands];
         let flags_end = flags.iter().position(|word| word == "--").unwrap_or(flags.len());
-        Ok(Checked { launch, run_dir, config, flags_end })
+        Ok(CheckedCommand { launch, run_dir, config, flags_end })
     }
 
     pub fn run(mut self) -> Result<u8> {
-        let ((for_sbatch, words), mut options) = (self.take_apart()?, Options::default());
+        let ((for_sbatch, words), mut options) = (self.take_apart()?, SbatchOptions::default());
         // Any index does for the checks. A config's own `array` is not known yet.
         let with_index = |word: &String| {
             if word.contains('=') { word.replace(INDEX, "0") } else { word.clone() }
         };
-        let Checked { launch, run_dir, config, flags_end } =
+        let CheckedCommand { launch, run_dir, config, flags_end } =
             self.check(&Vec::from_iter(words.iter().map(with_index)), &mut options)?;
         options.add_words(for_sbatch)?;
         let here = env::current_dir().or_input("cannot find the working directory")?;
@@ -143,7 +143,7 @@ impl Arguments {
 
         let log = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         let output = format!("{}/{log}", run_dir.all_logs().to_string_lossy().replace('%', "%%"));
-        let needs = Needs {
+        let needs = JobNeeds {
             name: &run_dir.path().file_name().unwrap_or_default().to_string_lossy(),
             output: &output,
             nodes: launch.options.nodes.clone(),

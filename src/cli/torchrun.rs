@@ -14,7 +14,7 @@ use crate::launch::process::program::WorkerOptions;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options from torchrun")]
 #[group(skip)]
-pub struct Flags {
+pub struct TorchrunFlags {
     /// Check that the job is a single task
     #[arg(long, env = "PET_STANDALONE", value_parser = FalseyValueParser::new())]
     pub standalone: bool,
@@ -93,11 +93,11 @@ pub struct Flags {
     print_completion: Option<String>,
 
     /// Slurm or ddpl settles all of these.
-    #[arg(long = "rdzv-conf", hide = true, aliases = WITHOUT_PURPOSE)]
+    #[arg(long = "rdzv-conf", hide = true, aliases = IGNORED_FLAGS)]
     without_purpose: Vec<String>,
 }
 
-const WITHOUT_PURPOSE: [&str; 15] = [
+const IGNORED_FLAGS: [&str; 15] = [
     "rdzv_conf",
     "monitor-interval",
     "monitor_interval",
@@ -129,7 +129,7 @@ fn parse_ranks(text: &str) -> Result<Vec<u32>, String> {
     ranks.collect::<Result<_, _>>().map_err(|_| "expected local ranks, as in 0,1".into())
 }
 
-impl Flags {
+impl TorchrunFlags {
     pub fn check(&self, placement: &Placement) -> Result<()> {
         let tasks = placement.agent_nodes().count();
         if self.standalone && tasks > 1 {

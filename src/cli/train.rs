@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::options::{Flags, default_run_dir, short_hash};
+use super::options::{LaunchFlags, default_run_dir, short_hash};
 use crate::cluster::Placement;
 use crate::config::Document;
 use crate::error::Result;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
-use crate::record::experiment::{Experiment, Kind};
+use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::train::Task;
 use crate::train::config::Config;
 
@@ -27,12 +27,12 @@ pub struct ConfigFile {
 }
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct TrainArgs {
     #[command(flatten)]
     pub file: ConfigFile,
 
     #[command(flatten)]
-    pub flags: Flags,
+    pub flags: LaunchFlags,
 }
 
 impl ConfigFile {
@@ -52,14 +52,14 @@ impl ConfigFile {
     }
 }
 
-impl Arguments {
+impl TrainArgs {
     pub fn prepare(self, placement: &Placement) -> Result<Launch> {
         let (document, config) = self.file.read()?;
         let mut flags = self.flags.or_config(&document.root().section("launch")?)?;
         flags.max_restarts.get_or_insert(3);
         let run_dir = flags.run_dir.clone().unwrap_or_else(|| self.file.default_run_dir(placement));
         let (mut options, experiment) =
-            (flags.with_defaults(), Experiment::new(Kind::Train, config.identity()));
+            (flags.with_defaults(), Experiment::new(ExperimentKind::Train, config.identity()));
         options.hangs.is_fatal = true;
         let deterministic = config.train.deterministic;
         let task =

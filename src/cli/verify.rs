@@ -6,25 +6,25 @@ use std::process::Command;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::run;
-use crate::cluster::{Placement, Surroundings};
+use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::python;
 use crate::subprocess;
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Arguments {
+pub struct VerifyArgs {
     /// How many updates of the weights each run makes
     #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(4..))]
     steps: u32,
 
     #[command(flatten)]
-    run: run::Arguments,
+    run: run::RunArgs,
 }
 
-impl Arguments {
+impl VerifyArgs {
     pub fn run(self) -> Result<u8> {
-        let placement = Placement::for_one_process(&Surroundings::observe());
+        let placement = Placement::for_one_process(&ProcessEnv::observe());
         if placement.agent_nodes().count() > 1 {
             return Err(Error::input("ddpl verify runs as one task, on that task's GPUs")
                 .help("start it with srun --nodes=1 --ntasks=1"));

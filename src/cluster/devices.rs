@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Surroundings;
+use super::ProcessEnv;
 use crate::subprocess;
 
 const MAX_ON_NODE: usize = 1024;
@@ -29,15 +29,15 @@ pub struct Devices {
 
 impl Devices {
     /// Also says where the list came from.
-    pub(super) fn read(surroundings: &Surroundings, in_job: bool) -> (Self, Option<&'static str>) {
-        let on_node = surroundings
+    pub(super) fn read(process_env: &ProcessEnv, in_job: bool) -> (Self, Option<&'static str>) {
+        let on_node = process_env
             .get("SLURM_GPUS_ON_NODE")
             .and_then(|count| count.parse().ok())
             .filter(|&count| in_job && count <= MAX_ON_NODE);
         let numbered = |count: usize| (0..count).map(|index| index.to_string()).collect();
         let listed = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
             .into_iter()
-            .find_map(|name| Some((surroundings.get(name)?, name)));
+            .find_map(|name| Some((process_env.get(name)?, name)));
         let (visible, source) = match (listed, on_node) {
             (Some((list, name)), _) => (parse_list(list), Some(name)),
             // `--gpu-bind=none` unsets the list.
@@ -45,7 +45,7 @@ impl Devices {
             // A job that asked for no GPU must leave the node's alone.
             (None, None) if in_job => (Vec::new(), None),
             (None, None) => {
-                let (count, source) = surroundings.count_gpus.and_then(|count| count()).unzip();
+                let (count, source) = process_env.count_gpus.and_then(|count| count()).unzip();
                 (numbered(count.unwrap_or(0)), source)
             }
         };
@@ -108,9 +108,9 @@ mod tests {
 
     #[test]
     fn only_a_process_outside_a_job_helps_itself_to_the_machines_gpus() {
-        let surroundings =
-            Surroundings { count_gpus: Some(|| Some((2, "a test"))), ..Default::default() };
-        assert_eq!(Devices::read(&surroundings, false).0.visible, ["0", "1"]);
-        assert!(Devices::read(&surroundings, true).0.visible.is_empty());
+        let process_env =
+            ProcessEnv { count_gpus: Some(|| Some((2, "a test"))), ..Default::default() };
+        assert_eq!(Devices::read(&process_env, false).0.visible, ["0", "1"]);
+        assert!(Devices::read(&process_env, true).0.visible.is_empty());
     }
 }

@@ -1,9 +1,9 @@
 //! Where am I? What one process can tell from its environment, without asking anyone.
 
-mod by_hand;
 mod cpus;
 mod devices;
 mod kubeflow;
+mod manual;
 mod mpi;
 pub mod slurm;
 mod topology;
@@ -12,15 +12,15 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::ops::RangeInclusive;
 
-pub use self::by_hand::Peers;
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
+pub use self::manual::Peers;
 pub use self::topology::{Core, Topology};
 use crate::error::{Error, Result};
 
 /// Everything that a placement is derived from.
 #[derive(Default)]
-pub struct Surroundings {
+pub struct ProcessEnv {
     pub variables: BTreeMap<String, String>,
     pub host: String,
     pub pid: u32,
@@ -29,7 +29,7 @@ pub struct Surroundings {
     pub count_gpus: Option<devices::CountGpus>,
 }
 
-impl Surroundings {
+impl ProcessEnv {
     pub fn observe() -> Self {
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
@@ -57,7 +57,7 @@ pub enum Scheduler {
         world: String,
     },
     Kubeflow,
-    ByHand,
+    Manual,
 }
 
 impl Scheduler {
@@ -67,13 +67,13 @@ impl Scheduler {
             Self::Slurm => "slurm",
             Self::Mpi { .. } => "mpi",
             Self::Kubeflow => "kubeflow",
-            Self::ByHand => "manual",
+            Self::Manual => "manual",
         }
     }
 
     /// Whether each agent's output goes to a place of its own.
     pub fn keeps_nodes_apart(&self) -> bool {
-        matches!(self, Self::Kubeflow | Self::ByHand)
+        matches!(self, Self::Kubeflow | Self::Manual)
     }
 }
 
@@ -88,32 +88,32 @@ pub struct Placement {
     /// Which of its node's tasks this is.
     pub local_task: usize,
     pub devices: Devices,
-    pub job: Option<slurm::Job>,
+    pub job: Option<slurm::SlurmJob>,
     /// For each field of the plan, the variables that it came from.
     pub sources: BTreeMap<&'static str, &'static str>,
     pub warnings: Vec<String>,
 }
 
 impl Placement {
-    pub fn derive(surroundings: &Surroundings) -> Result<Self> {
-        let job = slurm::Job::read(surroundings)?;
-        if let Some(placed) = mpi::place(surroundings, job.clone()) {
+    pub fn derive(process_env: &ProcessEnv) -> Result<Self> {
+        let job = slurm::SlurmJob::read(process_env)?;
+        if let Some(placed) = mpi::place(process_env, job.clone()) {
             return placed;
         }
         match job {
-            Some(job) => slurm::place(surroundings, job),
-            None => Ok(Self::alone(surroundings, surroundings.host.clone(), None)),
+            Some(job) => slurm::place(process_env, job),
+            None => Ok(Self::alone(process_env, process_env.host.clone(), None)),
         }
     }
 
     /// For work that needs no other task, and so can be done wherever it is started.
-    pub fn for_one_process(surroundings: &Surroundings) -> Self {
-        let alone = |_| Self::alone(surroundings, surroundings.host.clone(), None);
-        Self::derive(surroundings).unwrap_or_else(alone)
+    pub fn for_one_process(process_env: &ProcessEnv) -> Self {
+        let alone = |_| Self::alone(process_env, process_env.host.clone(), None);
+        Self::derive(process_env).unwrap_or_else(alone)
     }
 
-    fn alone(surroundings: &Surroundings, host: String, job: Option<slurm::Job>) -> Self {
-        let (devices, source) = Devices::read(surroundings, job.is_some());
+    fn alone(process_env: &ProcessEnv, host: String, job: Option<slurm::SlurmJob>) -> Self {
+        let (devices, source) = Devices::read(process_env, job.is_some());
         let sources = source.map(|source| ("devices", source)).into_iter().collect();
         let warning = (source == Some(devices::COUNTED_BY_CUDA) && devices.visible.is_empty())
             .then(|| {

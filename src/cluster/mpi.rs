@@ -1,6 +1,6 @@
 //! Reading what `mpirun` tells its tasks.
 
-use super::{Placement, Scheduler, Surroundings, slurm};
+use super::{Placement, ProcessEnv, Scheduler, slurm};
 use crate::error::{Error, Result};
 
 /// The rank and the size, then the same on this node: for Open MPI, and for MPICH and Intel MPI.
@@ -16,10 +16,10 @@ const VARIABLES: [[&str; 4]; 2] = [
 ];
 
 /// Inside an allocation, Slurm's step is that of MPI's daemons and says nothing about this task.
-pub fn place(surroundings: &Surroundings, job: Option<slurm::Job>) -> Option<Result<Placement>> {
-    let is_set = |name: &&str| surroundings.get(name).is_some();
+pub fn place(process_env: &ProcessEnv, job: Option<slurm::SlurmJob>) -> Option<Result<Placement>> {
+    let is_set = |name: &&str| process_env.get(name).is_some();
     let names = VARIABLES.into_iter().find(|names| names.iter().all(is_set))?;
-    let numbers = names.map(|name| surroundings.get(name).and_then(|text| text.parse().ok()));
+    let numbers = names.map(|name| process_env.get(name).and_then(|text| text.parse().ok()));
     let (rank, size, local_rank, local_size): (usize, usize, usize, usize) = match numbers {
         [Some(rank), Some(size @ ..=slurm::hostlist::MAX_TASKS), Some(local), Some(here)]
             if local <= rank && local < here && rank < size && here <= size =>
@@ -28,7 +28,7 @@ pub fn place(surroundings: &Surroundings, job: Option<slurm::Job>) -> Option<Res
         }
         _ => {
             let shown =
-                names.map(|name| format!("{name}={:.20}", surroundings.get(name).unwrap_or("")));
+                names.map(|name| format!("{name}={:.20}", process_env.get(name).unwrap_or("")));
             return Some(Err(Error::input(format_args!(
                 "MPI's variables disagree: {}",
                 shown.join(" ")
@@ -41,10 +41,10 @@ pub fn place(surroundings: &Surroundings, job: Option<slurm::Job>) -> Option<Res
         |tasks: usize| (0..tasks).step_by(local_size).map(move |at| local_size.min(tasks - at));
     let before = rank - local_rank;
     let tasks_per_node = Vec::from_iter(like_this(before).chain(like_this(size - before)));
-    let job = job.map(|job| slurm::Job { step: None, ..job });
+    let job = job.map(|job| slurm::SlurmJob { step: None, ..job });
     let scheduler =
-        Scheduler::Mpi { world: surroundings.get("PMIX_NAMESPACE").unwrap_or("").into() };
-    let alone = Placement::alone(surroundings, surroundings.host.clone(), job);
+        Scheduler::Mpi { world: process_env.get("PMIX_NAMESPACE").unwrap_or("").into() };
+    let alone = Placement::alone(process_env, process_env.host.clone(), job);
     let mut placement = alone.among_unnamed(scheduler, tasks_per_node, like_this(before).count());
     placement.local_task = local_rank;
     placement.sources.extend([

@@ -21,7 +21,7 @@ pub struct Topology {
     pub near: Vec<Vec<Core>>,
 }
 
-struct Gpu {
+struct GpuLocation {
     pci_address: String,
     uuid: String,
 }
@@ -56,7 +56,7 @@ impl Topology {
 }
 
 /// In the order of the bus, which is CUDA's for GPUs of one kind, and without those that a cgroup hides.
-fn usable_gpus() -> Vec<Gpu> {
+fn usable_gpus() -> Vec<GpuLocation> {
     let entries = fs::read_dir(DRIVER_GPUS).into_iter().flatten().flatten();
     let mut gpus: Vec<_> = entries
         .filter_map(|entry| {
@@ -69,8 +69,10 @@ fn usable_gpus() -> Vec<Gpu> {
                 Err(Errno::EPERM | Errno::EACCES | Errno::ENOENT)
             );
             let pci_address = entry.file_name().to_str()?.to_lowercase();
-            (!is_hidden)
-                .then(|| Gpu { pci_address, uuid: field("GPU UUID:").unwrap_or_default().into() })
+            (!is_hidden).then(|| GpuLocation {
+                pci_address,
+                uuid: field("GPU UUID:").unwrap_or_default().into(),
+            })
         })
         .collect();
     gpus.sort_by(|a, b| a.pci_address.cmp(&b.pci_address));

@@ -1,6 +1,6 @@
 //! The data sets that ddpl can download. The addresses and checksums are those that torchvision has.
 
-pub struct Source<'a> {
+pub struct Download<'a> {
     pub name: &'a str,
     pub site: &'a str,
     /// Each with its MD5. A `.tar.gz` is unpacked.
@@ -9,8 +9,8 @@ pub struct Source<'a> {
     pub format: &'a str,
 }
 
-pub const CATALOGUE: [Source; 5] = [
-    Source {
+pub const CATALOGUE: [Download; 5] = [
+    Download {
         name: "mnist",
         site: "https://ossci-datasets.s3.amazonaws.com/mnist",
         files: &[
@@ -21,7 +21,7 @@ pub const CATALOGUE: [Source; 5] = [
         ],
         format: "idx",
     },
-    Source {
+    Download {
         name: "fashion-mnist",
         site: "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
         files: &[
@@ -32,19 +32,19 @@ pub const CATALOGUE: [Source; 5] = [
         ],
         format: "idx",
     },
-    Source {
+    Download {
         name: "cifar10",
         site: "https://www.cs.toronto.edu/~kriz",
         files: &[("cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a")],
         format: "cifar",
     },
-    Source {
+    Download {
         name: "cifar100",
         site: "https://www.cs.toronto.edu/~kriz",
         files: &[("cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85")],
         format: "cifar",
     },
-    Source {
+    Download {
         name: "stl10",
         site: "http://ai.stanford.edu/~acoates/stl10",
         files: &[("stl10_binary.tar.gz", "91f7769df0f17e558f3565bffb0c7dfb")],

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use flate2::bufread::MultiGzDecoder;
 use md5::{Digest, Md5};
 
-pub use self::catalogue::{CATALOGUE, Source};
+pub use self::catalogue::{CATALOGUE, Download};
 use crate::error::{Context, Error, Result};
 
 /// Give up on a connection after 30 s, and on a transfer after a minute of silence.
@@ -19,7 +19,7 @@ const CURL_OPTIONS: &str =
 /// STL-10's are 2.7 GB, and ddpl has no use for them.
 const LEFT_PACKED: &str = "unlabeled_X.bin";
 
-pub fn fetch(source: &Source, mirror: Option<&str>, directory: &Path) -> Result<()> {
+pub fn fetch(source: &Download, mirror: Option<&str>, directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)
         .or_input(format_args!("cannot create {}", directory.display()))?;
     for &(name, expected) in source.files {
@@ -125,7 +125,7 @@ mod tests {
             write!(stream, "HTTP/1.0 200 OK\r\nContent-Length: {length}\r\n\r\n").unwrap();
             stream.write_all(&archive).unwrap();
         });
-        let source = Source { name: "", site: "", files: &[("set.tar.gz", &md5)], format: "" };
+        let source = Download { name: "", site: "", files: &[("set.tar.gz", &md5)], format: "" };
         let directory = tempfile::tempdir().unwrap();
         let unpacked = directory.path().join("set/train_X.bin");
         for _ in 0..2 {

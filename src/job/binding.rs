@@ -1,7 +1,7 @@
 //! Giving each worker cores of its own near its GPU.
 
 use crate::cluster::Core;
-use crate::share::share;
+use crate::partition::partition_range;
 
 /// `near` has, for each of the workers that may use the same `cpu_count` CPUs, the cores near its
 /// GPU. Returns the CPUs of each, or nothing if binding would starve one of them.
@@ -9,7 +9,9 @@ pub fn bind(near: &[&[Core]], cpu_count: usize) -> Option<Vec<Vec<usize>>> {
     let bound = near.iter().enumerate().map(|(worker, &cores)| {
         let neighbours =
             |workers: &[&[Core]]| workers.iter().filter(|&&other| other == cores).count();
-        let own = cores[share(cores.len(), neighbours(&near[..worker]), neighbours(near))].concat();
+        let own = cores
+            [partition_range(cores.len(), neighbours(&near[..worker]), neighbours(near))]
+        .concat();
         // Slurm may have given the job most of its cores on the wrong socket.
         (!own.is_empty() && 2 * own.len() >= cpu_count / near.len()).then_some(own)
     });

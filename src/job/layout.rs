@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::binding;
 use crate::cluster::{Cpus, Devices, Topology};
 use crate::error::{Error, Result};
-use crate::share::share;
+use crate::partition::partition_range;
 
 const MAX_WORKERS_PER_NODE: usize = 4096;
 
@@ -104,8 +104,8 @@ pub fn assign_ranks<'a>(
                     ));
                 }
                 Nproc::Auto | Nproc::Gpu => gpus,
-                Nproc::Cpu => share(cpu_count(tasks), index, pools.len()).len(),
-                Nproc::Count(count) => share(count, index, pools.len()).len(),
+                Nproc::Cpu => partition_range(cpu_count(tasks), index, pools.len()).len(),
+                Nproc::Count(count) => partition_range(count, index, pools.len()).len(),
             };
             // Different GPUs under one name have been renumbered by a cgroup.
             let namesakes =
@@ -116,8 +116,8 @@ pub fn assign_ranks<'a>(
                 _ => GpuAccess::Open,
             };
             for (position, &task) in pool.iter().enumerate() {
-                assignments[task].extend(share(workers, position, pool.len()).map(|local| {
-                    RankAssignment {
+                assignments[task].extend(partition_range(workers, position, pool.len()).map(
+                    |local| RankAssignment {
                         rank: ranks + local as u32,
                         local_rank: local as u32,
                         local_world_size: workers as u32,
@@ -128,8 +128,8 @@ pub fn assign_ranks<'a>(
                         groups: 0,
                         cpus: Vec::new(),
                         threads: 0,
-                    }
-                }));
+                    },
+                ));
             }
             ranks += workers as u32;
             groups += u32::from(workers > 0);

@@ -356,8 +356,10 @@ impl<'a> EventLoop<'a> {
     fn point_to_files(&mut self, conclusion: &Conclusion) {
         let is_at_risk = match self.launch.location {
             RunDirLocation::Stable(_) => false,
-            RunDirLocation::OfJob(_) => ![events::Outcome::Finished, events::Outcome::Requeued]
-                .contains(&conclusion.outcome),
+            RunDirLocation::OfJob(_) => {
+                ![events::RunOutcome::Finished, events::RunOutcome::Requeued]
+                    .contains(&conclusion.outcome)
+            }
             RunDirLocation::Temporary => true,
         };
         if is_at_risk && self.placement.agent() == 0 && self.run_dir.has_files_from_workers() {

@@ -23,7 +23,7 @@ use crate::job::layout::RankAssignment;
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, Leader, LeaderAction, LeaderInput, LeaderSettings};
 use crate::job::protocol::{Order, StartOrder};
-use crate::record::events::{Event, Steps};
+use crate::record::events::{RunEvent, Steps};
 use crate::record::{RunDir, progress};
 
 pub struct LeaderDriver<'a> {
@@ -98,7 +98,7 @@ impl<'a> LeaderDriver<'a> {
                 driver.lock = Some(lock);
                 let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
                 driver.record(
-                    Event::RunStarted {
+                    RunEvent::RunStarted {
                         version,
                         job: job.map(|job| job.exact_id()),
                         requeues: job.map_or(0, |job| job.requeues),
@@ -185,7 +185,7 @@ impl<'a> LeaderDriver<'a> {
 
     fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
         if self.metrics_writer.work_goes_on_from(step, output) {
-            self.record(Event::Working { step }, output);
+            self.record(RunEvent::Working { step }, output);
         }
     }
 
@@ -193,7 +193,7 @@ impl<'a> LeaderDriver<'a> {
         if agent == 0 { self.orders.push_back(order) } else { self.server.tell(agent, &order) }
     }
 
-    fn record(&self, event: Event, output: &mut Output) {
+    fn record(&self, event: RunEvent, output: &mut Output) {
         if let Some(RunDirLock { claim, .. }) = &self.lock {
             output.append(self.run_dir.events().into(), event.into_line(claim.run));
         }
@@ -263,7 +263,7 @@ impl<'a> LeaderDriver<'a> {
             ));
         }
         self.record(
-            Event::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
+            RunEvent::WorkersStarted { world_size, master_addr: master_addr.clone(), master_port },
             output,
         );
         for (agent, assignments) in assignments.into_iter().enumerate() {
@@ -297,10 +297,10 @@ impl<'a> LeaderDriver<'a> {
     fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
         self.metrics_writer.write_progress(output);
         if let Some(error) = &conclusion.error {
-            self.record(Event::Failed { message: error.text.clone() }, output);
+            self.record(RunEvent::Failed { message: error.text.clone() }, output);
         }
         self.record(
-            Event::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
+            RunEvent::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
             output,
         );
         if let Some(RunDirLock { claim, .. }) = self.lock.take() {

@@ -13,7 +13,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct MetricsWriter<'a> {
     run_dir: &'a RunDir,
-    tensorboard: tensorboard::Writer,
+    tensorboard: tensorboard::TensorboardWriter,
     has_earlier_reports: bool,
     /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
     /// start. The thread that writes the file measures it.
@@ -26,7 +26,7 @@ impl<'a> MetricsWriter<'a> {
     pub fn new(run_dir: &'a RunDir, run: u32) -> Self {
         Self {
             run_dir,
-            tensorboard: tensorboard::Writer::new(run),
+            tensorboard: tensorboard::TensorboardWriter::new(run),
             has_earlier_reports: metrics::length(&run_dir.metrics()) > 0,
             earlier_bytes: None,
             unwritten: None,

@@ -24,7 +24,7 @@ use self::control::Rendezvous;
 use self::event_loop::EventLoop;
 use self::output::routing::Routing;
 use self::process::program::Program;
-use crate::cluster::{Peers, Placement, Scheduler, Surroundings};
+use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result};
 use crate::job::layout::Nproc;
 use crate::job::leader::hangs;
@@ -56,11 +56,7 @@ pub struct LaunchOptions {
 
 impl LaunchOptions {
     /// Among the peers that these options or a pod's variables name, if there is no scheduler.
-    pub fn place(
-        &mut self,
-        placement: Placement,
-        surroundings: &Surroundings,
-    ) -> Result<Placement> {
+    pub fn place(&mut self, placement: Placement, process_env: &ProcessEnv) -> Result<Placement> {
         let endpoints = &mut self.endpoints;
         let mut peers = Peers {
             nodes: self.nodes.as_ref().map(|nodes| *nodes.end()),
@@ -68,7 +64,7 @@ impl LaunchOptions {
             master_addr: endpoints.master_addr.clone().or(endpoints.endpoint.clone()),
             master_port: endpoints.master_port,
         };
-        let placement = placement.among(surroundings, &mut peers)?;
+        let placement = placement.among(process_env, &mut peers)?;
         if placement.scheduler.keeps_nodes_apart() {
             (endpoints.master_addr, endpoints.master_port) = (peers.master_addr, peers.master_port);
         }

@@ -4,9 +4,9 @@ use super::{Launch, RunDirLocation};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller;
 use crate::error::{Context, Result};
-use crate::record::claim::{self, Claim, Holder};
+use crate::record::claim::{self, Claim, ClaimHolder};
 use crate::record::events::History;
-use crate::record::experiment::Kind;
+use crate::record::experiment::ExperimentKind;
 use crate::record::{RunDir, files};
 
 pub struct RunDirLock {
@@ -22,13 +22,13 @@ impl RunDirLock {
         let replaces_another =
             || launch.experiment.replaces_another(run_dir, launch.options.allow_changes);
         replaces_another()?;
-        let job = placement.job.as_ref().map(|job| claim::Job {
+        let job = placement.job.as_ref().map(|job| claim::HolderJob {
             cluster: job.cluster.clone(),
             id: job.exact_id(),
             step: job.step,
             requeues: job.requeues,
         });
-        let me = Holder::this_process(placement.host().into(), job.clone());
+        let me = ClaimHolder::this_process(placement.host().into(), job.clone());
         let claim = Claim::acquire(run_dir, &me, |holder| {
             match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
                 job if job.id == holder.id && job.requeues != holder.requeues => Some(false),
@@ -36,7 +36,8 @@ impl RunDirLock {
             }
         })?;
         // Asked again, for the last holder may have been writing until now.
-        let owes_experiment = replaces_another()? && launch.experiment.kind == Kind::Train;
+        let owes_experiment =
+            replaces_another()? && launch.experiment.kind == ExperimentKind::Train;
         let attempt = format!("cannot write to {run_dir}");
         if !owes_experiment {
             launch

@@ -17,13 +17,13 @@ use super::{RunDir, files};
 use crate::error::{Context, Error, Result};
 use crate::procfs;
 
-const HEARTBEAT: Duration = Duration::from_secs(3);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
 /// A holder that cannot be checked in any other way is dead after this long without a heartbeat.
 const SILENCE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holder {
-    pub job: Option<Job>,
+pub struct ClaimHolder {
+    pub job: Option<HolderJob>,
     pub host: String,
     pub pid: i32,
     /// The boot and the namespace in which `pid` has meaning.
@@ -34,15 +34,15 @@ pub struct Holder {
 
 /// A run of a scheduler's job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
+pub struct HolderJob {
     pub cluster: String,
     pub id: String,
     pub step: Option<u32>,
     pub requeues: u32,
 }
 
-impl Holder {
-    pub fn this_process(host: String, job: Option<Job>) -> Self {
+impl ClaimHolder {
+    pub fn this_process(host: String, job: Option<HolderJob>) -> Self {
         let pid = std::process::id() as i32;
         Self {
             job,
@@ -63,8 +63,8 @@ impl Claim {
     /// `ask_scheduler` says whether a job is certainly alive or certainly over, if it can tell.
     pub fn acquire(
         run_dir: &RunDir,
-        me: &Holder,
-        ask_scheduler: impl Fn(&Job) -> Option<bool>,
+        me: &ClaimHolder,
+        ask_scheduler: impl Fn(&HolderJob) -> Option<bool>,
     ) -> Result<Self> {
         let attempt = format!("cannot claim {run_dir}");
         let staged = files::stage(
@@ -125,7 +125,7 @@ fn path(run_dir: &RunDir, run: u32) -> PathBuf {
 
 fn beat(path: &PathBuf) {
     loop {
-        thread::sleep(HEARTBEAT);
+        thread::sleep(HEARTBEAT_INTERVAL);
         let _ = File::options()
             .write(true)
             .open(path)
@@ -134,7 +134,7 @@ fn beat(path: &PathBuf) {
 }
 
 /// A released claim has a second line, and so is not a JSON value.
-fn read(path: &Path) -> Option<Holder> {
+fn read(path: &Path) -> Option<ClaimHolder> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
@@ -144,7 +144,7 @@ fn modified(path: &Path) -> Option<SystemTime> {
 }
 
 /// Nothing if its process cannot be seen from here.
-fn is_running_beside(holder: &Holder, me: &Holder) -> Option<bool> {
+fn is_running_beside(holder: &ClaimHolder, me: &ClaimHolder) -> Option<bool> {
     let is_same = |stat: procfs::Stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting;
     ((&holder.host, &holder.pid_space) == (&me.host, &me.pid_space))
         .then(|| procfs::stat(holder.pid).is_some_and(is_same))
@@ -156,7 +156,8 @@ pub fn last_heartbeat(run_dir: &RunDir, run: u32) -> Option<SystemTime> {
 
 /// A quick answer, good enough to show. It trusts the clocks.
 pub fn seems_held(run_dir: &RunDir, run: u32) -> bool {
-    let me = Holder::this_process(gethostname().unwrap_or_default().to_string_lossy().into(), None);
+    let me =
+        ClaimHolder::this_process(gethostname().unwrap_or_default().to_string_lossy().into(), None);
     let is_recent = |at: SystemTime| at.elapsed().unwrap_or_default() < 2 * SILENCE;
     read(&path(run_dir, run)).is_some_and(|holder| {
         is_running_beside(&holder, &me)
@@ -166,9 +167,9 @@ pub fn seems_held(run_dir: &RunDir, run: u32) -> bool {
 
 fn live_holder(
     path: PathBuf,
-    me: &Holder,
-    ask_scheduler: impl Fn(&Job) -> Option<bool>,
-) -> Option<Holder> {
+    me: &ClaimHolder,
+    ask_scheduler: impl Fn(&HolderJob) -> Option<bool>,
+) -> Option<ClaimHolder> {
     let holder = read(&path)?;
     let known =
         is_running_beside(&holder, me).or_else(|| holder.job.as_ref().and_then(ask_scheduler));
@@ -191,10 +192,10 @@ fn live_holder(
 mod tests {
     use super::*;
 
-    fn on(host: &str) -> Holder {
-        Holder::this_process(
+    fn on(host: &str) -> ClaimHolder {
+        ClaimHolder::this_process(
             host.into(),
-            Some(Job { cluster: "c".into(), id: "7".into(), step: Some(0), requeues: 0 }),
+            Some(HolderJob { cluster: "c".into(), id: "7".into(), step: Some(0), requeues: 0 }),
         )
     }
 

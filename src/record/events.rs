@@ -9,7 +9,7 @@ use crate::error::{Context, Result};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum Event {
+pub enum RunEvent {
     RunStarted {
         version: String,
         job: Option<String>,
@@ -52,7 +52,7 @@ pub enum Event {
         message: String,
     },
     RunEnded {
-        outcome: Outcome,
+        outcome: RunOutcome,
         exit_code: u8,
         steps: Option<Steps>,
     },
@@ -60,7 +60,7 @@ pub enum Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum RunOutcome {
     Finished,
     Failed,
     Requeued,
@@ -78,28 +78,28 @@ pub struct Steps {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct EventLine {
     time: String,
     run: u32,
     #[serde(flatten)]
-    event: Event,
+    event: RunEvent,
 }
 
-impl Event {
+impl RunEvent {
     pub fn into_line(self, run: u32) -> Vec<u8> {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        format!("{}\n", serde_json::json!(Line { time, run, event: self })).into_bytes()
+        format!("{}\n", serde_json::json!(EventLine { time, run, event: self })).into_bytes()
     }
 }
 
 /// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know
 /// other events.
-pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, Event)>> {
+pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
     let path = run_dir.events();
     let bytes =
         files::read_if_present(&path).or_input(format_args!("cannot read {}", path.display()))?;
     let parse = |line| {
-        let Line { time, run, event } = serde_json::from_slice(line).ok()?;
+        let EventLine { time, run, event } = serde_json::from_slice(line).ok()?;
         Some((humantime::parse_rfc3339(&time).ok()?, run, event))
     };
     Ok(bytes
@@ -125,16 +125,16 @@ impl History {
         Ok(Self::of(read(run_dir)?.into_iter().map(|(_, _, event)| event), job))
     }
 
-    fn of(events: impl Iterator<Item = Event>, this_job: Option<&str>) -> Self {
+    fn of(events: impl Iterator<Item = RunEvent>, this_job: Option<&str>) -> Self {
         let mut history = Self::default();
         let mut is_this_job = false;
         for event in events {
             match event {
-                Event::RunStarted { job, .. } => {
+                RunEvent::RunStarted { job, .. } => {
                     is_this_job = job.as_deref() == this_job;
                     history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
                 }
-                Event::Saved { step, seconds } => {
+                RunEvent::Saved { step, seconds } => {
                     history.slowest_save = history
                         .slowest_save
                         .max(Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default());
@@ -142,7 +142,7 @@ impl History {
                         (history.highest_saved, history.idle_runs) = (Some(step), 0);
                     }
                 }
-                Event::RunEnded { outcome: Outcome::Finished, .. } => history.idle_runs = 0,
+                RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
                 _ => {}
             }
         }
@@ -156,13 +156,13 @@ mod tests {
 
     #[test]
     fn counts_this_jobs_runs_since_its_last_progress() {
-        let run = |job: &str| Event::RunStarted {
+        let run = |job: &str| RunEvent::RunStarted {
             version: String::new(),
             job: Some(job.into()),
             requeues: 0,
             nodes: vec![],
         };
-        let saved = |step, seconds| Event::Saved { step, seconds };
+        let saved = |step, seconds| RunEvent::Saved { step, seconds };
         let events = [
             run("1"),
             saved(50, 9.0),

@@ -14,7 +14,7 @@ const MAX_DIFFERENCES_SHOWN: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ExperimentKind {
     Train,
     Run,
 }
@@ -22,13 +22,13 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experiment {
     format: u32,
-    pub kind: Kind,
+    pub kind: ExperimentKind,
     /// A config's dotted keys, or the command.
     identity: BTreeMap<String, Value>,
 }
 
 impl Experiment {
-    pub fn new(kind: Kind, identity: BTreeMap<String, Value>) -> Self {
+    pub fn new(kind: ExperimentKind, identity: BTreeMap<String, Value>) -> Self {
         Self { format: FORMAT, kind, identity }
     }
 
@@ -51,7 +51,7 @@ impl Experiment {
         }
         let recorded = value.and_then(serde_json::from_value::<Self>);
         let has_results = match recorded {
-            Ok(Self { kind: Kind::Train, .. }) => run_dir.has_trained_weights(),
+            Ok(Self { kind: ExperimentKind::Train, .. }) => run_dir.has_trained_weights(),
             _ => run_dir.has_files_from_workers(),
         };
         let recorded = has_results.then_some(recorded).transpose().or_input(&attempt);

@@ -9,7 +9,7 @@ const SESSION_START: i32 = 1;
 const MAX_EARLY_REPORTS: usize = 1000;
 
 #[derive(Message)]
-struct Event {
+struct TensorboardEvent {
     #[prost(double, tag = 1)]
     wall_time: f64,
     #[prost(int64, tag = 2)]
@@ -47,9 +47,9 @@ fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-fn record(step: u64, event: Event) -> Vec<u8> {
+fn record(step: u64, event: TensorboardEvent) -> Vec<u8> {
     let step = step.try_into().unwrap_or(i64::MAX);
-    let bytes = Event { wall_time: now(), step, ..event }.encode_to_vec();
+    let bytes = TensorboardEvent { wall_time: now(), step, ..event }.encode_to_vec();
     let masked =
         |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let length = (bytes.len() as u64).to_le_bytes();
@@ -57,7 +57,7 @@ fn record(step: u64, event: Event) -> Vec<u8> {
 }
 
 /// One run's file. Each method returns the bytes to append to it.
-pub struct Writer {
+pub struct TensorboardWriter {
     /// TensorBoard reads the files in the order of their names.
     pub file_name: String,
     has_header: bool,
@@ -65,7 +65,7 @@ pub struct Writer {
     early: Option<Vec<(u64, Vec<u8>)>>,
 }
 
-impl Writer {
+impl TensorboardWriter {
     pub fn new(run: u32) -> Self {
         let file_name = format!("events.out.tfevents.{:.0}.run-{run:06}", now());
         Self { file_name, has_header: false, early: Some(Vec::new()) }
@@ -80,7 +80,13 @@ impl Writer {
         if std::mem::replace(&mut self.has_header, true) {
             return Vec::new();
         }
-        record(0, Event { file_version: Some("brain.Event:2".into()), ..Event::default() })
+        record(
+            0,
+            TensorboardEvent {
+                file_version: Some("brain.Event:2".into()),
+                ..TensorboardEvent::default()
+            },
+        )
     }
 
     /// Makes TensorBoard forget what earlier runs logged from `first_step` on. It forgets this
@@ -88,8 +94,11 @@ impl Writer {
     pub fn rewind(&mut self, first_step: u64, has_earlier_runs: bool) -> Vec<u8> {
         let Some(early) = self.early.take().filter(|_| has_earlier_runs) else { return Vec::new() };
         let session_log = Some(SessionLog { status: SESSION_START });
-        let mut bytes =
-            [self.header(), record(first_step, Event { session_log, ..Event::default() })].concat();
+        let mut bytes = [
+            self.header(),
+            record(first_step, TensorboardEvent { session_log, ..TensorboardEvent::default() }),
+        ]
+        .concat();
         bytes.extend(
             early.into_iter().filter(|&(step, _)| step >= first_step).flat_map(|(_, again)| again),
         );
@@ -103,7 +112,7 @@ impl Writer {
             Some(Scalar { tag: tag.clone(), simple_value: Some(number as f32) })
         });
         let summary = Some(Summary { values: values.collect() });
-        let bytes = record(step, Event { summary, ..Event::default() });
+        let bytes = record(step, TensorboardEvent { summary, ..TensorboardEvent::default() });
         self.early.take_if(|early| early.len() == MAX_EARLY_REPORTS);
         self.early.iter_mut().for_each(|early| early.push((step, bytes.clone())));
         [self.header(), bytes].concat()

@@ -1,6 +1,6 @@
 //! A status as one page that needs no other file and has no script.
 
-use super::Status;
+use super::StatusReport;
 use super::curves::Curve;
 use super::text::{RUN_HEADINGS, number, span};
 use crate::text::inert;
@@ -35,10 +35,10 @@ fn chart(curve: &Curve) -> String {
     )
 }
 
-fn timeline(status: &Status) -> String {
+fn timeline(status: &StatusReport) -> String {
     let longest = status.runs.iter().map(|run| run.seconds).fold(1e-3, f64::max);
     let rows = status.runs.iter().map(|run| {
-        let bars = run.stretches.iter().map(|it| {
+        let bars = run.spans.iter().map(|it| {
             let (seconds, on) = (it.to - it.from, it.spent_on);
             let width = 100.0 * seconds / longest;
             format!(
@@ -60,7 +60,7 @@ fn timeline(status: &Status) -> String {
     )
 }
 
-pub fn render(status: &Status) -> String {
+pub fn render(status: &StatusReport) -> String {
     let facts = status
         .facts()
         .into_iter()

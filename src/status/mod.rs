@@ -11,11 +11,11 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use self::curves::Curve;
-use self::runs::{Run, Teller, Use};
+use self::runs::{RunSummary, RunSummaryBuilder, TimeUse};
 use crate::cluster::slurm::controller::{self, QueueState};
 use crate::error::{Error, Result};
-use crate::record::events::{self, Event, Outcome};
-use crate::record::experiment::{Experiment, Kind};
+use crate::record::events::{self, RunEvent, RunOutcome};
+use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::record::progress::Progress;
 use crate::record::submissions::Submission;
 use crate::record::{RunDir, claim};
@@ -24,7 +24,7 @@ const NO_SLURM: &str = "Slurm cannot be asked from here";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum RunState {
     Queued,
     Running,
     Finished,
@@ -36,9 +36,9 @@ pub enum State {
 }
 
 #[derive(Serialize)]
-pub struct Status {
+pub struct StatusReport {
     run_dir: String,
-    pub state: State,
+    pub state: RunState,
     /// Slurm's reason for a wait, or what else there is to say.
     detail: Option<String>,
     job: Option<String>,
@@ -49,9 +49,9 @@ pub struct Status {
     /// Without the waits in the queue.
     seconds_left: Option<f64>,
     requeues_left: Option<u64>,
-    runs: Vec<Run>,
-    last_failure: Option<Failure>,
-    seconds: BTreeMap<Use, f64>,
+    runs: Vec<RunSummary>,
+    last_failure: Option<FailureSummary>,
+    seconds: BTreeMap<TimeUse, f64>,
     metrics: BTreeMap<String, f64>,
     #[serde(skip)]
     curves: Vec<Curve>,
@@ -60,7 +60,7 @@ pub struct Status {
 }
 
 #[derive(Serialize)]
-struct Failure {
+struct FailureSummary {
     run: u32,
     time: f64,
     message: String,
@@ -70,7 +70,7 @@ fn unix(time: SystemTime) -> f64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
-impl State {
+impl RunState {
     pub fn is_over(self) -> bool {
         !matches!(self, Self::Queued | Self::Running)
     }
@@ -80,47 +80,50 @@ impl State {
     }
 }
 
-impl Status {
+impl StatusReport {
     pub fn read(run_dir: &RunDir) -> Result<Self> {
-        let saves_block = Experiment::owner(run_dir)?.is_some_and(|it| it.kind == Kind::Run);
-        let (mut tellers, mut last_failure, mut saved_step) = (Vec::<Teller>::new(), None, None);
+        let saves_block =
+            Experiment::owner(run_dir)?.is_some_and(|it| it.kind == ExperimentKind::Run);
+        let (mut tellers, mut last_failure, mut saved_step) =
+            (Vec::<RunSummaryBuilder>::new(), None, None);
         for (time, run, event) in events::read(run_dir)? {
             let time = unix(time);
             match &event {
-                Event::Saved { step, .. } => saved_step = Some(*step),
-                Event::Failed { message }
-                | Event::SaveFailed { message, .. }
-                | Event::Restarting { cause: message, .. } => {
-                    last_failure = Some(Failure { run, time, message: message.clone() })
+                RunEvent::Saved { step, .. } => saved_step = Some(*step),
+                RunEvent::Failed { message }
+                | RunEvent::SaveFailed { message, .. }
+                | RunEvent::Restarting { cause: message, .. } => {
+                    last_failure = Some(FailureSummary { run, time, message: message.clone() })
                 }
                 _ => {}
             }
-            match tellers.iter_mut().rfind(|teller| teller.number() == run) {
-                Some(teller) => teller.hear(time, event),
+            match tellers.iter_mut().rfind(|builder| builder.number() == run) {
+                Some(builder) => builder.hear(time, event),
                 None => {
-                    let mut teller = Teller::new(run, time, saves_block);
-                    teller.hear(time, event);
-                    tellers.push(teller);
+                    let mut builder = RunSummaryBuilder::new(run, time, saves_block);
+                    builder.hear(time, event);
+                    tellers.push(builder);
                 }
             }
         }
-        let (now, newest) = (unix(SystemTime::now()), tellers.last().map(Teller::number));
+        let (now, newest) =
+            (unix(SystemTime::now()), tellers.last().map(RunSummaryBuilder::number));
         let is_alive = newest.is_some_and(|run| claim::seems_held(run_dir, run));
-        let runs = Vec::from_iter(tellers.into_iter().map(|teller| {
-            match Some(teller.number()) == newest && is_alive {
-                true => teller.finish(now, true),
+        let runs = Vec::from_iter(tellers.into_iter().map(|builder| {
+            match Some(builder.number()) == newest && is_alive {
+                true => builder.finish(now, true),
                 false => {
                     let last_sign =
-                        claim::last_heartbeat(run_dir, teller.number()).map_or(0.0, unix);
-                    teller.finish(last_sign, false)
+                        claim::last_heartbeat(run_dir, builder.number()).map_or(0.0, unix);
+                    builder.finish(last_sign, false)
                 }
             }
         }));
         let (state, job, detail) = state(run_dir, runs.last(), is_alive)?;
         let ((curves, logged), progress) = (curves::read(run_dir), Progress::read(run_dir));
         let mut seconds = BTreeMap::new();
-        for stretch in runs.iter().flat_map(|run| &run.stretches) {
-            *seconds.entry(stretch.spent_on).or_default() += stretch.to - stretch.from;
+        for span in runs.iter().flat_map(|run| &run.spans) {
+            *seconds.entry(span.spent_on).or_default() += span.to - span.from;
         }
         let mut status = Self {
             run_dir: run_dir.to_string(),
@@ -147,10 +150,10 @@ impl Status {
     fn forecast(&self) -> Option<(Option<f64>, Option<u64>)> {
         let work = self.total?.saturating_sub(self.step?) as f64 / self.steps_per_s?;
         let last =
-            self.runs.last().filter(|_| self.state != State::Finished && work.is_finite())?;
+            self.runs.last().filter(|_| self.state != RunState::Finished && work.is_finite())?;
         let Some(limit) = last.limit else { return Some((Some(work), None)) };
-        let start_up = self.seconds.get(&Use::StartUp).unwrap_or(&0.0) / self.runs.len() as f64;
-        let is_running = self.state == State::Running;
+        let start_up = self.seconds.get(&TimeUse::StartUp).unwrap_or(&0.0) / self.runs.len() as f64;
+        let is_running = self.state == RunState::Running;
         let in_this_run = if is_running { (limit.stop_at - self.now).max(0.0) } else { 0.0 };
         let more_runs = ((work - in_this_run).max(0.0) / (limit.usable - start_up).max(1.0)).ceil();
         let requeues = (more_runs as u64).saturating_sub((!is_running).into());
@@ -161,46 +164,47 @@ impl Status {
 /// With the job, and a remark.
 fn state(
     run_dir: &RunDir,
-    last: Option<&Run>,
+    last: Option<&RunSummary>,
     is_alive: bool,
-) -> Result<(State, Option<String>, Option<String>)> {
+) -> Result<(RunState, Option<String>, Option<String>)> {
     let of_last = last.and_then(|run| run.job.clone());
     if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
-        return Ok((State::Running, of_last, None));
+        return Ok((RunState::Running, of_last, None));
     }
     let remark = |text: &str| Some(text.to_owned());
     let of_array = || Submission::job_of_element(run_dir).filter(|_| last.is_none());
     let submitted = Submission::latest_job(run_dir).or_else(of_array);
     if let Some((job, time)) = submitted.filter(|(job, _)| Some(job) != of_last.as_ref()) {
-        let is_news = last
-            .is_none_or(|run| unix(time) > run.started && run.outcome != Some(Outcome::Finished));
+        let is_news = last.is_none_or(|run| {
+            unix(time) > run.started && run.outcome != Some(RunOutcome::Finished)
+        });
         let found = match controller::queued(&job) {
-            Some(QueueState::Waiting(reason)) => Some((State::Queued, Some(reason))),
+            Some(QueueState::Waiting(reason)) => Some((RunState::Queued, Some(reason))),
             _ if !is_news => None,
-            Some(QueueState::Cancelled) => Some((State::Cancelled, remark("before it started"))),
+            Some(QueueState::Cancelled) => Some((RunState::Cancelled, remark("before it started"))),
             Some(QueueState::Over) => Some((
-                State::Failed,
+                RunState::Failed,
                 remark("the job ended before ddpl started; its output is in logs/"),
             )),
-            None => Some((State::Queued, remark(NO_SLURM))),
+            None => Some((RunState::Queued, remark(NO_SLURM))),
         };
         if let Some((state, detail)) = found {
             return Ok((state, Some(job), detail));
         }
     }
-    let Some(&Run { outcome, .. }) = last else {
+    let Some(&RunSummary { outcome, .. }) = last else {
         return Err(Error::input(format_args!("no job has been in {run_dir}"))
             .help("give a run directory, such as ddpl-runs/NAME"));
     };
     let (state, detail) = match outcome {
-        Some(Outcome::Finished) => (State::Finished, None),
-        Some(Outcome::Failed) => (State::Failed, None),
-        Some(Outcome::Cancelled) => (State::Cancelled, None),
+        Some(RunOutcome::Finished) => (RunState::Finished, None),
+        Some(RunOutcome::Failed) => (RunState::Failed, None),
+        Some(RunOutcome::Cancelled) => (RunState::Cancelled, None),
         _ => match of_last.as_deref().and_then(controller::queued) {
-            Some(QueueState::Waiting(reason)) => (State::Queued, Some(reason)),
-            None if outcome == Some(Outcome::Requeued) => (State::Queued, remark(NO_SLURM)),
+            Some(QueueState::Waiting(reason)) => (RunState::Queued, Some(reason)),
+            None if outcome == Some(RunOutcome::Requeued) => (RunState::Queued, remark(NO_SLURM)),
             _ => (
-                outcome.map_or(State::Killed, |_| State::Unfinished),
+                outcome.map_or(RunState::Killed, |_| RunState::Unfinished),
                 remark("start it again to go on"),
             ),
         },

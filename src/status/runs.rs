@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::record::events::{Event, Outcome, Steps};
+use crate::record::events::{RunEvent, RunOutcome, Steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Use {
+pub enum TimeUse {
     KeptSteps,
     Phases,
     Saving,
@@ -15,14 +15,14 @@ pub enum Use {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stretch {
-    pub spent_on: Use,
+pub struct TimeSpan {
+    pub spent_on: TimeUse,
     pub from: f64,
     pub to: f64,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Run {
+pub struct RunSummary {
     pub run: u32,
     pub job: Option<String>,
     pub nodes: Vec<String>,
@@ -33,22 +33,22 @@ pub struct Run {
     pub steps: Option<Steps>,
     pub restarts: u32,
     /// Absent while it runs, and if it was killed.
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<RunOutcome>,
     pub cause: Option<String>,
     #[serde(skip)]
-    pub stretches: Vec<Stretch>,
+    pub spans: Vec<TimeSpan>,
     #[serde(skip)]
-    pub limit: Option<Limit>,
+    pub limit: Option<RunTimeLimit>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limit {
+pub struct RunTimeLimit {
     /// From the start of a run to its stop.
     pub usable: f64,
     pub stop_at: f64,
 }
 
-impl Use {
+impl TimeUse {
     pub fn name(self) -> &'static str {
         match self {
             Self::KeptSteps => "kept steps",
@@ -61,11 +61,11 @@ impl Use {
 }
 
 /// Follows one run's events.
-pub struct Teller {
-    run: Run,
+pub struct RunSummaryBuilder {
+    run: RunSummary,
     /// Periodic saves hold up a user's program, but not the trainer.
     saves_block: bool,
-    now: Use,
+    now: TimeUse,
     /// The first stretch that no checkpoint holds yet.
     unsaved: usize,
     reports_steps: bool,
@@ -73,12 +73,12 @@ pub struct Teller {
     has_failed: bool,
 }
 
-impl Teller {
+impl RunSummaryBuilder {
     pub fn new(run: u32, started: f64, saves_block: bool) -> Self {
         Self {
-            run: Run { run, started, ..Run::default() },
+            run: RunSummary { run, started, ..RunSummary::default() },
             saves_block,
-            now: Use::StartUp,
+            now: TimeUse::StartUp,
             unsaved: 0,
             reports_steps: false,
             is_stopping: false,
@@ -90,79 +90,86 @@ impl Teller {
         self.run.run
     }
 
-    fn pass(&mut self, to: f64, next: Use) {
-        let from = self.run.stretches.last().map_or(self.run.started, |last| last.to);
-        self.run.stretches.push(Stretch { spent_on: self.now, from, to: to.max(from) });
+    fn pass(&mut self, to: f64, next: TimeUse) {
+        let from = self.run.spans.last().map_or(self.run.started, |last| last.to);
+        self.run.spans.push(TimeSpan { spent_on: self.now, from, to: to.max(from) });
         self.now = next;
     }
 
     fn lose_unsaved(&mut self) {
-        let unsaved = self.run.stretches[self.unsaved..].iter_mut();
+        let unsaved = self.run.spans[self.unsaved..].iter_mut();
         unsaved
-            .filter(|it| it.spent_on != Use::StartUp)
-            .for_each(|it| it.spent_on = Use::LostSteps);
-        self.unsaved = self.run.stretches.len();
+            .filter(|it| it.spent_on != TimeUse::StartUp)
+            .for_each(|it| it.spent_on = TimeUse::LostSteps);
+        self.unsaved = self.run.spans.len();
     }
 
-    pub fn hear(&mut self, time: f64, event: Event) {
+    pub fn hear(&mut self, time: f64, event: RunEvent) {
         match event {
-            Event::RunStarted { job, nodes, .. } => (self.run.job, self.run.nodes) = (job, nodes),
-            Event::TimeLimit { seconds, left, lead } => {
-                self.run.limit = Some(Limit { usable: seconds - lead, stop_at: time + left - lead })
+            RunEvent::RunStarted { job, nodes, .. } => {
+                (self.run.job, self.run.nodes) = (job, nodes)
+            }
+            RunEvent::TimeLimit { seconds, left, lead } => {
+                self.run.limit =
+                    Some(RunTimeLimit { usable: seconds - lead, stop_at: time + left - lead })
             }
             // A program that reports no steps is taken to work from its start.
-            Event::WorkersStarted { world_size, .. } => {
+            RunEvent::WorkersStarted { world_size, .. } => {
                 (self.run.workers, self.reports_steps) = (world_size, false);
-                self.pass(time, Use::KeptSteps);
+                self.pass(time, TimeUse::KeptSteps);
             }
-            Event::Working { .. } => {
-                (self.now, self.reports_steps) = (Use::StartUp, true);
-                self.pass(time, Use::KeptSteps);
+            RunEvent::Working { .. } => {
+                (self.now, self.reports_steps) = (TimeUse::StartUp, true);
+                self.pass(time, TimeUse::KeptSteps);
             }
-            Event::Phase { name } => self.pass(time, name.map_or(Use::KeptSteps, |_| Use::Phases)),
-            Event::Stopping { cause } => (self.run.cause, self.is_stopping) = (Some(cause), true),
-            Event::Saved { seconds, .. } => {
+            RunEvent::Phase { name } => {
+                self.pass(time, name.map_or(TimeUse::KeptSteps, |_| TimeUse::Phases))
+            }
+            RunEvent::Stopping { cause } => {
+                (self.run.cause, self.is_stopping) = (Some(cause), true)
+            }
+            RunEvent::Saved { seconds, .. } => {
                 let doing = self.now;
                 self.pass(
                     time - seconds,
-                    if self.saves_block || self.is_stopping { Use::Saving } else { doing },
+                    if self.saves_block || self.is_stopping { TimeUse::Saving } else { doing },
                 );
-                self.unsaved = self.run.stretches.len();
-                if self.now == Use::Saving {
-                    self.pass(time, if self.is_stopping { Use::Saving } else { doing });
+                self.unsaved = self.run.spans.len();
+                if self.now == TimeUse::Saving {
+                    self.pass(time, if self.is_stopping { TimeUse::Saving } else { doing });
                     self.unsaved += 1;
                 }
             }
-            Event::SaveFailed { .. } => {}
-            Event::Restarting { .. } => {
+            RunEvent::SaveFailed { .. } => {}
+            RunEvent::Restarting { .. } => {
                 self.run.restarts += 1;
-                self.pass(time, Use::StartUp);
+                self.pass(time, TimeUse::StartUp);
                 self.lose_unsaved();
             }
-            Event::Failed { message } => {
+            RunEvent::Failed { message } => {
                 (self.run.cause, self.has_failed) = (message.lines().next().map(String::from), true)
             }
-            Event::RunEnded { outcome, steps, .. } => {
+            RunEvent::RunEnded { outcome, steps, .. } => {
                 (self.run.outcome, self.run.steps) = (Some(outcome), steps);
                 self.pass(time, self.now);
                 let was_unsaved =
-                    self.now != Use::Saving && (self.reports_steps || self.has_failed);
-                if outcome != Outcome::Finished && was_unsaved {
+                    self.now != TimeUse::Saving && (self.reports_steps || self.has_failed);
+                if outcome != RunOutcome::Finished && was_unsaved {
                     self.lose_unsaved();
                 }
             }
         }
     }
 
-    pub fn finish(mut self, last_sign: f64, is_alive: bool) -> Run {
+    pub fn finish(mut self, last_sign: f64, is_alive: bool) -> RunSummary {
         if self.run.outcome.is_none() {
             self.pass(last_sign, self.now);
             if !is_alive {
                 self.lose_unsaved();
             }
         }
-        self.run.stretches.retain(|it| it.to > it.from);
-        self.run.seconds = self.run.stretches.last().map_or(0.0, |last| last.to - self.run.started);
+        self.run.spans.retain(|it| it.to > it.from);
+        self.run.seconds = self.run.spans.last().map_or(0.0, |last| last.to - self.run.started);
         self.run
     }
 }
@@ -173,33 +180,38 @@ mod tests {
 
     #[test]
     fn work_after_the_last_save_is_lost_in_a_crash_and_kept_in_a_stop() {
-        let started =
-            || Event::WorkersStarted { world_size: 2, master_addr: String::new(), master_port: 1 };
-        let mut teller = Teller::new(1, 0.0, true);
+        let started = || RunEvent::WorkersStarted {
+            world_size: 2,
+            master_addr: String::new(),
+            master_port: 1,
+        };
+        let mut builder = RunSummaryBuilder::new(1, 0.0, true);
         for (time, event) in [
             (1, started()),
-            (10, Event::Working { step: 0 }),
-            (42, Event::Saved { step: 30, seconds: 2.0 }),
-            (50, Event::Restarting { cause: String::new(), lost_nodes: Vec::new() }),
+            (10, RunEvent::Working { step: 0 }),
+            (42, RunEvent::Saved { step: 30, seconds: 2.0 }),
+            (50, RunEvent::Restarting { cause: String::new(), lost_nodes: Vec::new() }),
             (51, started()),
-            (55, Event::Working { step: 30 }),
-            (60, Event::Phase { name: Some("evaluation".into()) }),
-            (67, Event::Phase { name: None }),
-            (80, Event::Stopping { cause: "time".into() }),
-            (84, Event::Saved { step: 48, seconds: 3.0 }),
-            (85, Event::RunEnded { outcome: Outcome::Requeued, exit_code: 75, steps: None }),
+            (55, RunEvent::Working { step: 30 }),
+            (60, RunEvent::Phase { name: Some("evaluation".into()) }),
+            (67, RunEvent::Phase { name: None }),
+            (80, RunEvent::Stopping { cause: "time".into() }),
+            (84, RunEvent::Saved { step: 48, seconds: 3.0 }),
+            (85, RunEvent::RunEnded { outcome: RunOutcome::Requeued, exit_code: 75, steps: None }),
         ] {
-            teller.hear(time.into(), event);
+            builder.hear(time.into(), event);
         }
-        let run = teller.finish(99.0, false);
-        let spent =
-            [Use::KeptSteps, Use::Phases, Use::Saving, Use::StartUp, Use::LostSteps].map(|on| {
-                run.stretches
-                    .iter()
-                    .filter(|it| it.spent_on == on)
-                    .map(|it| it.to - it.from)
-                    .sum::<f64>()
-            });
+        let run = builder.finish(99.0, false);
+        let spent = [
+            TimeUse::KeptSteps,
+            TimeUse::Phases,
+            TimeUse::Saving,
+            TimeUse::StartUp,
+            TimeUse::LostSteps,
+        ]
+        .map(|on| {
+            run.spans.iter().filter(|it| it.spent_on == on).map(|it| it.to - it.from).sum::<f64>()
+        });
         assert_eq!((spent, run.seconds, run.restarts), ([49.0, 7.0, 6.0, 15.0, 8.0], 85.0, 1));
     }
 }

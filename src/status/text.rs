@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use super::curves::Curve;
-use super::runs::Run;
-use super::{State, Status};
+use super::runs::RunSummary;
+use super::{RunState, StatusReport};
 use crate::duration::brief;
 use crate::text::{inert, table};
 
@@ -40,7 +40,7 @@ pub fn number(value: f64) -> String {
     }
 }
 
-impl Status {
+impl StatusReport {
     pub(super) fn headline(&self) -> String {
         let job = self.job.iter().map(|job| format!(", job {job}"));
         let detail = self.detail.iter().map(|detail| format!(" ({detail})"));
@@ -59,15 +59,15 @@ impl Status {
         });
         let saved = self
             .saved_step
-            .filter(|_| self.state != State::Finished)
+            .filter(|_| self.state != RunState::Finished)
             .map(|it| format!("last saved {it}"));
         let rate =
             |value: Option<f64>, unit| value.map(|value| format!("{} {unit}/s", number(value)));
         let left = self.seconds_left.map(|left| match (self.state, self.requeues_left) {
-            (State::Running, None | Some(0)) => {
+            (RunState::Running, None | Some(0)) => {
                 format!("{}, until {}", span(left), date(self.now + left))
             }
-            (State::Running, Some(count)) => {
+            (RunState::Running, Some(count)) => {
                 format!(
                     "{} and {count} requeue(s); {} if the queue is empty",
                     span(left),
@@ -114,11 +114,11 @@ impl Status {
         .collect()
     }
 
-    pub(super) fn row(&self, run: &Run) -> [String; 6] {
+    pub(super) fn row(&self, run: &RunSummary) -> [String; 6] {
         let is_last = self.runs.last().is_some_and(|last| last.run == run.run);
         let end = match run.outcome {
             Some(outcome) => format!("{outcome:?}").to_lowercase(),
-            None if is_last && self.state == State::Running => "running".into(),
+            None if is_last && self.state == RunState::Running => "running".into(),
             None => "killed".into(),
         };
         let cause = run.cause.iter().map(|cause| format!(": {cause}"));
@@ -148,8 +148,8 @@ impl Status {
 }
 
 /// A line for each.
-pub fn overview(all: &[Status]) -> String {
-    let row = |status: &Status| {
+pub fn overview(all: &[StatusReport]) -> String {
+    let row = |status: &StatusReport| {
         let facts = status.facts();
         let fact = |label| facts.iter().find(|[it, _]| it == label).map(|[_, text]| text.clone());
         [
@@ -198,7 +198,7 @@ fn plot(curve: &Curve) -> String {
     format!("{}\n{rows}{:11}{first}{last:>room$}\n", curve.name, "")
 }
 
-pub fn render(status: &Status, has_colour: bool) -> String {
+pub fn render(status: &StatusReport, has_colour: bool) -> String {
     let mut parts = vec![table(status.facts())];
     let hidden = status.runs.len().saturating_sub(MAX_RUNS_SHOWN);
     if !status.runs.is_empty() {
@@ -223,9 +223,9 @@ pub fn render(status: &Status, has_colour: bool) -> String {
             .map(plot),
     );
     let colour = match status.state {
-        State::Running | State::Finished => 32,
-        State::Queued | State::Unfinished | State::Cancelled => 33,
-        State::Failed | State::Killed => 31,
+        RunState::Running | RunState::Finished => 32,
+        RunState::Queued | RunState::Unfinished | RunState::Cancelled => 33,
+        RunState::Failed | RunState::Killed => 31,
     };
     let (name, headline) = (inert(&status.run_dir), inert(&status.headline()));
     let headline = if has_colour { format!("\x1b[1;{colour}m{headline}\x1b[0m") } else { headline };

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use self::options::Options;
+use self::options::SbatchOptions;
 use crate::error::{Error, Result};
 use crate::subprocess;
 
@@ -34,7 +34,7 @@ fn quote_directive(value: &str) -> String {
 
 /// `command` is a line of shell already.
 pub fn script(
-    options: &Options,
+    options: &SbatchOptions,
     directory: &str,
     setup: &[String],
     may_shrink: bool,
@@ -66,7 +66,7 @@ pub fn script(
 
 /// Returns the job's id, or nothing if the options only asked for a test. They are given again on
 /// the command line, where `SBATCH_*` variables cannot override them.
-pub fn sbatch(options: &Options, script: &Path) -> Result<String> {
+pub fn sbatch(options: &SbatchOptions, script: &Path) -> Result<String> {
     let mut sbatch = Command::new("sbatch");
     sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
     let answer = subprocess::output(sbatch, SBATCH_PATIENCE).map_err(|why| {

@@ -24,17 +24,17 @@ const SHORTEST_SIGNALLED: u64 = 10;
 
 /// A flag such as `--time` or `-N`, and its value. As in sbatch, a later one wins.
 #[derive(Default)]
-pub struct Options(Vec<(String, Option<String>)>);
+pub struct SbatchOptions(Vec<(String, Option<String>)>);
 
 /// What the command itself means for the options.
-pub struct Needs<'a> {
+pub struct JobNeeds<'a> {
     pub name: &'a str,
     pub output: &'a str,
     pub nodes: Option<RangeInclusive<usize>>,
     pub has_own_lead: bool,
 }
 
-impl Options {
+impl SbatchOptions {
     pub fn add_words(&mut self, words: impl IntoIterator<Item = String>) -> Result<()> {
         let first = self.0.len();
         for word in words {
@@ -90,7 +90,7 @@ impl Options {
     }
 
     /// Also spells a time such as `90m` as Slurm wants it.
-    pub fn complete(&mut self, needs: &Needs) -> Result<()> {
+    pub fn complete(&mut self, needs: &JobNeeds) -> Result<()> {
         if self.has("wait") {
             return Err(Error::input("ddpl submit does not wait for its job")
                 .help("use ddpl status --watch"));
@@ -171,7 +171,7 @@ fn minutes(time: &str) -> Option<u64> {
     parts.map(|(count, unit)| Some(u64::from(count.parse::<u32>().ok()?) * unit)).sum()
 }
 
-impl Needs<'_> {
+impl JobNeeds<'_> {
     pub fn may_shrink(&self) -> bool {
         self.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end())
     }
@@ -195,10 +195,10 @@ mod tests {
             ("-G 16 -n16", "--cpus-per-gpu=4"),
             ("--exclusive --signal=TERM@9 -t1-00:00:00", "--ntasks-per-node=1"),
         ] {
-            let mut options = Options::default();
+            let mut options = SbatchOptions::default();
             options.add_words(given.split_whitespace().map(String::from)).unwrap();
             options
-                .complete(&Needs { name: "n", output: "o", nodes: None, has_own_lead: false })
+                .complete(&JobNeeds { name: "n", output: "o", nodes: None, has_own_lead: false })
                 .unwrap();
             let all = options.words(str::to_owned).join(" ");
             assert!(all.ends_with(format!("--open-mode=append --requeue {added}").trim()), "{all}");

@@ -13,7 +13,7 @@ use super::data::order::Order;
 use super::random::{Purpose, Random};
 use super::schedule::Rates;
 use super::session::Setting;
-use crate::share::share;
+use crate::partition::partition_range;
 
 pub struct Piece {
     pub training: Training,
@@ -35,11 +35,11 @@ pub fn of_training(
         let (epoch, _) = order.position(seen);
         let batch = order.batch(seen);
         seen += batch.len() as u64;
-        let mine = &batch[share(batch.len(), place.rank, place.ranks)];
+        let mine = &batch[partition_range(batch.len(), place.rank, place.ranks)];
         let augment = Random::new(config.seed, Purpose::Augment).fork(epoch);
         let count = mine.len().div_ceil(capacity).max(1);
         Vec::from_iter((0..count).map(|index| Request {
-            samples: mine[share(mine.len(), index, count)].into(),
+            samples: mine[partition_range(mine.len(), index, count)].into(),
             augment: Some(augment),
             note: Piece {
                 training: Training {

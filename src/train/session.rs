@@ -18,7 +18,7 @@ use super::{Halt, Place};
 use crate::channel::{Client, Metrics, Reply, Request};
 use crate::duration::brief;
 use crate::error::{Context, Error, Result};
-use crate::share::share;
+use crate::partition::partition_range;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
 const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10 * 60);
@@ -152,7 +152,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 seconds: Some(seconds),
             })?;
         }
-        let mine = share(data.test.samples(), place.rank, place.ranks);
+        let mine = partition_range(data.test.samples(), place.rank, place.ranks);
         pieces::test(&mut self.backend, self.collective, data, (mine, capacity), |_, _| Ok(()))?;
         let score = Score::gather(self.backend.take_totals()?, data.goal, self.collective)?;
         if is_long {

@@ -3,14 +3,14 @@
 use std::str::FromStr;
 
 use super::hostlist;
-use crate::cluster::{Placement, Surroundings};
+use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Error, Result};
 
 /// Ids from here up stand for the batch script, `salloc`'s shell and the like.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Job {
+pub struct SlurmJob {
     pub cluster: String,
     pub id: u32,
     /// Absent unless `srun` started this process.
@@ -22,8 +22,8 @@ pub struct Job {
     pub start_and_end: Option<(u64, u64)>,
 }
 
-fn invalid(surroundings: &Surroundings, name: &str, why: &str) -> Error {
-    let error = match surroundings.get(name) {
+fn invalid(process_env: &ProcessEnv, name: &str, why: &str) -> Error {
+    let error = match process_env.get(name) {
         Some(value) => Error::input(format_args!("{name}={value:.200} is not valid: {why}")),
         None => Error::input(format_args!("this looks like a Slurm job, but {name} is not set")),
     };
@@ -33,26 +33,26 @@ fn invalid(surroundings: &Surroundings, name: &str, why: &str) -> Error {
 }
 
 fn read<T>(
-    surroundings: &Surroundings,
+    process_env: &ProcessEnv,
     name: &str,
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T> {
-    surroundings
+    process_env
         .get(name)
         .ok_or_else(String::new)
         .and_then(parse)
-        .map_err(|why| invalid(surroundings, name, &why))
+        .map_err(|why| invalid(process_env, name, &why))
 }
 
-fn number<T: FromStr>(surroundings: &Surroundings, name: &str) -> Result<Option<T>> {
-    let given = surroundings.get(name).filter(|text| !text.is_empty());
+fn number<T: FromStr>(process_env: &ProcessEnv, name: &str) -> Result<Option<T>> {
+    let given = process_env.get(name).filter(|text| !text.is_empty());
     given
-        .map(|text| text.parse().map_err(|_| invalid(surroundings, name, "expected a number")))
+        .map(|text| text.parse().map_err(|_| invalid(process_env, name, "expected a number")))
         .transpose()
 }
 
-fn index(surroundings: &Surroundings, name: &str, count: usize) -> Result<usize> {
-    read(surroundings, name, |text| {
+fn index(process_env: &ProcessEnv, name: &str, count: usize) -> Result<usize> {
+    read(process_env, name, |text| {
         text.parse()
             .ok()
             .filter(|&index| index < count)
@@ -60,23 +60,23 @@ fn index(surroundings: &Surroundings, name: &str, count: usize) -> Result<usize>
     })
 }
 
-impl Job {
-    pub(in crate::cluster) fn read(surroundings: &Surroundings) -> Result<Option<Self>> {
-        let Some(id) = number(surroundings, "SLURM_JOB_ID")? else { return Ok(None) };
+impl SlurmJob {
+    pub(in crate::cluster) fn read(process_env: &ProcessEnv) -> Result<Option<Self>> {
+        let Some(id) = number(process_env, "SLURM_JOB_ID")? else { return Ok(None) };
         // `srun --pty bash` starts a shell for each task, but the user types into only one.
-        let is_typed_in_shell = surroundings.get("SLURM_PTY_PORT").is_some()
-            && surroundings.has_terminal
-            && number(surroundings, "SLURM_TASK_PID")? != Some(surroundings.pid);
+        let is_typed_in_shell = process_env.get("SLURM_PTY_PORT").is_some()
+            && process_env.has_terminal
+            && number(process_env, "SLURM_TASK_PID")? != Some(process_env.pid);
         Ok(Some(Self {
-            cluster: surroundings.get("SLURM_CLUSTER_NAME").unwrap_or_default().into(),
+            cluster: process_env.get("SLURM_CLUSTER_NAME").unwrap_or_default().into(),
             id,
-            step: number(surroundings, "SLURM_STEP_ID")?
+            step: number(process_env, "SLURM_STEP_ID")?
                 .filter(|&step| step < FIRST_SPECIAL_STEP && !is_typed_in_shell),
-            requeues: number(surroundings, "SLURM_RESTART_COUNT")?.unwrap_or(0),
-            array: number(surroundings, "SLURM_ARRAY_JOB_ID")?
-                .zip(number(surroundings, "SLURM_ARRAY_TASK_ID")?),
-            start_and_end: number(surroundings, "SLURM_JOB_START_TIME")?
-                .zip(number(surroundings, "SLURM_JOB_END_TIME")?),
+            requeues: number(process_env, "SLURM_RESTART_COUNT")?.unwrap_or(0),
+            array: number(process_env, "SLURM_ARRAY_JOB_ID")?
+                .zip(number(process_env, "SLURM_ARRAY_TASK_ID")?),
+            start_and_end: number(process_env, "SLURM_JOB_START_TIME")?
+                .zip(number(process_env, "SLURM_JOB_END_TIME")?),
         }))
     }
 
@@ -96,16 +96,16 @@ impl Job {
     }
 }
 
-pub fn place(surroundings: &Surroundings, job: Job) -> Result<Placement> {
+pub fn place(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let id_source = if job.array.is_some() {
         "SLURM_ARRAY_JOB_ID, SLURM_ARRAY_TASK_ID"
     } else {
         "SLURM_JOB_ID"
     };
     let mut placement = if job.step.is_some() {
-        place_task(surroundings, job)?
+        place_task(process_env, job)?
     } else {
-        place_shell(surroundings, job)?
+        place_shell(process_env, job)?
     };
     placement.sources.extend([
         ("scheduler", "SLURM_JOB_ID"),
@@ -117,27 +117,27 @@ pub fn place(surroundings: &Surroundings, job: Job) -> Result<Placement> {
 
 /// The `JOB` variables describe the whole job, not the step. `PROCID` is of no use:
 /// it follows `--distribution`, not the order of nodes.
-fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
-    let nodes = read(surroundings, "SLURM_STEP_NODELIST", hostlist::expand)?;
-    let tasks_per_node = read(surroundings, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
+fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
+    let nodes = read(process_env, "SLURM_STEP_NODELIST", hostlist::expand)?;
+    let tasks_per_node = read(process_env, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
     if tasks_per_node.len() != nodes.len() {
         return Err(invalid(
-            surroundings,
+            process_env,
             "SLURM_STEP_TASKS_PER_NODE",
             &format!("the step has {} node(s)", nodes.len()),
         ));
     }
     // In a heterogeneous step the list is sorted, while `NODEID` follows the components.
     let by_name =
-        nodes.iter().position(|node| Some(node.as_str()) == surroundings.get("SLURMD_NODENAME"));
-    let node_rank = by_name.map_or_else(|| index(surroundings, "SLURM_NODEID", nodes.len()), Ok)?;
-    let local_task = index(surroundings, "SLURM_LOCALID", tasks_per_node[node_rank])?;
+        nodes.iter().position(|node| Some(node.as_str()) == process_env.get("SLURMD_NODENAME"));
+    let node_rank = by_name.map_or_else(|| index(process_env, "SLURM_NODEID", nodes.len()), Ok)?;
+    let local_task = index(process_env, "SLURM_LOCALID", tasks_per_node[node_rank])?;
     let mut placement = Placement {
         nodes,
         tasks_per_node,
         node_rank,
         local_task,
-        ..Placement::alone(surroundings, String::new(), Some(job))
+        ..Placement::alone(process_env, String::new(), Some(job))
     };
     placement.sources.extend([
         ("nodes", "SLURM_STEP_NODELIST"),
@@ -150,22 +150,22 @@ fn place_task(surroundings: &Surroundings, job: Job) -> Result<Placement> {
 }
 
 /// In the batch script or an interactive shell, with no `srun`.
-fn place_shell(surroundings: &Surroundings, job: Job) -> Result<Placement> {
+fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let is_in_step =
-        number::<u32>(surroundings, "SLURM_STEP_ID")?.is_some_and(|step| step < FIRST_SPECIAL_STEP);
+        number::<u32>(process_env, "SLURM_STEP_ID")?.is_some_and(|step| step < FIRST_SPECIAL_STEP);
     let help =
         format!("start it with srun: srun {}ddpl ...", if is_in_step { "--overlap " } else { "" });
-    let Some(host) = surroundings.get("SLURMD_NODENAME") else {
+    let Some(host) = process_env.get("SLURMD_NODENAME") else {
         return Err(Error::input(format_args!(
             "ddpl was started on {}, not on a node of job {}",
-            surroundings.host, job.id
+            process_env.host, job.id
         ))
         .note("SLURM_JOB_ID is set and SLURMD_NODENAME is not, as in the shell of salloc")
         .help(help));
     };
     let parts = [("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_HET_SIZE", "components")];
     for (name, what) in parts {
-        if let Some(count @ 2..) = number::<u32>(surroundings, name)? {
+        if let Some(count @ 2..) = number::<u32>(process_env, name)? {
             return Err(Error::input(format_args!(
                 "this job has {count} {what}, but ddpl was started on only one of them ({host})"
             ))
@@ -173,9 +173,9 @@ fn place_shell(surroundings: &Surroundings, job: Job) -> Result<Placement> {
             .help(help));
         }
     }
-    let mut placement = Placement::alone(surroundings, host.into(), Some(job));
+    let mut placement = Placement::alone(process_env, host.into(), Some(job));
     placement.sources.insert("nodes", "SLURMD_NODENAME");
-    if surroundings.get("SLURM_STEP_ID").is_none() {
+    if process_env.get("SLURM_STEP_ID").is_none() {
         placement.warnings.push(format!(
             "without srun, a preemption or scancel may kill ddpl before it can save\n  help: {help}"
         ));

@@ -4,5 +4,5 @@ pub mod controller;
 mod env;
 pub mod hostlist;
 
-pub use self::env::Job;
+pub use self::env::SlurmJob;
 pub(super) use self::env::place;

@@ -35,7 +35,7 @@ use crate::channel::Metrics;
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
-use crate::record::events::{Event, History, Steps};
+use crate::record::events::{History, RunEvent, Steps};
 
 /// From an abort until every agent has said that its workers are gone.
 const ABORT_PATIENCE: Duration = Duration::from_secs(30);
@@ -94,7 +94,7 @@ pub enum LeaderAction {
     AskSlurm,
     /// With the count of requeues so far.
     Requeue(u32),
-    Record(Event),
+    Record(RunEvent),
     Say(String),
     Warn(String),
     Began {
@@ -309,7 +309,7 @@ impl Leader {
             Report::Phase { rank, name, seconds } => {
                 self.hangs.phase(now, rank, name.clone(), seconds);
                 self.actions
-                    .extend((rank == 0).then_some(LeaderAction::Record(Event::Phase { name })));
+                    .extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
             }
             Report::Put { key, value } => match self.store.put(key, value.clone()) {
                 Some(waiting) => {
@@ -373,7 +373,7 @@ impl Leader {
                     if Some(step) > self.settings.history.highest_saved {
                         self.evidence.idle_runs = 0;
                     }
-                    let event = Event::Saved { step, seconds: took.as_millis() as f64 / 1e3 };
+                    let event = RunEvent::Saved { step, seconds: took.as_millis() as f64 / 1e3 };
                     self.actions.extend([
                         LeaderAction::Record(event),
                         LeaderAction::Say(format!("saved step {step} in {}", brief(took))),
@@ -384,8 +384,10 @@ impl Leader {
                     self.warn(format!(
                         "{rank} could not save step {step}: {why}\n  earlier checkpoints are unharmed"
                     ));
-                    self.actions
-                        .push_back(LeaderAction::Record(Event::SaveFailed { step, message: why }));
+                    self.actions.push_back(LeaderAction::Record(RunEvent::SaveFailed {
+                        step,
+                        message: why,
+                    }));
                 }
                 saves::SaveOutcome::Overdue { step, ranks } => {
                     let ranks = self.membership.name_ranks(&ranks);

@@ -8,7 +8,7 @@ use crate::duration::brief;
 use crate::error::Error;
 use crate::job::failure::Failure;
 use crate::job::protocol::Order;
-use crate::record::events::Event;
+use crate::record::events::RunEvent;
 
 /// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
 /// requeue the job for having lost the others.
@@ -170,7 +170,7 @@ impl Leader {
         self.actions.extend([
             LeaderAction::Warn(cause.clone()),
             LeaderAction::Say(plan),
-            LeaderAction::Record(Event::Restarting { cause, lost_nodes }),
+            LeaderAction::Record(RunEvent::Restarting { cause, lost_nodes }),
         ]);
         (self.recovery.loss, self.stop_state.has_lost_a_node) = (None, false);
         self.start(now);

@@ -4,7 +4,7 @@ use super::stop_state::StopVerdict;
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult};
 use crate::error::{Error, exit};
 use crate::job::signal::Signal;
-use crate::record::events::Outcome;
+use crate::record::events::RunOutcome;
 
 const MAX_IDLE_RUNS: u32 = 3;
 
@@ -87,7 +87,7 @@ impl RequeuePolicy {
 /// How a run ends.
 #[derive(Debug, PartialEq)]
 pub struct Conclusion {
-    pub outcome: Outcome,
+    pub outcome: RunOutcome,
     pub code: u8,
     pub remark: Option<String>,
     /// Printed last.
@@ -96,36 +96,36 @@ pub struct Conclusion {
 
 impl Conclusion {
     pub const FINISHED: Self =
-        Self { outcome: Outcome::Finished, code: exit::FINISHED, remark: None, error: None };
+        Self { outcome: RunOutcome::Finished, code: exit::FINISHED, remark: None, error: None };
 
-    fn new(outcome: Outcome, code: u8, remark: String) -> Self {
+    fn new(outcome: RunOutcome, code: u8, remark: String) -> Self {
         Self { outcome, code, remark: Some(remark), error: None }
     }
 
     pub fn failed(error: Error) -> Self {
-        Self { outcome: Outcome::Failed, code: error.code, remark: None, error: Some(error) }
+        Self { outcome: RunOutcome::Failed, code: error.code, remark: None, error: Some(error) }
     }
 
     /// For a stop in which ddpl did not ask for a requeue.
     pub fn of_verdict(verdict: StopVerdict) -> Self {
         match verdict {
             StopVerdict::RunAgain => Self::new(
-                Outcome::Unfinished,
+                RunOutcome::Unfinished,
                 exit::UNFINISHED,
                 "stopped unfinished; start it again to go on".into(),
             ),
             StopVerdict::RequeuedBySlurm => Self::new(
-                Outcome::Requeued,
+                RunOutcome::Requeued,
                 exit::UNFINISHED,
                 "stopped; Slurm has requeued the job".into(),
             ),
             StopVerdict::Cancelled(signal) => Self::new(
-                Outcome::Cancelled,
+                RunOutcome::Cancelled,
                 exit::by_signal(signal.0),
                 format!("stopped by {signal}"),
             ),
             StopVerdict::TimedOut => Self::new(
-                Outcome::Unfinished,
+                RunOutcome::Unfinished,
                 exit::by_signal(Signal::TERM.0),
                 "stopped by the time limit, and not requeued".into(),
             ),
@@ -135,15 +135,15 @@ impl Conclusion {
     pub fn of_requeue(id: &str, result: &RequeueResult) -> Self {
         match result {
             RequeueResult::Done => {
-                Self::new(Outcome::Requeued, exit::UNFINISHED, format!("requeued job {id}"))
+                Self::new(RunOutcome::Requeued, exit::UNFINISHED, format!("requeued job {id}"))
             }
             RequeueResult::TooLate => Self::new(
-                Outcome::Cancelled,
+                RunOutcome::Cancelled,
                 exit::by_signal(Signal::TERM.0),
                 format!("not requeued: job {id} was cancelled or out of time"),
             ),
             RequeueResult::Refused(why) => Self::new(
-                Outcome::Unfinished,
+                RunOutcome::Unfinished,
                 exit::UNFINISHED,
                 format!("stopped unfinished, and could not requeue job {id}: {why}"),
             ),

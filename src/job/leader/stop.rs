@@ -11,7 +11,7 @@ use crate::duration::brief;
 use crate::error::Error;
 use crate::job::protocol::Order;
 use crate::job::signal::Signal;
-use crate::record::events::Event;
+use crate::record::events::RunEvent;
 
 /// How long workers may take to stop, when no time limit ends them sooner.
 const STOP_PATIENCE: Duration = Duration::from_secs(30 * 60);
@@ -76,7 +76,7 @@ impl Leader {
                 };
                 let [seconds, left, ahead] = [time.whole, time.left, self.stop_state.timer.lead()]
                     .map(|it| it.as_secs() as f64);
-                self.actions.push_back(LeaderAction::Record(Event::TimeLimit {
+                self.actions.push_back(LeaderAction::Record(RunEvent::TimeLimit {
                     seconds,
                     left,
                     lead: ahead,
@@ -161,7 +161,7 @@ impl Leader {
             };
             self.actions.extend([
                 LeaderAction::Broadcast(Order::Stop),
-                LeaderAction::Record(Event::Stopping { cause: cause.to_string() }),
+                LeaderAction::Record(RunEvent::Stopping { cause: cause.to_string() }),
                 LeaderAction::Say(format!("stopping: {cause}{hint}")),
             ]);
         }

@@ -9,7 +9,7 @@ use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::failure;
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
-use crate::record::events::Outcome;
+use crate::record::events::RunOutcome;
 
 const QUICK_SEEDS: u64 = 3000;
 
@@ -112,7 +112,7 @@ fn chaos_breaks_no_rule() {
         assert_eq!(world.violations, [""; 0], "seed {seed}: {:.2000}", world.warnings.join("\n"));
         let outcome = world.conclusion.map(|end| end.outcome);
         let mut count = |what: String| *seen.entry(what).or_default() += 1;
-        count(outcome.map_or("no conclusion".into(), |outcome: Outcome| format!("{outcome:?}")));
+        count(outcome.map_or("no conclusion".into(), |outcome: RunOutcome| format!("{outcome:?}")));
         for pair in world.starts.windows(2) {
             count(if pair[1].1 < pair[0].1 { "shrinks" } else { "restarts" }.into());
         }

@@ -15,7 +15,7 @@ use crate::job::leader::requeue::{Conclusion, RequeueMode, RequeuePolicy};
 use crate::job::leader::{self, JobInfo, Leader, LeaderSettings, hangs};
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder};
 use crate::job::signal::Signal;
-use crate::record::events::{Event, History};
+use crate::record::events::{History, RunEvent};
 
 pub const AGENTS: usize = 3;
 pub const MINUTE: Duration = Duration::from_secs(60);
@@ -282,7 +282,7 @@ impl World {
                     self.requeue();
                 }
             }
-            leader::LeaderAction::Record(Event::Saved { step, .. }) => {
+            leader::LeaderAction::Record(RunEvent::Saved { step, .. }) => {
                 let attempt = self.starts.len() as u32 - 1;
                 let mut group = self.workers.iter().filter(|worker| worker.attempt == attempt);
                 let is_whole = group.all(|worker| {

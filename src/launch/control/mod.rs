@@ -53,7 +53,7 @@ impl Rendezvous {
                 CANDIDATES,
             ),
             // Two such jobs can look alike, and the second must not go on to another port unnoticed.
-            Scheduler::Kubeflow | Scheduler::ByHand => (json!((agents, endpoints.master_port)), 1),
+            Scheduler::Kubeflow | Scheduler::Manual => (json!((agents, endpoints.master_port)), 1),
         };
         let identity: [u8; 32] = Sha256::digest(facts.to_string()).into();
         let derived = identity.as_chunks().0[..candidates]

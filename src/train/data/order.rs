@@ -52,7 +52,7 @@ impl Order {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::share::share;
+    use crate::partition::partition_range;
 
     #[test]
     fn an_epoch_visits_every_sample_once_on_any_number_of_ranks() {
@@ -61,7 +61,9 @@ mod tests {
             let (mut visited, mut steps) = (Vec::<u32>::new(), 0);
             while visited.len() < 23 {
                 let batch = order.batch(23 + visited.len() as u64);
-                (0..ranks).for_each(|rank| visited.extend(&batch[share(batch.len(), rank, ranks)]));
+                (0..ranks).for_each(|rank| {
+                    visited.extend(&batch[partition_range(batch.len(), rank, ranks)])
+                });
                 steps += 1;
             }
             assert!(!visited.is_sorted());

@@ -1,7 +1,7 @@
 //! Comparing what a GPU computes with what the CPU does.
 
 use super::cases::{Case, SAMPLES};
-use crate::share::share;
+use crate::partition::partition_range;
 use crate::train::backend::cpu::{Cpu, Isa};
 use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
 use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
@@ -54,7 +54,8 @@ fn run<B: Backend>(
         let all: Vec<_> = order.by_ref().take(size).collect();
         let [dropout, augment] =
             [Purpose::Dropout, Purpose::Augment].map(|it| Random::new(step, it));
-        let (mine, pieces) = (&all[share(size, rank, ranks)], 1 + usize::from(case.is_refined));
+        let (mine, pieces) =
+            (&all[partition_range(size, rank, ranks)], 1 + usize::from(case.is_refined));
         for piece in 0..pieces {
             let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
             let training = Some(Training {
@@ -65,7 +66,7 @@ fn run<B: Backend>(
                 augment,
                 loss_weight,
             });
-            let samples = &mine[share(mine.len(), piece, pieces)];
+            let samples = &mine[partition_range(mine.len(), piece, pieces)];
             let inputs = &loader::inputs(&case.data, &case.data.train, samples, Some(augment))?;
             backend
                 .run(&Batch { split: &case.data.train, samples, inputs, training }, collective)?;

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::share::share;
+use crate::partition::partition_range;
 
 const PATIENCE_MINUTES: i32 = 30;
 /// Values received at a time: few enough to be in the cache still when they are added.
@@ -38,8 +38,8 @@ impl Ring {
     pub fn all_reduce(&mut self, values: &mut [f32]) -> io::Result<()> {
         let (rank, ranks, len) = (self.rank, self.ranks, values.len());
         for hop in 0..2 * (ranks - 1) {
-            let [send, receive] =
-                [hop, hop + 1].map(|back| share(len, (rank + 2 * ranks - back) % ranks, ranks));
+            let [send, receive] = [hop, hop + 1]
+                .map(|back| partition_range(len, (rank + 2 * ranks - back) % ranks, ranks));
             let [send, receive] =
                 values.get_disjoint_mut([send, receive]).map_err(io::Error::other)?;
             let mut send = bytemuck::cast_slice(send);

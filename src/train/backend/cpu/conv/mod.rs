@@ -18,7 +18,7 @@ use super::pool::Pool;
 use super::product::{Offsets, panel_width};
 use super::{Backward, Forward, Kernel};
 use crate::error::Result;
-use crate::share::share;
+use crate::partition::partition_range;
 use crate::train::model::{Shape, Window};
 
 /// The weight gradient is cut into about this many tasks whatever the threads and vectors at
@@ -258,7 +258,7 @@ impl Kernel for Conv {
             let panel = first..channels.min(first + g.width);
             sums.fill(0.0);
             let (weight_sums, bias_sums) = sums.split_at_mut(patch_size * g.width);
-            for image in share(samples, task / panels, slices).map(image) {
+            for image in partition_range(samples, task / panels, slices).map(image) {
                 self.method.add_weight_sums(g, image, panel.clone(), weight_sums);
                 vectorised!(g.isa, add_bias_sums(image.dy, channels, panel.clone(), bias_sums));
             }

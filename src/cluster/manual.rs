@@ -1,7 +1,7 @@
 //! Machines, or pods, that are each told their number and where the first one is.
 
 use super::slurm::hostlist::MAX_HOSTS;
-use super::{Placement, Scheduler, Surroundings, kubeflow};
+use super::{Placement, ProcessEnv, Scheduler, kubeflow};
 use crate::error::{Error, Result};
 
 pub struct Peers {
@@ -13,10 +13,10 @@ pub struct Peers {
 
 impl Placement {
     /// Changes nothing under Slurm or MPI, which know better.
-    pub fn among(self, surroundings: &Surroundings, peers: &mut Peers) -> Result<Self> {
-        let is_pod = kubeflow::is_in_pod_of_job(surroundings);
+    pub fn among(self, process_env: &ProcessEnv, peers: &mut Peers) -> Result<Self> {
+        let is_pod = kubeflow::is_in_pod_of_job(process_env);
         match self.scheduler {
-            Scheduler::Local if is_pod => kubeflow::complete(surroundings, peers)?,
+            Scheduler::Local if is_pod => kubeflow::complete(process_env, peers)?,
             Scheduler::Local => {}
             _ => return Ok(self),
         }
@@ -34,12 +34,12 @@ impl Placement {
                 .help("give its name or address with --master-addr"));
         }
         let (scheduler, source) = match is_pod {
-            true if surroundings.get("PET_NODE_RANK").is_some() => {
+            true if process_env.get("PET_NODE_RANK").is_some() => {
                 (Scheduler::Kubeflow, "PET_NODE_RANK")
             }
             true => (Scheduler::Kubeflow, "RANK"),
             false if nodes == 1 => return Ok(self),
-            false => (Scheduler::ByHand, "--node-rank"),
+            false => (Scheduler::Manual, "--node-rank"),
         };
         let mut placement = self.among_unnamed(scheduler, vec![1; nodes], rank);
         placement.sources.extend([("scheduler", source), ("node_rank", source)]);
