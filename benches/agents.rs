@@ -21,7 +21,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The leader's own worker.
 fn work(socket: &str) {
@@ -114,17 +114,17 @@ fn main() {
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    assert!(rendezvous.is_leader_up(PATIENCE));
+    assert!(rendezvous.is_leader_up(TIMEOUT));
     let (sender, milestones) = channel();
     thread::scope(|scope| {
         let (rendezvous, run_dir, sender) = (&rendezvous, &run_dir, &sender);
         for agent in 1..agents {
             scope.spawn(move || {
-                follow(agent, &rendezvous.connect(run_dir, PATIENCE).unwrap(), sender)
+                follow(agent, &rendezvous.connect(run_dir, TIMEOUT).unwrap(), sender)
             });
         }
         let milliseconds_for_all = |since: Instant| {
-            (1..agents).for_each(|_| milestones.recv_timeout(PATIENCE).unwrap());
+            (1..agents).for_each(|_| milestones.recv_timeout(TIMEOUT).unwrap());
             1e3 * since.elapsed().as_secs_f64()
         };
         let start_up = milliseconds_for_all(start);

@@ -5,13 +5,13 @@
 use std::time::Instant;
 
 use ddpl::channel::Client;
-use ddpl::train::Place;
+use ddpl::train::WorkerEnv;
 use ddpl::train::collective;
 
 fn main() {
     let argument = |index| std::env::args().nth(index).unwrap().parse::<usize>().unwrap();
     let (bytes, repeats) = (argument(1), argument(2));
-    let place = Place::from_env().unwrap();
+    let place = WorkerEnv::from_env().unwrap();
     let mut channel = Client::connect(&place.socket).unwrap();
     let mut collective = collective::among_cpus(&place, &mut channel, 1).unwrap();
 

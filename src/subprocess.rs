@@ -39,7 +39,7 @@ pub fn python() -> OsString {
 }
 
 /// What a command prints, which must fit in a pipe. The error names the command.
-pub fn output(mut command: Command, patience: Duration) -> io::Result<String> {
+pub fn output(mut command: Command, timeout: Duration) -> io::Result<String> {
     let name = command.get_program().display().to_string();
     let spawned =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -49,7 +49,7 @@ pub fn output(mut command: Command, patience: Duration) -> io::Result<String> {
         }
         _ => io::Error::other(format!("cannot run {name}: {error}")),
     })?;
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let status = loop {
         match child.try_wait() {
             Ok(Some(status)) => break status,
@@ -58,7 +58,7 @@ pub fn output(mut command: Command, patience: Duration) -> io::Result<String> {
                 let _ = child.kill().and_then(|()| child.wait());
                 return Err(io::Error::new(
                     ErrorKind::TimedOut,
-                    format!("{name} gave no answer in {}", brief(patience)),
+                    format!("{name} gave no answer in {}", brief(timeout)),
                 ));
             }
         }

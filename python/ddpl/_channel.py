@@ -17,7 +17,7 @@ from ._trial import trial
 VERSION = 1
 MAX_LINE_BYTES = 64 << 10
 # Longer than any wait of the agent's own, which has the better report.
-PATIENCE_S = 45 * 60
+TIMEOUT_S = 45 * 60
 # Names the process that has the channel, so that its descendants leave it alone.
 OWNER = "_DDPL_CHANNEL_OWNER"
 CONTINUE = b'{"type":"continue"}\n'
@@ -77,7 +77,7 @@ class Channel:
         connection.settimeout(None)
         # Unlike Python's own timeout, this one starts afresh after a suspension of the job.
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE_S, 0))
+            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", TIMEOUT_S, 0))
         try:
             connection.connect(path)
         except OSError as error:
@@ -101,7 +101,7 @@ class Channel:
         except ConnectionError:
             reply = b""
         except BlockingIOError:
-            raise TimeoutError(f"waited {PATIENCE_S // 60} minutes for ddpl to answer {line!r}") from None
+            raise TimeoutError(f"waited {TIMEOUT_S // 60} minutes for ddpl to answer {line!r}") from None
         if not reply:
             # The agent is ending the job, and reports the cause itself.
             raise SystemExit(1)

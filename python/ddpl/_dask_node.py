@@ -19,7 +19,7 @@ from distributed import Queue, Worker, get_client, get_worker, secede
 
 POLL_S = 0.1
 # For a job that was cancelled to save.
-STOP_PATIENCE_S = 60
+STOP_TIMEOUT_S = 60
 ERROR_CHARACTERS = 20_000
 # Dask's workers may be in different jobs, whose variables would each tell ddpl that it is alone.
 SCHEDULERS = ("SLURM_JOB_ID", "OMPI_COMM_WORLD_", "MPI_LOCAL", "PET_")
@@ -128,7 +128,7 @@ def serve(orders: Orders) -> Ending:
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(STOP_PATIENCE_S)
+                process.wait(STOP_TIMEOUT_S)
             process.kill()
         results = {int(path.suffix[1:]): path.read_bytes() for path in Path(scratch).glob("result.*")}
     _, found, error = recent.rpartition("\nerror: ")

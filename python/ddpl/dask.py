@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _POLL_S = 0.1
 # For the nodes of a job that is over to end, and for a nanny to replace a worker that died.
-_PATIENCE_S = 5
+_TIMEOUT_S = 5
 # Bad input, after which running again would not help.
 _FINAL_CODE = 2
 
@@ -78,7 +78,7 @@ def _alive(client: Client) -> set[str]:
 
 def _choose_nodes(client: Client, wanted: list[str] | None, earlier: dict[str, Node]) -> dict[str, Node]:
     """One worker for each set of GPUs. Earlier ones keep their order, since the first has rank 0's files."""
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while wanted is None and len(_alive(client)) < len(earlier) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     alive = _alive(client)
@@ -146,7 +146,7 @@ def _watch(
         for address, future in futures.items():
             if address not in endings and future.status in ("finished", "error"):
                 try:
-                    endings[address] = future.result(timeout=_PATIENCE_S)
+                    endings[address] = future.result(timeout=_TIMEOUT_S)
                 except Exception:
                     # The result may have gone with its worker.
                     if future.status == "error" and address in _alive(client):
@@ -154,7 +154,7 @@ def _watch(
         dead = futures.keys() - endings.keys() - _alive(client)
         pass_on_news()
         if dead or any(ending.code for ending in endings.values()):
-            deadline = min(deadline, time.monotonic() + _PATIENCE_S)
+            deadline = min(deadline, time.monotonic() + _TIMEOUT_S)
     if dead:
         raise _Broken(f"the Dask worker {min(dead)} is gone")
     failed = [endings[address] for address in futures if address in endings and endings[address].code]

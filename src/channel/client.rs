@@ -13,7 +13,7 @@ use crate::duration::brief;
 use crate::error::{Context, Error, Result};
 
 /// Longer than any wait of the agent's own, which has the better report.
-const PATIENCE: Duration = Duration::from_secs(45 * 60);
+const TIMEOUT: Duration = Duration::from_secs(45 * 60);
 
 pub struct Client {
     stream: BufReader<UnixStream>,
@@ -24,8 +24,8 @@ pub struct Client {
 impl Client {
     pub fn connect(socket: &Path) -> Result<Self> {
         let stream = UnixStream::connect(socket).and_then(|stream| {
-            stream.set_read_timeout(Some(PATIENCE))?;
-            stream.set_write_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
+            stream.set_write_timeout(Some(TIMEOUT))?;
             Ok(stream)
         });
         let stream =
@@ -50,7 +50,7 @@ impl Client {
             Ok(0) => Err(Error::failed("the agent closed the channel")),
             Ok(_) => serde_json::from_slice(&self.line).or_failed("cannot read the agent's reply"),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Error::failed(
-                format_args!("waited {} for the reply to {request:?}", brief(PATIENCE)),
+                format_args!("waited {} for the reply to {request:?}", brief(TIMEOUT)),
             )),
             Err(error) => Err(error).or_failed("lost the agent"),
         }
@@ -76,7 +76,7 @@ impl Client {
     }
 
     /// A check that fails once the agent has hung up, for waits that are not on the channel.
-    pub fn hang_up_alarm(&self) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
+    pub fn disconnect_check(&self) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
         let socket = self.stream.get_ref().try_clone()?;
         // A hang-up is reported without being asked for.
         Ok(move || {
@@ -87,14 +87,14 @@ impl Client {
         })
     }
 
-    /// Whether the agent hangs up within `patience`, as it does when it ends the job.
-    pub fn is_closed_within(&mut self, patience: Duration) -> bool {
-        let _ = self.stream.get_ref().set_read_timeout(Some(patience));
+    /// Whether the agent hangs up within `timeout`, as it does when it ends the job.
+    pub fn is_closed_within(&mut self, timeout: Duration) -> bool {
+        let _ = self.stream.get_ref().set_read_timeout(Some(timeout));
         let is_closed = self.stream.fill_buf().map_or_else(
             |error| ![ErrorKind::WouldBlock, ErrorKind::Interrupted].contains(&error.kind()),
             <[u8]>::is_empty,
         );
-        let _ = self.stream.get_ref().set_read_timeout(Some(PATIENCE));
+        let _ = self.stream.get_ref().set_read_timeout(Some(TIMEOUT));
         is_closed
     }
 }

@@ -10,10 +10,10 @@ use crate::job::leader::requeue::RequeueMode;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::train::{Check, Visit};
+use crate::train::{Check, DoctorTask};
 
 /// Someone is waiting for the answer.
-const JOIN_PATIENCE: Duration = Duration::from_secs(60);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct DoctorArgs {
@@ -78,11 +78,11 @@ impl DoctorArgs {
             }
             None => RunDirLocation::Temporary,
         };
-        let timeout = *self.flags.join_timeout.get_or_insert(JOIN_PATIENCE);
+        let timeout = *self.flags.join_timeout.get_or_insert(JOIN_TIMEOUT);
         let mut options = self.flags.with_defaults();
         options.policy.mode = RequeueMode::Never;
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
-        let visit = serde_json::json!(Visit {
+        let visit = serde_json::json!(DoctorTask {
             checks: checks.unwrap_or_default(),
             as_json: self.json,
             timeout

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::train::Task;
+use crate::train::TrainerTask;
 use crate::train::config::Config;
 
 #[derive(clap::Args)]
@@ -62,8 +62,8 @@ impl TrainArgs {
             (flags.with_defaults(), Experiment::new(ExperimentKind::Train, config.identity()));
         options.hangs.is_fatal = true;
         let deterministic = config.train.deterministic;
-        let task =
-            serde_json::json!(Task { config, allow_changes: options.allow_changes }).to_string();
+        let task = serde_json::json!(TrainerTask { config, allow_changes: options.allow_changes })
+            .to_string();
         let mut program = Program::own(["internal-train".into(), task.into()]);
         // An NVSwitch does not always sum in the same order.
         program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));

@@ -32,12 +32,12 @@ use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 /// How often to look again while waiting for a writing thread.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a follower's output may hold back its "done", after which the leader's report prints.
-const DONE_PATIENCE: Duration = Duration::from_millis(500);
+const DONE_TIMEOUT: Duration = Duration::from_millis(500);
 /// For the followers' last lines to get through srun before the leader's report.
 const FORWARDING_TIME: Duration = Duration::from_millis(100);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a job that has finished waits for a reader that has stalled.
-const READER_PATIENCE: Duration = Duration::from_secs(30);
+const READER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long any other job waits for its output to be read, and then again for its last message.
 const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -92,12 +92,12 @@ impl<'a> EventLoop<'a> {
                 &mut output,
             )?))
         } else {
-            let (run_dir, patience) = (run_dir.clone(), launch.options.join_timeout);
+            let (run_dir, timeout) = (run_dir.clone(), launch.options.join_timeout);
             if placement.scheduler.keeps_nodes_apart() {
                 output.say(&format!("waiting for {}", rendezvous.leader()));
             }
             background
-                .spawn(move || BackgroundResult::Connected(rendezvous.connect(&run_dir, patience)))
+                .spawn(move || BackgroundResult::Connected(rendezvous.connect(&run_dir, timeout)))
                 .or_failed(attempt)?;
             AgentRole::Connecting(Vec::new())
         };
@@ -321,7 +321,7 @@ impl<'a> EventLoop<'a> {
             agent::AgentAction::Report(Report::Done)
                 if matches!(self.role, AgentRole::Follower(_)) =>
             {
-                self.done_by = Some(self.clock.now() + DONE_PATIENCE)
+                self.done_by = Some(self.clock.now() + DONE_TIMEOUT)
             }
             agent::AgentAction::Report(report) => self.report(report),
             agent::AgentAction::Spawn(start) => {
@@ -386,7 +386,7 @@ impl<'a> EventLoop<'a> {
                 || (!is_finished && start.elapsed() > FINAL_OUTPUT_TIMEOUT)
         };
         self.output.clear_bars();
-        self.output.flush(READER_PATIENCE, is_interrupted);
+        self.output.flush(READER_TIMEOUT, is_interrupted);
         if conclusion.error.is_some()
             && matches!(&self.role, AgentRole::Leader(driver) if !driver.server.has_no_peers())
         {

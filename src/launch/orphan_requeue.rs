@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::LaunchOptions;
-use crate::cluster::slurm::controller::{self, DOWN_PATIENCE};
+use crate::cluster::slurm::controller::{self, NODE_DOWN_TIMEOUT};
 use crate::cluster::{Placement, Scheduler};
 use crate::job::leader::requeue::RequeueMode;
 
@@ -30,7 +30,7 @@ pub fn requeue_if_orphaned(
         return;
     };
     let (id, start) = (job.exact_id(), Instant::now());
-    while start.elapsed() < DOWN_PATIENCE && !is_ending() {
+    while start.elapsed() < NODE_DOWN_TIMEOUT && !is_ending() {
         match controller::running_nodes(&id) {
             Some(nodes) if nodes.contains(&placement.nodes[0]) => thread::sleep(POLL_INTERVAL),
             Some(_) => return drop(controller::requeue(&id, job.requeues)),

@@ -13,7 +13,7 @@ use crate::subprocess;
 
 /// The end of every script is that of this template, from the line after `srun`.
 const TEMPLATE: &str = include_str!("../../slurm/task-per-node.sbatch");
-const SBATCH_PATIENCE: Duration = Duration::from_secs(120);
+const SBATCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// For a shell. Arguments cannot hold the one byte that it could not take.
 pub fn quote(word: &str) -> String {
@@ -69,7 +69,7 @@ pub fn script(
 pub fn sbatch(options: &SbatchOptions, script: &Path) -> Result<String> {
     let mut sbatch = Command::new("sbatch");
     sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
-    let answer = subprocess::output(sbatch, SBATCH_PATIENCE).map_err(|why| {
+    let answer = subprocess::output(sbatch, SBATCH_TIMEOUT).map_err(|why| {
         let error =
             if why.kind() == ErrorKind::TimedOut { Error::failed(why) } else { Error::input(why) };
         error.help("run this on a login node; --dry-run shows the script and its options")

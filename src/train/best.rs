@@ -2,13 +2,13 @@
 
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use super::Halt;
-use super::store::{Best, Store};
+use super::TrainError;
+use super::store::{Best, CheckpointStore};
 use crate::error::{Context, Result};
 
 pub struct BestWriter<'scope, 'a> {
     scope: &'scope Scope<'scope, 'a>,
-    store: Store<'a>,
+    store: CheckpointStore<'a>,
     /// The test set's fingerprint.
     data: u32,
     /// The merit of those in the file.
@@ -19,7 +19,7 @@ pub struct BestWriter<'scope, 'a> {
 impl<'scope, 'a> BestWriter<'scope, 'a> {
     pub fn new(
         scope: &'scope Scope<'scope, 'a>,
-        store: Store<'a>,
+        store: CheckpointStore<'a>,
         data: u32,
         is_resumed: bool,
     ) -> Self {
@@ -33,7 +33,7 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
         best.is_none_or(|best| merit > best)
     }
 
-    pub fn start(&mut self, weights: Vec<f32>, step: u64, merit: f32) -> Result<(), Halt> {
+    pub fn start(&mut self, weights: Vec<f32>, step: u64, merit: f32) -> Result<(), TrainError> {
         self.collect(true)?;
         let (store, best) = (self.store, Best { step, merit, data: self.data });
         let writer = thread::Builder::new()
@@ -44,7 +44,7 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
     }
 
     /// Takes the result of a write that has ended, or waits for that.
-    pub fn collect(&mut self, wait: bool) -> Result<(), Halt> {
+    pub fn collect(&mut self, wait: bool) -> Result<(), TrainError> {
         let Some((merit, writer)) =
             self.writing.take_if(|(_, writer)| wait || writer.is_finished())
         else {
@@ -52,7 +52,7 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
         };
         match writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
             Ok(()) => self.saved = Some(merit),
-            Err(error) if self.store.is_lost() => return Err(Halt::Final(error)),
+            Err(error) if self.store.is_lost() => return Err(TrainError::Final(error)),
             Err(error) => eprintln!("warning: {}", error.text),
         }
         Ok(())

@@ -6,10 +6,10 @@ use std::io::{self, Write};
 use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 
-use super::backend::State;
+use super::backend::TrainingState;
 use super::config::Optimizer;
 use super::model::{Model, weights};
-use super::precision::Scaler;
+use super::precision::LossScaler;
 
 const FORMAT: u32 = 1;
 
@@ -24,21 +24,21 @@ pub struct Position {
 
 /// All of a checkpoint that is not a tensor.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Header {
+pub struct CheckpointHeader {
     #[serde(flatten)]
     pub position: Position,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub scaler: Option<Scaler>,
+    pub scaler: Option<LossScaler>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Checkpoint {
     pub position: Position,
-    pub state: State,
+    pub state: TrainingState,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Unusable {
+pub enum CheckpointError {
     /// An older checkpoint may do instead.
     Damaged(String),
     /// Whole, but not for this ddpl or this config.
@@ -68,8 +68,8 @@ fn checksum<'a, V: View + 'a>(
 }
 
 impl Checkpoint {
-    pub fn header(&self) -> Header {
-        Header { position: self.position, scaler: self.state.scaler }
+    pub fn header(&self) -> CheckpointHeader {
+        CheckpointHeader { position: self.position, scaler: self.state.scaler }
     }
 
     pub fn write(
@@ -92,8 +92,12 @@ impl Checkpoint {
         )
     }
 
-    pub fn decode(bytes: &[u8], model: &Model, optimizer: &Optimizer) -> Result<Self, Unusable> {
-        let damaged = |why: &dyn std::fmt::Display| Unusable::Damaged(why.to_string());
+    pub fn decode(
+        bytes: &[u8],
+        model: &Model,
+        optimizer: &Optimizer,
+    ) -> Result<Self, CheckpointError> {
+        let damaged = |why: &dyn std::fmt::Display| CheckpointError::Damaged(why.to_string());
         let (_, header) = SafeTensors::read_metadata(bytes).map_err(|why| damaged(&why))?;
         let file = SafeTensors::deserialize(bytes).map_err(|why| damaged(&why))?;
         let field = |key| {
@@ -106,7 +110,9 @@ impl Checkpoint {
         match field("ddpl_format")?.parse() {
             Ok(FORMAT) => {}
             Ok(newer @ FORMAT..) => {
-                return Err(Unusable::Foreign(format!("it has format {newer}, from a newer ddpl")));
+                return Err(CheckpointError::Foreign(format!(
+                    "it has format {newer}, from a newer ddpl"
+                )));
             }
             _ => return Err(damaged(&"its format version is unreadable")),
         }
@@ -115,19 +121,19 @@ impl Checkpoint {
         {
             return Err(damaged(&"its checksum does not match"));
         }
-        let Header { position, scaler } =
+        let CheckpointHeader { position, scaler } =
             serde_json::from_str(position).map_err(|why| damaged(&why))?;
         let moments = optimizer
             .moment_names()
             .iter()
             .map(|moment| model.gather(&file, model.trainable, moment_name(moment)));
         let state = model.gather(&file, model.parameter_count(), weight_name).and_then(|weights| {
-            Ok(State { weights, moments: moments.collect::<Result<_, _>>()?, scaler })
+            Ok(TrainingState { weights, moments: moments.collect::<Result<_, _>>()?, scaler })
         });
-        let state = state.map_err(Unusable::Foreign)?;
+        let state = state.map_err(CheckpointError::Foreign)?;
         let trained = model.parameters_in(model.trainable).len();
         if tensors.len() != model.parameters.len() + trained * state.moments.len() {
-            return Err(Unusable::Foreign("it has more layers than the model".into()));
+            return Err(CheckpointError::Foreign("it has more layers than the model".into()));
         }
         Ok(Self { position, state })
     }
@@ -137,20 +143,23 @@ impl Checkpoint {
 mod tests {
     use super::*;
     use crate::train::config::Layer;
-    use crate::train::model::{Goal, Shape};
+    use crate::train::model::{OutputSpec, Shape};
 
     #[test]
     fn no_cut_or_flipped_bit_is_read_as_other_values() {
         let layers = [Layer::BatchNorm, Layer::Flatten, Layer::linear(2)];
-        let model =
-            Model::of_layers(&layers, Shape { height: 2, width: 1, channels: 2 }, Goal::Classes(2))
-                .unwrap();
+        let model = Model::of_layers(
+            &layers,
+            Shape { height: 2, width: 1, channels: 2 },
+            OutputSpec::Classes(2),
+        )
+        .unwrap();
         let optimizer =
             Optimizer::AdamW { lr: 0.1, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.0 };
-        let state = State {
+        let state = TrainingState {
             weights: model.random_weights(0),
             moments: [1, 2].map(|seed| model.random_weights(seed)[..model.trainable].into()).into(),
-            scaler: Some(Scaler { scale: 512.0, good_steps: 3, skipped: 7 }),
+            scaler: Some(LossScaler { scale: 512.0, good_steps: 3, skipped: 7 }),
         };
         let checkpoint =
             Checkpoint { position: Position { step: 12, samples: 340, data: 5 }, state };
@@ -160,7 +169,7 @@ mod tests {
         for at in 0..bytes.len() {
             assert!(matches!(
                 Checkpoint::decode(&bytes[..at], &model, &optimizer),
-                Err(Unusable::Damaged(_))
+                Err(CheckpointError::Damaged(_))
             ));
             for bit in 0..8 {
                 let mut flipped = bytes.clone();

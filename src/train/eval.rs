@@ -6,18 +6,18 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
-use super::backend::cpu::{Cpu, Isa};
-use super::backend::cuda::{self, Cuda, Kernels};
-use super::backend::{Backend, State, Workload};
-use super::collective::Alone;
+use super::backend::cpu::{CpuBackend, Isa};
+use super::backend::cuda::{self, CudaBackend, Kernels};
+use super::backend::{Backend, TrainingState, Workload};
+use super::collective::SingleRank;
+use super::compute_device::ComputeDevice;
 use super::config::Config;
 use super::data::Dataset;
-use super::engine::Engine;
 use super::gpu::Gpu;
 use super::gpu::cudnn::Planner;
-use super::model::{Goal, Model, weights};
+use super::model::{Model, OutputSpec, weights};
 use super::report::Score;
-use super::{Halt, pieces};
+use super::{TrainError, micro_batches};
 use crate::channel::Metrics;
 use crate::error::{Context, Error, Result};
 use crate::record::files;
@@ -43,31 +43,32 @@ struct Class {
 pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evaluation> {
     let data = Dataset::load(&config.data, Default::default(), config.train.loss)?;
     let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
-    let state = State::new(&model, &config.optimizer, model.read_weights(weights, None)?);
+    let state = TrainingState::new(&model, &config.optimizer, model.read_weights(weights, None)?);
     let capacity =
         config.train.micro_batch_size.unwrap_or(config.train.batch_size).min(LARGEST_BATCH);
     let workload = Workload::plain(&model, &data, config.optimizer, capacity);
-    let scored = match Engine::choose(&config.train, has_gpu.then_some(|| Gpu::open(0)))? {
-        Engine::Cpu => score(Cpu::new(Isa::detect(), workload, state)?, workload),
-        Engine::Gpu(gpu, precision) => {
+    let scored = match ComputeDevice::choose(&config.train, has_gpu.then_some(|| Gpu::open(0)))? {
+        ComputeDevice::Cpu => score(CpuBackend::new(Isa::detect(), workload, state)?, workload),
+        ComputeDevice::Gpu(gpu, precision) => {
             let kernels = Kernels::compile(&gpu, precision)?;
-            let options = cuda::Options { graph: false, resident_data: false, sums: None };
-            Cuda::new(&kernels, workload, &state, options, &mut Planner::default())
+            let options = cuda::CudaOptions { graph: false, resident_data: false, sums: None };
+            CudaBackend::new(&kernels, workload, &state, options, &mut Planner::default())
                 .and_then(|it| score(it, workload))
         }
     };
-    scored.map_err(Halt::into_error)
+    scored.map_err(TrainError::into_error)
 }
 
 fn score<B: Backend>(
     mut backend: B,
     Workload { model, data, capacity, .. }: Workload,
-) -> Result<Evaluation, Halt> {
-    let (mut outputs, alone, samples) = (Vec::new(), &mut Alone::default(), data.test.samples());
-    pieces::test(&mut backend, alone, data, (0..samples, capacity), |backend, samples| {
+) -> Result<Evaluation, TrainError> {
+    let (mut outputs, alone, samples) =
+        (Vec::new(), &mut SingleRank::default(), data.test.samples());
+    micro_batches::test(&mut backend, alone, data, (0..samples, capacity), |backend, samples| {
         backend.outputs(samples).map(|batch| outputs.extend(batch))
     })?;
-    let count = if let Goal::Classes(count) = data.goal { count } else { 0 };
+    let count = if let OutputSpec::Classes(count) = data.goal { count } else { 0 };
     let mut classes = Vec::from_iter((0..count).map(|index| Class {
         name: data.class_names.get(index).cloned().unwrap_or(index.to_string()),
         samples: 0,

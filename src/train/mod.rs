@@ -4,14 +4,14 @@ mod backend;
 mod best;
 mod checkpoint;
 pub mod collective;
+mod compute_device;
 pub mod config;
 mod data;
 mod doctor;
-mod engine;
 mod eval;
 mod gpu;
+mod micro_batches;
 mod model;
-mod pieces;
 mod precision;
 mod random;
 mod report;
@@ -30,7 +30,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::config::Config;
-pub use self::doctor::{Check, Visit};
+pub use self::doctor::{Check, DoctorTask};
 pub use self::eval::evaluate;
 pub use self::gpu::count_gpus;
 use crate::channel::{self, Client, Request};
@@ -38,17 +38,17 @@ use crate::error::{Context, Error, Result, exit};
 use crate::record::RunDir;
 
 /// How long a rank that lost a peer waits, so that the peer's own failure is reported first.
-const BYSTANDER_PATIENCE: Duration = Duration::from_secs(5);
+const PEER_FAILURE_DELAY: Duration = Duration::from_secs(5);
 
 /// What `ddpl train` hands to each of its workers.
 #[derive(Serialize, Deserialize)]
-pub struct Task {
+pub struct TrainerTask {
     pub config: Config,
     pub allow_changes: bool,
 }
 
 /// A worker's environment.
-pub struct Place {
+pub struct WorkerEnv {
     pub rank: usize,
     pub ranks: usize,
     master_addr: String,
@@ -60,7 +60,7 @@ pub struct Place {
     gpu: Option<usize>,
 }
 
-impl Place {
+impl WorkerEnv {
     pub fn from_env() -> Result<Self> {
         fn variable<T: FromStr>(name: &str) -> Result<T> {
             let value = env::var(name).ok().and_then(|text| text.parse().ok());
@@ -89,7 +89,7 @@ impl Place {
 
 /// Why a rank cannot go on.
 #[derive(Debug)]
-pub enum Halt {
+pub enum TrainError {
     Cause(Error),
     /// A restart would only repeat it.
     Final(Error),
@@ -97,7 +97,7 @@ pub enum Halt {
     LostPeer(std::io::Error),
 }
 
-impl Halt {
+impl TrainError {
     fn into_error(self) -> Error {
         match self {
             Self::Cause(error) | Self::Final(error) => error,
@@ -106,14 +106,14 @@ impl Halt {
     }
 }
 
-impl From<Error> for Halt {
+impl From<Error> for TrainError {
     fn from(error: Error) -> Self {
         Self::Cause(error)
     }
 }
 
-pub fn train(task: &Task) -> Result<u8> {
-    work(c"ddpl-trainer", |place, channel| start::train(task, place, channel))
+pub fn train(task: &TrainerTask) -> Result<u8> {
+    work(c"ddpl-trainer", |worker, channel| start::train(task, worker, channel))
 }
 
 /// Whether the data can be read, and the model and its starting weights fit it.
@@ -123,23 +123,28 @@ pub fn check(config: &Config) -> Result<()> {
     model.starting_weights(config).map(drop)
 }
 
-pub fn doctor(visit: Visit) -> Result<u8> {
-    work(c"ddpl-doctor", |place, channel| doctor::examine(visit, place, channel))
+pub fn doctor(task: DoctorTask) -> Result<u8> {
+    work(c"ddpl-doctor", |worker, channel| doctor::examine(task, worker, channel))
 }
 
 /// Runs one rank, and exits. Errors go to the agent, which prints one for the job.
-fn work(name: &CStr, job: impl FnOnce(&Place, &mut Client) -> Result<(), Halt>) -> Result<u8> {
+fn work(
+    name: &CStr,
+    job: impl FnOnce(&WorkerEnv, &mut Client) -> Result<(), TrainError>,
+) -> Result<u8> {
     let _ = nix::sys::prctl::set_name(name);
-    let place = Place::from_env()?;
-    let threads = rayon::ThreadPoolBuilder::new().num_threads(place.threads).use_current_thread();
+    let worker = WorkerEnv::from_env()?;
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(worker.threads).use_current_thread();
     threads.build_global().or_failed("cannot start threads")?;
-    let mut channel = Client::connect(&place.socket)?;
-    let code = match job(&place, &mut channel) {
+    let mut channel = Client::connect(&worker.socket)?;
+    let code = match job(&worker, &mut channel) {
         Ok(()) => exit::FINISHED,
-        Err(Halt::Cause(error)) => fail(&mut channel, error.code != exit::BAD_INPUT, error),
-        Err(Halt::Final(error)) => fail(&mut channel, false, error),
-        Err(Halt::LostPeer(_)) if channel.is_closed_within(BYSTANDER_PATIENCE) => exit::FAILED,
-        Err(Halt::LostPeer(cause)) => {
+        Err(TrainError::Cause(error)) => fail(&mut channel, error.code != exit::BAD_INPUT, error),
+        Err(TrainError::Final(error)) => fail(&mut channel, false, error),
+        Err(TrainError::LostPeer(_)) if channel.is_closed_within(PEER_FAILURE_DELAY) => {
+            exit::FAILED
+        }
+        Err(TrainError::LostPeer(cause)) => {
             eprintln!("error: the all-reduce failed: {cause}");
             exit::FAILED
         }

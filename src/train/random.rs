@@ -65,12 +65,12 @@ pub fn element_bits(key: u64, element: u32) -> u32 {
 
 /// Dropout zeroes an element whose bits are below a threshold, and scales the others.
 #[derive(Clone, Copy)]
-pub struct Dropping {
+pub struct DropoutThreshold {
     pub below: u32,
     pub scale: f32,
 }
 
-impl Dropping {
+impl DropoutThreshold {
     pub fn new(p: f64) -> Self {
         Self { below: (p * (1_u64 << 32) as f64) as u32, scale: (1.0 / (1.0 - p)) as f32 }
     }

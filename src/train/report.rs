@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::Halt;
+use super::TrainError;
 use super::backend::Totals;
 use super::collective::Collective;
-use super::model::Goal;
+use super::model::OutputSpec;
 use crate::channel::Metrics;
 
 #[derive(Clone, Copy)]
@@ -19,14 +19,14 @@ pub struct Score {
 impl Score {
     pub fn gather<G>(
         totals: Totals,
-        goal: Goal,
+        goal: OutputSpec,
         collective: &mut dyn Collective<Gradients = G>,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let Totals { loss, correct, top5, samples, .. } = totals;
         let mut sums = [loss as f32, correct as f32, top5 as f32, samples as f32];
         collective.sum(&mut sums)?;
         let [loss, accuracy, top5, _] = sums.map(|sum| sum / sums[3]);
-        let has_more_than = |few| matches!(goal, Goal::Classes(classes) if classes > few);
+        let has_more_than = |few| matches!(goal, OutputSpec::Classes(classes) if classes > few);
         Ok(Self {
             loss,
             accuracy: has_more_than(0).then_some(accuracy),

@@ -9,40 +9,40 @@ use super::checkpoint::{Checkpoint, Position};
 use super::collective::Collective;
 use super::config::{Config, Length, Schedule};
 use super::data::Dataset;
-use super::data::loader::{self, Loaded};
-use super::data::order::Order;
-use super::pieces::{self, Piece};
+use super::data::loader::{self, LoadedBatch};
+use super::data::order::SampleOrder;
+use super::micro_batches::{self, MicroBatch};
 use super::report::{Score, log};
-use super::store::Store;
-use super::{Halt, Place};
+use super::store::CheckpointStore;
+use super::{TrainError, WorkerEnv};
 use crate::channel::{Client, Metrics, Reply, Request};
 use crate::duration::brief;
 use crate::error::{Context, Error, Result};
 use crate::partition::partition_range;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
-const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10 * 60);
+const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
 /// What stays the same throughout a run.
 #[derive(Clone, Copy)]
-pub struct Setting<'a> {
+pub struct SessionSetup<'a> {
     pub config: &'a Config,
-    pub place: &'a Place,
+    pub worker: &'a WorkerEnv,
     pub data: &'a Dataset,
 
     /// Only rank 0 has one.
-    pub store: Option<Store<'a>>,
+    pub store: Option<CheckpointStore<'a>>,
     /// The most samples that the backend takes at once.
     pub capacity: usize,
     pub last_step: u64,
 }
 
 pub struct Session<'scope, 'a, B: Backend> {
-    setting: Setting<'a>,
+    setup: SessionSetup<'a>,
     backend: B,
     collective: &'a mut dyn Collective<Gradients = B::Gradients>,
     channel: &'a mut Client,
-    pieces: Box<dyn Iterator<Item = Loaded<Piece>> + 'scope>,
+    micro_batches: Box<dyn Iterator<Item = LoadedBatch<MicroBatch>> + 'scope>,
     position: Position,
     lr: f64,
     /// Only rank 0 has one.
@@ -56,31 +56,31 @@ pub struct Session<'scope, 'a, B: Backend> {
 
 impl<'a, B: Backend> Session<'_, 'a, B> {
     pub fn run(
-        setting: Setting<'a>,
+        setup: SessionSetup<'a>,
         backend: B,
         collective: &'a mut dyn Collective<Gradients = B::Gradients>,
         channel: &'a mut Client,
-        order: Order,
+        order: SampleOrder,
         position: Position,
-    ) -> Result<(), Halt> {
-        channel.tell(&Request::Begin { step: position.step, total: Some(setting.last_step) })?;
+    ) -> Result<(), TrainError> {
+        channel.tell(&Request::Begin { step: position.step, total: Some(setup.last_step) })?;
         thread::scope(|scope| {
-            let (reported, data) = ((Instant::now(), position), setting.data);
+            let (reported, data) = ((Instant::now(), position), setup.data);
             let is_resident = backend.holds(&data.train);
-            let best = setting.store.map(|store| {
+            let best = setup.store.map(|store| {
                 BestWriter::new(scope, store, data.test.fingerprint(), position.step > 0)
             });
             Session {
-                setting,
+                setup,
                 backend,
                 collective,
                 channel,
-                pieces: loader::load(
+                micro_batches: loader::load(
                     scope,
                     data,
                     &data.train,
                     is_resident,
-                    pieces::of_training(setting, order, position),
+                    micro_batches::of_training(setup, order, position),
                 )?,
                 position,
                 lr: 0.0,
@@ -93,14 +93,14 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         })
     }
 
-    fn train(mut self) -> Result<(), Halt> {
+    fn train(mut self) -> Result<(), TrainError> {
         loop {
             self.step()?;
             let step = self.position.step;
-            let is_last = step == self.setting.last_step;
+            let is_last = step == self.setup.last_step;
             let evaluate = is_last
-                || self.position.samples.is_multiple_of(self.setting.data.train.samples() as u64);
-            if evaluate || step.is_multiple_of(self.setting.config.train.log_every) {
+                || self.position.samples.is_multiple_of(self.setup.data.train.samples() as u64);
+            if evaluate || step.is_multiple_of(self.setup.config.train.log_every) {
                 self.report(evaluate)?;
             }
             self.collect_best(false)?;
@@ -121,16 +121,12 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         }
     }
 
-    fn step(&mut self) -> Result<(), Halt> {
-        for loaded in &mut self.pieces {
-            let (loader::Request { samples, note: Piece { training, seen }, .. }, inputs) =
+    fn step(&mut self) -> Result<(), TrainError> {
+        for loaded in &mut self.micro_batches {
+            let (loader::BatchRequest { samples, note: MicroBatch { training, seen }, .. }, inputs) =
                 &loaded?;
-            let batch = Batch {
-                split: &self.setting.data.train,
-                samples,
-                inputs,
-                training: Some(*training),
-            };
+            let batch =
+                Batch { split: &self.setup.data.train, samples, inputs, training: Some(*training) };
             self.backend.run(&batch, self.collective)?;
             if training.ends_step {
                 (self.position.step, self.position.samples, self.lr) =
@@ -142,18 +138,20 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     /// `speed` is that of training, which is slower.
-    fn evaluate(&mut self, speed: f64) -> Result<Score, Halt> {
-        let Setting { place, data, capacity, .. } = self.setting;
+    fn evaluate(&mut self, speed: f64) -> Result<Score, TrainError> {
+        let SessionSetup { worker, data, capacity, .. } = self.setup;
         let seconds = (data.test.samples() as f64 / speed) as u32;
-        let is_long = place.rank == 0 && seconds > 0;
+        let is_long = worker.rank == 0 && seconds > 0;
         if is_long {
             self.channel.tell(&Request::Phase {
                 name: Some("evaluation".into()),
                 seconds: Some(seconds),
             })?;
         }
-        let mine = partition_range(data.test.samples(), place.rank, place.ranks);
-        pieces::test(&mut self.backend, self.collective, data, (mine, capacity), |_, _| Ok(()))?;
+        let mine = partition_range(data.test.samples(), worker.rank, worker.ranks);
+        micro_batches::test(&mut self.backend, self.collective, data, (mine, capacity), |_, _| {
+            Ok(())
+        })?;
         let score = Score::gather(self.backend.take_totals()?, data.goal, self.collective)?;
         if is_long {
             self.channel.tell(&Request::Phase { name: None, seconds: None })?;
@@ -162,13 +160,13 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     /// Logs the steps since the last report, if there are any.
-    fn report(&mut self, evaluate: bool) -> Result<(), Halt> {
+    fn report(&mut self, evaluate: bool) -> Result<(), TrainError> {
         let ((since, from), Position { step, samples, .. }) = (self.reported, self.position);
         if from.step == step {
             return Ok(());
         }
-        let (Setting { config, data, store, .. }, totals) =
-            (self.setting, self.backend.take_totals()?);
+        let (SessionSetup { config, data, store, .. }, totals) =
+            (self.setup, self.backend.take_totals()?);
         let train = Score::gather(totals, data.goal, self.collective)?;
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
         let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
@@ -207,7 +205,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn keep_if_best(&mut self, merit: f32) -> Result<(), Halt> {
+    fn keep_if_best(&mut self, merit: f32) -> Result<(), TrainError> {
         if !self.best.as_ref().is_some_and(|best| best.is_beaten_by(merit)) {
             return Ok(());
         }
@@ -216,22 +214,22 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         self.best.as_mut().map_or(Ok(()), |best| best.start(weights, step, merit))
     }
 
-    fn collect_best(&mut self, wait: bool) -> Result<(), Halt> {
+    fn collect_best(&mut self, wait: bool) -> Result<(), TrainError> {
         self.best.as_mut().map_or(Ok(()), |best| best.collect(wait))
     }
 
-    fn require_finite(&self, values: &[f32]) -> Result<(), Halt> {
+    fn require_finite(&self, values: &[f32]) -> Result<(), TrainError> {
         let is_finite = values.iter().all(|value| value.is_finite());
         if is_finite { Ok(()) } else { Err(self.diverged("the weights are")) }
     }
 
-    fn diverged(&self, what: &str) -> Halt {
-        Halt::Final(Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
+    fn diverged(&self, what: &str) -> TrainError {
+        TrainError::Final(Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
             .note("nothing from after that was saved: any checkpoint is from before it")
             .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir"))
     }
 
-    fn snapshot(&mut self) -> Result<Checkpoint, Halt> {
+    fn snapshot(&mut self) -> Result<Checkpoint, TrainError> {
         // A resume from a later step could never make the best weights again.
         self.collect_best(true)?;
         let state = self.backend.export()?;
@@ -239,9 +237,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(Checkpoint { position: self.position, state })
     }
 
-    fn save_in_background(&mut self) -> Result<(), Halt> {
+    fn save_in_background(&mut self) -> Result<(), TrainError> {
         let step = self.position.step;
-        let Some(store) = self.setting.store else {
+        let Some(store) = self.setup.store else {
             return Ok(self.channel.tell(&saved(step, true, Ok(())))?);
         };
         let checkpoint = self.snapshot()?;
@@ -252,24 +250,24 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn collect_write(&mut self, wait: bool) -> Result<(), Halt> {
+    fn collect_write(&mut self, wait: bool) -> Result<(), TrainError> {
         let Some((step, writer)) = self.writing.take_if(|(_, writer)| wait || writer.is_finished())
         else {
             return Ok(());
         };
         let result = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match result {
-            Err(error) if self.has_lost_the_directory() => Err(Halt::Final(error)),
+            Err(error) if self.has_lost_the_directory() => Err(TrainError::Final(error)),
             _ => Ok(self.channel.tell(&saved(step, true, result))?),
         }
     }
 
     fn has_lost_the_directory(&self) -> bool {
-        self.setting.store.is_some_and(|store| store.is_lost())
+        self.setup.store.is_some_and(|store| store.is_lost())
     }
 
-    fn stop(mut self) -> Result<(), Halt> {
-        let result = match self.setting.store {
+    fn stop(mut self) -> Result<(), TrainError> {
+        let result = match self.setup.store {
             Some(store) => store.save(&self.snapshot()?),
             None => Ok(()),
         };
@@ -277,8 +275,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<(), Halt> {
-        if let Some(store) = self.setting.store {
+    fn finish(mut self) -> Result<(), TrainError> {
+        if let Some(store) = self.setup.store {
             let checkpoint = self.snapshot()?;
             self.insist(|| store.save(&checkpoint))?;
             let path = self.insist(|| {
@@ -290,24 +288,22 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     /// Gives the user time to make room.
-    fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, Halt> {
+    fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, TrainError> {
         let (start, mut has_warned) = (Instant::now(), false);
         loop {
             let error = match write() {
                 Ok(written) => return Ok(written),
-                Err(error) if self.has_lost_the_directory() => return Err(Halt::Final(error)),
+                Err(error) if self.has_lost_the_directory() => {
+                    return Err(TrainError::Final(error));
+                }
                 Err(error) => error,
             };
             if !std::mem::replace(&mut has_warned, true) {
-                eprintln!(
-                    "warning: {}; trying again for {}",
-                    error.text,
-                    brief(LAST_SAVE_PATIENCE)
-                );
+                eprintln!("warning: {}; trying again for {}", error.text, brief(LAST_SAVE_TIMEOUT));
             }
             let pause = (start.elapsed() / 4).max(Duration::from_secs(1));
-            if start.elapsed() > LAST_SAVE_PATIENCE || self.channel.is_closed_within(pause) {
-                return Err(Halt::Final(
+            if start.elapsed() > LAST_SAVE_TIMEOUT || self.channel.is_closed_within(pause) {
+                return Err(TrainError::Final(
                     error.help("the same command goes on from the last checkpoint"),
                 ));
             }

@@ -2,47 +2,51 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::backend::cpu::{Cpu, Isa};
-use super::backend::cuda::{self, Cuda, Kernels};
-use super::backend::{Backend, State, Workload};
-use super::checkpoint::{Checkpoint, Header, Position};
+use super::backend::cpu::{CpuBackend, Isa};
+use super::backend::cuda::{self, CudaBackend, Kernels};
+use super::backend::{Backend, TrainingState, Workload};
+use super::checkpoint::{Checkpoint, CheckpointHeader, Position};
 use super::collective::{self, Collective};
-use super::config::{Length, Train};
+use super::compute_device::{ComputeDevice, open_gpu};
+use super::config::{Length, TrainConfig};
 use super::data::Dataset;
-use super::data::order::Order;
-use super::engine::{Engine, open_gpu};
+use super::data::order::SampleOrder;
 use super::gpu::Device;
-use super::model::{Goal, Model};
+use super::model::{Model, OutputSpec};
 use super::precision::Precision;
-use super::session::{Session, Setting};
-use super::store::Store;
-use super::{Halt, Place, Task, tuning};
+use super::session::{Session, SessionSetup};
+use super::store::CheckpointStore;
+use super::{TrainError, TrainerTask, WorkerEnv, tuning};
 use crate::channel::Client;
 use crate::error::{Error, Result};
 use crate::record::files;
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
-struct Opening {
-    header: Header,
+struct StateAnnouncement {
+    header: CheckpointHeader,
     config_checksum: u32,
     engine: String,
 }
 
-pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Halt> {
+pub fn train(
+    task: &TrainerTask,
+    worker: &WorkerEnv,
+    channel: &mut Client,
+) -> Result<(), TrainError> {
     let config = &task.config;
     let data = Dataset::load(&config.data, config.augment, config.train.loss)?;
     let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
-    let engine = Engine::choose(
+    let engine = ComputeDevice::choose(
         &config.train,
-        place.gpu.map(|index| {
+        worker.gpu.map(|index| {
             let channel = &*channel;
             move || open_gpu(index, channel)
         }),
     )?;
-    let store = (place.rank == 0).then_some(Store {
-        run_dir: &place.run_dir,
-        run_number: place.run_number,
+    let store = (worker.rank == 0).then_some(CheckpointStore {
+        run_dir: &worker.run_dir,
+        run_number: worker.run_number,
         config,
         model: &model,
     });
@@ -50,8 +54,11 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
         agree_on_start(task, &data, &model, &engine, store, channel)?;
 
     let samples = data.train.samples();
-    let order =
-        Order::new(samples, config.train.batch_size, config.train.shuffle.then_some(config.seed));
+    let order = SampleOrder::new(
+        samples,
+        config.train.batch_size,
+        config.train.shuffle.then_some(config.seed),
+    );
     let (last_step, is_past_end) = match config.train.length {
         Length::Steps(steps) => (steps, position.step > steps),
         Length::Epochs(epochs) => (
@@ -64,7 +71,7 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
             .map_or(Ok(()), |store| say_finished(store, position.step, is_past_end, &state))?);
     }
 
-    let share = config.train.batch_size.min(samples).div_ceil(place.ranks);
+    let share = config.train.batch_size.min(samples).div_ceil(worker.ranks);
     let capacity = share.div_ceil(share.div_ceil(config.train.micro_batch_size.unwrap_or(share)));
     let workload = Workload {
         label_smoothing: config.train.label_smoothing.unwrap_or(0.0) as f32,
@@ -72,35 +79,35 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
         accumulates: capacity < share,
         ..Workload::plain(&model, &data, config.optimizer, capacity)
     };
-    let setting = Setting { config, place, data: &data, store, capacity, last_step };
+    let setup = SessionSetup { config, worker, data: &data, store, capacity, last_step };
     match engine {
-        Engine::Cpu => {
-            let mut collective = collective::among_cpus(place, channel, model.buckets.len())?;
+        ComputeDevice::Cpu => {
+            let mut collective = collective::among_cpus(worker, channel, model.buckets.len())?;
             broadcast(&mut state, &mut *collective)?;
             let isa = Isa::detect();
-            let backend = Cpu::new(isa, workload, state)?;
-            if place.rank == 0 {
+            let backend = CpuBackend::new(isa, workload, state)?;
+            if worker.rank == 0 {
                 let device =
-                    format!("the CPU ({}), {} thread(s) a worker", isa.name(), place.threads);
+                    format!("the CPU ({}), {} thread(s) a worker", isa.name(), worker.threads);
                 describe(workload, &device, position);
-                warn_of_unmet_wishes(&config.train, place);
+                warn_of_unmet_wishes(&config.train, worker);
             }
-            Session::run(setting, backend, &mut *collective, channel, order, position)
+            Session::run(setup, backend, &mut *collective, channel, order, position)
         }
-        Engine::Gpu(gpu, precision) => {
+        ComputeDevice::Gpu(gpu, precision) => {
             let kernels = Kernels::compile(&gpu, precision)?;
-            let mut collective = collective::among_gpus(&gpu, place, channel)?;
+            let mut collective = collective::among_gpus(&gpu, worker, channel)?;
             broadcast(&mut state, &mut *collective)?;
-            let Train { cuda_graph: graph, deterministic, .. } = config.train;
-            let options = cuda::Options {
+            let TrainConfig { cuda_graph: graph, deterministic, .. } = config.train;
+            let options = cuda::CudaOptions {
                 graph,
                 resident_data: true,
-                sums: (place.ranks > 1).then_some(config.train.all_reduce_precision),
+                sums: (worker.ranks > 1).then_some(config.train.all_reduce_precision),
             };
             let backend = tuning::with_planner(deterministic, store, channel, |planner| {
-                Cuda::new(&kernels, workload, &{ state }, options, planner)
+                CudaBackend::new(&kernels, workload, &{ state }, options, planner)
             })?;
-            if place.rank == 0 {
+            if worker.rank == 0 {
                 let feed = if backend.holds(&data.train) {
                     "on the GPU"
                 } else {
@@ -115,55 +122,67 @@ pub fn train(task: &Task, place: &Place, channel: &mut Client) -> Result<(), Hal
                     warn_of_idle_tensor_cores(gpu.device);
                 }
             }
-            Session::run(setting, backend, &mut *collective, channel, order, position)
+            Session::run(setup, backend, &mut *collective, channel, order, position)
         }
     }
 }
 
 /// Only rank 0's tensors are filled in.
 fn agree_on_start(
-    task: &Task,
+    task: &TrainerTask,
     data: &Dataset,
     model: &Model,
-    engine: &Engine,
-    store: Option<Store>,
+    engine: &ComputeDevice,
+    store: Option<CheckpointStore>,
     channel: &mut Client,
 ) -> Result<Checkpoint> {
     let config_checksum = crc32c::crc32c(serde_json::json!(task.config).to_string().as_bytes());
     let engine = engine.kind();
     if let Some(store) = store {
         let start = resume_or_begin(task, data, store)?;
-        channel
-            .put("opening".into(), &Opening { header: start.header(), config_checksum, engine })?;
+        channel.put(
+            "opening".into(),
+            &StateAnnouncement { header: start.header(), config_checksum, engine },
+        )?;
         return Ok(start);
     }
-    let opening: Opening = channel.get("opening".into())?;
-    let Header { position, scaler } = opening.header;
-    if (opening.config_checksum, position.data) != (config_checksum, data.train.fingerprint()) {
-        let what =
-            if opening.config_checksum == config_checksum { "training data" } else { "config" };
+    let announcement: StateAnnouncement = channel.get("opening".into())?;
+    let CheckpointHeader { position, scaler } = announcement.header;
+    if (announcement.config_checksum, position.data) != (config_checksum, data.train.fingerprint())
+    {
+        let what = if announcement.config_checksum == config_checksum {
+            "training data"
+        } else {
+            "config"
+        };
         return Err(Error::input(format_args!("this rank's {what} differs from rank 0's"))
             .help("give every node the same files"));
     }
-    if opening.engine != engine {
-        return Err(Error::input(format_args!("this rank would train {engine}, and rank 0 {}", opening.engine))
+    if announcement.engine != engine {
+        return Err(Error::input(format_args!("this rank would train {engine}, and rank 0 {}", announcement.engine))
             .help("ask for nodes of one kind, or set `train.device` and `train.precision` to what all have"));
     }
-    let state = State::new(model, &task.config.optimizer, vec![0.0; model.parameter_count()]);
-    Ok(Checkpoint { position, state: State { scaler, ..state } })
+    let state =
+        TrainingState::new(model, &task.config.optimizer, vec![0.0; model.parameter_count()]);
+    Ok(Checkpoint { position, state: TrainingState { scaler, ..state } })
 }
 
 fn broadcast<G>(
-    state: &mut State,
+    state: &mut TrainingState,
     collective: &mut dyn Collective<Gradients = G>,
-) -> Result<(), Halt> {
+) -> Result<(), TrainError> {
     [&mut state.weights]
         .into_iter()
         .chain(&mut state.moments)
         .try_for_each(|buffer| collective.broadcast(buffer))
 }
 
-fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Result<()> {
+fn say_finished(
+    store: CheckpointStore,
+    step: u64,
+    is_past_end: bool,
+    state: &TrainingState,
+) -> Result<()> {
     if is_past_end {
         println!(
             "already finished: this run is at step {step}, past the end that the config asks for"
@@ -175,7 +194,11 @@ fn say_finished(store: Store, step: u64, is_past_end: bool, state: &State) -> Re
     Ok(())
 }
 
-fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoint> {
+fn resume_or_begin(
+    task: &TrainerTask,
+    data: &Dataset,
+    store: CheckpointStore,
+) -> Result<Checkpoint> {
     // A restart may have killed a write.
     files::remove_partial(&store.run_dir.checkpoints());
     let fingerprint = data.train.fingerprint();
@@ -194,7 +217,7 @@ fn resume_or_begin(task: &Task, data: &Dataset, store: Store) -> Result<Checkpoi
     let weights = store.model.starting_weights(&task.config)?;
     Ok(Checkpoint {
         position: Position { step: 0, samples: 0, data: fingerprint },
-        state: State::new(store.model, &task.config.optimizer, weights),
+        state: TrainingState::new(store.model, &task.config.optimizer, weights),
     })
 }
 
@@ -205,12 +228,14 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
         _ => format!("images of {shape}"),
     };
     let targets = match goal {
-        Goal::Classes(classes) if data.class_names.is_empty() => format!("in {classes} classes"),
-        Goal::Classes(classes) => {
+        OutputSpec::Classes(classes) if data.class_names.is_empty() => {
+            format!("in {classes} classes")
+        }
+        OutputSpec::Classes(classes) => {
             let first = Vec::from_iter(data.class_names.iter().take(3).cloned()).join(", ");
             format!("in {classes} classes ({first}{})", if *classes > 3 { ", ..." } else { "" })
         }
-        Goal::Numbers(numbers) => format!("with {numbers} target(s) each"),
+        OutputSpec::Numbers(numbers) => format!("with {numbers} target(s) each"),
     };
     println!(
         "{name}: {} training and {} test {inputs}, {targets}",
@@ -218,7 +243,7 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
         test.samples()
     );
     println!("{} parameters, on {device}", model.trainable);
-    if let Goal::Classes(classes) = *goal
+    if let OutputSpec::Classes(classes) = *goal
         && model.outputs > classes
     {
         eprintln!(
@@ -245,8 +270,8 @@ fn warn_of_idle_tensor_cores(device: &Device) {
 }
 
 /// For a run on the CPU.
-fn warn_of_unmet_wishes(wishes: &Train, place: &Place) {
-    if place.gpu.is_some() {
+fn warn_of_unmet_wishes(wishes: &TrainConfig, worker: &WorkerEnv) {
+    if worker.gpu.is_some() {
         eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");
     }
     if let Some(precision) = wishes.precision.filter(|&precision| precision != Precision::F32) {

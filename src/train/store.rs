@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::{Checkpoint, Unusable};
+use super::checkpoint::{Checkpoint, CheckpointError};
 use super::config::Config;
 use super::model::{Model, weights};
 use crate::error::{Context, Error, Result};
 use crate::record::{self, RunDir};
 
 #[derive(Clone, Copy)]
-pub struct Store<'a> {
+pub struct CheckpointStore<'a> {
     pub run_dir: &'a RunDir,
     /// The claim under which this run may write.
     pub run_number: u32,
@@ -32,7 +32,7 @@ pub struct Best {
     pub data: u32,
 }
 
-impl Store<'_> {
+impl CheckpointStore<'_> {
     /// Oldest first.
     fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
         let directory = self.run_dir.checkpoints();
@@ -59,10 +59,10 @@ impl Store<'_> {
             let bytes = fs::read(path).or_failed(format_args!("cannot read {shown}"))?;
             match Checkpoint::decode(&bytes, self.model, &self.config.optimizer) {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(Unusable::Damaged(why)) => {
+                Err(CheckpointError::Damaged(why)) => {
                     eprintln!("warning: skipping the damaged checkpoint {shown}: {why}")
                 }
-                Err(Unusable::Foreign(why)) => {
+                Err(CheckpointError::Foreign(why)) => {
                     return Err(Error::input(format_args!("cannot resume from {shown}: {why}"))
                         .help("use the config and the ddpl that wrote it, or start afresh with another --run-dir"));
                 }

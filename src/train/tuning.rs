@@ -5,9 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Halt;
+use super::TrainError;
 use super::gpu::cudnn::{Choices, Planner, Search};
-use super::store::Store;
+use super::store::CheckpointStore;
 use crate::channel::Client;
 use crate::error::{Context, Error, Result};
 use crate::record::files;
@@ -17,7 +17,7 @@ const FORMAT: u32 = 1;
 const CHOICES_IN_A_MESSAGE: usize = 100;
 
 #[derive(Serialize, Deserialize)]
-struct File {
+struct EnginesFile {
     format: u32,
     engines: Choices,
 }
@@ -25,10 +25,10 @@ struct File {
 /// Gives `build` the planner for this rank. Only rank 0 has a store.
 pub fn with_planner<T>(
     deterministic: bool,
-    store: Option<Store>,
+    store: Option<CheckpointStore>,
     channel: &mut Client,
-    build: impl FnOnce(&mut Planner) -> Result<T, Halt>,
-) -> Result<T, Halt> {
+    build: impl FnOnce(&mut Planner) -> Result<T, TrainError>,
+) -> Result<T, TrainError> {
     if !deterministic {
         return build(&mut Planner::new(Search::Fastest, Choices::new()));
     }
@@ -44,7 +44,7 @@ pub fn with_planner<T>(
     let Some(store) = store else { return Ok(built) };
     send(&planner.choices, channel)?;
     if planner.choices != earlier {
-        let file = serde_json::json!(File { format: FORMAT, engines: planner.choices });
+        let file = serde_json::json!(EnginesFile { format: FORMAT, engines: planner.choices });
         if let Err(error) = store.publish(store.run_dir.engines(), |out| writeln!(out, "{file:#}"))
         {
             warn(error.text);
@@ -58,7 +58,7 @@ fn warn(cause: impl std::fmt::Display) {
     eprintln!("warning: {cause}; a resumed run may differ by rounding from an unbroken one");
 }
 
-fn read(Store { run_dir, .. }: Store) -> Result<Choices> {
+fn read(CheckpointStore { run_dir, .. }: CheckpointStore) -> Result<Choices> {
     let path = run_dir.engines();
     let bytes =
         files::read_if_present(&path).or_failed(format_args!("cannot read {}", path.display()))?;
@@ -68,7 +68,7 @@ fn read(Store { run_dir, .. }: Store) -> Result<Choices> {
         return Err(Error::input(format_args!("{} was written by a newer ddpl", path.display()))
             .help("upgrade ddpl"));
     }
-    let file = value.and_then(serde_json::from_value::<File>);
+    let file = value.and_then(serde_json::from_value::<EnginesFile>);
     let file = file.inspect_err(|why| warn(format_args!("{} is damaged ({why})", path.display())));
     Ok(file.map(|file| file.engines).unwrap_or_default())
 }

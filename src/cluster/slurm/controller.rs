@@ -11,8 +11,8 @@ use crate::subprocess;
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
-pub const DOWN_PATIENCE: Duration = Duration::from_secs(7 * 60);
-const COMMAND_PATIENCE: Duration = Duration::from_secs(20);
+pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 const REQUEUE_ATTEMPTS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
 const FIELDS: &str =
@@ -208,7 +208,7 @@ fn parse_line(line: &str, now: SystemTime) -> Option<JobStatus> {
 }
 
 fn run(command: Command) -> Result<String, SlurmError> {
-    subprocess::output(command, COMMAND_PATIENCE).map_err(|error| match error.kind() {
+    subprocess::output(command, COMMAND_TIMEOUT).map_err(|error| match error.kind() {
         ErrorKind::NotFound => SlurmError::Unavailable(error.to_string()),
         _ => SlurmError::Failed(error.to_string()),
     })

@@ -24,7 +24,7 @@ use crate::procfs::SignalSet;
 /// Between TERM and KILL, and between a worker's exit and KILL for what it left behind.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How long killed processes may take to go. One that is stuck in a driver never does.
-const KILL_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
@@ -189,7 +189,7 @@ impl Agent {
     /// When [`Self::advance`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
         let of_worker = |worker: &Worker| {
-            let give_up = worker.killed_at.map(|at| at + KILL_PATIENCE);
+            let give_up = worker.killed_at.map(|at| at + KILL_TIMEOUT);
             [
                 worker.suspect.as_ref().map(|suspect| suspect.until),
                 worker.kill_at.or(give_up).filter(|_| !worker.is_gone),
@@ -223,7 +223,7 @@ impl Agent {
                 worker.killed_at = Some(now);
                 self.actions.push_back(AgentAction::Worker(index, WorkerCommand::Kill));
             }
-            if !worker.is_gone && worker.killed_at.is_some_and(|at| now >= at + KILL_PATIENCE) {
+            if !worker.is_gone && worker.killed_at.is_some_and(|at| now >= at + KILL_TIMEOUT) {
                 worker.is_gone = true;
                 self.actions.push_back(AgentAction::Report(Report::Leftovers));
                 self.actions.push_back(AgentAction::Warn(format!(

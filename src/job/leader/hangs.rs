@@ -131,8 +131,8 @@ impl Leader {
     }
 
     fn paused_for_too_long_at(&self) -> Option<Instant> {
-        let patience = self.settings.hangs.timeout.max(PAUSE_REMINDER / 2);
-        self.hangs.pause.as_ref().map(|pause| pause.since + patience)
+        let timeout = self.settings.hangs.timeout.max(PAUSE_REMINDER / 2);
+        self.hangs.pause.as_ref().map(|pause| pause.since + timeout)
     }
 
     /// When to look into a stall, to look into a pause, and to mention a pause.

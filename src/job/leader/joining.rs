@@ -11,7 +11,7 @@ use crate::error::Error;
 
 const REMINDER: Duration = Duration::from_secs(15);
 /// How long agents have to join a job that has failed already, to be told so.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(20);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl Leader {
     fn is_refused(&self) -> bool {
@@ -20,7 +20,7 @@ impl Leader {
 
     pub(super) fn joining_deadline(&self, since: Instant, has_reminded: bool) -> Instant {
         match (self.is_refused(), has_reminded) {
-            (true, _) => since + REFUSAL_PATIENCE,
+            (true, _) => since + REFUSAL_TIMEOUT,
             (_, true) => since + self.settings.join_timeout,
             _ => since + REMINDER.min(self.settings.join_timeout),
         }

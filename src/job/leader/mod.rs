@@ -38,7 +38,7 @@ use crate::error::Error;
 use crate::record::events::{History, RunEvent, Steps};
 
 /// From an abort until every agent has said that its workers are gone.
-const ABORT_PATIENCE: Duration = Duration::from_secs(30);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct LeaderSettings {
     pub nodes: Vec<String>,
@@ -213,7 +213,7 @@ impl Leader {
                 ];
                 own.into_iter().flatten().chain(self.stop_deadlines()).min()
             }
-            Phase::Aborting { since } => Some(*since + ABORT_PATIENCE),
+            Phase::Aborting { since } => Some(*since + ABORT_TIMEOUT),
             Phase::Recovering => self.recovery_deadline(),
             Phase::Concluding => None,
             Phase::Ended => return None,
@@ -246,8 +246,8 @@ impl Leader {
             Phase::Running(_) | Phase::Aborting { .. } if self.membership.awaits_nobody() => {
                 self.phase = Phase::Recovering
             }
-            Phase::Aborting { since } if now >= since + ABORT_PATIENCE => {
-                let (waited, hosts) = (brief(ABORT_PATIENCE), self.membership.awaited_hosts());
+            Phase::Aborting { since } if now >= since + ABORT_TIMEOUT => {
+                let (waited, hosts) = (brief(ABORT_TIMEOUT), self.membership.awaited_hosts());
                 self.warn(format!("waited {waited} for the workers on {hosts} to go"));
                 self.recovery.has_leftovers = true;
                 self.phase = Phase::Recovering;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Leader, LeaderAction, Phase};
-use crate::cluster::slurm::controller::DOWN_PATIENCE;
+use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
 use crate::error::Error;
 use crate::job::failure::Failure;
@@ -109,9 +109,8 @@ impl Leader {
             self.stop_state.has_lost_a_node = true;
             if is_silent && self.cause.is_none() && self.stop_state.can_ask() && !self.may_shrink()
             {
-                let patience = brief(DOWN_PATIENCE);
-                let text =
-                    format!("{}\n  waiting up to {patience} for Slurm to notice", error.text);
+                let timeout = brief(NODE_DOWN_TIMEOUT);
+                let text = format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text);
                 self.warn(text);
             }
             self.fail(now, error, FailureKind::Certain);
@@ -138,7 +137,9 @@ impl Leader {
         let loss = self.recovery.loss?;
         match self.remedy()? {
             Remedy::Shrink => Some(loss.fenced),
-            _ if loss.is_silent && self.stop_state.can_ask() => Some(loss.noticed + DOWN_PATIENCE),
+            _ if loss.is_silent && self.stop_state.can_ask() => {
+                Some(loss.noticed + NODE_DOWN_TIMEOUT)
+            }
             _ => self.settings.job.as_ref().map(|_| loss.noticed + KILL_SKEW),
         }
     }

@@ -7,7 +7,7 @@ use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::Order;
 
 /// How long ranks that have saved wait for the others.
-const SAVE_PATIENCE: Duration = Duration::from_secs(30 * 60);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct SaveCoordinator {
     agents: BTreeSet<usize>,
@@ -132,7 +132,7 @@ impl SaveCoordinator {
             }
             // A write in the background that stalls is no reason to end the training.
             SaveState::Saving(save) if save.all_wait => {
-                save.first.map(|first| first.at + SAVE_PATIENCE)
+                save.first.map(|first| first.at + SAVE_TIMEOUT)
             }
             _ => None,
         }

@@ -14,9 +14,9 @@ use crate::job::signal::Signal;
 use crate::record::events::RunEvent;
 
 /// How long workers may take to stop, when no time limit ends them sooner.
-const STOP_PATIENCE: Duration = Duration::from_secs(30 * 60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// After this long, workers that have not taken the notice are reported.
-const HANDLER_PATIENCE: Duration = Duration::from_secs(3);
+const HANDLER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Stop {
@@ -183,7 +183,7 @@ impl Leader {
             ));
         }
         if is_due(self.give_up_at()) {
-            let (waited, hosts) = (brief(STOP_PATIENCE), self.membership.awaited_hosts());
+            let (waited, hosts) = (brief(STOP_TIMEOUT), self.membership.awaited_hosts());
             self.fail(
                 now,
                 Error::failed(format_args!("waited {waited} for the workers on {hosts} to stop")),
@@ -201,14 +201,14 @@ impl Leader {
 
     fn miss_handlers_at(&self) -> Option<Instant> {
         let is_open = !self.must_workers_stop() && !self.stop.done.contains(&Once::MissHandlers);
-        self.stop.since.filter(|_| is_open).map(|since| since + HANDLER_PATIENCE)
+        self.stop.since.filter(|_| is_open).map(|since| since + HANDLER_TIMEOUT)
     }
 
     fn give_up_at(&self) -> Option<Instant> {
         self.stop
             .since
             .filter(|_| self.must_workers_stop())
-            .map(|since| since + STOP_PATIENCE.max(self.stop_state.timer.lead()))
+            .map(|since| since + STOP_TIMEOUT.max(self.stop_state.timer.lead()))
     }
 
     pub(super) fn stop_deadlines(&self) -> impl Iterator<Item = Instant> {

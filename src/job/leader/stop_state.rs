@@ -9,7 +9,7 @@ use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
 
 /// How long after a TERM to keep asking Slurm what it meant.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const SOONEST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,7 +108,7 @@ impl StopState {
             Signal::TERM => {
                 self.term.get_or_insert(now);
                 if self.query != SlurmQuery::Never {
-                    self.doubt_until.get_or_insert(now + ANSWER_PATIENCE);
+                    self.doubt_until.get_or_insert(now + ANSWER_TIMEOUT);
                 }
             }
             _ => return self.interrupt = self.interrupt.or(Some(signal)),

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::record::RunDir;
 
 /// A problem with the key may be a slow file system, or a stranger who poses as the leader.
-const KEY_PATIENCE: Duration = Duration::from_secs(10);
+const KEY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection on which something has greeted us in the name of this job.
 struct GreetedStream {
@@ -24,20 +24,20 @@ struct GreetedStream {
 }
 
 impl Rendezvous {
-    pub fn is_leader_up(&self, patience: Duration) -> bool {
-        self.search(patience, |_| Some(())).is_ok()
+    pub fn is_leader_up(&self, timeout: Duration) -> bool {
+        self.search(timeout, |_| Some(())).is_ok()
     }
 
-    pub fn connect(&self, run_dir: &RunDir, patience: Duration) -> Result<TcpStream> {
+    pub fn connect(&self, run_dir: &RunDir, timeout: Duration) -> Result<TcpStream> {
         let mut first_trouble = None;
-        let found = self.search(patience, |greeted| match self.authenticate(greeted, run_dir) {
-            Err(_) if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_PATIENCE => {
+        let found = self.search(timeout, |greeted| match self.authenticate(greeted, run_dir) {
+            Err(_) if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_TIMEOUT => {
                 None
             }
             result => result.transpose(),
         });
         found.unwrap_or_else(|why| {
-            Err(Error::failed(format_args!("waited {} for {}", brief(patience), self.leader()))
+            Err(Error::failed(format_args!("waited {} for {}", brief(timeout), self.leader()))
                 .note(format_args!("tried ports {:?}: {why}", self.ports))
                 .help("see its output for errors; --master-addr and --control-port choose another address and port"))
         })
@@ -46,14 +46,14 @@ impl Rendezvous {
     /// Tries the ports in turn until `accept` is satisfied. Otherwise gives the last obstacle.
     fn search<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         mut accept: impl FnMut(GreetedStream) -> Option<T>,
     ) -> io::Result<T> {
         let start = Instant::now();
         let mut obstacle = io::ErrorKind::TimedOut.into();
-        while start.elapsed() < patience {
+        while start.elapsed() < timeout {
             // Brisk at first, then ever more patient with a busy leader.
-            let timeout =
+            let per_try =
                 (start.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(10));
             match self.addresses() {
                 Err(error) => obstacle = error,
@@ -61,8 +61,8 @@ impl Rendezvous {
                     let addresses = self.ports.iter().flat_map(|&port| {
                         hosts.iter().map(move |host| SocketAddr::new(host.ip(), port))
                     });
-                    for address in addresses.take_while(|_| start.elapsed() < patience) {
-                        match self.try_address(address, timeout).map(&mut accept) {
+                    for address in addresses.take_while(|_| start.elapsed() < timeout) {
+                        match self.try_address(address, per_try).map(&mut accept) {
                             Ok(Some(found)) => return Ok(found),
                             Ok(None) => {}
                             Err(error) => obstacle = error,
@@ -119,7 +119,7 @@ impl Rendezvous {
                 follower_nonce: &follower_nonce,
             };
             stream.write_all(&[follower_nonce, transcript.proof(Prover::Follower)].concat())?;
-            let proof: Block = read_within(&mut stream, KEY_PATIENCE)?;
+            let proof: Block = read_within(&mut stream, KEY_TIMEOUT)?;
             io::Result::Ok(transcript.is_proof(Prover::Leader, &proof))
         };
         match exchange() {
@@ -135,11 +135,11 @@ impl Rendezvous {
 }
 
 /// The deadline is for all the bytes, so a trickle cannot stretch it.
-fn read_within<const N: usize>(stream: &mut TcpStream, patience: Duration) -> io::Result<[u8; N]> {
+fn read_within<const N: usize>(stream: &mut TcpStream, timeout: Duration) -> io::Result<[u8; N]> {
     let (mut bytes, mut filled, start) = ([0; N], 0, Instant::now());
     while filled < N {
         stream.set_read_timeout(Some(
-            patience.checked_sub(start.elapsed()).ok_or(io::ErrorKind::TimedOut)?,
+            timeout.checked_sub(start.elapsed()).ok_or(io::ErrorKind::TimedOut)?,
         ))?;
         match stream.read(&mut bytes[filled..])? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),

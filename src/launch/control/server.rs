@@ -151,11 +151,10 @@ impl ControlServer {
     }
 
     /// Waits for the followers to hang up: closing first could reset the order away, unread.
-    pub fn dismiss(&mut self, poll: &mut Poll, patience: Duration) {
+    pub fn dismiss(&mut self, poll: &mut Poll, timeout: Duration) {
         self.broadcast(&Order::Exit);
         let (start, mut events) = (Instant::now(), Events::with_capacity(256));
-        while let Some(left) =
-            patience.checked_sub(start.elapsed()).filter(|_| !self.has_no_peers())
+        while let Some(left) = timeout.checked_sub(start.elapsed()).filter(|_| !self.has_no_peers())
         {
             let _ = poll.poll(&mut events, Some(left));
             for event in &events {

@@ -136,11 +136,11 @@ impl Output {
         }
     }
 
-    /// Waits until all is written, or nothing has moved for `patience`, or `is_interrupted`.
-    pub fn flush(&mut self, patience: Duration, is_interrupted: impl Fn() -> bool) {
+    /// Waits until all is written, or nothing has moved for `timeout`, or `is_interrupted`.
+    pub fn flush(&mut self, timeout: Duration, is_interrupted: impl Fn() -> bool) {
         let start = Instant::now();
         let is_moving = |stalled: Option<Duration>| {
-            stalled.is_some_and(|stalled| stalled.min(start.elapsed()) < patience)
+            stalled.is_some_and(|stalled| stalled.min(start.elapsed()) < timeout)
         };
         while (self.console.queues().any(|queue| is_moving(queue.stalled_for()))
             || is_moving(self.files.stalled_for()))

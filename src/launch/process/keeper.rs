@@ -32,7 +32,7 @@ use crate::procfs::{self, SignalSet};
 pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
 /// Without "ddpl" in it, so that `pkill -9 ddpl` leaves the keeper to clean up.
 pub(super) const NAME: &CStr = c"worker-keeper";
-const KILL_PATIENCE: Duration = Duration::from_secs(60);
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// From the agent. Closing the socket means "kill everything".
 #[derive(Serialize, Deserialize)]
@@ -94,7 +94,7 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         }
         if !keeper.serve() {
             keeper.provoke();
-            tree::kill_children(|_| true, KILL_PATIENCE, |reaped| keeper.note(&reaped));
+            tree::kill_children(|_| true, KILL_TIMEOUT, |reaped| keeper.note(&reaped));
             return Ok(());
         }
         loop {

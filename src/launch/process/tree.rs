@@ -8,10 +8,10 @@ use crate::job::signal::Signal;
 use crate::procfs::{self, Stat};
 
 /// Kills the children of this process that are `doomed`, with all their descendants, and reaps
-/// them. Returns when none is left, or after `patience`.
+/// them. Returns when none is left, or after `timeout`.
 pub fn kill_children(
     doomed: impl Fn(&Stat) -> bool,
-    patience: Duration,
+    timeout: Duration,
     mut reaped: impl FnMut(Reaped),
 ) {
     let (me, start) = (std::process::id() as i32, Instant::now());
@@ -19,7 +19,7 @@ pub fn kill_children(
         let tree = procfs::descendants_through(me, &doomed);
         tree.iter().for_each(|process| sys::send(process.pid, Signal::KILL.0));
         let children = Vec::from_iter(tree.iter().filter(|process| process.parent == me));
-        if children.is_empty() || start.elapsed() > patience {
+        if children.is_empty() || start.elapsed() > timeout {
             return;
         }
         thread::sleep(

@@ -23,7 +23,7 @@ use crate::launch::output::routing::{PrefixFields, Routing};
 use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::{PollSource, WorkerFd};
 
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct WorkerProcesses {
@@ -151,7 +151,7 @@ impl WorkerProcesses {
         };
         tree::kill_children(
             |child| child.session != session && !is_keeper(child.pid),
-            ORPHAN_PATIENCE,
+            ORPHAN_TIMEOUT,
             drop,
         );
     }

@@ -6,12 +6,12 @@
 pub mod cpu;
 pub mod cuda;
 
-use super::Halt;
+use super::TrainError;
 use super::collective::Collective;
 use super::config::Optimizer;
 use super::data::{Dataset, Split};
 use super::model::Model;
-use super::precision::Scaler;
+use super::precision::LossScaler;
 use super::random::Random;
 
 /// What a backend is built for.
@@ -89,20 +89,20 @@ pub struct Totals {
     pub top5: u64,
     pub samples: u64,
     /// As it is now, where the loss is scaled.
-    pub scaler: Option<Scaler>,
+    pub scaler: Option<LossScaler>,
 }
 
 /// Everything that training changes, on the host. Each buffer is laid out like the parameters.
 #[derive(Clone, Debug, PartialEq)]
-pub struct State {
+pub struct TrainingState {
     pub weights: Vec<f32>,
     /// One for each of [`Optimizer::moment_names`], over the trainable values.
     pub moments: Vec<Vec<f32>>,
     /// Present once any step has been taken in f16.
-    pub scaler: Option<Scaler>,
+    pub scaler: Option<LossScaler>,
 }
 
-impl State {
+impl TrainingState {
     /// Before the first step.
     pub fn new(model: &Model, optimizer: &Optimizer, weights: Vec<f32>) -> Self {
         let moments = optimizer.moment_names().iter().map(|_| vec![0.0; model.trainable]).collect();
@@ -145,16 +145,16 @@ pub trait Backend {
         &mut self,
         batch: &Batch,
         collective: &mut dyn Collective<Gradients = Self::Gradients>,
-    ) -> Result<(), Halt>;
+    ) -> Result<(), TrainError>;
 
     /// The totals since the last call.
-    fn take_totals(&mut self) -> Result<Totals, Halt>;
+    fn take_totals(&mut self) -> Result<Totals, TrainError>;
 
     /// What the model made of the last batch, which had so many samples and was not for training.
-    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt>;
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError>;
 
     /// Those of [`Self::export`], without the cost of the rest.
-    fn weights(&mut self) -> Result<Vec<f32>, Halt>;
+    fn weights(&mut self) -> Result<Vec<f32>, TrainError>;
 
-    fn export(&mut self) -> Result<State, Halt>;
+    fn export(&mut self) -> Result<TrainingState, TrainError>;
 }

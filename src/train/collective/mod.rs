@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::backend::cuda;
 use super::gpu::Gpu;
-use super::{Halt, Place};
+use super::{TrainError, WorkerEnv};
 use crate::channel::Client;
 use crate::error::Context;
 
@@ -18,75 +18,75 @@ pub trait Collective {
     type Gradients;
 
     /// Begins to sum a bucket across ranks, and returns at once.
-    fn start(&mut self, gradients: Self::Gradients) -> Result<(), Halt>;
+    fn start(&mut self, gradients: Self::Gradients) -> Result<(), TrainError>;
 
     /// The oldest bucket that was started, ready for the backend's next operation.
-    fn finish(&mut self) -> Result<Self::Gradients, Halt>;
+    fn finish(&mut self) -> Result<Self::Gradients, TrainError>;
 
     /// Sums values on the host. No bucket may be under way.
-    fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt>;
+    fn sum(&mut self, values: &mut [f32]) -> Result<(), TrainError>;
 
     /// Replaces `values` with rank 0's. No bucket may be under way.
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt>;
+    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), TrainError>;
 
     /// Returns once this rank can exit without cutting off what it has sent to others.
-    fn close(&mut self, _: &mut Client) -> Result<(), Halt> {
+    fn close(&mut self, _: &mut Client) -> Result<(), TrainError> {
         Ok(())
     }
 }
 
-pub type Boxed<G> = Box<dyn Collective<Gradients = G>>;
+pub type BoxedCollective<G> = Box<dyn Collective<Gradients = G>>;
 
 /// Up to `buckets` may be under way at once.
 pub fn among_cpus(
-    place: &Place,
+    worker: &WorkerEnv,
     channel: &mut Client,
     buckets: usize,
-) -> Result<Boxed<Vec<f32>>, Halt> {
-    if place.ranks == 1 {
-        return Ok(Box::new(Alone::default()));
+) -> Result<BoxedCollective<Vec<f32>>, TrainError> {
+    if worker.ranks == 1 {
+        return Ok(Box::new(SingleRank::default()));
     }
-    let ring = tcp::connect(channel, place.rank, place.ranks, &place.master_addr)?;
-    Ok(Box::new(tcp::Tcp::new(ring, buckets).or_failed("cannot start threads")?))
+    let ring = tcp::connect(channel, worker.rank, worker.ranks, &worker.master_addr)?;
+    Ok(Box::new(tcp::TcpCollective::new(ring, buckets).or_failed("cannot start threads")?))
 }
 
 pub(super) fn among_gpus(
     gpu: &Gpu,
-    place: &Place,
+    worker: &WorkerEnv,
     channel: &mut Client,
-) -> Result<Boxed<cuda::Gradients>, Halt> {
-    if place.ranks == 1 {
-        return Ok(Box::new(Alone::default()));
+) -> Result<BoxedCollective<cuda::Gradients>, TrainError> {
+    if worker.ranks == 1 {
+        return Ok(Box::new(SingleRank::default()));
     }
-    Ok(Box::new(nccl::Nccl::connect(gpu, place, channel)?))
+    Ok(Box::new(nccl::NcclCollective::connect(gpu, worker, channel)?))
 }
 
 /// The collective of a single worker.
-pub struct Alone<G>(VecDeque<G>);
+pub struct SingleRank<G>(VecDeque<G>);
 
-impl<G> Default for Alone<G> {
+impl<G> Default for SingleRank<G> {
     fn default() -> Self {
         Self(VecDeque::new())
     }
 }
 
-impl<G> Collective for Alone<G> {
+impl<G> Collective for SingleRank<G> {
     type Gradients = G;
 
-    fn start(&mut self, gradients: G) -> Result<(), Halt> {
+    fn start(&mut self, gradients: G) -> Result<(), TrainError> {
         self.0.push_back(gradients);
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<G, Halt> {
+    fn finish(&mut self) -> Result<G, TrainError> {
         Ok(self.0.pop_front().expect(NOTHING_STARTED))
     }
 
-    fn sum(&mut self, _: &mut [f32]) -> Result<(), Halt> {
+    fn sum(&mut self, _: &mut [f32]) -> Result<(), TrainError> {
         Ok(())
     }
 
-    fn broadcast(&mut self, _: &mut [f32]) -> Result<(), Halt> {
+    fn broadcast(&mut self, _: &mut [f32]) -> Result<(), TrainError> {
         Ok(())
     }
 }

@@ -10,13 +10,13 @@ use crate::train::backend::cuda::Gradients;
 use crate::train::gpu::nccl::{Communicator, UniqueId};
 use crate::train::gpu::{Gpu, Memory, Stream};
 use crate::train::precision::Precision;
-use crate::train::{Halt, Place};
+use crate::train::{TrainError, WorkerEnv};
 
 const ID_KEY: &str = "nccl-id";
 /// The host's values pass through a buffer of this many.
 const STAGED_VALUES: usize = 1 << 22;
 
-pub struct Nccl {
+pub struct NcclCollective {
     communicator: Rc<Communicator>,
     rank: usize,
     ranks: usize,
@@ -25,10 +25,14 @@ pub struct Nccl {
     started: VecDeque<Gradients>,
 }
 
-impl Nccl {
-    pub fn connect(gpu: &Gpu, place: &Place, channel: &mut Client) -> Result<Self, Halt> {
+impl NcclCollective {
+    pub fn connect(
+        gpu: &Gpu,
+        worker: &WorkerEnv,
+        channel: &mut Client,
+    ) -> Result<Self, TrainError> {
         let nccl = gpu.nccl()?;
-        if place.rank == 0 {
+        if worker.rank == 0 {
             // The others must not wait for an id that could not be made.
             let made = nccl.unique_id().map(|id| hex::encode(id.0)).map_err(blame);
             channel.put(ID_KEY.into(), &made)?;
@@ -36,14 +40,14 @@ impl Nccl {
         let mut id = UniqueId([0; _]);
         hex::decode_to_slice(channel.get::<Result<String, Error>>(ID_KEY.into())??, &mut id.0)
             .or_failed("cannot read rank 0's NCCL id")?;
-        let joined = Communicator::join(nccl, gpu.device, id, place.rank, place.ranks);
+        let joined = Communicator::join(nccl, gpu.device, id, worker.rank, worker.ranks);
         let communicator = Rc::new(joined.map_err(blame)?);
         let watched = Rc::downgrade(&communicator);
         gpu.device.watch(move || watched.upgrade().map_or(Ok(()), |alive| alive.health()));
         Ok(Self {
             communicator,
-            rank: place.rank,
-            ranks: place.ranks,
+            rank: worker.rank,
+            ranks: worker.ranks,
             stream: Stream::new(gpu.device)?,
             staging: gpu.device.allocate(STAGED_VALUES * size_of::<f32>())?,
             started: VecDeque::new(),
@@ -53,8 +57,8 @@ impl Nccl {
     fn through_the_gpu(
         &self,
         values: &mut [f32],
-        operation: impl Fn(&Communicator, Memory, Stream) -> Result<(), Halt>,
-    ) -> Result<(), Halt> {
+        operation: impl Fn(&Communicator, Memory, Stream) -> Result<(), TrainError>,
+    ) -> Result<(), TrainError> {
         values.chunks_mut(STAGED_VALUES).try_for_each(|values| {
             let staged = self.staging.slice(0..size_of_val(values));
             self.stream.upload(values, staged)?;
@@ -66,38 +70,38 @@ impl Nccl {
 }
 
 /// What goes wrong before the first collective is far more often the network than a peer.
-fn blame(halt: Halt) -> Error {
-    halt.into_error().help(
+fn blame(error: TrainError) -> Error {
+    error.into_error().help(
         "run with NCCL_DEBUG=INFO; on a node with several networks, name one in NCCL_SOCKET_IFNAME",
     )
 }
 
-impl Collective for Nccl {
+impl Collective for NcclCollective {
     type Gradients = Gradients;
 
-    fn start(&mut self, gradients: Gradients) -> Result<(), Halt> {
+    fn start(&mut self, gradients: Gradients) -> Result<(), TrainError> {
         self.stream.follow(gradients.ready_on)?;
         self.started.push_back(gradients);
         self.communicator.all_reduce(gradients.values, gradients.precision, self.stream)
     }
 
-    fn finish(&mut self) -> Result<Gradients, Halt> {
+    fn finish(&mut self) -> Result<Gradients, TrainError> {
         Ok(Gradients { ready_on: self.stream, ..self.started.pop_front().expect(NOTHING_STARTED) })
     }
 
-    fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+    fn sum(&mut self, values: &mut [f32]) -> Result<(), TrainError> {
         self.through_the_gpu(values, |all, staged, stream| {
             all.all_reduce(staged, Precision::F32, stream)
         })
     }
 
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt> {
+    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), TrainError> {
         self.through_the_gpu(values, Communicator::broadcast)
     }
 
     /// A collective can be over on one GPU while NCCL's threads are still sending its data. So the
     /// word passes up the ranks that all are done, and the last one says so.
-    fn close(&mut self, channel: &mut Client) -> Result<(), Halt> {
+    fn close(&mut self, channel: &mut Client) -> Result<(), TrainError> {
         let done_up_to = |rank: usize| format!("nccl-done/{rank}");
         if let Some(previous) = self.rank.checked_sub(1) {
             channel.get::<()>(done_up_to(previous))?;

@@ -10,9 +10,9 @@ use crate::error::Result;
 const PHOTO_SIZE: usize = 224;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Data {
+pub struct DataConfig {
     #[serde(flatten)]
-    pub source: Source,
+    pub source: DataSource,
     /// Height and width.
     pub resize: Option<[usize; 2]>,
     /// One value, or one for each channel.
@@ -22,7 +22,7 @@ pub struct Data {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "format", rename_all = "lowercase")]
-pub enum Source {
+pub enum DataSource {
     Idx { path: String },
     Cifar { path: String },
     Stl10 { path: String },
@@ -51,7 +51,7 @@ pub struct Augment {
     pub cutout: usize,
 }
 
-pub fn read_data(data: &Section) -> Result<Data> {
+pub fn read_data(data: &Section) -> Result<DataConfig> {
     let and_common = |keys: &[&'static str]| [keys, &["mean", "std", "resize"]].concat();
     let of_files = &and_common(&["path"]);
     let formats: [(_, &[_]); 6] = [
@@ -64,11 +64,11 @@ pub fn read_data(data: &Section) -> Result<Data> {
     ];
     let path = || data.need("path")?.path();
     let source = match kind(data, "format", &formats)? {
-        "idx" => Source::Idx { path: path()? },
-        "cifar" => Source::Cifar { path: path()? },
-        "stl10" => Source::Stl10 { path: path()? },
-        "images" => Source::Images { path: path()? },
-        "npz" => Source::Npz {
+        "idx" => DataSource::Idx { path: path()? },
+        "cifar" => DataSource::Cifar { path: path()? },
+        "stl10" => DataSource::Stl10 { path: path()? },
+        "images" => DataSource::Images { path: path()? },
+        "npz" => DataSource::Npz {
             path: path()?,
             arrays: data.optional("arrays", |arrays| {
                 let form = "four names: training inputs and targets, then test inputs and targets";
@@ -79,7 +79,7 @@ pub fn read_data(data: &Section) -> Result<Data> {
                 Ok(if is_first { ImageLayout::Nchw } else { ImageLayout::Nhwc })
             })?,
         },
-        _ => Source::Synthetic {
+        _ => DataSource::Synthetic {
             train_samples: data.or("train_samples", 8192, count(MAX_COUNT))?,
             test_samples: data.or("test_samples", 1024, count(MAX_COUNT))?,
             classes: data.or("classes", 10, |classes| classes.whole(2..=1000))?,
@@ -93,8 +93,8 @@ pub fn read_data(data: &Section) -> Result<Data> {
         [height, width] => Ok([height, width]),
         _ => Err(size.error("must be a number, or [height, width]")),
     })?;
-    Ok(Data {
-        resize: resize.or(matches!(source, Source::Images { .. }).then_some([PHOTO_SIZE; 2])),
+    Ok(DataConfig {
+        resize: resize.or(matches!(source, DataSource::Images { .. }).then_some([PHOTO_SIZE; 2])),
         source,
         mean: data.or("mean", vec![0.0], |mean| {
             list(&mean, |value| value.number("a number", |_| true))

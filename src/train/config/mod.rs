@@ -11,11 +11,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::data::{Augment, Data, ImageLayout, Source};
+pub use self::data::{Augment, DataConfig, DataSource, ImageLayout};
 use self::fields::is_default;
-pub use self::model::{Architecture, Layer, Model, Preset};
+pub use self::model::{Architecture, Layer, ModelConfig, Preset};
 pub use self::optimizer::{Decay, Optimizer, Schedule};
-pub use self::train::{Device, Length, Loss, Train};
+pub use self::train::{DeviceChoice, Length, Loss, TrainConfig};
 use crate::config::Section;
 use crate::error::Result;
 
@@ -39,14 +39,14 @@ const FREE_KEYS: [&str; 11] = [
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub seed: u64,
-    pub data: Data,
+    pub data: DataConfig,
     #[serde(default, skip_serializing_if = "is_default")]
     pub augment: Augment,
-    pub model: Model,
+    pub model: ModelConfig,
     pub optimizer: Optimizer,
     #[serde(default, skip_serializing_if = "is_default")]
     pub schedule: Schedule,
-    pub train: Train,
+    pub train: TrainConfig,
 }
 
 impl Config {
@@ -63,7 +63,7 @@ impl Config {
             schedule: optimizer::read_schedule(&root.section("schedule")?)?,
             train: train::read_train(&root.section("train")?)?,
         };
-        if config.train.loss == Loss::Mse && !matches!(config.data.source, Source::Npz { .. }) {
+        if config.train.loss == Loss::Mse && !matches!(config.data.source, DataSource::Npz { .. }) {
             let loss = root.section("train")?.need("loss")?;
             return Err(loss
                 .error("needs numbers to predict, and this data has classes")

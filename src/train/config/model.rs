@@ -9,7 +9,7 @@ use crate::error::Result;
 const MAX_LAYERS: usize = 1000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Model {
+pub struct ModelConfig {
     #[serde(flatten)]
     pub architecture: Architecture,
     pub weights: Option<String>,
@@ -72,7 +72,7 @@ fn yes() -> bool {
     true
 }
 
-pub fn read_model(model: &Section) -> Result<Model> {
+pub fn read_model(model: &Section) -> Result<ModelConfig> {
     model.allow(&["layers", "preset", "outputs", "weights"])?;
     let architecture = match (either(model, ["layers", "preset"])?, model.get("outputs")) {
         ([Some(_), _], Some(outputs)) => {
@@ -94,7 +94,7 @@ pub fn read_model(model: &Section) -> Result<Model> {
                 .help("give `preset` or `layers` under [model]"));
         }
     };
-    Ok(Model { architecture, weights: model.optional("weights", Field::path)? })
+    Ok(ModelConfig { architecture, weights: model.optional("weights", Field::path)? })
 }
 
 fn read_layers(layers: Field, is_in_block: bool) -> Result<Vec<Layer>> {

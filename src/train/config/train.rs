@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::train::precision::Precision;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Train {
+pub struct TrainConfig {
     #[serde(flatten)]
     pub length: Length,
     pub batch_size: usize,
@@ -18,7 +18,7 @@ pub struct Train {
     pub loss: Loss,
     pub label_smoothing: Option<f64>,
     pub clip_norm: Option<f64>,
-    pub device: Device,
+    pub device: DeviceChoice,
     /// Absent for `auto`.
     pub precision: Option<Precision>,
     pub all_reduce_precision: Precision,
@@ -37,7 +37,7 @@ pub enum Length {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Device {
+pub enum DeviceChoice {
     Auto,
     Cpu,
     Cuda,
@@ -51,7 +51,7 @@ pub enum Loss {
     Mse,
 }
 
-pub fn read_train(train: &Section) -> Result<Train> {
+pub fn read_train(train: &Section) -> Result<TrainConfig> {
     train.allow(&[
         "epochs",
         "steps",
@@ -74,9 +74,9 @@ pub fn read_train(train: &Section) -> Result<Train> {
     })?;
     let device =
         match train.or("device", "auto", |device| device.choice(&["auto", "cpu", "cuda"]))? {
-            "auto" => Device::Auto,
-            "cpu" => Device::Cpu,
-            _ => Device::Cuda,
+            "auto" => DeviceChoice::Auto,
+            "cpu" => DeviceChoice::Cpu,
+            _ => DeviceChoice::Cuda,
         };
     let loss = match train.optional("loss", |loss| loss.choice(&["cross_entropy", "mse"]))? {
         Some("mse") => Loss::Mse,
@@ -86,7 +86,7 @@ pub fn read_train(train: &Section) -> Result<Train> {
     if loss == Loss::Mse && label_smoothing.is_some() {
         return Err(train.need("label_smoothing")?.error("is for classes, not for loss = \"mse\""));
     }
-    Ok(Train {
+    Ok(TrainConfig {
         loss,
         label_smoothing,
         clip_norm: train.optional("clip_norm", positive)?,

@@ -16,7 +16,7 @@ pub enum Element {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum NumberKind {
     Unsigned,
     Signed,
     Float,
@@ -25,7 +25,7 @@ pub enum Kind {
 /// What is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Number {
-    pub kind: Kind,
+    pub kind: NumberKind,
     /// 1, 2, 4 or 8, and not 1 for a float.
     pub bytes: usize,
     pub is_big_endian: bool,
@@ -54,8 +54,8 @@ impl fmt::Display for Element {
 }
 
 impl Number {
-    pub const BYTE: Self = Self { kind: Kind::Unsigned, bytes: 1, is_big_endian: false };
-    pub const F32: Self = Self { kind: Kind::Float, bytes: 4, is_big_endian: false };
+    pub const BYTE: Self = Self { kind: NumberKind::Unsigned, bytes: 1, is_big_endian: false };
+    pub const F32: Self = Self { kind: NumberKind::Float, bytes: 4, is_big_endian: false };
 
     pub fn read(self, bytes: &[u8]) -> f64 {
         let (bytes, append) = (&bytes[..self.bytes], |bits, &byte| bits << 8 | u64::from(byte));
@@ -65,11 +65,11 @@ impl Number {
         };
         let unused = 64 - 8 * self.bytes;
         match (self.kind, self.bytes) {
-            (Kind::Unsigned, _) => bits as f64,
-            (Kind::Signed, _) => ((bits << unused) as i64 >> unused) as f64,
-            (Kind::Float, 2) => f16::from_bits(bits as u16).into(),
-            (Kind::Float, 4) => f32::from_bits(bits as u32).into(),
-            (Kind::Float, _) => f64::from_bits(bits),
+            (NumberKind::Unsigned, _) => bits as f64,
+            (NumberKind::Signed, _) => ((bits << unused) as i64 >> unused) as f64,
+            (NumberKind::Float, 2) => f16::from_bits(bits as u16).into(),
+            (NumberKind::Float, 4) => f32::from_bits(bits as u32).into(),
+            (NumberKind::Float, _) => f64::from_bits(bits),
         }
     }
 }
@@ -112,14 +112,14 @@ impl Array {
         (is_in_order && [Number::BYTE, Number::F32].contains(&self.number)).then(|| self.span())
     }
 
-    /// Calls `visit` with each number of a sample, row by row with channels last.
-    pub fn walk(&self, sample: usize, mut visit: impl FnMut(&[u8])) {
+    /// Calls `task` with each number of a sample, row by row with channels last.
+    pub fn walk(&self, sample: usize, mut task: impl FnMut(&[u8])) {
         let [samples, rows, columns, channels] = self.strides.map(|it| it * self.number.bytes);
         let first = &self.span()[sample * samples..];
         for row in 0..self.shape.height {
             for column in 0..self.shape.width {
                 let pixel = &first[row * rows + column * columns..];
-                (0..self.shape.channels).for_each(|channel| visit(&pixel[channel * channels..]));
+                (0..self.shape.channels).for_each(|channel| task(&pixel[channel * channels..]));
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::train::random::Random;
 
 /// torchvision's, for a resized crop.
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
-const TRIES: usize = 10;
+const CROP_ATTEMPTS: usize = 10;
 
 /// Each is down, then across.
 #[derive(Debug, PartialEq)]
@@ -74,7 +74,7 @@ fn middle(Shape { height, width, .. }: Shape, wanted: Shape) -> Region {
 }
 
 fn random_region(image: Shape, [least, most]: [f64; 2], mut random: Random) -> Option<Region> {
-    (0..TRIES).find_map(|_| {
+    (0..CROP_ATTEMPTS).find_map(|_| {
         let area = image.pixels() as f64 * (least + random.fraction() * (most - least));
         let ratio = WIDEST_RATIO.powf(2.0 * random.fraction() - 1.0);
         let size =

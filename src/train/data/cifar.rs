@@ -3,15 +3,15 @@
 use std::path::Path;
 
 use super::mapped::map;
-use super::pickle::{self, Value};
-use super::{Array, Found, Split, damaged, locate, read_names};
+use super::pickle::{self, PickleValue};
+use super::{Array, DatasetContents, Split, damaged, locate, read_names};
 use crate::error::Result;
 use crate::train::model::Shape;
 
 const SHAPE: Shape = Shape { height: 32, width: 32, channels: 3 };
 const SIZE: usize = 32 * 32 * 3;
 
-struct Version {
+struct CifarVersion {
     /// With `#` for the batch's number, if there are five.
     train: &'static str,
     test: &'static str,
@@ -19,19 +19,24 @@ struct Version {
     classes: u32,
 }
 
-const VERSIONS: [Version; 4] = [
-    Version {
+const VERSIONS: [CifarVersion; 4] = [
+    CifarVersion {
         train: "data_batch_#.bin",
         test: "test_batch.bin",
         names: "batches.meta.txt",
         classes: 10,
     },
-    Version { train: "data_batch_#", test: "test_batch", names: "batches.meta", classes: 10 },
-    Version { train: "train.bin", test: "test.bin", names: "fine_label_names.txt", classes: 100 },
-    Version { train: "train", test: "test", names: "meta", classes: 100 },
+    CifarVersion { train: "data_batch_#", test: "test_batch", names: "batches.meta", classes: 10 },
+    CifarVersion {
+        train: "train.bin",
+        test: "test.bin",
+        names: "fine_label_names.txt",
+        classes: 100,
+    },
+    CifarVersion { train: "train", test: "test", names: "meta", classes: 100 },
 ];
 
-pub fn load(path: &Path) -> Result<Found> {
+pub fn load(path: &Path) -> Result<DatasetContents> {
     let version_in = |directory: &Path| {
         let has = |name: &str| directory.join(name.replace('#', "1")).is_file();
         VERSIONS.iter().find(|version| has(version.train) || has(version.test))
@@ -57,7 +62,7 @@ pub fn load(path: &Path) -> Result<Found> {
         true => read_names(&names),
         false => read_pickled_names(&names, version.classes).unwrap_or_default(),
     };
-    Ok(Found { splits: [split(version.train)?, split(version.test)?], class_names })
+    Ok(DatasetContents { splits: [split(version.train)?, split(version.test)?], class_names })
 }
 
 /// Each has its label, which in CIFAR-100 follows a coarse one, and then three planes.
@@ -78,13 +83,15 @@ fn read_pickled(path: &Path, classes: u32) -> Result<(Array, Vec<u32>)> {
     let values = pickle::scan(bytes).map_err(|why| damaged(path, why))?;
     let key: &[u8] = if classes == 100 { b"fine_labels" } else { b"labels" };
     let labels = Vec::from_iter(after(&values, key).map_while(|value| match *value {
-        Value::Number(label) => Some(label as u32),
+        PickleValue::Number(label) => Some(label as u32),
         _ => None,
     }));
     let count = labels.len();
     // NumPy writes whether the array is in Fortran's order, and then its bytes.
     let array = values.windows(2).find_map(|pair| match *pair {
-        [Value::Flag(is_fortran), Value::Text(at, pixels)] if pixels.len() == count * SIZE => {
+        [PickleValue::Flag(is_fortran), PickleValue::Text(at, pixels)]
+            if pixels.len() == count * SIZE =>
+        {
             Some((is_fortran, at))
         }
         _ => None,
@@ -102,14 +109,18 @@ fn read_pickled_names(path: &Path, classes: u32) -> Option<Vec<String>> {
     let values = pickle::scan(&bytes).ok()?;
     let names = after(&values, b"fine_label_names").chain(after(&values, b"label_names"));
     let names = names.map_while(|value| match *value {
-        Value::Text(_, name) => Some(String::from_utf8_lossy(name).into_owned()),
+        PickleValue::Text(_, name) => Some(String::from_utf8_lossy(name).into_owned()),
         _ => None,
     });
     Some(names.take(classes as usize).collect())
 }
 
 /// The values that follow a key. A list's are followed by the next key, or by nothing.
-fn after<'a>(values: &'a [Value<'a>], key: &'a [u8]) -> impl Iterator<Item = &'a Value<'a>> {
-    let is_key = move |value: &Value| matches!(*value, Value::Text(_, text) if text == key);
+fn after<'a>(
+    values: &'a [PickleValue<'a>],
+    key: &'a [u8],
+) -> impl Iterator<Item = &'a PickleValue<'a>> {
+    let is_key =
+        move |value: &PickleValue| matches!(*value, PickleValue::Text(_, text) if text == key);
     values.iter().skip_while(move |value| !is_key(value)).skip(1)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use image::{DynamicImage, ImageReader, ImageResult};
 
-use super::{Found, Inputs, Split};
+use super::{DatasetContents, Inputs, Split};
 use crate::error::{Context, Error, Result};
 use crate::train::model::Shape;
 
@@ -119,7 +119,7 @@ fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Spl
     Ok(Split { inputs, labels, numbers: Vec::new() })
 }
 
-pub fn load(path: &Path) -> Result<Found> {
+pub fn load(path: &Path) -> Result<DatasetContents> {
     let [folders, _] = list(path)?;
     let named = |words: &[&str]| {
         let has = |folder: &Path, word: &str| {
@@ -145,5 +145,8 @@ pub fn load(path: &Path) -> Result<Found> {
         Some(test) => [split(&train, &classes, None)?, split(&test, &classes, None)?],
         None => [split(&train, &classes, Some(false))?, split(&train, &classes, Some(true))?],
     };
-    Ok(Found { splits, class_names: classes.iter().map(|it| it.display().to_string()).collect() })
+    Ok(DatasetContents {
+        splits,
+        class_names: classes.iter().map(|it| it.display().to_string()).collect(),
+    })
 }

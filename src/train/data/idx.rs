@@ -8,7 +8,7 @@ use std::sync::Arc;
 use flate2::bufread::MultiGzDecoder;
 
 use super::mapped::{Bytes, map};
-use super::{Array, Found, MAX_SPLIT_BYTES, Split, locate};
+use super::{Array, DatasetContents, MAX_SPLIT_BYTES, Split, locate};
 use crate::error::{Error, Result};
 use crate::train::model::Shape;
 
@@ -20,7 +20,7 @@ const IMAGES: (&str, &str) = ("images", "idx3");
 const LABELS: (&str, &str) = ("labels", "idx1");
 
 /// Accepts the directory of the files, torchvision's `FashionMNIST/`, or the root above that.
-pub fn load(path: &Path) -> Result<Found> {
+pub fn load(path: &Path) -> Result<DatasetContents> {
     let files_in = |directory: &Path| {
         let has_data =
             |it: &PathBuf| [IMAGES, LABELS].iter().any(|&kind| find(it, TRAIN, kind).is_ok());
@@ -29,7 +29,7 @@ pub fn load(path: &Path) -> Result<Found> {
     let directory = locate(path, "train-images-idx3-ubyte", |it| files_in(it).is_some())?;
     let directory = files_in(&directory).unwrap_or(directory);
     let splits = [load_split(&directory, TRAIN)?, load_split(&directory, TEST)?];
-    Ok(Found { splits, class_names: Vec::new() })
+    Ok(DatasetContents { splits, class_names: Vec::new() })
 }
 
 fn find(directory: &Path, prefixes: &[&str], (content, rank): (&str, &str)) -> Result<PathBuf> {

@@ -13,11 +13,11 @@ use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 use crate::train::random::Random;
 
 /// Batches in memory, besides the one in use and the one being made.
-const AHEAD: usize = 2;
-const PATIENCE: Duration = Duration::from_secs(60 * 60);
+const PREFETCH_BATCHES: usize = 2;
+const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 /// Samples for one pass of a backend, and what the caller wants to remember about them.
-pub struct Request<T> {
+pub struct BatchRequest<T> {
     pub samples: Vec<u32>,
     /// The epoch's stream, in training.
     pub augment: Option<Random>,
@@ -25,7 +25,7 @@ pub struct Request<T> {
 }
 
 /// With the samples' inputs in a row, unless the backend can get those by itself.
-pub type Loaded<T> = Result<(Request<T>, Vec<u8>)>;
+pub type LoadedBatch<T> = Result<(BatchRequest<T>, Vec<u8>)>;
 
 /// `is_resident` if the backend holds the split.
 pub fn load<'scope, T: Send + 'scope>(
@@ -33,13 +33,14 @@ pub fn load<'scope, T: Send + 'scope>(
     data: &'scope Dataset,
     split: &'scope Split,
     is_resident: bool,
-    requests: impl Iterator<Item = Request<T>> + Send + 'scope,
-) -> Result<Box<dyn Iterator<Item = Loaded<T>> + 'scope>> {
+    requests: impl Iterator<Item = BatchRequest<T>> + Send + 'scope,
+) -> Result<Box<dyn Iterator<Item = LoadedBatch<T>> + 'scope>> {
     if is_resident || data.ready(split).is_some() {
         return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
-    let (pool, (sender, receiver)) = (pool.or_failed("cannot start threads")?, sync_channel(AHEAD));
+    let (pool, (sender, receiver)) =
+        (pool.or_failed("cannot start threads")?, sync_channel(PREFETCH_BATCHES));
     let work = move || {
         let mut batches = requests.map(|request| {
             let (samples, augment) = (&request.samples, request.augment);
@@ -55,13 +56,13 @@ pub fn load<'scope, T: Send + 'scope>(
     Ok(Box::new(std::iter::from_fn(move || {
         let start = Instant::now();
         let mut clock = SuspendAwareClock::new(start);
-        while clock.now() < start + PATIENCE {
+        while clock.now() < start + TIMEOUT {
             match receiver.recv_timeout(TICK) {
                 Err(RecvTimeoutError::Timeout) => {}
                 received => return received.ok(),
             }
         }
-        Some(Err(Error::failed(format!("waited {} for a batch of {}", brief(PATIENCE), data.name))))
+        Some(Err(Error::failed(format!("waited {} for a batch of {}", brief(TIMEOUT), data.name))))
     })))
 }
 

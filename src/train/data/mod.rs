@@ -18,8 +18,8 @@ use std::path::{Path, PathBuf};
 pub use self::array::{Array, Element};
 pub use self::augment::Draws;
 use self::folder::Files;
-use super::config::{self, Augment, Loss, Source};
-use super::model::{Goal, Shape};
+use super::config::{self, Augment, DataSource, Loss};
+use super::model::{OutputSpec, Shape};
 use super::random::Random;
 use crate::config::expand_path;
 use crate::error::{Error, Result};
@@ -31,7 +31,7 @@ pub struct Dataset {
     /// Of the model's input.
     pub shape: Shape,
     pub element: Element,
-    pub goal: Goal,
+    pub goal: OutputSpec,
     /// Empty if the files have none.
     pub class_names: Vec<String>,
     pub train: Split,
@@ -56,7 +56,7 @@ pub enum Inputs {
 }
 
 /// What a reader finds.
-struct Found {
+struct DatasetContents {
     splits: [Split; 2],
     class_names: Vec<String>,
 }
@@ -106,8 +106,9 @@ impl Split {
 }
 
 impl Dataset {
-    pub fn load(data: &config::Data, augment: Augment, loss: Loss) -> Result<Self> {
-        let (name, Found { splits: [train, test], class_names }) = find(&data.source, loss)?;
+    pub fn load(data: &config::DataConfig, augment: Augment, loss: Loss) -> Result<Self> {
+        let (name, DatasetContents { splits: [train, test], class_names }) =
+            find(&data.source, loss)?;
         let (stored, element) = match (train.first_array(), test.first_array()) {
             (Some(a), Some(b)) if (a.shape, a.element()) != (b.shape, b.element()) => {
                 return Err(Error::input(format_args!(
@@ -136,11 +137,11 @@ impl Dataset {
         }
         let highest = train.labels.iter().chain(&test.labels).max().map(|&label| label as usize);
         let goal = match (&data.source, highest) {
-            (&Source::Synthetic { classes, .. }, _) => Goal::Classes(classes),
-            (_, Some(highest)) => Goal::Classes(class_names.len().max(highest + 1)),
-            (_, None) => Goal::Numbers(train.numbers.len() / train.samples()),
+            (&DataSource::Synthetic { classes, .. }, _) => OutputSpec::Classes(classes),
+            (_, Some(highest)) => OutputSpec::Classes(class_names.len().max(highest + 1)),
+            (_, None) => OutputSpec::Numbers(train.numbers.len() / train.samples()),
         };
-        let is_plain_numbers = !is_image && matches!(data.source, Source::Npz { .. });
+        let is_plain_numbers = !is_image && matches!(data.source, DataSource::Npz { .. });
         let unit = if element == Element::Byte && !is_plain_numbers { 255.0 } else { 1.0 };
         let mean = per_channel("mean", &data.mean, shape.channels)?;
         let std = per_channel("std", &data.std, shape.channels)?;
@@ -187,42 +188,43 @@ impl Dataset {
     }
 }
 
-fn find(source: &Source, loss: Loss) -> Result<(String, Found)> {
-    let from = |path: &str, fetched: Option<&str>, read: &dyn Fn(&Path) -> Result<Found>| {
-        let path = expand_path(path).map_err(Error::input)?;
-        let shown = path.display().to_string();
-        if let Err(why) = path.metadata() {
-            let error = Error::input(format_args!("cannot read the data {shown}: {why}"));
-            return Err(error.help(match fetched {
+fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
+    let from =
+        |path: &str, fetched: Option<&str>, read: &dyn Fn(&Path) -> Result<DatasetContents>| {
+            let path = expand_path(path).map_err(Error::input)?;
+            let shown = path.display().to_string();
+            if let Err(why) = path.metadata() {
+                let error = Error::input(format_args!("cannot read the data {shown}: {why}"));
+                return Err(error.help(match fetched {
                 Some(name) => format!(
                     "check `data.path`, or download it on a login node: ddpl fetch {name} {shown}"
                 ),
                 None => "check `data.path`".into(),
             }));
-        }
-        Ok((shown, read(&path)?))
-    };
+            }
+            Ok((shown, read(&path)?))
+        };
     let or = |path: &str, sign, marked, other| {
         let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
         Some(if name.to_lowercase().replace('-', "").contains(sign) { marked } else { other })
     };
     match source {
-        Source::Idx { path } => {
+        DataSource::Idx { path } => {
             from(path, or(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
         }
-        Source::Cifar { path } => {
+        DataSource::Cifar { path } => {
             from(path, or(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
         }
-        Source::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
-        Source::Images { path } => from(path, None, &folder::load),
-        Source::Npz { path, arrays, layout } => {
+        DataSource::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
+        DataSource::Images { path } => from(path, None, &folder::load),
+        DataSource::Npz { path, arrays, layout } => {
             from(path, None, &|path| npz::load(path, arrays.as_ref(), *layout, loss))
         }
-        &Source::Synthetic { train_samples, test_samples, classes, shape } => {
+        &DataSource::Synthetic { train_samples, test_samples, classes, shape } => {
             let [channels, height, width] = shape;
             let counts = [train_samples, test_samples];
             let splits = synthetic::generate(Shape { height, width, channels }, classes, counts)?;
-            Ok(("synthetic data".into(), Found { splits, class_names: Vec::new() }))
+            Ok(("synthetic data".into(), DatasetContents { splits, class_names: Vec::new() }))
         }
     }
 }

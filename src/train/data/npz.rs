@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use zip::{CompressionMethod, ZipArchive};
 
-use super::array::{Kind, Number};
+use super::array::{Number, NumberKind};
 use super::mapped::{Bytes, map};
-use super::{Array, Found, Inputs, MAX_SPLIT_BYTES, Split, damaged};
+use super::{Array, DatasetContents, Inputs, MAX_SPLIT_BYTES, Split, damaged};
 use crate::error::{Error, Result};
 use crate::train::config::{ImageLayout, Loss};
 use crate::train::model::Shape;
@@ -39,7 +39,7 @@ pub fn load(
     names: Option<&[String; 4]>,
     layout: Option<ImageLayout>,
     loss: Loss,
-) -> Result<Found> {
+) -> Result<DatasetContents> {
     let file = map(path)?;
     let mut archive = ZipArchive::new(Cursor::new((*file).as_ref())).map_err(|why| {
         Error::input(format_args!("{} is not a whole npz file: {why}", path.display()))
@@ -87,7 +87,7 @@ pub fn load(
         let why = format!("in {}, samples have {train} and {test} targets", path.display());
         return Err(Error::input(why).help("give the training and test sets as many"));
     }
-    Ok(Found { splits, class_names: Vec::new() })
+    Ok(DatasetContents { splits, class_names: Vec::new() })
 }
 
 /// Bytes, and the start and length of the entry in them.
@@ -133,9 +133,9 @@ fn read_header(npy: &[u8]) -> Result<Header, String> {
     };
     let (dtype, sizes, is_fortran, length) = parts().ok_or("is not a NumPy array")?;
     let (kind, bytes) = match dtype.as_bytes() {
-        [_, b'u', bytes @ (b'1' | b'2' | b'4' | b'8')] => (Kind::Unsigned, bytes),
-        [_, b'i' | b'b', bytes @ (b'1' | b'2' | b'4' | b'8')] => (Kind::Signed, bytes),
-        [_, b'f', bytes @ (b'2' | b'4' | b'8')] => (Kind::Float, bytes),
+        [_, b'u', bytes @ (b'1' | b'2' | b'4' | b'8')] => (NumberKind::Unsigned, bytes),
+        [_, b'i' | b'b', bytes @ (b'1' | b'2' | b'4' | b'8')] => (NumberKind::Signed, bytes),
+        [_, b'f', bytes @ (b'2' | b'4' | b'8')] => (NumberKind::Float, bytes),
         _ => return Err(format!("has the dtype {dtype:.50}, and not one of plain numbers")),
     };
     let bytes = usize::from(bytes - b'0');
@@ -191,7 +191,9 @@ impl Header {
             (Shape { height, width, channels }, axes.map(|it| it.map_or(0, stride)));
         let array = Array { file, start: start + length, number, count, shape, strides };
         let mut values = array.span().chunks_exact(number.bytes);
-        if number.kind == Kind::Float && values.any(|it| !(number.read(it) as f32).is_finite()) {
+        if number.kind == NumberKind::Float
+            && values.any(|it| !(number.read(it) as f32).is_finite())
+        {
             return Err("has values that are not finite\n  help: see numpy.nan_to_num".into());
         }
         Ok(array)

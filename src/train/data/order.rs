@@ -2,7 +2,7 @@
 
 use crate::train::random::{Purpose, Random};
 
-pub struct Order {
+pub struct SampleOrder {
     shuffle: Option<Random>,
     batch_size: usize,
     /// The order of `epoch`.
@@ -10,7 +10,7 @@ pub struct Order {
     epoch: Option<u64>,
 }
 
-impl Order {
+impl SampleOrder {
     pub fn new(samples: usize, batch_size: usize, shuffle_seed: Option<u64>) -> Self {
         let shuffle = shuffle_seed.map(|seed| Random::new(seed, Purpose::Shuffle));
         Self { shuffle, batch_size, samples: vec![0; samples], epoch: None }
@@ -57,7 +57,7 @@ mod tests {
     #[test]
     fn an_epoch_visits_every_sample_once_on_any_number_of_ranks() {
         for ranks in 1..=5 {
-            let mut order = Order::new(23, 5, Some(7));
+            let mut order = SampleOrder::new(23, 5, Some(7));
             let (mut visited, mut steps) = (Vec::<u32>::new(), 0);
             while visited.len() < 23 {
                 let batch = order.batch(23 + visited.len() as u64);
@@ -75,16 +75,16 @@ mod tests {
 
     #[test]
     fn a_batch_depends_only_on_the_count_of_samples_seen() {
-        let mut running = Order::new(100, 10, Some(1));
+        let mut running = SampleOrder::new(100, 10, Some(1));
         let first = running.batch(30).to_vec();
         assert_ne!(running.batch(130), first);
-        assert_eq!(running.batch(230), Order::new(100, 10, Some(1)).batch(230));
-        assert_eq!(Order::new(100, 3, None).batch(230), [30, 31, 32]);
+        assert_eq!(running.batch(230), SampleOrder::new(100, 10, Some(1)).batch(230));
+        assert_eq!(SampleOrder::new(100, 3, None).batch(230), [30, 31, 32]);
     }
 
     #[test]
     fn counts_the_steps_left_from_the_middle_of_an_epoch() {
-        let order = Order::new(10, 4, None);
+        let order = SampleOrder::new(10, 4, None);
         assert_eq!(
             [0, 4, 9, 10, 20, 25].map(|seen| order.steps_until(seen, 2)),
             [6, 5, 4, 3, 0, 0]

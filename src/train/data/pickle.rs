@@ -1,7 +1,7 @@
 //! Lists the plain values in a pickle. Nothing in it is built or run.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Value<'a> {
+pub enum PickleValue<'a> {
     Number(i64),
     Flag(bool),
     /// Text or bytes, and where they are in the file.
@@ -11,7 +11,7 @@ pub enum Value<'a> {
 const STOP: u8 = b'.';
 
 /// For the binary protocols, 2 to 5. The names are those of Python's `pickletools`.
-pub fn scan(file: &[u8]) -> Result<Vec<Value<'_>>, String> {
+pub fn scan(file: &[u8]) -> Result<Vec<PickleValue<'_>>, String> {
     let (mut rest, mut values) = (file, Vec::new());
     if !file.starts_with(&[0x80]) {
         return Err("it is not a pickle".into());
@@ -21,11 +21,11 @@ pub fn scan(file: &[u8]) -> Result<Vec<Value<'_>>, String> {
         match take(&mut rest, 1)?[0] {
             STOP => return Ok(values),
             // BININT1, BININT2, BININT
-            b'K' => values.push(Value::Number(number(&mut rest, 1)? as i64)),
-            b'M' => values.push(Value::Number(number(&mut rest, 2)? as i64)),
-            b'J' => values.push(Value::Number((number(&mut rest, 4)? as i32).into())),
+            b'K' => values.push(PickleValue::Number(number(&mut rest, 1)? as i64)),
+            b'M' => values.push(PickleValue::Number(number(&mut rest, 2)? as i64)),
+            b'J' => values.push(PickleValue::Number((number(&mut rest, 4)? as i32).into())),
             // NEWTRUE, NEWFALSE
-            code @ (0x88 | 0x89) => values.push(Value::Flag(code == 0x88)),
+            code @ (0x88 | 0x89) => values.push(PickleValue::Flag(code == 0x88)),
             // Strings, bytes and Unicode, after a length of one, four or eight bytes.
             code @ (b'U' | b'C' | 0x8c | b'T' | b'B' | b'X' | 0x8d | 0x8e | 0x96) => {
                 let width = match code {
@@ -34,7 +34,7 @@ pub fn scan(file: &[u8]) -> Result<Vec<Value<'_>>, String> {
                     _ => 8,
                 };
                 let length = number(&mut rest, width)? as usize;
-                values.push(Value::Text(at + 1 + width, take(&mut rest, length)?));
+                values.push(PickleValue::Text(at + 1 + width, take(&mut rest, length)?));
             }
             // PROTO, BINPUT, BINGET; LONG_BINPUT, LONG_BINGET; FRAME
             0x80 | b'q' | b'h' => drop(take(&mut rest, 1)?),
@@ -80,11 +80,11 @@ mod tests {
         let file =
             b"\x80\x02}q\x01(U\x01aq\x02]q\x03(K\x06M\x01\x01ecos\nsystem\n\x89T\x02\0\0\0hiu.";
         let expected = [
-            Value::Text(8, b"a"),
-            Value::Number(6),
-            Value::Number(257),
-            Value::Flag(false),
-            Value::Text(38, b"hi"),
+            PickleValue::Text(8, b"a"),
+            PickleValue::Number(6),
+            PickleValue::Number(257),
+            PickleValue::Flag(false),
+            PickleValue::Text(38, b"hi"),
         ];
         assert_eq!(scan(file).unwrap(), expected);
         assert!((0..file.len()).all(|length| scan(&file[..length]).is_err()));
@@ -93,7 +93,7 @@ mod tests {
             damaged[at] = byte;
             for value in scan(&damaged).unwrap_or_default() {
                 assert!(
-                    !matches!(value, Value::Text(at, text) if !damaged[at..].starts_with(text))
+                    !matches!(value, PickleValue::Text(at, text) if !damaged[at..].starts_with(text))
                 );
             }
         }

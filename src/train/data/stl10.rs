@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use super::mapped::map;
-use super::{Array, Found, Split, damaged, locate, read_names};
+use super::{Array, DatasetContents, Split, damaged, locate, read_names};
 use crate::error::Result;
 use crate::train::model::Shape;
 
 const SHAPE: Shape = Shape { height: 96, width: 96, channels: 3 };
 
-pub fn load(path: &Path) -> Result<Found> {
+pub fn load(path: &Path) -> Result<DatasetContents> {
     let directory = locate(path, "train_X.bin", |it| it.join("train_X.bin").is_file())?;
     let split = |name: &str| {
         let [images_path, labels_path] =
@@ -29,5 +29,5 @@ pub fn load(path: &Path) -> Result<Found> {
         Ok(Split::labelled(vec![array], labels.iter().map(|&label| u32::from(label) - 1).collect()))
     };
     let class_names = read_names(&directory.join("class_names.txt"));
-    Ok(Found { splits: [split("train")?, split("test")?], class_names })
+    Ok(DatasetContents { splits: [split("train")?, split("test")?], class_names })
 }

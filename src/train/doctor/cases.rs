@@ -5,11 +5,11 @@
 //! pass is then exact in every precision, ties included.
 
 use crate::error::Result;
-use crate::train::backend::State;
+use crate::train::backend::TrainingState;
 use crate::train::config::{Augment, Layer, Optimizer};
 use crate::train::data::{Array, Dataset, Element, Split};
-use crate::train::model::{Goal, Model, Op, Shape};
-use crate::train::precision::Scaler;
+use crate::train::model::{Model, Op, OutputSpec, Shape};
+use crate::train::precision::LossScaler;
 use crate::train::random::{Purpose, Random};
 
 const CLASSES: usize = 11;
@@ -18,7 +18,7 @@ pub const SAMPLES: usize = 300;
 const LIVE_WEIGHTS: usize = 8;
 
 /// Its momentum buffer is the sum of the gradients, and the weights stay as they are.
-const STAND_STILL: Optimizer =
+const ZERO_LR_OPTIMIZER: Optimizer =
     Optimizer::Sgd { lr: 0.0, momentum: 1.0, nesterov: false, weight_decay: 0.0 };
 
 pub struct Case {
@@ -61,28 +61,28 @@ impl Case {
                     HEAD,
                 ],
                 [1, 12, 13],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[24, 5, 0],
             )?,
             Self::new(
                 "strided convolutions and dropout",
                 &[conv(5, 5, 2, 1), Relu, DROPOUT, conv(19, 2, 3, 2), Flatten, DROPOUT, HEAD],
                 [3, 11, 14],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[9, 2],
             )?,
             Self::new(
                 "pooling and ReLU on their own",
                 &[pool(2, 1), conv(9, 1, 1, 0), pool(3, 2), pool(2, 3), Relu, Flatten, HEAD],
                 [2, 14, 12],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[7],
             )?,
             Self::new(
                 "linear layers",
                 &[Relu, Flatten, linear(300), Relu, DROPOUT, linear(CLASSES + 2)],
                 [3, 3, 5],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[SAMPLES, 1],
             )?,
             Self::new(
@@ -97,7 +97,7 @@ impl Case {
                     HEAD,
                 ],
                 [2, 9, 12],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[9, 1, 0],
             )?,
             Self {
@@ -113,7 +113,7 @@ impl Case {
                         HEAD,
                     ],
                     [3, 7, 8],
-                    STAND_STILL,
+                    ZERO_LR_OPTIMIZER,
                     &[12, 5],
                 )?
             },
@@ -129,7 +129,7 @@ impl Case {
                     HEAD,
                 ],
                 [3, 13, 12],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[12, 7, 0],
             )?,
             Self::new(
@@ -144,7 +144,7 @@ impl Case {
                     HEAD,
                 ],
                 [3, 9, 12],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[12, 7],
             )?,
             Self::new(
@@ -157,14 +157,14 @@ impl Case {
                     HEAD,
                 ],
                 [3, 5, 6],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[12, 7],
             )?,
             Self::new(
                 "augmentation",
                 &[conv(8, 3, 1, 0), Flatten, HEAD],
                 [3, 6, 7],
-                STAND_STILL,
+                ZERO_LR_OPTIMIZER,
                 &[24, 5],
             )?
             .augmented(),
@@ -184,11 +184,11 @@ impl Case {
                         HEAD,
                     ],
                     [3, 32, 32],
-                    STAND_STILL,
+                    ZERO_LR_OPTIMIZER,
                     &[64],
                 )?
             },
-            Self::new("regression", &[Flatten, HEAD], [1, 5, 5], STAND_STILL, &[16, 3])?
+            Self::new("regression", &[Flatten, HEAD], [1, 5, 5], ZERO_LR_OPTIMIZER, &[16, 3])?
                 .with_numbers(),
             Self::new("SGD", &[Flatten, HEAD], [1, 5, 5], nesterov, &[16; 6])?,
             Self::new("AdamW", &[Flatten, HEAD], [1, 5, 5], adamw, &[16; 6])?,
@@ -205,7 +205,7 @@ impl Case {
             Layer::Relu,
             Layer::linear(CLASSES),
         ];
-        Self::new("a step on all ranks", &layers, [1, 6, 6], STAND_STILL, &[16, 1])
+        Self::new("a step on all ranks", &layers, [1, 6, 6], ZERO_LR_OPTIMIZER, &[16, 1])
     }
 
     fn new(
@@ -226,7 +226,7 @@ impl Case {
             name: name.into(),
             shape,
             element: Element::Byte,
-            goal: Goal::Classes(CLASSES),
+            goal: OutputSpec::Classes(CLASSES),
             class_names: Vec::new(),
             train: split(),
             test: split(),
@@ -244,7 +244,7 @@ impl Case {
     }
 
     fn with_numbers(mut self) -> Self {
-        self.data.goal = Goal::Numbers(CLASSES);
+        self.data.goal = OutputSpec::Numbers(CLASSES);
         for split in [&mut self.data.train, &mut self.data.test] {
             split.labels.clear();
             split.numbers.extend((0..SAMPLES * CLASSES).map(|at| (at % 7) as f32));
@@ -252,7 +252,7 @@ impl Case {
         self
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> TrainingState {
         let (mut random, mut weights) =
             (Random::new(0, Purpose::Weights), self.model.random_weights(0));
         let products = self
@@ -288,7 +288,7 @@ impl Case {
             biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &it)| *to = it);
         }
         // A scale that does not overflow.
-        let scaler = Some(Scaler { scale: 64.0, ..Scaler::default() });
-        State { scaler, ..State::new(&self.model, &self.optimizer, weights) }
+        let scaler = Some(LossScaler { scale: 64.0, ..LossScaler::default() });
+        TrainingState { scaler, ..TrainingState::new(&self.model, &self.optimizer, weights) }
     }
 }

@@ -9,11 +9,11 @@ use crate::error::Error;
 use crate::train::precision::Precision;
 
 /// Of the median.
-const SLOW: f64 = 0.6;
+const SLOW_RATIO: f64 = 0.6;
 const MAX_NAMED: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Findings {
+pub struct RankFindings {
     pub host: String,
     pub cpus: usize,
     /// Why it cannot use the run directory together with rank 0.
@@ -33,7 +33,7 @@ pub struct GpuFindings {
     pub missing_nccl: Option<Error>,
 }
 
-impl Findings {
+impl RankFindings {
     fn usable_gpu(&self) -> Option<&GpuFindings> {
         self.gpu.as_ref()?.as_ref().ok()
     }
@@ -51,8 +51,9 @@ impl GpuFindings {
 }
 
 /// A GPU that miscalculates can still take part.
-pub fn can_sum(ranks: &[Findings]) -> bool {
-    let has_nccl = |it: &Findings| it.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
+pub fn can_sum(ranks: &[RankFindings]) -> bool {
+    let has_nccl =
+        |it: &RankFindings| it.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
     ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|it| it.gpu.is_none()))
 }
 
@@ -66,11 +67,11 @@ fn some_of(mut lines: impl Iterator<Item = String>, between: &str) -> String {
 
 /// A line for each fault, with the ranks that have it. `faults` has those of each rank.
 pub fn by_fault(
-    ranks: &[Findings],
+    ranks: &[RankFindings],
     faults: impl IntoIterator<Item: IntoIterator<Item = String>>,
 ) -> Option<String> {
     let mut found = Vec::<(String, Vec<String>)>::new();
-    for ((rank, Findings { host, .. }), own) in ranks.iter().enumerate().zip(faults) {
+    for ((rank, RankFindings { host, .. }), own) in ranks.iter().enumerate().zip(faults) {
         for fault in own {
             let at = found.iter().position(|(known, _)| *known == fault).unwrap_or_else(|| {
                 found.push((fault, Vec::new()));
@@ -85,11 +86,14 @@ pub fn by_fault(
     Some(Vec::from_iter(lines).join("\n")).filter(|text| !text.is_empty())
 }
 
-fn by_rank(ranks: &[Findings], say: impl Fn(&Findings) -> Option<String>) -> Option<String> {
+fn by_rank(
+    ranks: &[RankFindings],
+    say: impl Fn(&RankFindings) -> Option<String>,
+) -> Option<String> {
     by_fault(ranks, ranks.iter().map(say))
 }
 
-pub fn judge(ranks: &[Findings], run_dir: &str) -> Vec<Check> {
+pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
     let nodes = ranks.chunk_by(|a, b| a.host == b.host);
     let dealt =
         some_of(nodes.clone().map(|node| format!("{} on {}", node.len(), node[0].host)), ", ");
@@ -122,12 +126,12 @@ pub fn judge(ranks: &[Findings], run_dir: &str) -> Vec<Check> {
     checks
 }
 
-fn judge_speed(ranks: &[Findings]) -> Check {
+fn judge_speed(ranks: &[RankFindings]) -> Check {
     let mut speeds = Vec::from_iter(ranks.iter().map(|it| it.gflops));
     speeds.sort_by(f64::total_cmp);
     let median = speeds[speeds.len() / 2];
-    let lag = |it: &Findings| {
-        (it.gflops < SLOW * median)
+    let lag = |it: &RankFindings| {
+        (it.gflops < SLOW_RATIO * median)
             .then(|| format!("{:.0}% of the others' speed", 100.0 * it.gflops / median))
     };
     match by_rank(ranks, lag) {
@@ -143,11 +147,11 @@ fn judge_speed(ranks: &[Findings]) -> Check {
     }
 }
 
-fn judge_gpus(ranks: &[Findings]) -> Vec<Check> {
+fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
     if ranks.iter().all(|it| it.gpu.is_none()) {
         return vec![Check::warning("GPUs", "none", "under Slurm, ask for some with --gres=gpu:N")];
     }
-    let gpus = Vec::from_iter(ranks.iter().filter_map(Findings::usable_gpu));
+    let gpus = Vec::from_iter(ranks.iter().filter_map(RankFindings::usable_gpu));
     let mut kinds = BTreeMap::<_, usize>::new();
     for gpu in gpus.iter().filter(|gpu| gpu.faults.is_empty()) {
         let precisions = Vec::from_iter(gpu.precisions.iter().map(Precision::to_string)).join(", ");
@@ -203,10 +207,10 @@ mod tests {
     #[test]
     fn only_a_rank_that_is_much_slower_is_named() {
         let ranks = [("a", 100.0), ("a", 80.0), ("b", 40.0), ("b", 105.0)];
-        let ranks = ranks.map(|(host, gflops)| Findings {
+        let ranks = ranks.map(|(host, gflops)| RankFindings {
             host: host.into(),
             gflops,
-            ..Findings::default()
+            ..RankFindings::default()
         });
         assert_eq!(judge_speed(&ranks).found, "rank 2 on b: 40% of the others' speed");
         assert_eq!(judge_speed(&ranks[..2]).found, "80 to 100 GFLOP/s a worker");

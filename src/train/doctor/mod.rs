@@ -15,21 +15,21 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use self::cases::Case;
-use self::findings::{Findings, GpuFindings};
+use self::findings::{GpuFindings, RankFindings};
 use self::operations::{Fault, Tester};
 pub use self::table::Check;
-use self::table::Verdict;
+use self::table::CheckResult;
 use super::backend::cuda::Kernels;
-use super::engine::open_gpu;
+use super::compute_device::open_gpu;
 use super::gpu::Gpu;
 use super::precision::Precision;
-use super::{Halt, Place};
+use super::{TrainError, WorkerEnv};
 use crate::channel::Client;
 use crate::error::{Context, Error, Result, exit};
 
 /// What `ddpl doctor` hands to its workers.
 #[derive(Serialize, Deserialize)]
-pub struct Visit {
+pub struct DoctorTask {
     /// Of what only the launcher knows.
     pub checks: Vec<Check>,
     pub as_json: bool,
@@ -37,90 +37,95 @@ pub struct Visit {
     pub timeout: Duration,
 }
 
-pub fn examine(visit: Visit, place: &Place, channel: &mut Client) -> Result<(), Halt> {
+pub fn examine(
+    task: DoctorTask,
+    worker: &WorkerEnv,
+    channel: &mut Client,
+) -> Result<(), TrainError> {
     let host = nix::unistd::gethostname().or_failed("cannot get the host name")?;
-    let (storage, _made_by_rank_0) = test_storage(place, channel)?;
-    let gpu = place.gpu.map(|index| open_gpu(index, channel)).transpose();
+    let (storage, _made_by_rank_0) = test_storage(worker, channel)?;
+    let gpu = worker.gpu.map(|index| open_gpu(index, channel)).transpose();
     let usable = gpu.as_ref().ok().and_then(Option::as_ref);
     let mut compiled = Vec::new();
-    let mut own = Findings {
+    let mut own = RankFindings {
         host: host.to_string_lossy().into(),
-        cpus: place.threads,
+        cpus: worker.threads,
         storage,
         gpu: gpu
             .as_ref()
             .err()
             .cloned()
             .map(Err)
-            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, place))),
+            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, worker))),
         gflops: 0.0,
     };
     match &mut own.gpu {
         None => own.gflops = speed::of_products(None)?,
         Some(Ok(findings)) => match speed::of_products(compiled.first()) {
             Ok(gflops) => own.gflops = gflops,
-            Err(halt) => findings.add_error("timing products", halt.into_error()),
+            Err(error) => findings.add_error("timing products", error.into_error()),
         },
         Some(Err(_)) => {}
     }
 
-    let ranks = gather("findings", &own, place, channel)?;
+    let ranks = gather("findings", &own, worker, channel)?;
     let mut checks = Vec::new();
-    if place.rank == 0 {
-        checks = findings::judge(&ranks, &place.run_dir.to_string());
+    if worker.rank == 0 {
+        checks = findings::judge(&ranks, &worker.run_dir.to_string());
         channel.put("can-sum".into(), &findings::can_sum(&ranks))?;
     }
     // NCCL may crash the process, which must not take these verdicts with it.
-    let shown = if visit.as_json { 0 } else { checks.len() };
+    let shown = if task.as_json { 0 } else { checks.len() };
     print!("{}", table::rows(&checks[..shown]));
     if channel.get("can-sum".into())? {
-        usable.inspect(|gpu| gpu.device.set_timeout(visit.timeout));
-        checks.extend(test_together(usable.zip(compiled.first()), &ranks, place, channel)?);
+        usable.inspect(|gpu| gpu.device.set_timeout(task.timeout));
+        checks.extend(test_together(usable.zip(compiled.first()), &ranks, worker, channel)?);
     }
-    if place.rank > 0 {
+    if worker.rank > 0 {
         return Ok(());
     }
-    checks.extend(visit.checks);
-    print!("{}", if visit.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
+    checks.extend(task.checks);
+    print!("{}", if task.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
     let failed =
-        checks.iter().filter(|it| it.verdict == Verdict::Failed).map(|it| it.check.as_str());
-    let mut error = ranks.into_iter().find_map(Findings::into_error);
+        checks.iter().filter(|it| it.verdict == CheckResult::Failed).map(|it| it.check.as_str());
+    let mut error = ranks.into_iter().find_map(RankFindings::into_error);
     if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
         error.get_or_insert(Error {
             code: exit::FAILED,
             text: format!("failed: {}", failed.join(", ")),
         });
     }
-    error.map_or(Ok(()), |error| Err(Halt::Final(error)))
+    error.map_or(Ok(()), |error| Err(TrainError::Final(error)))
 }
 
 /// Only rank 0 gets them.
 fn gather<T: Serialize + DeserializeOwned>(
     key: &str,
     own: &T,
-    place: &Place,
+    worker: &WorkerEnv,
     channel: &mut Client,
 ) -> Result<Vec<T>> {
-    channel.put(format!("{key}/{}", place.rank), own)?;
-    let ranks = if place.rank == 0 { place.ranks } else { 0 };
+    channel.put(format!("{key}/{}", worker.rank), own)?;
+    let ranks = if worker.rank == 0 { worker.ranks } else { 0 };
     (0..ranks).map(|rank| channel.get(format!("{key}/{rank}"))).collect()
 }
 
 /// Each rank writes into a directory that rank 0 has made.
-fn test_storage(place: &Place, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
-    let made = (place.rank == 0).then(|| TempDir::with_prefix_in("doctor-", place.run_dir.path()));
-    let made = made.transpose().or_input(format_args!("cannot write to {}", place.run_dir))?;
+fn test_storage(worker: &WorkerEnv, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
+    let made =
+        (worker.rank == 0).then(|| TempDir::with_prefix_in("doctor-", worker.run_dir.path()));
+    let made = made.transpose().or_input(format_args!("cannot write to {}", worker.run_dir))?;
     if let Some(name) = made.as_ref().and_then(|it| it.path().file_name()) {
         channel.put("directory".into(), &name.to_string_lossy())?;
     }
-    let path = place
+    let path = worker
         .run_dir
         .path()
         .join(channel.get::<String>("directory".into())?)
-        .join(place.rank.to_string());
+        .join(worker.rank.to_string());
     let fault = fs::write(path, "written").err().map(|why| match why.kind() {
-        std::io::ErrorKind::NotFound => format!("its {} is not rank 0's", place.run_dir),
-        _ => format!("cannot write to {}: {why}", place.run_dir),
+        std::io::ErrorKind::NotFound => format!("its {} is not rank 0's", worker.run_dir),
+        _ => format!("cannot write to {}: {why}", worker.run_dir),
     });
     Ok((fault, made))
 }
@@ -129,7 +134,7 @@ fn test_storage(place: &Place, channel: &mut Client) -> Result<(Fault, Option<Te
 fn test_alone<'a>(
     gpu: &'a Gpu,
     compiled: &mut Vec<Kernels<'a>>,
-    place: &Place,
+    worker: &WorkerEnv,
 ) -> Result<GpuFindings> {
     let device = gpu.device;
     let precisions = Vec::from_iter(Precision::ALL.into_iter().filter(|&it| device.supports(it)));
@@ -137,7 +142,7 @@ fn test_alone<'a>(
     gpu.dnn(&gpu.main)?;
     let mut findings = GpuFindings {
         name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),
-        missing_nccl: (place.ranks > 1).then(|| gpu.nccl().err()).flatten(),
+        missing_nccl: (worker.ranks > 1).then(|| gpu.nccl().err()).flatten(),
         libraries: vec![format!("a driver for CUDA {}", device.driver_version())],
         precisions,
         faults: Vec::new(),
@@ -145,14 +150,14 @@ fn test_alone<'a>(
     };
     findings.libraries.extend(gpu.libraries().into_iter().map(String::from));
     for case in Case::all()? {
-        let expected = operations::on_cpu(&case).map_err(Halt::into_error)?;
+        let expected = operations::on_cpu(&case).map_err(TrainError::into_error)?;
         for kernels in &*compiled {
             let (what, mut faults) =
                 (format!("in {}, {}", kernels.precision, case.name), Vec::new());
             let tested = Tester::new(kernels, &case).test(&case, &expected, &mut faults);
             findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
-            if let Err(halt) = tested {
-                findings.add_error(&what, halt.into_error());
+            if let Err(error) = tested {
+                findings.add_error(&what, error.into_error());
             }
         }
     }
@@ -162,32 +167,32 @@ fn test_alone<'a>(
 /// Only rank 0 has the `ranks`, and gets the verdict.
 fn test_together(
     gpu: Option<(&Gpu, &Kernels)>,
-    ranks: &[Findings],
-    place: &Place,
+    ranks: &[RankFindings],
+    worker: &WorkerEnv,
     channel: &mut Client,
-) -> Result<Option<Check>, Halt> {
+) -> Result<Option<Check>, TrainError> {
     let (mut faults, mut joined) = (Vec::new(), None);
     let mut remedy =
         "run this on fewer nodes to find the faulty one, and tell the cluster's staff".to_string();
     let (through, speed) = match gpu {
         Some(gpu) => {
             remedy += "; NCCL_DEBUG=INFO shows what NCCL does, and NCCL_SOCKET_IFNAME chooses its network";
-            let speed = together::through_nccl(gpu, &mut joined, place, channel, &mut faults);
+            let speed = together::through_nccl(gpu, &mut joined, worker, channel, &mut faults);
             (
                 "NCCL",
                 speed
-                    .map_err(|halt| faults.push(halt.into_error().headline().into()))
+                    .map_err(|error| faults.push(error.into_error().headline().into()))
                     .unwrap_or(0.0),
             )
         }
-        None => ("TCP", together::through_tcp(place, channel, &mut faults)?),
+        None => ("TCP", together::through_tcp(worker, channel, &mut faults)?),
     };
-    let faults = gather("sums", &faults, place, channel)?;
-    if place.rank > 0 {
+    let faults = gather("sums", &faults, worker, channel)?;
+    if worker.rank > 0 {
         return Ok(channel.get::<()>("summed".into()).map(|()| None)?);
     }
     channel.put("summed".into(), &())?;
-    let (workers, speed) = (place.ranks, speed / 1e9);
+    let (workers, speed) = (worker.ranks, speed / 1e9);
     Ok(Some(match findings::by_fault(ranks, faults) {
         Some(lines) => Check::failed("all-reduce", lines, &remedy),
         None => Check::ok(

@@ -2,29 +2,29 @@
 
 use super::cases::{Case, SAMPLES};
 use crate::partition::partition_range;
-use crate::train::backend::cpu::{Cpu, Isa};
-use crate::train::backend::cuda::{Cuda, Gradients, Kernels, Options};
-use crate::train::backend::{Backend, Batch, State, Totals, Training, Workload};
-use crate::train::collective::{Alone, Collective};
+use crate::train::backend::cpu::{CpuBackend, Isa};
+use crate::train::backend::cuda::{CudaBackend, CudaOptions, Gradients, Kernels};
+use crate::train::backend::{Backend, Batch, Totals, Training, TrainingState, Workload};
+use crate::train::collective::{Collective, SingleRank};
 use crate::train::data::loader;
 use crate::train::gpu::cudnn::{Choices, Planner, Search};
-use crate::train::precision::{Precision, Scaler};
+use crate::train::precision::{LossScaler, Precision};
 use crate::train::random::{Purpose, Random};
-use crate::train::{Halt, Place};
+use crate::train::{TrainError, WorkerEnv};
 
-const USUAL: Options = Options { graph: true, resident_data: true, sums: None };
-const OTHERWISE: Options =
-    Options { graph: false, resident_data: false, sums: Some(Precision::F32) };
-const ALONE: (usize, usize) = (0, 1);
+const DEFAULT_OPTIONS: CudaOptions = CudaOptions { graph: true, resident_data: true, sums: None };
+const ALTERNATE_OPTIONS: CudaOptions =
+    CudaOptions { graph: false, resident_data: false, sums: Some(Precision::F32) };
+const SINGLE_RANK: (usize, usize) = (0, 1);
 
 /// What is wrong, if anything.
 pub type Fault = Option<String>;
 
 #[derive(PartialEq)]
-pub struct Outcome {
+pub struct CaseOutcome {
     /// Of training, and of evaluating.
     totals: [Totals; 2],
-    state: State,
+    state: TrainingState,
 }
 
 /// For the length of an error, as a share of the length of the right values.
@@ -48,25 +48,25 @@ fn run<B: Backend>(
     mut backend: B,
     collective: &mut dyn Collective<Gradients = B::Gradients>,
     (rank, ranks): (usize, usize),
-) -> Result<Outcome, Halt> {
+) -> Result<CaseOutcome, TrainError> {
     let mut order = (0..SAMPLES as u32).cycle().step_by(7);
     for (&size, step) in case.batches.iter().zip(1..) {
         let all: Vec<_> = order.by_ref().take(size).collect();
         let [dropout, augment] =
             [Purpose::Dropout, Purpose::Augment].map(|it| Random::new(step, it));
-        let (mine, pieces) =
+        let (mine, micro_batches) =
             (&all[partition_range(size, rank, ranks)], 1 + usize::from(case.is_refined));
-        for piece in 0..pieces {
+        for micro_batch in 0..micro_batches {
             let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
             let training = Some(Training {
                 step,
-                ends_step: piece + 1 == pieces,
+                ends_step: micro_batch + 1 == micro_batches,
                 lr,
                 dropout,
                 augment,
                 loss_weight,
             });
-            let samples = &mine[partition_range(mine.len(), piece, pieces)];
+            let samples = &mine[partition_range(mine.len(), micro_batch, micro_batches)];
             let inputs = &loader::inputs(&case.data, &case.data.train, samples, Some(augment))?;
             backend
                 .run(&Batch { split: &case.data.train, samples, inputs, training }, collective)?;
@@ -78,11 +78,16 @@ fn run<B: Backend>(
         &Batch { split: &case.data.test, samples: &samples, inputs: &[], training: None },
         collective,
     )?;
-    Ok(Outcome { totals: [trained, backend.take_totals()?], state: backend.export()? })
+    Ok(CaseOutcome { totals: [trained, backend.take_totals()?], state: backend.export()? })
 }
 
-pub fn on_cpu(case: &Case) -> Result<Outcome, Halt> {
-    run(case, Cpu::new(Isa::detect(), workload(case), case.state())?, &mut Alone::default(), ALONE)
+pub fn on_cpu(case: &Case) -> Result<CaseOutcome, TrainError> {
+    run(
+        case,
+        CpuBackend::new(Isa::detect(), workload(case), case.state())?,
+        &mut SingleRank::default(),
+        SINGLE_RANK,
+    )
 }
 
 /// Runs a case on one GPU. Each run keeps to the engines of the first.
@@ -101,26 +106,32 @@ impl<'a> Tester<'a> {
         Self { kernels, planner: Planner::new(search, Choices::new()) }
     }
 
-    fn run(&mut self, case: &Case, state: &State, options: Options) -> Result<Outcome, Halt> {
-        let backend = Cuda::new(self.kernels, workload(case), state, options, &mut self.planner)?;
-        run(case, backend, &mut Alone::default(), ALONE)
+    fn run(
+        &mut self,
+        case: &Case,
+        state: &TrainingState,
+        options: CudaOptions,
+    ) -> Result<CaseOutcome, TrainError> {
+        let backend =
+            CudaBackend::new(self.kernels, workload(case), state, options, &mut self.planner)?;
+        run(case, backend, &mut SingleRank::default(), SINGLE_RANK)
     }
 
     /// Adds each fault as it finds it, so that an error loses none.
     pub fn test(
         &mut self,
         case: &Case,
-        expected: &Outcome,
+        expected: &CaseOutcome,
         faults: &mut Vec<String>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let (precision, start) = (self.kernels.precision, case.state());
-        let found = self.run(case, &start, USUAL)?;
+        let found = self.run(case, &start, DEFAULT_OPTIONS)?;
         // A wrong loss makes every gradient wrong, so naming those would add nothing.
         faults.extend(
             compare_totals(case, precision, &found, expected)
                 .or_else(|| compare_states(case, precision, &found.state, &expected.state)),
         );
-        if self.run(case, &start, OTHERWISE)? != found {
+        if self.run(case, &start, ALTERNATE_OPTIONS)? != found {
             faults.push("a second run gave other bits".into());
         }
         if precision == Precision::F16 {
@@ -130,16 +141,16 @@ impl<'a> Tester<'a> {
     }
 }
 
-fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, Halt> {
-    let scaler = |halvings: usize| Scaler {
+fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, TrainError> {
+    let scaler = |halvings: usize| LossScaler {
         scale: 2_f32.powi(40 - halvings as i32),
         good_steps: 0,
         skipped: halvings as u64,
     };
-    let start = State { scaler: Some(scaler(0)), ..case.state() };
-    let end = tester.run(case, &start, USUAL)?.state;
+    let start = TrainingState { scaler: Some(scaler(0)), ..case.state() };
+    let end = tester.run(case, &start, DEFAULT_OPTIONS)?.state;
     let empty = case.batches.iter().filter(|&&size| size == 0).count();
-    let expected = Scaler { good_steps: empty as u32, ..scaler(case.batches.len() - empty) };
+    let expected = LossScaler { good_steps: empty as u32, ..scaler(case.batches.len() - empty) };
     // An empty step does not overflow, and moves the statistics.
     let same = if empty > 0 { case.model.trainable } else { end.weights.len() };
     let is_unmoved = end.weights[..same] == start.weights[..same] && end.moments == start.moments;
@@ -152,17 +163,27 @@ pub fn test_together(
     kernels: &Kernels,
     collective: &mut dyn Collective<Gradients = Gradients>,
     sums: Precision,
-    place: &Place,
-) -> Result<Fault, Halt> {
-    let (case, options) = (Case::shared()?, Options { sums: Some(sums), ..USUAL });
-    let backend =
-        Cuda::new(kernels, workload(&case), &case.state(), options, &mut Planner::default())?;
-    let found = run(&case, backend, collective, (place.rank, place.ranks))?;
+    worker: &WorkerEnv,
+) -> Result<Fault, TrainError> {
+    let (case, options) = (Case::shared()?, CudaOptions { sums: Some(sums), ..DEFAULT_OPTIONS });
+    let backend = CudaBackend::new(
+        kernels,
+        workload(&case),
+        &case.state(),
+        options,
+        &mut Planner::default(),
+    )?;
+    let found = run(&case, backend, collective, (worker.rank, worker.ranks))?;
     let fault = compare_states(&case, sums, &found.state, &on_cpu(&case)?.state);
     Ok(fault.map(|fault| format!("{}, with sums in {sums}: {fault}", case.name)))
 }
 
-fn compare_totals(case: &Case, precision: Precision, found: &Outcome, expected: &Outcome) -> Fault {
+fn compare_totals(
+    case: &Case,
+    precision: Precision,
+    found: &CaseOutcome,
+    expected: &CaseOutcome,
+) -> Fault {
     // Once weights have moved, rounding can change a close guess.
     let slack = if found.state.weights == case.state().weights { 0 } else { 2 };
     found.totals.iter().zip(&expected.totals).find_map(|(found, expected)| {
@@ -178,8 +199,13 @@ fn compare_totals(case: &Case, precision: Precision, found: &Outcome, expected: 
     })
 }
 
-fn compare_states(case: &Case, precision: Precision, found: &State, expected: &State) -> Fault {
-    let change = |state: &State| {
+fn compare_states(
+    case: &Case,
+    precision: Precision,
+    found: &TrainingState,
+    expected: &TrainingState,
+) -> Fault {
+    let change = |state: &TrainingState| {
         state.weights.iter().zip(case.state().weights).map(|(end, start)| end - start).collect()
     };
     let changes: [Vec<f32>; 2] = [change(found), change(expected)];

@@ -2,32 +2,32 @@
 
 use std::time::{Duration, Instant};
 
-use crate::train::Halt;
-use crate::train::backend::cpu::{Cpu, Isa};
-use crate::train::backend::cuda::{Cuda, Kernels, Options};
-use crate::train::backend::{Backend, Batch, State, Workload};
-use crate::train::collective::{Alone, Collective};
-use crate::train::config::{Data, Layer, Loss, Optimizer, Source};
+use crate::train::TrainError;
+use crate::train::backend::cpu::{CpuBackend, Isa};
+use crate::train::backend::cuda::{CudaBackend, CudaOptions, Kernels};
+use crate::train::backend::{Backend, Batch, TrainingState, Workload};
+use crate::train::collective::{Collective, SingleRank};
+use crate::train::config::{DataConfig, DataSource, Layer, Loss, Optimizer};
 use crate::train::data::Dataset;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::model::Model;
 
-const TIME: Duration = Duration::from_millis(200);
+const MEASURING_TIME: Duration = Duration::from_millis(200);
 /// A product that takes this long is large enough.
-const LONG: Duration = Duration::from_millis(2);
+const MIN_ROUND_TIME: Duration = Duration::from_millis(2);
 const WIDTHS: [usize; 4] = [64, 256, 1024, 2048];
 
 /// In GFLOP/s, on the largest product that is quick.
-pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, Halt> {
+pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, TrainError> {
     let mut speed = 0.0;
     for width in WIDTHS {
-        let source = Source::Synthetic {
+        let source = DataSource::Synthetic {
             train_samples: width,
             test_samples: 1,
             classes: 2,
             shape: [width, 1, 1],
         };
-        let data = Data { source, resize: None, mean: vec![0.5], std: vec![1.0] };
+        let data = DataConfig { source, resize: None, mean: vec![0.5], std: vec![1.0] };
         let data = Dataset::load(&data, Default::default(), Loss::CrossEntropy)?;
         let model =
             Model::of_layers(&[Layer::linear(width), Layer::linear(2)], data.shape, data.goal)?;
@@ -35,18 +35,18 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, Halt> {
             Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
         let (workload, state) = (
             Workload::plain(&model, &data, optimizer, width),
-            State::new(&model, &optimizer, model.random_weights(0)),
+            TrainingState::new(&model, &optimizer, model.random_weights(0)),
         );
-        let options = Options { graph: false, resident_data: true, sums: None };
+        let options = CudaOptions { graph: false, resident_data: true, sums: None };
         let time = match kernels {
             Some(kernels) => fastest_pass(
-                Cuda::new(kernels, workload, &state, options, &mut Planner::default())?,
+                CudaBackend::new(kernels, workload, &state, options, &mut Planner::default())?,
                 workload,
             ),
-            None => fastest_pass(Cpu::new(Isa::detect(), workload, state)?, workload),
+            None => fastest_pass(CpuBackend::new(Isa::detect(), workload, state)?, workload),
         }?;
         speed = 2e-9 * (width as f64).powi(3) / time.as_secs_f64();
-        if time > LONG {
+        if time > MIN_ROUND_TIME {
             break;
         }
     }
@@ -56,13 +56,15 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, Halt> {
 fn fastest_pass<B: Backend>(
     mut backend: B,
     Workload { data, capacity, .. }: Workload,
-) -> Result<Duration, Halt> {
+) -> Result<Duration, TrainError> {
     let samples = Vec::from_iter(0..capacity as u32);
     let batch = Batch { split: &data.train, samples: &samples, inputs: &[], training: None };
     let (start, mut fastest) = (Instant::now(), Duration::MAX);
-    while start.elapsed() < TIME * capacity as u32 / WIDTHS[2] as u32 || fastest == Duration::MAX {
+    while start.elapsed() < MEASURING_TIME * capacity as u32 / WIDTHS[2] as u32
+        || fastest == Duration::MAX
+    {
         let pass = Instant::now();
-        backend.run(&batch, &mut Alone::default())?;
+        backend.run(&batch, &mut SingleRank::default())?;
         backend.take_totals()?;
         fastest = fastest.min(pass.elapsed());
     }
@@ -73,8 +75,8 @@ fn fastest_pass<B: Backend>(
 pub fn of_sums<G>(
     collective: &mut dyn Collective<Gradients = G>,
     (mut gradients, bytes): (G, usize),
-    wait: impl Fn(&G) -> Result<(), Halt>,
-) -> Result<f64, Halt> {
+    wait: impl Fn(&G) -> Result<(), TrainError>,
+) -> Result<f64, TrainError> {
     let mut fastest = Duration::MAX;
     for _ in 0..3 {
         collective.sum(&mut [0.0])?;

@@ -6,7 +6,7 @@ use crate::text::inert;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum CheckResult {
     Ok,
     Warning,
     Failed,
@@ -15,34 +15,38 @@ pub enum Verdict {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Check {
     pub check: String,
-    pub verdict: Verdict,
+    pub verdict: CheckResult,
     pub found: String,
     pub remedy: Option<String>,
 }
 
 impl Check {
     pub fn ok(check: &str, found: impl Into<String>) -> Self {
-        Self { check: check.into(), verdict: Verdict::Ok, found: found.into(), remedy: None }
+        Self { check: check.into(), verdict: CheckResult::Ok, found: found.into(), remedy: None }
     }
 
     pub fn warning(check: &str, found: impl Into<String>, remedy: &str) -> Self {
-        Self { verdict: Verdict::Warning, remedy: Some(remedy.into()), ..Self::ok(check, found) }
+        Self {
+            verdict: CheckResult::Warning,
+            remedy: Some(remedy.into()),
+            ..Self::ok(check, found)
+        }
     }
 
     pub fn failed(check: &str, found: impl Into<String>, remedy: &str) -> Self {
-        Self { verdict: Verdict::Failed, ..Self::warning(check, found, remedy) }
+        Self { verdict: CheckResult::Failed, ..Self::warning(check, found, remedy) }
     }
 }
 
 pub fn json(checks: &[Check]) -> String {
-    let is_ok = checks.iter().all(|check| check.verdict != Verdict::Failed);
+    let is_ok = checks.iter().all(|check| check.verdict != CheckResult::Failed);
     format!("{}\n", serde_json::json!({"ok": is_ok, "checks": checks}))
 }
 
 /// The columns have fixed widths, so that the table can be printed in parts.
 pub fn rows(checks: &[Check]) -> String {
     let rows = checks.iter().flat_map(|Check { check, verdict, found, remedy }| {
-        let verdict = if *verdict == Verdict::Failed {
+        let verdict = if *verdict == CheckResult::Failed {
             "FAILED".into()
         } else {
             format!("{verdict:?}").to_lowercase()

@@ -3,10 +3,10 @@
 use super::{operations, speed};
 use crate::channel::Client;
 use crate::train::backend::cuda::{Gradients, Kernels};
-use crate::train::collective::{self, Boxed, Collective};
+use crate::train::collective::{self, BoxedCollective, Collective};
 use crate::train::gpu::Gpu;
 use crate::train::precision::Precision;
-use crate::train::{Halt, Place};
+use crate::train::{TrainError, WorkerEnv};
 
 /// From a few values to enough for the algorithms that large models use.
 const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];
@@ -14,12 +14,12 @@ const TIMED_BYTES: usize = 32 << 20;
 
 /// Returns bytes a second.
 pub fn through_tcp(
-    place: &Place,
+    worker: &WorkerEnv,
     channel: &mut Client,
     faults: &mut Vec<String>,
-) -> Result<f64, Halt> {
-    let mut collective = collective::among_cpus(place, channel, 1)?;
-    test_sums(&mut *collective, place, faults)?;
+) -> Result<f64, TrainError> {
+    let mut collective = collective::among_cpus(worker, channel, 1)?;
+    test_sums(&mut *collective, worker, faults)?;
     let load = (vec![0.0; TIMED_BYTES / size_of::<f32>()], TIMED_BYTES);
     speed::of_sums(&mut *collective, load, |_| Ok(()))
 }
@@ -27,15 +27,15 @@ pub fn through_tcp(
 /// The same. The collective is left in `joined`, and must live until every rank is done.
 pub fn through_nccl(
     (gpu, kernels): (&Gpu, &Kernels),
-    joined: &mut Option<Boxed<Gradients>>,
-    place: &Place,
+    joined: &mut Option<BoxedCollective<Gradients>>,
+    worker: &WorkerEnv,
     channel: &mut Client,
     faults: &mut Vec<String>,
-) -> Result<f64, Halt> {
-    let collective = &mut **joined.insert(collective::among_gpus(gpu, place, channel)?);
-    test_sums(collective, place, faults)?;
+) -> Result<f64, TrainError> {
+    let collective = &mut **joined.insert(collective::among_gpus(gpu, worker, channel)?);
+    test_sums(collective, worker, faults)?;
     for sums in [Precision::F32, Precision::Bf16] {
-        faults.extend(operations::test_together(kernels, collective, sums, place)?);
+        faults.extend(operations::test_together(kernels, collective, sums, worker)?);
     }
     let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
     ready_on.zero(values)?;
@@ -46,14 +46,14 @@ pub fn through_nccl(
 /// Small whole numbers, whose sum is exact in any order.
 fn test_sums<G>(
     collective: &mut dyn Collective<Gradients = G>,
-    place: &Place,
+    worker: &WorkerEnv,
     faults: &mut Vec<String>,
-) -> Result<(), Halt> {
+) -> Result<(), TrainError> {
     let value = |rank: usize, at: usize| ((at + 7 * rank) % 251) as f32;
     let sums: Vec<f32> =
-        (0..251).map(|at| (0..place.ranks).map(|rank| value(rank, at)).sum()).collect();
+        (0..251).map(|at| (0..worker.ranks).map(|rank| value(rank, at)).sum()).collect();
     for count in REDUCED_VALUES {
-        let mut summed: Vec<_> = (0..count).map(|at| value(place.rank, at)).collect();
+        let mut summed: Vec<_> = (0..count).map(|at| value(worker.rank, at)).collect();
         let mut copied = summed.clone();
         collective.sum(&mut summed)?;
         collective.broadcast(&mut copied)?;

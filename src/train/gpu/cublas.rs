@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::driver::out_of_memory;
 use super::library::{self, Handle, call, functions};
-use super::places::{Places, Wanted};
+use super::library_search::{LibrarySearch, LibrarySpec};
 use super::{Device, Memory, Stream};
 use crate::error::{Error, Result};
 use crate::train::precision::Precision;
@@ -49,8 +49,8 @@ pub struct Cublas {
 }
 
 impl Cublas {
-    pub fn load(places: &Places, device: &Device) -> Result<&'static Self> {
-        let wanted = Wanted {
+    pub fn load(search: &LibrarySearch, device: &Device) -> Result<&'static Self> {
+        let wanted = LibrarySpec {
             name: "cuBLAS",
             stem: "libcublas",
             majors: device.cuda_majors(),
@@ -58,7 +58,7 @@ impl Cublas {
             is_irrevocable: false,
             wheels: WHEELS,
         };
-        let ((functions, major), origin) = places.find(device, &wanted, |library| {
+        let ((functions, major), origin) = search.find(device, &wanted, |library| {
             let (functions, mut major, mut minor) = (Functions::bind(library)?, 0, 0);
             // SAFETY: the pointers are to live locals.
             unsafe {

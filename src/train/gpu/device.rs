@@ -10,7 +10,7 @@ use super::library::{self, Handle, call};
 use crate::duration::brief;
 use crate::error::{Error, Result};
 use crate::suspend_aware_clock::SuspendAwareClock;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::precision::Precision;
 
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
@@ -21,12 +21,12 @@ const OLDEST_CAPABILITY: i32 = 70;
 const OLDEST_CAPABILITY_OF_CUDA_13: i32 = 75;
 const AMPERE: i32 = 80;
 /// As long as a rank on CPUs waits for its peers.
-const PATIENCE: Duration = Duration::from_secs(30 * 60);
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// A sleep overshoots by about as long as a small model's step takes, so short waits spin.
-const SPIN: Duration = Duration::from_millis(2);
-const NAP: Duration = Duration::from_micros(100);
+const SPIN_TIME: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
-type Alarm = Box<dyn Fn() -> io::Result<()>>;
+type ErrorCheck = Box<dyn Fn() -> io::Result<()>>;
 
 pub struct Device {
     pub(super) driver: Driver,
@@ -34,7 +34,7 @@ pub struct Device {
     name: String,
     /// 90 for compute capability 9.0.
     pub capability: i32,
-    alarms: RefCell<Vec<Alarm>>,
+    error_checks: RefCell<Vec<ErrorCheck>>,
     timeout: Cell<Duration>,
 }
 
@@ -74,8 +74,8 @@ impl Device {
             context,
             name,
             capability,
-            alarms: RefCell::default(),
-            timeout: Cell::new(PATIENCE),
+            error_checks: RefCell::default(),
+            timeout: Cell::new(TIMEOUT),
         })))
     }
 
@@ -99,9 +99,9 @@ impl Device {
         self.timeout.set(timeout);
     }
 
-    /// Makes every wait end as soon as `alarm` fails.
-    pub fn watch(&self, alarm: impl Fn() -> io::Result<()> + 'static) {
-        self.alarms.borrow_mut().push(Box::new(alarm));
+    /// Makes every wait end as soon as `check` fails.
+    pub fn watch(&self, check: impl Fn() -> io::Result<()> + 'static) {
+        self.error_checks.borrow_mut().push(Box::new(check));
     }
 
     /// The driver's own waits would never end if the GPU were waiting for a dead rank.
@@ -109,20 +109,20 @@ impl Device {
         &self,
         what: &str,
         mut is_done: impl FnMut() -> Result<bool>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let start = Instant::now();
         let mut clock = SuspendAwareClock::new(start);
         while !is_done()? {
             let waited = clock.now() - start;
-            if waited < SPIN {
+            if waited < SPIN_TIME {
                 thread::yield_now();
             } else if waited < self.timeout.get() {
-                self.alarms
+                self.error_checks
                     .borrow()
                     .iter()
-                    .try_for_each(|alarm| alarm())
-                    .map_err(Halt::LostPeer)?;
-                thread::sleep(NAP);
+                    .try_for_each(|check| check())
+                    .map_err(TrainError::LostPeer)?;
+                thread::sleep(POLL_INTERVAL);
             } else {
                 return Err(Error::failed(format_args!(
                     "waited {} for {what}",

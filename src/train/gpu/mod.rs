@@ -10,10 +10,10 @@ mod device;
 mod driver;
 mod kernel;
 mod library;
+mod library_search;
 mod memory;
 pub mod nccl;
 mod nvrtc;
-mod places;
 mod stream;
 
 use std::cell::OnceCell;
@@ -26,10 +26,10 @@ use self::cudnn::{Cudnn, Dnn};
 pub use self::device::Device;
 pub use self::driver::count_gpus;
 pub use self::kernel::{Argument, Grid, Kernel, Module};
+use self::library_search::LibrarySearch;
 pub use self::memory::{Memory, Pinned};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
-use self::places::Places;
 pub use self::stream::{Event, Graph, Stream};
 use crate::error::Result;
 
@@ -37,11 +37,11 @@ use crate::error::Result;
 pub struct Gpu {
     pub device: &'static Device,
     /// For the chain of work from a batch to new weights.
-    pub main: Lane,
+    pub main: StreamContext,
     /// For the gradients of weights, on which nothing else in the backward pass waits.
-    pub side: Lane,
+    pub side: StreamContext,
     pub uploads: Stream,
-    places: Places,
+    search: LibrarySearch,
     nvrtc: Nvrtc,
     cublas: &'static Cublas,
     cudnn: OnceCell<&'static Cudnn>,
@@ -49,7 +49,7 @@ pub struct Gpu {
 }
 
 /// A stream with its own library handles.
-pub struct Lane {
+pub struct StreamContext {
     pub stream: Stream,
     pub blas: Blas,
     dnn: OnceCell<Dnn>,
@@ -59,19 +59,19 @@ impl Gpu {
     /// Opens the GPU with that index among the visible ones, for the calling thread.
     pub fn open(index: usize) -> Result<Self> {
         let device = Device::open(index)?;
-        let places = Places::default();
-        let nvrtc = Nvrtc::load(&places, device)?;
-        let cublas = Cublas::load(&places, device)?;
+        let search = LibrarySearch::default();
+        let nvrtc = Nvrtc::load(&search, device)?;
+        let cublas = Cublas::load(&search, device)?;
         let lane = || {
             let stream = Stream::new(device)?;
-            Ok(Lane { stream, blas: Blas::new(cublas, stream)?, dnn: OnceCell::new() })
+            Ok(StreamContext { stream, blas: Blas::new(cublas, stream)?, dnn: OnceCell::new() })
         };
         Ok(Self {
             device,
             main: lane()?,
             side: lane()?,
             uploads: Stream::new(device)?,
-            places,
+            search,
             nvrtc,
             cublas,
             cudnn: OnceCell::new(),
@@ -83,14 +83,14 @@ impl Gpu {
         Module::load(self.device, &self.nvrtc.compile(source, defines)?)
     }
 
-    pub fn dnn(&self, lane: &Lane) -> Result<Dnn> {
+    pub fn dnn(&self, lane: &StreamContext) -> Result<Dnn> {
         let cudnn =
-            once(&self.cudnn, || Cudnn::load(&self.places, self.device, self.cublas.major))?;
+            once(&self.cudnn, || Cudnn::load(&self.search, self.device, self.cublas.major))?;
         once(&lane.dnn, || Dnn::new(cudnn, lane.stream))
     }
 
     pub fn nccl(&self) -> Result<&'static Nccl> {
-        once(&self.nccl, || Nccl::load(&self.places, self.device))
+        once(&self.nccl, || Nccl::load(&self.search, self.device))
     }
 
     /// The name, version and origin of each library that is loaded.

@@ -7,10 +7,10 @@ use std::time::Duration;
 use std::{io, ptr, thread};
 
 use super::library::{self, Handle, call, functions};
-use super::places::{Places, Wanted};
+use super::library_search::{LibrarySearch, LibrarySpec};
 use super::{Device, Memory, Stream};
 use crate::error::{Context, Error, Result};
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::precision::Precision;
 
 const NCCL_UNIQUE_ID_BYTES: usize = 128;
@@ -26,7 +26,7 @@ const ncclSum: c_int = 0;
 /// 2.18, as `ncclGetVersion` gives it.
 const OLDEST_VERSION: c_int = 21800;
 /// An abort can itself wait for the node's other ranks. The exit that follows frees everything.
-const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 const JOIN_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -56,8 +56,8 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    pub(super) fn load(places: &Places, device: &Device) -> Result<&'static Self> {
-        let wanted = Wanted {
+    pub(super) fn load(search: &LibrarySearch, device: &Device) -> Result<&'static Self> {
+        let wanted = LibrarySpec {
             name: "NCCL",
             stem: "libnccl",
             majors: vec![2],
@@ -65,7 +65,7 @@ impl Nccl {
             is_irrevocable: false,
             wheels: ["nvidia-nccl-cu12", "nvidia-nccl-cu13"],
         };
-        let (functions, origin) = places.find(device, &wanted, |library| {
+        let (functions, origin) = search.find(device, &wanted, |library| {
             let (functions, mut version) = (Functions::bind(library)?, 0);
             // SAFETY: the pointer is to a live local.
             unsafe { (functions.ncclGetVersion)(&mut version) };
@@ -91,11 +91,13 @@ impl Nccl {
         if detail.is_empty() { name } else { format!("{name}: {detail}") }
     }
 
-    fn check(&self, function: &str, status: c_int) -> Result<(), Halt> {
+    fn check(&self, function: &str, status: c_int) -> Result<(), TrainError> {
         let what = || format!("{function} failed: {}", self.explain(status));
         match status {
             0 => Ok(()),
-            ncclSystemError | ncclRemoteError => Err(Halt::LostPeer(io::Error::other(what()))),
+            ncclSystemError | ncclRemoteError => {
+                Err(TrainError::LostPeer(io::Error::other(what())))
+            }
             ncclUnhandledCudaError => Err(Error::failed(what())
                 .note(&self.origin)
                 .help("NCCL must be built for a CUDA that the driver and the GPU run")
@@ -114,7 +116,7 @@ impl Nccl {
         }
     }
 
-    pub fn unique_id(&self) -> Result<UniqueId, Halt> {
+    pub fn unique_id(&self) -> Result<UniqueId, TrainError> {
         let mut id = UniqueId([0; NCCL_UNIQUE_ID_BYTES]);
         // SAFETY: the pointer is to a live local.
         unsafe { call!(self, ncclGetUniqueId(&mut id)) }?;
@@ -151,7 +153,7 @@ impl Communicator {
         id: UniqueId,
         rank: usize,
         ranks: usize,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let joining = beside(device, move || {
             let mut handle = ptr::null_mut();
             // SAFETY: the pointer is to a live local.
@@ -175,7 +177,7 @@ impl Communicator {
     }
 
     /// Under `NCCL_COMM_BLOCKING=0` a call may return before its work is on the stream.
-    fn finish_call(&self, function: &str, mut status: c_int) -> Result<(), Halt> {
+    fn finish_call(&self, function: &str, mut status: c_int) -> Result<(), TrainError> {
         self.device.wait_until(function, || {
             if status == ncclInProgress {
                 status = self.nccl.state(self.handle);
@@ -191,7 +193,7 @@ impl Communicator {
         values: Memory,
         precision: Precision,
         stream: Stream,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let (at, count) = (values.pointer(), values.bytes / precision.bytes());
         let kind = match precision {
             Precision::F32 | Precision::Tf32 => ncclFloat32,
@@ -205,7 +207,7 @@ impl Communicator {
     }
 
     /// Replaces f32 values with rank 0's.
-    pub fn broadcast(&self, values: Memory, stream: Stream) -> Result<(), Halt> {
+    pub fn broadcast(&self, values: Memory, stream: Stream) -> Result<(), TrainError> {
         let (at, count) = (values.pointer(), values.bytes / size_of::<f32>());
         let call = self.nccl.functions.ncclBroadcast;
         // SAFETY: no host memory is involved.
@@ -229,6 +231,6 @@ impl Drop for Communicator {
         // SAFETY: the handle is not used again.
         let aborting =
             beside(self.device, move || unsafe { abort(ptr::with_exposed_provenance_mut(handle)) });
-        let _ = aborting.map(|aborted| aborted.recv_timeout(ABORT_PATIENCE));
+        let _ = aborting.map(|aborted| aborted.recv_timeout(ABORT_TIMEOUT));
     }
 }

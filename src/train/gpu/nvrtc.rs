@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::Device;
 use super::library::{self, Handle, call, functions};
-use super::places::{Places, Wanted};
+use super::library_search::{LibrarySearch, LibrarySpec};
 use crate::error::{Context, Error, Result};
 
 functions!(Functions {
@@ -31,8 +31,8 @@ pub struct Nvrtc {
 }
 
 impl Nvrtc {
-    pub fn load(places: &Places, device: &Device) -> Result<Self> {
-        let wanted = Wanted {
+    pub fn load(search: &LibrarySearch, device: &Device) -> Result<Self> {
+        let wanted = LibrarySpec {
             name: "NVRTC",
             stem: "libnvrtc",
             majors: device.cuda_majors(),
@@ -40,7 +40,7 @@ impl Nvrtc {
             is_irrevocable: false,
             wheels: ["nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc<14"],
         };
-        let ((functions, architecture), origin) = places.find(device, &wanted, |library| {
+        let ((functions, architecture), origin) = search.find(device, &wanted, |library| {
             let functions = Functions::bind(library)?;
             let (mut major, mut minor, mut count) = (0, 0, 0);
             // SAFETY: the pointers are to live locals, and the list is as long as NVRTC said.

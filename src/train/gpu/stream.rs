@@ -10,7 +10,7 @@ use super::driver::CUDA_ERROR_NOT_READY;
 use super::library::{Handle, call};
 use super::{Device, Memory, Pinned};
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 
 const CU_STREAM_NON_BLOCKING: c_uint = 1;
 const CU_EVENT_DEFAULT: c_uint = 0;
@@ -38,7 +38,7 @@ impl Event {
     }
 
     /// Makes the host wait.
-    pub fn wait(self, what: &str) -> Result<(), Halt> {
+    pub fn wait(self, what: &str) -> Result<(), TrainError> {
         let driver = &self.device.driver;
         self.device.wait_until(what, || {
             // SAFETY: the handle is alive.
@@ -79,7 +79,7 @@ impl Stream {
     }
 
     /// Makes the host wait for all that is queued.
-    pub fn finish(self, what: &str) -> Result<(), Halt> {
+    pub fn finish(self, what: &str) -> Result<(), TrainError> {
         self.record(self.end)?;
         self.end.wait(what)
     }
@@ -101,7 +101,7 @@ impl Stream {
     }
 
     /// Waits for the stream, and for the copy.
-    pub fn upload<T: Pod>(self, from: &[T], to: Memory) -> Result<(), Halt> {
+    pub fn upload<T: Pod>(self, from: &[T], to: Memory) -> Result<(), TrainError> {
         assert_eq!(size_of_val(from), to.bytes);
         self.finish("the GPU's queued work")?;
         let (driver, from) = (&self.device.driver, from.as_ptr().cast());
@@ -115,7 +115,7 @@ impl Stream {
     }
 
     /// Waits for the stream, and for the copy.
-    pub fn download<T: Pod>(self, from: Memory, to: &mut [T]) -> Result<(), Halt> {
+    pub fn download<T: Pod>(self, from: Memory, to: &mut [T]) -> Result<(), TrainError> {
         assert_eq!(from.bytes, size_of_val(to));
         self.finish("the GPU's queued work")?;
         let (driver, to) = (&self.device.driver, to.as_mut_ptr().cast());
@@ -128,14 +128,17 @@ impl Stream {
     }
 
     /// New memory that holds `values`.
-    pub fn store<T: Pod>(self, values: &[T]) -> Result<Memory, Halt> {
+    pub fn store<T: Pod>(self, values: &[T]) -> Result<Memory, TrainError> {
         let memory = self.device.allocate(size_of_val(values))?;
         self.upload(values, memory).map(|()| memory)
     }
 
     /// Records what `queue` puts on this stream, and on those that follow it, instead of running it.
     /// This stream must end by following those others.
-    pub fn capture(self, queue: impl FnOnce() -> Result<(), Halt>) -> Result<Graph, Halt> {
+    pub fn capture(
+        self,
+        queue: impl FnOnce() -> Result<(), TrainError>,
+    ) -> Result<Graph, TrainError> {
         let (driver, mut graph, mut handle) =
             (&self.device.driver, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the pointers are to live locals, and `graph` is not used once it is destroyed.
@@ -168,7 +171,7 @@ impl Graph {
     }
 
     /// Runs it once, by the GPU's own clock: the host's would count other processes' turns.
-    pub(super) fn time(&self, what: &str) -> Result<Duration, Halt> {
+    pub(super) fn time(&self, what: &str) -> Result<Duration, TrainError> {
         let (stream @ Stream { device, .. }, mut milliseconds) = (self.stream, 0.0);
         let event = || Event::with_flags(device, CU_EVENT_DEFAULT);
         let (start, end) = (event()?, event()?);

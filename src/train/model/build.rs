@@ -1,6 +1,6 @@
 //! Checks that layers fit the data, and fuses them into stages.
 
-use super::{Bucket, Model, Op, Parameter, Shape, Stage, Start, Window, presets};
+use super::{Bucket, Initializer, Model, Op, Parameter, Shape, Stage, Window, presets};
 use crate::error::{Error, Result};
 use crate::train::config::{Architecture, Layer};
 
@@ -10,13 +10,13 @@ const MAX_VALUES: usize = 1 << 31;
 const BUCKET_VALUES: usize = 1 << 18;
 
 /// A layer with its name in PyTorch.
-pub type Named = (String, Layer);
+pub type NamedLayer = (String, Layer);
 /// What is wrong with a layer, and what to do about it.
-type Misfit = (String, &'static str);
+type LayerError = (String, &'static str);
 
 /// What the data asks of a model's outputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Goal {
+pub enum OutputSpec {
     Classes(usize),
     Numbers(usize),
 }
@@ -38,16 +38,16 @@ pub struct Builder {
     pub scales_by_fan_out: bool,
 }
 
-pub fn numbered(prefix: &str, layers: &[Layer]) -> Vec<Named> {
+pub fn numbered(prefix: &str, layers: &[Layer]) -> Vec<NamedLayer> {
     (0..).map(|index: usize| format!("{prefix}{index}")).zip(layers.iter().cloned()).collect()
 }
 
-fn misfit(why: String) -> Error {
+fn does_not_fit(why: String) -> Error {
     Error::input(format_args!("the model does not fit the data: {why}"))
 }
 
 impl Model {
-    pub fn new(architecture: &Architecture, input: Shape, goal: Goal) -> Result<Self> {
+    pub fn new(architecture: &Architecture, input: Shape, goal: OutputSpec) -> Result<Self> {
         let mut builder = Builder {
             model: Self::default(),
             statistics: Vec::new(),
@@ -59,7 +59,7 @@ impl Model {
             is_preset: matches!(architecture, Architecture::Preset { .. }),
             scales_by_fan_out: false,
         };
-        let (Goal::Classes(wanted) | Goal::Numbers(wanted)) = goal;
+        let (OutputSpec::Classes(wanted) | OutputSpec::Numbers(wanted)) = goal;
         let ending = match *architecture {
             Architecture::Layers { ref layers } => {
                 builder.add_all(&numbered("", layers))?;
@@ -72,52 +72,57 @@ impl Model {
         };
         let Shape { channels: outputs, .. } = builder.shape;
         if builder.shape.pixels() > 1 {
-            return Err(misfit(format!(
+            return Err(does_not_fit(format!(
                 "it ends in an image of {}, not in a score for each class",
                 builder.shape
             ))
             .help(format_args!("flatten it, and {ending}")));
         }
         let why = match goal {
-            Goal::Classes(classes) if outputs < classes => {
+            OutputSpec::Classes(classes) if outputs < classes => {
                 format!("it has {outputs} outputs, but the data has {classes} classes")
             }
-            Goal::Numbers(numbers) if outputs != numbers => {
+            OutputSpec::Numbers(numbers) if outputs != numbers => {
                 format!("it has {outputs} outputs, but a sample has {numbers} target(s)")
             }
             _ if builder.model.parameters.is_empty() => "it has no weights to train".into(),
             _ => return Ok(builder.finish()),
         };
-        Err(misfit(why).help(ending))
+        Err(does_not_fit(why).help(ending))
     }
 
-    pub fn of_layers(layers: &[Layer], input: Shape, goal: Goal) -> Result<Self> {
+    pub fn of_layers(layers: &[Layer], input: Shape, goal: OutputSpec) -> Result<Self> {
         Self::new(&Architecture::Layers { layers: layers.into() }, input, goal)
     }
 }
 
 impl Builder {
-    pub fn add_all(&mut self, layers: &[Named]) -> Result<()> {
+    pub fn add_all(&mut self, layers: &[NamedLayer]) -> Result<()> {
         layers.iter().try_for_each(|(name, layer)| match layer {
             Layer::Residual { layers, shortcut } => self.add_block(
                 name,
                 &numbered(&format!("{name}.layers."), layers),
                 &numbered(&format!("{name}.shortcut."), shortcut),
             ),
-            _ => self.add(name, layer).map_err(|misfit| self.blame(name, misfit)),
+            _ => self.add(name, layer).map_err(|error| self.blame(name, error)),
         })
     }
 
-    fn blame(&self, name: &str, (why, help): Misfit) -> Error {
+    fn blame(&self, name: &str, (why, help): LayerError) -> Error {
         match self.is_preset {
-            true => misfit(format!("the preset's layer `{name}` {why}"))
+            true => does_not_fit(format!("the preset's layer `{name}` {why}"))
                 .help("choose another preset, or another size with `data.resize`"),
-            false => misfit(format!("`model.layers.{name}` {why}")).help(help),
+            false => does_not_fit(format!("`model.layers.{name}` {why}")).help(help),
         }
     }
 
     /// The shortcut's stages come first.
-    pub fn add_block(&mut self, name: &str, body: &[Named], shortcut: &[Named]) -> Result<()> {
+    pub fn add_block(
+        &mut self,
+        name: &str,
+        body: &[NamedLayer],
+        shortcut: &[NamedLayer],
+    ) -> Result<()> {
         let (first, start) = (self.model.stages.len(), (self.from, self.shape, self.flat));
         self.sealed = first;
         self.add_all(shortcut)?;
@@ -146,7 +151,7 @@ impl Builder {
         self.model.stages[self.sealed..].last_mut()
     }
 
-    fn add(&mut self, name: &str, layer: &Layer) -> Result<(), Misfit> {
+    fn add(&mut self, name: &str, layer: &Layer) -> Result<(), LayerError> {
         let Shape { height, width, channels: inputs } = self.shape;
         match *layer {
             Layer::Conv { channels, kernel, stride, padding, bias } => {
@@ -208,7 +213,7 @@ impl Builder {
         Ok(())
     }
 
-    fn slide(&self, window: Window, channels: usize) -> Result<Shape, Misfit> {
+    fn slide(&self, window: Window, channels: usize) -> Result<Shape, LayerError> {
         let Shape { height, width, .. } = self.shape;
         if self.flat {
             return Err((
@@ -259,8 +264,8 @@ impl Builder {
         name: String,
         shape: Vec<usize>,
         receptive: Shape,
-        start: Start,
-    ) -> Result<(), Misfit> {
+        start: Initializer,
+    ) -> Result<(), LayerError> {
         let first = self.model.parameter_count();
         let range = first..first.saturating_add(shape[0].saturating_mul(receptive.size()));
         if range.end >= MAX_VALUES {
@@ -280,9 +285,9 @@ impl Builder {
         shape: Vec<usize>,
         receptive: Shape,
         bias: bool,
-    ) -> Result<(), Misfit> {
+    ) -> Result<(), LayerError> {
         let outputs = shape[0];
-        let start = Start::Within(match self.scales_by_fan_out && shape.len() == 4 {
+        let start = Initializer::Within(match self.scales_by_fan_out && shape.len() == 4 {
             true => (6.0 / (outputs * receptive.pixels()) as f32).sqrt(),
             // PyTorch's default.
             false => (receptive.size() as f32).sqrt().recip(),
@@ -294,7 +299,7 @@ impl Builder {
         Ok(())
     }
 
-    fn add_norm(&mut self, name: &str) -> Result<(), Misfit> {
+    fn add_norm(&mut self, name: &str) -> Result<(), LayerError> {
         let (channels, receptive) = (self.shape.channels, Shape::row(1));
         self.push(Op::Norm { relu: false }, self.shape);
         for (part, value) in [("weight", 1.0), ("bias", 0.0)] {
@@ -302,7 +307,7 @@ impl Builder {
                 format!("{name}.{part}"),
                 vec![channels],
                 receptive,
-                Start::At(value),
+                Initializer::At(value),
             )?;
         }
         let first = self.statistics.last().map_or(0, |last| last.range.end);
@@ -312,7 +317,7 @@ impl Builder {
                 shape: vec![channels],
                 range: at..at + channels,
                 receptive,
-                start: Start::At(value),
+                start: Initializer::At(value),
             });
         }
         self.model.stages[self.from - 1].statistics = first..first + 2 * channels;
@@ -374,7 +379,7 @@ mod tests {
             Layer::Relu,
             linear(10),
         ];
-        let model = Model::of_layers(&layers, MNIST, Goal::Classes(10)).unwrap();
+        let model = Model::of_layers(&layers, MNIST, OutputSpec::Classes(10)).unwrap();
         assert_eq!(model.stages.len(), 4);
         assert_eq!(model.parameter_count(), 421_642);
         assert_eq!(model.parameters[4].name, "7.weight");
@@ -407,7 +412,7 @@ mod tests {
             (&[block(linear(2))], "`model.layers.0.layers.0` is linear"),
             (&[block(Layer::Flatten)], "has no layer that computes"),
         ] {
-            let error = Model::of_layers(layers, MNIST, Goal::Classes(10)).err().unwrap();
+            let error = Model::of_layers(layers, MNIST, OutputSpec::Classes(10)).err().unwrap();
             assert!(error.text.contains(complaint), "{error}");
         }
     }

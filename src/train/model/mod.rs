@@ -7,7 +7,7 @@ pub mod weights;
 use std::fmt;
 use std::ops::Range;
 
-pub use self::build::Goal;
+pub use self::build::OutputSpec;
 use super::random::{Purpose, Random};
 
 /// PyTorch's defaults for batch norm.
@@ -142,11 +142,11 @@ pub struct Parameter {
     pub range: Range<usize>,
     /// What one output is connected to. PyTorch stores that with channels first.
     pub receptive: Shape,
-    start: Start,
+    start: Initializer,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Start {
+enum Initializer {
     At(f32),
     /// Uniform, on both sides of zero.
     Within(f32),
@@ -197,8 +197,8 @@ impl Model {
         for (parameter, index) in self.parameters.iter().zip(0..) {
             let mut random = Random::new(seed, Purpose::Weights).fork(index);
             weights[parameter.range.clone()].fill_with(|| match parameter.start {
-                Start::At(value) => value,
-                Start::Within(bound) => random.around_zero(bound),
+                Initializer::At(value) => value,
+                Initializer::Within(bound) => random.around_zero(bound),
             });
         }
         weights

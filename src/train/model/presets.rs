@@ -1,6 +1,6 @@
 //! The ready-made models. Their tensors' names are part of the stored formats.
 
-use super::build::{Builder, Named, numbered};
+use super::build::{Builder, NamedLayer, numbered};
 use crate::error::Result;
 use crate::train::config::Layer::{self, BatchNorm, Flatten, GlobalPool, Relu};
 use crate::train::config::Preset;
@@ -36,7 +36,7 @@ pub fn add(builder: &mut Builder, preset: Preset, outputs: usize) -> Result<()> 
     builder.add_all(&numbered("", &layers))
 }
 
-fn named(prefix: &str, names: &[&str], layers: &[Layer]) -> Vec<Named> {
+fn named(prefix: &str, names: &[&str], layers: &[Layer]) -> Vec<NamedLayer> {
     names.iter().map(|name| format!("{prefix}{name}")).zip(layers.iter().cloned()).collect()
 }
 

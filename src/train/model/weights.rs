@@ -23,12 +23,12 @@ const _: () = assert!(cfg!(target_endian = "little"));
 const COUNTER: &str = "num_batches_tracked";
 
 /// Put into PyTorch's layout only as it is written, which spares a copy of the whole model.
-pub enum Tensor<'a> {
+pub enum StoredTensor<'a> {
     Part(&'a Parameter, &'a [f32]),
     Count(u64),
 }
 
-impl View for Tensor<'_> {
+impl View for StoredTensor<'_> {
     fn dtype(&self) -> Dtype {
         if let Self::Part(..) = self { Dtype::F32 } else { Dtype::I64 }
     }
@@ -88,9 +88,11 @@ impl Model {
         &'a self,
         flat: &'a [f32],
         name: impl Fn(&str) -> String,
-    ) -> Vec<(String, Tensor<'a>)> {
+    ) -> Vec<(String, StoredTensor<'a>)> {
         let parameters = self.parameters_in(flat.len()).iter();
-        parameters.map(|parameter| (name(&parameter.name), Tensor::Part(parameter, flat))).collect()
+        parameters
+            .map(|parameter| (name(&parameter.name), StoredTensor::Part(parameter, flat)))
+            .collect()
     }
 
     /// The reverse of [`Self::to_tensors`], for a buffer of that many values.
@@ -108,9 +110,13 @@ impl Model {
     }
 
     /// A `state_dict` after so many steps.
-    pub fn state_dict<'a>(&'a self, flat: &'a [f32], steps: u64) -> Vec<(String, Tensor<'a>)> {
+    pub fn state_dict<'a>(
+        &'a self,
+        flat: &'a [f32],
+        steps: u64,
+    ) -> Vec<(String, StoredTensor<'a>)> {
         let norms = self.parameters.iter().filter_map(|it| it.name.strip_suffix("running_mean"));
-        let counters = norms.map(|norm| (format!("{norm}{COUNTER}"), Tensor::Count(steps)));
+        let counters = norms.map(|norm| (format!("{norm}{COUNTER}"), StoredTensor::Count(steps)));
         counters.chain(self.to_tensors(flat, str::to_owned)).collect()
     }
 

@@ -6,7 +6,7 @@ use super::isa::{Isa, vectorised};
 use super::panels::Panels;
 use super::pointwise::{add, relu, relu_backward};
 use super::product::{Axis, Offsets};
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 
 /// A multiple of every tile height.
@@ -61,7 +61,7 @@ fn by_rows(
     });
 }
 
-impl Kernel for Linear {
+impl CpuStage for Linear {
     fn forward(&mut self, Forward { parameters, x, y, .. }: Forward) {
         let (weights, bias) = parameters.split_at(self.inputs * self.outputs);
         self.transposed_weights.pack_transposed(weights);

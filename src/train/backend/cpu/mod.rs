@@ -24,15 +24,15 @@ use self::isa::vectorised;
 use self::optimizer::Update;
 use self::pointwise::add;
 use self::tiled::Workspace;
-use super::{Backend, Batch, State, Totals, Training, Workload};
+use super::{Backend, Batch, Totals, Training, TrainingState, Workload};
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::collective::Collective;
 use crate::train::data::{Dataset, Element};
-use crate::train::model::{Goal, NORM_MOMENTUM, Op, Stage};
+use crate::train::model::{NORM_MOMENTUM, Op, OutputSpec, Stage};
 
 /// One stage of the model. It is never given an empty batch.
-trait Kernel: Send {
+trait CpuStage: Send {
     fn forward(&mut self, pass: Forward);
     fn backward(&mut self, pass: Backward);
 }
@@ -60,11 +60,11 @@ struct Backward<'a> {
     workspace: &'a mut Workspace,
 }
 
-pub struct Cpu<'a> {
+pub struct CpuBackend<'a> {
     isa: Isa,
     workload: Workload<'a>,
-    state: State,
-    kernels: Vec<Box<dyn Kernel>>,
+    state: TrainingState,
+    kernels: Vec<Box<dyn CpuStage>>,
     workspace: Workspace,
     /// The input, then each stage's output.
     activations: Vec<Buffer>,
@@ -79,8 +79,8 @@ pub struct Cpu<'a> {
     totals: Totals,
 }
 
-impl<'a> Cpu<'a> {
-    pub fn new(isa: Isa, workload: Workload<'a>, state: State) -> Result<Self> {
+impl<'a> CpuBackend<'a> {
+    pub fn new(isa: Isa, workload: Workload<'a>, state: TrainingState) -> Result<Self> {
         let Workload { model, data, capacity, accumulates, .. } = workload;
         let shapes = [data.shape].into_iter().chain(model.stages.iter().map(|stage| stage.output));
         let sizes = Vec::from_iter(shapes.map(|shape| capacity * shape.size()));
@@ -141,11 +141,11 @@ impl<'a> Cpu<'a> {
         {
             let (sample, totals) = (sample as usize, &mut self.totals);
             match data.goal {
-                Goal::Classes(_) => {
+                OutputSpec::Classes(_) => {
                     let label = split.labels[sample] as usize;
                     loss::cross_entropy(outputs, label, smoothing, weight, dy, totals)
                 }
-                Goal::Numbers(count) => loss::squared_error(
+                OutputSpec::Numbers(count) => loss::squared_error(
                     outputs,
                     &split.numbers[sample * count..],
                     weight,
@@ -163,7 +163,7 @@ impl<'a> Cpu<'a> {
             return;
         }
         self.gather(batch);
-        self.flows.sort_unstable_by_key(|&(place, _)| place);
+        self.flows.sort_unstable_by_key(|&(worker, _)| worker);
         let (model, weights) = (self.workload.model, &self.state.weights);
         for (index, (kernel, stage)) in self.kernels.iter_mut().zip(&model.stages).enumerate() {
             let (before, after) = self.activations.split_at_mut(index + 1);
@@ -220,7 +220,7 @@ impl<'a> Cpu<'a> {
 
     fn update(&mut self, bucket: usize, update: Update) {
         let range = &self.workload.model.buckets[bucket].parameters;
-        let State { weights, moments, .. } = &mut self.state;
+        let TrainingState { weights, moments, .. } = &mut self.state;
         let (rule, gradients) = (&self.workload.optimizer, &self.gradients[bucket]);
         optimizer::update(
             self.isa,
@@ -237,7 +237,7 @@ impl<'a> Cpu<'a> {
         &mut self,
         training: Training,
         collective: &mut dyn Collective<Gradients = Vec<f32>>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let Workload { model, clip_norm, .. } = self.workload;
         let has_statistics = !self.observed.is_empty();
         if has_statistics {
@@ -282,11 +282,11 @@ fn kernel(
     stage: &Stage,
     capacity: usize,
     workspace: &mut Workspace,
-) -> Result<Box<dyn Kernel>> {
+) -> Result<Box<dyn CpuStage>> {
     let Stage { input, output, .. } = *stage;
     Ok(match stage.op {
         Op::Conv { window, bias, relu, pool: None } if tiled::suits(output) => {
-            let geometry = tiled::Geometry { isa, input, output, window };
+            let geometry = tiled::TileGeometry { isa, input, output, window };
             Box::new(tiled::Tiled::new(geometry, bias, relu, capacity, workspace)?)
         }
         Op::Conv { window, relu, pool, .. } => {
@@ -295,25 +295,25 @@ fn kernel(
         Op::Linear { relu } => {
             Box::new(linear::Linear::new(isa, input.size(), output.size(), relu, capacity)?)
         }
-        Op::Norm { relu } => Box::new(norm::Norm::new(isa, input, relu, capacity)?),
+        Op::Norm { relu } => Box::new(norm::CpuNorm::new(isa, input, relu, capacity)?),
         Op::MaxPool(window) => Box::new(pool::MaxPool::new(isa, window, input, capacity)?),
         Op::AvgPool { kernel, stride } => Box::new(pool::AvgPool::new(isa, kernel, stride, input)),
-        Op::Add { relu } => Box::new(pointwise::Join { isa, relu }),
-        Op::Relu => Box::new(pointwise::Join { isa, relu: true }),
+        Op::Add { relu } => Box::new(pointwise::ResidualSum { isa, relu }),
+        Op::Relu => Box::new(pointwise::ResidualSum { isa, relu: true }),
         Op::Dropout { p, layer } => {
             Box::new(pointwise::Dropout::new(isa, p, layer, input.size(), capacity)?)
         }
     })
 }
 
-impl Backend for Cpu<'_> {
+impl Backend for CpuBackend<'_> {
     type Gradients = Vec<f32>;
 
     fn run(
         &mut self,
         batch: &Batch,
         collective: &mut dyn Collective<Gradients = Vec<f32>>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         self.forward(batch);
         let Some(training) = batch.training else { return Ok(()) };
         if training.ends_step {
@@ -326,19 +326,19 @@ impl Backend for Cpu<'_> {
         Ok(())
     }
 
-    fn take_totals(&mut self) -> Result<Totals, Halt> {
+    fn take_totals(&mut self) -> Result<Totals, TrainError> {
         Ok(std::mem::take(&mut self.totals))
     }
 
-    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt> {
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError> {
         Ok(self.activations[self.kernels.len()][..samples * self.workload.model.outputs].into())
     }
 
-    fn weights(&mut self) -> Result<Vec<f32>, Halt> {
+    fn weights(&mut self) -> Result<Vec<f32>, TrainError> {
         Ok(self.state.weights.clone())
     }
 
-    fn export(&mut self) -> Result<State, Halt> {
+    fn export(&mut self) -> Result<TrainingState, TrainError> {
         Ok(self.state.clone())
     }
 }

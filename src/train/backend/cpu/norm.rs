@@ -6,11 +6,11 @@ use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
 use super::pointwise::{add, relu, relu_backward};
 use super::sums::{ChannelSums, row_length, task_length};
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 use crate::train::model::{NORM_EPSILON, Shape};
 
-pub struct Norm {
+pub struct CpuNorm {
     isa: Isa,
     channels: usize,
     relu: bool,
@@ -28,7 +28,7 @@ fn repeat(row: &mut [f32], channels: usize) {
     (channels..row.len()).step_by(channels).for_each(|at| row.copy_within(..channels, at));
 }
 
-impl Norm {
+impl CpuNorm {
     pub fn new(isa: Isa, shape: Shape, relu: bool, capacity: usize) -> Result<Self> {
         let (channels, row) = (shape.channels, || zeros(row_length(shape.channels)));
         Ok(Self {
@@ -77,7 +77,7 @@ impl Norm {
     }
 }
 
-impl Kernel for Norm {
+impl CpuStage for CpuNorm {
     fn forward(&mut self, Forward { batch, parameters, statistics, x, skip, y, .. }: Forward) {
         let (channels, (running, observed)) = (self.channels, statistics);
         if let Some(training) = batch.training {

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::buffer::Buffer;
 use super::isa::{Isa, vectorised};
-use super::product::{Axis, Product, Start, copy_short, panel_width};
+use super::product::{Axis, InitialSum, Product, copy_short, panel_width};
 use crate::error::Result;
 
 pub struct Panels {
@@ -87,7 +87,7 @@ impl Panels {
                 rows,
                 depth,
                 panel: &self.values[first * self.depth..],
-                start: bias.map_or(Start::Zero, |bias| Start::Bias(&bias[first..])),
+                start: bias.map_or(InitialSum::Zero, |bias| InitialSum::Bias(&bias[first..])),
                 out: &mut out[first..],
                 out_stride: self.columns,
                 columns: self.width.min(self.columns - first),

@@ -4,9 +4,9 @@ use rayon::prelude::*;
 
 use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
-use crate::train::random::{Dropping, element_bits};
+use crate::train::random::{DropoutThreshold, element_bits};
 
 /// Keeps NaN, as PyTorch does: a diverged model must show in the loss.
 #[inline(always)]
@@ -31,12 +31,12 @@ pub fn add(values: &[f32], sums: &mut [f32]) {
 }
 
 /// A skip or a ReLU, or both, that could not be fused with the layer before.
-pub struct Join {
+pub struct ResidualSum {
     pub isa: Isa,
     pub relu: bool,
 }
 
-impl Kernel for Join {
+impl CpuStage for ResidualSum {
     fn forward(&mut self, Forward { x, skip, y, .. }: Forward) {
         y.copy_from_slice(x);
         vectorised!(self.isa, {
@@ -59,18 +59,18 @@ pub struct Dropout {
     isa: Isa,
     layer: usize,
     size: usize,
-    dropping: Dropping,
+    dropping: DropoutThreshold,
     /// Each sample's mask is computed again from its key, not stored.
     keys: Vec<u64>,
 }
 
 impl Dropout {
     pub fn new(isa: Isa, p: f64, layer: usize, size: usize, capacity: usize) -> Result<Self> {
-        Ok(Self { isa, layer, size, dropping: Dropping::new(p), keys: zeros(capacity)? })
+        Ok(Self { isa, layer, size, dropping: DropoutThreshold::new(p), keys: zeros(capacity)? })
     }
 
     fn mask(&self, from: &[f32], to: &mut [f32]) {
-        let Self { isa, size, dropping: Dropping { below, scale }, .. } = *self;
+        let Self { isa, size, dropping: DropoutThreshold { below, scale }, .. } = *self;
         (from.par_chunks(size), to.par_chunks_mut(size), &self.keys).into_par_iter().for_each(
             |(from, to, &key)| {
                 vectorised!(isa, {
@@ -84,7 +84,7 @@ impl Dropout {
     }
 }
 
-impl Kernel for Dropout {
+impl CpuStage for Dropout {
     fn forward(&mut self, Forward { batch, x, y, .. }: Forward) {
         let Some(training) = batch.training else { return y.copy_from_slice(x) };
         let stream = training.dropout.fork(self.layer as u64);

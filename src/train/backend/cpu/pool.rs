@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
 use super::pointwise::add;
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 use crate::train::model::{Shape, Window};
 
@@ -133,7 +133,7 @@ impl MaxPool {
     }
 }
 
-impl Kernel for MaxPool {
+impl CpuStage for MaxPool {
     fn forward(&mut self, Forward { x, y, .. }: Forward) {
         (
             x.par_chunks(self.input_size),
@@ -174,7 +174,7 @@ impl AvgPool {
     }
 }
 
-impl Kernel for AvgPool {
+impl CpuStage for AvgPool {
     fn forward(&mut self, Forward { x, y, .. }: Forward) {
         let Self { isa, ref pool, input_size, share } = *self;
         let images =

@@ -66,7 +66,7 @@ pub struct Product<'a> {
     pub depth: Axis<'a>,
     /// `[depth][panel_width]`
     pub panel: &'a [f32],
-    pub start: Start<'a>,
+    pub start: InitialSum<'a>,
     pub out: &'a mut [f32],
     pub out_stride: usize,
     /// How many of the panel's columns to store.
@@ -74,7 +74,7 @@ pub struct Product<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub enum Start<'a> {
+pub enum InitialSum<'a> {
     Zero,
     /// One value for each column.
     Bias(&'a [f32]),
@@ -114,7 +114,7 @@ impl Product<'_> {
         assert!(rows.last().zip(depth.last()).is_none_or(|(row, k)| row + k < left.len()));
         let panel = &panel[..depth.len() * width];
         let mut initial = [0.0; MAX_PANEL_WIDTH];
-        if let Start::Bias(bias) = start {
+        if let InitialSum::Bias(bias) = start {
             copy_short(&bias[..columns], &mut initial);
         }
         for (tile, offsets) in rows.chunks(ROWS).enumerate() {
@@ -125,7 +125,7 @@ impl Product<'_> {
                 // A short tile computes its last row again and stores it once.
                 let row = r.min(offsets.len() - 1);
                 bases[r] = left.as_ptr().wrapping_add(offsets[row]);
-                if let Start::Out = start {
+                if let InitialSum::Out = start {
                     sums[r] = load(simd, &out[row * out_stride..]);
                 }
             }

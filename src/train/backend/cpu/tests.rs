@@ -1,14 +1,14 @@
 //! Every kernel, on every tile shape, against plain loops in double precision.
 
 use super::*;
-use crate::train::collective::Alone;
-use crate::train::config::{Data, Layer, Loss, Optimizer, Source};
+use crate::train::collective::SingleRank;
+use crate::train::config::{DataConfig, DataSource, Layer, Loss, Optimizer};
 use crate::train::model::{Model, Shape, Window};
 use crate::train::random::{Purpose, Random};
 
 /// One layer as a list of `output += coefficient * input`, where the coefficient is a weight or 1.
 /// Read backwards, the same list gives both gradients.
-struct Wiring {
+struct ReferenceLayer {
     outputs: usize,
     /// Output, input (none for a bias), weight.
     links: Vec<(usize, Option<usize>, Option<usize>)>,
@@ -30,7 +30,7 @@ fn under(
     })
 }
 
-fn wire(layer: &Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -> Wiring {
+fn wire(layer: &Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -> ReferenceLayer {
     let input = *shape;
     let mut links = Vec::new();
     match *layer {
@@ -83,7 +83,7 @@ fn wire(layer: &Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -
         Layer::Flatten => links.extend((0..x.len()).map(|i| (i, Some(i), None))),
         _ => unreachable!("those are compared with PyTorch"),
     }
-    Wiring { outputs: shape.size(), links }
+    ReferenceLayer { outputs: shape.size(), links }
 }
 
 /// Adds one sample's gradient to `gradients` and returns its loss.
@@ -125,9 +125,9 @@ fn reference(
 }
 
 fn dataset(shape: [usize; 3]) -> Dataset {
-    let source = Source::Synthetic { train_samples: 40, test_samples: 1, classes: 3, shape };
+    let source = DataSource::Synthetic { train_samples: 40, test_samples: 1, classes: 3, shape };
     Dataset::load(
-        &Data { source, resize: None, mean: vec![0.5], std: vec![0.25] },
+        &DataConfig { source, resize: None, mean: vec![0.5], std: vec![0.25] },
         Default::default(),
         Loss::CrossEntropy,
     )
@@ -137,8 +137,8 @@ fn dataset(shape: [usize; 3]) -> Dataset {
 fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) -> (f64, Vec<f32>) {
     // With no momentum, the buffer holds the last gradient.
     let optimizer = Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
-    let state = State::new(model, &optimizer, model.random_weights(1));
-    let mut cpu = Cpu::new(isa, Workload::plain(model, data, optimizer, 40), state).unwrap();
+    let state = TrainingState::new(model, &optimizer, model.random_weights(1));
+    let mut cpu = CpuBackend::new(isa, Workload::plain(model, data, optimizer, 40), state).unwrap();
     let training = Some(Training {
         augment: Random::new(0, Purpose::Augment),
         step: 1,
@@ -152,7 +152,7 @@ fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) 
         cpu.take_totals().unwrap();
         cpu.run(
             &Batch { split: &data.train, samples, inputs: &[], training },
-            &mut Alone::default(),
+            &mut SingleRank::default(),
         )
         .unwrap();
     }

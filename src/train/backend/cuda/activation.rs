@@ -1,7 +1,7 @@
 //! Bias, max pooling and ReLU: the end of a layer with weights, or a stage of its own.
 
 use super::kernels::{self, Kernels, PACK, summing, threads};
-use super::tensor::Tensor;
+use super::tensor::GpuTensor;
 use crate::error::{Error, Result};
 use crate::train::gpu::{Grid, Memory};
 use crate::train::model::Window;
@@ -9,15 +9,20 @@ use crate::train::model::Window;
 /// A position in the window is kept in 16 bits.
 const MAX_KERNEL: usize = 255;
 
-pub struct Activation {
-    pub x: Tensor,
-    y: Tensor,
+pub struct ActivationStage {
+    pub x: GpuTensor,
+    y: GpuTensor,
     winners: Memory,
     geometry: kernels::Activation,
     backward_grid: Grid,
 }
 
-pub fn geometry(x: Tensor, y: Tensor, relu: bool, pool: Option<Window>) -> kernels::Activation {
+pub fn geometry(
+    x: GpuTensor,
+    y: GpuTensor,
+    relu: bool,
+    pool: Option<Window>,
+) -> kernels::Activation {
     let Window { kernel, stride, padding } =
         pool.unwrap_or(Window { kernel: 1, stride: 1, padding: 0 });
     kernels::Activation {
@@ -32,11 +37,11 @@ pub fn geometry(x: Tensor, y: Tensor, relu: bool, pool: Option<Window>) -> kerne
     }
 }
 
-impl Activation {
+impl ActivationStage {
     pub fn new(
         kernels: &Kernels,
-        x: Tensor,
-        y: Tensor,
+        x: GpuTensor,
+        y: GpuTensor,
         relu: bool,
         pool: Option<Window>,
     ) -> Result<Self> {

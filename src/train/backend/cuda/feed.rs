@@ -9,14 +9,14 @@ use std::ptr;
 use bytemuck::Zeroable;
 
 use super::kernels::{Extent, Images, Kernels, Sample, Step, threads};
-use super::tensor::Tensor;
+use super::tensor::GpuTensor;
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::backend::{Batch, Workload};
 use crate::train::config::Augment;
 use crate::train::data::{Dataset, Draws, Element, Split, loader};
 use crate::train::gpu::{Event, Memory, Pinned};
-use crate::train::model::Goal;
+use crate::train::model::OutputSpec;
 
 /// How many steps the host may run ahead. More would only delay a stop.
 const SLOTS: usize = 4;
@@ -25,7 +25,7 @@ const UPLOAD_BYTES: usize = 32 << 20;
 
 /// The batch that the GPU is working on, in one allocation.
 #[derive(Clone, Copy)]
-pub struct Current {
+pub struct CurrentBatch {
     all: Memory,
     pub step: Memory,
     pub samples: Memory,
@@ -42,8 +42,8 @@ struct Slot {
 
 pub struct Feed<'a> {
     data: &'a Dataset,
-    x: Tensor,
-    current: Current,
+    x: GpuTensor,
+    current: CurrentBatch,
     /// A `Colour` of the kernels for each channel.
     colours: Memory,
     label_smoothing: f32,
@@ -53,9 +53,9 @@ pub struct Feed<'a> {
     batches: usize,
 }
 
-impl Current {
-    pub fn new(kernels: &Kernels, rows: usize, goal: Goal) -> Result<Self> {
-        let numbers = if let Goal::Numbers(count) = goal { count } else { 0 };
+impl CurrentBatch {
+    pub fn new(kernels: &Kernels, rows: usize, goal: OutputSpec) -> Result<Self> {
+        let numbers = if let OutputSpec::Numbers(count) = goal { count } else { 0 };
         let (samples, targets) =
             (size_of::<Step>(), size_of::<Step>() + rows * size_of::<Sample>());
         let all = kernels.gpu.device.allocate(targets + rows * numbers * size_of::<f32>())?;
@@ -70,10 +70,10 @@ impl<'a> Feed<'a> {
     pub fn new(
         kernels: &Kernels,
         Workload { data, label_smoothing, .. }: Workload<'a>,
-        x: Tensor,
-        current: Current,
+        x: GpuTensor,
+        current: CurrentBatch,
         may_reside: bool,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.uploads);
         let splits =
             [&data.train, &data.test].map(|it| (may_reside && data.can_reside(it)).then_some(it));
@@ -112,7 +112,7 @@ impl<'a> Feed<'a> {
     }
 
     /// Queues the work that makes `batch` the current one, and the model's input.
-    pub fn load(&mut self, kernels: &Kernels, batch: &Batch) -> Result<(), Halt> {
+    pub fn load(&mut self, kernels: &Kernels, batch: &Batch) -> Result<(), TrainError> {
         let (main, uploads) = (kernels.gpu.main.stream, kernels.gpu.uploads);
         let Self { data, x, current, .. } = *self;
         let (resident, mut end) = (self.resident(batch.split), current.all.bytes);
@@ -157,7 +157,7 @@ impl<'a> Feed<'a> {
     }
 }
 
-fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, Halt> {
+fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, TrainError> {
     let (count, size) = (split.samples(), data.sample_bytes());
     let (memory, at_once) =
         (kernels.gpu.device.allocate(count * size)?, UPLOAD_BYTES.div_ceil(size));
@@ -177,7 +177,7 @@ fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, Ha
 fn describe(
     batch: &Batch,
     smoothing: f32,
-    current: Current,
+    current: CurrentBatch,
     slot: &mut [u8],
     draws: impl Fn(u32) -> Draws,
 ) {

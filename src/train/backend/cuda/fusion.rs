@@ -20,7 +20,7 @@ pub struct FusedNorm {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum FusionRole {
     Plain,
     Norm(FusedNorm),
     /// A norm does its work, and its output may never exist.
@@ -33,8 +33,8 @@ pub fn has_one_reader(model: &Model, activation: usize) -> bool {
 }
 
 /// One for each stage.
-pub fn roles(model: &Model) -> Vec<Role> {
-    let mut roles = vec![Role::Plain; model.stages.len()];
+pub fn roles(model: &Model) -> Vec<FusionRole> {
+    let mut roles = vec![FusionRole::Plain; model.stages.len()];
     for (index, stage) in model.stages.iter().enumerate() {
         let Op::Norm { relu } = stage.op else { continue };
         let alone = FusedNorm { inner_relu: relu, output: index + 1, ..FusedNorm::default() };
@@ -67,10 +67,10 @@ pub fn roles(model: &Model) -> Vec<Role> {
             }
             _ => alone,
         };
-        roles[index + 1..fused.output].fill(Role::Absorbed);
-        roles[index] = Role::Norm(fused);
+        roles[index + 1..fused.output].fill(FusionRole::Absorbed);
+        roles[index] = FusionRole::Norm(fused);
         if let Some(absorbed) = fused.skip_norm {
-            roles[absorbed] = Role::Absorbed;
+            roles[absorbed] = FusionRole::Absorbed;
         }
     }
     roles
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
     use crate::train::config::Layer::{self, BatchNorm, GlobalPool, Relu};
     use crate::train::config::{Architecture, Preset};
-    use crate::train::model::{Goal, Shape};
+    use crate::train::model::{OutputSpec, Shape};
 
     const IMAGE: Shape = Shape { height: 32, width: 32, channels: 3 };
 
@@ -89,11 +89,11 @@ mod tests {
     fn only_products_and_the_last_pooling_of_a_resnet_stay_on_their_own() {
         for preset in [Preset::ResNet9, Preset::ResNet18, Preset::ResNet20] {
             let architecture = Architecture::Preset { preset, outputs: None };
-            let model = Model::new(&architecture, IMAGE, Goal::Classes(2)).unwrap();
+            let model = Model::new(&architecture, IMAGE, OutputSpec::Classes(2)).unwrap();
             for (stage, role) in model.stages.iter().zip(roles(&model)) {
                 let is_alone =
                     matches!(stage.op, Op::Conv { .. } | Op::Linear { .. } | Op::AvgPool { .. });
-                assert_eq!(role == Role::Plain, is_alone, "{stage:?}");
+                assert_eq!(role == FusionRole::Plain, is_alone, "{stage:?}");
             }
         }
     }
@@ -103,9 +103,17 @@ mod tests {
         let pool = Layer::MaxPool { kernel: 3, stride: 1, padding: 1 };
         let block = Layer::Residual { layers: vec![pool, BatchNorm], shortcut: Vec::new() };
         let layers = [BatchNorm, block, Relu, GlobalPool];
-        let roles = roles(&Model::of_layers(&layers, IMAGE, Goal::Classes(2)).unwrap());
+        let roles = roles(&Model::of_layers(&layers, IMAGE, OutputSpec::Classes(2)).unwrap());
         let first = FusedNorm { output: 1, ..FusedNorm::default() };
         let second = FusedNorm { skip: Some(1), outer_relu: true, output: 3, ..first };
-        assert_eq!(roles, [Role::Norm(first), Role::Plain, Role::Norm(second), Role::Plain]);
+        assert_eq!(
+            roles,
+            [
+                FusionRole::Norm(first),
+                FusionRole::Plain,
+                FusionRole::Norm(second),
+                FusionRole::Plain
+            ]
+        );
     }
 }

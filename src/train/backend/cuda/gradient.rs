@@ -1,7 +1,7 @@
 //! The gradient of an activation, as the stages that read the activation leave it.
 
 use super::kernels::{Kernels, Parts, threads};
-use super::tensor::Tensor;
+use super::tensor::GpuTensor;
 use crate::error::Result;
 use crate::train::gpu::Memory;
 
@@ -29,7 +29,7 @@ impl Gradient {
         }
     }
 
-    pub fn parts(self, of: Tensor) -> Parts {
+    pub fn parts(self, of: GpuTensor) -> Parts {
         Parts {
             sides: of.sides(),
             packs_per_pixel: of.packs_per_pixel(),
@@ -38,7 +38,7 @@ impl Gradient {
     }
 
     /// Leaves the whole of it in the first part.
-    pub fn join(self, kernels: &Kernels, of: Tensor) -> Result<()> {
+    pub fn join(self, kernels: &Kernels, of: GpuTensor) -> Result<()> {
         if self.second.bytes == 0 {
             return Ok(());
         }

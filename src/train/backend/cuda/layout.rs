@@ -11,7 +11,7 @@ pub fn padded(shape: Shape) -> Shape {
 }
 
 /// One stage of the model. The shapes are without padding, and the ranges with it.
-pub struct Placed {
+pub struct StageLayout {
     pub op: Op,
     pub input: Shape,
     pub output: Shape,
@@ -21,12 +21,12 @@ pub struct Placed {
     pub statistics: Range<usize>,
 }
 
-pub struct Layout {
+pub struct ModelLayout {
     pub input: Shape,
-    pub stages: Vec<Placed>,
+    pub stages: Vec<StageLayout>,
 }
 
-impl Layout {
+impl ModelLayout {
     pub fn new(model: &Model, image: Shape) -> Self {
         // Padding each pixel of a grey image would make a first linear layer 8 times as large.
         let is_spatial = model.stages.iter().any(|stage| match stage.op {
@@ -35,7 +35,7 @@ impl Layout {
             _ => false,
         });
         let first = if is_spatial { image } else { Shape::row(image.size()) };
-        let (mut stages, mut start, mut statistics) = (Vec::<Placed>::new(), 0, 0..0);
+        let (mut stages, mut start, mut statistics) = (Vec::<StageLayout>::new(), 0, 0..0);
         for stage in &model.stages {
             let input = stage.from.checked_sub(1).map_or(first, |index| stages[index].output);
             let (outputs, inputs) = (padded(stage.output).channels, padded(input).channels);
@@ -52,7 +52,7 @@ impl Layout {
                 (start..start + weights, start + weights..start + weights + biases);
             let lines = if stage.statistics.is_empty() { 0 } else { 2 };
             (start, statistics) = (biases.end, statistics.end..statistics.end + lines * outputs);
-            stages.push(Placed {
+            stages.push(StageLayout {
                 op: stage.op,
                 input,
                 output,
@@ -84,7 +84,7 @@ impl Layout {
             starts.map(move |start| start..start + channels)
         };
         let trainable = self.stages.iter().flat_map(
-            move |Placed { op, input, output, weights, biases, .. }| {
+            move |StageLayout { op, input, output, weights, biases, .. }| {
                 let taps = weights.len() / (padded(*output).channels * padded(*input).channels);
                 let count = if let Op::Norm { .. } = op { 1 } else { output.channels * taps };
                 runs(weights, count, input.channels).chain(runs(biases, 1, output.channels))
@@ -92,7 +92,7 @@ impl Layout {
         );
         let first = self.trainable();
         trainable.chain(self.stages.iter().flat_map(
-            move |Placed { output, statistics, .. }| {
+            move |StageLayout { output, statistics, .. }| {
                 runs(&(first + statistics.start..first + statistics.end), 2, output.channels)
             },
         ))
@@ -122,11 +122,11 @@ impl Layout {
 mod tests {
     use super::*;
     use crate::train::config::Layer;
-    use crate::train::model::Goal;
+    use crate::train::model::OutputSpec;
 
-    fn layout(layers: &[Layer], image: Shape) -> (Model, Layout) {
-        let model = Model::of_layers(layers, image, Goal::Classes(2)).unwrap();
-        let layout = Layout::new(&model, image);
+    fn layout(layers: &[Layer], image: Shape) -> (Model, ModelLayout) {
+        let model = Model::of_layers(layers, image, OutputSpec::Classes(2)).unwrap();
+        let layout = ModelLayout::new(&model, image);
         (model, layout)
     }
 

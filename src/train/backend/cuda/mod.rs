@@ -21,8 +21,8 @@ use self::feed::Feed;
 pub use self::kernels::Kernels;
 use self::kernels::RowTotals;
 use self::network::Network;
-use super::{Backend, Batch, State, Totals, Workload};
-use crate::train::Halt;
+use super::{Backend, Batch, Totals, TrainingState, Workload};
+use crate::train::TrainError;
 use crate::train::collective::Collective;
 use crate::train::data::Split;
 use crate::train::gpu::cudnn::Planner;
@@ -39,7 +39,7 @@ pub struct Gradients {
 }
 
 #[derive(Clone, Copy)]
-pub struct Options {
+pub struct CudaOptions {
     pub graph: bool,
     /// Whether a data set that fits is kept on the GPU.
     pub resident_data: bool,
@@ -47,7 +47,7 @@ pub struct Options {
     pub sums: Option<Precision>,
 }
 
-pub struct Cuda<'a> {
+pub struct CudaBackend<'a> {
     kernels: &'a Kernels<'a>,
     network: Network<'a>,
     feed: Feed<'a>,
@@ -58,14 +58,14 @@ pub struct Cuda<'a> {
     samples: u64,
 }
 
-impl<'a> Cuda<'a> {
+impl<'a> CudaBackend<'a> {
     pub fn new(
         kernels: &'a Kernels<'a>,
         workload: Workload<'a>,
-        state: &State,
-        options: Options,
+        state: &TrainingState,
+        options: CudaOptions,
         planner: &mut Planner,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let network = Network::new(kernels, workload, state, options.sums, planner)?;
         Ok(Self {
             kernels,
@@ -85,7 +85,7 @@ impl<'a> Cuda<'a> {
     }
 }
 
-impl Backend for Cuda<'_> {
+impl Backend for CudaBackend<'_> {
     type Gradients = Gradients;
 
     fn holds(&self, split: &Split) -> bool {
@@ -96,7 +96,7 @@ impl Backend for Cuda<'_> {
         &mut self,
         batch: &Batch,
         collective: &mut dyn Collective<Gradients = Gradients>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let Self { kernels, network, feed, .. } = self;
         let mut queue = || match batch.training {
             Some(training) => network.train(training.ends_step, collective),
@@ -116,7 +116,7 @@ impl Backend for Cuda<'_> {
         graph.as_ref().map_or_else(queue, |graph| Ok(graph.launch()?))
     }
 
-    fn take_totals(&mut self) -> Result<Totals, Halt> {
+    fn take_totals(&mut self) -> Result<Totals, TrainError> {
         let stream = self.kernels.gpu.main.stream;
         stream.download(self.network.totals, &mut self.rows)?;
         stream.zero(self.network.totals)?;
@@ -129,15 +129,15 @@ impl Backend for Cuda<'_> {
         })
     }
 
-    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, Halt> {
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError> {
         self.network.wired.outputs.download(self.kernels, samples)
     }
 
-    fn weights(&mut self) -> Result<Vec<f32>, Halt> {
+    fn weights(&mut self) -> Result<Vec<f32>, TrainError> {
         self.network.parameters.weights(self.kernels, &self.network.layout)
     }
 
-    fn export(&mut self) -> Result<State, Halt> {
+    fn export(&mut self) -> Result<TrainingState, TrainError> {
         self.network.parameters.export(self.kernels, &self.network.layout)
     }
 }

@@ -2,16 +2,16 @@
 //! whatever its size, so that it can be captured once.
 
 use super::Gradients;
-use super::feed::Current;
+use super::feed::CurrentBatch;
 use super::kernels::{Kernels, RowTotals, threads};
-use super::layout::Layout;
+use super::layout::ModelLayout;
 use super::parameters::Parameters;
-use super::stage::Work;
+use super::stage::StageKind;
 use super::weighted::Workspaces;
 use super::wiring::{self, Wired};
 use crate::error::Result;
-use crate::train::Halt;
-use crate::train::backend::{State, Workload};
+use crate::train::TrainError;
+use crate::train::backend::{TrainingState, Workload};
 use crate::train::collective::Collective;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
@@ -21,10 +21,10 @@ use crate::train::precision::Precision;
 pub struct Network<'a> {
     kernels: &'a Kernels<'a>,
     model: &'a Model,
-    pub layout: Layout,
+    pub layout: ModelLayout,
     pub parameters: Parameters,
     pub wired: Wired,
-    pub current: Current,
+    pub current: CurrentBatch,
     /// One [`RowTotals`] for each row.
     pub totals: Memory,
     workspaces: Workspaces,
@@ -34,17 +34,17 @@ impl<'a> Network<'a> {
     pub fn new(
         kernels: &'a Kernels<'a>,
         workload @ Workload { model, data, capacity, .. }: Workload<'a>,
-        state: &State,
+        state: &TrainingState,
         sums: Option<Precision>,
         planner: &mut Planner,
-    ) -> Result<Self, Halt> {
-        let (device, layout) = (kernels.gpu.device, Layout::new(model, data.shape));
+    ) -> Result<Self, TrainError> {
+        let (device, layout) = (kernels.gpu.device, ModelLayout::new(model, data.shape));
         let parameters = Parameters::new(kernels, &layout, workload, state, sums)?;
-        let current = Current::new(kernels, capacity, data.goal)?;
+        let current = CurrentBatch::new(kernels, capacity, data.goal)?;
         let wired = wiring::wire(kernels, workload, &layout, &parameters, current, planner)?;
         let workspace = |lane: usize| {
             let needs = wired.stages.iter().flatten().map(|stage| match &stage.work {
-                Work::Weighted(layer) => layer.workspace_bytes()[lane],
+                StageKind::Weighted(layer) => layer.workspace_bytes()[lane],
                 _ => 0,
             });
             device.allocate(needs.max().unwrap_or(0))
@@ -86,7 +86,7 @@ impl<'a> Network<'a> {
         &self,
         ends_step: bool,
         collective: &mut dyn Collective<Gradients = Gradients>,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), TrainError> {
         let Self { kernels, model, current, workspaces, .. } = *self;
         let (main, side, mut started) = (kernels.gpu.main.stream, kernels.gpu.side.stream, 0);
         let mut hand_over = |range| {
@@ -97,7 +97,7 @@ impl<'a> Network<'a> {
                 started += 1;
                 collective.start(bucket)?;
             }
-            Ok::<_, Halt>(())
+            Ok::<_, TrainError>(())
         };
         self.forward(true)?;
         let (trainable, statistics) = (self.layout.trainable(), self.layout.statistics());

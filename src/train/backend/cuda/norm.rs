@@ -4,9 +4,9 @@ use super::activation::geometry;
 use super::fusion::FusedNorm;
 use super::gradient::Gradient;
 use super::kernels::{self, Kernels, PACK, Tiling, over_pixels};
-use super::layout::Placed;
+use super::layout::StageLayout;
 use super::parameters::Parameters;
-use super::tensor::Tensor;
+use super::tensor::GpuTensor;
 use crate::error::Result;
 use crate::train::gpu::{Grid, Memory};
 use crate::train::model::NORM_EPSILON;
@@ -36,13 +36,13 @@ pub struct NormLayer {
     lines: Memory,
 }
 
-pub struct Norm {
+pub struct NormStage {
     own: NormLayer,
     /// The one that ends a shortcut.
     of_skip: NormLayer,
     /// What is added, or else what `of_skip` takes.
     skip: Memory,
-    y: Tensor,
+    y: GpuTensor,
     dy: Gradient,
     /// The winning values and their positions.
     pooled: Option<[Memory; 2]>,
@@ -58,7 +58,7 @@ pub struct Norm {
 impl NormLayer {
     pub fn new(
         kernels: &Kernels,
-        stage: &Placed,
+        stage: &StageLayout,
         parameters: &Parameters,
         x: Memory,
         dx: Memory,
@@ -77,16 +77,16 @@ impl NormLayer {
     }
 }
 
-fn grid(tensor: Tensor, tiling: Tiling) -> Grid {
+fn grid(tensor: GpuTensor, tiling: Tiling) -> Grid {
     over_pixels(tensor.pixels(), tensor.packs_per_pixel(), tiling)
 }
 
-impl Norm {
+impl NormStage {
     pub fn new(
         kernels: &Kernels,
         fused: FusedNorm,
         [own, of_skip]: [NormLayer; 2],
-        [x, y]: [Tensor; 2],
+        [x, y]: [GpuTensor; 2],
         skip: Memory,
         dy: Gradient,
         step: Memory,

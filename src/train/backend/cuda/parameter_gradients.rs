@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Gradients;
 use super::kernels::{Kernels, PACK, threads};
-use super::layout::Layout;
+use super::layout::ModelLayout;
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::gpu::Memory;
 use crate::train::model::Op;
 use crate::train::precision::Precision;
@@ -37,10 +37,10 @@ fn part(memory: Memory, values: &Range<usize>, bytes: usize) -> Memory {
 impl ParameterGradients {
     pub fn new(
         kernels: &Kernels,
-        layout: &Layout,
+        layout: &ModelLayout,
         accumulates: bool,
         sums: Option<Precision>,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
         let values = layout.trainable() + layout.statistics();
         let filters = layout

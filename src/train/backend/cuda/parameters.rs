@@ -1,16 +1,16 @@
 //! The weights, their gradients and the optimiser's state on the GPU, and the step that updates them.
 
-use super::feed::Current;
+use super::feed::CurrentBatch;
 use super::kernels::{self, AdamW, BLOCK, Kernels, PACK, Sgd, summing, threads};
-use super::layout::Layout;
+use super::layout::ModelLayout;
 use super::parameter_gradients::ParameterGradients;
 use crate::error::Result;
-use crate::train::Halt;
-use crate::train::backend::{State, Workload};
+use crate::train::TrainError;
+use crate::train::backend::{TrainingState, Workload};
 use crate::train::config::Optimizer;
 use crate::train::gpu::{Argument, Grid, Memory};
 use crate::train::model::NORM_MOMENTUM;
-use crate::train::precision::{Precision, Scaler};
+use crate::train::precision::{LossScaler, Precision};
 
 pub struct Parameters {
     /// Always f32, like the gradients and the moments.
@@ -27,7 +27,7 @@ pub struct Parameters {
     moments: Memory,
     pub scaler: Memory,
     /// An earlier run's, which only f16 changes.
-    inherited_scaler: Option<Scaler>,
+    inherited_scaler: Option<LossScaler>,
     optimizer: Optimizer,
     /// The limit, and room for the shares of the sum of squares.
     clipping: Option<(f32, Memory)>,
@@ -37,7 +37,7 @@ fn packs(floats: Memory) -> u32 {
     (floats.bytes / size_of::<[f32; PACK]>()) as u32
 }
 
-fn fetch(kernels: &Kernels, layout: &Layout, from: Memory) -> Result<Vec<f32>, Halt> {
+fn fetch(kernels: &Kernels, layout: &ModelLayout, from: Memory) -> Result<Vec<f32>, TrainError> {
     let mut padded = vec![0.0; from.bytes / size_of::<f32>()];
     kernels.gpu.main.stream.download(from, &mut padded).map(|()| layout.unpad(&padded))
 }
@@ -45,11 +45,11 @@ fn fetch(kernels: &Kernels, layout: &Layout, from: Memory) -> Result<Vec<f32>, H
 impl Parameters {
     pub fn new(
         kernels: &Kernels,
-        layout: &Layout,
+        layout: &ModelLayout,
         workload: Workload,
-        state: &State,
+        state: &TrainingState,
         sums: Option<Precision>,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
         let weights_and_running = stream.store(&layout.pad(&state.weights))?;
         let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
@@ -63,7 +63,7 @@ impl Parameters {
         let shares = summing(packs(master), 1).blocks[1] as usize * size_of::<[f32; PACK]>();
         let clipping =
             workload.clip_norm.map(|most| device.allocate(shares).map(|room| (most, room)));
-        let Scaler { scale, good_steps, skipped } = state.scaler.unwrap_or_default();
+        let LossScaler { scale, good_steps, skipped } = state.scaler.unwrap_or_default();
         let scale = if kernels.precision == Precision::F16 { scale } else { 1.0 };
         let scaler = kernels::Scaler { skipped, scale, good_steps, has_overflowed: 0, factor: 1.0 };
         let mut new = Self {
@@ -88,7 +88,7 @@ impl Parameters {
     }
 
     /// Needs every bucket's sum: in f16, an overflow in any of them skips the whole step.
-    pub fn update(&self, kernels: &Kernels, current: Current) -> Result<()> {
+    pub fn update(&self, kernels: &Kernels, current: CurrentBatch) -> Result<()> {
         let (stream, statistics, packs) =
             (kernels.gpu.main.stream, packs(self.running), packs(self.master));
         let (gradients, scaler, step) =
@@ -167,26 +167,30 @@ impl Parameters {
     }
 
     /// The scaler, if it is at work.
-    pub fn active_scaler(&self, kernels: &Kernels) -> Result<Option<Scaler>, Halt> {
+    pub fn active_scaler(&self, kernels: &Kernels) -> Result<Option<LossScaler>, TrainError> {
         if kernels.precision != Precision::F16 {
             return Ok(None);
         }
         let mut scaler = [bytemuck::Zeroable::zeroed()];
         kernels.gpu.main.stream.download(self.scaler, &mut scaler)?;
         let [kernels::Scaler { scale, good_steps, skipped, .. }] = scaler;
-        Ok(Some(Scaler { scale, good_steps, skipped }))
+        Ok(Some(LossScaler { scale, good_steps, skipped }))
     }
 
-    pub fn weights(&self, kernels: &Kernels, layout: &Layout) -> Result<Vec<f32>, Halt> {
+    pub fn weights(&self, kernels: &Kernels, layout: &ModelLayout) -> Result<Vec<f32>, TrainError> {
         fetch(kernels, layout, self.weights_and_running)
     }
 
-    pub fn export(&self, kernels: &Kernels, layout: &Layout) -> Result<State, Halt> {
+    pub fn export(
+        &self,
+        kernels: &Kernels,
+        layout: &ModelLayout,
+    ) -> Result<TrainingState, TrainError> {
         let weights = self.weights(kernels, layout)?;
         let moments = (0..self.moments.bytes / self.master.bytes).map(|index| {
             fetch(kernels, layout, self.moments.elements(&(index..index + 1), self.master.bytes))
         });
-        Ok(State {
+        Ok(TrainingState {
             weights,
             moments: moments.collect::<Result<_, _>>()?,
             scaler: self.active_scaler(kernels)?.or(self.inherited_scaler),

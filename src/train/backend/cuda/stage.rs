@@ -1,63 +1,65 @@
 //! One stage of the model on the GPU, bound to the buffers that it reads and writes.
 
-use super::activation::Activation;
-use super::feed::Current;
+use super::activation::ActivationStage;
+use super::feed::CurrentBatch;
 use super::gradient::Gradient;
 use super::kernels::{Average, Extent, Kernels, threads};
-use super::norm::Norm;
-use super::tensor::Tensor;
-use super::weighted::{Weighted, Workspaces};
+use super::norm::NormStage;
+use super::tensor::GpuTensor;
+use super::weighted::{WeightedStage, Workspaces};
 use crate::error::Result;
 use crate::train::gpu::{Kernel, Memory};
-use crate::train::random::Dropping;
+use crate::train::random::DropoutThreshold;
 
-pub enum Work {
-    Weighted(Box<Weighted>),
-    Norm(Box<Norm>),
-    Activation(Activation),
+pub enum StageKind {
+    Weighted(Box<WeightedStage>),
+    Norm(Box<NormStage>),
+    Activation(ActivationStage),
     /// The activation serves only the way back, on which the skip's gradient stays in `dy`.
     Add {
         skip: Memory,
         relu: bool,
-        activation: Activation,
+        activation: ActivationStage,
     },
     Average(Average),
     Dropout {
         layer: u32,
-        dropping: Dropping,
+        dropping: DropoutThreshold,
     },
 }
 
-pub struct Stage {
-    pub work: Work,
-    pub x: Tensor,
-    pub y: Tensor,
+pub struct GpuStage {
+    pub work: StageKind,
+    pub x: GpuTensor,
+    pub y: GpuTensor,
     /// Empty if no weights lie before its output.
     pub dy: Gradient,
     /// May be in `dy`'s place. Layers with weights keep their own.
     pub dx: Memory,
 }
 
-impl Stage {
+impl GpuStage {
     pub fn forward(
         &self,
         kernels: &Kernels,
-        current: Current,
+        current: CurrentBatch,
         workspaces: Workspaces,
         is_training: bool,
     ) -> Result<()> {
         let Self { x, y, .. } = *self;
         match &self.work {
-            Work::Weighted(layer) => layer.forward(kernels, workspaces),
-            Work::Norm(norm) => norm.forward(kernels, is_training),
-            Work::Activation(activation) => activation.forward(kernels, Memory::NONE),
-            &Work::Add { skip, relu, .. } => kernels.add.launch(
+            StageKind::Weighted(layer) => layer.forward(kernels, workspaces),
+            StageKind::Norm(norm) => norm.forward(kernels, is_training),
+            StageKind::Activation(activation) => activation.forward(kernels, Memory::NONE),
+            &StageKind::Add { skip, relu, .. } => kernels.add.launch(
                 kernels.gpu.main.stream,
                 threads(y.packs()),
                 &[&x.memory.at(), &skip.at(), &y.memory.at(), &u32::from(relu), &y.packs()],
             ),
-            Work::Average(geometry) => average(kernels, kernels.average, x.memory, y, geometry),
-            &Work::Dropout { layer, dropping } => {
+            StageKind::Average(geometry) => {
+                average(kernels, kernels.average, x.memory, y, geometry)
+            }
+            &StageKind::Dropout { layer, dropping } => {
                 drop_out(kernels, current, x, y.memory, layer, dropping)
             }
         }
@@ -66,7 +68,7 @@ impl Stage {
     pub fn backward(
         &self,
         kernels: &Kernels,
-        current: Current,
+        current: CurrentBatch,
         workspaces: Workspaces,
     ) -> Result<()> {
         let (&Self { x, y, dx, .. }, dy) = (self, self.dy.first);
@@ -74,22 +76,26 @@ impl Stage {
             return Ok(());
         }
         // A norm adds up the parts as it reads them.
-        if !matches!(self.work, Work::Norm(_)) {
+        if !matches!(self.work, StageKind::Norm(_)) {
             self.dy.join(kernels, y)?;
         }
         match &self.work {
-            Work::Weighted(layer) => layer.backward(kernels, workspaces),
-            Work::Norm(norm) => norm.backward(kernels),
-            Work::Activation(activation) => activation.backward(kernels, dy, dx, Memory::NONE),
-            Work::Add { relu, activation, .. } => [Some(dx), relu.then_some(dy)]
+            StageKind::Weighted(layer) => layer.backward(kernels, workspaces),
+            StageKind::Norm(norm) => norm.backward(kernels),
+            StageKind::Activation(activation) => activation.backward(kernels, dy, dx, Memory::NONE),
+            StageKind::Add { relu, activation, .. } => [Some(dx), relu.then_some(dy)]
                 .into_iter()
                 .flatten()
                 .try_for_each(|to| activation.backward(kernels, dy, to, Memory::NONE)),
-            Work::Average(geometry) => {
-                average(kernels, kernels.average_backward, dy, Tensor { memory: dx, ..x }, geometry)
-            }
-            &Work::Dropout { layer, dropping } => {
-                drop_out(kernels, current, Tensor { memory: dy, ..y }, dx, layer, dropping)
+            StageKind::Average(geometry) => average(
+                kernels,
+                kernels.average_backward,
+                dy,
+                GpuTensor { memory: dx, ..x },
+                geometry,
+            ),
+            &StageKind::Dropout { layer, dropping } => {
+                drop_out(kernels, current, GpuTensor { memory: dy, ..y }, dx, layer, dropping)
             }
         }
     }
@@ -99,7 +105,7 @@ fn average(
     kernels: &Kernels,
     kernel: Kernel,
     from: Memory,
-    to: Tensor,
+    to: GpuTensor,
     geometry: &Average,
 ) -> Result<()> {
     let stream = kernels.gpu.main.stream;
@@ -112,11 +118,11 @@ fn average(
 
 fn drop_out(
     kernels: &Kernels,
-    current: Current,
-    from: Tensor,
+    current: CurrentBatch,
+    from: GpuTensor,
     to: Memory,
     layer: u32,
-    dropping: Dropping,
+    dropping: DropoutThreshold,
 ) -> Result<()> {
     kernels.dropout.launch(
         kernels.gpu.main.stream,

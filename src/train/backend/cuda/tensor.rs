@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::kernels::{Kernels, PACK};
 use super::layout::padded;
 use crate::error::{Error, Result};
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::gpu::{Matrix, Memory};
 use crate::train::model::Shape;
 use crate::train::precision::Precision;
@@ -14,14 +14,14 @@ use crate::train::precision::Precision;
 const MAX_VALUES: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy)]
-pub struct Tensor {
+pub struct GpuTensor {
     pub memory: Memory,
     pub rows: usize,
     /// Without the padding.
     pub shape: Shape,
 }
 
-impl Tensor {
+impl GpuTensor {
     pub fn new(kernels: &Kernels, rows: usize, shape: Shape) -> Result<Self> {
         let values = rows.saturating_mul(padded(shape).size());
         if values > MAX_VALUES {
@@ -56,7 +56,7 @@ impl Tensor {
     }
 
     /// Waits for the first `rows`, and leaves the padding out.
-    pub fn download(self, kernels: &Kernels, rows: usize) -> Result<Vec<f32>, Halt> {
+    pub fn download(self, kernels: &Kernels, rows: usize) -> Result<Vec<f32>, TrainError> {
         let (width, mut bytes) = (kernels.precision.bytes(), vec![0_u8; self.memory.bytes]);
         kernels.gpu.main.stream.download(self.memory, &mut bytes)?;
         let pixels =

@@ -1,15 +1,15 @@
 //! A convolution or a linear layer: a product by one of NVIDIA's libraries, then an activation.
 
-use super::activation::Activation;
+use super::activation::ActivationStage;
 use super::gradient::Gradient;
 use super::kernels::{BLOCK, Kernels, PACK, threads};
-use super::layout::{Placed, padded};
+use super::layout::{StageLayout, padded};
 use super::parameters::Parameters;
-use super::tensor::Tensor;
+use super::tensor::GpuTensor;
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::gpu::cudnn::{Convolution, Pass, Plan, Planner};
-use crate::train::gpu::{Lane, Matrix, Memory};
+use crate::train::gpu::{Matrix, Memory, StreamContext};
 use crate::train::model::{Op, Window};
 use crate::train::precision::Precision;
 
@@ -27,12 +27,12 @@ struct Plans {
     input_gradient: Option<Plan>,
 }
 
-pub struct Weighted {
-    x: Tensor,
+pub struct WeightedStage {
+    x: GpuTensor,
     /// Absent for a linear layer.
     plans: Option<Plans>,
     /// Its input is the product, which without pooling is in the place of its output.
-    activation: Activation,
+    activation: ActivationStage,
     dy: Memory,
     /// The product's gradient: in the place of the product if that is pooled, and else of `dy`.
     d_product: Memory,
@@ -45,24 +45,24 @@ pub struct Weighted {
     bias_shares: Memory,
 }
 
-impl Weighted {
+impl WeightedStage {
     /// Adds a part to `of_x`, which is absent if the input needs no gradient.
     pub fn new(
         kernels: &Kernels,
-        stage: &Placed,
+        stage: &StageLayout,
         parameters: &Parameters,
-        [x, y]: [Tensor; 2],
+        [x, y]: [GpuTensor; 2],
         (dy, of_x): (Memory, Option<&mut Gradient>),
         planner: &mut Planner,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Self, TrainError> {
         let (gpu, precision) = (kernels.gpu, kernels.precision);
         let (window, relu, pool) = match stage.op {
             Op::Conv { window, relu, pool, .. } => (Some(window), relu, pool),
             op => (None, op == Op::Linear { relu: true }, None),
         };
         let shape = window.map_or(y.shape, |window| window.slide(x.shape, y.shape.channels));
-        let product = if pool.is_some() { Tensor::new(kernels, x.rows, shape)? } else { y };
-        let activation = Activation::new(kernels, product, y, relu, pool)?;
+        let product = if pool.is_some() { GpuTensor::new(kernels, x.rows, shape)? } else { y };
+        let activation = ActivationStage::new(kernels, product, y, relu, pool)?;
         // A strided 1x1 convolution reads only some pixels. If another part has them all, its
         // gradient can leave out the zeros of the rest.
         let stride = match (window, &of_x) {
@@ -74,7 +74,7 @@ impl Weighted {
         let read = Window { kernel: 1, stride, padding: 0 }.slide(x.shape, x.shape.channels);
         let mut dx = Memory::NONE;
         if let Some(of_x) = of_x {
-            dx = Tensor::new(kernels, x.rows, read)?.memory;
+            dx = GpuTensor::new(kernels, x.rows, read)?.memory;
             of_x.add(dx, stride);
         }
         let weights = parameters.working.elements(&stage.weights, precision.bytes());
@@ -111,11 +111,11 @@ impl Weighted {
         convolution: &Convolution,
         to_read_pixels: &Convolution,
         planner: &mut Planner,
-    ) -> Result<Plans, Halt> {
+    ) -> Result<Plans, TrainError> {
         let gpu = kernels.gpu;
         // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.weight_gradients, self.activation.x.memory];
-        let mut plan = |lane: &Lane, convolution, pass| {
+        let mut plan = |lane: &StreamContext, convolution, pass| {
             scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
             planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
         };
@@ -169,7 +169,7 @@ impl Weighted {
     /// The parameters' gradients are ready on the side lane.
     pub fn backward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
         let (main, side, precision) = (&kernels.gpu.main, &kernels.gpu.side, kernels.precision);
-        let (x, d_product) = (self.x, Tensor { memory: self.d_product, ..self.activation.x });
+        let (x, d_product) = (self.x, GpuTensor { memory: self.d_product, ..self.activation.x });
         if !self.is_bare() {
             let changed =
                 if self.activation.changes_gradients() { self.d_product } else { Memory::NONE };
@@ -187,7 +187,7 @@ impl Weighted {
             None => {
                 let d_product = d_product.matrix(precision);
                 if self.dx.bytes > 0 {
-                    let dx = Tensor { memory: self.dx, ..x }.matrix(precision);
+                    let dx = GpuTensor { memory: self.dx, ..x }.matrix(precision);
                     main.blas.multiply(d_product, self.matrix(self.weights, precision), dx)?;
                 }
                 let gradients = self.matrix(self.weight_gradients, Precision::F32);

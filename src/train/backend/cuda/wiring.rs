@@ -3,41 +3,41 @@
 //! No buffer passes from one activation's gradient to an unrelated one. The side lane can then read a
 //! layer's gradient for as long as it likes, with no copy.
 
-use super::activation::Activation;
-use super::feed::Current;
-use super::fusion::{self, FusedNorm, Role};
+use super::activation::ActivationStage;
+use super::feed::CurrentBatch;
+use super::fusion::{self, FusedNorm, FusionRole};
 use super::gradient::Gradient;
 use super::kernels::{Average, Kernels};
-use super::layout::Layout;
-use super::norm::{Norm, NormLayer};
+use super::layout::ModelLayout;
+use super::norm::{NormLayer, NormStage};
 use super::parameters::Parameters;
-use super::stage::{Stage, Work};
-use super::tensor::Tensor;
-use super::weighted::Weighted;
+use super::stage::{GpuStage, StageKind};
+use super::tensor::GpuTensor;
+use super::weighted::WeightedStage;
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::backend::Workload;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::model::{Model, Op};
-use crate::train::random::Dropping;
+use crate::train::random::DropoutThreshold;
 
 pub struct Wired {
-    pub input: Tensor,
-    pub outputs: Tensor,
+    pub input: GpuTensor,
+    pub outputs: GpuTensor,
     pub d_outputs: Memory,
     /// One for each of the model's. Those that a norm has absorbed are absent.
-    pub stages: Vec<Option<Stage>>,
+    pub stages: Vec<Option<GpuStage>>,
 }
 
 struct Wiring<'a> {
     kernels: &'a Kernels<'a>,
     model: &'a Model,
-    layout: &'a Layout,
+    layout: &'a ModelLayout,
     parameters: &'a Parameters,
-    current: Current,
+    current: CurrentBatch,
     /// The input, then each stage's output. One that never exists has no memory.
-    activations: Vec<Tensor>,
+    activations: Vec<GpuTensor>,
     /// Absent for an activation that depends on no weights.
     gradients: Vec<Option<Gradient>>,
 }
@@ -45,22 +45,25 @@ struct Wiring<'a> {
 pub fn wire(
     kernels: &Kernels,
     Workload { model, capacity, .. }: Workload,
-    layout: &Layout,
+    layout: &ModelLayout,
     parameters: &Parameters,
-    current: Current,
+    current: CurrentBatch,
     planner: &mut Planner,
-) -> Result<Wired, Halt> {
+) -> Result<Wired, TrainError> {
     let (roles, count) = (fusion::roles(model), model.stages.len());
     let shapes = [layout.input].into_iter().chain(layout.stages.iter().map(|stage| stage.output));
-    let mut activations =
-        Vec::from_iter(shapes.map(|shape| Tensor { memory: Memory::NONE, rows: capacity, shape }));
+    let mut activations = Vec::from_iter(shapes.map(|shape| GpuTensor {
+        memory: Memory::NONE,
+        rows: capacity,
+        shape,
+    }));
     let made = roles.iter().zip(1..).filter_map(|(role, own)| match role {
-        Role::Plain => Some(own),
-        Role::Norm(fused) => Some(fused.output),
-        Role::Absorbed => None,
+        FusionRole::Plain => Some(own),
+        FusionRole::Norm(fused) => Some(fused.output),
+        FusionRole::Absorbed => None,
     });
     for at in [0].into_iter().chain(made) {
-        activations[at] = Tensor::new(kernels, capacity, activations[at].shape)?;
+        activations[at] = GpuTensor::new(kernels, capacity, activations[at].shape)?;
     }
     let mut gradients = vec![None];
     for stage in &model.stages {
@@ -75,9 +78,9 @@ pub fn wire(
     wiring.give(count, d_outputs);
     // From the back, so that each stage knows where its gradient will be.
     let stages = roles.into_iter().enumerate().rev().map(|(index, role)| match role {
-        Role::Plain => wiring.plain(index, planner).map(Some),
-        Role::Norm(fused) => Ok(Some(wiring.norm(index, fused)?)),
-        Role::Absorbed => Ok(None),
+        FusionRole::Plain => wiring.plain(index, planner).map(Some),
+        FusionRole::Norm(fused) => Ok(Some(wiring.norm(index, fused)?)),
+        FusionRole::Absorbed => Ok(None),
     });
     let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
     stages.reverse();
@@ -91,7 +94,7 @@ impl Wiring<'_> {
         }
     }
 
-    fn plain(&mut self, index: usize, planner: &mut Planner) -> Result<Stage, Halt> {
+    fn plain(&mut self, index: usize, planner: &mut Planner) -> Result<GpuStage, TrainError> {
         let (kernels, links, placed) =
             (self.kernels, &self.model.stages[index], &self.layout.stages[index]);
         let (x, y) = (self.activations[links.from], self.activations[index + 1]);
@@ -99,10 +102,16 @@ impl Wiring<'_> {
         let work = match placed.op {
             Op::Conv { .. } | Op::Linear { .. } => {
                 let gradients = (dy.first, self.gradients[links.from].as_mut());
-                let layer =
-                    Weighted::new(kernels, placed, self.parameters, [x, y], gradients, planner)?;
-                return Ok(Stage {
-                    work: Work::Weighted(Box::new(layer)),
+                let layer = WeightedStage::new(
+                    kernels,
+                    placed,
+                    self.parameters,
+                    [x, y],
+                    gradients,
+                    planner,
+                )?;
+                return Ok(GpuStage {
+                    work: StageKind::Weighted(Box::new(layer)),
                     x,
                     y,
                     dy,
@@ -110,30 +119,30 @@ impl Wiring<'_> {
                 });
             }
             Op::Norm { .. } => unreachable!("a norm's role is never plain"),
-            Op::Add { relu } => Work::Add {
+            Op::Add { relu } => StageKind::Add {
                 skip: self.added(links.skip, dy),
                 relu,
-                activation: Activation::new(kernels, x, y, relu, None)?,
+                activation: ActivationStage::new(kernels, x, y, relu, None)?,
             },
             Op::MaxPool(window) => {
-                Work::Activation(Activation::new(kernels, x, y, false, Some(window))?)
+                StageKind::Activation(ActivationStage::new(kernels, x, y, false, Some(window))?)
             }
-            Op::AvgPool { kernel, stride } => Work::Average(Average {
+            Op::AvgPool { kernel, stride } => StageKind::Average(Average {
                 input: x.sides(),
                 output: y.sides(),
                 kernel: kernel.map(|side| side as u32),
                 stride: stride as u32,
                 packs_per_pixel: x.packs_per_pixel(),
             }),
-            Op::Relu => Work::Activation(Activation::new(kernels, x, y, true, None)?),
+            Op::Relu => StageKind::Activation(ActivationStage::new(kernels, x, y, true, None)?),
             Op::Dropout { p, layer } => {
-                Work::Dropout { layer: layer as u32, dropping: Dropping::new(p) }
+                StageKind::Dropout { layer: layer as u32, dropping: DropoutThreshold::new(p) }
             }
         };
         let is_in_place = dy.is_empty() || matches!(placed.op, Op::Relu | Op::Dropout { .. });
         let dx = if is_in_place { dy.first } else { x.twin(kernels)? };
         self.give(links.from, dx);
-        Ok(Stage { work, x, y, dy, dx })
+        Ok(GpuStage { work, x, y, dy, dx })
     }
 
     /// The memory of a skip, which takes over `dy`.
@@ -144,15 +153,16 @@ impl Wiring<'_> {
         })
     }
 
-    fn norm(&mut self, index: usize, fused: FusedNorm) -> Result<Stage> {
+    fn norm(&mut self, index: usize, fused: FusedNorm) -> Result<GpuStage> {
         let (x, y) =
             (self.activations[self.model.stages[index].from], self.activations[fused.output]);
         let dy = self.gradients[fused.output].unwrap_or_default();
         let skip = self.added(fused.skip, dy);
         let of_skip = fused.skip_norm.map(|index| self.norm_layer(index)).transpose()?;
         let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
-        let norm = Norm::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
-        Ok(Stage { work: Work::Norm(Box::new(norm)), x, y, dy, dx: Memory::NONE })
+        let norm =
+            NormStage::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
+        Ok(GpuStage { work: StageKind::Norm(Box::new(norm)), x, y, dy, dx: Memory::NONE })
     }
 
     fn norm_layer(&mut self, index: usize) -> Result<NormLayer> {

@@ -10,9 +10,9 @@ use std::{io, thread};
 pub use self::ring::Ring;
 pub use self::setup::connect;
 use super::Collective;
-use crate::train::Halt;
+use crate::train::TrainError;
 
-pub struct Tcp {
+pub struct TcpCollective {
     ring: Arc<Mutex<Ring>>,
     started: SyncSender<Vec<f32>>,
     finished: Receiver<io::Result<Vec<f32>>>,
@@ -22,7 +22,7 @@ fn lock(ring: &Mutex<Ring>) -> MutexGuard<'_, Ring> {
     ring.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Tcp {
+impl TcpCollective {
     /// Up to `buckets` may be under way at once.
     pub fn new(ring: Ring, buckets: usize) -> io::Result<Self> {
         let ring = Arc::new(Mutex::new(ring));
@@ -41,28 +41,28 @@ impl Tcp {
     }
 }
 
-impl Collective for Tcp {
+impl Collective for TcpCollective {
     type Gradients = Vec<f32>;
 
-    fn start(&mut self, gradients: Vec<f32>) -> Result<(), Halt> {
+    fn start(&mut self, gradients: Vec<f32>) -> Result<(), TrainError> {
         // If the thread is gone, `finish` says so.
         let _ = self.started.send(gradients);
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<Vec<f32>, Halt> {
+    fn finish(&mut self) -> Result<Vec<f32>, TrainError> {
         // The ring has the deadline.
         self.finished
             .recv()
             .unwrap_or_else(|gone| Err(io::Error::other(gone)))
-            .map_err(Halt::LostPeer)
+            .map_err(TrainError::LostPeer)
     }
 
-    fn sum(&mut self, values: &mut [f32]) -> Result<(), Halt> {
-        lock(&self.ring).all_reduce(values).map_err(Halt::LostPeer)
+    fn sum(&mut self, values: &mut [f32]) -> Result<(), TrainError> {
+        lock(&self.ring).all_reduce(values).map_err(TrainError::LostPeer)
     }
 
-    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), Halt> {
-        lock(&self.ring).broadcast(values).map_err(Halt::LostPeer)
+    fn broadcast(&mut self, values: &mut [f32]) -> Result<(), TrainError> {
+        lock(&self.ring).broadcast(values).map_err(TrainError::LostPeer)
     }
 }

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::partition::partition_range;
 
-const PATIENCE_MINUTES: i32 = 30;
+const TIMEOUT_MINUTES: i32 = 30;
 /// Values received at a time: few enough to be in the cache still when they are added.
 const CHUNK: usize = 1 << 16;
 
@@ -99,8 +99,8 @@ impl Ring {
         if outgoing.is_empty() {
             return Ok(0);
         }
-        let piece = &outgoing[..outgoing.len().min(CHUNK * size_of::<f32>())];
-        let sent = self.outcome(1, (&self.next).write(piece))?;
+        let micro_batch = &outgoing[..outgoing.len().min(CHUNK * size_of::<f32>())];
+        let sent = self.outcome(1, (&self.next).write(micro_batch))?;
         *outgoing = &outgoing[sent..];
         Ok(sent)
     }
@@ -127,7 +127,7 @@ impl Ring {
         ];
         let wanted = &mut both[usize::from(!to_read)..1 + usize::from(to_write)];
         // Minute by minute, so that a suspension of the job counts as one.
-        for _ in 0..PATIENCE_MINUTES {
+        for _ in 0..TIMEOUT_MINUTES {
             match poll(wanted, 60_000_u16) {
                 Ok(0) => {}
                 Ok(_) | Err(Errno::EINTR) => return Ok(()),
@@ -135,7 +135,7 @@ impl Ring {
             }
         }
         let peer = (self.rank + if to_read { self.ranks - 1 } else { 1 }) % self.ranks;
-        Err(io::Error::other(format!("waited {PATIENCE_MINUTES} minutes for rank {peer}")))
+        Err(io::Error::other(format!("waited {TIMEOUT_MINUTES} minutes for rank {peer}")))
     }
 }
 

@@ -16,9 +16,9 @@ use crate::duration::brief;
 use crate::error::{Context, Result};
 use crate::suspend_aware_clock::SuspendAwareClock;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The previous rank may be slow to start.
-const ACCEPT_PATIENCE: Duration = Duration::from_secs(30 * 60);
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const MAX_PENDING: usize = 256;
 
 type Password = [u8; 32];
@@ -37,7 +37,7 @@ pub fn connect(channel: &mut Client, rank: usize, ranks: usize, master_addr: &st
 
     let following = (rank + 1) % ranks;
     let (address, theirs): (SocketAddr, Password) = channel.get(format!("ring/{following}"))?;
-    let next = TcpStream::connect_timeout(&address, CONNECT_PATIENCE)
+    let next = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
         .and_then(|mut next| next.write_all(&theirs).map(|()| next))
         .or_failed(format_args!("cannot reach rank {following} at {address}"))?;
     let previous = doorman
@@ -63,7 +63,7 @@ fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
     let (mut clock, mut pending) = (SuspendAwareClock::new(start), Vec::new());
     listener.set_nonblocking(true)?;
     listen(listener, Backlog::MAXALLOWABLE)?;
-    while clock.now() < start + ACCEPT_PATIENCE {
+    while clock.now() < start + ACCEPT_TIMEOUT {
         let callers = listener.incoming().map_while(Result::ok).take(MAX_PENDING / 4);
         let before = pending.len();
         pending.extend(callers.filter(|stream| stream.set_nonblocking(true).is_ok()));
@@ -83,7 +83,7 @@ fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
         }
         pending.drain(..pending.len().saturating_sub(MAX_PENDING));
     }
-    Err(io::Error::other(format!("waited {}", brief(ACCEPT_PATIENCE))))
+    Err(io::Error::other(format!("waited {}", brief(ACCEPT_TIMEOUT))))
 }
 
 #[cfg(test)]

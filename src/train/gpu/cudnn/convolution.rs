@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::Dnn;
-use super::descriptor::{Descriptor, Value};
+use super::descriptor::{AttributeValue, Descriptor};
 use crate::error::Result;
 use crate::train::model::{Shape, Window};
 use crate::train::precision::Precision;
@@ -114,13 +114,25 @@ impl Convolution {
             dnn,
             CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, Value::DataType(CUDNN_DATA_FLOAT)),
-                (CUDNN_ATTR_CONVOLUTION_CONV_MODE, Value::ConvolutionMode(CUDNN_CROSS_CORRELATION)),
-                (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Value::Integers(&[2])),
-                (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Value::Integers(&[window.padding; 2])),
-                (CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Value::Integers(&[window.padding; 2])),
-                (CUDNN_ATTR_CONVOLUTION_DILATIONS, Value::Integers(&[1; 2])),
-                (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Value::Integers(&[window.stride; 2])),
+                (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, AttributeValue::DataType(CUDNN_DATA_FLOAT)),
+                (
+                    CUDNN_ATTR_CONVOLUTION_CONV_MODE,
+                    AttributeValue::ConvolutionMode(CUDNN_CROSS_CORRELATION),
+                ),
+                (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, AttributeValue::Integers(&[2])),
+                (
+                    CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS,
+                    AttributeValue::Integers(&[window.padding; 2]),
+                ),
+                (
+                    CUDNN_ATTR_CONVOLUTION_POST_PADDINGS,
+                    AttributeValue::Integers(&[window.padding; 2]),
+                ),
+                (CUDNN_ATTR_CONVOLUTION_DILATIONS, AttributeValue::Integers(&[1; 2])),
+                (
+                    CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES,
+                    AttributeValue::Integers(&[window.stride; 2]),
+                ),
             ],
         )?;
         let (kind, names) = pass.attributes();
@@ -128,20 +140,20 @@ impl Convolution {
             dnn,
             kind,
             &[
-                (names[0], Value::Descriptor(&x)),
-                (names[1], Value::Descriptor(&w)),
-                (names[2], Value::Descriptor(&y)),
-                (names[3], Value::Descriptor(&sliding)),
-                (names[4], Value::Float(1.0)),
-                (names[5], Value::Float(0.0)),
+                (names[0], AttributeValue::Descriptor(&x)),
+                (names[1], AttributeValue::Descriptor(&w)),
+                (names[2], AttributeValue::Descriptor(&y)),
+                (names[3], AttributeValue::Descriptor(&sliding)),
+                (names[4], AttributeValue::Float(1.0)),
+                (names[5], AttributeValue::Float(0.0)),
             ],
         )?;
         Descriptor::new(
             dnn,
             CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Descriptor(&operation)),
-                (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(dnn)),
+                (CUDNN_ATTR_OPERATIONGRAPH_OPS, AttributeValue::Descriptor(&operation)),
+                (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, AttributeValue::Handle(dnn)),
             ],
         )
     }
@@ -160,11 +172,11 @@ impl Convolution {
             dnn,
             CUDNN_BACKEND_TENSOR_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_TENSOR_DATA_TYPE, Value::DataType(data_type)),
-                (CUDNN_ATTR_TENSOR_DIMENSIONS, Value::Integers(&dimensions)),
-                (CUDNN_ATTR_TENSOR_STRIDES, Value::Integers(&strides)),
-                (CUDNN_ATTR_TENSOR_UNIQUE_ID, Value::Integers(&[id])),
-                (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Value::Integers(&[ALIGNMENT])),
+                (CUDNN_ATTR_TENSOR_DATA_TYPE, AttributeValue::DataType(data_type)),
+                (CUDNN_ATTR_TENSOR_DIMENSIONS, AttributeValue::Integers(&dimensions)),
+                (CUDNN_ATTR_TENSOR_STRIDES, AttributeValue::Integers(&strides)),
+                (CUDNN_ATTR_TENSOR_UNIQUE_ID, AttributeValue::Integers(&[id])),
+                (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, AttributeValue::Integers(&[ALIGNMENT])),
             ],
         )
     }

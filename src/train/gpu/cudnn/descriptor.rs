@@ -23,7 +23,7 @@ const CUDNN_TYPE_BACKEND_DESCRIPTOR: c_int = 15;
 /// More than there are kinds of note.
 const MAX_NOTES: usize = 32;
 
-pub enum Value<'a> {
+pub enum AttributeValue<'a> {
     Handle(Dnn),
     DataType(c_int),
     ConvolutionMode(c_int),
@@ -49,24 +49,26 @@ impl Descriptor {
         Ok(Self { cudnn, handle, parts: Vec::new() })
     }
 
-    pub fn new(dnn: Dnn, kind: c_int, attributes: &[(c_int, Value)]) -> Result<Rc<Self>> {
+    pub fn new(dnn: Dnn, kind: c_int, attributes: &[(c_int, AttributeValue)]) -> Result<Rc<Self>> {
         let mut new = Self::empty(dnn.cudnn, kind)?;
         for &(name, ref value) in attributes {
             match *value {
-                Value::Handle(dnn) => new.set(name, CUDNN_TYPE_HANDLE, &[dnn.handle]),
-                Value::DataType(value) => new.set(name, CUDNN_TYPE_DATA_TYPE, &[value]),
-                Value::ConvolutionMode(mode) => new.set(name, CUDNN_TYPE_CONVOLUTION_MODE, &[mode]),
-                Value::HeuristicMode(mode) => new.set(name, CUDNN_TYPE_HEUR_MODE, &[mode]),
-                Value::Integers(values) => {
+                AttributeValue::Handle(dnn) => new.set(name, CUDNN_TYPE_HANDLE, &[dnn.handle]),
+                AttributeValue::DataType(value) => new.set(name, CUDNN_TYPE_DATA_TYPE, &[value]),
+                AttributeValue::ConvolutionMode(mode) => {
+                    new.set(name, CUDNN_TYPE_CONVOLUTION_MODE, &[mode])
+                }
+                AttributeValue::HeuristicMode(mode) => new.set(name, CUDNN_TYPE_HEUR_MODE, &[mode]),
+                AttributeValue::Integers(values) => {
                     let values: Vec<_> = values.iter().map(|&value| value as i64).collect();
                     new.set(name, CUDNN_TYPE_INT64, &values)
                 }
-                Value::Float(value) => new.set(name, CUDNN_TYPE_FLOAT, &[value]),
-                Value::Pointers(memories) => {
+                AttributeValue::Float(value) => new.set(name, CUDNN_TYPE_FLOAT, &[value]),
+                AttributeValue::Pointers(memories) => {
                     let pointers: Vec<_> = memories.iter().map(|memory| memory.pointer()).collect();
                     new.set(name, CUDNN_TYPE_VOID_PTR, &pointers)
                 }
-                Value::Descriptor(part) => {
+                AttributeValue::Descriptor(part) => {
                     new.parts.push(Rc::clone(part));
                     new.set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, &[part.handle])
                 }

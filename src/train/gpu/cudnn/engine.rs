@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::rc::Rc;
 
 use super::Dnn;
-use super::descriptor::{Descriptor, Value};
+use super::descriptor::{AttributeValue, Descriptor};
 use crate::error::{Error, Result};
 use crate::train::precision::Precision;
 
@@ -53,8 +53,8 @@ impl Engine {
             dnn,
             CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Value::Descriptor(graph)),
-                (CUDNN_ATTR_ENGINEHEUR_MODE, Value::HeuristicMode(heuristic)),
+                (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, AttributeValue::Descriptor(graph)),
+                (CUDNN_ATTR_ENGINEHEUR_MODE, AttributeValue::HeuristicMode(heuristic)),
             ],
         )?;
         let configs = answer.descriptors(

@@ -14,7 +14,7 @@ pub use self::plan::Plan;
 pub use self::planner::{Choices, Planner, Search};
 use super::driver::out_of_memory;
 use super::library::{self, Handle, call, functions};
-use super::places::{Places, Wanted};
+use super::library_search::{LibrarySearch, LibrarySpec};
 use super::{Device, Stream, cublas};
 use crate::error::{Error, Result};
 
@@ -45,12 +45,12 @@ pub struct Cudnn {
 
 impl Cudnn {
     pub(super) fn load(
-        places: &Places,
+        search: &LibrarySearch,
         device: &Device,
         cublas_major: i32,
     ) -> Result<&'static Self> {
         let is_volta = device.capability < 75;
-        let wanted = Wanted {
+        let wanted = LibrarySpec {
             name: "cuDNN",
             stem: "libcudnn",
             majors: vec![9],
@@ -61,7 +61,7 @@ impl Cudnn {
                 "nvidia-cudnn-cu13<10",
             ],
         };
-        let ((functions, version, cuda), origin) = places.find(device, &wanted, |library| {
+        let ((functions, version, cuda), origin) = search.find(device, &wanted, |library| {
             let functions = Functions::bind(library)?;
             // SAFETY: they take nothing.
             let (version, cuda) = unsafe {
@@ -78,7 +78,7 @@ impl Cudnn {
         })?;
         // cuDNN opens the cuBLASLt of its own CUDA by name, and ends the process if there is none.
         if cuda != cublas_major {
-            let wanted = Wanted {
+            let wanted = LibrarySpec {
                 name: "cuBLASLt for cuDNN",
                 stem: "libcublasLt",
                 majors: vec![cuda],
@@ -86,7 +86,7 @@ impl Cudnn {
                 is_irrevocable: false,
                 wheels: [cublas::WHEELS[usize::from(cuda == 13)]; 2],
             };
-            places.find(device, &wanted, |_| Ok(((), String::new())))?;
+            search.find(device, &wanted, |_| Ok(((), String::new())))?;
         }
         Ok(Box::leak(Box::new(Self { functions, version, origin })))
     }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::Dnn;
 use super::convolution::TENSOR_IDS;
-use super::descriptor::{Descriptor, Value};
+use super::descriptor::{AttributeValue, Descriptor};
 use super::engine::Engine;
 use crate::error::Result;
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::gpu::Memory;
 use crate::train::gpu::library::call;
 
@@ -43,8 +43,8 @@ impl Plan {
             dnn,
             CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Descriptor(config)),
-                (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(dnn)),
+                (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, AttributeValue::Descriptor(config)),
+                (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, AttributeValue::Handle(dnn)),
             ],
         )?;
         let workspace_bytes = descriptor.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?;
@@ -58,7 +58,7 @@ impl Plan {
         operands: Operands,
         workspace: Memory,
         rival: Duration,
-    ) -> Result<Duration, Halt> {
+    ) -> Result<Duration, TrainError> {
         let graph = self.dnn.stream.capture(|| {
             Ok((0..RUNS_IN_A_ROUND).try_for_each(|_| self.run(operands, workspace))?)
         })?;
@@ -78,9 +78,9 @@ impl Plan {
             self.dnn,
             CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Value::Integers(&TENSOR_IDS)),
-                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Value::Pointers(&operands)),
-                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Value::Pointers(&[workspace])),
+                (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, AttributeValue::Integers(&TENSOR_IDS)),
+                (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, AttributeValue::Pointers(&operands)),
+                (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, AttributeValue::Pointers(&[workspace])),
             ],
         )?;
         let Dnn { cudnn, handle, .. } = self.dnn;

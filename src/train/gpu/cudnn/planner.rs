@@ -7,7 +7,7 @@ use super::engine::{Engine, HEURISTICS};
 use super::plan::Operands;
 use super::{Convolution, Dnn, Pass, Plan};
 use crate::error::{Error, exit};
-use crate::train::Halt;
+use crate::train::TrainError;
 use crate::train::precision::Precision;
 
 /// Fixed, so that the choice of engine does not depend on how much memory happens to be free.
@@ -60,7 +60,7 @@ impl Planner {
         convolution: &Convolution,
         pass: Pass,
         operands: Operands,
-    ) -> Result<Plan, Halt> {
+    ) -> Result<Plan, TrainError> {
         let Convolution { samples, input, precision, .. } = *convolution;
         let (graph, key) = (convolution.graph(dnn, pass)?, key(dnn, convolution, pass));
         let mut trials = Trials { dnn, operands, refusal: None };
@@ -110,15 +110,18 @@ struct Trials {
 }
 
 impl Trials {
-    fn unless_refused<T>(&mut self, result: Result<T, impl Into<Halt>>) -> Result<Option<T>, Halt> {
+    fn unless_refused<T>(
+        &mut self,
+        result: Result<T, impl Into<TrainError>>,
+    ) -> Result<Option<T>, TrainError> {
         match result.map_err(Into::into) {
             Ok(value) => Ok(Some(value)),
-            Err(Halt::Cause(error)) if error.code != exit::BAD_INPUT => {
+            Err(TrainError::Cause(error)) if error.code != exit::BAD_INPUT => {
                 self.refusal = Some(error);
                 Ok(None)
             }
             // Running out of memory must not change the choice.
-            Err(halt) => Err(halt),
+            Err(error) => Err(error),
         }
     }
 
@@ -127,7 +130,7 @@ impl Trials {
         &mut self,
         engines: impl Iterator<Item = &'a Engine>,
         is_timed: bool,
-    ) -> Result<Option<(Plan, &'a Engine)>, Halt> {
+    ) -> Result<Option<(Plan, &'a Engine)>, TrainError> {
         let (stream, mut best, mut shortest, mut timed) = (self.dnn.stream, None, Duration::MAX, 0);
         for engine in engines {
             let plan = self.unless_refused(Plan::new(self.dnn, engine))?;

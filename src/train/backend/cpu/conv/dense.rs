@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Geometry, Image, Method, patch_offsets};
+use super::{ConvGeometry, Image, Method, patch_offsets};
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
 use crate::train::backend::cpu::isa::vectorised;
 use crate::train::backend::cpu::panels::Panels;
-use crate::train::backend::cpu::product::{Offsets, Product, Start, copy_short};
+use crate::train::backend::cpu::product::{InitialSum, Offsets, Product, copy_short};
 use crate::train::model::Shape;
 
 /// The input gradient is itself a convolution: of the output gradient, spread out by the stride
@@ -17,10 +17,10 @@ pub struct Dense {
     spread: Shape,
     patches: Offsets,
     taps: Offsets,
-    scratch: PerThread<Scratch>,
+    scratch: PerThread<DenseScratch>,
 }
 
-struct Scratch {
+struct DenseScratch {
     /// The gradient before pooling: all of it, or one panel.
     unpooled: Buffer,
     /// Zero wherever no gradient is ever written.
@@ -28,7 +28,7 @@ struct Scratch {
 }
 
 impl Dense {
-    pub fn new(g: &Geometry) -> Result<Self> {
+    pub fn new(g: &ConvGeometry) -> Result<Self> {
         let (kernel, channels) = (g.window.kernel, g.output.channels);
         let spread = Shape {
             height: g.input.height + kernel - 1,
@@ -37,7 +37,7 @@ impl Dense {
         };
         let (patches, taps) = patch_offsets(spread, kernel, 1, g.input);
         let scratch = || {
-            Ok(Scratch {
+            Ok(DenseScratch {
                 unpooled: Buffer::zeros(g.convolved.pixels() * channels.max(g.width))?,
                 spread: Buffer::zeros(spread.size())?,
             })
@@ -55,7 +55,7 @@ impl Dense {
 impl Method for Dense {
     fn add_weight_sums(
         &self,
-        g: &Geometry,
+        g: &ConvGeometry,
         image: Image,
         channels: Range<usize>,
         sums: &mut [f32],
@@ -76,26 +76,26 @@ impl Method for Dense {
             rows: g.taps.all(),
             depth: g.patches.all(),
             panel,
-            start: Start::Out,
+            start: InitialSum::Out,
             out: sums,
             out_stride: g.width,
             columns: g.width,
         });
     }
 
-    fn sum_strides(&self, g: &Geometry) -> (usize, usize) {
+    fn sum_strides(&self, g: &ConvGeometry) -> (usize, usize) {
         (1, g.width)
     }
 
-    fn prepare(&mut self, g: &Geometry, weights: &[f32]) {
+    fn prepare(&mut self, g: &ConvGeometry, weights: &[f32]) {
         let (area, channels) = (g.window.kernel * g.window.kernel, g.output.channels);
         let row_start =
             |k: usize| (k % channels * area + area - 1 - k / channels) * g.input.channels;
         self.flipped_weights.pack(area * channels, weights, row_start);
     }
 
-    fn input_gradient(&self, g: &Geometry, image: Image, dx: &mut [f32]) {
-        let Scratch { unpooled, spread } = &mut *self.scratch.mine();
+    fn input_gradient(&self, g: &ConvGeometry, image: Image, dx: &mut [f32]) {
+        let DenseScratch { unpooled, spread } = &mut *self.scratch.mine();
         let channels = g.output.channels;
         let dy = match &g.pool {
             Some(pool) => {
@@ -105,7 +105,7 @@ impl Method for Dense {
             None => image.dy,
         };
         // None for an output that saw only padding.
-        let place = |position: usize, extent: usize| {
+        let worker = |position: usize, extent: usize| {
             (position * g.window.stride + g.window.kernel - 1)
                 .checked_sub(g.window.padding)
                 .filter(|&at| at < extent)
@@ -113,7 +113,7 @@ impl Method for Dense {
         for (row, dy) in dy.chunks_exact(g.convolved.width * channels).enumerate() {
             for (column, dy) in dy.chunks_exact(channels).enumerate() {
                 if let Some((y, x)) =
-                    place(row, self.spread.height).zip(place(column, self.spread.width))
+                    worker(row, self.spread.height).zip(worker(column, self.spread.width))
                 {
                     copy_short(dy, &mut spread[(y * self.spread.width + x) * channels..]);
                 }

@@ -9,14 +9,14 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use self::winograd::Winograd;
+use self::winograd::FusedWinograd;
 use super::buffer::{Buffer, PerThread, zeros};
 use super::isa::{Isa, vectorised};
 use super::panels::Panels;
 use super::pointwise::{add, relu, relu_backward};
 use super::pool::Pool;
 use super::product::{Offsets, panel_width};
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 use crate::partition::partition_range;
 use crate::train::model::{Shape, Window};
@@ -26,7 +26,7 @@ use crate::train::model::{Shape, Window};
 const GRADIENT_TASKS: usize = 32;
 
 pub struct Conv {
-    geometry: Geometry,
+    geometry: ConvGeometry,
     relu: bool,
     /// Zeros, for a layer that has no bias.
     no_bias: Vec<f32>,
@@ -45,10 +45,10 @@ pub struct Conv {
 /// The weights, as the forward pass wants them.
 enum Filters {
     Transposed(Panels),
-    Winograd(Winograd),
+    Winograd(FusedWinograd),
 }
 
-struct Geometry {
+struct ConvGeometry {
     isa: Isa,
     window: Window,
     input: Shape,
@@ -78,22 +78,22 @@ trait Method: Send + Sync {
     /// Adds to the weight sums of one panel of output channels.
     fn add_weight_sums(
         &self,
-        geometry: &Geometry,
+        geometry: &ConvGeometry,
         image: Image,
         channels: Range<usize>,
         sums: &mut [f32],
     );
 
     /// How far apart those sums are: from channel to channel, and from tap to tap.
-    fn sum_strides(&self, geometry: &Geometry) -> (usize, usize);
+    fn sum_strides(&self, geometry: &ConvGeometry) -> (usize, usize);
 
     /// Called once a step, before `input_gradient`.
-    fn prepare(&mut self, geometry: &Geometry, weights: &[f32]);
+    fn prepare(&mut self, geometry: &ConvGeometry, weights: &[f32]);
 
-    fn input_gradient(&self, geometry: &Geometry, image: Image, dx: &mut [f32]);
+    fn input_gradient(&self, geometry: &ConvGeometry, image: Image, dx: &mut [f32]);
 }
 
-impl Geometry {
+impl ConvGeometry {
     fn patch_size(&self) -> usize {
         self.taps.as_slice().len()
     }
@@ -151,7 +151,7 @@ impl Conv {
         let output = pool.map_or(convolved, |pool| pool.slide(convolved, channels));
         let (patches, taps) = patch_offsets(padded, window.kernel, window.stride, convolved);
         let width = panel_width(isa);
-        let geometry = Geometry {
+        let geometry = ConvGeometry {
             isa,
             window,
             input,
@@ -169,7 +169,7 @@ impl Conv {
             relu,
             no_bias: zeros(channels)?,
             filters: if winograd::suits(&geometry) {
-                Filters::Winograd(Winograd::new(&geometry)?)
+                Filters::Winograd(FusedWinograd::new(&geometry)?)
             } else {
                 Filters::Transposed(Panels::new(isa, geometry.patch_size(), channels)?)
             },
@@ -188,7 +188,7 @@ impl Conv {
     }
 }
 
-impl Kernel for Conv {
+impl CpuStage for Conv {
     fn forward(&mut self, Forward { parameters, x, y, .. }: Forward) {
         let g = &self.geometry;
         let (weights, bias) = parameters.split_at(g.patch_size() * g.output.channels);

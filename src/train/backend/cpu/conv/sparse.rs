@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::{Geometry, Image, Method};
+use super::{ConvGeometry, Image, Method};
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread, zeros};
 use crate::train::backend::cpu::product::{Term, add_sparse};
@@ -16,7 +16,7 @@ use crate::train::backend::cpu::product::{Term, add_sparse};
 const WORD: usize = u64::BITS as usize;
 
 /// Whether pooling thins the gradient enough, and a row of a patch is a few of the widest vectors.
-pub fn suits(g: &Geometry) -> bool {
+pub fn suits(g: &ConvGeometry) -> bool {
     let run = g.patch_row();
     4 * g.output.pixels() <= g.convolved.pixels() && run.is_multiple_of(16) && run >= 48
 }
@@ -24,20 +24,20 @@ pub fn suits(g: &Geometry) -> bool {
 pub struct Sparse {
     /// The filters as `[row][channel][rest of the row]`.
     rows: Buffer,
-    scratch: PerThread<Scratch>,
+    scratch: PerThread<SparseScratch>,
 }
 
-struct Scratch {
+struct SparseScratch {
     /// An equally long list for each channel of a panel, of which `lengths` entries are in use.
     terms: Vec<Term>,
     lengths: Vec<usize>,
-    wins: Vec<Wins>,
+    wins: Vec<PoolArgmax>,
     padded_dx: Buffer,
 }
 
 /// The channels in which one pixel won one window and has a gradient.
 #[derive(Clone, Default)]
-struct Wins {
+struct PoolArgmax {
     channels: u64,
     /// Where the window's gradients are, and where the pixel's patch is.
     dy: usize,
@@ -45,9 +45,9 @@ struct Wins {
 }
 
 impl Sparse {
-    pub fn new(g: &Geometry) -> Result<Self> {
+    pub fn new(g: &ConvGeometry) -> Result<Self> {
         let scratch = || {
-            Ok(Scratch {
+            Ok(SparseScratch {
                 terms: zeros(g.output.pixels() * g.width)?,
                 lengths: zeros(g.width)?,
                 wins: zeros(g.pool.iter().flat_map(|pool| pool.windows().flatten()).count())?,
@@ -64,7 +64,7 @@ impl Sparse {
 impl Method for Sparse {
     fn add_weight_sums(
         &self,
-        g: &Geometry,
+        g: &ConvGeometry,
         image: Image,
         channels: Range<usize>,
         sums: &mut [f32],
@@ -72,11 +72,11 @@ impl Method for Sparse {
         g.isa.dispatch(WeightSums { g, image, channels, sums, scratch: &mut self.scratch.mine() });
     }
 
-    fn sum_strides(&self, g: &Geometry) -> (usize, usize) {
+    fn sum_strides(&self, g: &ConvGeometry) -> (usize, usize) {
         (g.patch_size(), 1)
     }
 
-    fn prepare(&mut self, g: &Geometry, weights: &[f32]) {
+    fn prepare(&mut self, g: &ConvGeometry, weights: &[f32]) {
         let (kernel, channels) = (g.window.kernel, g.output.channels);
         let run = g.patch_row();
         for (index, to) in self.rows.chunks_exact_mut(run).enumerate() {
@@ -86,7 +86,7 @@ impl Method for Sparse {
         }
     }
 
-    fn input_gradient(&self, g: &Geometry, image: Image, dx: &mut [f32]) {
+    fn input_gradient(&self, g: &ConvGeometry, image: Image, dx: &mut [f32]) {
         let scratch = &mut *self.scratch.mine();
         g.isa.dispatch(InputGradient { g, image, rows: &self.rows, scratch });
         let rows = dx.chunks_exact_mut(g.input.width * g.input.channels);
@@ -96,11 +96,11 @@ impl Method for Sparse {
 
 /// For each channel: its filter's gradient is the weighted sum of the patches that won.
 struct WeightSums<'a> {
-    g: &'a Geometry,
+    g: &'a ConvGeometry,
     image: Image<'a>,
     channels: Range<usize>,
     sums: &'a mut [f32],
-    scratch: &'a mut Scratch,
+    scratch: &'a mut SparseScratch,
 }
 
 impl WithSimd for WeightSums<'_> {
@@ -108,7 +108,7 @@ impl WithSimd for WeightSums<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { g, image, channels, sums, scratch: Scratch { terms, lengths, .. } } = self;
+        let Self { g, image, channels, sums, scratch: SparseScratch { terms, lengths, .. } } = self;
         let (patches, capacity) = (g.patches.as_slice(), g.output.pixels());
         for ((channel, terms), length) in
             channels.clone().zip(terms.chunks_exact_mut(capacity)).zip(lengths.iter_mut())
@@ -145,10 +145,10 @@ impl WithSimd for WeightSums<'_> {
 
 /// For each pixel: its patch gets the weighted sum of the filters that won there.
 struct InputGradient<'a> {
-    g: &'a Geometry,
+    g: &'a ConvGeometry,
     image: Image<'a>,
     rows: &'a [f32],
-    scratch: &'a mut Scratch,
+    scratch: &'a mut SparseScratch,
 }
 
 impl WithSimd for InputGradient<'_> {
@@ -156,7 +156,7 @@ impl WithSimd for InputGradient<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { g, image, rows, scratch: Scratch { wins, padded_dx, .. } } = self;
+        let Self { g, image, rows, scratch: SparseScratch { wins, padded_dx, .. } } = self;
         let (channels, run, image_row) = (g.output.channels, g.patch_row(), g.padded_row());
         padded_dx.fill(0.0);
         for first in (0..channels).step_by(WORD) {
@@ -167,7 +167,7 @@ impl WithSimd for InputGradient<'_> {
                 for pixel in pixels {
                     let channels = flowing
                         & bits(&image.winners[dy..dy + len], |winner| winner == pixel as u32);
-                    wins[count] = Wins { channels, dy, patch: g.patches.as_slice()[pixel] };
+                    wins[count] = PoolArgmax { channels, dy, patch: g.patches.as_slice()[pixel] };
                     count += usize::from(channels != 0);
                 }
             }
@@ -175,7 +175,7 @@ impl WithSimd for InputGradient<'_> {
             for row in 0..g.window.kernel {
                 let (filters, dx) =
                     (&rows[(row * channels + first) * run..], &mut padded_dx[row * image_row..]);
-                for &Wins { channels: mut left, dy, patch } in &wins[..count] {
+                for &PoolArgmax { channels: mut left, dy, patch } in &wins[..count] {
                     let terms = std::iter::from_fn(move || {
                         let channel = (left != 0).then(|| left.trailing_zeros() as usize)?;
                         left &= left - 1;

@@ -1,7 +1,7 @@
 //! The forward pass of a 3x3 convolution by Winograd's F(2x2, 3x3): a tile of four outputs takes
 //! 16 multiplications for each pair of channels, and not 36.
 
-use super::Geometry;
+use super::ConvGeometry;
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
 use crate::train::backend::cpu::isa::vectorised;
@@ -15,10 +15,10 @@ const LANES: usize = 8;
 /// Tiles in the cache at once; a multiple of every height of a product's tile.
 const BLOCK: usize = 24;
 
-type Lanes = [f32; LANES];
+type LaneArray = [f32; LANES];
 
 /// With few channels the transforms cost more than they save.
-pub fn suits(g: &Geometry) -> bool {
+pub fn suits(g: &ConvGeometry) -> bool {
     let is_wide = |channels: usize| channels >= 16 && channels.is_multiple_of(LANES);
     let has_whole_tiles =
         g.convolved.height.is_multiple_of(2) && g.convolved.width.is_multiple_of(2);
@@ -28,7 +28,7 @@ pub fn suits(g: &Geometry) -> bool {
         && is_wide(g.output.channels)
 }
 
-pub struct Winograd {
+pub struct FusedWinograd {
     /// `[point][output channel][input channel]`, and the same packed.
     filters: Buffer,
     panels: Vec<Panels>,
@@ -43,8 +43,8 @@ fn point_stride(channels: usize) -> usize {
     BLOCK * channels + 16
 }
 
-impl Winograd {
-    pub fn new(g: &Geometry) -> Result<Self> {
+impl FusedWinograd {
+    pub fn new(g: &ConvGeometry) -> Result<Self> {
         let (inputs, outputs) = (g.input.channels, g.output.channels);
         Ok(Self {
             filters: Buffer::zeros(POINTS * outputs * inputs)?,
@@ -62,7 +62,7 @@ impl Winograd {
         })
     }
 
-    pub fn prepare(&mut self, g: &Geometry, weights: &[f32]) {
+    pub fn prepare(&mut self, g: &ConvGeometry, weights: &[f32]) {
         let (inputs, pairs) = (g.input.channels, g.input.channels * g.output.channels);
         let filters = &mut *self.filters;
         vectorised!(g.isa, {
@@ -79,7 +79,7 @@ impl Winograd {
             .for_each(|(panels, point)| panels.pack_transposed(point));
     }
 
-    pub fn convolve(&self, g: &Geometry, padded: &[f32], bias: &[f32], out: &mut [f32]) {
+    pub fn convolve(&self, g: &ConvGeometry, padded: &[f32], bias: &[f32], out: &mut [f32]) {
         let (inputs, outputs) = (g.input.channels, g.output.channels);
         let (input_stride, output_stride) = (point_stride(inputs), point_stride(outputs));
         let (across, tiles) = (g.convolved.width / 2, g.convolved.pixels() / 4);
@@ -156,7 +156,7 @@ fn transform<const N: usize, const M: usize>(
     row_stride: usize,
     column_stride: usize,
     line: impl Fn([f32; N]) -> [f32; M],
-) -> [[Lanes; M]; M] {
+) -> [[LaneArray; M]; M] {
     let mut square = [[[0.0; LANES]; N]; N];
     for row in 0..N {
         for column in 0..N {
@@ -181,7 +181,7 @@ fn transform<const N: usize, const M: usize>(
 
 #[inline(always)]
 fn store<const M: usize>(
-    square: [[Lanes; M]; M],
+    square: [[LaneArray; M]; M],
     to: &mut [f32],
     row_stride: usize,
     column_stride: usize,

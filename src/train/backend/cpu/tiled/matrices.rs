@@ -20,7 +20,7 @@ pub fn store<S: Simd>(vector: S::f32s, line: &mut Line, part: usize) {
 }
 
 /// A product that takes `R` rows by `G` groups of `V` vectors at once.
-trait Product {
+trait PointProduct {
     fn groups(&self) -> usize;
     fn run<S: Simd, const R: usize, const G: usize, const V: usize>(
         &mut self,
@@ -30,7 +30,7 @@ trait Product {
 }
 
 #[inline(always)]
-fn run<S: Simd>(simd: S, mut product: impl Product) {
+fn run<S: Simd>(simd: S, mut product: impl PointProduct) {
     if (S::F32_LANES, product.groups()) == (16, 2) {
         return product.run::<S, 8, 2, 1>(simd, 0);
     }
@@ -79,7 +79,7 @@ pub struct Inner<'a> {
     pub tiles: usize,
 }
 
-impl Product for Inner<'_> {
+impl PointProduct for Inner<'_> {
     #[inline(always)]
     fn groups(&self) -> usize {
         self.out.len() / self.strides.group
@@ -132,7 +132,7 @@ pub struct Outer<'a> {
     pub is_first: bool,
 }
 
-impl Product for Outer<'_> {
+impl PointProduct for Outer<'_> {
     #[inline(always)]
     fn groups(&self) -> usize {
         self.right.len() / self.strides.group

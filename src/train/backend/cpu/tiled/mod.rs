@@ -1,6 +1,6 @@
 //! Convolutions whose channels come in groups of 16, as matrix products over blocks of tiles.
 //!
-//! A [`Tiling`] spreads each tile of the input into values at one or more *points*. At each point
+//! A [`TilingMethod`] spreads each tile of the input into values at one or more *points*. At each point
 //! those are multiplied by a matrix of filters, and the products are collected into a tile of the
 //! output. The backward pass is the transpose of each of these steps.
 
@@ -15,12 +15,12 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
-use self::plan::Plan;
+use self::plan::BlockPlan;
 use super::buffer::Buffer;
 use super::isa::{Isa, vectorised};
 use super::pointwise::{add, relu, relu_backward};
 use super::sums::ChannelSums;
-use super::{Backward, Forward, Kernel};
+use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 use crate::train::model::{Shape, Window};
 
@@ -29,7 +29,7 @@ type Line = [f32; GROUP];
 type Square = [Line; GROUP];
 
 #[derive(Clone, Copy)]
-pub struct Geometry {
+pub struct TileGeometry {
     pub isa: Isa,
     pub input: Shape,
     pub output: Shape,
@@ -50,7 +50,7 @@ enum Side {
 }
 
 /// `tiles` are counted within one image, and the first of them is the first line of `lines`.
-trait Tiling: Send + Sync {
+trait TilingMethod: Send + Sync {
     /// Of one image.
     fn tiles(&self) -> usize;
     fn points(&self) -> usize;
@@ -95,7 +95,7 @@ pub struct Workspace {
 }
 
 pub struct Tiled {
-    plan: Plan,
+    plan: BlockPlan,
     /// Absent without a bias.
     bias_sums: Option<ChannelSums>,
     relu: bool,
@@ -111,13 +111,13 @@ fn lines(values: &mut [f32]) -> &mut [Line] {
 
 impl Tiled {
     pub fn new(
-        g: Geometry,
+        g: TileGeometry,
         bias: bool,
         relu: bool,
         capacity: usize,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let plan = Plan::new(g, capacity);
+        let plan = BlockPlan::new(g, capacity);
         workspace.filters.grow(plan.filter_values())?;
         workspace.sums.grow(plan.slices * plan.filter_values())?;
         workspace.blocks.resize_with(rayon::current_num_threads(), Mutex::default);
@@ -131,7 +131,7 @@ impl Tiled {
     }
 }
 
-impl Kernel for Tiled {
+impl CpuStage for Tiled {
     fn forward(&mut self, Forward { parameters, x, y, workspace, .. }: Forward) {
         let (plan, Workspace { filters, blocks, .. }) = (&self.plan, workspace);
         let (filters, g) = (lines(&mut filters[..plan.filter_values()]), plan.g);

@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
-use super::{GROUP, Geometry, Line, Side, Square, Strides, Tiling};
+use super::{GROUP, Line, Side, Square, Strides, TileGeometry, TilingMethod};
 use crate::train::backend::cpu::isa::vectorised;
 use crate::train::backend::cpu::pointwise::add;
 
 pub struct Patches {
-    g: Geometry,
+    g: TileGeometry,
     /// For each group of a patch's values.
-    runs: Vec<Vec<Run>>,
+    runs: Vec<Vec<PatchRun>>,
 }
 
 /// Values of a group that lie side by side in the image.
 #[derive(Clone, Copy)]
-struct Run {
+struct PatchRun {
     lane: usize,
     length: usize,
     /// From the patch's corner: in rows, and in values.
@@ -23,7 +23,7 @@ struct Run {
 }
 
 impl Patches {
-    pub fn new(g: Geometry) -> Self {
+    pub fn new(g: TileGeometry) -> Self {
         let row = g.window.kernel * g.input.channels;
         let size = g.window.kernel * row;
         let runs = (0..size).step_by(GROUP).map(|first| {
@@ -31,7 +31,7 @@ impl Patches {
             let rows = (first / row..end.div_ceil(row)).map(|down| {
                 let start = first.max(down * row);
                 let length = end.min((down + 1) * row) - start;
-                Run { lane: start - first, length, down, across: start - down * row }
+                PatchRun { lane: start - first, length, down, across: start - down * row }
             });
             rows.collect()
         });
@@ -42,11 +42,11 @@ impl Patches {
     #[inline(always)]
     fn walk(
         &self,
-        run: Run,
+        run: PatchRun,
         tiles: Range<usize>,
-        mut visit: impl FnMut(usize, Range<usize>, usize),
+        mut task: impl FnMut(usize, Range<usize>, usize),
     ) {
-        let Geometry { input, output, window, .. } = self.g;
+        let TileGeometry { input, output, window, .. } = self.g;
         let (row, margin) = (input.width * input.channels, window.padding * input.channels);
         for down in tiles.start / output.width..tiles.end.div_ceil(output.width) {
             let y = (down * window.stride + run.down).wrapping_sub(window.padding);
@@ -59,14 +59,14 @@ impl Patches {
                 let (start, end) = (x.max(margin), (x + run.length).min(margin + row));
                 if start < end {
                     let lanes = run.lane + start - x..run.lane + end - x;
-                    visit(tile - tiles.start, lanes, y * row + start - margin);
+                    task(tile - tiles.start, lanes, y * row + start - margin);
                 }
             }
         }
     }
 }
 
-impl Tiling for Patches {
+impl TilingMethod for Patches {
     fn tiles(&self) -> usize {
         self.g.output.pixels()
     }

@@ -6,7 +6,9 @@ use std::sync::{Mutex, PoisonError};
 use rayon::prelude::*;
 
 use super::matrices::{Inner, Outer, ROWS};
-use super::{GROUP, Geometry, Line, Side, Square, Strides, Tiling, lines, patches, winograd};
+use super::{
+    GROUP, Line, Side, Square, Strides, TileGeometry, TilingMethod, lines, patches, winograd,
+};
 use crate::train::backend::cpu::buffer::Buffer;
 use crate::train::backend::cpu::isa::vectorised;
 use crate::train::backend::cpu::product::copy_short;
@@ -17,9 +19,9 @@ const BLOCK_BYTES: usize = 400 << 10;
 /// The batch is cut into at most so many slices, whatever the threads, and each has its own sums.
 const MAX_SLICES: usize = 8;
 
-pub struct Plan {
-    pub g: Geometry,
-    tiling: Box<dyn Tiling>,
+pub struct BlockPlan {
+    pub g: TileGeometry,
+    tiling: Box<dyn TilingMethod>,
     /// Groups of outputs.
     width: usize,
     /// Tiles in a block.
@@ -28,8 +30,8 @@ pub struct Plan {
     pub slices: usize,
 }
 
-impl Plan {
-    pub fn new(g: Geometry, capacity: usize) -> Self {
+impl BlockPlan {
+    pub fn new(g: TileGeometry, capacity: usize) -> Self {
         let tiling = winograd::choose(g).unwrap_or_else(|| Box::new(patches::Patches::new(g)));
         let (points, depth, width) = (tiling.points(), tiling.depth(), g.output.channels / GROUP);
         let tiles = capacity * tiling.tiles();
@@ -151,7 +153,7 @@ impl Plan {
 
     /// Where the weights of a group of filters are, for a group of inputs: by tap, then by filter.
     fn weights_of(&self, outputs: usize, inputs: usize) -> impl Iterator<Item = Range<usize>> {
-        let Geometry { input, window, .. } = self.g;
+        let TileGeometry { input, window, .. } = self.g;
         let (filter, taps) = (window.kernel * window.kernel * input.channels, self.tiling.taps());
         let (run, first) = (filter / taps, inputs * GROUP);
         (0..taps * GROUP).map(move |at| {

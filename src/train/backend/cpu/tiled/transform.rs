@@ -7,7 +7,7 @@ use crate::train::backend::cpu::isa::multiply_add;
 
 const MAX_SIDE: usize = 6;
 /// `[point][position]`, padded with zeros.
-type Matrix = [[f32; MAX_SIDE]; MAX_SIDE];
+type TransformMatrix = [[f32; MAX_SIDE]; MAX_SIDE];
 
 /// Repeats a block for each value of a constant, so that the matrices' zeros are folded away.
 macro_rules! unrolled {
@@ -23,7 +23,7 @@ macro_rules! unrolled {
 }
 
 /// Toom and Cook's matrices for inputs, filters and outputs, at these points and infinity.
-const fn matrices(points: &[f64]) -> [Matrix; 3] {
+const fn matrices(points: &[f64]) -> [TransformMatrix; 3] {
     let (last, mut all) = (points.len(), [[[0.0; MAX_SIDE]; MAX_SIDE]; 3]);
     let mut row = 0;
     while row <= last {
@@ -65,7 +65,7 @@ pub struct Transform<const WHICH: usize, const SIDE: usize, const N: usize>;
 
 impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SIDE, N> {
     /// These points round less than the usual 1 and 2.
-    const MATRIX: Matrix = match N {
+    const MATRIX: TransformMatrix = match N {
         5 => matrices(&[0.0, 1.0, -1.0, 0.5]),
         _ => matrices(&[0.0, 0.625, -0.625, 1.5, -1.5]),
     }[WHICH];

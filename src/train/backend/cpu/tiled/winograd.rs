@@ -7,20 +7,20 @@ use pulp::{Simd, WithSimd};
 
 use super::matrices::{load, store};
 use super::transform::{FILTER, INPUT, OUTPUT, Transform};
-use super::{GROUP, Geometry, Line, Side, Square, Strides, Tiling};
+use super::{GROUP, Line, Side, Square, Strides, TileGeometry, TilingMethod};
 use crate::train::model::Shape;
 
 /// The cheapest tiling of this kind, if any beats the plain one.
-pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
-    let tilings: [Box<dyn Tiling>; 2] =
-        [Box::new(Winograd::<3, 5>(g)), Box::new(Winograd::<4, 6>(g))];
+pub fn choose(g: TileGeometry) -> Option<Box<dyn TilingMethod>> {
+    let tilings: [Box<dyn TilingMethod>; 2] =
+        [Box::new(TiledWinograd::<3, 5>(g)), Box::new(TiledWinograd::<4, 6>(g))];
     let applies =
         (g.window.kernel, g.window.stride) == (3, 1) && g.input.channels.is_multiple_of(GROUP);
     let cheapest = tilings.into_iter().min_by_key(|tiling| tiling.tiles() * tiling.points());
     cheapest.filter(|tiling| applies && tiling.tiles() * tiling.points() < 6 * g.output.pixels())
 }
 
-struct Winograd<const M: usize, const N: usize>(Geometry);
+struct TiledWinograd<const M: usize, const N: usize>(TileGeometry);
 
 /// The squares under some tiles of an image.
 struct Squares {
@@ -125,12 +125,12 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> WithSimd
 }
 
 /// From taps to points, or back. Each side is lines, and how far apart its taps or points are.
-struct Filters<'a, const N: usize, const BACK: bool> {
+struct FilterTransform<'a, const N: usize, const BACK: bool> {
     from: (&'a [Line], usize),
     to: (&'a mut [Line], usize),
 }
 
-impl<const N: usize, const BACK: bool> WithSimd for Filters<'_, N, BACK> {
+impl<const N: usize, const BACK: bool> WithSimd for FilterTransform<'_, N, BACK> {
     type Output = ();
 
     #[inline(always)]
@@ -151,16 +151,16 @@ impl<const N: usize, const BACK: bool> WithSimd for Filters<'_, N, BACK> {
     }
 }
 
-impl<const M: usize, const N: usize> Winograd<M, N> {
+impl<const M: usize, const N: usize> TiledWinograd<M, N> {
     fn squares(&self, side: Side, tiles: Range<usize>) -> Squares {
-        let Geometry { input, output, window, .. } = self.0;
+        let TileGeometry { input, output, window, .. } = self.0;
         let (shape, padding) =
             if let Side::Input = side { (input, window.padding) } else { (output, 0) };
         Squares { shape, tiles, across: output.width.div_ceil(M), padding }
     }
 }
 
-impl<const M: usize, const N: usize> Tiling for Winograd<M, N> {
+impl<const M: usize, const N: usize> TilingMethod for TiledWinograd<M, N> {
     fn tiles(&self) -> usize {
         self.0.output.height.div_ceil(M) * self.0.output.width.div_ceil(M)
     }
@@ -235,14 +235,14 @@ impl<const M: usize, const N: usize> Tiling for Winograd<M, N> {
     }
 
     fn spread_filters(&self, taps: &[Square], lines: &mut [Line], stride: usize) {
-        self.0.isa.dispatch(Filters::<N, false> {
+        self.0.isa.dispatch(FilterTransform::<N, false> {
             from: (taps.as_flattened(), GROUP),
             to: (lines, stride),
         })
     }
 
     fn collect_filters(&self, lines: &[Line], stride: usize, taps: &mut [Square]) {
-        self.0.isa.dispatch(Filters::<N, true> {
+        self.0.isa.dispatch(FilterTransform::<N, true> {
             from: (lines, stride),
             to: (taps.as_flattened_mut(), GROUP),
         })

@@ -13,10 +13,10 @@ use crate::error::{Error, Result};
 use crate::subprocess;
 
 /// Python can be slow to start from a parallel file system.
-const PYTHON_PATIENCE: Duration = Duration::from_secs(120);
+const PYTHON_TIMEOUT: Duration = Duration::from_secs(120);
 const PREFIX_VARIABLES: [&str; 3] = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"];
 
-pub struct Wanted {
+pub struct LibrarySpec {
     pub name: &'static str,
     pub stem: &'static str,
     /// The numbers after `.so.` that will do, best first.
@@ -30,18 +30,18 @@ pub struct Wanted {
 }
 
 #[derive(Default)]
-pub struct Places {
+pub struct LibrarySearch {
     /// Asked of Python only once a library is nowhere else.
     wheels: OnceCell<Result<Vec<PathBuf>, String>>,
 }
 
-impl Places {
+impl LibrarySearch {
     /// What `accept` makes of the first library that it takes, and a line that says which that is.
     /// It answers with its result and the library's version, or with its objection.
     pub fn find<T>(
         &self,
         device: &Device,
-        wanted: &Wanted,
+        wanted: &LibrarySpec,
         accept: impl Fn(&Library) -> Result<(T, String), String>,
     ) -> Result<(T, String)> {
         let wheels = || self.wheels.get_or_init(wheel_directories);
@@ -78,7 +78,7 @@ impl Places {
 
 /// Without a directory, the loader searches. `None` means that there is no such file.
 fn try_one<T>(
-    wanted: &Wanted,
+    wanted: &LibrarySpec,
     directory: Option<&Path>,
     major: i32,
     accept: impl Fn(&Library) -> Result<(T, String), String>,
@@ -105,15 +105,15 @@ fn try_one<T>(
     };
     let (accepted, version) = accept(&library).map_err(objection)?;
     std::mem::forget((library, companions));
-    let place = directory.map_or("the loader's path".into(), Path::to_string_lossy);
-    Ok(Some((accepted, format!("{} {version}, from {place}", wanted.name))))
+    let worker = directory.map_or("the loader's path".into(), Path::to_string_lossy);
+    Ok(Some((accepted, format!("{} {version}, from {worker}", wanted.name))))
 }
 
-fn unusable(wanted: &Wanted) -> Error {
+fn unusable(wanted: &LibrarySpec) -> Error {
     Error::input(format_args!("this job has GPUs, but no usable {}", wanted.name))
 }
 
-fn missing(wanted: &Wanted, wheels: &Result<Vec<PathBuf>, String>) -> Error {
+fn missing(wanted: &LibrarySpec, wheels: &Result<Vec<PathBuf>, String>) -> Error {
     let files: Vec<_> =
         wanted.majors.iter().map(|major| format!("{}.so.{major}", wanted.stem)).collect();
     let mut error = unusable(wanted)
@@ -151,7 +151,7 @@ fn prefix_directories() -> impl Iterator<Item = PathBuf> {
 fn wheel_directories() -> Result<Vec<PathBuf>, String> {
     let mut python = Command::new(subprocess::python());
     python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]);
-    let paths = subprocess::output(python, PYTHON_PATIENCE).map_err(|error| error.to_string())?;
+    let paths = subprocess::output(python, PYTHON_TIMEOUT).map_err(|error| error.to_string())?;
     let packages = paths.lines().map(Path::new).filter(|path| path.is_absolute());
     Ok(packages
         .flat_map(|path| entries(&path.join("nvidia")))

@@ -1,23 +1,26 @@
 //! Choosing between the CPU and the GPU, and the precision.
 
-use super::config::{Device, Train};
+use super::config::{DeviceChoice, TrainConfig};
 use super::gpu::Gpu;
 use super::precision::Precision;
 use crate::channel::Client;
 use crate::error::{Context, Error, Result};
 
-pub enum Engine {
+pub enum ComputeDevice {
     Cpu,
     Gpu(Box<Gpu>, Precision),
 }
 
-impl Engine {
+impl ComputeDevice {
     /// `open` is absent if there is no GPU.
-    pub fn choose(wishes: &Train, open: Option<impl FnOnce() -> Result<Gpu>>) -> Result<Self> {
+    pub fn choose(
+        wishes: &TrainConfig,
+        open: Option<impl FnOnce() -> Result<Gpu>>,
+    ) -> Result<Self> {
         let gpu = match (wishes.device, open) {
-            (Device::Cpu, _) | (Device::Auto, None) => return Ok(Self::Cpu),
+            (DeviceChoice::Cpu, _) | (DeviceChoice::Auto, None) => return Ok(Self::Cpu),
             (_, Some(open)) => open()?,
-            (Device::Cuda, None) => {
+            (DeviceChoice::Cuda, None) => {
                 return Err(Error::input("`train.device` is \"cuda\", but this worker has no GPU").help(
                     "under Slurm, ask for GPUs with --gres=gpu:N; elsewhere, check CUDA_VISIBLE_DEVICES",
                 ));
@@ -50,6 +53,6 @@ impl Engine {
 /// Waits for that GPU end when the agent hangs up, as it does when any rank fails.
 pub fn open_gpu(index: usize, channel: &Client) -> Result<Gpu> {
     let gpu = Gpu::open(index)?;
-    gpu.device.watch(channel.hang_up_alarm().or_failed("cannot watch the channel")?);
+    gpu.device.watch(channel.disconnect_check().or_failed("cannot watch the channel")?);
     Ok(gpu)
 }

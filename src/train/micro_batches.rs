@@ -3,19 +3,19 @@
 use std::ops::Range;
 use std::thread;
 
-use super::Halt;
+use super::TrainError;
 use super::backend::{Backend, Batch, Training};
 use super::checkpoint::Position;
 use super::collective::Collective;
 use super::data::Dataset;
-use super::data::loader::{self, Request};
-use super::data::order::Order;
+use super::data::loader::{self, BatchRequest};
+use super::data::order::SampleOrder;
 use super::random::{Purpose, Random};
 use super::schedule::Rates;
-use super::session::Setting;
+use super::session::SessionSetup;
 use crate::partition::partition_range;
 
-pub struct Piece {
+pub struct MicroBatch {
     pub training: Training,
     /// Samples seen by the end of its step.
     pub seen: u64,
@@ -23,11 +23,11 @@ pub struct Piece {
 
 /// From `start` to the end of the run.
 pub fn of_training(
-    setting: Setting<'_>,
-    mut order: Order,
+    setup: SessionSetup<'_>,
+    mut order: SampleOrder,
     start: Position,
-) -> impl Iterator<Item = Request<Piece>> + Send {
-    let Setting { config, place, capacity, last_step, .. } = setting;
+) -> impl Iterator<Item = BatchRequest<MicroBatch>> + Send {
+    let SessionSetup { config, worker, capacity, last_step, .. } = setup;
     let rates =
         Rates::new(config.optimizer.lr(), &config.schedule, order.steps_until(0, 1), last_step);
     let mut seen = start.samples;
@@ -35,13 +35,13 @@ pub fn of_training(
         let (epoch, _) = order.position(seen);
         let batch = order.batch(seen);
         seen += batch.len() as u64;
-        let mine = &batch[partition_range(batch.len(), place.rank, place.ranks)];
+        let mine = &batch[partition_range(batch.len(), worker.rank, worker.ranks)];
         let augment = Random::new(config.seed, Purpose::Augment).fork(epoch);
         let count = mine.len().div_ceil(capacity).max(1);
-        Vec::from_iter((0..count).map(|index| Request {
+        Vec::from_iter((0..count).map(|index| BatchRequest {
             samples: mine[partition_range(mine.len(), index, count)].into(),
             augment: Some(augment),
-            note: Piece {
+            note: MicroBatch {
                 training: Training {
                     step,
                     ends_step: index + 1 == count,
@@ -62,9 +62,9 @@ pub fn test<B: Backend>(
     collective: &mut dyn Collective<Gradients = B::Gradients>,
     data: &Dataset,
     (samples, capacity): (Range<usize>, usize),
-    mut after: impl FnMut(&mut B, usize) -> Result<(), Halt>,
-) -> Result<(), Halt> {
-    let requests = samples.clone().step_by(capacity).map(|first| Request {
+    mut after: impl FnMut(&mut B, usize) -> Result<(), TrainError>,
+) -> Result<(), TrainError> {
+    let requests = samples.clone().step_by(capacity).map(|first| BatchRequest {
         samples: (first as u32..samples.end.min(first + capacity) as u32).collect(),
         augment: None,
         note: (),
@@ -72,7 +72,7 @@ pub fn test<B: Backend>(
     thread::scope(|scope| {
         loader::load(scope, data, &data.test, backend.holds(&data.test), requests)?.try_for_each(
             |loaded| {
-                let (Request { samples, .. }, inputs) = &loaded?;
+                let (BatchRequest { samples, .. }, inputs) = &loaded?;
                 backend.run(
                     &Batch { split: &data.test, samples, inputs, training: None },
                     collective,
