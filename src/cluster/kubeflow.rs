@@ -1,7 +1,6 @@
 //! Reading what Kubeflow tells its pods.
 
-use super::ProcessEnv;
-use super::manual::Peers;
+use super::{Peers, ProcessEnv};
 use crate::error::{Context, Result};
 
 /// From version 1.7 on it sets torchrun's `PET_*`, which count as flags. Before that it set these,

@@ -1,15 +1,8 @@
 //! Machines, or pods, that are each told their number and where the first one is.
 
 use super::slurm::hostlist::MAX_HOSTS;
-use super::{Placement, ProcessEnv, Scheduler, kubeflow};
+use super::{Peers, Placement, ProcessEnv, Scheduler, kubeflow};
 use crate::error::{Error, Result};
-
-pub struct Peers {
-    pub nodes: Option<usize>,
-    pub node_rank: Option<usize>,
-    pub master_addr: Option<String>,
-    pub master_port: Option<u16>,
-}
 
 impl Placement {
     /// Changes nothing under Slurm or MPI, which know better.

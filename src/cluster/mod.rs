@@ -14,7 +14,6 @@ use std::ops::RangeInclusive;
 
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
-pub use self::manual::Peers;
 pub use self::topology::{Core, Topology};
 use crate::error::{Error, Result};
 
@@ -75,6 +74,14 @@ impl Scheduler {
     pub fn keeps_nodes_apart(&self) -> bool {
         matches!(self, Self::Kubeflow | Self::Manual)
     }
+}
+
+/// What flags or a pod's variables say about the other nodes, where there is no scheduler.
+pub struct Peers {
+    pub nodes: Option<usize>,
+    pub node_rank: Option<usize>,
+    pub master_addr: Option<String>,
+    pub master_port: Option<u16>,
 }
 
 /// This process's place among the agents of a job: one agent for each task.

@@ -12,7 +12,7 @@ use super::data::loader::{self, BatchRequest};
 use super::data::order::SampleOrder;
 use super::random::{Purpose, Random};
 use super::schedule::Rates;
-use super::session::SessionSetup;
+use super::setup::SessionSetup;
 use crate::partition::partition_range;
 
 pub struct MicroBatch {

@@ -17,6 +17,7 @@ mod random;
 mod report;
 mod schedule;
 mod session;
+mod setup;
 mod start;
 mod store;
 mod tuning;

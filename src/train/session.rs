@@ -3,18 +3,17 @@
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
+use super::TrainError;
 use super::backend::{Backend, Batch};
 use super::best::BestWriter;
 use super::checkpoint::{Checkpoint, Position};
 use super::collective::Collective;
-use super::config::{Config, Length, Schedule};
-use super::data::Dataset;
+use super::config::{Length, Schedule};
 use super::data::loader::{self, LoadedBatch};
 use super::data::order::SampleOrder;
 use super::micro_batches::{self, MicroBatch};
 use super::report::{Score, log};
-use super::store::CheckpointStore;
-use super::{TrainError, WorkerEnv};
+use super::setup::SessionSetup;
 use crate::channel::{Client, Metrics, Reply, Request};
 use crate::duration::brief;
 use crate::error::{Context, Error, Result};
@@ -22,20 +21,6 @@ use crate::partition::partition_range;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
-
-/// What stays the same throughout a run.
-#[derive(Clone, Copy)]
-pub struct SessionSetup<'a> {
-    pub config: &'a Config,
-    pub worker: &'a WorkerEnv,
-    pub data: &'a Dataset,
-
-    /// Only rank 0 has one.
-    pub store: Option<CheckpointStore<'a>>,
-    /// The most samples that the backend takes at once.
-    pub capacity: usize,
-    pub last_step: u64,
-}
 
 pub struct Session<'scope, 'a, B: Backend> {
     setup: SessionSetup<'a>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::network::{Network, Route};
+use super::network::{Route, SimulatedNetwork};
 use super::world::{AGENTS, Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::failure;
@@ -67,7 +67,7 @@ fn disturb(world: &mut World) -> bool {
 }
 
 fn play(seed: u64, bug: Option<Bug>) -> World {
-    let mut dice = Network::new(!seed, std::time::Instant::now());
+    let mut dice = SimulatedNetwork::new(!seed, std::time::Instant::now());
     let mut world = World::new(seed, |settings| {
         settings.agent_nodes = dice.pick(&[[0, 1, 2], [0, 1, 2], [0, 1, 1], [0, 0, 1]]).into();
         settings.nodes.truncate(settings.agent_nodes[AGENTS - 1] + 1);

@@ -24,7 +24,7 @@ pub enum Message {
     Worker(usize, WorkerTimer),
 }
 
-pub struct Network {
+pub struct SimulatedNetwork {
     random: u64,
     pub now: Instant,
     pub longest_delay: Duration,
@@ -35,7 +35,7 @@ pub struct Network {
     cuts: BTreeMap<Route, Vec<Message>>,
 }
 
-impl Network {
+impl SimulatedNetwork {
     pub fn new(seed: u64, now: Instant) -> Self {
         Self {
             random: seed,

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::network::{Message, Network, Route};
+use super::network::{Message, Route, SimulatedNetwork};
 use super::workers::ScriptedWorker;
 use crate::cluster::Cpus;
 use crate::cluster::slurm::controller::{
@@ -44,7 +44,7 @@ pub enum Bug {
 }
 
 pub struct World {
-    pub network: Network,
+    pub network: SimulatedNetwork,
     pub start: Instant,
     leader: Leader,
     /// Until it exits or is killed.
@@ -98,7 +98,7 @@ impl World {
         adjust(&mut settings);
         let start = Instant::now();
         let mut world = Self {
-            network: Network::new(seed, start),
+            network: SimulatedNetwork::new(seed, start),
             start,
             leader: Leader::new(start, settings),
             agents: (0..AGENTS).map(|_| Some(Agent::new(Signal::USR1, true))).collect(),

@@ -5,7 +5,7 @@ mod tcp;
 
 use std::collections::VecDeque;
 
-use super::backend::cuda;
+pub use self::nccl::GpuGradients;
 use super::gpu::Gpu;
 use super::{TrainError, WorkerEnv};
 use crate::channel::Client;
@@ -14,7 +14,7 @@ use crate::error::Context;
 const NOTHING_STARTED: &str = "a backend finishes only the buckets that it has started";
 
 pub trait Collective {
-    /// A backend's [`Gradients`](super::backend::Backend::Gradients).
+    /// A backend's bucket of gradients.
     type Gradients;
 
     /// Begins to sum a bucket across ranks, and returns at once.
@@ -54,7 +54,7 @@ pub(super) fn among_gpus(
     gpu: &Gpu,
     worker: &WorkerEnv,
     channel: &mut Client,
-) -> Result<BoxedCollective<cuda::Gradients>, TrainError> {
+) -> Result<BoxedCollective<GpuGradients>, TrainError> {
     if worker.ranks == 1 {
         return Ok(Box::new(SingleRank::default()));
     }

@@ -6,11 +6,19 @@ use std::rc::Rc;
 use super::{Collective, NOTHING_STARTED};
 use crate::channel::Client;
 use crate::error::{Context, Error};
-use crate::train::backend::cuda::Gradients;
 use crate::train::gpu::nccl::{Communicator, UniqueId};
 use crate::train::gpu::{Gpu, Memory, Stream};
 use crate::train::precision::Precision;
 use crate::train::{TrainError, WorkerEnv};
+
+/// One bucket of gradients on a GPU, which is complete once the work queued on a stream is.
+#[derive(Clone, Copy)]
+pub struct GpuGradients {
+    pub values: Memory,
+    /// f32 or bf16.
+    pub precision: Precision,
+    pub ready_on: Stream,
+}
 
 const ID_KEY: &str = "nccl-id";
 /// The host's values pass through a buffer of this many.
@@ -22,7 +30,7 @@ pub struct NcclCollective {
     ranks: usize,
     stream: Stream,
     staging: Memory,
-    started: VecDeque<Gradients>,
+    started: VecDeque<GpuGradients>,
 }
 
 impl NcclCollective {
@@ -77,16 +85,19 @@ fn blame(error: TrainError) -> Error {
 }
 
 impl Collective for NcclCollective {
-    type Gradients = Gradients;
+    type Gradients = GpuGradients;
 
-    fn start(&mut self, gradients: Gradients) -> Result<(), TrainError> {
+    fn start(&mut self, gradients: GpuGradients) -> Result<(), TrainError> {
         self.stream.follow(gradients.ready_on)?;
         self.started.push_back(gradients);
         self.communicator.all_reduce(gradients.values, gradients.precision, self.stream)
     }
 
-    fn finish(&mut self) -> Result<Gradients, TrainError> {
-        Ok(Gradients { ready_on: self.stream, ..self.started.pop_front().expect(NOTHING_STARTED) })
+    fn finish(&mut self) -> Result<GpuGradients, TrainError> {
+        Ok(GpuGradients {
+            ready_on: self.stream,
+            ..self.started.pop_front().expect(NOTHING_STARTED)
+        })
     }
 
     fn sum(&mut self, values: &mut [f32]) -> Result<(), TrainError> {

@@ -3,8 +3,9 @@
 use super::cases::{Case, SAMPLES};
 use crate::partition::partition_range;
 use crate::train::backend::cpu::{CpuBackend, Isa};
-use crate::train::backend::cuda::{CudaBackend, CudaOptions, Gradients, Kernels};
+use crate::train::backend::cuda::{CudaBackend, CudaOptions, Kernels};
 use crate::train::backend::{Backend, Batch, Totals, Training, TrainingState, Workload};
+use crate::train::collective::GpuGradients;
 use crate::train::collective::{Collective, SingleRank};
 use crate::train::data::loader;
 use crate::train::gpu::cudnn::{Choices, Planner, Search};
@@ -161,7 +162,7 @@ fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, TrainError> 
 /// The ranks share each batch, and must end where one CPU does. The kernels are for f32.
 pub fn test_together(
     kernels: &Kernels,
-    collective: &mut dyn Collective<Gradients = Gradients>,
+    collective: &mut dyn Collective<Gradients = GpuGradients>,
     sums: Precision,
     worker: &WorkerEnv,
 ) -> Result<Fault, TrainError> {

@@ -2,7 +2,8 @@
 
 use super::{operations, speed};
 use crate::channel::Client;
-use crate::train::backend::cuda::{Gradients, Kernels};
+use crate::train::backend::cuda::Kernels;
+use crate::train::collective::GpuGradients;
 use crate::train::collective::{self, BoxedCollective, Collective};
 use crate::train::gpu::Gpu;
 use crate::train::precision::Precision;
@@ -27,7 +28,7 @@ pub fn through_tcp(
 /// The same. The collective is left in `joined`, and must live until every rank is done.
 pub fn through_nccl(
     (gpu, kernels): (&Gpu, &Kernels),
-    joined: &mut Option<BoxedCollective<Gradients>>,
+    joined: &mut Option<BoxedCollective<GpuGradients>>,
     worker: &WorkerEnv,
     channel: &mut Client,
     faults: &mut Vec<String>,
@@ -39,7 +40,7 @@ pub fn through_nccl(
     }
     let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
     ready_on.zero(values)?;
-    let load = (Gradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
+    let load = (GpuGradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
     speed::of_sums(collective, load, |it| it.ready_on.finish("the other ranks"))
 }
 

@@ -1,6 +1,7 @@
 //! A layer list turned into what a backend runs: fused stages over one flat parameter buffer.
 
 mod build;
+mod builder;
 mod presets;
 pub mod weights;
 

@@ -1,6 +1,6 @@
 //! The ready-made models. Their tensors' names are part of the stored formats.
 
-use super::build::{Builder, NamedLayer, numbered};
+use super::builder::{Builder, NamedLayer, numbered};
 use crate::error::Result;
 use crate::train::config::Layer::{self, BatchNorm, Flatten, GlobalPool, Relu};
 use crate::train::config::Preset;

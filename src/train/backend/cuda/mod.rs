@@ -23,20 +23,11 @@ use self::kernels::RowTotals;
 use self::network::Network;
 use super::{Backend, Batch, Totals, TrainingState, Workload};
 use crate::train::TrainError;
-use crate::train::collective::Collective;
+use crate::train::collective::{Collective, GpuGradients};
 use crate::train::data::Split;
+use crate::train::gpu::Graph;
 use crate::train::gpu::cudnn::Planner;
-use crate::train::gpu::{Graph, Memory, Stream};
 use crate::train::precision::Precision;
-
-/// One bucket, which is complete once the work queued on a stream is.
-#[derive(Clone, Copy)]
-pub struct Gradients {
-    pub values: Memory,
-    /// f32 or bf16.
-    pub precision: Precision,
-    pub ready_on: Stream,
-}
 
 #[derive(Clone, Copy)]
 pub struct CudaOptions {
@@ -86,7 +77,7 @@ impl<'a> CudaBackend<'a> {
 }
 
 impl Backend for CudaBackend<'_> {
-    type Gradients = Gradients;
+    type Gradients = GpuGradients;
 
     fn holds(&self, split: &Split) -> bool {
         self.feed.resident(split).is_some()
@@ -95,7 +86,7 @@ impl Backend for CudaBackend<'_> {
     fn run(
         &mut self,
         batch: &Batch,
-        collective: &mut dyn Collective<Gradients = Gradients>,
+        collective: &mut dyn Collective<Gradients = GpuGradients>,
     ) -> Result<(), TrainError> {
         let Self { kernels, network, feed, .. } = self;
         let mut queue = || match batch.training {

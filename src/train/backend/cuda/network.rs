@@ -1,7 +1,6 @@
 //! The work of one batch, from the model's input to new weights. It is the same for every batch,
 //! whatever its size, so that it can be captured once.
 
-use super::Gradients;
 use super::feed::CurrentBatch;
 use super::kernels::{Kernels, RowTotals, threads};
 use super::layout::ModelLayout;
@@ -13,6 +12,7 @@ use crate::error::Result;
 use crate::train::TrainError;
 use crate::train::backend::{TrainingState, Workload};
 use crate::train::collective::Collective;
+use crate::train::collective::GpuGradients;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
 use crate::train::model::Model;
@@ -85,7 +85,7 @@ impl<'a> Network<'a> {
     pub fn train(
         &self,
         ends_step: bool,
-        collective: &mut dyn Collective<Gradients = Gradients>,
+        collective: &mut dyn Collective<Gradients = GpuGradients>,
     ) -> Result<(), TrainError> {
         let Self { kernels, model, current, workspaces, .. } = *self;
         let (main, side, mut started) = (kernels.gpu.main.stream, kernels.gpu.side.stream, 0);

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::Gradients;
 use super::kernels::{Kernels, PACK, threads};
 use super::layout::ModelLayout;
 use crate::error::Result;
 use crate::train::TrainError;
+use crate::train::collective::GpuGradients;
 use crate::train::gpu::Memory;
 use crate::train::model::Op;
 use crate::train::precision::Precision;
@@ -87,7 +87,7 @@ impl ParameterGradients {
         values: &Range<usize>,
         step: Memory,
         ends_step: bool,
-    ) -> Result<Gradients> {
+    ) -> Result<GpuGradients> {
         let [wide, earlier] =
             [self.wide, self.earlier].map(|it| part(it, values, size_of::<[f32; PACK]>()));
         let compressed = part(self.compressed, values, size_of::<[u16; PACK]>());
@@ -114,7 +114,7 @@ impl ParameterGradients {
         } else {
             (wide, Precision::F32)
         };
-        Ok(Gradients { values, precision, ready_on: kernels.gpu.side.stream })
+        Ok(GpuGradients { values, precision, ready_on: kernels.gpu.side.stream })
     }
 
     /// Once every bucket has been summed.
