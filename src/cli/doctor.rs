@@ -6,7 +6,7 @@ use super::options::{LaunchFlags, default_run_dir};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::duration::brief;
-use crate::job::leader::requeue::RequeueMode;
+use crate::job::options::RequeueMode;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
@@ -80,7 +80,7 @@ impl DoctorArgs {
         };
         let timeout = *self.flags.join_timeout.get_or_insert(JOIN_TIMEOUT);
         let mut options = self.flags.with_defaults();
-        options.policy.mode = RequeueMode::Never;
+        (options.job.requeue, options.job.expects_channel) = (RequeueMode::Never, true);
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
         let visit = serde_json::json!(DoctorTask {
             checks: checks.unwrap_or_default(),

@@ -10,8 +10,7 @@ use crate::config::{Field, Section, expand_path};
 use crate::duration;
 use crate::error::Result;
 use crate::job::layout::Nproc;
-use crate::job::leader::hangs;
-use crate::job::leader::requeue::{RequeueMode, RequeuePolicy};
+use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
 use crate::launch::{Endpoints, LaunchOptions};
 
@@ -178,26 +177,25 @@ impl LaunchFlags {
 
     pub fn with_defaults(self) -> LaunchOptions {
         LaunchOptions {
-            nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
             endpoints: self.endpoints(),
-            exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
-            nodes: self.nnodes,
             node_rank: self.node_rank.map(|rank| rank as usize),
-            join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
-            max_restarts: self.max_restarts.unwrap_or(0),
-            hangs: hangs::HangPolicy {
-                timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
-                is_fatal: self.hang_timeout.is_some(),
-            },
             binds_cpus: !self.no_cpu_bind,
-            lead: self.lead,
-            checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
-            notice_signal: self.notice_signal.unwrap_or(Signal::USR1),
-            policy: RequeuePolicy {
-                mode: self.requeue.unwrap_or(RequeueMode::Auto),
-                max_requeues: self.max_requeues,
-            },
             allow_changes: self.allow_changes,
+            job: JobOptions {
+                nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
+                nodes: self.nnodes,
+                join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
+                lead: self.lead,
+                checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
+                exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
+                hang_timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
+                is_hang_fatal: self.hang_timeout.is_some(),
+                max_restarts: self.max_restarts.unwrap_or(0),
+                notice: self.notice_signal.unwrap_or(Signal::USR1),
+                requeue: self.requeue.unwrap_or(RequeueMode::Auto),
+                max_requeues: self.max_requeues,
+                expects_channel: false,
+            },
         }
     }
 }

@@ -23,7 +23,7 @@ impl PlanArgs {
         let placement = options.place(Placement::derive(&process_env)?, &process_env)?;
         let layout = layout::assign_ranks(
             [(placement.host(), &likely_tasks(&placement)[..])].into_iter(),
-            options.nproc,
+            options.job.nproc,
         )?;
         let (assignments, visible) =
             (&layout.assignments[placement.local_task], &placement.devices.visible);

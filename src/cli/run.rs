@@ -93,7 +93,7 @@ impl RunArgs {
         let run_dir = self.flags.run_dir.clone();
         let mut options = LaunchOptions { endpoints, ..self.flags.with_defaults() };
         if self.torchrun.standalone {
-            (options.nodes, options.node_rank) = (options.nodes.or(Some(1..=1)), Some(0));
+            (options.job.nodes, options.node_rank) = (options.job.nodes.or(Some(1..=1)), Some(0));
         }
         Ok(Launch {
             location: match (run_dir, name) {

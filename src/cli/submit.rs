@@ -146,8 +146,8 @@ impl SubmitArgs {
         let needs = JobNeeds {
             name: &run_dir.path().file_name().unwrap_or_default().to_string_lossy(),
             output: &output,
-            nodes: launch.options.nodes.clone(),
-            has_own_lead: launch.options.lead.is_some(),
+            nodes: launch.options.job.nodes.clone(),
+            has_own_lead: launch.options.job.lead.is_some(),
         };
         options.complete(&needs)?;
         if is_array && config.is_some() && !words.iter().any(|word| word.contains(INDEX)) {

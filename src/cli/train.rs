@@ -60,7 +60,7 @@ impl TrainArgs {
         let run_dir = flags.run_dir.clone().unwrap_or_else(|| self.file.default_run_dir(placement));
         let (mut options, experiment) =
             (flags.with_defaults(), Experiment::new(ExperimentKind::Train, config.identity()));
-        options.hangs.is_fatal = true;
+        (options.job.is_hang_fatal, options.job.expects_channel) = (true, true);
         let deterministic = config.train.deterministic;
         let task = serde_json::json!(TrainerTask { config, allow_changes: options.allow_changes })
             .to_string();

@@ -9,6 +9,7 @@ pub mod failure;
 pub mod layout;
 pub mod leader;
 mod liveness;
+pub mod options;
 pub mod protocol;
 pub mod signal;
 #[cfg(test)]

@@ -14,7 +14,6 @@ use super::output::Output;
 use super::poll_source::PollSource;
 use super::process::environment::SpawnContext;
 use super::process::private_dir::PrivateDir;
-use super::process::program::ProgramKind;
 use super::process::signals::SignalReader;
 use super::process::worker::WorkerProcesses;
 use super::{Launch, RunDirLocation, orphan_requeue};
@@ -92,7 +91,7 @@ impl<'a> EventLoop<'a> {
                 &mut output,
             )?))
         } else {
-            let (run_dir, timeout) = (run_dir.clone(), launch.options.join_timeout);
+            let (run_dir, timeout) = (run_dir.clone(), launch.options.job.join_timeout);
             if placement.scheduler.keeps_nodes_apart() {
                 output.say(&format!("waiting for {}", rendezvous.leader()));
             }
@@ -111,10 +110,7 @@ impl<'a> EventLoop<'a> {
             poll,
             background,
             output,
-            agent: Agent::new(
-                launch.options.notice_signal,
-                launch.program.kind == ProgramKind::Trainer,
-            ),
+            agent: Agent::new(launch.options.job.notice, launch.options.job.expects_channel),
             workers: WorkerProcesses::default(),
             role,
             done_by: None,
@@ -126,7 +122,7 @@ impl<'a> EventLoop<'a> {
             agent: placement.agent(),
             task: TaskResources {
                 place: Some((placement.host().into(), placement.local_task)),
-                nproc: Some(launch.options.nproc),
+                nproc: Some(launch.options.job.nproc),
                 devices: placement.devices.clone(),
                 cpus: Cpus::observe(),
                 topology,
@@ -331,8 +327,8 @@ impl<'a> EventLoop<'a> {
                     run_dir: self.run_dir,
                     placement: self.placement,
                     private: &self.private,
-                    max_restarts: self.launch.options.max_restarts,
-                    notice: self.launch.options.notice_signal,
+                    max_restarts: self.launch.options.job.max_restarts,
+                    notice: self.launch.options.job.notice,
                 };
                 match WorkerProcesses::spawn(&setting, &self.launch.routing, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,

@@ -12,7 +12,6 @@ use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
 use super::output::progress::ProgressDisplay;
-use super::process::program::ProgramKind;
 use super::run_dir_lock::RunDirLock;
 use super::{Launch, RunDirLocation, any_address_like};
 use crate::cluster::Placement;
@@ -51,22 +50,12 @@ impl<'a> LeaderDriver<'a> {
         registry: &Registry,
         output: &mut Output,
     ) -> Result<Self> {
-        let (options, job) = (&launch.options, placement.job.as_ref());
+        let job = placement.job.as_ref();
         let claimed = RunDirLock::begin(placement, launch, run_dir);
         let settings = LeaderSettings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
-            nproc: options.nproc,
-            lead: options.lead,
-            checkpoint_every: options.checkpoint_every,
-            join_timeout: options.join_timeout,
-            exit_timeout: options.exit_timeout,
-            max_restarts: options.max_restarts,
-            least_nodes: options.nodes.as_ref().map(|nodes| *nodes.start()),
-            hangs: options.hangs,
-            policy: options.policy,
-            notice: options.notice_signal,
-            expects_channel: launch.program.kind == ProgramKind::Trainer,
+            options: launch.options.job.clone(),
             job: job.map(|job| leader::JobInfo {
                 id: job.exact_id(),
                 requeues: job.requeues,

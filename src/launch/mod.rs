@@ -14,7 +14,6 @@ pub mod process;
 mod run_dir_lock;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -26,10 +25,7 @@ use self::output::routing::Routing;
 use self::process::program::Program;
 use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result};
-use crate::job::layout::Nproc;
-use crate::job::leader::hangs;
-use crate::job::leader::requeue::RequeuePolicy;
-use crate::job::signal::Signal;
+use crate::job::options::JobOptions;
 use crate::record::RunDir;
 use crate::record::experiment::Experiment;
 
@@ -38,19 +34,10 @@ const LEADER_SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The launch options, with their defaults filled in.
 pub struct LaunchOptions {
-    pub nproc: Nproc,
-    pub nodes: Option<RangeInclusive<usize>>,
+    pub job: JobOptions,
     pub node_rank: Option<usize>,
     pub endpoints: Endpoints,
-    pub join_timeout: Duration,
-    pub lead: Option<Duration>,
-    pub checkpoint_every: Duration,
-    pub exit_timeout: Duration,
-    pub max_restarts: u32,
-    pub hangs: hangs::HangPolicy,
     pub binds_cpus: bool,
-    pub notice_signal: Signal,
-    pub policy: RequeuePolicy,
     pub allow_changes: bool,
 }
 
@@ -59,7 +46,7 @@ impl LaunchOptions {
     pub fn place(&mut self, placement: Placement, process_env: &ProcessEnv) -> Result<Placement> {
         let endpoints = &mut self.endpoints;
         let mut peers = Peers {
-            nodes: self.nodes.as_ref().map(|nodes| *nodes.end()),
+            nodes: self.job.nodes.as_ref().map(|nodes| *nodes.end()),
             node_rank: self.node_rank,
             master_addr: endpoints.master_addr.clone().or(endpoints.endpoint.clone()),
             master_port: endpoints.master_port,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::LaunchOptions;
 use crate::cluster::slurm::controller::{self, NODE_DOWN_TIMEOUT};
 use crate::cluster::{Placement, Scheduler};
-use crate::job::leader::requeue::RequeueMode;
+use crate::job::options::RequeueMode;
 
 /// More than one, since nodes fail together; `scontrol` acts only on the first call.
 const REQUEUEING_NODES: usize = 3;
@@ -20,10 +20,10 @@ pub fn requeue_if_orphaned(
     options: &LaunchOptions,
     is_ending: impl Fn() -> bool,
 ) {
-    let may_shrink = options.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
+    let may_shrink = options.job.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
     let may_requeue =
         (1..=REQUEUEING_NODES).contains(&placement.node_rank) && placement.local_task == 0;
-    let is_wanted = may_requeue && may_shrink && options.policy.mode != RequeueMode::Never;
+    let is_wanted = may_requeue && may_shrink && options.job.requeue != RequeueMode::Never;
     let Some(job) =
         placement.job.as_ref().filter(|_| is_wanted && placement.scheduler == Scheduler::Slurm)
     else {

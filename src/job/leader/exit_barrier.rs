@@ -35,7 +35,7 @@ impl Leader {
         let is_open = matches!(self.phase, Phase::Running(_))
             && !self.stop_state.is_stopping()
             && !self.is_finished();
-        let timeout = self.settings.exit_timeout;
+        let timeout = self.settings.options.exit_timeout;
         let wait = if self.exit_barrier.has_reminded { timeout } else { timeout.min(REMINDER) };
         self.exit_barrier.quiet_since.filter(|_| is_open)?.checked_add(wait)
     }
@@ -49,7 +49,7 @@ impl Leader {
         let (finished, running) =
             (self.membership.name_ranks(&finished), self.membership.name_ranks(&running));
         let (timeout, help) = (
-            self.settings.exit_timeout,
+            self.settings.options.exit_timeout,
             "if ranks are meant to end that far apart, raise --exit-timeout",
         );
         let shown = brief(timeout);

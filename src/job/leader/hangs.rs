@@ -17,12 +17,6 @@ const PHASE_ALLOWANCE: Duration = Duration::from_secs(60 * 60);
 const PAUSE_REMINDER: Duration = Duration::from_secs(10);
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy)]
-pub struct HangPolicy {
-    pub timeout: Duration,
-    pub is_fatal: bool,
-}
-
 pub struct HangDetector {
     /// The start, rank 0's last step, or the end of a save or a phase.
     last_sign: Instant,
@@ -127,11 +121,11 @@ impl Leader {
         };
         let expected = (self.hangs.last_sign + allowance).max(self.hangs.phases_end);
         (self.evidence.uses_channel && self.exit_barrier.finished.is_empty())
-            .then_some(expected + self.settings.hangs.timeout)
+            .then_some(expected + self.settings.options.hang_timeout)
     }
 
     fn paused_for_too_long_at(&self) -> Option<Instant> {
-        let timeout = self.settings.hangs.timeout.max(PAUSE_REMINDER / 2);
+        let timeout = self.settings.options.hang_timeout.max(PAUSE_REMINDER / 2);
         self.hangs.pause.as_ref().map(|pause| pause.since + timeout)
     }
 
@@ -188,7 +182,7 @@ impl Leader {
         self.hangs.is_reported |= is_stalled;
         self.hangs.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
         let report = diagnosis.report(&symptom, &self.membership);
-        if self.settings.hangs.is_fatal {
+        if self.settings.options.is_hang_fatal {
             self.fail(now, report, FailureKind::Certain);
         } else {
             self.warn(report.help("with --hang-timeout, ddpl ends the workers of a hung job").text);

@@ -21,8 +21,8 @@ impl Leader {
     pub(super) fn joining_deadline(&self, since: Instant, has_reminded: bool) -> Instant {
         match (self.is_refused(), has_reminded) {
             (true, _) => since + REFUSAL_TIMEOUT,
-            (_, true) => since + self.settings.join_timeout,
-            _ => since + REMINDER.min(self.settings.join_timeout),
+            (_, true) => since + self.settings.options.join_timeout,
+            _ => since + REMINDER.min(self.settings.options.join_timeout),
         }
     }
 
@@ -35,7 +35,7 @@ impl Leader {
             self.phase = Phase::Recovering;
         } else if self.membership.awaits_nobody() {
             self.start(now);
-        } else if now >= since + self.settings.join_timeout {
+        } else if now >= since + self.settings.options.join_timeout {
             self.stop_waiting(now);
         } else if is_due {
             self.phase = Phase::Joining { since, has_reminded: true };
@@ -46,7 +46,8 @@ impl Leader {
     }
 
     fn stop_waiting(&mut self, now: Instant) {
-        let (waited, hosts) = (brief(self.settings.join_timeout), self.membership.awaited_hosts());
+        let (waited, hosts) =
+            (brief(self.settings.options.join_timeout), self.membership.awaited_hosts());
         let error = Error::failed(format_args!("waited {waited} for the tasks on {hosts} to join"))
             .help("see their output for errors; they must be able to reach this node over TCP");
         self.membership
@@ -72,7 +73,7 @@ impl Leader {
         let layout = match self
             .membership
             .learn_nodes()
-            .and_then(|()| self.membership.assign_ranks(self.settings.nproc))
+            .and_then(|()| self.membership.assign_ranks(self.settings.options.nproc))
         {
             Ok(layout) => layout,
             Err(error) => return self.give_up(now, error),

@@ -3,7 +3,7 @@
 
 mod diagnosis;
 mod exit_barrier;
-pub mod hangs;
+mod hangs;
 mod joining;
 mod kv_store;
 mod membership;
@@ -22,15 +22,15 @@ use self::hangs::HangDetector;
 use self::kv_store::KvStore;
 use self::membership::Membership;
 use self::recovery::{FailureKind, Recovery, RootCause};
-use self::requeue::{Conclusion, RequeuePolicy, ResumeEvidence};
+use self::requeue::{Conclusion, ResumeEvidence};
 use self::saves::SaveCoordinator;
 use self::stop::Stop;
 use self::stop_state::StopState;
 use self::stop_timer::StopTimer;
-use super::layout::{Nproc, RankAssignment};
+use super::layout::RankAssignment;
 use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
+use super::options::JobOptions;
 use super::protocol::{ExitKind, Order, Report};
-use super::signal::Signal;
 use crate::channel::Metrics;
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
@@ -44,18 +44,7 @@ pub struct LeaderSettings {
     pub nodes: Vec<String>,
     /// The node of each agent.
     pub agent_nodes: Vec<usize>,
-    pub nproc: Nproc,
-    pub lead: Option<Duration>,
-    pub checkpoint_every: Duration,
-    pub join_timeout: Duration,
-    pub exit_timeout: Duration,
-    pub max_restarts: u32,
-    /// How far the job may shrink.
-    pub least_nodes: Option<usize>,
-    pub hangs: hangs::HangPolicy,
-    pub policy: RequeuePolicy,
-    pub expects_channel: bool,
-    pub notice: Signal,
+    pub options: JobOptions,
     pub job: Option<JobInfo>,
     pub history: History,
 }
@@ -144,7 +133,7 @@ pub struct Leader {
 
 impl Leader {
     pub fn new(now: Instant, settings: LeaderSettings) -> Self {
-        let mut timer = StopTimer::new(settings.lead, settings.history.slowest_save);
+        let mut timer = StopTimer::new(settings.options.lead, settings.history.slowest_save);
         timer.set(now, settings.job.as_ref().and_then(|job| job.time));
         Self {
             phase: Phase::Joining { since: now, has_reminded: false },
@@ -153,7 +142,8 @@ impl Leader {
             store: KvStore::default(),
             evidence: ResumeEvidence {
                 // Workers that an earlier run saw save may be killed before they can say so again.
-                uses_channel: settings.expects_channel || settings.history.highest_saved.is_some(),
+                uses_channel: settings.options.expects_channel
+                    || settings.history.highest_saved.is_some(),
                 is_resumable: true,
                 idle_runs: settings.history.idle_runs + 1,
             },
@@ -354,7 +344,7 @@ impl Leader {
     }
 
     fn save_period(&self) -> Option<Duration> {
-        self.evidence.uses_channel.then_some(self.settings.checkpoint_every)
+        self.evidence.uses_channel.then_some(self.settings.options.checkpoint_every)
     }
 
     fn advance_saves(&mut self, now: Instant) {

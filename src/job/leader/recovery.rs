@@ -119,7 +119,9 @@ impl Leader {
 
     pub(super) fn may_shrink(&self) -> bool {
         let survivors = self.membership.surviving_nodes();
-        survivors.zip(self.settings.least_nodes).is_some_and(|(nodes, least)| nodes >= least)
+        survivors
+            .zip(self.settings.options.nodes.as_ref())
+            .is_some_and(|(left, nodes)| left >= *nodes.start())
     }
 
     pub(super) fn remedy(&self) -> Option<Remedy> {
@@ -127,7 +129,7 @@ impl Leader {
         let remedy = match self.recovery.loss {
             Some(_) if self.may_shrink() => Remedy::Shrink,
             Some(_) => Remedy::Requeue,
-            None if self.recovery.restarts < self.settings.max_restarts => Remedy::Restart,
+            None if self.recovery.restarts < self.settings.options.max_restarts => Remedy::Restart,
             None => return None,
         };
         Some(if self.recovery.has_leftovers { Remedy::Requeue } else { remedy })
@@ -162,7 +164,7 @@ impl Leader {
         let lost = self.membership.leave_out_lost_nodes();
         let plan = if remedy == Remedy::Restart {
             self.recovery.restarts += 1;
-            let (count, most) = (self.recovery.restarts, self.settings.max_restarts);
+            let (count, most) = (self.recovery.restarts, self.settings.options.max_restarts);
             format!("restarting the workers ({count} of {most})")
         } else {
             format!("going on without {}", self.membership.name_nodes(&lost))

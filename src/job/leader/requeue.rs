@@ -3,34 +3,11 @@
 use super::stop_state::StopVerdict;
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult};
 use crate::error::{Error, exit};
+use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
 use crate::record::events::RunOutcome;
 
 const MAX_IDLE_RUNS: u32 = 3;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RequeueMode {
-    Auto,
-    Always,
-    Never,
-}
-
-impl RequeueMode {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "always" => Ok(Self::Always),
-            "never" => Ok(Self::Never),
-            _ => Err("expected auto, always or never".into()),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct RequeuePolicy {
-    pub mode: RequeueMode,
-    pub max_requeues: Option<u32>,
-}
 
 /// What this run has shown about its workers.
 #[derive(Clone, Copy, Default)]
@@ -42,14 +19,14 @@ pub struct ResumeEvidence {
     pub idle_runs: u32,
 }
 
-impl RequeuePolicy {
+impl JobOptions {
     /// Why the job must not be requeued, if it must not. None of these exits with 75, on which a
     /// batch script would requeue it.
-    pub fn refusal(self, requeues: u32, evidence: ResumeEvidence) -> Option<Error> {
+    pub fn refusal(&self, requeues: u32, evidence: ResumeEvidence) -> Option<Error> {
         let stopped =
             |why: &str| Error::failed(format_args!("stopped unfinished, and not requeued: {why}"));
         let limit = self.max_requeues.unwrap_or(if evidence.uses_channel { 100 } else { 10 });
-        Some(match self.mode {
+        Some(match self.requeue {
             RequeueMode::Never => {
                 stopped("--requeue is never").help("run the same command again to go on")
             }
@@ -70,10 +47,10 @@ impl RequeuePolicy {
     }
 
     /// What the user should know at the start, and not when the time is up.
-    pub fn warning(self, id: &str, status: &JobStatus) -> Option<String> {
+    pub fn warning(&self, id: &str, status: &JobStatus) -> Option<String> {
         let consequence =
             "at its time limit ddpl will save and stop, and you will have to start it again";
-        match self.mode {
+        match self.requeue {
             RequeueMode::Never => None,
             _ if !status.is_batch => status.time.map(|_| format!("job {id} cannot be requeued, since it is not a batch job: {consequence}\n  help: submit long runs with sbatch")),
             _ if !status.may_requeue => {

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::requeue::{Conclusion, RequeueMode, ResumeEvidence};
+use super::requeue::{Conclusion, ResumeEvidence};
 use super::stop_state::{StopReason, StopVerdict};
 use super::{FailureKind, Leader, LeaderAction, Phase};
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
+use crate::job::options::RequeueMode;
 use crate::job::protocol::Order;
 use crate::job::signal::Signal;
 use crate::record::events::RunEvent;
@@ -69,7 +70,7 @@ impl Leader {
             Ok(status) if self.stop.is_first(Once::DescribeJob) => {
                 self.stop.is_interactive = !status.is_batch;
                 self.actions
-                    .extend(self.settings.policy.warning(&id, &status).map(LeaderAction::Warn));
+                    .extend(self.settings.options.warning(&id, &status).map(LeaderAction::Warn));
                 let (Some(limit), Some(time)) = (limit, status.time.filter(TimeLimit::is_real))
                 else {
                     return;
@@ -175,11 +176,14 @@ impl Leader {
             self.actions.push_back(LeaderAction::Broadcast(Order::Forward(signal)));
         }
         if is_due(self.miss_handlers_at()) && self.stop.is_first(Once::MissHandlers) {
-            let requeue =
-                if self.settings.policy.mode == RequeueMode::Always { "" } else { " or requeued" };
+            let requeue = if self.settings.options.requeue == RequeueMode::Always {
+                ""
+            } else {
+                " or requeued"
+            };
             self.warn(format!(
                 "no worker handles {} so far: they go on running, and nothing is saved{requeue}",
-                self.settings.notice
+                self.settings.options.notice
             ));
         }
         if is_due(self.give_up_at()) {
@@ -228,7 +232,7 @@ impl Leader {
     /// seen and so cannot go on for ever.
     fn is_failure_final(&self) -> bool {
         let may_go_on =
-            self.evidence.uses_channel || self.settings.policy.mode == RequeueMode::Always;
+            self.evidence.uses_channel || self.settings.options.requeue == RequeueMode::Always;
         let is_fatal =
             |kind, is_late: bool| kind == FailureKind::Permanent || !is_late || !may_go_on;
         self.remedy().is_none()
@@ -252,7 +256,7 @@ impl Leader {
         // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
         let is_resumable = self.evidence.is_resumable || self.remedy().is_some();
         self.settings
-            .policy
+            .options
             .refusal(self.stop_state.requeues, ResumeEvidence { is_resumable, ..self.evidence })
     }
 

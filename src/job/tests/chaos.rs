@@ -71,11 +71,11 @@ fn play(seed: u64, bug: Option<Bug>) -> World {
     let mut world = World::new(seed, |settings| {
         settings.agent_nodes = dice.pick(&[[0, 1, 2], [0, 1, 2], [0, 1, 1], [0, 0, 1]]).into();
         settings.nodes.truncate(settings.agent_nodes[AGENTS - 1] + 1);
-        settings.max_restarts = dice.pick(&[0, 1, 3]);
-        settings.least_nodes = dice.pick(&[None, Some(1), Some(2)]);
-        settings.checkpoint_every = seconds(dice.pick(&[1, 5, 600]));
-        settings.hangs.timeout = seconds(20);
-        settings.exit_timeout = seconds(120);
+        settings.options.max_restarts = dice.pick(&[0, 1, 3]);
+        settings.options.nodes = dice.pick(&[None, Some(1), Some(2)]).map(|least| least..=3);
+        settings.options.checkpoint_every = seconds(dice.pick(&[1, 5, 600]));
+        settings.options.hang_timeout = seconds(20);
+        settings.options.exit_timeout = seconds(120);
     });
     world.bug = bug;
     world.end = seconds(dice.pick(&[60, 240]));

@@ -48,7 +48,7 @@ fn a_kill_is_reported_and_not_the_exits_that_it_causes() {
 
 #[test]
 fn restarts_are_counted_for_the_whole_job() {
-    let mut world = World::after_a_minute(0, |settings| settings.max_restarts = 2);
+    let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 2);
     for rank in [0, 3, 5] {
         crash(&mut world, rank, 1);
         world.run(MINUTE);
@@ -60,7 +60,7 @@ fn restarts_are_counted_for_the_whole_job() {
 #[test]
 fn only_what_may_pass_is_retried() {
     for (code, transient, starts) in [(2, None, 1), (1, Some(false), 1), (1, Some(true), 2)] {
-        let mut world = World::after_a_minute(0, |settings| settings.max_restarts = 3);
+        let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
         if let Some(transient) = transient {
             world.ask(world.of_rank(2), Request::Fail { message: "why".into(), transient });
         }
@@ -72,7 +72,7 @@ fn only_what_may_pass_is_retried() {
 #[test]
 fn a_stop_during_a_restart_wins() {
     for (signal, expected) in [(Signal::USR1, (75, 1)), (Signal::INT, (130, 0))] {
-        let mut world = World::after_a_minute(0, |settings| settings.max_restarts = 3);
+        let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
         world.waits_for_kill = true;
         crash(&mut world, 2, 1);
         world.run(SECOND / 2).signal(0, signal);
@@ -82,7 +82,7 @@ fn a_stop_during_a_restart_wins() {
 
 #[test]
 fn processes_that_will_not_die_cost_the_allocation() {
-    let mut world = World::after_a_minute(0, |settings| settings.max_restarts = 3);
+    let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
     world.freeze(world.of_rank(4), ProcessState::InKernel);
     crash(&mut world, 0, 1);
     assert_eq!((world.finish(), world.starts.len()), ((75, 1), 1));
@@ -91,7 +91,9 @@ fn processes_that_will_not_die_cost_the_allocation() {
 #[test]
 fn a_silent_node_means_a_requeue_or_a_smaller_job() {
     for (least_nodes, expected) in [(None, &[6][..]), (Some(3), &[6]), (Some(2), &[6, 4])] {
-        let mut world = World::after_a_minute(0, |settings| settings.least_nodes = least_nodes);
+        let mut world = World::after_a_minute(0, |settings| {
+            settings.options.nodes = least_nodes.map(|least| least..=3)
+        });
         world.kill_agent(1, true);
         assert_eq!((world.finish(), &sizes(&world)[..]), ((75, 1), expected));
         let acted = world.starts.get(1).map_or(world.requeues[0].0, |start| start.0) - MINUTE;
@@ -128,8 +130,8 @@ fn a_short_cut_is_no_fault() {
 /// How long after `disturb` the job is reported as hung.
 fn minutes_to_report(warm_up: Duration, disturb: impl FnOnce(&mut World)) -> (u64, String) {
     let mut world = World::new(0, |settings: &mut LeaderSettings| {
-        (settings.job, settings.hangs.is_fatal) = (None, false);
-        settings.checkpoint_every = 2 * MINUTE;
+        (settings.job, settings.options.is_hang_fatal) = (None, false);
+        settings.options.checkpoint_every = 2 * MINUTE;
     });
     while world.workers.len() < 6 {
         world.run(SECOND / 1000);
@@ -167,7 +169,7 @@ fn start_up_saves_and_phases_have_allowances() {
 #[test]
 fn a_stopped_rank_is_named_and_the_job_restarted() {
     let mut world = World::after_a_minute(0, |settings| {
-        (settings.max_restarts, settings.hangs.timeout) = (1, MINUTE);
+        (settings.options.max_restarts, settings.options.hang_timeout) = (1, MINUTE);
     });
     world.freeze(world.of_rank(3), ProcessState::Stopped);
     assert_eq!(world.run(MINUTE + 5 * SECOND).starts.len(), 2);

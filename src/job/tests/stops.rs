@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::world::{AGENTS, COMPLETING, LIMIT, MINUTE, RUNNING, World};
 use crate::cluster::slurm::controller::JobStatus;
 use crate::job::leader::LeaderSettings;
-use crate::job::leader::requeue::RequeueMode;
+use crate::job::options::RequeueMode;
 use crate::job::signal::Signal;
 
 #[test]
 fn ranks_save_the_same_steps_whenever_and_wherever_the_notice_comes() {
     for seed in 0..500 {
         let mut world =
-            World::new(seed, |settings| settings.checkpoint_every = Duration::from_secs(3));
+            World::new(seed, |settings| settings.options.checkpoint_every = Duration::from_secs(3));
         world.saves_in_background = seed % 2 == 0;
         let moment = world.network.up_to(Duration::from_secs(20));
         world.run(moment).signal(seed as usize % AGENTS, Signal::USR1);
@@ -98,7 +98,7 @@ fn an_inherited_restart_count_is_corrected_by_slurm() {
 
 #[test]
 fn a_save_that_outlasts_the_limit_does_not_cost_the_requeue() {
-    let mut world = World::new(0, |settings| settings.checkpoint_every = 2 * LIMIT);
+    let mut world = World::new(0, |settings| settings.options.checkpoint_every = 2 * LIMIT);
     world.save_time = 5 * MINUTE;
     assert_eq!(world.finish(), (75, 1));
     let (when, were_workers_alive) = world.requeues[0];
@@ -120,8 +120,8 @@ fn requeues_have_limits() {
         world.signal_all(Signal::USR1);
         world.finish()
     };
-    assert_eq!(stop(|settings| settings.policy.mode = RequeueMode::Never), (1, 0));
-    assert_eq!(stop(|settings| settings.policy.max_requeues = Some(0)), (1, 0));
+    assert_eq!(stop(|settings| settings.options.requeue = RequeueMode::Never), (1, 0));
+    assert_eq!(stop(|settings| settings.options.max_requeues = Some(0)), (1, 0));
     assert_eq!(stop(|settings| settings.history.idle_runs = 2), (75, 1));
     assert_eq!(
         stop(|settings| (settings.history.idle_runs, settings.history.highest_saved) =

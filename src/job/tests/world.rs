@@ -11,8 +11,9 @@ use crate::cluster::slurm::controller::{
 };
 use crate::job::agent::{self, Agent};
 use crate::job::layout::{Nproc, TaskResources};
-use crate::job::leader::requeue::{Conclusion, RequeueMode, RequeuePolicy};
-use crate::job::leader::{self, JobInfo, Leader, LeaderSettings, hangs};
+use crate::job::leader::requeue::Conclusion;
+use crate::job::leader::{self, JobInfo, Leader, LeaderSettings};
+use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder};
 use crate::job::signal::Signal;
 use crate::record::events::{History, RunEvent};
@@ -81,17 +82,21 @@ impl World {
         let mut settings = LeaderSettings {
             nodes: (0..AGENTS).map(|node| format!("n{node}")).collect(),
             agent_nodes: (0..AGENTS).collect(),
-            nproc: Nproc::Count(2),
-            lead: None,
-            checkpoint_every: 10 * MINUTE,
-            join_timeout: 5 * MINUTE,
-            exit_timeout: 30 * MINUTE,
-            max_restarts: 0,
-            least_nodes: None,
-            hangs: hangs::HangPolicy { timeout: 10 * MINUTE, is_fatal: true },
-            policy: RequeuePolicy { mode: RequeueMode::Auto, max_requeues: None },
-            expects_channel: true,
-            notice: Signal::USR1,
+            options: JobOptions {
+                nproc: Nproc::Count(2),
+                lead: None,
+                checkpoint_every: 10 * MINUTE,
+                join_timeout: 5 * MINUTE,
+                exit_timeout: 30 * MINUTE,
+                max_restarts: 0,
+                nodes: None,
+                hang_timeout: 10 * MINUTE,
+                is_hang_fatal: true,
+                requeue: RequeueMode::Auto,
+                max_requeues: None,
+                expects_channel: true,
+                notice: Signal::USR1,
+            },
             job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
             history: History::default(),
         };

@@ -1,0 +1,46 @@
+//! The launch options that the state machines decide by.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::Nproc;
+use super::signal::Signal;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobOptions {
+    pub nproc: Nproc,
+    /// The job may shrink to the first of these.
+    pub nodes: Option<RangeInclusive<usize>>,
+    pub join_timeout: Duration,
+    pub lead: Option<Duration>,
+    pub checkpoint_every: Duration,
+    pub exit_timeout: Duration,
+    pub hang_timeout: Duration,
+    pub is_hang_fatal: bool,
+    pub max_restarts: u32,
+    pub notice: Signal,
+    pub requeue: RequeueMode,
+    pub max_requeues: Option<u32>,
+    /// Known in advance for the trainer.
+    pub expects_channel: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum RequeueMode {
+    Auto,
+    Always,
+    Never,
+}
+
+impl RequeueMode {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err("expected auto, always or never".into()),
+        }
+    }
+}
