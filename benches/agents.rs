@@ -13,7 +13,7 @@ use std::{env, fs, thread};
 use ddpl::channel::{Client, Reply, Request};
 use ddpl::cluster::{Cpus, Placement, ProcessEnv};
 use ddpl::job::layout::TaskResources;
-use ddpl::job::protocol::{ExitKind, Order, Report};
+use ddpl::job::protocol::{ExitKind, Order, Report, WorkerOrder, WorkerReport};
 use ddpl::launch::Endpoints;
 use ddpl::launch::control::Rendezvous;
 use ddpl::record::RunDir;
@@ -39,6 +39,7 @@ fn follow(agent: usize, stream: &TcpStream, milestones: &Sender<()>) {
     let send = |report: Report| {
         (&mut &*stream).write_all(format!("{}\n", serde_json::json!(report)).as_bytes()).unwrap()
     };
+    let tell = |report| send(Report::Workers(1, report));
     stream.set_nodelay(true).unwrap();
     stream.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
     send(Report::Join {
@@ -56,19 +57,20 @@ fn follow(agent: usize, stream: &TcpStream, milestones: &Sender<()>) {
         }
         match serde_json::from_str(&std::mem::take(&mut line)).unwrap() {
             Order::Start(_) => {
-                send(Report::UsesChannel);
+                tell(WorkerReport::UsesChannel);
                 milestones.send(()).unwrap();
             }
-            Order::Hold => send(Report::Held { attempt: 0, highest: Some(1) }),
-            Order::Save { after: Some(step), .. } => {
-                send(Report::Saved { rank, step: step + 1, waits: true, error: None })
+            Order::Workers(_, WorkerOrder::Hold) => tell(WorkerReport::Held(Some(1))),
+            Order::Workers(_, WorkerOrder::Save { after: Some(step), .. }) => {
+                let saved = Request::Saved { step: step + 1, background: false, error: None };
+                tell(WorkerReport::Request(rank, saved))
             }
-            Order::Release { .. } => {
+            Order::Workers(_, WorkerOrder::Release { .. }) => {
                 milestones.send(()).unwrap();
-                send(Report::Exited { rank, ending: ExitKind::Stopped });
-                send(Report::Done);
+                tell(WorkerReport::Exited(rank, ExitKind::Stopped));
+                tell(WorkerReport::Done);
             }
-            Order::Ended { .. } => return,
+            Order::Ended(..) => return,
             _ => {}
         }
     }

@@ -1,4 +1,6 @@
 //! What agents and their leader say to each other. Both ends are the same version of ddpl.
+//!
+//! A generation is one set of workers, from their start until a restart replaces them.
 
 use std::net::IpAddr;
 use std::ops::Range;
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::failure::Failure;
 use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
-use crate::channel::Metrics;
+use crate::channel::Request;
 
 /// From an agent to the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,64 +23,25 @@ pub enum Report {
     Signalled(Signal),
     /// A second Ctrl-C.
     ForceStop,
+    /// About the generation with this number.
+    Workers(u32, WorkerReport),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WorkerReport {
     /// A worker reports its steps on the channel.
     UsesChannel,
-    /// Whether a worker without the channel has shown that it handles the notice.
-    CanSave {
-        rank: u32,
-        can_save: bool,
-    },
+    /// What this rank said on the channel. Only rank 0's `Begin` and `Step` are passed on.
+    Request(u32, Request),
+    /// Whether this rank, without the channel, has shown that it handles the notice.
+    CanSave(u32, bool),
     /// Steps wait for their answers now; this is the highest that has had one.
-    Held {
-        attempt: u32,
-        highest: Option<u64>,
-    },
-    Saved {
-        rank: u32,
-        step: u64,
-        waits: bool,
-        error: Option<String>,
-    },
-    /// From rank 0 only.
-    Began {
-        step: u64,
-        total: Option<u64>,
-    },
-    /// From rank 0 only, whose agent is in the leader's process.
-    Stepped {
-        step: u64,
-    },
-    Log {
-        step: u64,
-        values: Metrics,
-    },
-    Phase {
-        rank: u32,
-        name: Option<String>,
-        seconds: Option<u32>,
-    },
-    Put {
-        key: String,
-        value: String,
-    },
-    Get {
-        rank: u32,
-        key: String,
-    },
-    Exited {
-        rank: u32,
-        ending: ExitKind,
-    },
+    Held(Option<u64>),
+    Exited(u32, ExitKind),
     Failed(Failure),
-    /// A signal has stopped the worker, or let it go on.
-    Paused {
-        rank: u32,
-        is_paused: bool,
-    },
-    Snapshot {
-        rank: u32,
-        snapshot: WorkerSnapshot,
-    },
+    /// Whether a signal has stopped this rank, or let it go on.
+    Paused(u32, bool),
+    Snapshot(u32, WorkerSnapshot),
     /// Some of a worker's processes have outlived SIGKILL.
     Leftovers,
     /// Every process that this agent started is gone.
@@ -118,6 +81,16 @@ pub enum ExitKind {
 pub enum Order {
     Pong,
     Start(StartOrder),
+    /// For the generation with this number.
+    Workers(u32, WorkerOrder),
+    /// The run is over, with this exit code. The leader has yet to print its last words, and
+    /// answers no more pings.
+    Ended(u8),
+    Exit,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WorkerOrder {
     /// Give the notice to workers that do not use the channel.
     Stop,
     /// The run is over whatever happens: workers that cannot save get this signal.
@@ -132,25 +105,18 @@ pub enum Order {
     Release {
         stop: bool,
     },
-    Value {
-        rank: u32,
-        value: String,
-    },
+    /// What this rank asked for.
+    Value(u32, String),
     /// Report where each worker is.
     Inspect,
     Abort,
-    /// The run is over. The leader has yet to print its last words, and answers no more pings.
-    Ended {
-        code: u8,
-    },
-    Exit,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StartOrder {
     pub assignments: Vec<RankAssignment>,
-    /// How often this run has started its workers before.
-    pub attempt: u32,
+    /// Counts the starts of this run's workers, from 1.
+    pub generation: u32,
     pub lost_nodes: Vec<usize>,
     pub ranks_on_node: Range<u32>,
     /// In Slurm's notation. A list for each agent would grow with the square of the job.
@@ -160,4 +126,11 @@ pub struct StartOrder {
     pub master_addr: String,
     pub master_port: u16,
     pub run: u32,
+}
+
+impl StartOrder {
+    /// torchrun counts from 0.
+    pub fn attempt(&self) -> u32 {
+        self.generation - 1
+    }
 }

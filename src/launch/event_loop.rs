@@ -23,7 +23,7 @@ use crate::job::agent::{self, Agent};
 use crate::job::layout::TaskResources;
 use crate::job::leader;
 use crate::job::leader::requeue::Conclusion;
-use crate::job::protocol::{Order, Report};
+use crate::job::protocol::{Order, Report, WorkerReport};
 use crate::job::signal::Signal;
 use crate::record::{RunDir, events};
 use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
@@ -62,7 +62,7 @@ pub struct EventLoop<'a> {
     workers: WorkerProcesses,
     role: AgentRole<'a>,
     /// When to report "done" even if the output is still not written.
-    done_by: Option<Instant>,
+    done_by: Option<(Instant, Report)>,
     /// A follower's own end.
     conclusion: Option<Conclusion>,
 }
@@ -178,7 +178,10 @@ impl<'a> EventLoop<'a> {
             .workers
             .has_output_waiting()
             .then(|| if self.is_output_paused() { RECHECK_INTERVAL } else { Duration::ZERO });
-        timers.chain(pipes).chain(self.done_by.map(|_| RECHECK_INTERVAL)).fold(TICK, Duration::min)
+        timers
+            .chain(pipes)
+            .chain(self.done_by.as_ref().map(|_| RECHECK_INTERVAL))
+            .fold(TICK, Duration::min)
     }
 
     fn read_signals(&mut self) {
@@ -282,8 +285,9 @@ impl<'a> EventLoop<'a> {
             }
             driver.machine.advance(now);
         }
-        if self.done_by.take_if(|by| now >= *by || self.output.is_idle()).is_some() {
-            self.report(Report::Done);
+        if let Some((_, done)) = self.done_by.take_if(|(by, _)| now >= *by || self.output.is_idle())
+        {
+            self.report(done);
         }
         loop {
             if let Some(action) = self.agent.actions.pop_front() {
@@ -314,10 +318,10 @@ impl<'a> EventLoop<'a> {
 
     fn perform(&mut self, action: agent::AgentAction) {
         match action {
-            agent::AgentAction::Report(Report::Done)
+            agent::AgentAction::Report(done @ Report::Workers(_, WorkerReport::Done))
                 if matches!(self.role, AgentRole::Follower(_)) =>
             {
-                self.done_by = Some(self.clock.now() + DONE_TIMEOUT)
+                self.done_by = Some((self.clock.now() + DONE_TIMEOUT, done))
             }
             agent::AgentAction::Report(report) => self.report(report),
             agent::AgentAction::Spawn(start) => {

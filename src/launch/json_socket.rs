@@ -128,10 +128,10 @@ mod tests {
     use mio::net::UnixStream;
 
     use super::*;
-    use crate::job::protocol::Report;
+    use crate::channel::Request;
 
     /// What a link makes of `bytes` that arrive in random pieces, up to the first thing that is wrong.
-    fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Report>> {
+    fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Request>> {
         let ((mut near, far), poll) = (UnixStream::pair().unwrap(), Poll::new().unwrap());
         let mut link = JsonSocket::new(far, poll.registry(), PollSource::Leader, 1 << 14).unwrap();
         let (mut rest, mut all) = (bytes, Vec::new());
@@ -159,7 +159,7 @@ mod tests {
                     .collect()
             };
             let reports =
-                Vec::from_iter((0..8).map(|_| Report::Put { key: text(9), value: text(2000) }));
+                Vec::from_iter((0..8).map(|_| Request::Put { key: text(9), value: text(2000) }));
             let lines = reports.iter().map(|report| format!("{}\n", serde_json::json!(report)));
             let mut bytes = String::from_iter(lines).into_bytes();
             let sent = Vec::from_iter(reports.into_iter().map(Incoming::Message));

@@ -114,8 +114,8 @@ impl<'a> LeaderDriver<'a> {
         background: &BackgroundTasks,
     ) {
         match action {
-            LeaderAction::Start { assignments, attempt, lost_nodes } => {
-                if let Err(error) = self.start(assignments, attempt, lost_nodes, output) {
+            LeaderAction::Start { assignments, generation, lost_nodes } => {
+                if let Err(error) = self.start(assignments, generation, lost_nodes, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
             }
@@ -206,7 +206,7 @@ impl<'a> LeaderDriver<'a> {
     fn start(
         &mut self,
         assignments: Vec<Vec<RankAssignment>>,
-        attempt: u32,
+        generation: u32,
         lost_nodes: Vec<usize>,
         output: &mut Output,
     ) -> Result<()> {
@@ -258,7 +258,7 @@ impl<'a> LeaderDriver<'a> {
         for (agent, assignments) in assignments.into_iter().enumerate() {
             let start = StartOrder {
                 assignments,
-                attempt,
+                generation,
                 lost_nodes: lost_nodes.clone(),
                 ranks_on_node: ranks[nodes[agent]].clone(),
                 workers_per_node: workers_per_node.clone(),
@@ -296,7 +296,7 @@ impl<'a> LeaderDriver<'a> {
             output.then(claim.into_release());
         }
         self.close_server(output);
-        self.broadcast(Order::Ended { code: conclusion.code });
+        self.broadcast(Order::Ended(conclusion.code));
         self.conclusion = Some(conclusion);
     }
 }

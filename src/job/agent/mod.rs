@@ -14,7 +14,9 @@ use self::stop::Suspect;
 pub use self::stop::WorkerExit;
 use super::failure::{Failure, WorkerStatus};
 use super::liveness::{LEASE_TIMEOUT, Lease};
-use super::protocol::{Order, ProcessState, Report, StartOrder, WorkerSnapshot};
+use super::protocol::{
+    Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport, WorkerSnapshot,
+};
 use super::signal::Signal;
 use crate::channel::{Reply, Request};
 use crate::duration::brief;
@@ -127,7 +129,7 @@ enum LeaderConnection {
 
 pub struct Agent {
     leader: LeaderConnection,
-    attempt: u32,
+    generation: u32,
     notice: Signal,
     /// Known in advance for the trainer.
     expects_channel: bool,
@@ -146,7 +148,7 @@ impl Agent {
     pub fn new(notice: Signal, expects_channel: bool) -> Self {
         Self {
             leader: LeaderConnection::None,
-            attempt: 0,
+            generation: 0,
             notice,
             expects_channel,
             workers: Vec::new(),
@@ -225,7 +227,10 @@ impl Agent {
             }
             if !worker.is_gone && worker.killed_at.is_some_and(|at| now >= at + KILL_TIMEOUT) {
                 worker.is_gone = true;
-                self.actions.push_back(AgentAction::Report(Report::Leftovers));
+                self.actions.push_back(AgentAction::Report(Report::Workers(
+                    self.generation,
+                    WorkerReport::Leftovers,
+                )));
                 self.actions.push_back(AgentAction::Warn(format!(
                     "processes of rank {} are still there 20 s after SIGKILL",
                     worker.rank
@@ -236,7 +241,7 @@ impl Agent {
             if let LeaderConnection::Cut(error) = &self.leader {
                 self.actions.push_back(AgentAction::Exit(error.code, Some(error.clone())));
             } else if std::mem::take(&mut self.owes_done) {
-                self.report(Report::Done);
+                self.report(WorkerReport::Done);
             }
         }
     }
@@ -260,8 +265,8 @@ impl Agent {
         }
     }
 
-    fn report(&mut self, report: Report) {
-        self.actions.push_back(AgentAction::Report(report));
+    fn report(&mut self, report: WorkerReport) {
+        self.actions.push_back(AgentAction::Report(Report::Workers(self.generation, report)));
     }
 
     fn reply_to_all(&mut self, answers: Vec<(usize, Reply)>) {
@@ -280,7 +285,7 @@ impl Agent {
                 }
             }
             Order::Start(start) => {
-                (self.attempt, self.is_aborting) = (start.attempt, false);
+                (self.generation, self.is_aborting) = (start.generation, false);
                 let worker =
                     |rank| Worker { rank, uses_channel: self.expects_channel, ..Worker::default() };
                 self.workers =
@@ -289,40 +294,47 @@ impl Agent {
                 self.owes_done = true;
                 self.actions.push_back(AgentAction::Spawn(start));
             }
-            Order::Stop => {
+            Order::Workers(generation, _) if generation != self.generation => {}
+            Order::Workers(_, order) => self.command_workers(now, order),
+            Order::Ended(code) => {
+                self.leader = LeaderConnection::Ended { code, until: now + EXIT_ORDER_TIMEOUT }
+            }
+            Order::Exit => self.leave(),
+        }
+    }
+
+    fn command_workers(&mut self, now: Instant, order: WorkerOrder) {
+        match order {
+            WorkerOrder::Stop => {
                 self.is_stopping = true;
                 // Time enough to learn whether Slurm has given the workers the notice itself.
                 self.next_probe = Some(now + SIGNAL_SKEW);
             }
-            Order::Forward(signal) => self.forward = Some(signal),
-            Order::Hold => {
+            WorkerOrder::Forward(signal) => self.forward = Some(signal),
+            WorkerOrder::Hold => {
                 let highest = self.saves.hold();
-                self.report(Report::Held { attempt: self.attempt, highest });
+                self.report(WorkerReport::Held(highest));
             }
-            Order::Save { after, stop } => {
+            WorkerOrder::Save { after, stop } => {
                 let answers = self.saves.schedule(after, stop);
                 self.reply_to_all(answers);
             }
-            Order::Release { stop } => {
+            WorkerOrder::Release { stop } => {
                 let answers = self.saves.release(stop);
                 self.reply_to_all(answers);
             }
-            Order::Value { rank, value } => {
+            WorkerOrder::Value(rank, value) => {
                 let asker = self.workers.iter().position(|worker| worker.rank == rank);
                 self.actions.extend(asker.map(|worker| {
                     AgentAction::Worker(worker, WorkerCommand::Reply(Reply::Value { value }))
                 }));
             }
-            Order::Abort => self.abort(now),
-            Order::Inspect => {
+            WorkerOrder::Abort => self.abort(now),
+            WorkerOrder::Inspect => {
                 let live = (0..self.workers.len()).filter(|&index| !self.workers[index].has_exited);
                 self.actions
                     .extend(live.map(|index| AgentAction::Worker(index, WorkerCommand::Inspect)));
             }
-            Order::Ended { code } => {
-                self.leader = LeaderConnection::Ended { code, until: now + EXIT_ORDER_TIMEOUT }
-            }
-            Order::Exit => self.leave(),
         }
     }
 
@@ -353,7 +365,7 @@ impl Agent {
     }
 
     fn fail(&mut self, now: Instant, failure: Failure) {
-        self.report(Report::Failed(failure));
+        self.report(WorkerReport::Failed(failure));
         self.abort(now);
     }
 
@@ -375,14 +387,12 @@ impl Agent {
             }
             WorkerEvent::Observed(Observation::Paused(is_paused)) => {
                 let rank = worker.rank;
-                return self.report(Report::Paused { rank, is_paused });
+                return self.report(WorkerReport::Paused(rank, is_paused));
             }
             WorkerEvent::Observed(Observation::Snapshot(state, stack)) => {
                 let (rank, step) = (worker.rank, self.saves.last_step(index));
-                return self.report(Report::Snapshot {
-                    rank,
-                    snapshot: WorkerSnapshot { step, state, stack },
-                });
+                return self
+                    .report(WorkerReport::Snapshot(rank, WorkerSnapshot { step, state, stack }));
             }
             WorkerEvent::Gone => return worker.is_gone = true,
         };

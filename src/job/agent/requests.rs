@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Agent, AgentAction, Worker, WorkerCommand};
 use crate::channel::{self, Reply, Request};
-use crate::job::protocol::Report;
+use crate::job::protocol::WorkerReport;
 
 const SAVE_REMINDER: Duration = Duration::from_secs(300);
 
@@ -31,37 +31,35 @@ impl Agent {
         if matches!(request, Request::Begin { .. } | Request::Step { .. })
             && !std::mem::replace(&mut worker.uses_channel, true)
         {
-            self.report(Report::UsesChannel);
+            self.report(WorkerReport::UsesChannel);
         }
         match request {
             Request::Hello { .. } => self.actions.push_back(AgentAction::Worker(
                 index,
                 WorkerCommand::Reply(Reply::Welcome { version: channel::VERSION }),
             )),
-            Request::Begin { step, total } => {
+            Request::Begin { total, .. } => {
                 self.saves.set_total(index, total);
-                self.actions.extend(
-                    (rank == 0).then_some(AgentAction::Report(Report::Began { step, total })),
-                );
+                if rank == 0 {
+                    self.report(WorkerReport::Request(rank, request));
+                }
             }
             Request::Step { step } => {
                 self.remind_of_save(now, index);
-                self.actions.extend(
-                    self.saves
-                        .step(index, step)?
-                        .map(|reply| AgentAction::Worker(index, WorkerCommand::Reply(reply))),
-                );
-                self.actions
-                    .extend((rank == 0).then_some(AgentAction::Report(Report::Stepped { step })));
+                let reply = self.saves.step(index, step)?;
+                self.reply_to_all(Vec::from_iter(reply.map(|reply| (index, reply))));
+                if rank == 0 {
+                    self.report(WorkerReport::Request(rank, request));
+                }
             }
-            Request::Saved { step, background, error } => {
+            Request::Saved { step, background, .. } => {
                 self.saves.saved(index, step, !background)?;
-                self.report(Report::Saved { rank, step, waits: !background, error });
+                self.report(WorkerReport::Request(rank, request));
             }
-            Request::Log { step, values } => self.report(Report::Log { step, values }),
-            Request::Phase { name, seconds } => self.report(Report::Phase { rank, name, seconds }),
-            Request::Put { key, value } => self.report(Report::Put { key, value }),
-            Request::Get { key } => self.report(Report::Get { rank, key }),
+            Request::Log { .. }
+            | Request::Phase { .. }
+            | Request::Put { .. }
+            | Request::Get { .. } => self.report(WorkerReport::Request(rank, request)),
             Request::Fail { message, transient } => {
                 let worker = &mut self.workers[index];
                 (worker.message, worker.is_message_final) = (Some(message), !transient);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Agent, AgentAction, KILL_DELAY, SIGNAL_SKEW, WorkerCommand};
 use crate::error::exit;
 use crate::job::failure::{Failure, WorkerStatus};
-use crate::job::protocol::{ExitKind, Report};
+use crate::job::protocol::{ExitKind, Report, WorkerReport};
 use crate::job::signal::Signal;
 use crate::procfs::SignalSet;
 
@@ -42,7 +42,8 @@ impl Agent {
         // One Ctrl-C can arrive twice: for the process, and for its group.
         let is_second =
             signal == Signal::INT && now > *self.first_interrupt.get_or_insert(now) + SIGNAL_SKEW;
-        self.report(if is_second { Report::ForceStop } else { Report::Signalled(signal) });
+        let report = if is_second { Report::ForceStop } else { Report::Signalled(signal) };
+        self.actions.push_back(AgentAction::Report(report));
     }
 
     pub(super) fn signalled_directly(
@@ -66,7 +67,7 @@ impl Agent {
 
     fn warned(&mut self, index: usize) {
         self.workers[index].is_warned = true;
-        self.report(Report::CanSave { rank: self.workers[index].rank, can_save: true });
+        self.report(WorkerReport::CanSave(self.workers[index].rank, true));
     }
 
     /// The notice would kill a worker that has no handler yet, so it waits for one.
@@ -152,7 +153,7 @@ impl Agent {
                 failure.rank
             )));
         }
-        self.report(Report::Exited { rank: failure.rank, ending });
+        self.report(WorkerReport::Exited(failure.rank, ending));
     }
 
     pub(super) fn settle_suspect(&mut self, now: Instant, index: usize) {
@@ -163,8 +164,8 @@ impl Agent {
             Some(Suspect { signal, can_save, failure: Failure { rank, .. }, .. })
                 if self.is_stopping =>
             {
-                self.report(Report::CanSave { rank, can_save });
-                self.report(Report::Exited { rank, ending: ExitKind::Killed(signal) });
+                self.report(WorkerReport::CanSave(rank, can_save));
+                self.report(WorkerReport::Exited(rank, ExitKind::Killed(signal)));
             }
             Some(suspect) => self.fail(now, suspect.failure),
             None => {}

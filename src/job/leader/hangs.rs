@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::diagnosis::HangDiagnosis;
 use super::recovery::FailureKind;
-use super::{Leader, LeaderAction, Phase};
+use super::{Leader, Phase};
 use crate::duration::brief;
-use crate::job::protocol::{Order, WorkerSnapshot};
+use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 
 /// Each allowance is on top of the timeout.
 const START_UP_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
@@ -160,7 +160,7 @@ impl Leader {
         if stall || pause {
             let diagnosis = HangDiagnosis::awaiting(saves.live.clone());
             self.hangs.inspection = Some(Inspection { until: now + INSPECTION_TIMEOUT, diagnosis });
-            self.actions.push_back(LeaderAction::Broadcast(Order::Inspect));
+            self.broadcast(WorkerOrder::Inspect);
         } else if let Some(pause) = self.hangs.pause.as_mut().filter(|_| reminder) {
             pause.is_mentioned = true;
             let ranks = self.membership.name_ranks(&Vec::from_iter(pause.ranks.clone()));

@@ -78,15 +78,15 @@ impl Leader {
             Ok(layout) => layout,
             Err(error) => return self.give_up(now, error),
         };
-        let attempt = self.recovery.starts;
         self.recovery.starts += 1;
-        if attempt == 0 {
+        let generation = self.recovery.starts;
+        if generation == 1 {
             self.actions.extend(layout.warnings.into_iter().map(LeaderAction::Warn));
         }
         let lost_nodes = self.membership.left_out();
         self.actions.push_back(LeaderAction::Start {
             assignments: layout.assignments,
-            attempt,
+            generation,
             lost_nodes,
         });
         self.evidence.is_resumable = false;

@@ -30,8 +30,8 @@ use self::stop_timer::StopTimer;
 use super::layout::RankAssignment;
 use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
 use super::options::JobOptions;
-use super::protocol::{ExitKind, Order, Report};
-use crate::channel::Metrics;
+use super::protocol::{ExitKind, Order, Report, WorkerOrder, WorkerReport};
+use crate::channel::{Metrics, Request};
 use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::error::Error;
@@ -74,7 +74,7 @@ pub enum LeaderAction {
     /// Find the workers' address and port, and send each agent its seats.
     Start {
         assignments: Vec<Vec<RankAssignment>>,
-        attempt: u32,
+        generation: u32,
         lost_nodes: Vec<usize>,
     },
     HangUp(usize),
@@ -259,7 +259,6 @@ impl Leader {
         if agent > 0 {
             self.heartbeats.heard(now, agent);
         }
-        let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
         match report {
             Report::Join { task, .. } => self.membership.join(agent, task),
             Report::Ping => self.actions.push_back(LeaderAction::Tell(agent, Order::Pong)),
@@ -268,40 +267,55 @@ impl Leader {
                 self.warn("killing the workers, whether or not they have saved".into());
                 self.abort(now);
             }
-            Report::UsesChannel => self.evidence.uses_channel = true,
-            Report::CanSave { rank, can_save } => self.can_save(rank, can_save),
             // An agent with no workers left can answer a hold so late that a restart has begun.
-            Report::Held { attempt, .. } if attempt + 1 != self.recovery.starts => {}
-            Report::Held { highest, .. } => {
+            Report::Workers(generation, _) if generation != self.recovery.starts => {}
+            Report::Workers(_, report) => self.hear_of_workers(now, agent, report),
+        }
+    }
+
+    fn broadcast(&mut self, order: WorkerOrder) {
+        self.actions
+            .push_back(LeaderAction::Broadcast(Order::Workers(self.recovery.starts, order)));
+    }
+
+    fn hear_of_workers(&mut self, now: Instant, agent: usize, report: WorkerReport) {
+        let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
+        match report {
+            WorkerReport::UsesChannel => self.evidence.uses_channel = true,
+            WorkerReport::CanSave(rank, can_save) => self.can_save(rank, can_save),
+            WorkerReport::Held(highest) => {
                 saves.into_iter().for_each(|saves| saves.held(agent, highest))
             }
-            Report::Saved { rank, step, waits, error } => {
+            WorkerReport::Request(rank, Request::Saved { step, background, error }) => {
                 if let Some(Err(failure)) =
-                    saves.map(|saves| saves.saved(now, rank, step, waits, error))
+                    saves.map(|saves| saves.saved(now, rank, step, !background, error))
                 {
                     self.worker_failed(now, failure);
                 }
             }
-            Report::Began { step, total } => {
+            WorkerReport::Request(_, Request::Begin { step, total }) => {
                 self.hangs.began(now, total);
                 self.actions.push_back(LeaderAction::Began { step, total });
             }
-            Report::Stepped { step } => {
+            WorkerReport::Request(_, Request::Step { step }) => {
                 let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
                 (steps.last, steps.count) = (step, steps.count + 1);
                 self.exit_barrier.stepped(now);
                 self.hangs.stepped(now, step);
                 self.actions.push_back(LeaderAction::Stepped(step));
             }
-            Report::Log { step, values } => {
+            WorkerReport::Request(_, Request::Log { step, values }) => {
                 self.actions.push_back(LeaderAction::Log { step, values })
             }
-            Report::Phase { rank, name, seconds } => {
+            WorkerReport::Request(rank, Request::Phase { name, seconds }) => {
                 self.hangs.phase(now, rank, name.clone(), seconds);
                 self.actions
                     .extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
             }
-            Report::Put { key, value } => match self.store.put(key, value.clone()) {
+            WorkerReport::Request(_, Request::Put { key, value }) => match self
+                .store
+                .put(key, value.clone())
+            {
                 Some(waiting) => {
                     waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
                 }
@@ -311,10 +325,11 @@ impl Leader {
                     FailureKind::Permanent,
                 ),
             },
-            Report::Get { rank, key } => {
+            WorkerReport::Request(_, Request::Hello { .. } | Request::Fail { .. }) => {}
+            WorkerReport::Request(rank, Request::Get { key }) => {
                 self.store.get(rank, key).into_iter().for_each(|value| self.send_value(rank, value))
             }
-            Report::Exited { rank, ending } => {
+            WorkerReport::Exited(rank, ending) => {
                 saves.into_iter().for_each(|saves| saves.exited(rank));
                 self.hangs.continued(now, rank);
                 match ending {
@@ -323,12 +338,12 @@ impl Leader {
                     ExitKind::Stopped => {}
                 }
             }
-            Report::Failed(failure) => self.worker_failed(now, failure),
-            Report::Paused { rank, is_paused: true } => self.hangs.paused(now, rank),
-            Report::Paused { rank, .. } => self.hangs.continued(now, rank),
-            Report::Snapshot { rank, snapshot } => self.hangs.add_snapshot(rank, snapshot),
-            Report::Leftovers => self.recovery.has_leftovers = true,
-            Report::Done => self.membership.leave(agent),
+            WorkerReport::Failed(failure) => self.worker_failed(now, failure),
+            WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
+            WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
+            WorkerReport::Snapshot(rank, snapshot) => self.hangs.add_snapshot(rank, snapshot),
+            WorkerReport::Leftovers => self.recovery.has_leftovers = true,
+            WorkerReport::Done => self.membership.leave(agent),
         }
     }
 
@@ -339,7 +354,7 @@ impl Leader {
     fn send_value(&mut self, rank: u32, value: String) {
         self.actions.push_back(LeaderAction::Tell(
             self.membership.agent_of(rank),
-            Order::Value { rank, value },
+            Order::Workers(self.recovery.starts, WorkerOrder::Value(rank, value)),
         ));
     }
 
@@ -353,10 +368,10 @@ impl Leader {
         for outcome in saves.advance(now, period, self.stop_state.is_stopping()) {
             match outcome {
                 saves::SaveOutcome::Broadcast(order) => {
-                    if matches!(order, Order::Release { .. }) {
+                    if matches!(order, WorkerOrder::Release { .. }) {
                         self.hangs.progressed(now);
                     }
-                    self.actions.push_back(LeaderAction::Broadcast(order))
+                    self.broadcast(order)
                 }
                 saves::SaveOutcome::Saved { step, took } => {
                     self.stop_state.timer.note_save(took);

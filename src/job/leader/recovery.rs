@@ -7,7 +7,7 @@ use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
 use crate::error::Error;
 use crate::job::failure::Failure;
-use crate::job::protocol::Order;
+use crate::job::protocol::WorkerOrder;
 use crate::record::events::RunEvent;
 
 /// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
@@ -89,7 +89,7 @@ impl Leader {
     pub(super) fn abort(&mut self, now: Instant) {
         if matches!(self.phase, Phase::Running(_)) {
             self.phase = Phase::Aborting { since: now };
-            self.actions.push_back(LeaderAction::Broadcast(Order::Abort));
+            self.broadcast(WorkerOrder::Abort);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::job::failure::{Failure, WorkerStatus};
-use crate::job::protocol::Order;
+use crate::job::protocol::WorkerOrder;
 
 /// How long ranks that have saved wait for the others.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -52,7 +52,7 @@ struct FirstSaver {
 }
 
 pub enum SaveOutcome {
-    Broadcast(Order),
+    Broadcast(WorkerOrder),
     /// Every rank has saved `step`, which took this long from the decision to save.
     Saved {
         step: u64,
@@ -149,11 +149,14 @@ impl SaveCoordinator {
             let is_due = self.deadline(period).is_some_and(|at| now >= at);
             self.state = match &self.state {
                 SaveState::Idle { .. } if is_due || (is_stopping && !self.live.is_empty()) => {
-                    outcomes.push(SaveOutcome::Broadcast(Order::Hold));
+                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Hold));
                     SaveState::Holding { since: now, silent: self.agents.clone(), highest: None }
                 }
                 &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
-                    outcomes.push(SaveOutcome::Broadcast(Order::Save { after, stop: is_stopping }));
+                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Save {
+                        after,
+                        stop: is_stopping,
+                    }));
                     SaveState::Saving(PendingSave {
                         since,
                         after,
@@ -169,7 +172,7 @@ impl SaveCoordinator {
                     outcomes.extend(save.outcome(now));
                     // A rank that went on while it saved is past that step, and needs another save.
                     let stop = save.stop || (is_stopping && save.all_wait && save.error.is_none());
-                    outcomes.push(SaveOutcome::Broadcast(Order::Release { stop }));
+                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Release { stop }));
                     if stop { SaveState::Over } else { SaveState::Idle { since: now } }
                 }
                 SaveState::Saving(PendingSave { first: Some(first), .. }) if is_due => {

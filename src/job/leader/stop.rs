@@ -10,7 +10,7 @@ use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, Ti
 use crate::duration::brief;
 use crate::error::Error;
 use crate::job::options::RequeueMode;
-use crate::job::protocol::Order;
+use crate::job::protocol::WorkerOrder;
 use crate::job::signal::Signal;
 use crate::record::events::RunEvent;
 
@@ -160,8 +160,8 @@ impl Leader {
             } else {
                 ""
             };
+            self.broadcast(WorkerOrder::Stop);
             self.actions.extend([
-                LeaderAction::Broadcast(Order::Stop),
                 LeaderAction::Record(RunEvent::Stopping { cause: cause.to_string() }),
                 LeaderAction::Say(format!("stopping: {cause}{hint}")),
             ]);
@@ -173,7 +173,7 @@ impl Leader {
         };
         if let Some(signal) = last_signal.filter(|_| self.stop.is_first(Once::Forward)) {
             self.stop.since = Some(now);
-            self.actions.push_back(LeaderAction::Broadcast(Order::Forward(signal)));
+            self.broadcast(WorkerOrder::Forward(signal));
         }
         if is_due(self.miss_handlers_at()) && self.stop.is_first(Once::MissHandlers) {
             let requeue = if self.settings.options.requeue == RequeueMode::Always {

@@ -36,7 +36,7 @@ impl World {
                 agent,
                 index,
                 rank: assignment.rank,
-                attempt: start.attempt,
+                attempt: start.attempt(),
                 step: self.checkpoint,
                 asked: Vec::new(),
                 written: Vec::new(),

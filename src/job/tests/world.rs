@@ -14,7 +14,7 @@ use crate::job::layout::{Nproc, TaskResources};
 use crate::job::leader::requeue::Conclusion;
 use crate::job::leader::{self, JobInfo, Leader, LeaderSettings};
 use crate::job::options::{JobOptions, RequeueMode};
-use crate::job::protocol::{Order, ProcessState, Report, StartOrder};
+use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
 use crate::job::signal::Signal;
 use crate::record::events::{History, RunEvent};
 
@@ -235,7 +235,7 @@ impl World {
 
     fn lead(&mut self, action: leader::LeaderAction) {
         match action {
-            leader::LeaderAction::Start { assignments, attempt, lost_nodes } => {
+            leader::LeaderAction::Start { assignments, generation, lost_nodes } => {
                 let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
                 self.check(!is_stopping, "restarted after a stop");
                 // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
@@ -248,7 +248,7 @@ impl World {
                 for (agent, assignments) in assignments.into_iter().enumerate() {
                     let start = StartOrder {
                         assignments,
-                        attempt,
+                        generation,
                         lost_nodes: lost_nodes.clone(),
                         ranks_on_node: 0..0,
                         workers_per_node: String::new(),
@@ -262,8 +262,12 @@ impl World {
             }
             leader::LeaderAction::Tell(agent, order) => self.order(agent, order),
             leader::LeaderAction::Broadcast(order) => {
-                if order == Order::Abort && self.bug == Some(Bug::RestartsBeforeWorkersAreGone) {
-                    (0..AGENTS).for_each(|agent| self.report(agent, Report::Done));
+                if let Order::Workers(generation, WorkerOrder::Abort) = order
+                    && self.bug == Some(Bug::RestartsBeforeWorkersAreGone)
+                {
+                    (0..AGENTS).for_each(|agent| {
+                        self.report(agent, Report::Workers(generation, WorkerReport::Done))
+                    });
                 }
                 self.broadcast(&order);
             }
@@ -298,7 +302,7 @@ impl World {
             }
             leader::LeaderAction::Warn(text) => self.warnings.push(text),
             leader::LeaderAction::End(conclusion, _) => {
-                self.broadcast(&Order::Ended { code: conclusion.code });
+                self.broadcast(&Order::Ended(conclusion.code));
                 self.broadcast(&Order::Exit);
                 assert!(self.conclusion.replace(conclusion).is_none());
             }
@@ -309,9 +313,11 @@ impl World {
     fn act(&mut self, agent: usize, action: agent::AgentAction) {
         match (action, self.bug) {
             (
-                agent::AgentAction::Report(Report::Held { attempt, .. }),
+                agent::AgentAction::Report(Report::Workers(generation, WorkerReport::Held(_))),
                 Some(Bug::HoldHidesTheHighestStep),
-            ) if agent == 2 => self.report(agent, Report::Held { attempt, highest: None }),
+            ) if agent == 2 => {
+                self.report(agent, Report::Workers(generation, WorkerReport::Held(None)))
+            }
             (agent::AgentAction::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
                 self.report(agent, Report::Ping);
                 self.deliver(Message::Agent(agent, agent::AgentInput::Order(Order::Pong)));

@@ -45,7 +45,8 @@ impl SpawnContext<'_> {
 
     /// Sets all that torchrun sets, and the channel's variables.
     pub(super) fn export(&self, command: &mut Command, assignment: &RankAssignment, socket: &Path) {
-        let StartOrder { master_addr, master_port, run, attempt, .. } = self.start;
+        let StartOrder { master_addr, master_port, run, .. } = self.start;
+        let attempt = self.start.attempt();
         // An earlier attempt's must not be taken for this one's.
         let error_file = match attempt {
             0 => "error.json".into(),
@@ -62,7 +63,7 @@ impl SpawnContext<'_> {
             ("ROLE_RANK", assignment.rank),
             ("ROLE_WORLD_SIZE", assignment.world_size),
             ("MASTER_PORT", u32::from(*master_port)),
-            ("TORCHELASTIC_RESTART_COUNT", *attempt),
+            ("TORCHELASTIC_RESTART_COUNT", attempt),
             ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
             (channel::env::RUN_NUMBER, *run),
             (channel::env::NOTICE_SIGNAL, self.notice.0 as u32),

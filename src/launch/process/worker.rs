@@ -177,7 +177,7 @@ impl WorkerProcess {
         index: usize,
         registry: &Registry,
     ) -> io::Result<Self> {
-        let socket = &setting.private.socket(setting.start.attempt, index);
+        let socket = &setting.private.socket(setting.start.attempt(), index);
         let source = |part| PollSource::Worker(index, part);
         let mut channel_listener = UnixListener::bind(socket)?;
         registry.register(
@@ -217,7 +217,7 @@ impl WorkerProcess {
                     run_id,
                     role,
                     host: setting.placement.host(),
-                    attempt: setting.start.attempt,
+                    attempt: setting.start.attempt(),
                 },
                 &log,
             )
