@@ -110,7 +110,7 @@ impl<'a> EventLoop<'a> {
             poll,
             background,
             output,
-            agent: Agent::new(launch.options.job.notice, launch.options.job.expects_channel),
+            agent: Agent::new(launch.options.job.clone()),
             workers: WorkerProcesses::default(),
             role,
             done_by: None,

@@ -3,7 +3,11 @@
 //! Answers are normally given at once. To schedule a save the leader has every agent hold them,
 //! learns the highest step answered anywhere, and names it: no rank can have passed the next one.
 
+use std::time::{Duration, Instant};
+
 use crate::channel::Reply;
+
+const SAVE_REMINDER: Duration = Duration::from_secs(300);
 
 pub struct SaveParticipant {
     workers: Vec<StepState>,
@@ -30,6 +34,8 @@ enum WorkerSave {
     },
     Writing {
         step: u64,
+        /// When it was first seen to step on meanwhile, or last reminded.
+        since: Option<Instant>,
     },
     AwaitingOthers,
 }
@@ -52,7 +58,17 @@ impl SaveParticipant {
     }
 
     pub fn unconfirmed_save(&self, worker: usize) -> Option<u64> {
-        if let WorkerSave::Writing { step } = self.workers[worker].save { Some(step) } else { None }
+        let WorkerSave::Writing { step, .. } = self.workers[worker].save else { return None };
+        Some(step)
+    }
+
+    /// The step to remind of now. Without its "saved" there is no further save, and so no stop.
+    pub fn overdue_save(&mut self, now: Instant, worker: usize) -> Option<u64> {
+        let WorkerSave::Writing { step, since } = &mut self.workers[worker].save else {
+            return None;
+        };
+        let since = since.get_or_insert(now);
+        (now >= *since + SAVE_REMINDER).then(|| *since = now).and(Some(*step))
     }
 
     pub fn set_total(&mut self, worker: usize, total: Option<u64>) {
@@ -80,7 +96,8 @@ impl SaveParticipant {
             (WorkerSave::Due { after, stop }, Some(step))
                 if Some(step) > after && state.total.is_none_or(|total| step < total) =>
             {
-                (state.save, state.told_to_stop) = (WorkerSave::Writing { step }, stop);
+                (state.save, state.told_to_stop) =
+                    (WorkerSave::Writing { step, since: None }, stop);
                 if stop { Reply::Stop } else { Reply::Save }
             }
             _ => Reply::Continue,
@@ -103,11 +120,11 @@ impl SaveParticipant {
     }
 
     pub fn saved(&mut self, worker: usize, step: u64, waits: bool) -> Result<(), String> {
-        let state = &mut self.workers[worker];
-        if state.save != (WorkerSave::Writing { step }) {
+        if self.unconfirmed_save(worker) != Some(step) {
             return Err(format!("said that it saved step {step}, which it was not asked to save"));
         }
-        state.save = if waits { WorkerSave::AwaitingOthers } else { WorkerSave::None };
+        self.workers[worker].save =
+            if waits { WorkerSave::AwaitingOthers } else { WorkerSave::None };
         Ok(())
     }
 

@@ -69,10 +69,7 @@ impl World {
             && self.workers[worker].frozen != Some(ProcessState::InKernel)
         {
             self.workers[worker].is_alive = false;
-            self.event(
-                worker,
-                WorkerEvent::Exited { exit: status.into(), last_stderr: Vec::new() },
-            );
+            self.event(worker, WorkerEvent::Exited(status.into()));
             self.event(worker, WorkerEvent::Gone);
         }
     }

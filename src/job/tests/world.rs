@@ -101,12 +101,12 @@ impl World {
             history: History::default(),
         };
         adjust(&mut settings);
-        let start = Instant::now();
+        let (start, options) = (Instant::now(), settings.options.clone());
         let mut world = Self {
             network: SimulatedNetwork::new(seed, start),
             start,
             leader: Leader::new(start, settings),
-            agents: (0..AGENTS).map(|_| Some(Agent::new(Signal::USR1, true))).collect(),
+            agents: (0..AGENTS).map(|_| Some(Agent::new(options.clone()))).collect(),
             workers: Vec::new(),
             bug: None,
             slurm: RUNNING,

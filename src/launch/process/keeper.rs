@@ -177,16 +177,10 @@ impl Keeper {
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
-            self.agent.send(&KeeperReport::Exited(WorkerExit {
-                status: describe(status),
-                caught: self.caught,
-                was_provoked: self.was_provoked,
-                recorded: if status.success() || self.was_provoked {
-                    None
-                } else {
-                    recorded_error()
-                },
-            }));
+            let (caught, was_provoked) = (self.caught, self.was_provoked);
+            let recorded = if status.success() || was_provoked { None } else { recorded_error() };
+            let exit = WorkerExit { caught, was_provoked, recorded, ..describe(status).into() };
+            self.agent.send(&KeeperReport::Exited(exit));
         }
     }
 }

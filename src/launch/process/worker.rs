@@ -14,7 +14,7 @@ use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport, KeeperRequest};
 use super::{sys, tree};
 use crate::channel;
-use crate::job::agent::{WorkerCommand, WorkerEvent};
+use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::WorkerStatus;
 use crate::job::layout::RankAssignment;
 use crate::job::signal::Signal;
@@ -126,7 +126,10 @@ impl WorkerProcesses {
                 // Its last words come before its exit.
                 worker.read_channel(index, registry, events);
                 worker.stderr.drain(output);
-                events.push(WorkerEvent::Exited { exit, last_stderr: worker.stderr.last_lines() });
+                events.push(WorkerEvent::Exited(WorkerExit {
+                    last_stderr: worker.stderr.last_lines(),
+                    ..exit
+                }));
             }
             if worker.keeper.is_none() {
                 // The keeper has closed its socket by exiting, so this does not wait.
