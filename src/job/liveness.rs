@@ -58,12 +58,16 @@ pub struct HeartbeatMonitor {
     /// For each agent that is watched, when it will have been silent for too long.
     silent_at: Vec<Option<Instant>>,
     /// No later than the first of those, so that they are searched only now and then.
-    pub next_search: Option<Instant>,
+    next_search: Option<Instant>,
 }
 
 impl HeartbeatMonitor {
     pub fn new(agents: usize) -> Self {
         Self { silent_at: vec![None; agents], next_search: None }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_search
     }
 
     pub fn heard(&mut self, now: Instant, agent: usize) {

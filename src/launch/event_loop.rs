@@ -22,7 +22,7 @@ use crate::error::{Context, Error, Result, exit};
 use crate::job::agent::{self, Agent};
 use crate::job::layout::TaskResources;
 use crate::job::leader;
-use crate::job::leader::requeue::Conclusion;
+use crate::job::leader::Conclusion;
 use crate::job::protocol::{Order, Report, WorkerReport};
 use crate::job::signal::Signal;
 use crate::record::{RunDir, events};
@@ -297,7 +297,9 @@ impl<'a> EventLoop<'a> {
             let AgentRole::Leader(driver) = &mut self.role else { return };
             if let Some(order) = driver.orders.pop_front() {
                 self.tell_agent(agent::AgentInput::Order(order));
-            } else if let Some(action) = driver.machine.actions.pop_front() {
+            } else if let Some(action) =
+                (!driver.machine.actions.is_empty()).then(|| driver.machine.actions.remove(0))
+            {
                 driver.perform(self.clock.now(), action, &mut self.output, &self.background);
             } else {
                 return;
@@ -349,7 +351,12 @@ impl<'a> EventLoop<'a> {
 
     fn exit(&mut self, code: u8, error: Option<Error>) {
         let error = error.map(|error| error.note(format_args!("(on {})", self.placement.host())));
-        self.conclusion.get_or_insert(Conclusion { code, error, ..Conclusion::FINISHED });
+        self.conclusion.get_or_insert(Conclusion {
+            outcome: events::RunOutcome::Finished,
+            code,
+            remark: None,
+            error,
+        });
     }
 
     /// For a directory that the same command would not find again.

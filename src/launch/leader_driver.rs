@@ -18,9 +18,9 @@ use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, RequeueResult, SlurmError, TimeLimit};
 use crate::cluster::slurm::hostlist;
 use crate::error::{Context, Result};
-use crate::job::layout::RankAssignment;
-use crate::job::leader::requeue::Conclusion;
-use crate::job::leader::{self, Leader, LeaderAction, LeaderInput, LeaderSettings};
+use crate::job::leader::{
+    self, Conclusion, Leader, LeaderAction, LeaderInput, LeaderSettings, StartPlan,
+};
 use crate::job::protocol::{Order, StartOrder};
 use crate::record::events::{RunEvent, Steps};
 use crate::record::{RunDir, progress};
@@ -35,6 +35,7 @@ pub struct LeaderDriver<'a> {
     lock: Option<RunDirLock>,
     progress: ProgressDisplay,
     metrics_writer: MetricsWriter<'a>,
+    steps: Option<Steps>,
     last_port: Option<u16>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
@@ -77,6 +78,7 @@ impl<'a> LeaderDriver<'a> {
                 run_dir,
                 claimed.as_ref().map_or(0, |lock| lock.claim.run),
             ),
+            steps: None,
             last_port: None,
             orders: VecDeque::new(),
             conclusion: None,
@@ -114,8 +116,8 @@ impl<'a> LeaderDriver<'a> {
         background: &BackgroundTasks,
     ) {
         match action {
-            LeaderAction::Start { assignments, generation, lost_nodes } => {
-                if let Err(error) = self.start(assignments, generation, lost_nodes, output) {
+            LeaderAction::Start(plan) => {
+                if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
             }
@@ -139,7 +141,7 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Record(event) => self.record(event, output),
             LeaderAction::Say(text) => output.say(&text),
             LeaderAction::Warn(text) => output.warn(&text),
-            LeaderAction::Began { step, total } => {
+            LeaderAction::Began(step, total) => {
                 if let Some(lock) = &mut self.lock
                     && std::mem::take(&mut lock.owes_experiment)
                 {
@@ -151,6 +153,8 @@ impl<'a> LeaderDriver<'a> {
                 self.work_goes_on_from(step.saturating_add(1), output);
             }
             LeaderAction::Stepped(step) => {
+                let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
+                (steps.last, steps.count) = (step, steps.count + 1);
                 self.work_goes_on_from(step, output);
                 self.progress.step(now, step, output);
                 let (run, (total, steps_per_s)) = (self.run(), self.progress.pace(now, step));
@@ -160,11 +164,11 @@ impl<'a> LeaderDriver<'a> {
                     output,
                 );
             }
-            LeaderAction::Log { step, values } => {
+            LeaderAction::Log(step, values) => {
                 self.progress.note(&values);
                 self.metrics_writer.log(step, &values, output);
             }
-            LeaderAction::End(conclusion, steps) => self.end(conclusion, steps, output),
+            LeaderAction::End(conclusion) => self.end(conclusion, output),
         }
     }
 
@@ -203,18 +207,12 @@ impl<'a> LeaderDriver<'a> {
         }
     }
 
-    fn start(
-        &mut self,
-        assignments: Vec<Vec<RankAssignment>>,
-        generation: u32,
-        lost_nodes: Vec<usize>,
-        output: &mut Output,
-    ) -> Result<()> {
+    fn start(&mut self, plan: StartPlan, output: &mut Output) -> Result<()> {
+        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes } = plan;
         self.close_server(output);
         self.progress.restart();
         self.metrics_writer.workers_start(output);
-        let (endpoints, nodes) =
-            (&self.launch.options.endpoints, self.machine.agent_nodes().to_vec());
+        let endpoints = &self.launch.options.endpoints;
         let mut remote = (0..nodes.len()).filter(|&agent| nodes[agent] > 0);
         let address = remote
             .find_map(|agent| self.server.address_used_by(agent))
@@ -283,13 +281,17 @@ impl<'a> LeaderDriver<'a> {
         self.orders.push_back(order);
     }
 
-    fn end(&mut self, conclusion: Conclusion, steps: Option<Steps>, output: &mut Output) {
+    fn end(&mut self, conclusion: Conclusion, output: &mut Output) {
         self.metrics_writer.write_progress(output);
         if let Some(error) = &conclusion.error {
             self.record(RunEvent::Failed { message: error.text.clone() }, output);
         }
         self.record(
-            RunEvent::RunEnded { outcome: conclusion.outcome, exit_code: conclusion.code, steps },
+            RunEvent::RunEnded {
+                outcome: conclusion.outcome,
+                exit_code: conclusion.code,
+                steps: self.steps,
+            },
             output,
         );
         if let Some(RunDirLock { claim, .. }) = self.lock.take() {

@@ -111,7 +111,7 @@ pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
 }
 
 /// What earlier runs mean for this one.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     pub slowest_save: Duration,
     /// The highest step that this job has saved.

@@ -6,6 +6,8 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::hostlist;
 use crate::subprocess;
 
@@ -18,7 +20,7 @@ const REQUEUE_ATTEMPTS: u32 = 5;
 const FIELDS: &str =
     "State:|,Reason:|,RestartCnt:|,PreemptTime:|,StartTime:|,EndTime:|,Requeue:|,BatchFlag:|";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobState {
     Running,
     Suspended,
@@ -28,7 +30,7 @@ pub enum JobState {
     Idle,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobStatus {
     pub phase: JobState,
     pub hit_time_limit: bool,
@@ -39,7 +41,7 @@ pub struct JobStatus {
     pub is_batch: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TimeLimit {
     pub whole: Duration,
     pub left: Duration,
@@ -61,14 +63,14 @@ impl TimeLimit {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SlurmError {
     /// The command is not installed, as in most containers.
     Unavailable(String),
     Failed(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RequeueResult {
     Done,
     /// The job had been cancelled, or had passed its limit.

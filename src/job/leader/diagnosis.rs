@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::membership::Membership;
+use super::worker_set::WorkerSet;
 use crate::error::Error;
 use crate::job::protocol::{ProcessState, WorkerSnapshot};
 
@@ -93,11 +93,11 @@ impl HangDiagnosis {
         signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
     }
 
-    pub fn report(&self, symptom: &str, membership: &Membership) -> Error {
+    pub fn report(&self, symptom: &str, workers: &WorkerSet) -> Error {
         let (suspects, verdict) = match self.suspects() {
             Some((ranks, observation)) => {
                 let verb = if ranks.len() == 1 { "is" } else { "are" };
-                let verdict = format!("{} {verb} {observation}", membership.name_ranks(&ranks));
+                let verdict = format!("{} {verb} {observation}", workers.name_ranks(&ranks));
                 (ranks, verdict)
             }
             None => (Vec::new(), "no rank stands out".into()),
@@ -106,7 +106,7 @@ impl HangDiagnosis {
         stacks.sort_by_key(|(_, ranks)| suspects.binary_search(&ranks[0]).is_err());
         let mut error = Error::failed(format_args!("{symptom}: {verdict}"));
         for (stack, ranks) in stacks.iter().take(MAX_STACKS_SHOWN) {
-            error = error.note(format_args!("the stack of {}:", membership.name_ranks(ranks)));
+            error = error.note(format_args!("the stack of {}:", workers.name_ranks(ranks)));
             error = stack.iter().fold(error, |error, frame| error.note(format_args!("| {frame}")));
         }
         match stacks.len().saturating_sub(MAX_STACKS_SHOWN) {

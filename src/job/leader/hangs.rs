@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::diagnosis::HangDiagnosis;
-use super::recovery::FailureKind;
-use super::{Leader, Phase};
+use super::saves::SaveCoordinator;
+use super::worker_set::{PartContext, WorkerSet};
 use crate::duration::brief;
+use crate::error::Result;
 use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 
 /// Each allowance is on top of the timeout.
@@ -18,6 +19,7 @@ const PAUSE_REMINDER: Duration = Duration::from_secs(10);
 const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct HangDetector {
+    timeout: Duration,
     /// The start, rank 0's last step, or the end of a save or a phase.
     last_sign: Instant,
     step: Option<u64>,
@@ -44,8 +46,10 @@ struct Inspection {
 }
 
 impl HangDetector {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Instant, timeout: Duration) -> Self {
         Self {
+            timeout,
+
             last_sign: now,
             step: None,
             total: None,
@@ -102,100 +106,85 @@ impl HangDetector {
             inspection.diagnosis.add(rank, snapshot);
         }
     }
-}
 
-impl Leader {
-    fn is_saving(&self) -> bool {
-        let HangDetector { step, total, .. } = self.hangs;
-        // What follows the last step is a save too.
-        step.zip(total).is_some_and(|(step, total)| step >= total)
-            || matches!(&self.phase, Phase::Running(saves) if saves.has_begun_by(step))
+    /// What follows the last step is a save too.
+    fn is_saving(&self, saves: &SaveCoordinator) -> bool {
+        saves.has_begun_by(self.step) || self.total.is_some_and(|total| self.step >= Some(total))
     }
 
-    /// Once a rank has finished, the others are stragglers.
-    fn stalled_at(&self) -> Option<Instant> {
-        let allowance = match self.hangs.step {
+    /// When the job counts as stalled. Once a rank has finished, the exit barrier has the deadline.
+    fn stalled_at(&self, workers: &WorkerSet, saves: &SaveCoordinator) -> Option<Instant> {
+        let allowance = match self.step {
             None => START_UP_ALLOWANCE,
-            Some(_) if self.is_saving() => SAVE_ALLOWANCE,
+            Some(_) if self.is_saving(saves) => SAVE_ALLOWANCE,
             Some(_) => Duration::ZERO,
         };
-        let expected = (self.hangs.last_sign + allowance).max(self.hangs.phases_end);
-        (self.evidence.uses_channel && self.exit_barrier.finished.is_empty())
-            .then_some(expected + self.settings.options.hang_timeout)
+        let expected = (self.last_sign + allowance).max(self.phases_end);
+        (workers.uses_channel && workers.finished.is_empty()).then_some(expected + self.timeout)
     }
 
     fn paused_for_too_long_at(&self) -> Option<Instant> {
-        let timeout = self.settings.options.hang_timeout.max(PAUSE_REMINDER / 2);
-        self.hangs.pause.as_ref().map(|pause| pause.since + timeout)
+        self.pause.as_ref().map(|pause| pause.since + self.timeout.max(PAUSE_REMINDER / 2))
     }
 
     /// When to look into a stall, to look into a pause, and to mention a pause.
-    fn alarms(&self) -> [Option<Instant>; 3] {
-        let pause = self.hangs.pause.as_ref().filter(|pause| !pause.is_reported);
+    fn alarms(&self, workers: &WorkerSet, saves: &SaveCoordinator) -> [Option<Instant>; 3] {
+        let pause = self.pause.as_ref().filter(|pause| !pause.is_reported);
         [
-            self.stalled_at().filter(|_| !self.hangs.is_reported),
+            self.stalled_at(workers, saves).filter(|_| !self.is_reported),
             pause.and(self.paused_for_too_long_at()),
             pause.filter(|pause| !pause.is_mentioned).map(|pause| pause.since + PAUSE_REMINDER),
         ]
     }
 
-    pub(super) fn hang_deadline(&self) -> Option<Instant> {
-        let inspection = self.hangs.inspection.as_ref().map(|inspection| inspection.until);
-        inspection.or_else(|| self.alarms().into_iter().flatten().min())
+    pub fn deadline(&self, workers: &WorkerSet, saves: &SaveCoordinator) -> Option<Instant> {
+        let inspection = self.inspection.as_ref().map(|inspection| inspection.until);
+        inspection.or_else(|| self.alarms(workers, saves).into_iter().flatten().min())
     }
 
-    pub(super) fn advance_hangs(&mut self, now: Instant) {
-        let Phase::Running(saves) = &self.phase else { return };
-        let is_due = |at: Option<Instant>| at.is_some_and(|at| now >= at);
-        let is_over = |inspection: &mut Inspection| {
-            now >= inspection.until || inspection.diagnosis.is_whole()
-        };
-        let closed = self.hangs.inspection.take_if(is_over);
-        if let Some(inspection) = closed {
-            self.close_inquest(now, inspection.diagnosis);
-            return self.advance_hangs(now);
+    pub fn advance(&mut self, cx: &mut PartContext, saves: &SaveCoordinator) -> Result<()> {
+        if let Some(ended) =
+            self.inspection.take_if(|it| cx.now >= it.until || it.diagnosis.is_whole())
+            && let Some(symptom) = self.take_symptom(cx, saves)
+        {
+            let report = ended.diagnosis.report(&symptom, cx.workers);
+            if cx.options.is_hang_fatal {
+                return Err(report);
+            }
+            let report = report.help("with --hang-timeout, ddpl ends the workers of a hung job");
+            cx.warn(report.text);
         }
         let [stall, pause, reminder] =
-            self.alarms().map(|at| is_due(at) && self.hangs.inspection.is_none());
+            self.alarms(cx.workers, saves).map(|at| cx.is_due(at) && self.inspection.is_none());
         if stall || pause {
-            let diagnosis = HangDiagnosis::awaiting(saves.live.clone());
-            self.hangs.inspection = Some(Inspection { until: now + INSPECTION_TIMEOUT, diagnosis });
-            self.broadcast(WorkerOrder::Inspect);
-        } else if let Some(pause) = self.hangs.pause.as_mut().filter(|_| reminder) {
+            let diagnosis = HangDiagnosis::awaiting(cx.workers.live.clone());
+            self.inspection = Some(Inspection { until: cx.now + INSPECTION_TIMEOUT, diagnosis });
+            cx.broadcast(WorkerOrder::Inspect);
+        } else if let Some(pause) = self.pause.as_mut().filter(|_| reminder) {
             pause.is_mentioned = true;
-            let ranks = self.membership.name_ranks(&Vec::from_iter(pause.ranks.clone()));
-            self.warn(format!("a signal has stopped {ranks}\n  help: SIGCONT lets it go on"));
+            let ranks = cx.workers.name_ranks(&pause.ranks);
+            let text = format!("a signal has stopped {ranks}\n  help: SIGCONT lets it go on");
+            cx.warn(text);
         }
+        Ok(())
     }
 
-    fn close_inquest(&mut self, now: Instant, diagnosis: HangDiagnosis) {
-        let is_due = |at: Option<Instant>| at.is_some_and(|at| now >= at);
-        let (is_stalled, is_paused) =
-            (is_due(self.stalled_at()), is_due(self.paused_for_too_long_at()));
-        let symptom = match &self.hangs.pause {
-            _ if is_stalled => self.describe_stall(now),
-            Some(pause) if is_paused => {
-                format!("the job is held up for {}", brief(now - pause.since))
-            }
-            _ => return,
-        };
-        self.hangs.is_reported |= is_stalled;
-        self.hangs.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
-        let report = diagnosis.report(&symptom, &self.membership);
-        if self.settings.options.is_hang_fatal {
-            self.fail(now, report, FailureKind::Certain);
-        } else {
-            self.warn(report.help("with --hang-timeout, ddpl ends the workers of a hung job").text);
+    /// What is still wrong after an inspection, which then counts as reported.
+    fn take_symptom(&mut self, cx: &PartContext, saves: &SaveCoordinator) -> Option<String> {
+        let alarms = [self.stalled_at(cx.workers, saves), self.paused_for_too_long_at()];
+        let [is_stalled, is_paused] = alarms.map(|at| cx.is_due(at));
+        self.is_reported |= is_stalled;
+        self.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
+        if !is_stalled {
+            let pause = self.pause.as_ref().filter(|_| is_paused)?;
+            return Some(format!("the job is held up for {}", brief(cx.now - pause.since)));
         }
-    }
-
-    fn describe_stall(&self, now: Instant) -> String {
-        let when = match (self.hangs.phases.values().next(), self.hangs.step) {
+        let when = match (self.phases.values().next(), self.step) {
             (Some(name), _) => format!("in the phase `{name:.100}`"),
             (_, None) => "since the start".into(),
-            (_, Some(step)) if self.is_saving() => format!("in the save of step {step}"),
+            (_, Some(step)) if self.is_saving(saves) => format!("in the save of step {step}"),
             (_, Some(step)) => format!("after step {step}"),
         };
-        format!("no progress for {} {when}", brief(now - self.hangs.last_sign))
+        Some(format!("no progress for {} {when}", brief(cx.now - self.last_sign)))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use crate::error::{Error, Result};
+
 const MAX_BYTES: usize = 16 << 20;
 /// Charged for each entry, so that empty ones are limited too.
 const ENTRY_BYTES: usize = 64;
@@ -14,14 +16,15 @@ pub struct KvStore {
 }
 
 impl KvStore {
-    /// The ranks that were waiting for the key, or nothing if the board is full.
-    pub fn put(&mut self, key: String, value: String) -> Option<Vec<u32>> {
+    /// The ranks that were waiting for the key.
+    pub fn put(&mut self, key: String, value: String) -> Result<Vec<u32>> {
         self.bytes += key.len() + value.len() + ENTRY_BYTES;
         let waiting = self.waiting.remove(&key).unwrap_or_default();
         let key_len = key.len();
         self.bytes -=
             self.values.insert(key, value).map_or(0, |old| key_len + old.len() + ENTRY_BYTES);
-        (self.bytes <= MAX_BYTES).then_some(waiting)
+        let full = || Error::failed("the workers put more than the limit of 16 MiB on the channel");
+        (self.bytes <= MAX_BYTES).then_some(waiting).ok_or_else(full)
     }
 
     /// The value; or nothing, and then the rank waits for it.

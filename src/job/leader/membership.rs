@@ -1,21 +1,26 @@
-//! Who has joined, who has which rank, who is still at work, and who is lost.
+//! Which agents have joined, which are lost, and which ranks the rest get.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
+use super::hosts::Hosts;
+use super::worker_set::WorkerSet;
+use super::{LeaderAction, LeaderSettings, StartPlan};
+use crate::duration::brief;
 use crate::error::{Error, Result};
-use crate::job::layout::{self, Nproc, RankLayout, TaskResources};
+use crate::job::layout::{self, TaskResources};
+use crate::job::options::JobOptions;
 
-const MAX_SHOWN: usize = 16;
+const REMINDER: Duration = Duration::from_secs(15);
 
 pub struct Membership {
-    nodes: Vec<String>,
-    /// For each agent.
-    node_of: Vec<usize>,
+    hosts: Hosts,
     tasks: Vec<TaskResources>,
-    /// For each rank, once they are dealt.
-    agent_of: Vec<usize>,
-    /// Agents that have yet to join, and later agents whose workers are not gone.
-    awaited: BTreeSet<usize>,
+    /// The agents that have yet to join.
+    absent: BTreeSet<usize>,
+    options: JobOptions,
+    since: Instant,
+    has_reminded: bool,
     lost_agents: BTreeSet<usize>,
     /// A node goes as a whole, with any of its agents.
     lost_nodes: BTreeSet<usize>,
@@ -23,89 +28,66 @@ pub struct Membership {
     left_out: BTreeSet<usize>,
 }
 
-fn list(mut items: impl ExactSizeIterator<Item = String>) -> String {
-    let shown = Vec::from_iter(items.by_ref().take(MAX_SHOWN)).join(", ");
-    match items.len() {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
-}
-
 impl Membership {
-    pub fn new(nodes: Vec<String>, node_of: Vec<usize>) -> Self {
-        let agents = node_of.len();
+    pub fn new(now: Instant, settings: &LeaderSettings) -> Self {
         Self {
-            nodes,
-            node_of,
-            tasks: vec![TaskResources::default(); agents],
-            agent_of: Vec::new(),
-            awaited: (0..agents).collect(),
+            hosts: Hosts { names: settings.nodes.clone(), node_of: settings.agent_nodes.clone() },
+            tasks: vec![TaskResources::default(); settings.agent_nodes.len()],
+            absent: (0..settings.agent_nodes.len()).collect(),
+            options: settings.options.clone(),
+            since: now,
+            has_reminded: false,
             lost_agents: BTreeSet::new(),
             lost_nodes: BTreeSet::new(),
             left_out: BTreeSet::new(),
         }
     }
 
-    pub fn ranks(&self) -> u32 {
-        self.agent_of.len() as u32
-    }
-
-    pub fn host(&self, agent: usize) -> &str {
-        &self.nodes[self.node_of[agent]]
-    }
-
-    pub fn agent_of(&self, rank: u32) -> usize {
-        self.agent_of[rank as usize]
-    }
-
-    pub fn host_of_rank(&self, rank: u32) -> &str {
-        self.host(self.agent_of(rank))
+    pub fn host(&self, agent: usize) -> String {
+        self.hosts.of_agents([&agent])
     }
 
     pub fn join(&mut self, agent: usize, task: TaskResources) {
         if let Some((host, 0)) = &task.place {
-            self.nodes[self.node_of[agent]].clone_from(host);
+            self.hosts.names[self.hosts.node_of[agent]].clone_from(host);
         }
         self.tasks[agent] = task;
-        self.awaited.remove(&agent);
+        self.absent.remove(&agent);
     }
 
-    pub fn agent_nodes(&self) -> &[usize] {
-        &self.node_of
+    pub fn absent(&self) -> Vec<usize> {
+        self.absent.iter().copied().collect()
     }
 
-    pub fn node_name(&self, node: usize) -> &str {
-        &self.nodes[node]
+    pub fn is_complete(&self) -> bool {
+        self.absent.is_empty()
     }
 
-    /// Takes the nodes from what the agents said. Under MPI they were only a guess until now.
-    pub fn learn_nodes(&mut self) -> Result<()> {
-        let places = self.tasks.iter().map(|task| task.place.as_ref()).collect::<Option<Vec<_>>>();
-        let Some(places) = places.filter(|_| self.lost_nodes.is_empty()) else { return Ok(()) };
-        let (mut nodes, mut node_of) = (Vec::new(), Vec::new());
-        for (host, local) in places {
-            if *local == 0 {
-                nodes.push(host.clone());
-            } else if nodes.last() != Some(host) {
-                return Err(Error::input(format_args!(
-                    "the tasks on {host} do not have consecutive ranks"
-                ))
-                .help("fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH"));
-            }
-            node_of.push(nodes.len() - 1);
+    pub fn join_deadline(&self) -> Instant {
+        let timeout = self.options.join_timeout;
+        self.since + if self.has_reminded { timeout } else { timeout.min(REMINDER) }
+    }
+
+    /// Fails when the wait for the absent agents is over.
+    pub fn await_absent(&mut self, now: Instant, out: &mut Vec<LeaderAction>) -> Result<()> {
+        if now < self.join_deadline() {
+            return Ok(());
         }
-        (self.nodes, self.node_of) = (nodes, node_of);
+        let (timeout, hosts) = (self.options.join_timeout, self.hosts.of_agents(&self.absent));
+        if now >= self.since + timeout {
+            let error = format!("waited {} for the tasks on {hosts} to join", brief(timeout));
+            let help = "see their output for errors; they must be able to reach this node over TCP";
+            return Err(Error::failed(error).help(help));
+        }
+        self.has_reminded = true;
+        out.push(LeaderAction::Say(format!("waiting for the tasks on {hosts} to join")));
         Ok(())
     }
 
-    pub fn leave(&mut self, agent: usize) {
-        self.awaited.remove(&agent);
-    }
-
     pub fn lose(&mut self, agent: usize) {
-        self.leave(agent);
+        self.absent.remove(&agent);
         self.lost_agents.insert(agent);
-        self.lost_nodes.insert(self.node_of[agent]);
+        self.lost_nodes.insert(self.hosts.node_of[agent]);
     }
 
     pub fn is_lost(&self, agent: usize) -> bool {
@@ -113,65 +95,69 @@ impl Membership {
     }
 
     pub fn is_left_out(&self, agent: usize) -> bool {
-        self.left_out.contains(&self.node_of[agent])
+        self.left_out.contains(&self.hosts.node_of[agent])
     }
 
-    /// Nothing if the leader's own is not among them.
-    pub fn surviving_nodes(&self) -> Option<usize> {
-        (!self.lost_nodes.contains(&0)).then(|| self.nodes.len() - self.lost_nodes.len())
+    /// Never without the leader's own node.
+    pub fn may_shrink(&self) -> bool {
+        let left = self.hosts.names.len() - self.lost_nodes.len();
+        !self.lost_nodes.contains(&0)
+            && self.options.nodes.as_ref().is_some_and(|it| left >= *it.start())
     }
 
-    /// Returns those that are new.
-    pub fn leave_out_lost_nodes(&mut self) -> BTreeSet<usize> {
-        &self.lost_nodes - &std::mem::replace(&mut self.left_out, self.lost_nodes.clone())
+    /// Returns the names of those that are new.
+    pub fn leave_out_lost_nodes(&mut self) -> Vec<String> {
+        let earlier = std::mem::replace(&mut self.left_out, self.lost_nodes.clone());
+        self.lost_nodes.difference(&earlier).map(|&node| self.hosts.names[node].clone()).collect()
     }
 
-    pub fn left_out(&self) -> Vec<usize> {
-        self.left_out.iter().copied().collect()
+    /// Takes the nodes from what the agents said. Under MPI they were only a guess until now.
+    fn learn_nodes(&mut self) -> Result<()> {
+        let places = self.tasks.iter().map(|task| task.place.as_ref()).collect::<Option<Vec<_>>>();
+        let Some(places) = places.filter(|_| self.lost_nodes.is_empty()) else { return Ok(()) };
+        let mut hosts = Hosts::default();
+        for (host, local) in places {
+            if *local == 0 {
+                hosts.names.push(host.clone());
+            } else if hosts.names.last() != Some(host) {
+                return Err(Error::input(format!(
+                    "the tasks on {host} do not have consecutive ranks"
+                ))
+                .help("fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH"));
+            }
+            hosts.node_of.push(hosts.names.len() - 1);
+        }
+        self.hosts = hosts;
+        Ok(())
     }
 
-    pub fn awaited(&self) -> BTreeSet<usize> {
-        self.awaited.clone()
-    }
-
-    pub fn awaits_nobody(&self) -> bool {
-        self.awaited.is_empty()
-    }
-
-    pub fn awaited_hosts(&self) -> String {
-        self.name_nodes(&self.awaited.iter().map(|&agent| self.node_of[agent]).collect())
-    }
-
-    pub fn name_nodes(&self, nodes: &BTreeSet<usize>) -> String {
-        list(nodes.iter().map(|&node| self.nodes[node].clone()))
-    }
-
-    /// As in "ranks 0-2, 5 on n1, n2". They must be in order.
-    pub fn name_ranks(&self, ranks: &[u32]) -> String {
-        let runs = ranks.chunk_by(|rank, next| rank + 1 == *next).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
-        let nodes = ranks.iter().map(|&rank| self.node_of[self.agent_of(rank)]).collect();
-        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-        format!("{noun} {} on {}", list(Vec::from_iter(runs).into_iter()), self.name_nodes(&nodes))
-    }
-
-    /// Agents that are left out get no seats.
-    pub fn assign_ranks(&mut self, nproc: Nproc) -> Result<RankLayout> {
+    /// The workers that follow `last`. Agents that are left out get no ranks.
+    pub fn start(&mut self, last: &WorkerSet, out: &mut Vec<LeaderAction>) -> Result<WorkerSet> {
+        self.learn_nodes()?;
         let mut rest = &self.tasks[..];
-        let nodes = self.node_of.chunk_by(PartialEq::eq).filter_map(|agents| {
+        let nodes = self.hosts.node_of.chunk_by(PartialEq::eq).filter_map(|agents| {
             let tasks = rest.split_off(..agents.len())?;
-            (!self.left_out.contains(&agents[0])).then(|| (self.nodes[agents[0]].as_str(), tasks))
+            (!self.left_out.contains(&agents[0])).then(|| (&*self.hosts.names[agents[0]], tasks))
         });
-        let RankLayout { assignments: assigned, warnings } = layout::assign_ranks(nodes, nproc)?;
-        self.awaited = (0..self.tasks.len()).filter(|&agent| !self.is_left_out(agent)).collect();
-        self.agent_of = vec![0; assigned.iter().map(Vec::len).sum()];
+        let layout = layout::assign_ranks(nodes, self.options.nproc)?;
+        let agents = BTreeSet::from_iter((0..self.tasks.len()).filter(|&it| !self.is_left_out(it)));
+        let mut agent_of = vec![0; layout.assignments.iter().map(Vec::len).sum()];
         let mut assignments = vec![Vec::new(); self.tasks.len()];
-        for (&agent, own) in self.awaited.iter().zip(assigned) {
-            own.iter().for_each(|assignment| self.agent_of[assignment.rank as usize] = agent);
+        for (&agent, own) in agents.iter().zip(layout.assignments) {
+            own.iter().for_each(|assignment| agent_of[assignment.rank as usize] = agent);
             assignments[agent] = own;
         }
-        Ok(RankLayout { assignments, warnings })
+        let (generation, hosts) = (last.generation + 1, self.hosts.clone());
+        out.extend(layout.warnings.into_iter().filter(|_| generation == 1).map(LeaderAction::Warn));
+        let (agent_nodes, lost_nodes) =
+            (hosts.node_of.clone(), Vec::from_iter(self.left_out.clone()));
+        out.push(LeaderAction::Start(StartPlan {
+            generation,
+            assignments,
+            agent_nodes,
+            lost_nodes,
+        }));
+        let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
+        Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })
     }
 }

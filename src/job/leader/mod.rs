@@ -1,114 +1,52 @@
 //! The decisions that concern the whole job. A run ends in a fixed order: every save ends, every
 //! worker is gone, the job is requeued at most once, and only then may any agent exit.
+//!
+//! Each part keeps its fields to itself. This file and `generation` pass facts between them.
 
 mod diagnosis;
 mod exit_barrier;
+mod generation;
 mod hangs;
-mod joining;
+mod hosts;
+mod interface;
 mod kv_store;
 mod membership;
 mod recovery;
-pub mod requeue;
+mod requeue;
 mod saves;
-mod stop;
+mod slurm_notices;
 mod stop_state;
 mod stop_timer;
+mod worker_set;
+mod worker_stop;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use self::exit_barrier::ExitBarrier;
-use self::hangs::HangDetector;
-use self::kv_store::KvStore;
+use self::generation::Generation;
+pub use self::interface::*;
 use self::membership::Membership;
-use self::recovery::{FailureKind, Recovery, RootCause};
-use self::requeue::{Conclusion, ResumeEvidence};
-use self::saves::SaveCoordinator;
-use self::stop::Stop;
-use self::stop_state::StopState;
-use self::stop_timer::StopTimer;
-use super::layout::RankAssignment;
+use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
+use self::requeue::{Requeuer, RunFacts};
+use self::slurm_notices::SlurmNotices;
+use self::stop_state::{StopState, StopVerdict};
+use self::worker_set::WorkerSet;
 use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
-use super::options::JobOptions;
-use super::protocol::{ExitKind, Order, Report, WorkerOrder, WorkerReport};
-use crate::channel::{Metrics, Request};
-use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
+use super::options::RequeueMode;
+use super::protocol::{Order, Report};
+use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
 use crate::error::Error;
-use crate::record::events::{History, RunEvent, Steps};
+use crate::record::events::RunEvent;
 
-/// From an abort until every agent has said that its workers are gone.
-const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long agents have to join a job that has failed already, to be told so.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct LeaderSettings {
-    pub nodes: Vec<String>,
-    /// The node of each agent.
-    pub agent_nodes: Vec<usize>,
-    pub options: JobOptions,
-    pub job: Option<JobInfo>,
-    pub history: History,
-}
-
-pub struct JobInfo {
-    pub id: String,
-    pub requeues: u32,
-    /// From the environment, until Slurm answers.
-    pub time: Option<TimeLimit>,
-}
-
-pub enum LeaderInput {
-    Report(usize, Report),
-    Lost(usize),
-    Status(Result<JobStatus, SlurmError>),
-    Requeued(RequeueResult),
-    /// The clock has left out some time, which Slurm may have counted.
-    Woke,
-    /// The run directory cannot be used.
-    Refuse(Error),
-    /// [`LeaderAction::Start`] could not be carried out.
-    NotStarted(Error),
-}
-
-#[derive(Debug, PartialEq)]
-pub enum LeaderAction {
-    /// Find the workers' address and port, and send each agent its seats.
-    Start {
-        assignments: Vec<Vec<RankAssignment>>,
-        generation: u32,
-        lost_nodes: Vec<usize>,
-    },
-    HangUp(usize),
-    Tell(usize, Order),
-    Broadcast(Order),
-    AskSlurm,
-    /// With the count of requeues so far.
-    Requeue(u32),
-    Record(RunEvent),
-    Say(String),
-    Warn(String),
-    Began {
-        step: u64,
-        total: Option<u64>,
-    },
-    Stepped(u64),
-    Log {
-        step: u64,
-        values: Metrics,
-    },
-    /// Tell every agent to exit. The last action.
-    End(Conclusion, Option<Steps>),
-}
-
+#[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    Joining {
-        since: Instant,
-        has_reminded: bool,
-    },
-    Running(SaveCoordinator),
-    Aborting {
-        since: Instant,
-    },
-    /// Every worker is gone, and they may be started again.
+    /// With when to stop waiting if the job has failed already.
+    Joining(Instant),
+    Working,
+    /// Every worker that can be reached is gone, and they may be started again.
     Recovering,
     Concluding,
     Ended,
@@ -118,71 +56,63 @@ pub struct Leader {
     settings: LeaderSettings,
     phase: Phase,
     membership: Membership,
-    stop_state: StopState,
-    store: KvStore,
-    evidence: ResumeEvidence,
-    stop: Stop,
-    cause: Option<RootCause>,
-    recovery: Recovery,
     heartbeats: HeartbeatMonitor,
-    hangs: HangDetector,
-    exit_barrier: ExitBarrier,
-    steps: Option<Steps>,
-    pub actions: VecDeque<LeaderAction>,
+    generation: Generation,
+    recovery: Recovery,
+    stop: StopState,
+    notices: SlurmNotices,
+    requeuer: Requeuer,
+    is_past_requeue_deadline: bool,
+    pub actions: Vec<LeaderAction>,
 }
 
 impl Leader {
     pub fn new(now: Instant, settings: LeaderSettings) -> Self {
-        let mut timer = StopTimer::new(settings.options.lead, settings.history.slowest_save);
-        timer.set(now, settings.job.as_ref().and_then(|job| job.time));
+        let LeaderSettings { options, history, .. } = &settings;
+        // Workers that an earlier run saw save may be killed before they can say so again.
+        let uses_channel = options.expects_channel || history.highest_saved.is_some();
+        let no_workers = WorkerSet { uses_channel, ..WorkerSet::default() };
         Self {
-            phase: Phase::Joining { since: now, has_reminded: false },
-            membership: Membership::new(settings.nodes.clone(), settings.agent_nodes.clone()),
-            stop_state: StopState::new(now, timer, settings.job.as_ref().map(|job| job.requeues)),
-            store: KvStore::default(),
-            evidence: ResumeEvidence {
-                // Workers that an earlier run saw save may be killed before they can say so again.
-                uses_channel: settings.options.expects_channel
-                    || settings.history.highest_saved.is_some(),
-                is_resumable: true,
-                idle_runs: settings.history.idle_runs + 1,
-            },
-            stop: Stop::default(),
-            cause: None,
-            recovery: Recovery::default(),
+            phase: Phase::Joining(now + REFUSAL_TIMEOUT.min(options.join_timeout)),
+            membership: Membership::new(now, &settings),
             heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len()),
-            hangs: HangDetector::new(now),
-            exit_barrier: ExitBarrier::default(),
-            steps: None,
-            actions: VecDeque::new(),
+            generation: Generation::new(now, no_workers, options),
+            recovery: Recovery::new(options.max_restarts),
+            stop: StopState::new(now, &settings),
+            notices: SlurmNotices::default(),
+            requeuer: Requeuer::new(&settings),
+            is_past_requeue_deadline: false,
+            actions: Vec::new(),
             settings,
         }
     }
 
     pub fn handle(&mut self, now: Instant, input: LeaderInput) {
         match input {
-            _ if matches!(self.phase, Phase::Ended) => return,
+            _ if self.phase == Phase::Ended => return,
             LeaderInput::Report(agent, _) | LeaderInput::Lost(agent) if !self.listens_to(agent) => {
             }
             LeaderInput::Report(agent, report) => self.hear(now, agent, report),
             LeaderInput::Lost(agent) => {
-                let error = Error::failed(format_args!(
-                    "the ddpl agent on {} is gone: it was killed, or its node failed",
-                    self.membership.host(agent)
-                ));
-                self.lose(now, agent, error);
+                let host = self.membership.host(agent);
+                let error =
+                    format!("the ddpl agent on {host} is gone: it was killed, or its node failed");
+                self.lose(now, agent, Error::failed(error));
             }
-            LeaderInput::Woke => self.stop_state.ask_again(now),
-            LeaderInput::Status(answer) => self.hear_slurm(now, answer),
-            LeaderInput::Requeued(result) => self.stop.requeued(result),
-            LeaderInput::Refuse(error) => self.fail(now, error, FailureKind::Permanent),
+            LeaderInput::Woke => self.stop.ask_again(now),
+            LeaderInput::Status(answer) => {
+                self.stop.answered(now, &answer);
+                let (id, mode) = (
+                    self.settings.job.as_ref().map_or("", |job| &job.id),
+                    self.settings.options.requeue,
+                );
+                self.actions.extend(self.notices.tell(id, answer, self.stop.timer(), mode));
+            }
+            LeaderInput::Requeued(result) => self.requeuer.answered(result),
+            LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
         self.advance(now);
-    }
-
-    pub fn agent_nodes(&self) -> &[usize] {
-        self.membership.agent_nodes()
     }
 
     pub fn listens_to(&self, agent: usize) -> bool {
@@ -191,67 +121,47 @@ impl Leader {
 
     /// When [`Self::advance`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
-        let of_phase = match &self.phase {
-            &Phase::Joining { since, has_reminded } => {
-                Some(self.joining_deadline(since, has_reminded))
-            }
-            Phase::Running(saves) => {
-                let own = [
-                    saves.deadline(self.save_period()),
-                    self.hang_deadline(),
-                    self.straggler_deadline(),
-                ];
-                own.into_iter().flatten().chain(self.stop_deadlines()).min()
-            }
-            Phase::Aborting { since } => Some(*since + ABORT_TIMEOUT),
+        let of_phase = match self.phase {
+            Phase::Joining(until) if self.is_refused() => Some(until),
+            Phase::Joining(_) => Some(self.membership.join_deadline()),
+            Phase::Working => self.generation.deadline(self.stop.is_stopping()),
             Phase::Recovering => self.recovery_deadline(),
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        [of_phase, self.stop_state.deadline(), self.requeue_deadline(), self.heartbeats.next_search]
-            .into_iter()
-            .flatten()
-            .min()
+        let all =
+            [of_phase, self.stop.deadline(), self.requeue_deadline(), self.heartbeats.deadline()];
+        all.into_iter().flatten().min()
     }
 
     pub fn advance(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Ended) {
+        if self.phase == Phase::Ended {
             return;
         }
-        if self.stop_state.advance(now) {
-            self.actions.push_back(LeaderAction::AskSlurm);
-        }
+        self.actions.extend(self.stop.advance(now).then_some(LeaderAction::AskSlurm));
         for agent in self.heartbeats.silent(now) {
             let (host, silence) = (self.membership.host(agent), brief(HEARTBEAT_TIMEOUT));
             let error =
                 format!("no word from {host} for {silence}: the node or its network has failed");
             self.lose(now, agent, Error::failed(error));
         }
-        self.advance_joining(now);
-        self.advance_stop(now);
-        self.advance_saves(now);
-        self.advance_stragglers(now);
-        self.advance_hangs(now);
-        match self.phase {
-            Phase::Running(_) | Phase::Aborting { .. } if self.membership.awaits_nobody() => {
-                self.phase = Phase::Recovering
-            }
-            Phase::Aborting { since } if now >= since + ABORT_TIMEOUT => {
-                let (waited, hosts) = (brief(ABORT_TIMEOUT), self.membership.awaited_hosts());
-                self.warn(format!("waited {waited} for the workers on {hosts} to go"));
-                self.recovery.has_leftovers = true;
-                self.phase = Phase::Recovering;
-            }
-            _ => {}
+        if let Phase::Joining(until) = self.phase {
+            self.await_agents(now, until);
         }
-        if matches!(self.phase, Phase::Recovering) {
-            self.advance_recovery(now);
+        if self.requeue_deadline().is_some_and(|at| now >= at) {
+            self.requeue_in_time();
         }
-        if matches!(self.phase, Phase::Concluding)
-            && let Some(conclusion) = self.conclude()
+        if self.phase == Phase::Working {
+            self.supervise(now);
+        }
+        if self.phase == Phase::Recovering {
+            self.recover(now);
+        }
+        if self.phase == Phase::Concluding
+            && let Some(conclusion) = self.requeuer.conclude(self.facts(), &mut self.actions)
         {
             self.phase = Phase::Ended;
-            self.actions.push_back(LeaderAction::End(conclusion, self.steps));
+            self.actions.push(LeaderAction::End(conclusion));
         }
     }
 
@@ -261,145 +171,182 @@ impl Leader {
         }
         match report {
             Report::Join { task, .. } => self.membership.join(agent, task),
-            Report::Ping => self.actions.push_back(LeaderAction::Tell(agent, Order::Pong)),
-            Report::Signalled(signal) => self.stop_state.signalled(now, signal),
+            Report::Ping => self.actions.push(LeaderAction::Tell(agent, Order::Pong)),
+            Report::Signalled(signal) => self.stop.signalled(now, signal),
             Report::ForceStop => {
                 self.warn("killing the workers, whether or not they have saved".into());
                 self.abort(now);
             }
             // An agent with no workers left can answer a hold so late that a restart has begun.
-            Report::Workers(generation, _) if generation != self.recovery.starts => {}
-            Report::Workers(_, report) => self.hear_of_workers(now, agent, report),
+            Report::Workers(number, _) if number != self.generation.workers().generation => {}
+            Report::Workers(_, report) => {
+                let result = self.generation.hear(now, agent, report);
+                self.collect(now, result);
+            }
         }
     }
 
-    fn broadcast(&mut self, order: WorkerOrder) {
-        self.actions
-            .push_back(LeaderAction::Broadcast(Order::Workers(self.recovery.starts, order)));
+    fn is_refused(&self) -> bool {
+        self.recovery.is_final(false)
     }
 
-    fn hear_of_workers(&mut self, now: Instant, agent: usize, report: WorkerReport) {
-        let saves = if let Phase::Running(saves) = &mut self.phase { Some(saves) } else { None };
-        match report {
-            WorkerReport::UsesChannel => self.evidence.uses_channel = true,
-            WorkerReport::CanSave(rank, can_save) => self.can_save(rank, can_save),
-            WorkerReport::Held(highest) => {
-                saves.into_iter().for_each(|saves| saves.held(agent, highest))
+    fn await_agents(&mut self, now: Instant, until: Instant) {
+        if self.stop.is_urgent() || (self.is_refused() && now >= until) {
+            self.phase = Phase::Concluding;
+        } else if self.membership.is_complete() && self.recovery.has_failed() {
+            self.phase = Phase::Recovering;
+        } else if self.membership.is_complete() {
+            self.start(now);
+        } else if !self.is_refused()
+            && let Err(error) = self.membership.await_absent(now, &mut self.actions)
+        {
+            self.membership.absent().into_iter().for_each(|it| self.lose(now, it, error.clone()));
+            self.phase = Phase::Recovering;
+            if !self.membership.may_shrink() {
+                // What keeps a task from joining is nearly always the same in the next run.
+                self.recovery = Recovery::default();
+                self.give_up(now, error);
             }
-            WorkerReport::Request(rank, Request::Saved { step, background, error }) => {
-                if let Some(Err(failure)) =
-                    saves.map(|saves| saves.saved(now, rank, step, !background, error))
-                {
-                    self.worker_failed(now, failure);
-                }
+        }
+    }
+
+    fn start(&mut self, now: Instant) {
+        let options = &self.settings.options;
+        match self.membership.start(self.generation.workers(), &mut self.actions) {
+            Ok(workers) => {
+                (self.generation, self.phase) =
+                    (Generation::new(now, workers, options), Phase::Working)
             }
-            WorkerReport::Request(_, Request::Begin { step, total }) => {
-                self.hangs.began(now, total);
-                self.actions.push_back(LeaderAction::Began { step, total });
+            Err(error) => self.give_up(now, error),
+        }
+    }
+
+    fn supervise(&mut self, now: Instant) {
+        let stop =
+            self.stop.reason().map(|reason| (reason, self.verdict(), self.stop.timer().lead()));
+        let result = self.generation.advance(now, stop);
+        self.collect(now, result.map_err(|error| JobFailure(error, FailureKind::Certain)));
+        if self.generation.is_gone() {
+            self.phase = Phase::Recovering;
+        }
+    }
+
+    /// Takes over what the generation has decided, and learns from its saves.
+    fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
+        for action in self.generation.take_actions() {
+            if let LeaderAction::Record(RunEvent::Saved { step, seconds }) = action {
+                self.stop.note_save(Duration::from_secs_f64(seconds));
+                self.requeuer.note_save(step);
             }
-            WorkerReport::Request(_, Request::Step { step }) => {
-                let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
-                (steps.last, steps.count) = (step, steps.count + 1);
-                self.exit_barrier.stepped(now);
-                self.hangs.stepped(now, step);
-                self.actions.push_back(LeaderAction::Stepped(step));
+            self.actions.push(action);
+        }
+        result.unwrap_or_else(|failure| self.fail(now, failure));
+    }
+
+    fn fail(&mut self, now: Instant, failure: JobFailure) {
+        self.recovery.fail(failure, self.stop.is_stopping());
+        self.abort(now);
+    }
+
+    fn abort(&mut self, now: Instant) {
+        if self.phase == Phase::Working {
+            self.actions.extend(self.generation.abort(now));
+        }
+    }
+
+    /// Fails while no worker is running.
+    fn give_up(&mut self, now: Instant, error: Error) {
+        self.phase = Phase::Concluding;
+        self.fail(now, JobFailure(error, FailureKind::Permanent));
+    }
+
+    fn lose(&mut self, now: Instant, agent: usize, error: Error) {
+        self.membership.lose(agent);
+        self.generation.lose(agent);
+        self.actions.push(LeaderAction::HangUp(agent));
+        let fenced = self.heartbeats.forget(agent);
+        let is_over = self.phase == Phase::Concluding || self.generation.workers().is_finished();
+        if is_over || self.membership.is_left_out(agent) {
+            return;
+        }
+        let is_silent = fenced.is_some_and(|at| at <= now);
+        let may_shrink = self.membership.may_shrink();
+        if is_silent && !may_shrink && !self.recovery.has_failed() && self.stop.can_ask() {
+            let timeout = brief(NODE_DOWN_TIMEOUT);
+            self.warn(format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text));
+        }
+        self.fail(now, JobFailure(error, FailureKind::Certain));
+        let fenced = fenced.unwrap_or(now);
+        self.recovery.lose(NodeLoss { noticed: now, fenced, is_silent, may_shrink });
+    }
+
+    fn remedy(&self) -> Option<Remedy> {
+        let remedy = self.recovery.remedy()?;
+        Some(if self.generation.has_leftovers() { Remedy::Requeue } else { remedy })
+    }
+
+    fn recovery_deadline(&self) -> Option<Instant> {
+        self.recovery.deadline(self.remedy()?, self.settings.job.is_some(), self.stop.can_ask())
+    }
+
+    /// A stop wins over any remedy.
+    fn recover(&mut self, now: Instant) {
+        match self.remedy().filter(|_| !self.stop.is_stopping()) {
+            None => self.phase = Phase::Concluding,
+            Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
+            Some(Remedy::Requeue) => {
+                self.stop.give_up_allocation();
+                self.phase = Phase::Concluding;
             }
-            WorkerReport::Request(_, Request::Log { step, values }) => {
-                self.actions.push_back(LeaderAction::Log { step, values })
+            Some(Remedy::Restart | Remedy::Shrink) => {
+                self.recovery.go_on(self.membership.leave_out_lost_nodes(), &mut self.actions);
+                self.start(now);
             }
-            WorkerReport::Request(rank, Request::Phase { name, seconds }) => {
-                self.hangs.phase(now, rank, name.clone(), seconds);
-                self.actions
-                    .extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
-            }
-            WorkerReport::Request(_, Request::Put { key, value }) => match self
-                .store
-                .put(key, value.clone())
-            {
-                Some(waiting) => {
-                    waiting.into_iter().for_each(|rank| self.send_value(rank, value.clone()))
-                }
-                None => self.fail(
-                    now,
-                    Error::failed("the workers put more than the limit of 16 MiB on the channel"),
-                    FailureKind::Permanent,
-                ),
-            },
-            WorkerReport::Request(_, Request::Hello { .. } | Request::Fail { .. }) => {}
-            WorkerReport::Request(rank, Request::Get { key }) => {
-                self.store.get(rank, key).into_iter().for_each(|value| self.send_value(rank, value))
-            }
-            WorkerReport::Exited(rank, ending) => {
-                saves.into_iter().for_each(|saves| saves.exited(rank));
-                self.hangs.continued(now, rank);
-                match ending {
-                    ExitKind::Finished => self.exit_barrier.finish(now, rank),
-                    ExitKind::Killed(signal) => self.killed_unsaved(rank, signal),
-                    ExitKind::Stopped => {}
-                }
-            }
-            WorkerReport::Failed(failure) => self.worker_failed(now, failure),
-            WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
-            WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
-            WorkerReport::Snapshot(rank, snapshot) => self.hangs.add_snapshot(rank, snapshot),
-            WorkerReport::Leftovers => self.recovery.has_leftovers = true,
-            WorkerReport::Done => self.membership.leave(agent),
+        }
+    }
+
+    fn verdict(&self) -> Option<StopVerdict> {
+        self.stop.verdict(self.recovery.has_lost_a_node())
+    }
+
+    fn facts(&self) -> RunFacts {
+        let workers = self.generation.workers();
+        // Only where lack of progress can be seen, or the user insists: else it may go on for ever.
+        let forgives_late =
+            workers.uses_channel || self.settings.options.requeue == RequeueMode::Always;
+        RunFacts {
+            verdict: self.verdict(),
+            is_stopping: self.stop.is_stopping(),
+            is_batch_job: self.stop.is_batch_job(),
+            requeues: self.stop.requeues(),
+            is_finished: workers.is_finished(),
+            error: self.recovery.error(),
+            is_error_final: self.recovery.is_final(forgives_late),
+            uses_channel: workers.uses_channel,
+            // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
+            is_resumable: self.generation.is_resumable() || self.remedy().is_some(),
+        }
+    }
+
+    fn requeue_deadline(&self) -> Option<Instant> {
+        let is_open = !self.is_past_requeue_deadline && self.phase != Phase::Concluding;
+        let wants_to_run_again = self.verdict() == Some(StopVerdict::RunAgain);
+        self.stop.timer().requeue_deadline().filter(|_| is_open && wants_to_run_again)
+    }
+
+    /// The workers go on saving until Slurm kills them.
+    fn requeue_in_time(&mut self) {
+        self.is_past_requeue_deadline = true;
+        let facts = self.facts();
+        if self.requeuer.may_requeue(&facts) {
+            let wait = self.generation.still_saving().map(|it| format!(" for the save of {it}"));
+            let wait = wait.unwrap_or_default();
+            self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
+            self.requeuer.requeue(&facts, &mut self.actions);
         }
     }
 
     fn warn(&mut self, text: String) {
-        self.actions.push_back(LeaderAction::Warn(text));
-    }
-
-    fn send_value(&mut self, rank: u32, value: String) {
-        self.actions.push_back(LeaderAction::Tell(
-            self.membership.agent_of(rank),
-            Order::Workers(self.recovery.starts, WorkerOrder::Value(rank, value)),
-        ));
-    }
-
-    fn save_period(&self) -> Option<Duration> {
-        self.evidence.uses_channel.then_some(self.settings.options.checkpoint_every)
-    }
-
-    fn advance_saves(&mut self, now: Instant) {
-        let period = self.save_period();
-        let Phase::Running(saves) = &mut self.phase else { return };
-        for outcome in saves.advance(now, period, self.stop_state.is_stopping()) {
-            match outcome {
-                saves::SaveOutcome::Broadcast(order) => {
-                    if matches!(order, WorkerOrder::Release { .. }) {
-                        self.hangs.progressed(now);
-                    }
-                    self.broadcast(order)
-                }
-                saves::SaveOutcome::Saved { step, took } => {
-                    self.stop_state.timer.note_save(took);
-                    if Some(step) > self.settings.history.highest_saved {
-                        self.evidence.idle_runs = 0;
-                    }
-                    let event = RunEvent::Saved { step, seconds: took.as_millis() as f64 / 1e3 };
-                    self.actions.extend([
-                        LeaderAction::Record(event),
-                        LeaderAction::Say(format!("saved step {step} in {}", brief(took))),
-                    ]);
-                }
-                saves::SaveOutcome::NotSaved { rank, step, why } => {
-                    let rank = self.membership.name_ranks(&[rank]);
-                    self.warn(format!(
-                        "{rank} could not save step {step}: {why}\n  earlier checkpoints are unharmed"
-                    ));
-                    self.actions.push_back(LeaderAction::Record(RunEvent::SaveFailed {
-                        step,
-                        message: why,
-                    }));
-                }
-                saves::SaveOutcome::Overdue { step, ranks } => {
-                    let ranks = self.membership.name_ranks(&ranks);
-                    let error = format!("waited half an hour for {ranks} to save step {step}");
-                    self.fail(now, Error::failed(error), FailureKind::Certain);
-                }
-            }
-        }
+        self.actions.push(LeaderAction::Warn(text));
     }
 }

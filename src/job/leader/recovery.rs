@@ -2,25 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Leader, LeaderAction, Phase};
+use super::LeaderAction::{self, Record, Say, Warn};
+use super::hosts::list;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
-use crate::duration::brief;
 use crate::error::Error;
 use crate::job::failure::Failure;
-use crate::job::protocol::WorkerOrder;
 use crate::record::events::RunEvent;
 
 /// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
 /// requeue the job for having lost the others.
 const KILL_SKEW: Duration = Duration::from_secs(2);
 
-/// The failure to report.
-pub struct RootCause {
-    pub error: Error,
-    pub kind: FailureKind,
-    /// It came when the job was stopping already.
-    pub is_late: bool,
-}
+pub struct JobFailure(pub Error, pub FailureKind);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum FailureKind {
@@ -29,6 +22,17 @@ pub enum FailureKind {
     Certain,
     /// Running again would fail again.
     Permanent,
+}
+
+impl JobFailure {
+    pub fn of_worker(failure: &Failure, host: &str) -> Self {
+        let kind = match failure.status.is_certainly_a_cause() {
+            _ if failure.is_permanent() => FailureKind::Permanent,
+            true => FailureKind::Certain,
+            false => FailureKind::MaybeSecondary,
+        };
+        Self(failure.report(host), kind)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,147 +45,104 @@ pub enum Remedy {
 
 #[derive(Default)]
 pub struct Recovery {
-    /// How often the workers have been started.
-    pub starts: u32,
     restarts: u32,
-    /// Since the last start.
+    max_restarts: u32,
+    /// What has gone wrong since the last start.
+    incident: Option<Incident>,
+}
+
+struct Incident {
+    cause: JobFailure,
+    /// It came when the job was stopping already.
+    is_late: bool,
     loss: Option<NodeLoss>,
-    /// Some processes would not die, and may still hold their GPUs.
-    pub has_leftovers: bool,
 }
 
 #[derive(Clone, Copy)]
-struct NodeLoss {
-    noticed: Instant,
+pub struct NodeLoss {
+    pub noticed: Instant,
     /// When the lost agents have certainly stopped their workers.
-    fenced: Instant,
+    pub fenced: Instant,
     /// Nothing closed the connection, so it may be the node that is dead.
-    is_silent: bool,
+    pub is_silent: bool,
+    pub may_shrink: bool,
 }
 
-impl Leader {
-    pub(super) fn worker_failed(&mut self, now: Instant, failure: Failure) {
-        let error = failure.report(self.membership.host_of_rank(failure.rank));
-        let kind = if failure.is_permanent() {
-            FailureKind::Permanent
-        } else if failure.status.is_certainly_a_cause() {
-            FailureKind::Certain
-        } else {
-            FailureKind::MaybeSecondary
-        };
-        self.fail(now, error, kind);
+impl Recovery {
+    pub fn new(max_restarts: u32) -> Self {
+        Self { max_restarts, ..Self::default() }
     }
 
     /// The first failure stands, unless it may be the echo of a later one.
-    pub(super) fn fail(&mut self, now: Instant, error: Error, kind: FailureKind) {
-        match &mut self.cause {
-            None => {
-                self.cause = Some(RootCause { error, kind, is_late: self.stop_state.is_stopping() })
-            }
-            Some(first) if first.kind == FailureKind::MaybeSecondary && kind != first.kind => {
-                (first.error, first.kind) = (error, kind)
-            }
+    pub fn fail(&mut self, cause: JobFailure, is_late: bool) {
+        match &mut self.incident {
+            None => self.incident = Some(Incident { cause, is_late, loss: None }),
+            Some(Incident {
+                cause: first @ JobFailure(_, FailureKind::MaybeSecondary), ..
+            }) if cause.1 != first.1 => *first = cause,
             Some(_) => {}
         }
-        self.abort(now);
     }
 
-    pub(super) fn abort(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Running(_)) {
-            self.phase = Phase::Aborting { since: now };
-            self.broadcast(WorkerOrder::Abort);
+    /// Call it after [`Self::fail`].
+    pub fn lose(&mut self, new: NodeLoss) {
+        let Some(Incident { loss, .. }) = &mut self.incident else { return };
+        let old = loss.unwrap_or(new);
+        let (fenced, is_silent) = (old.fenced.max(new.fenced), old.is_silent || new.is_silent);
+        *loss = Some(NodeLoss { fenced, is_silent, ..new });
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.incident.is_some()
+    }
+
+    pub fn has_lost_a_node(&self) -> bool {
+        self.incident.as_ref().is_some_and(|incident| incident.loss.is_some())
+    }
+
+    pub fn remedy(&self) -> Option<Remedy> {
+        match self.incident.as_ref().filter(|it| it.cause.1 != FailureKind::Permanent)?.loss {
+            Some(loss) => Some(if loss.may_shrink { Remedy::Shrink } else { Remedy::Requeue }),
+            None => (self.restarts < self.max_restarts).then_some(Remedy::Restart),
         }
     }
 
-    pub(super) fn lose(&mut self, now: Instant, agent: usize, error: Error) {
-        self.membership.lose(agent);
-        self.actions.push_back(LeaderAction::HangUp(agent));
-        let fenced = self.heartbeats.forget(agent);
-        let is_silent = fenced.is_some_and(|at| at <= now)
-            || self.recovery.loss.is_some_and(|loss| loss.is_silent);
-        let is_needed = !matches!(self.phase, Phase::Concluding)
-            && !self.is_finished()
-            && !self.membership.is_left_out(agent);
-        if is_needed {
-            let fenced = fenced.unwrap_or(now);
-            let fenced = self.recovery.loss.map_or(fenced, |earlier| earlier.fenced.max(fenced));
-            self.recovery.loss = Some(NodeLoss { noticed: now, fenced, is_silent });
-            self.stop_state.has_lost_a_node = true;
-            if is_silent && self.cause.is_none() && self.stop_state.can_ask() && !self.may_shrink()
-            {
-                let timeout = brief(NODE_DOWN_TIMEOUT);
-                let text = format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text);
-                self.warn(text);
-            }
-            self.fail(now, error, FailureKind::Certain);
-        }
+    /// `forgives_late` if a crash in the middle of a stop is not to cost the requeue.
+    pub fn is_final(&self, forgives_late: bool) -> bool {
+        let is_forgiven =
+            |it: &Incident| forgives_late && it.is_late && it.cause.1 != FailureKind::Permanent;
+        self.remedy().is_none() && self.incident.as_ref().is_some_and(|it| !is_forgiven(it))
     }
 
-    pub(super) fn may_shrink(&self) -> bool {
-        let survivors = self.membership.surviving_nodes();
-        survivors
-            .zip(self.settings.options.nodes.as_ref())
-            .is_some_and(|(left, nodes)| left >= *nodes.start())
-    }
-
-    pub(super) fn remedy(&self) -> Option<Remedy> {
-        self.cause.as_ref().filter(|cause| cause.kind != FailureKind::Permanent)?;
-        let remedy = match self.recovery.loss {
-            Some(_) if self.may_shrink() => Remedy::Shrink,
-            Some(_) => Remedy::Requeue,
-            None if self.recovery.restarts < self.settings.options.max_restarts => Remedy::Restart,
-            None => return None,
-        };
-        Some(if self.recovery.has_leftovers { Remedy::Requeue } else { remedy })
-    }
-
-    pub(super) fn recovery_deadline(&self) -> Option<Instant> {
-        let loss = self.recovery.loss?;
-        match self.remedy()? {
+    /// Until when `remedy` must wait.
+    pub fn deadline(&self, remedy: Remedy, has_job: bool, can_ask_slurm: bool) -> Option<Instant> {
+        let loss = self.incident.as_ref()?.loss?;
+        match remedy {
             Remedy::Shrink => Some(loss.fenced),
-            _ if loss.is_silent && self.stop_state.can_ask() => {
-                Some(loss.noticed + NODE_DOWN_TIMEOUT)
-            }
-            _ => self.settings.job.as_ref().map(|_| loss.noticed + KILL_SKEW),
+            _ if loss.is_silent && can_ask_slurm => Some(loss.noticed + NODE_DOWN_TIMEOUT),
+            _ => has_job.then_some(loss.noticed + KILL_SKEW),
         }
     }
 
-    /// Every worker that can be reached is gone. A stop wins over any remedy.
-    pub(super) fn advance_recovery(&mut self, now: Instant) {
-        match self.remedy().filter(|_| !self.stop_state.is_stopping()) {
-            None => self.phase = Phase::Concluding,
-            Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
-            Some(Remedy::Requeue) => {
-                self.stop_state.give_up_allocation();
-                self.phase = Phase::Concluding;
-            }
-            Some(remedy) => self.start_again(now, remedy),
-        }
-    }
-
-    fn start_again(&mut self, now: Instant, remedy: Remedy) {
-        let cause = self.cause.take().map(|cause| cause.error.text).unwrap_or_default();
-        let lost = self.membership.leave_out_lost_nodes();
-        let plan = if remedy == Remedy::Restart {
-            self.recovery.restarts += 1;
-            let (count, most) = (self.recovery.restarts, self.settings.options.max_restarts);
-            format!("restarting the workers ({count} of {most})")
-        } else {
-            format!("going on without {}", self.membership.name_nodes(&lost))
+    /// Closes the incident: the job goes on, without these nodes.
+    pub fn go_on(&mut self, lost_nodes: Vec<String>, out: &mut Vec<LeaderAction>) {
+        let Some(Incident { cause, loss, .. }) = self.incident.take() else { return };
+        self.restarts += u32::from(loss.is_none());
+        let plan = match loss {
+            None => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
+            Some(_) => format!("going on without {}", list(lost_nodes.clone())),
         };
-        let lost_nodes = lost.iter().map(|&node| self.membership.node_name(node).into()).collect();
-        self.actions.extend([
-            LeaderAction::Warn(cause.clone()),
-            LeaderAction::Say(plan),
-            LeaderAction::Record(RunEvent::Restarting { cause, lost_nodes }),
+        let cause = cause.0.text;
+        out.extend([
+            Warn(cause.clone()),
+            Say(plan),
+            Record(RunEvent::Restarting { cause, lost_nodes }),
         ]);
-        (self.recovery.loss, self.stop_state.has_lost_a_node) = (None, false);
-        self.start(now);
     }
 
-    pub(super) fn final_error(&self) -> Option<Error> {
-        let error = self.cause.as_ref()?.error.clone();
-        Some(match self.recovery.restarts {
+    pub fn error(&self) -> Option<Error> {
+        let error = self.incident.as_ref()?.cause.0.clone();
+        Some(match self.restarts {
             0 => error,
             count => error.note(format_args!("(after {count} restart(s))")),
         })

@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use super::LeaderAction::{Record, Say};
+use super::worker_set::{PartContext, WorkerSet};
+use crate::duration::brief;
+use crate::error::{Error, Result};
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::WorkerOrder;
+use crate::record::events::RunEvent;
 
 /// How long ranks that have saved wait for the others.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct SaveCoordinator {
-    agents: BTreeSet<usize>,
-    /// The ranks that have not exited.
-    pub live: BTreeSet<u32>,
+    period: Duration,
     state: SaveState,
 }
 
@@ -51,27 +54,9 @@ struct FirstSaver {
     at: Instant,
 }
 
-pub enum SaveOutcome {
-    Broadcast(WorkerOrder),
-    /// Every rank has saved `step`, which took this long from the decision to save.
-    Saved {
-        step: u64,
-        took: Duration,
-    },
-    NotSaved {
-        rank: u32,
-        step: u64,
-        why: String,
-    },
-    Overdue {
-        step: u64,
-        ranks: Vec<u32>,
-    },
-}
-
 impl SaveCoordinator {
-    pub fn new(now: Instant, agents: BTreeSet<usize>, ranks: u32) -> Self {
-        Self { agents, live: (0..ranks).collect(), state: SaveState::Idle { since: now } }
+    pub fn new(now: Instant, period: Duration) -> Self {
+        Self { period, state: SaveState::Idle { since: now } }
     }
 
     pub fn held(&mut self, agent: usize, answered: Option<u64>) {
@@ -90,9 +75,8 @@ impl SaveCoordinator {
     }
 
     /// The ranks that a save is waiting for.
-    pub fn owing(&self) -> Vec<u32> {
-        let SaveState::Saving(save) = &self.state else { return Vec::new() };
-        save.owing.iter().copied().collect()
+    pub fn owing(&self) -> Option<&BTreeSet<u32>> {
+        if let SaveState::Saving(save) = &self.state { Some(&save.owing) } else { None }
     }
 
     pub fn saved(
@@ -101,12 +85,10 @@ impl SaveCoordinator {
         rank: u32,
         step: u64,
         waits: bool,
-        error: Option<String>,
     ) -> Result<(), Failure> {
         let SaveState::Saving(save) = &mut self.state else { return Ok(()) };
         save.owing.remove(&rank);
         save.all_wait &= waits;
-        save.error = save.error.take().or(error.map(|why| (rank, why)));
         let first = save.first.get_or_insert(FirstSaver { rank, step, at: now });
         if first.step == step {
             return Ok(());
@@ -118,17 +100,22 @@ impl SaveCoordinator {
         Err(Failure::new(rank, WorkerStatus::Misbehaved(how)))
     }
 
+    pub fn not_written(&mut self, rank: u32, why: String) {
+        if let SaveState::Saving(save) = &mut self.state {
+            save.error.get_or_insert((rank, why));
+        }
+    }
+
     pub fn exited(&mut self, rank: u32) {
-        self.live.remove(&rank);
         if let SaveState::Saving(save) = &mut self.state {
             save.is_whole &= !save.owing.remove(&rank);
         }
     }
 
-    pub fn deadline(&self, period: Option<Duration>) -> Option<Instant> {
+    pub fn deadline(&self, workers: &WorkerSet) -> Option<Instant> {
         match &self.state {
             SaveState::Idle { since } => {
-                period.map(|period| *since + period).filter(|_| !self.live.is_empty())
+                (workers.uses_channel && !workers.live.is_empty()).then(|| *since + self.period)
             }
             // A write in the background that stalls is no reason to end the training.
             SaveState::Saving(save) if save.all_wait => {
@@ -138,30 +125,29 @@ impl SaveCoordinator {
         }
     }
 
-    pub fn advance(
-        &mut self,
-        now: Instant,
-        period: Option<Duration>,
-        is_stopping: bool,
-    ) -> Vec<SaveOutcome> {
-        let mut outcomes = Vec::new();
+    /// Returns whether a save has ended.
+    pub fn advance(&mut self, cx: &mut PartContext, is_stopping: bool) -> Result<bool> {
+        let mut has_ended = false;
         loop {
-            let is_due = self.deadline(period).is_some_and(|at| now >= at);
+            let is_due = cx.is_due(self.deadline(cx.workers));
             self.state = match &self.state {
-                SaveState::Idle { .. } if is_due || (is_stopping && !self.live.is_empty()) => {
-                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Hold));
-                    SaveState::Holding { since: now, silent: self.agents.clone(), highest: None }
+                SaveState::Idle { .. }
+                    if is_due || (is_stopping && !cx.workers.live.is_empty()) =>
+                {
+                    cx.broadcast(WorkerOrder::Hold);
+                    SaveState::Holding {
+                        since: cx.now,
+                        silent: cx.workers.agents.clone(),
+                        highest: None,
+                    }
                 }
                 &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
-                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Save {
-                        after,
-                        stop: is_stopping,
-                    }));
+                    cx.broadcast(WorkerOrder::Save { after, stop: is_stopping });
                     SaveState::Saving(PendingSave {
                         since,
                         after,
                         stop: is_stopping,
-                        owing: self.live.clone(),
+                        owing: cx.workers.live.clone(),
                         first: None,
                         all_wait: true,
                         is_whole: true,
@@ -169,28 +155,33 @@ impl SaveCoordinator {
                     })
                 }
                 SaveState::Saving(save) if save.owing.is_empty() => {
-                    outcomes.extend(save.outcome(now));
+                    match (save.first, save.error.clone()) {
+                        (Some(FirstSaver { step, .. }), Some((rank, message))) => {
+                            let rank = cx.workers.name_ranks([&rank]);
+                            cx.warn(format!("{rank} could not save step {step}: {message}\n  earlier checkpoints are unharmed"));
+                            cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                        }
+                        (Some(FirstSaver { step, .. }), None) if save.is_whole => {
+                            let took = cx.now - save.since;
+                            let seconds = took.as_millis() as f64 / 1e3;
+                            cx.out.push(Record(RunEvent::Saved { step, seconds }));
+                            cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
+                        }
+                        _ => {}
+                    }
                     // A rank that went on while it saved is past that step, and needs another save.
                     let stop = save.stop || (is_stopping && save.all_wait && save.error.is_none());
-                    outcomes.push(SaveOutcome::Broadcast(WorkerOrder::Release { stop }));
-                    if stop { SaveState::Over } else { SaveState::Idle { since: now } }
+                    cx.broadcast(WorkerOrder::Release { stop });
+                    has_ended = true;
+                    if stop { SaveState::Over } else { SaveState::Idle { since: cx.now } }
                 }
-                SaveState::Saving(PendingSave { first: Some(first), .. }) if is_due => {
-                    outcomes.push(SaveOutcome::Overdue { step: first.step, ranks: self.owing() });
-                    SaveState::Over
+                SaveState::Saving(PendingSave { first: Some(first), owing, .. }) if is_due => {
+                    let (ranks, step) = (cx.workers.name_ranks(owing), first.step);
+                    let error = format!("waited half an hour for {ranks} to save step {step}");
+                    return Err(Error::failed(error));
                 }
-                _ => return outcomes,
+                _ => return Ok(has_ended),
             };
-        }
-    }
-}
-
-impl PendingSave {
-    fn outcome(&self, now: Instant) -> Option<SaveOutcome> {
-        let step = self.first?.step;
-        match self.error.clone() {
-            Some((rank, why)) => Some(SaveOutcome::NotSaved { rank, step, why }),
-            None => self.is_whole.then(|| SaveOutcome::Saved { step, took: now - self.since }),
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use super::LeaderSettings;
 use super::stop_timer::StopTimer;
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
@@ -39,12 +40,11 @@ pub enum StopVerdict {
 }
 
 pub struct StopState {
-    pub timer: StopTimer,
+    timer: StopTimer,
     /// Before this run.
-    pub requeues: u32,
-    pub first_cause: Option<StopReason>,
-    /// Explains a TERM too: `srun --kill-on-bad-exit` sends one when a task dies.
-    pub has_lost_a_node: bool,
+    requeues: u32,
+    is_batch_job: bool,
+    reason: Option<StopReason>,
     /// The timer, a warning signal, or a bad node.
     has_notice: bool,
     interrupt: Option<Signal>,
@@ -70,24 +70,47 @@ enum SlurmQuery {
 }
 
 impl StopState {
-    pub fn new(now: Instant, timer: StopTimer, requeues: Option<u32>) -> Self {
+    pub fn new(now: Instant, settings: &LeaderSettings) -> Self {
+        let job = settings.job.as_ref();
+        let mut timer = StopTimer::new(settings.options.lead, settings.history.slowest_save);
+        timer.set(now, job.and_then(|job| job.time));
         Self {
             timer,
-            requeues: requeues.unwrap_or(0),
-            first_cause: None,
-            has_lost_a_node: false,
+            requeues: job.map_or(0, |job| job.requeues),
+            is_batch_job: job.is_some(),
+            reason: None,
             has_notice: false,
             interrupt: None,
             term: None,
             after_term: None,
             doubt_until: None,
-            query: if requeues.is_some() { SlurmQuery::At(now) } else { SlurmQuery::Never },
+            query: if job.is_some() { SlurmQuery::At(now) } else { SlurmQuery::Never },
             failures: 0,
         }
     }
 
+    pub fn timer(&self) -> &StopTimer {
+        &self.timer
+    }
+
+    pub fn note_save(&mut self, took: Duration) {
+        self.timer.note_save(took);
+    }
+
+    pub fn requeues(&self) -> u32 {
+        self.requeues
+    }
+
+    pub fn is_batch_job(&self) -> bool {
+        self.is_batch_job
+    }
+
+    pub fn reason(&self) -> Option<StopReason> {
+        self.reason
+    }
+
     pub fn is_stopping(&self) -> bool {
-        self.first_cause.is_some()
+        self.reason.is_some()
     }
 
     pub fn can_ask(&self) -> bool {
@@ -100,7 +123,7 @@ impl StopState {
     }
 
     pub fn signalled(&mut self, now: Instant, signal: Signal) {
-        self.first_cause.get_or_insert(StopReason::Signal(signal));
+        self.reason.get_or_insert(StopReason::Signal(signal));
         match signal {
             // Asking again shows the new end time, if this is a preemption.
             Signal::USR1 | Signal::USR2 if std::mem::replace(&mut self.has_notice, true) => return,
@@ -117,7 +140,7 @@ impl StopState {
     }
 
     pub fn give_up_allocation(&mut self) {
-        (self.first_cause, self.has_notice) = (Some(StopReason::BadNode), true);
+        (self.reason, self.has_notice) = (Some(StopReason::BadNode), true);
     }
 
     pub fn ask_again(&mut self, now: Instant) {
@@ -146,7 +169,7 @@ impl StopState {
                 SlurmQuery::At(now + (SOONEST_RETRY * (1 << self.failures)).min(longest))
             }
             Ok(status) => {
-                self.failures = 0;
+                (self.failures, self.is_batch_job) = (0, status.is_batch);
                 // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
                 self.requeues = self.requeues.min(status.requeues);
                 if status.phase == JobState::Running && status.requeues == self.requeues {
@@ -163,7 +186,7 @@ impl StopState {
     /// Runs the timers, and returns whether to ask Slurm now.
     pub fn advance(&mut self, now: Instant) -> bool {
         if !self.is_stopping() && self.timer.stop_at().is_some_and(|at| now >= at) {
-            (self.first_cause, self.has_notice) = (Some(StopReason::TimeLimit), true);
+            (self.reason, self.has_notice) = (Some(StopReason::TimeLimit), true);
         }
         if self.give_up_at().is_some_and(|at| now >= at) {
             self.doubt_until = None;
@@ -190,8 +213,9 @@ impl StopState {
             .min()
     }
 
-    /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM.
-    pub fn verdict(&self) -> Option<StopVerdict> {
+    /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM. A lost node explains
+    /// one too: `srun --kill-on-bad-exit` sends it when a task dies.
+    pub fn verdict(&self, has_lost_a_node: bool) -> Option<StopVerdict> {
         if let Some(signal) = self.interrupt {
             return Some(StopVerdict::Cancelled(signal));
         }
@@ -199,7 +223,7 @@ impl StopState {
         if self.doubt_until.is_some() {
             return None;
         }
-        let is_explained = self.timer.is_near_end(term) || self.has_lost_a_node;
+        let is_explained = self.timer.is_near_end(term) || has_lost_a_node;
         Some(match self.after_term {
             Some(status) if status.requeues > self.requeues => StopVerdict::RequeuedBySlurm,
             Some(status)

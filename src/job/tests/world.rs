@@ -11,7 +11,7 @@ use crate::cluster::slurm::controller::{
 };
 use crate::job::agent::{self, Agent};
 use crate::job::layout::{Nproc, TaskResources};
-use crate::job::leader::requeue::Conclusion;
+use crate::job::leader::Conclusion;
 use crate::job::leader::{self, JobInfo, Leader, LeaderSettings};
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
@@ -235,7 +235,12 @@ impl World {
 
     fn lead(&mut self, action: leader::LeaderAction) {
         match action {
-            leader::LeaderAction::Start { assignments, generation, lost_nodes } => {
+            leader::LeaderAction::Start(leader::StartPlan {
+                assignments,
+                generation,
+                lost_nodes,
+                ..
+            }) => {
                 let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
                 self.check(!is_stopping, "restarted after a stop");
                 // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
@@ -301,7 +306,7 @@ impl World {
                 self.checkpoint = step;
             }
             leader::LeaderAction::Warn(text) => self.warnings.push(text),
-            leader::LeaderAction::End(conclusion, _) => {
+            leader::LeaderAction::End(conclusion) => {
                 self.broadcast(&Order::Ended(conclusion.code));
                 self.broadcast(&Order::Exit);
                 assert!(self.conclusion.replace(conclusion).is_none());
@@ -362,7 +367,7 @@ impl World {
     }
 
     fn perform(&mut self) {
-        while let Some(action) = self.leader.actions.pop_front() {
+        for action in std::mem::take(&mut self.leader.actions) {
             self.lead(action);
         }
         for agent in 0..AGENTS {

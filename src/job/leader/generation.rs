@@ -1,0 +1,208 @@
+//! One set of workers, from their start until all are gone. A restart replaces it whole.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::LeaderAction;
+use super::exit_barrier::ExitBarrier;
+use super::hangs::HangDetector;
+use super::kv_store::KvStore;
+use super::recovery::{FailureKind, JobFailure};
+use super::saves::SaveCoordinator;
+use super::worker_set::{PartContext, WorkerSet};
+use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
+use crate::channel::Request;
+use crate::duration::brief;
+use crate::error::{Error, Result};
+use crate::job::failure::Failure;
+use crate::job::options::JobOptions;
+use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
+use crate::record::events::RunEvent;
+
+/// From an abort until every agent has said that its workers are gone.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An error fails the job.
+type Supervised = Result<(), JobFailure>;
+
+pub struct Generation {
+    workers: WorkerSet,
+    /// The agents whose workers are not gone.
+    busy: BTreeSet<usize>,
+    aborted_at: Option<Instant>,
+    /// Some processes would not die, and may still hold their GPUs.
+    has_leftovers: bool,
+    saves: SaveCoordinator,
+    hangs: HangDetector,
+    stop: WorkerStop,
+    exit_barrier: ExitBarrier,
+    store: KvStore,
+    options: JobOptions,
+    actions: Vec<LeaderAction>,
+}
+
+impl Generation {
+    pub fn new(now: Instant, workers: WorkerSet, options: &JobOptions) -> Self {
+        Self {
+            busy: workers.agents.clone(),
+            workers,
+            aborted_at: None,
+            has_leftovers: false,
+            saves: SaveCoordinator::new(now, options.checkpoint_every),
+            hangs: HangDetector::new(now, options.hang_timeout),
+            stop: WorkerStop::default(),
+            exit_barrier: ExitBarrier::new(now, options.exit_timeout),
+            store: KvStore::default(),
+            options: options.clone(),
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn workers(&self) -> &WorkerSet {
+        &self.workers
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.busy.is_empty()
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        self.has_leftovers
+    }
+
+    /// Whether a worker caught a signal that tells it to save, or none has started.
+    pub fn is_resumable(&self) -> bool {
+        self.workers.generation == 0 || self.stop.has_savers()
+    }
+
+    /// The ranks that a save is waiting for, by name.
+    pub fn still_saving(&self) -> Option<String> {
+        let owing = self.saves.owing().filter(|it| !it.is_empty() && self.aborted_at.is_none());
+        owing.filter(|_| self.workers.uses_channel).map(|ranks| self.workers.name_ranks(ranks))
+    }
+
+    pub fn lose(&mut self, agent: usize) {
+        self.busy.remove(&agent);
+    }
+
+    pub fn abort(&mut self, now: Instant) -> Option<LeaderAction> {
+        let order = Order::Workers(self.workers.generation, WorkerOrder::Abort);
+        let is_first = self.aborted_at.is_none();
+        self.aborted_at.get_or_insert(now);
+        is_first.then_some(LeaderAction::Broadcast(order))
+    }
+
+    pub fn take_actions(&mut self) -> Vec<LeaderAction> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn hear(&mut self, now: Instant, agent: usize, report: WorkerReport) -> Supervised {
+        match report {
+            WorkerReport::UsesChannel => self.workers.uses_channel = true,
+            WorkerReport::Request(rank, request) => self.serve(now, rank, request)?,
+            WorkerReport::CanSave(rank, can_save) => self.stop.can_save(rank, can_save),
+            WorkerReport::Held(highest) => self.saves.held(agent, highest),
+            WorkerReport::Exited(rank, kind) => {
+                self.workers.live.remove(&rank);
+                self.saves.exited(rank);
+                self.hangs.continued(now, rank);
+                if kind == ExitKind::Finished {
+                    self.workers.finished.insert(rank);
+                    self.exit_barrier.progressed(now);
+                } else if let ExitKind::Killed(signal) = kind {
+                    self.actions.extend(self.stop.killed_unsaved(rank, signal));
+                }
+            }
+            WorkerReport::Failed(failure) => return Err(self.blame(failure)),
+            WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
+            WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
+            WorkerReport::Snapshot(rank, snapshot) => self.hangs.add_snapshot(rank, snapshot),
+            WorkerReport::Leftovers => self.has_leftovers = true,
+            WorkerReport::Done => self.lose(agent),
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, now: Instant, rank: u32, request: Request) -> Supervised {
+        let out = &mut self.actions;
+        let answer = |rank: u32, value| {
+            let order = Order::Workers(self.workers.generation, WorkerOrder::Value(rank, value));
+            LeaderAction::Tell(self.workers.agent_of[rank as usize], order)
+        };
+        match request {
+            Request::Begin { step, total } => {
+                self.hangs.began(now, total);
+                out.push(LeaderAction::Began(step, total));
+            }
+            Request::Step { step } => {
+                self.exit_barrier.progressed(now);
+                self.hangs.stepped(now, step);
+                out.push(LeaderAction::Stepped(step));
+            }
+            Request::Saved { step, background, error } if self.aborted_at.is_none() => {
+                error.into_iter().for_each(|why| self.saves.not_written(rank, why));
+                self.saves.saved(now, rank, step, !background).map_err(|it| self.blame(it))?
+            }
+            Request::Log { step, values } => out.push(LeaderAction::Log(step, values)),
+            Request::Phase { name, seconds } => {
+                self.hangs.phase(now, rank, name.clone(), seconds);
+                out.extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
+            }
+            Request::Put { key, value } => {
+                let waiting = self.store.put(key, value.clone());
+                let waiting = waiting.map_err(|error| JobFailure(error, FailureKind::Permanent))?;
+                out.extend(waiting.into_iter().map(|rank| answer(rank, value.clone())));
+            }
+            Request::Get { key } => {
+                out.extend(self.store.get(rank, key).map(|it| answer(rank, it)))
+            }
+            Request::Hello { .. } | Request::Saved { .. } | Request::Fail { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn blame(&self, failure: Failure) -> JobFailure {
+        let agent = &self.workers.agent_of[failure.rank as usize];
+        JobFailure::of_worker(&failure, &self.workers.hosts.of_agents([agent]))
+    }
+
+    pub fn deadline(&self, is_stopping: bool) -> Option<Instant> {
+        let workers = &self.workers;
+        let of_parts = [
+            self.stop.deadline(workers),
+            self.saves.deadline(workers),
+            // A stop has deadlines of its own.
+            self.exit_barrier.deadline(workers).filter(|_| !is_stopping),
+            self.hangs.deadline(workers, &self.saves),
+        ];
+        self.aborted_at.map(|at| at + ABORT_TIMEOUT).or(of_parts.into_iter().flatten().min())
+    }
+
+    /// `stop` is absent unless the job is stopping.
+    pub fn advance(&mut self, now: Instant, stop: Option<StopFacts>) -> Result<()> {
+        let Self { workers, options, actions: out, .. } = self;
+        let cx = &mut PartContext { now, workers, options, out };
+        let waited = |timeout, to| {
+            let hosts = workers.hosts.of_agents(&self.busy);
+            format!("waited {} for the workers on {hosts} to {to}", brief(timeout))
+        };
+        if let Some(since) = self.aborted_at {
+            if now >= since + ABORT_TIMEOUT && !self.busy.is_empty() {
+                cx.warn(waited(ABORT_TIMEOUT, "go"));
+                (self.has_leftovers, self.busy) = (true, BTreeSet::new());
+            }
+            return Ok(());
+        }
+        stop.into_iter().for_each(|stop| self.stop.tell(cx, stop));
+        if self.stop.advance(cx) {
+            return Err(Error::failed(waited(STOP_TIMEOUT, "stop")));
+        }
+        if self.saves.advance(cx, stop.is_some())? {
+            self.hangs.progressed(now);
+        }
+        if stop.is_none() {
+            self.exit_barrier.advance(cx)?;
+        }
+        self.hangs.advance(cx, &self.saves)
+    }
+}

@@ -1,0 +1,89 @@
+//! What goes into the leader, and what comes out.
+
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Metrics;
+use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
+use crate::error::Error;
+use crate::job::layout::RankAssignment;
+use crate::job::options::JobOptions;
+use crate::job::protocol::{Order, Report};
+use crate::record::events::{History, RunEvent, RunOutcome};
+
+#[derive(Serialize, Deserialize)]
+pub struct LeaderSettings {
+    pub nodes: Vec<String>,
+    /// The node of each agent.
+    pub agent_nodes: Vec<usize>,
+    pub options: JobOptions,
+    pub job: Option<JobInfo>,
+    pub history: History,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobInfo {
+    pub id: String,
+    pub requeues: u32,
+    /// From the environment, until Slurm answers.
+    pub time: Option<TimeLimit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum LeaderInput {
+    Report(usize, Report),
+    Lost(usize),
+    Status(Result<JobStatus, SlurmError>),
+    Requeued(RequeueResult),
+    /// The clock has left out some time, which Slurm may have counted.
+    Woke,
+    /// The run directory cannot be used.
+    Refuse(Error),
+    /// [`LeaderAction::Start`] could not be carried out.
+    NotStarted(Error),
+}
+
+#[derive(Serialize)]
+pub enum LeaderAction {
+    /// Find the workers' address and port, and send each agent its ranks.
+    Start(StartPlan),
+    HangUp(usize),
+    Tell(usize, Order),
+    Broadcast(Order),
+    AskSlurm,
+    /// With the count of requeues so far.
+    Requeue(u32),
+    Record(RunEvent),
+    Say(String),
+    Warn(String),
+    /// Work goes on after this step, up to that total.
+    Began(u64, Option<u64>),
+    Stepped(u64),
+    Log(u64, Metrics),
+    /// Tell every agent to exit. The last action.
+    End(Conclusion),
+}
+
+#[derive(Serialize)]
+pub struct StartPlan {
+    pub generation: u32,
+    /// For each agent: its ranks, and its node.
+    pub assignments: Vec<Vec<RankAssignment>>,
+    pub agent_nodes: Vec<usize>,
+    pub lost_nodes: Vec<usize>,
+}
+
+/// How a run ends.
+#[derive(Serialize)]
+pub struct Conclusion {
+    pub outcome: RunOutcome,
+    pub code: u8,
+    pub remark: Option<String>,
+    /// Printed last.
+    pub error: Option<Error>,
+}
+
+impl Conclusion {
+    pub fn failed(error: Error) -> Self {
+        Self { outcome: RunOutcome::Failed, code: error.code, remark: None, error: Some(error) }
+    }
+}
