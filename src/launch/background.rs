@@ -26,7 +26,7 @@ impl BackgroundTasks {
     pub fn new(registry: &Registry) -> io::Result<Self> {
         let (sender, receiver) = channel();
         Ok(Self {
-            waker: Arc::new(Waker::new(registry, PollSource::Threads.into())?),
+            waker: Arc::new(Waker::new(registry, PollSource::Threads.token(0))?),
             sender,
             receiver,
         })

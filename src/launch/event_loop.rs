@@ -4,17 +4,17 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
-use mio::{Events, Poll};
+use mio::{Events, Poll, Token};
 
 use super::background::{BackgroundResult, BackgroundTasks};
-use super::control::{self, Rendezvous};
+use super::control::Rendezvous;
 use super::json_socket::{Incoming, JsonSocket};
 use super::leader_driver::LeaderDriver;
 use super::output::Output;
 use super::poll_source::PollSource;
 use super::process::environment::SpawnContext;
 use super::process::private_dir::PrivateDir;
-use super::process::signals::SignalReader;
+use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::{Launch, RunDirLocation, orphan_requeue};
 use crate::cluster::{Cpus, Placement, Topology};
@@ -104,7 +104,8 @@ impl<'a> EventLoop<'a> {
             placement,
             launch,
             run_dir,
-            signals: SignalReader::watch(Signal::STOPS, poll.registry()).or_failed(attempt)?,
+            signals: SignalReader::watch(&signals::set_of(Signal::STOPS), poll.registry())
+                .or_failed(attempt)?,
             private,
             clock: SuspendAwareClock::new(Instant::now()),
             poll,
@@ -151,7 +152,7 @@ impl<'a> EventLoop<'a> {
             }
             // First, so that what a signal did to a worker is seen in its light.
             self.read_signals();
-            events.iter().for_each(|event| self.dispatch(event.token().into()));
+            events.iter().for_each(|event| self.dispatch(event.token()));
             if !self.is_output_paused() {
                 self.workers.pump(&mut self.output);
             }
@@ -200,29 +201,31 @@ impl<'a> EventLoop<'a> {
         self.agent.handle(self.clock.now(), input);
     }
 
-    fn dispatch(&mut self, source: PollSource) {
+    fn dispatch(&mut self, token: Token) {
+        let (source, index) = PollSource::of(token);
         match (source, &mut self.role) {
             (PollSource::Threads, _) => {
                 while let Some(outcome) = self.background.take() {
                     self.collect(outcome);
                 }
             }
-            (PollSource::Worker(index, part), _) => {
-                for event in self.workers.poll(index, part, self.poll.registry(), &mut self.output)
-                {
+            (
+                PollSource::Keeper | PollSource::Stdout | PollSource::Stderr | PollSource::Channel,
+                _,
+            ) => {
+                for event in self.workers.poll(token, self.poll.registry(), &mut self.output) {
                     self.tell_agent(agent::AgentInput::Worker(index, event));
                 }
             }
             (PollSource::ControlListener, AgentRole::Leader(driver)) => {
                 driver.server.accept(self.poll.registry())
             }
-            (PollSource::Peer(peer), AgentRole::Leader(driver)) => {
-                while let Some(input) = driver.server.receive(peer) {
+            (PollSource::Peer, AgentRole::Leader(driver)) => {
+                while let Some(input) = driver.server.receive(index) {
                     driver.machine.handle(self.clock.now(), input);
                 }
             }
-            (PollSource::Leader, AgentRole::Follower(link)) => {
-                link.flush();
+            (PollSource::Parent, AgentRole::Follower(link)) => {
                 while let Some(incoming) = link.receive() {
                     let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit));
                     let input = if let Incoming::Message(order) = incoming {
@@ -249,15 +252,10 @@ impl<'a> EventLoop<'a> {
                 let link = stream.and_then(|stream| {
                     let ready =
                         stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
+                    let (stream, token) =
+                        (TcpStream::from_std(stream), PollSource::Parent.token(0));
                     ready
-                        .and_then(|()| {
-                            JsonSocket::new(
-                                TcpStream::from_std(stream),
-                                self.poll.registry(),
-                                PollSource::Leader,
-                                control::MAX_LINE_BYTES,
-                            )
-                        })
+                        .and_then(|()| JsonSocket::new(stream, self.poll.registry(), token))
                         .or_failed("lost the leader")
                 });
                 match link {
@@ -327,16 +325,9 @@ impl<'a> EventLoop<'a> {
             }
             agent::AgentAction::Report(report) => self.report(report),
             agent::AgentAction::Spawn(start) => {
-                let setting = SpawnContext {
-                    program: &self.launch.program,
-                    start: &start,
-                    run_dir: self.run_dir,
-                    placement: self.placement,
-                    private: &self.private,
-                    max_restarts: self.launch.options.job.max_restarts,
-                    notice: self.launch.options.job.notice,
-                };
-                match WorkerProcesses::spawn(&setting, &self.launch.routing, self.poll.registry()) {
+                let Self { placement, launch, run_dir, private, .. } = &*self;
+                let context = SpawnContext { launch, placement, run_dir, private, start: &start };
+                match WorkerProcesses::spawn(&context, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
                         self.tell_agent(agent::AgentInput::NotSpawned(format!("its keeper: {why}")))

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 
-use mio::{Interest, Registry};
+use mio::{Interest, Registry, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::poll_source::PollSource;
-
+/// Between ddpl's own processes. A report takes a few hundred bytes, but escaping can swell a
+/// worker's line.
+const MAX_LINE_BYTES: usize = 4 << 20;
 /// A peer that leaves this much unread has stopped reading.
 const MAX_UNSENT_BYTES: usize = 32 << 20;
 
@@ -27,14 +28,14 @@ pub enum Incoming<T> {
 }
 
 impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
-    pub fn new(
-        mut stream: S,
-        registry: &Registry,
-        source: PollSource,
-        max_line_bytes: usize,
-    ) -> io::Result<Self> {
-        registry.register(&mut stream, source.into(), Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { stream, max_line_bytes, received: Vec::new(), unsent: VecDeque::new() })
+    pub fn new(mut stream: S, registry: &Registry, token: Token) -> io::Result<Self> {
+        registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        let (received, unsent) = Default::default();
+        Ok(Self { stream, max_line_bytes: MAX_LINE_BYTES, received, unsent })
+    }
+
+    pub fn with_max_line(self, max_line_bytes: usize) -> Self {
+        Self { max_line_bytes, ..self }
     }
 
     pub fn stream(&self) -> &S {
@@ -55,7 +56,7 @@ impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
         self.flush();
     }
 
-    pub fn flush(&mut self) {
+    fn flush(&mut self) {
         while !self.unsent.is_empty() {
             match self.stream.write(self.unsent.make_contiguous()) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
@@ -78,8 +79,9 @@ impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
         }
     }
 
-    /// Call until it returns nothing: the poll says only when more has come.
+    /// Also sends what is left. Call until it returns nothing: the poll says only when more has come.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Option<Incoming<T>> {
+        self.flush();
         let mut searched = 0;
         loop {
             let end = self.received[searched..]
@@ -133,7 +135,8 @@ mod tests {
     /// What a link makes of `bytes` that arrive in random pieces, up to the first thing that is wrong.
     fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Request>> {
         let ((mut near, far), poll) = (UnixStream::pair().unwrap(), Poll::new().unwrap());
-        let mut link = JsonSocket::new(far, poll.registry(), PollSource::Leader, 1 << 14).unwrap();
+        let mut link =
+            JsonSocket::new(far, poll.registry(), Token(0)).unwrap().with_max_line(1 << 14);
         let (mut rest, mut all) = (bytes, Vec::new());
         while !rest.is_empty() {
             let longest = dice.choice([3, 100, 9000]).unwrap().min(rest.len());

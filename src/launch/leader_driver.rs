@@ -70,7 +70,7 @@ impl<'a> LeaderDriver<'a> {
             placement,
             launch,
             run_dir,
-            server: ControlServer::open(rendezvous, run_dir, settings.agent_nodes.len(), registry)?,
+            server: ControlServer::open(rendezvous, run_dir, registry)?,
             machine: Leader::new(Instant::now(), settings),
             lock: None,
             progress: ProgressDisplay::default(),

@@ -88,7 +88,7 @@ pub enum AgentAction {
     Exit(u8, Option<Error>),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum WorkerCommand {
     Reply(Reply),
     /// Find out which signals it catches.

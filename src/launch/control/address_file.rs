@@ -24,11 +24,12 @@ impl LeaderAddressFile {
     }
 
     /// The file lasts as long as the returned path.
-    pub fn publish(&self, host: &str) -> io::Result<TempPath> {
+    pub fn publish(&self) -> io::Result<TempPath> {
         let path = |host: &str| self.directory.join(format!("{}{host}", self.prefix));
         // A leader that was killed leaves its own.
         self.hosts().iter().for_each(|stale| drop(fs::remove_file(path(stale))));
-        files::append(&path(host))?;
-        TempPath::try_from_path(path(host))
+        let own = path(&nix::unistd::gethostname()?.to_string_lossy());
+        files::append(&own)?;
+        TempPath::try_from_path(own)
     }
 }

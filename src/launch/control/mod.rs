@@ -18,8 +18,6 @@ use super::Endpoints;
 use crate::cluster::{Placement, Scheduler};
 use crate::record::RunDir;
 
-/// A seat or a failure report takes a few hundred bytes; escaping can swell a worker's line.
-pub const MAX_LINE_BYTES: usize = 4 << 20;
 /// Below the ports that Linux hands to outgoing connections.
 const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
@@ -31,10 +29,11 @@ pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 
 pub struct Rendezvous {
     /// Under Slurm it stands for cluster, job, step and run.
     identity: [u8; 32],
-    /// Absent if only the beacon tells.
+    /// Absent if only the address file tells.
     leader_host: Option<String>,
     address_file: Option<LeaderAddressFile>,
     ports: Vec<u16>,
+    agents: usize,
     is_single_node: bool,
     /// The agents may share no directory, and have no token.
     pub has_no_key: bool,
@@ -79,6 +78,7 @@ impl Rendezvous {
             },
             address_file,
             ports: endpoints.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
+            agents,
             is_single_node,
             has_no_key: may_share_nothing && agents > 1 && Key::from_token().is_none(),
         }

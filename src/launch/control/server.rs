@@ -6,16 +6,15 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
-use mio::{Events, Interest, Poll, Registry};
+use mio::{Events, Interest, Poll, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{Backlog, listen};
-use nix::unistd::gethostname;
 use tempfile::TempPath;
 
+use super::Rendezvous;
 use super::handshake::{self, Answer, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
-use super::{MAX_LINE_BYTES, Rendezvous};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::job::leader::LeaderInput;
 use crate::job::protocol::{Order, Report};
 use crate::launch::json_socket::{Incoming, JsonSocket};
@@ -28,6 +27,7 @@ const MAX_UNAUTHENTICATED: usize = 1024;
 const RESERVED_FILES: usize = 512;
 /// So that a flood of callers cannot hold the loop.
 const ACCEPTS_PER_TURN: usize = 32;
+const LISTENER: Token = PollSource::ControlListener.token(0);
 
 /// Open until every follower has joined.
 struct Acceptor {
@@ -43,7 +43,7 @@ struct Acceptor {
 
 pub struct ControlServer {
     acceptor: Option<Acceptor>,
-    /// The key's and the beacon's.
+    /// The key's and the leader's address.
     files: Vec<TempPath>,
     next_peer: usize,
     /// Those with the key, and which agent each is once it has said.
@@ -55,22 +55,17 @@ pub struct ControlServer {
 
 impl ControlServer {
     /// A job with one agent opens no port.
-    pub fn open(
-        rendezvous: &Rendezvous,
-        run_dir: &RunDir,
-        agents: usize,
-        registry: &Registry,
-    ) -> Result<Self> {
-        let opened = (agents > 1).then(|| Acceptor::open(rendezvous, run_dir, agents, registry));
-        let (acceptor, files) = opened.transpose()?.unzip();
-        Ok(Self {
-            acceptor,
-            files: files.unwrap_or_default(),
-            next_peer: 0,
-            peers: HashMap::new(),
-            peer_of: vec![None; agents],
-            absent: agents - 1,
-        })
+    pub fn open(rendezvous: &Rendezvous, run_dir: &RunDir, registry: &Registry) -> Result<Self> {
+        let (agents, mut files) = (rendezvous.agents, Vec::new());
+        let mut acceptor =
+            (agents > 1).then(|| Acceptor::open(rendezvous, run_dir, &mut files)).transpose()?;
+        if let Some(Acceptor { listener, .. }) = &mut acceptor {
+            registry
+                .register(listener, LISTENER, Interest::READABLE)
+                .or_failed("cannot poll the control port")?;
+        }
+        let (peers, peer_of) = (HashMap::new(), vec![None; agents]);
+        Ok(Self { acceptor, files, next_peer: 0, peers, peer_of, absent: agents - 1 })
     }
 
     pub fn accept(&mut self, registry: &Registry) {
@@ -82,9 +77,9 @@ impl ControlServer {
                 Err(_) => return,
             };
             self.next_peer += 1;
-            let link = stream.set_nodelay(true).and_then(|()| {
-                JsonSocket::new(stream, registry, PollSource::Peer(self.next_peer), MAX_LINE_BYTES)
-            });
+            let token = PollSource::Peer.token(self.next_peer);
+            let link =
+                stream.set_nodelay(true).and_then(|()| JsonSocket::new(stream, registry, token));
             let (Ok(mut link), Ok(nonce)) = (link, key::random()) else { continue };
             link.send_bytes(&handshake::greeting(&acceptor.identity, &acceptor.key_name, &nonce));
             acceptor.unauthenticated.insert(self.next_peer, (link, nonce));
@@ -93,11 +88,7 @@ impl ControlServer {
             }
         }
         // This makes the poll tell of those that are still waiting.
-        let _ = registry.reregister(
-            &mut acceptor.listener,
-            PollSource::ControlListener.into(),
-            Interest::READABLE,
-        );
+        let _ = registry.reregister(&mut acceptor.listener, LISTENER, Interest::READABLE);
     }
 
     /// Call until it returns nothing.
@@ -106,7 +97,6 @@ impl ControlServer {
             self.peers.insert(peer, (link, None));
         }
         let (link, known) = self.peers.get_mut(&peer)?;
-        link.flush();
         match (link.receive()?, *known) {
             (Incoming::Message(report), Some(agent)) => Some(LeaderInput::Report(agent, report)),
             (Incoming::Message(report @ Report::Join { agent: agent @ 1.., .. }), None)
@@ -158,7 +148,7 @@ impl ControlServer {
         {
             let _ = poll.poll(&mut events, Some(left));
             for event in &events {
-                if let PollSource::Peer(peer) = event.token().into() {
+                if let (PollSource::Peer, peer) = PollSource::of(event.token()) {
                     while self.receive(peer).is_some() {}
                 }
             }
@@ -171,73 +161,27 @@ impl ControlServer {
 }
 
 impl Acceptor {
-    fn open(
-        rendezvous: &Rendezvous,
-        run_dir: &RunDir,
-        agents: usize,
-        registry: &Registry,
-    ) -> Result<(Self, Vec<TempPath>)> {
-        let own_files = agents + RESERVED_FILES;
-        let max_unauthenticated = allow_files(own_files + MAX_UNAUTHENTICATED)
-            .saturating_sub(own_files)
-            .clamp(16, MAX_UNAUTHENTICATED);
+    /// `files` gets those that it publishes.
+    fn open(rendezvous: &Rendezvous, run_dir: &RunDir, files: &mut Vec<TempPath>) -> Result<Self> {
+        let own_files = rendezvous.agents + RESERVED_FILES;
+        let spare_files = allow_files(own_files + MAX_UNAUTHENTICATED).saturating_sub(own_files);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
         let (key, key_file) = match rendezvous.has_no_key {
             true => (Key::PUBLIC, None),
             false => Key::publish(run_dir, &key_name).or_failed(&attempt)?,
         };
-        let address_file = rendezvous
-            .address_file
-            .as_ref()
-            .map(|address_file| address_file.publish(&gethostname()?.to_string_lossy()));
-        let files =
-            key_file.into_iter().chain(address_file.transpose().or_failed(&attempt)?).collect();
-        let mut obstacle = io::Error::from(ErrorKind::AddrInUse);
-        for &port in &rendezvous.ports {
-            let bind = |ip: IpAddr| TcpListener::bind((ip, port).into());
-            let bound = match rendezvous.is_single_node {
-                true => bind(Ipv4Addr::LOCALHOST.into()),
-                // Takes IPv4 too, unless IPv6 is switched off.
-                false => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| {
-                    if error.kind() == ErrorKind::AddrInUse {
-                        Err(error)
-                    } else {
-                        bind(Ipv4Addr::UNSPECIFIED.into())
-                    }
-                }),
-            };
-            match bound {
-                Ok(mut listener) => {
-                    let _ = listen(&listener, Backlog::MAXALLOWABLE);
-                    registry
-                        .register(
-                            &mut listener,
-                            PollSource::ControlListener.into(),
-                            Interest::READABLE,
-                        )
-                        .or_failed("cannot poll the control port")?;
-                    return Ok((
-                        Self {
-                            listener,
-                            port,
-                            identity: rendezvous.identity,
-                            key,
-                            key_name,
-                            max_unauthenticated,
-                            unauthenticated: BTreeMap::new(),
-                        },
-                        files,
-                    ));
-                }
-                Err(error) => obstacle = error,
-            }
+        files.extend(key_file);
+        if let Some(address_file) = &rendezvous.address_file {
+            files.push(address_file.publish().or_failed(&attempt)?);
         }
-        Err(Error::failed(format_args!(
-            "cannot listen on any of the ports {:?}: {obstacle}",
-            rendezvous.ports
-        ))
-        .help("choose a free one with --control-port"))
+        let (listener, port) = bind_first_free(rendezvous)
+            .or_failed(format_args!("cannot listen on any of the ports {:?}", rendezvous.ports))
+            .map_err(|error| error.help("choose a free one with --control-port"))?;
+        let _ = listen(&listener, Backlog::MAXALLOWABLE);
+        let (identity, unauthenticated) = (rendezvous.identity, BTreeMap::new());
+        let max_unauthenticated = spare_files.clamp(16, MAX_UNAUTHENTICATED);
+        Ok(Self { listener, port, identity, key, key_name, max_unauthenticated, unauthenticated })
     }
 
     /// The connection, once it has proved that it holds the key.
@@ -255,13 +199,26 @@ impl Acceptor {
         };
         let is_proven = transcript.is_proof(Prover::Follower, proof);
         // A refusal is spoken, since a follower that is merely crowded out must try again.
-        link.send_bytes(&if is_proven {
-            transcript.proof(Prover::Leader)
-        } else {
-            Block::default()
-        });
+        let reply = if is_proven { transcript.proof(Prover::Leader) } else { Block::default() };
+        link.send_bytes(&reply);
         is_proven.then_some(link)
     }
+}
+
+fn bind_first_free(rendezvous: &Rendezvous) -> io::Result<(TcpListener, u16)> {
+    let bind = |port| {
+        let bind = |ip: IpAddr| Ok((TcpListener::bind((ip, port).into())?, port));
+        if rendezvous.is_single_node {
+            return bind(Ipv4Addr::LOCALHOST.into());
+        }
+        // Takes IPv4 too, unless IPv6 is switched off.
+        bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: io::Error| match error.kind() {
+            ErrorKind::AddrInUse => Err(error),
+            _ => bind(Ipv4Addr::UNSPECIFIED.into()),
+        })
+    };
+    let none = Err(ErrorKind::AddrInUse.into());
+    rendezvous.ports.iter().fold(none, |bound, &port| bound.or_else(|_| bind(port)))
 }
 
 /// Returns how many may be open.

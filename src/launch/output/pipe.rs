@@ -5,11 +5,10 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use mio::unix::pipe::Receiver;
-use mio::{Interest, Registry};
+use mio::{Interest, Registry, Token};
 
 use super::routing::OutputRoute;
 use super::{Output, StdStream};
-use crate::launch::poll_source::PollSource;
 
 const CHUNK_BYTES: usize = 32 << 10;
 /// A longer line is broken.
@@ -24,7 +23,6 @@ const BAR_INTERVAL: Duration = Duration::from_secs(30);
 pub struct Pipe {
     receiver: Receiver,
     is_ready: bool,
-    stream: StdStream,
     route: OutputRoute,
     /// The start of a line.
     partial: Vec<u8>,
@@ -46,17 +44,15 @@ pub fn excerpt(line: &[u8]) -> String {
 impl Pipe {
     pub fn new(
         mut receiver: Receiver,
-        stream: StdStream,
         route: OutputRoute,
         registry: &Registry,
-        source: PollSource,
+        token: Token,
     ) -> io::Result<Self> {
         receiver.set_nonblocking(true)?;
-        registry.register(&mut receiver, source.into(), Interest::READABLE)?;
+        registry.register(&mut receiver, token, Interest::READABLE)?;
         Ok(Self {
             receiver,
             is_ready: false,
-            stream,
             route,
             partial: Vec::new(),
             bar_shown_at: None,
@@ -109,7 +105,7 @@ impl Pipe {
 
     fn show(&self, text: &[u8], output: &mut Output) {
         if let Some(prefix) = self.route.prefix.as_ref().filter(|_| !text.is_empty()) {
-            output.console.relay(self.stream, prefix, text);
+            output.console.relay(self.route.stream, prefix, text);
         }
     }
 
@@ -130,14 +126,14 @@ impl Pipe {
         if !self.partial.is_empty() {
             self.partial.push(b'\n');
             self.emit(output);
-            output.console.end_line(self.stream);
+            output.console.end_line(self.route.stream);
         }
     }
 
     fn emit(&mut self, output: &mut Output) {
         let raw = std::mem::take(&mut self.partial);
         let lines: Vec<_> = raw.split_inclusive(|&byte| byte == b'\n').collect();
-        if self.stream == StdStream::Stderr {
+        if self.route.stream == StdStream::Stderr {
             self.last_lines.extend(
                 lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|line| excerpt(line)),
             );

@@ -48,6 +48,7 @@ pub struct Routing {
 
 /// One stream of one worker.
 pub struct OutputRoute {
+    pub stream: StdStream,
     /// Absent if it is not shown.
     pub prefix: Option<String>,
     pub logs: Vec<Arc<Path>>,
@@ -55,8 +56,10 @@ pub struct OutputRoute {
     pub is_alone: bool,
 }
 
-/// What a prefix or a path may name.
-pub struct PrefixFields<'a> {
+/// What a prefix or a path may say of a worker.
+pub struct WorkerLabels<'a> {
+    pub assignment: &'a RankAssignment,
+    pub own_log: &'a Path,
     pub run_id: &'a str,
     pub role: &'a str,
     pub host: &'a str,
@@ -68,46 +71,35 @@ impl Routing {
         self.log_dir.is_none() && !self.redirects.is_empty()
     }
 
-    pub fn route(
-        &self,
-        assignment: &RankAssignment,
-        stream: StdStream,
-        names: &PrefixFields,
-        own_log: &Path,
-    ) -> OutputRoute {
+    pub fn route(&self, stream: StdStream, labels: &WorkerLabels) -> OutputRoute {
+        let &WorkerLabels { assignment, own_log, run_id, attempt, .. } = labels;
+        let RankAssignment { local_rank, group_rank, .. } = assignment;
         let [is_redirected, is_teed] =
-            [&self.redirects, &self.tee].map(|streams| streams.has(assignment.local_rank, stream));
+            [&self.redirects, &self.tee].map(|streams| streams.has(*local_rank, stream));
         let is_shown = (is_teed || !is_redirected)
-            && (self.shown.is_empty() || self.shown.contains(&assignment.local_rank));
+            && (self.shown.is_empty() || self.shown.contains(local_rank));
         let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
             let file = if stream == StdStream::Stdout { "stdout" } else { "stderr" };
-            let job = format!("{}_{}", names.run_id.replace('/', "_"), assignment.group_rank);
-            directory
-                .join(format!(
-                    "{job}/attempt_{}/{}/{file}.log",
-                    names.attempt, assignment.local_rank
-                ))
-                .into()
+            let job = format!("{}_{group_rank}", run_id.replace('/', "_"));
+            directory.join(format!("{job}/attempt_{attempt}/{local_rank}/{file}.log")).into()
         });
         OutputRoute {
-            prefix: is_shown.then(|| self.prefix(assignment, names)),
+            stream,
+            prefix: is_shown.then(|| self.prefix(labels)),
             logs: [own_log.into()].into_iter().chain(copy).collect(),
             is_alone: assignment.world_size == 1,
         }
     }
 
-    fn prefix(&self, assignment: &RankAssignment, names: &PrefixFields) -> String {
+    fn prefix(&self, labels: &WorkerLabels) -> String {
         let value = |name: &str| match name {
-            "rank" => Some(assignment.rank.to_string()),
-            "local_rank" => Some(assignment.local_rank.to_string()),
-            "role_name" => Some(names.role.into()),
-            "hostname" => Some(names.host.into()),
+            "rank" => Some(labels.assignment.rank.to_string()),
+            "local_rank" => Some(labels.assignment.local_rank.to_string()),
+            "role_name" => Some(labels.role.into()),
+            "hostname" => Some(labels.host.into()),
             _ => None,
         };
-        shellexpand::env_with_context_no_errors(
-            self.prefix.as_deref().unwrap_or("[${rank}] "),
-            value,
-        )
-        .into()
+        let template = self.prefix.as_deref().unwrap_or("[${rank}] ");
+        shellexpand::env_with_context_no_errors(template, value).into()
     }
 }

@@ -6,12 +6,12 @@ use std::path::Path;
 use std::process::Command;
 
 use super::private_dir::PrivateDir;
-use super::program::{Program, ProgramKind};
+use super::program::ProgramKind;
 use crate::channel;
 use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, RankAssignment};
 use crate::job::protocol::StartOrder;
-use crate::job::signal::Signal;
+use crate::launch::Launch;
 use crate::launch::control::TOKEN_VARIABLE;
 use crate::record::RunDir;
 
@@ -19,19 +19,17 @@ pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What is the same for all of an agent's workers.
 pub struct SpawnContext<'a> {
-    pub program: &'a Program,
+    pub launch: &'a Launch,
     pub placement: &'a Placement,
     pub start: &'a StartOrder,
     pub run_dir: &'a RunDir,
     pub private: &'a PrivateDir,
-    pub notice: Signal,
-    pub max_restarts: u32,
 }
 
 impl SpawnContext<'_> {
     pub(super) fn run_id(&self) -> String {
         let of_job = || self.placement.job.as_ref().map(|job| job.name());
-        let given = self.program.options.run_id.clone();
+        let given = self.launch.program.options.run_id.clone();
         given.or_else(of_job).unwrap_or_else(|| match self.placement.scheduler {
             Scheduler::Local => format!("local-{}", std::process::id()),
             // The same on every node.
@@ -40,7 +38,7 @@ impl SpawnContext<'_> {
     }
 
     pub(super) fn local_rank(&self, assignment: &RankAssignment) -> u32 {
-        if self.program.options.sees_one_gpu { 0 } else { assignment.local_rank }
+        if self.launch.program.options.sees_one_gpu { 0 } else { assignment.local_rank }
     }
 
     /// Sets all that torchrun sets, and the channel's variables.
@@ -52,7 +50,8 @@ impl SpawnContext<'_> {
             0 => "error.json".into(),
             _ => format!("error-{attempt}.json"),
         };
-        let options = &self.program.options;
+        let error_file = self.run_dir.rank_log(*run, assignment.rank).with_extension(error_file);
+        let options = &self.launch.program.options;
         let numbers = [
             ("RANK", assignment.rank),
             ("WORLD_SIZE", assignment.world_size),
@@ -64,9 +63,9 @@ impl SpawnContext<'_> {
             ("ROLE_WORLD_SIZE", assignment.world_size),
             ("MASTER_PORT", u32::from(*master_port)),
             ("TORCHELASTIC_RESTART_COUNT", attempt),
-            ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
+            ("TORCHELASTIC_MAX_RESTARTS", self.launch.options.job.max_restarts),
             (channel::env::RUN_NUMBER, *run),
-            (channel::env::NOTICE_SIGNAL, self.notice.0 as u32),
+            (channel::env::NOTICE_SIGNAL, self.launch.options.job.notice.0 as u32),
         ];
         command
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
@@ -75,10 +74,7 @@ impl SpawnContext<'_> {
             .env("TORCHELASTIC_RUN_ID", self.run_id())
             // Otherwise every rank would wait for a store that nobody hosts.
             .env("TORCHELASTIC_USE_AGENT_STORE", "False")
-            .env(
-                ERROR_FILE,
-                self.run_dir.rank_log(*run, assignment.rank).with_extension(error_file),
-            )
+            .env(ERROR_FILE, error_file)
             .env(channel::env::SOCKET, socket)
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
@@ -94,16 +90,12 @@ impl SpawnContext<'_> {
         if self.placement.job.is_some() && !options.keeps_slurm_env {
             command.envs(self.as_slurm_task(assignment));
         }
-        command.envs(
-            self.defaults(assignment).into_iter().filter(|(name, _)| env::var_os(name).is_none()),
-        );
+        let defaults = self.defaults(assignment).into_iter();
+        command.envs(defaults.filter(|(name, _)| env::var_os(name).is_none()));
     }
 
     /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.
-    fn as_slurm_task(
-        &self,
-        assignment: &RankAssignment,
-    ) -> impl Iterator<Item = (&'static str, String)> {
+    fn as_slurm_task(&self, assignment: &RankAssignment) -> Vec<(&'static str, String)> {
         let StartOrder { lost_nodes, workers_per_node: per_node, ranks_on_node, .. } = self.start;
         let Placement { nodes, node_rank, .. } = self.placement;
         let node = node_rank - lost_nodes.partition_point(|lost| lost < node_rank);
@@ -127,12 +119,14 @@ impl SpawnContext<'_> {
                 ("SLURM_NNODES", left.len().to_string()),
             ]);
         }
-        where_set.into_iter().filter(|(name, _)| env::var_os(name).is_some()).chain([
+        where_set.retain(|(name, _)| env::var_os(name).is_some());
+        where_set.extend([
             ("SLURM_NTASKS", world_size),
             ("SLURM_PROCID", assignment.rank.to_string()),
             ("SLURM_LOCALID", self.local_rank(assignment).to_string()),
             ("SLURM_NODEID", node.to_string()),
-        ])
+        ]);
+        where_set
     }
 
     /// Those that the user's own settings override.
@@ -143,11 +137,10 @@ impl SpawnContext<'_> {
             ("PYTHONUNBUFFERED", "1".into()),
         ];
         // Gloo would offer the address of the host's name, which may be a loopback one.
-        defaults.extend(
-            interface_facing(self.start.leader_address).map(|name| ("GLOO_SOCKET_IFNAME", name)),
-        );
-        defaults.extend_from_slice(&self.program.defaults);
-        if self.program.kind == ProgramKind::Trainer {
+        let interface = interface_facing(self.start.leader_address);
+        defaults.extend(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
+        defaults.extend_from_slice(&self.launch.program.defaults);
+        if self.launch.program.kind == ProgramKind::Trainer {
             // Else NCCL connects inside a collective's call, which no deadline can end.
             defaults.push(("NCCL_RUNTIME_CONNECT", "0".into()));
             defaults.extend(nccl_settings(assignment));

@@ -33,12 +33,12 @@ fn state(process: &Stat) -> ProcessState {
 
 pub fn inspect(socket: &Path) -> (ProcessState, Vec<String>) {
     let me = std::process::id() as i32;
-    let postures = || procfs::descendants(me).into_iter().map(|stat| (stat.pid, state(&stat)));
-    let before: HashMap<_, _> = postures().collect();
+    let states = || procfs::descendants(me).into_iter().map(|stat| (stat.pid, state(&stat)));
+    let before: HashMap<_, _> = states().collect();
     let dump = ask_for_stack(socket, |pid| before.contains_key(&pid));
     thread::sleep(DUMP_TIME);
     // Any read of a disk is a short sleep in the kernel.
-    let lasting = postures().filter(|(pid, state)| before.get(pid) == Some(state));
+    let lasting = states().filter(|(pid, state)| before.get(pid) == Some(state));
     let state = lasting.map(|(_, state)| state).max().unwrap_or(ProcessState::Ordinary);
     (state, dump.map(frames).unwrap_or_default())
 }

@@ -21,7 +21,7 @@ use super::signals::{self, SignalReader};
 use super::sys::{self, Reaped};
 use super::{inspect, tree};
 use crate::channel;
-use crate::job::agent::{Observation, WorkerExit};
+use crate::job::agent::{Observation, WorkerCommand, WorkerExit};
 use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket};
@@ -29,19 +29,10 @@ use crate::launch::output::{LAST_LINES, excerpt};
 use crate::launch::poll_source::PollSource;
 use crate::procfs::{self, SignalSet};
 
-pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
+const MAX_ERROR_FILE_BYTES: u64 = 1 << 20;
 /// Without "ddpl" in it, so that `pkill -9 ddpl` leaves the keeper to clean up.
 pub(super) const NAME: &CStr = c"worker-keeper";
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// From the agent. Closing the socket means "kill everything".
-#[derive(Serialize, Deserialize)]
-pub(super) enum KeeperRequest {
-    Signal(Signal),
-    SignalGroup(Signal),
-    Probe,
-    Inspect,
-}
 
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
@@ -65,15 +56,11 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(NAME);
     let mut poll = Poll::new()?;
-    let watched = || Signal::STOPS.into_iter().chain([Signal::CHLD]);
-    signals::set_of(watched()).thread_block()?;
-    let signals = SignalReader::watch(watched(), poll.registry())?;
-    let agent = JsonSocket::new(
-        UnixStream::from_std(socket),
-        poll.registry(),
-        PollSource::Leader,
-        MAX_LINE_BYTES,
-    )?;
+    let watched = signals::set_of(Signal::STOPS.into_iter().chain([Signal::CHLD]));
+    watched.thread_block()?;
+    let signals = SignalReader::watch(&watched, poll.registry())?;
+    let token = PollSource::Parent.token(0);
+    let agent = JsonSocket::new(UnixStream::from_std(socket), poll.registry(), token)?;
     let mut keeper =
         Keeper { agent, worker: None, caught: SignalSet::default(), was_provoked: false };
     match spawn(kind, command) {
@@ -86,10 +73,8 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         while let Some(signal) = signals.take() {
             // What reaches the keeper was sent to all descendants, and so to the worker too.
             if signal != Signal::CHLD {
-                keeper.tell(Observation::SignalledDirectly {
-                    signal,
-                    is_caught: keeper.caught.contains(signal.0),
-                });
+                let is_caught = keeper.caught.contains(signal.0);
+                keeper.tell(Observation::SignalledDirectly { signal, is_caught });
             }
         }
         if !keeper.serve() {
@@ -138,31 +123,28 @@ impl Keeper {
             self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
     }
 
-    /// Returns whether the agent is still there.
+    /// Returns whether the agent is still there. It closes the socket to say "kill everything".
     fn serve(&mut self) -> bool {
-        self.agent.flush();
         while let Some(incoming) = self.agent.receive() {
-            match incoming {
-                Incoming::Message(KeeperRequest::Signal(signal)) => send(self.worker, signal),
-                Incoming::Message(KeeperRequest::SignalGroup(signal)) if self.worker.is_none() => {
+            let Incoming::Message(command) = incoming else { return false };
+            match (command, self.worker) {
+                (WorkerCommand::Signal(signal), Some(pid)) => sys::send(pid, signal.0),
+                (WorkerCommand::SignalGroup(signal), Some(pid)) => {
+                    self.provoke();
+                    sys::send(-pid, signal.0);
+                }
+                (WorkerCommand::SignalGroup(signal), None) => {
                     // The group's number may be another's by now, but its orphans are ours.
                     let orphans = procfs::descendants(std::process::id() as i32);
-                    orphans.iter().for_each(|orphan| send(Some(orphan.pid), signal));
+                    orphans.iter().for_each(|orphan| sys::send(orphan.pid, signal.0));
                 }
-                Incoming::Message(KeeperRequest::SignalGroup(signal)) => {
-                    self.provoke();
-                    send(self.worker.map(|pid| -pid), signal);
-                }
-                Incoming::Message(KeeperRequest::Probe) if self.worker.is_none() => {}
-                Incoming::Message(KeeperRequest::Probe) => {
-                    self.tell(Observation::Catches(self.caught))
-                }
-                Incoming::Message(KeeperRequest::Inspect) => {
+                (WorkerCommand::Probe, Some(_)) => self.tell(Observation::Catches(self.caught)),
+                (WorkerCommand::Inspect, _) => {
                     let socket = std::env::var_os(channel::env::SOCKET).unwrap_or_default();
                     let (state, stack) = inspect::inspect(socket.as_ref());
                     self.tell(Observation::Snapshot(state, stack));
                 }
-                Incoming::Invalid(_) | Incoming::Closed => return false,
+                _ => {}
             }
         }
         true
@@ -187,28 +169,17 @@ impl Keeper {
 
 /// The end of the traceback that PyTorch's `@record` has left.
 fn recorded_error() -> Option<Vec<String>> {
-    let file = File::open(std::env::var_os(ERROR_FILE)?).ok()?.take(MAX_LINE_BYTES as u64);
+    let file = File::open(std::env::var_os(ERROR_FILE)?).ok()?.take(MAX_ERROR_FILE_BYTES);
     let record: serde_json::Value = serde_json::from_reader(io::BufReader::new(file)).ok()?;
     let message = &record["message"];
     let texts = [&message["extraInfo"]["py_callstack"], &message["message"], message];
     let lines: Vec<_> =
         texts.into_iter().find_map(|text| text.as_str())?.trim_end().lines().collect();
-    Some(
-        lines[lines.len().saturating_sub(LAST_LINES)..]
-            .iter()
-            .map(|line| excerpt(line.as_bytes()))
-            .collect(),
-    )
-}
-
-fn send(target: Option<i32>, Signal(number): Signal) {
-    target.into_iter().for_each(|target| sys::send(target, number));
+    let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
+    Some(last.iter().map(|line| excerpt(line.as_bytes())).collect())
 }
 
 fn describe(status: ExitStatus) -> WorkerStatus {
-    status
-        .code()
-        .map(WorkerStatus::Code)
-        .or(status.signal().map(|signal| WorkerStatus::Signal(Signal(signal))))
-        .unwrap_or(WorkerStatus::Unknown)
+    let by_signal = status.signal().map(|signal| WorkerStatus::Signal(Signal(signal)));
+    status.code().map(WorkerStatus::Code).or(by_signal).unwrap_or(WorkerStatus::Unknown)
 }

@@ -12,7 +12,7 @@ use crate::job::signal::Signal;
 use crate::launch::poll_source::PollSource;
 use crate::procfs;
 
-pub(super) fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
+pub fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
     signals
         .into_iter()
         .filter_map(|Signal(number)| nix::sys::signal::Signal::try_from(number).ok())
@@ -34,17 +34,10 @@ pub struct SignalReader(SignalFd);
 
 impl SignalReader {
     /// Watches those of `signals` that are blocked.
-    pub fn watch(
-        signals: impl IntoIterator<Item = Signal>,
-        registry: &Registry,
-    ) -> io::Result<Self> {
-        let file =
-            SignalFd::with_flags(&set_of(signals), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        registry.register(
-            &mut SourceFd(&file.as_raw_fd()),
-            PollSource::Signals.into(),
-            Interest::READABLE,
-        )?;
+    pub fn watch(signals: &SigSet, registry: &Registry) -> io::Result<Self> {
+        let file = SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let token = PollSource::Signals.token(0);
+        registry.register(&mut SourceFd(&file.as_raw_fd()), token, Interest::READABLE)?;
         Ok(Self(file))
     }
 
