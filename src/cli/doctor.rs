@@ -90,7 +90,8 @@ impl DoctorArgs {
         let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
         let experiment =
             Experiment::new(ExperimentKind::Run, [("command".into(), ["doctor"].into())].into());
-        let mut launch = Launch::new(options, program, experiment, location);
+        let mut launch =
+            Launch { options, program, experiment, location, routing: Default::default() };
         launch.routing.prefix = Some(String::new());
         launch
     }

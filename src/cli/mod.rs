@@ -177,7 +177,7 @@ fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launc
         launch.location = RunDirLocation::Stable(default_run_dir(&name));
     }
     match launch.options.job.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)) {
-        Ok(()) => launch::launch(&placement, launch),
+        Ok(()) => launch::launch(&placement, &launch),
         Err(error) => launch::refuse(&placement, endpoints, error),
     }
 }

@@ -67,6 +67,7 @@ impl TrainArgs {
         let mut program = Program::own(["internal-train".into(), task.into()]);
         // An NVSwitch does not always sum in the same order.
         program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));
-        Ok(Launch::new(options, program, experiment, RunDirLocation::Stable(run_dir)))
+        let location = RunDirLocation::Stable(run_dir);
+        Ok(Launch { options, program, experiment, location, routing: Default::default() })
     }
 }

@@ -16,20 +16,18 @@ pub enum BackgroundResult {
     ForLeader(leader::LeaderInput),
 }
 
+#[derive(Clone)]
 pub struct BackgroundTasks {
     waker: Arc<Waker>,
     sender: Sender<BackgroundResult>,
-    receiver: Receiver<BackgroundResult>,
 }
 
 impl BackgroundTasks {
-    pub fn new(registry: &Registry) -> io::Result<Self> {
-        let (sender, receiver) = channel();
-        Ok(Self {
-            waker: Arc::new(Waker::new(registry, PollSource::Threads.token(0))?),
-            sender,
-            receiver,
-        })
+    /// With where the results arrive.
+    pub fn new(registry: &Registry) -> io::Result<(Self, Receiver<BackgroundResult>)> {
+        let (sender, results) = channel();
+        let waker = Arc::new(Waker::new(registry, PollSource::Threads.token(0))?);
+        Ok((Self { waker, sender }, results))
     }
 
     /// `work` keeps its own deadline.
@@ -37,16 +35,12 @@ impl BackgroundTasks {
         &self,
         work: impl FnOnce() -> BackgroundResult + Send + 'static,
     ) -> io::Result<()> {
-        let (waker, sender) = (Arc::clone(&self.waker), self.sender.clone());
+        let Self { waker, sender } = self.clone();
         let thread = std::thread::Builder::new().spawn(move || {
             // Either fails only when the loop has ended.
             let _ = sender.send(work());
             let _ = waker.wake();
         });
         thread.map(drop)
-    }
-
-    pub fn take(&self) -> Option<BackgroundResult> {
-        self.receiver.try_recv().ok()
     }
 }

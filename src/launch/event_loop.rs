@@ -1,13 +1,15 @@
 //! The loop of one agent: events in, state machines, actions out.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
 
 use super::background::{BackgroundResult, BackgroundTasks};
-use super::control::Rendezvous;
+use super::control::server::ControlServer;
+use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
 use super::leader_driver::LeaderDriver;
 use super::output::Output;
@@ -16,16 +18,16 @@ use super::process::environment::SpawnContext;
 use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
-use super::{Launch, RunDirLocation, orphan_requeue};
-use crate::cluster::{Cpus, Placement, Topology};
+use super::run_dir_lock::RunDirLock;
+use super::{AgentContext, RunDirLocation, orphan_requeue};
+use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
-use crate::job::agent::{self, Agent};
+use crate::job::agent::{Agent, AgentAction, AgentInput};
 use crate::job::layout::TaskResources;
-use crate::job::leader;
-use crate::job::leader::Conclusion;
+use crate::job::leader::{Conclusion, LeaderInput};
 use crate::job::protocol::{Order, Report, WorkerReport};
 use crate::job::signal::Signal;
-use crate::record::{RunDir, events};
+use crate::record::events::RunOutcome::{Finished, Requeued};
 use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
 /// How often to look again while waiting for a writing thread.
@@ -48,101 +50,83 @@ enum AgentRole<'a> {
     Dismissed,
 }
 
-pub struct EventLoop<'a> {
-    placement: &'a Placement,
-    launch: &'a Launch,
-    run_dir: &'a RunDir,
+pub(super) struct EventLoop<'a> {
+    context: AgentContext<'a>,
     private: PrivateDir,
     clock: SuspendAwareClock,
     poll: Poll,
     signals: SignalReader,
-    background: BackgroundTasks,
+    results: Receiver<BackgroundResult>,
     output: Output,
     agent: Agent,
     workers: WorkerProcesses,
     role: AgentRole<'a>,
-    /// When to report "done" even if the output is still not written.
-    done_by: Option<(Instant, Report)>,
-    /// A follower's own end.
+    /// A "done", and when to report it even if the output is still not written.
+    done: Option<(Report, Instant)>,
     conclusion: Option<Conclusion>,
 }
 
 impl<'a> EventLoop<'a> {
-    pub fn run(placement: &'a Placement, launch: &'a Launch, run_dir: &'a RunDir) -> Result<u8> {
-        let attempt = "cannot set up the launcher";
+    pub fn run(context: AgentContext<'a>) -> Result<u8> {
+        let AgentContext { placement, launch, run_dir } = context;
+        let (options, attempt) = (&launch.options, "cannot set up the launcher");
         let poll = Poll::new().or_failed(attempt)?;
-        let background = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
+        let (background, results) = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
         let private =
             PrivateDir::create(&launch.program).or_failed("cannot create a temporary directory")?;
-        let topology = if launch.options.binds_cpus {
-            Topology::observe(&placement.devices)
-        } else {
-            Topology::default()
-        };
-        let rendezvous = Rendezvous::new(placement, &launch.options.endpoints, Some(run_dir));
+        let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
+        let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
-            AgentRole::Leader(Box::new(LeaderDriver::open(
-                placement,
-                launch,
-                run_dir,
-                &rendezvous,
-                poll.registry(),
-                &mut output,
-            )?))
+            let lock = RunDirLock::acquire(context);
+            let warning = (lock.is_ok() && rendezvous.has_no_key).then_some(NO_KEY_WARNING);
+            let server = ControlServer::open(&rendezvous, run_dir, poll.registry())?;
+            let driver = LeaderDriver::new(context, lock, server, background.clone(), &mut output);
+            warning.into_iter().for_each(|warning| output.warn(warning));
+            AgentRole::Leader(Box::new(driver))
         } else {
-            let (run_dir, timeout) = (run_dir.clone(), launch.options.job.join_timeout);
             if placement.scheduler.keeps_nodes_apart() {
                 output.say(&format!("waiting for {}", rendezvous.leader()));
             }
-            background
-                .spawn(move || BackgroundResult::Connected(rendezvous.connect(&run_dir, timeout)))
-                .or_failed(attempt)?;
+            let (run_dir, timeout) = (run_dir.clone(), options.job.join_timeout);
+            let work = move || BackgroundResult::Connected(rendezvous.connect(&run_dir, timeout));
+            background.spawn(work).or_failed(attempt)?;
             AgentRole::Connecting(Vec::new())
         };
-        let mut node = Self {
-            placement,
-            launch,
-            run_dir,
-            signals: SignalReader::watch(&signals::set_of(Signal::STOPS), poll.registry())
-                .or_failed(attempt)?,
+        let stops = signals::set_of(Signal::STOPS);
+        let mut this = Self {
+            context,
+            signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
             private,
             clock: SuspendAwareClock::new(Instant::now()),
             poll,
-            background,
+            results,
             output,
-            agent: Agent::new(launch.options.job.clone()),
+            agent: Agent::new(options.job.clone()),
             workers: WorkerProcesses::default(),
             role,
-            done_by: None,
+            done: None,
             conclusion: None,
         };
-        node.read_signals();
-        node.settle();
-        node.report(Report::Join {
-            agent: placement.agent(),
-            task: TaskResources {
-                place: Some((placement.host().into(), placement.local_task)),
-                nproc: Some(launch.options.job.nproc),
-                devices: placement.devices.clone(),
-                cpus: Cpus::observe(),
-                topology,
-            },
-        });
-        let conclusion = node.serve().unwrap_or_else(Conclusion::failed);
-        Ok(node.finish(&conclusion))
+        this.read_signals();
+        this.settle();
+        let task = TaskResources {
+            place: Some((placement.host().into(), placement.local_task)),
+            nproc: Some(options.job.nproc),
+            devices: placement.devices.clone(),
+            cpus: Cpus::observe(),
+            topology: topology.unwrap_or_default(),
+        };
+        this.report(Report::Join { agent: placement.agent(), task });
+        let conclusion = this.serve().unwrap_or_else(Conclusion::failed);
+        Ok(this.finish(&conclusion))
     }
 
     fn serve(&mut self) -> Result<Conclusion> {
         let mut events = Events::with_capacity(256);
         loop {
             self.settle();
-            let of_leader = if let AgentRole::Leader(driver) = &mut self.role {
-                driver.conclusion.take()
-            } else {
-                None
-            };
-            if let Some(conclusion) = of_leader.or(self.conclusion.take()) {
+            if let Some(conclusion) = self.conclusion.take() {
                 return Ok(conclusion);
             }
             let timeout = self.timeout();
@@ -165,217 +149,178 @@ impl<'a> EventLoop<'a> {
     }
 
     fn timeout(&mut self) -> Duration {
-        let now = self.clock.now();
-        let of_leader = if let AgentRole::Leader(driver) = &self.role {
-            driver.machine.deadline()
-        } else {
-            None
-        };
-        let timers = [self.agent.deadline(), of_leader]
-            .into_iter()
-            .flatten()
-            .map(|at| at.saturating_duration_since(now));
-        let pipes = self
-            .workers
-            .has_output_waiting()
-            .then(|| if self.is_output_paused() { RECHECK_INTERVAL } else { Duration::ZERO });
-        timers
-            .chain(pipes)
-            .chain(self.done_by.as_ref().map(|_| RECHECK_INTERVAL))
-            .fold(TICK, Duration::min)
+        let (now, has_output) = (self.clock.now(), self.workers.has_output_waiting());
+        let of_leader =
+            if let AgentRole::Leader(it) = &self.role { it.machine.deadline() } else { None };
+        let recheck = (has_output || self.done.is_some()).then_some(now + RECHECK_INTERVAL);
+        let pump = (has_output && !self.is_output_paused()).then_some(now);
+        let all = [self.agent.deadline(), of_leader, recheck, pump].into_iter().flatten();
+        all.map(|at| at.saturating_duration_since(now)).fold(TICK, Duration::min)
     }
 
     fn read_signals(&mut self) {
         while let Some(signal) = self.signals.take() {
-            self.tell_agent(agent::AgentInput::Signal(signal));
+            self.tell_agent(AgentInput::Signal(signal));
             // The leader may be gone by now, and this agent has nothing to save.
-            if matches!(self.role, AgentRole::Connecting(_))
-                && ![Signal::USR1, Signal::USR2].contains(&signal)
-            {
+            let is_warning = [Signal::USR1, Signal::USR2].contains(&signal);
+            if matches!(self.role, AgentRole::Connecting(_)) && !is_warning {
                 self.exit(exit::by_signal(signal.0), None);
             }
         }
     }
 
-    fn tell_agent(&mut self, input: agent::AgentInput) {
+    fn tell_agent(&mut self, input: AgentInput) {
         self.agent.handle(self.clock.now(), input);
     }
 
+    fn tell_leader(&mut self, input: LeaderInput) {
+        if let AgentRole::Leader(driver) = &mut self.role {
+            driver.machine.handle(self.clock.now(), input);
+        }
+    }
+
     fn dispatch(&mut self, token: Token) {
-        let (source, index) = PollSource::of(token);
+        use PollSource::*;
+        let ((source, index), registry) = (PollSource::of(token), self.poll.registry());
         match (source, &mut self.role) {
-            (PollSource::Threads, _) => {
-                while let Some(outcome) = self.background.take() {
-                    self.collect(outcome);
+            (Threads, _) => {
+                while let Ok(result) = self.results.try_recv() {
+                    match result {
+                        BackgroundResult::ForLeader(input) => self.tell_leader(input),
+                        BackgroundResult::Connected(stream) => stream
+                            .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
+                            .unwrap_or_else(|error| self.exit(error.code, Some(error))),
+                    }
                 }
             }
-            (
-                PollSource::Keeper | PollSource::Stdout | PollSource::Stderr | PollSource::Channel,
-                _,
-            ) => {
-                for event in self.workers.poll(token, self.poll.registry(), &mut self.output) {
-                    self.tell_agent(agent::AgentInput::Worker(index, event));
+            (Keeper | Stdout | Stderr | Channel, _) => {
+                for event in self.workers.poll(token, registry, &mut self.output) {
+                    self.tell_agent(AgentInput::Worker(index, event));
                 }
             }
-            (PollSource::ControlListener, AgentRole::Leader(driver)) => {
-                driver.server.accept(self.poll.registry())
-            }
-            (PollSource::Peer, AgentRole::Leader(driver)) => {
+            (ControlListener, AgentRole::Leader(driver)) => driver.server.accept(registry),
+            (Peer, AgentRole::Leader(driver)) => {
                 while let Some(input) = driver.server.receive(index) {
                     driver.machine.handle(self.clock.now(), input);
                 }
             }
-            (PollSource::Parent, AgentRole::Follower(link)) => {
-                while let Some(incoming) = link.receive() {
-                    let is_last = !matches!(incoming, Incoming::Message(ref order) if !matches!(order, Order::Exit));
-                    let input = if let Incoming::Message(order) = incoming {
-                        agent::AgentInput::Order(order)
-                    } else {
-                        agent::AgentInput::LeaderLost
-                    };
-                    self.agent.handle(self.clock.now(), input);
-                    if is_last {
-                        return self.role = AgentRole::Dismissed;
-                    }
-                }
-            }
-            _ => {}
+            _ => self.read_orders(),
         }
     }
 
-    fn collect(&mut self, outcome: BackgroundResult) {
-        match (outcome, &mut self.role) {
-            (BackgroundResult::ForLeader(input), AgentRole::Leader(driver)) => {
-                driver.machine.handle(self.clock.now(), input)
+    fn read_orders(&mut self) {
+        while let AgentRole::Follower(leader) = &mut self.role
+            && let Some(incoming) = leader.receive()
+        {
+            let input = match incoming {
+                Incoming::Message(order) => AgentInput::Order(order),
+                Incoming::Invalid(_) | Incoming::Closed => AgentInput::LeaderLost,
+            };
+            if matches!(input, AgentInput::Order(Order::Exit) | AgentInput::LeaderLost) {
+                self.role = AgentRole::Dismissed;
             }
-            (BackgroundResult::Connected(stream), AgentRole::Connecting(waiting)) => {
-                let link = stream.and_then(|stream| {
-                    let ready =
-                        stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
-                    let (stream, token) =
-                        (TcpStream::from_std(stream), PollSource::Parent.token(0));
-                    ready
-                        .and_then(|()| JsonSocket::new(stream, self.poll.registry(), token))
-                        .or_failed("lost the leader")
-                });
-                match link {
-                    Ok(mut link) => {
-                        // The leader listens to nothing before the introduction.
-                        waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
-                        waiting.iter().for_each(|report| link.send(report));
-                        self.role = AgentRole::Follower(link);
-                        self.tell_agent(agent::AgentInput::LeaderFound);
-                    }
-                    Err(error) => self.exit(error.code, Some(error)),
-                }
-            }
-            _ => {}
+            self.tell_agent(input);
         }
+    }
+
+    fn follow(&mut self, stream: std::net::TcpStream) -> io::Result<()> {
+        let AgentRole::Connecting(waiting) = &mut self.role else { return Ok(()) };
+        stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true))?;
+        let (stream, token) = (TcpStream::from_std(stream), PollSource::Parent.token(0));
+        let mut leader = JsonSocket::new(stream, self.poll.registry(), token)?;
+        // The leader listens to nothing before the introduction.
+        waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
+        waiting.iter().for_each(|report| leader.send(report));
+        self.role = AgentRole::Follower(leader);
+        self.tell_agent(AgentInput::LeaderFound);
+        Ok(())
     }
 
     /// Runs the timers, then passes actions round until no machine has any left.
     fn settle(&mut self) {
         let now = self.clock.now();
         self.agent.advance(now);
+        if self.clock.take_gap() {
+            self.tell_leader(LeaderInput::Woke);
+        }
         if let AgentRole::Leader(driver) = &mut self.role {
-            if self.clock.take_gap() {
-                driver.machine.handle(now, leader::LeaderInput::Woke);
-            }
             driver.machine.advance(now);
         }
-        if let Some((_, done)) = self.done_by.take_if(|(by, _)| now >= *by || self.output.is_idle())
-        {
+        if let Some((done, _)) = self.done.take_if(|(_, by)| now >= *by || self.output.is_idle()) {
             self.report(done);
         }
         loop {
-            if let Some(action) = self.agent.actions.pop_front() {
+            while let Some(action) = self.agent.actions.pop_front() {
                 self.perform(action);
-                continue;
             }
             let AgentRole::Leader(driver) = &mut self.role else { return };
             if let Some(order) = driver.orders.pop_front() {
-                self.tell_agent(agent::AgentInput::Order(order));
-            } else if let Some(action) =
-                (!driver.machine.actions.is_empty()).then(|| driver.machine.actions.remove(0))
-            {
-                driver.perform(self.clock.now(), action, &mut self.output, &self.background);
-            } else {
+                self.tell_agent(AgentInput::Order(order));
+            } else if driver.machine.actions.is_empty() {
                 return;
+            } else if let Some(conclusion) = driver.perform(self.clock.now(), &mut self.output) {
+                self.conclusion = Some(conclusion);
             }
         }
     }
 
     fn report(&mut self, report: Report) {
         match &mut self.role {
-            AgentRole::Leader(driver) => {
-                driver.machine.handle(self.clock.now(), leader::LeaderInput::Report(0, report))
-            }
             AgentRole::Connecting(waiting) => waiting.push(report),
-            AgentRole::Follower(link) => link.send(&report),
-            AgentRole::Dismissed => {}
+            AgentRole::Follower(leader) => leader.send(&report),
+            _ => self.tell_leader(LeaderInput::Report(0, report)),
         }
     }
 
-    fn perform(&mut self, action: agent::AgentAction) {
+    fn perform(&mut self, action: AgentAction) {
+        let is_follower = matches!(self.role, AgentRole::Follower(_));
         match action {
-            agent::AgentAction::Report(done @ Report::Workers(_, WorkerReport::Done))
-                if matches!(self.role, AgentRole::Follower(_)) =>
-            {
-                self.done_by = Some((self.clock.now() + DONE_TIMEOUT, done))
+            AgentAction::Report(done @ Report::Workers(_, WorkerReport::Done)) if is_follower => {
+                self.done = Some((done, self.clock.now() + DONE_TIMEOUT))
             }
-            agent::AgentAction::Report(report) => self.report(report),
-            agent::AgentAction::Spawn(start) => {
-                let Self { placement, launch, run_dir, private, .. } = &*self;
-                let context = SpawnContext { launch, placement, run_dir, private, start: &start };
+            AgentAction::Report(report) => self.report(report),
+            AgentAction::Spawn(ref start) => {
+                let (AgentContext { placement, launch, run_dir }, private) =
+                    (self.context, &self.private);
+                let context = SpawnContext { launch, placement, run_dir, private, start };
                 match WorkerProcesses::spawn(&context, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
-                        self.tell_agent(agent::AgentInput::NotSpawned(format!("its keeper: {why}")))
+                        self.tell_agent(AgentInput::NotSpawned(format!("its keeper: {why}")))
                     }
                 }
             }
-            agent::AgentAction::Worker(index, command) => self.workers.perform(index, command),
-            agent::AgentAction::Warn(text) => self.output.warn(&text),
-            agent::AgentAction::Exit(code, error) => self.exit(code, error),
+            AgentAction::Worker(index, command) => self.workers.perform(index, command),
+            AgentAction::Warn(text) => self.output.warn(&text),
+            AgentAction::Exit(code, error) => self.exit(code, error),
         }
     }
 
     fn exit(&mut self, code: u8, error: Option<Error>) {
-        let error = error.map(|error| error.note(format_args!("(on {})", self.placement.host())));
-        self.conclusion.get_or_insert(Conclusion {
-            outcome: events::RunOutcome::Finished,
-            code,
-            remark: None,
-            error,
-        });
+        let error = error.map(|it| it.note(format_args!("(on {})", self.context.placement.host())));
+        self.conclusion.get_or_insert(Conclusion { outcome: Finished, code, remark: None, error });
     }
 
     /// For a directory that the same command would not find again.
     fn point_to_files(&mut self, conclusion: &Conclusion) {
-        let is_at_risk = match self.launch.location {
-            RunDirLocation::Stable(_) => false,
-            RunDirLocation::OfJob(_) => {
-                ![events::RunOutcome::Finished, events::RunOutcome::Requeued]
-                    .contains(&conclusion.outcome)
-            }
-            RunDirLocation::Temporary => true,
+        let AgentContext { placement, launch, run_dir } = self.context;
+        let is_temporary = launch.location == RunDirLocation::Temporary;
+        let is_at_risk = match launch.location {
+            RunDirLocation::OfJob(_) => ![Finished, Requeued].contains(&conclusion.outcome),
+            _ => is_temporary,
         };
-        if is_at_risk && self.placement.agent() == 0 && self.run_dir.has_files_from_workers() {
-            self.output.say(&format!(
-                "the workers left files; to go on with them, pass --run-dir {}",
-                self.run_dir
-            ));
-        } else if self.launch.location == RunDirLocation::Temporary
-            && self.launch.routing.leaves_output_only_in_the_run_dir()
-        {
-            self.output
-                .say(&format!("the redirected output is in {}", self.run_dir.logs(1).display()));
+        if is_at_risk && placement.agent() == 0 && run_dir.has_files_from_workers() {
+            let advice = format!("to go on with them, pass --run-dir {run_dir}");
+            self.output.say(&format!("the workers left files; {advice}"));
+        } else if is_temporary && launch.routing.leaves_output_only_in_the_run_dir() {
+            self.output.say(&format!("the redirected output is in {}", run_dir.logs(1).display()));
         }
     }
 
     /// Prints the last word, and only then lets the followers go: under `srun -K` the first task
     /// to exit ends the others.
     fn finish(mut self, conclusion: &Conclusion) -> u8 {
+        let placement = self.context.placement;
         let (start, is_finished) = (Instant::now(), conclusion.code == exit::FINISHED);
         // Once the job is requeued Slurm sends TERM, which is no reason to drop its last lines.
         let cuts_short = |signal| signal == Signal::INT || (is_finished && signal == Signal::TERM);
@@ -393,9 +338,8 @@ impl<'a> EventLoop<'a> {
         self.point_to_files(conclusion);
         conclusion.remark.iter().for_each(|remark| self.output.say(remark));
         conclusion.error.iter().for_each(|error| self.output.error(error));
-        let is_unexplained =
-            !is_finished && conclusion.error.is_none() && self.placement.agent() > 0;
-        if is_unexplained && self.placement.scheduler.keeps_nodes_apart() {
+        let is_unexplained = !is_finished && conclusion.error.is_none() && placement.agent() > 0;
+        if is_unexplained && placement.scheduler.keeps_nodes_apart() {
             self.output.say("the job has ended unfinished; the output of node 0 says why");
         }
         let start = Instant::now();
@@ -403,9 +347,7 @@ impl<'a> EventLoop<'a> {
         match &mut self.role {
             AgentRole::Leader(driver) => driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT),
             AgentRole::Follower(_) if conclusion.error.is_some() => {
-                orphan_requeue::requeue_if_orphaned(self.placement, &self.launch.options, || {
-                    self.signals.take().is_some()
-                })
+                orphan_requeue::requeue_if_orphaned(self.context, || self.signals.take().is_some())
             }
             _ => {}
         }

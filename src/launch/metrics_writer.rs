@@ -1,23 +1,30 @@
-//! The workers' progress on its way to the run directory, and their metrics with no step twice.
+//! The workers' progress and metrics, on their way to the user and to the run directory, with no
+//! step twice.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::output::Output;
+use super::output::progress::ProgressDisplay;
 use crate::channel::Metrics;
+use crate::record::events::{RunEvent, Steps};
 use crate::record::progress::Progress;
-use crate::record::{RunDir, metrics, tensorboard};
+use crate::record::tensorboard::TensorboardWriter;
+use crate::record::{RunDir, metrics};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct MetricsWriter<'a> {
     run_dir: &'a RunDir,
-    tensorboard: tensorboard::TensorboardWriter,
+    run: u32,
+    display: ProgressDisplay,
+    tensorboard: TensorboardWriter,
     has_earlier_reports: bool,
     /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
     /// start. The thread that writes the file measures it.
     earlier_bytes: Option<Arc<AtomicUsize>>,
+    steps: Option<Steps>,
     unwritten: Option<Progress>,
     next_write: Option<Instant>,
 }
@@ -26,9 +33,12 @@ impl<'a> MetricsWriter<'a> {
     pub fn new(run_dir: &'a RunDir, run: u32) -> Self {
         Self {
             run_dir,
-            tensorboard: tensorboard::TensorboardWriter::new(run),
+            run,
+            display: ProgressDisplay::default(),
+            tensorboard: TensorboardWriter::new(run),
             has_earlier_reports: metrics::length(&run_dir.metrics()) > 0,
             earlier_bytes: None,
+            steps: None,
             unwritten: None,
             next_write: None,
         }
@@ -42,35 +52,48 @@ impl<'a> MetricsWriter<'a> {
             Ok(())
         });
         self.tensorboard.restart();
+        self.display.restart();
     }
 
-    pub fn note_progress(&mut self, now: Instant, progress: Progress, output: &mut Output) {
-        self.unwritten = Some(progress);
-        if progress.steps_per_s.is_some()
-            && now >= *self.next_write.get_or_insert(now + PROGRESS_INTERVAL / 5)
-        {
+    pub fn began(&mut self, step: u64, total: Option<u64>, output: &mut Output) {
+        self.display.set_total(total);
+        self.work_goes_on_from(step.saturating_add(1), output);
+    }
+
+    pub fn stepped(&mut self, now: Instant, step: u64, output: &mut Output) {
+        let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
+        (steps.last, steps.count) = (step, steps.count + 1);
+        self.work_goes_on_from(step, output);
+        self.display.step(now, step, output);
+        let (total, steps_per_s) = self.display.pace(now, step);
+        self.unwritten = Some(Progress { run: self.run, step, total, steps_per_s });
+        let first_write = now + PROGRESS_INTERVAL / 5;
+        if steps_per_s.is_some() && now >= *self.next_write.get_or_insert(first_write) {
             self.next_write = Some(now + PROGRESS_INTERVAL);
             self.write_progress(output);
         }
     }
 
-    pub fn write_progress(&mut self, output: &mut Output) {
+    /// Returns the steps of this run so far.
+    pub fn write_progress(&mut self, output: &mut Output) -> Option<Steps> {
         if let Some((progress, run_dir)) = self.unwritten.take().zip(Some(self.run_dir.clone())) {
             output.then(move || progress.write(&run_dir));
         }
+        self.steps
     }
 
-    /// Only the first call after the workers' start counts, and returns true.
-    pub fn work_goes_on_from(&mut self, step: u64, output: &mut Output) -> bool {
-        let Some(length) = self.earlier_bytes.take() else { return false };
+    /// Only the first call after the workers' start counts.
+    fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
+        let Some(length) = self.earlier_bytes.take() else { return };
         let bytes = self.tensorboard.rewind(step, self.has_earlier_reports);
         self.chart(bytes, output);
         let path = self.run_dir.metrics();
         output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step));
-        true
+        output.append(self.run_dir.events().into(), RunEvent::Working { step }.into_line(self.run));
     }
 
     pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {
+        self.display.note(values);
         self.has_earlier_reports |= self.earlier_bytes.is_none();
         output.append(self.run_dir.metrics().into(), metrics::line(step, values));
         let bytes = self.tensorboard.scalars(step, values);

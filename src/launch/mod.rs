@@ -14,7 +14,7 @@ pub mod process;
 mod run_dir_lock;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
@@ -79,15 +79,12 @@ pub struct Launch {
     pub routing: Routing,
 }
 
-impl Launch {
-    pub fn new(
-        options: LaunchOptions,
-        program: Program,
-        experiment: Experiment,
-        location: RunDirLocation,
-    ) -> Self {
-        Self { options, program, experiment, location, routing: Routing::default() }
-    }
+/// What all parts of one agent know.
+#[derive(Clone, Copy)]
+struct AgentContext<'a> {
+    placement: &'a Placement,
+    launch: &'a Launch,
+    run_dir: &'a RunDir,
 }
 
 /// Where the run directory is.
@@ -105,32 +102,27 @@ fn any_address_like(address: IpAddr) -> IpAddr {
 }
 
 /// Runs this task's part of the job, and returns the job's exit code.
-pub fn launch(placement: &Placement, launch: Launch) -> Result<u8> {
+pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
+    let run = |run_dir: &RunDir| EventLoop::run(AgentContext { placement, launch, run_dir });
     let (RunDirLocation::Stable(path) | RunDirLocation::OfJob(path)) = &launch.location else {
-        let temporary = tempfile::Builder::new()
-            .prefix("ddpl-run-")
-            .tempdir()
-            .or_input("cannot create a temporary run directory")?;
-        let run_dir = RunDir::new(
-            std::path::absolute(temporary.keep()).or_input("cannot find the working directory")?,
-        );
-        let code = EventLoop::run(placement, &launch, &run_dir);
-        if !run_dir.has_files_from_workers() && !launch.routing.leaves_output_only_in_the_run_dir()
-        {
+        let temporary = tempfile::Builder::new().prefix("ddpl-run-").tempdir();
+        let path = temporary.or_input("cannot create a temporary run directory")?.keep();
+        let run_dir = RunDir::new(absolute(path).or_input("cannot find the working directory")?);
+        let code = run(&run_dir);
+        let has_output = launch.routing.leaves_output_only_in_the_run_dir();
+        if !run_dir.has_files_from_workers() && !has_output {
             let _ = std::fs::remove_dir_all(run_dir.path());
         }
         return code;
     };
     let created = std::fs::create_dir_all(path)
         .and_then(|()| Ok(access(path, AccessFlags::W_OK)?))
-        .and_then(|()| std::path::absolute(path));
-    match created.or_input(format_args!("cannot write to the run directory {}", path.display())) {
-        Ok(path) => EventLoop::run(placement, &launch, &RunDir::new(path)),
-        Err(error) => refuse(
-            placement,
-            &launch.options.endpoints,
-            error.help("choose another with --run-dir"),
-        ),
+        .and_then(|()| absolute(path))
+        .or_input(format_args!("cannot write to the run directory {}", path.display()))
+        .map_err(|error| error.help("choose another with --run-dir"));
+    match created {
+        Ok(path) => run(&RunDir::new(path)),
+        Err(error) => refuse(placement, &launch.options.endpoints, error),
     }
 }
 

@@ -4,9 +4,9 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::LaunchOptions;
+use super::AgentContext;
+use crate::cluster::Scheduler;
 use crate::cluster::slurm::controller::{self, NODE_DOWN_TIMEOUT};
-use crate::cluster::{Placement, Scheduler};
 use crate::job::options::RequeueMode;
 
 /// More than one, since nodes fail together; `scontrol` acts only on the first call.
@@ -15,17 +15,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// For a follower whose leader has gone silent. It acts only on Slurm's word, because a leader
 /// that is merely cut off may be going on with the job.
-pub fn requeue_if_orphaned(
-    placement: &Placement,
-    options: &LaunchOptions,
-    is_ending: impl Fn() -> bool,
-) {
-    let may_shrink = options.job.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
-    let may_requeue =
+pub(super) fn requeue_if_orphaned(context: AgentContext, is_ending: impl Fn() -> bool) {
+    let (placement, options) = (context.placement, &context.launch.options.job);
+    let may_shrink = options.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end());
+    let is_ours =
         (1..=REQUEUEING_NODES).contains(&placement.node_rank) && placement.local_task == 0;
-    let is_wanted = may_requeue && may_shrink && options.job.requeue != RequeueMode::Never;
-    let Some(job) =
-        placement.job.as_ref().filter(|_| is_wanted && placement.scheduler == Scheduler::Slurm)
+    let is_wanted = is_ours && may_shrink && options.requeue != RequeueMode::Never;
+    let (true, Some(job), Scheduler::Slurm) = (is_wanted, &placement.job, &placement.scheduler)
     else {
         return;
     };

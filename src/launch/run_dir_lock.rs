@@ -1,13 +1,12 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
-use super::{Launch, RunDirLocation};
-use crate::cluster::Placement;
+use super::{AgentContext, RunDirLocation};
 use crate::cluster::slurm::controller;
 use crate::error::{Context, Result};
 use crate::record::claim::{self, Claim, ClaimHolder};
 use crate::record::events::History;
 use crate::record::experiment::ExperimentKind;
-use crate::record::{RunDir, files};
+use crate::record::files;
 
 pub struct RunDirLock {
     pub claim: Claim,
@@ -18,7 +17,9 @@ pub struct RunDirLock {
 }
 
 impl RunDirLock {
-    pub fn begin(placement: &Placement, launch: &Launch, run_dir: &RunDir) -> Result<Self> {
+    pub(super) fn acquire(
+        AgentContext { placement, launch, run_dir }: AgentContext,
+    ) -> Result<Self> {
         let replaces_another =
             || launch.experiment.replaces_another(run_dir, launch.options.allow_changes);
         replaces_another()?;
@@ -40,17 +41,12 @@ impl RunDirLock {
             replaces_another()? && launch.experiment.kind == ExperimentKind::Train;
         let attempt = format!("cannot write to {run_dir}");
         if !owes_experiment {
-            launch
-                .experiment
-                .record(run_dir, launch.location != RunDirLocation::Temporary)
-                .or_input(&attempt)?;
+            let is_kept = launch.location != RunDirLocation::Temporary;
+            launch.experiment.record(run_dir, is_kept).or_input(&attempt)?;
         }
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
         std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
-        Ok(Self {
-            claim,
-            history: History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?,
-            owes_experiment,
-        })
+        let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
+        Ok(Self { claim, history, owes_experiment })
     }
 }
