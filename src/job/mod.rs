@@ -14,3 +14,23 @@ pub mod protocol;
 pub mod signal;
 #[cfg(test)]
 mod tests;
+pub mod trace;
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+pub trait Machine {
+    type Settings: Serialize;
+    type Input: Serialize;
+    type Action: Serialize;
+
+    fn new(now: Instant, settings: Self::Settings) -> Self;
+    /// [`Self::advance`] follows each call.
+    fn handle(&mut self, now: Instant, input: Self::Input);
+    /// Runs the timers, and returns all that has been decided since the last call.
+    fn advance(&mut self, now: Instant) -> Vec<Self::Action>;
+    /// When [`Self::advance`] next has something to do.
+    fn deadline(&self) -> Option<Instant>;
+    fn assert_invariants(&self);
+}

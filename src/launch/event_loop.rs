@@ -19,14 +19,17 @@ use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
+use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, orphan_requeue};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
+use crate::job::Machine;
 use crate::job::agent::{Agent, AgentAction, AgentInput};
 use crate::job::layout::TaskResources;
-use crate::job::leader::{Conclusion, LeaderInput};
+use crate::job::leader::{Conclusion, Leader, LeaderInput};
 use crate::job::protocol::{Order, Report, WorkerReport};
 use crate::job::signal::Signal;
+use crate::job::trace::Traced;
 use crate::record::events::RunOutcome::{Finished, Requeued};
 use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
@@ -50,6 +53,12 @@ enum AgentRole<'a> {
     Dismissed,
 }
 
+impl AgentRole<'_> {
+    fn leader(&mut self) -> Option<&mut Traced<Leader>> {
+        if let Self::Leader(driver) = self { Some(&mut driver.machine) } else { None }
+    }
+}
+
 pub(super) struct EventLoop<'a> {
     context: AgentContext<'a>,
     private: PrivateDir,
@@ -58,7 +67,8 @@ pub(super) struct EventLoop<'a> {
     signals: SignalReader,
     results: Receiver<BackgroundResult>,
     output: Output,
-    agent: Agent,
+    agent: Traced<Agent>,
+    traces: TraceFiles,
     workers: WorkerProcesses,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
@@ -98,11 +108,12 @@ impl<'a> EventLoop<'a> {
             context,
             signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
             private,
-            clock: SuspendAwareClock::new(Instant::now()),
             poll,
             results,
+            traces: TraceFiles::new(context, &mut output),
             output,
-            agent: Agent::new(options.job.clone()),
+            agent: Traced::new(Instant::now(), options.job.clone(), trace_file::is_wanted()),
+            clock: SuspendAwareClock::new(Instant::now()),
             workers: WorkerProcesses::default(),
             role,
             done: None,
@@ -126,6 +137,8 @@ impl<'a> EventLoop<'a> {
         let mut events = Events::with_capacity(256);
         loop {
             self.settle();
+            let of_leader = self.role.leader().map(|it| it.take_trace()).unwrap_or_default();
+            self.traces.write([self.agent.take_trace(), of_leader], &mut self.output);
             if let Some(conclusion) = self.conclusion.take() {
                 return Ok(conclusion);
             }
@@ -150,8 +163,7 @@ impl<'a> EventLoop<'a> {
 
     fn timeout(&mut self) -> Duration {
         let (now, has_output) = (self.clock.now(), self.workers.has_output_waiting());
-        let of_leader =
-            if let AgentRole::Leader(it) = &self.role { it.machine.deadline() } else { None };
+        let of_leader = self.role.leader().and_then(|leader| leader.deadline());
         let recheck = (has_output || self.done.is_some()).then_some(now + RECHECK_INTERVAL);
         let pump = (has_output && !self.is_output_paused()).then_some(now);
         let all = [self.agent.deadline(), of_leader, recheck, pump].into_iter().flatten();
@@ -174,8 +186,8 @@ impl<'a> EventLoop<'a> {
     }
 
     fn tell_leader(&mut self, input: LeaderInput) {
-        if let AgentRole::Leader(driver) = &mut self.role {
-            driver.machine.handle(self.clock.now(), input);
+        if let Some(leader) = self.role.leader() {
+            leader.handle(self.clock.now(), input);
         }
     }
 
@@ -239,13 +251,11 @@ impl<'a> EventLoop<'a> {
     /// Runs the timers, then passes actions round until no machine has any left.
     fn settle(&mut self) {
         let now = self.clock.now();
-        self.agent.advance(now);
+        self.agent.run_timers(now);
         if self.clock.take_gap() {
             self.tell_leader(LeaderInput::Woke);
         }
-        if let AgentRole::Leader(driver) = &mut self.role {
-            driver.machine.advance(now);
-        }
+        self.role.leader().into_iter().for_each(|leader| leader.run_timers(now));
         if let Some((done, _)) = self.done.take_if(|(_, by)| now >= *by || self.output.is_idle()) {
             self.report(done);
         }

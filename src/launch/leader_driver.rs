@@ -9,18 +9,19 @@ use super::control::server::ControlServer;
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
 use super::run_dir_lock::RunDirLock;
-use super::{AgentContext, RunDirLocation, any_address_like};
+use super::{AgentContext, RunDirLocation, any_address_like, trace_file};
 use crate::cluster::slurm::controller::{self, RequeueResult, SlurmError, TimeLimit};
 use crate::cluster::slurm::hostlist;
 use crate::error::{Context, Result};
 use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput};
 use crate::job::leader::{LeaderSettings, StartPlan};
 use crate::job::protocol::{Order, StartOrder};
+use crate::job::trace::Traced;
 use crate::record::events::RunEvent;
 
 pub(super) struct LeaderDriver<'a> {
     context: AgentContext<'a>,
-    pub machine: Leader,
+    pub machine: Traced<Leader>,
     pub server: ControlServer,
     background: BackgroundTasks,
     /// Absent if the directory was refused, and then nothing is written to it.
@@ -51,7 +52,7 @@ impl<'a> LeaderDriver<'a> {
             job: id.clone().map(|id| JobInfo { id, requeues, time }),
             history: lock.as_ref().map(|lock| lock.history).unwrap_or_default(),
         };
-        let mut machine = Leader::new(Instant::now(), settings);
+        let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
         let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
@@ -68,7 +69,7 @@ impl<'a> LeaderDriver<'a> {
 
     /// Carries out the leader's next action. Returns the conclusion if that ends the run.
     pub fn perform(&mut self, now: Instant, output: &mut Output) -> Option<Conclusion> {
-        match self.machine.actions.remove(0) {
+        match self.machine.actions.pop_front()? {
             LeaderAction::Start(plan) => {
                 if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
@@ -101,7 +102,7 @@ impl<'a> LeaderDriver<'a> {
                 self.metrics.began(step, total, output);
             }
             LeaderAction::Stepped(step) => self.metrics.stepped(now, step, output),
-            LeaderAction::Log(step, values) => self.metrics.log(step, &values, output),
+            LeaderAction::Log { step, values } => self.metrics.log(step, &values, output),
             LeaderAction::End(conclusion) => return Some(self.end(conclusion, output)),
         }
         None

@@ -12,6 +12,7 @@ pub mod output;
 pub mod poll_source;
 pub mod process;
 mod run_dir_lock;
+mod trace_file;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{PathBuf, absolute};
@@ -109,7 +110,8 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
         let path = temporary.or_input("cannot create a temporary run directory")?.keep();
         let run_dir = RunDir::new(absolute(path).or_input("cannot find the working directory")?);
         let code = run(&run_dir);
-        let has_output = launch.routing.leaves_output_only_in_the_run_dir();
+        let has_output =
+            launch.routing.leaves_output_only_in_the_run_dir() || trace_file::is_wanted();
         if !run_dir.has_files_from_workers() && !has_output {
             let _ = std::fs::remove_dir_all(run_dir.path());
         }

@@ -84,6 +84,10 @@ impl RunDir {
         self.0.join("logs")
     }
 
+    pub fn traces(&self) -> PathBuf {
+        self.all_logs().join("trace")
+    }
+
     pub fn progress(&self) -> PathBuf {
         self.0.join("progress.json")
     }

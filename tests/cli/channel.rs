@@ -9,14 +9,23 @@ use serde_json::{Value, json};
 
 use crate::support::{Running, Sandbox, Start};
 
-struct Worker(BufReader<UnixStream>);
+pub struct Worker(BufReader<UnixStream>);
 
 impl Worker {
-    fn tell(&mut self, message: Value) {
+    pub fn connect(socket: &str) -> Self {
+        let stream = UnixStream::connect(socket).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let mut worker = Self(BufReader::new(stream));
+        worker.tell(json!({"type": "hello", "version": 1}));
+        assert_eq!(worker.reply(), json!({"type": "welcome", "version": 1}));
+        worker
+    }
+
+    pub fn tell(&mut self, message: Value) {
         writeln!(self.0.get_mut(), "{message}").unwrap();
     }
 
-    fn reply(&mut self) -> Value {
+    pub fn reply(&mut self) -> Value {
         serde_json::from_str(&(&mut self.0).lines().next().unwrap().unwrap()).unwrap()
     }
 
@@ -29,14 +38,7 @@ impl Worker {
 fn start<const N: usize>(sandbox: &Sandbox, options: &str) -> (Running, [Worker; N]) {
     let script = "echo $DDPL_SOCKET > socket$RANK; until [ -e exit ]; do sleep 0.05; done";
     let job = sandbox.shell(&format!("--nproc-per-node {N} --run-dir r {options}"), script).start();
-    let connect = |rank| {
-        let stream = UnixStream::connect(sandbox.line(&format!("socket{rank}"))).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        let mut worker = Worker(BufReader::new(stream));
-        worker.tell(json!({"type": "hello", "version": 1}));
-        assert_eq!(worker.reply(), json!({"type": "welcome", "version": 1}));
-        worker
-    };
+    let connect = |rank| Worker::connect(&sandbox.line(&format!("socket{rank}")));
     (job, std::array::from_fn(connect))
 }
 

@@ -15,4 +15,5 @@ mod strangers;
 mod support;
 mod terminal;
 mod torchrun;
+mod trace;
 mod train;

@@ -53,6 +53,12 @@ impl WorkerGroup {
         self.signal_deaths.is_empty() && self.workers.iter().all(|it| matches!(it, Worker::Gone))
     }
 
+    pub fn assert_invariants(&self, is_cut_off: bool) {
+        let is_left_alone = self.workers.iter().any(|it| matches!(it, Worker::Running(_)));
+        assert!(!is_left_alone || !(is_cut_off || self.is_aborting), "a worker will not be killed");
+        assert!(self.owes_done != self.is_gone(), "the leader is told done too early or too late");
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let of_deaths = self.signal_deaths.iter().map(|death| death.until);
         let of_workers = self.workers.iter().filter_map(Worker::deadline);

@@ -4,12 +4,12 @@ mod group;
 mod saves;
 mod worker;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use self::group::WorkerGroup;
+use super::Machine;
 use super::failure::WorkerStatus;
 use super::liveness::{LEASE_TIMEOUT, Lease};
 use super::options::JobOptions;
@@ -25,6 +25,7 @@ const SIGNAL_SKEW: Duration = Duration::from_millis(250);
 /// How long the leader may take to print its last words.
 const EXIT_ORDER_TIMEOUT: Duration = Duration::from_secs(300);
 
+#[derive(Serialize, Deserialize)]
 pub enum AgentInput {
     Order(Order),
     Signal(Signal),
@@ -36,6 +37,7 @@ pub enum AgentInput {
     Worker(usize, WorkerEvent),
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum WorkerEvent {
     Request(Request),
     Unreadable(String),
@@ -79,7 +81,7 @@ pub enum Observation {
     Paused(bool),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Serialize)]
 pub enum AgentAction {
     Report(Report),
     Spawn(StartOrder),
@@ -120,27 +122,26 @@ pub struct Agent {
     is_stopping: bool,
     first_interrupt: Option<Instant>,
     workers: WorkerGroup,
-    pub actions: VecDeque<AgentAction>,
+    actions: Vec<AgentAction>,
 }
 
-impl Agent {
-    pub fn new(options: JobOptions) -> Self {
+impl Machine for Agent {
+    type Settings = JobOptions;
+    type Input = AgentInput;
+    type Action = AgentAction;
+
+    fn new(_: Instant, options: JobOptions) -> Self {
         Self {
             workers: WorkerGroup::new(0, Vec::new(), &options),
             options,
             leader: LeaderConnection::None,
             is_stopping: false,
             first_interrupt: None,
-            actions: VecDeque::new(),
+            actions: Vec::new(),
         }
     }
 
-    /// Whether workers are on their way out, so that nothing may hold them up.
-    pub fn is_ending(&self) -> bool {
-        self.is_stopping || self.workers.is_aborting
-    }
-
-    pub fn handle(&mut self, now: Instant, input: AgentInput) {
+    fn handle(&mut self, now: Instant, input: AgentInput) {
         match input {
             AgentInput::Order(order) => self.obey(now, order),
             AgentInput::Signal(signal) => self.signalled(now, signal),
@@ -157,20 +158,9 @@ impl Agent {
                 self.workers.handle(now, index, event);
             }
         }
-        self.advance(now);
     }
 
-    /// When [`Self::advance`] next has something to do.
-    pub fn deadline(&self) -> Option<Instant> {
-        let of_leader = match &self.leader {
-            LeaderConnection::Leased(lease) => Some(lease.deadline()),
-            LeaderConnection::Ended { until, .. } => Some(*until),
-            LeaderConnection::None | LeaderConnection::Cut(_) => None,
-        };
-        self.workers.deadline().into_iter().chain(of_leader).min()
-    }
-
-    pub fn advance(&mut self, now: Instant) {
+    fn advance(&mut self, now: Instant) -> Vec<AgentAction> {
         match &mut self.leader {
             LeaderConnection::Leased(lease) if lease.is_over(now) => {
                 self.cut_off(now, &format!("no word from the leader for {}", brief(LEASE_TIMEOUT)))
@@ -182,12 +172,33 @@ impl Agent {
             _ => {}
         }
         self.workers.advance(now, self.is_stopping);
-        self.actions.extend(self.workers.actions.drain(..));
+        self.actions.append(&mut self.workers.actions);
         if let LeaderConnection::Cut(error) = &self.leader
             && self.workers.is_gone()
         {
-            self.actions.push_back(AgentAction::Exit(error.code, Some(error.clone())));
+            self.actions.push(AgentAction::Exit(error.code, Some(error.clone())));
         }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let of_leader = match &self.leader {
+            LeaderConnection::Leased(lease) => Some(lease.deadline()),
+            LeaderConnection::Ended { until, .. } => Some(*until),
+            LeaderConnection::None | LeaderConnection::Cut(_) => None,
+        };
+        self.workers.deadline().into_iter().chain(of_leader).min()
+    }
+
+    fn assert_invariants(&self) {
+        self.workers.assert_invariants(matches!(self.leader, LeaderConnection::Cut(_)));
+    }
+}
+
+impl Agent {
+    /// Whether workers are on their way out, so that nothing may hold them up.
+    pub fn is_ending(&self) -> bool {
+        self.is_stopping || self.workers.is_aborting
     }
 
     fn obey(&mut self, now: Instant, order: Order) {
@@ -198,7 +209,7 @@ impl Agent {
             (Order::Start(start), _) => {
                 let ranks = start.assignments.iter().map(|it| it.rank).collect();
                 self.workers = WorkerGroup::new(start.generation, ranks, &self.options);
-                self.actions.push_back(AgentAction::Spawn(start));
+                self.actions.push(AgentAction::Spawn(start));
             }
             (Order::Workers(generation, _), _) if generation != self.workers.generation => {}
             (Order::Workers(_, order), _) => {
@@ -218,7 +229,7 @@ impl Agent {
         let is_second =
             signal == Signal::INT && now > *self.first_interrupt.get_or_insert(now) + SIGNAL_SKEW;
         let report = if is_second { Report::ForceStop } else { Report::Signalled(signal) };
-        self.actions.push_back(AgentAction::Report(report));
+        self.actions.push(AgentAction::Report(report));
     }
 
     fn cut_off(&mut self, now: Instant, why: &str) {
@@ -235,7 +246,7 @@ impl Agent {
 
     fn leave(&mut self) {
         if let LeaderConnection::Ended { code, .. } = self.leader {
-            self.actions.push_back(AgentAction::Exit(code, None));
+            self.actions.push(AgentAction::Exit(code, None));
         }
     }
 }

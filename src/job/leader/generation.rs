@@ -81,6 +81,13 @@ impl Generation {
         owing.filter(|_| self.workers.uses_channel).map(|ranks| self.workers.name_ranks(ranks))
     }
 
+    pub fn assert_invariants(&self, has_failed: bool) {
+        let WorkerSet { live, finished, .. } = &self.workers;
+        assert!(!has_failed || self.aborted_at.is_some(), "workers run on after a failure");
+        assert!(live.is_disjoint(finished), "a rank has finished and is alive");
+        assert!(self.saves.owing().is_none_or(|it| it.is_subset(live)), "a dead rank owes a save");
+    }
+
     pub fn lose(&mut self, agent: usize) {
         self.busy.remove(&agent);
     }
@@ -143,7 +150,7 @@ impl Generation {
                 error.into_iter().for_each(|why| self.saves.not_written(rank, why));
                 self.saves.saved(now, rank, step, !background).map_err(|it| self.blame(it))?
             }
-            Request::Log { step, values } => out.push(LeaderAction::Log(step, values)),
+            Request::Log { step, values } => out.push(LeaderAction::Log { step, values }),
             Request::Phase { name, seconds } => {
                 self.hangs.phase(now, rank, name.clone(), seconds);
                 out.extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));

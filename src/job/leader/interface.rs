@@ -58,7 +58,10 @@ pub enum LeaderAction {
     /// Work goes on after this step, up to that total.
     Began(u64, Option<u64>),
     Stepped(u64),
-    Log(u64, Metrics),
+    Log {
+        step: u64,
+        values: Metrics,
+    },
     /// Tell every agent to exit. The last action.
     End(Conclusion),
 }

@@ -30,6 +30,7 @@ use self::requeue::{Requeuer, RunFacts};
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::{StopState, StopVerdict};
 use self::worker_set::WorkerSet;
+use super::Machine;
 use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
 use super::options::RequeueMode;
 use super::protocol::{Order, Report};
@@ -63,11 +64,15 @@ pub struct Leader {
     notices: SlurmNotices,
     requeuer: Requeuer,
     is_past_requeue_deadline: bool,
-    pub actions: Vec<LeaderAction>,
+    actions: Vec<LeaderAction>,
 }
 
-impl Leader {
-    pub fn new(now: Instant, settings: LeaderSettings) -> Self {
+impl Machine for Leader {
+    type Settings = LeaderSettings;
+    type Input = LeaderInput;
+    type Action = LeaderAction;
+
+    fn new(now: Instant, settings: LeaderSettings) -> Self {
         let LeaderSettings { options, history, .. } = &settings;
         // Workers that an earlier run saw save may be killed before they can say so again.
         let uses_channel = options.expects_channel || history.highest_saved.is_some();
@@ -87,9 +92,9 @@ impl Leader {
         }
     }
 
-    pub fn handle(&mut self, now: Instant, input: LeaderInput) {
+    fn handle(&mut self, now: Instant, input: LeaderInput) {
         match input {
-            _ if self.phase == Phase::Ended => return,
+            _ if self.phase == Phase::Ended => {}
             LeaderInput::Report(agent, _) | LeaderInput::Lost(agent) if !self.listens_to(agent) => {
             }
             LeaderInput::Report(agent, report) => self.hear(now, agent, report),
@@ -112,31 +117,11 @@ impl Leader {
             LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
-        self.advance(now);
     }
 
-    pub fn listens_to(&self, agent: usize) -> bool {
-        !self.membership.is_lost(agent)
-    }
-
-    /// When [`Self::advance`] next has something to do.
-    pub fn deadline(&self) -> Option<Instant> {
-        let of_phase = match self.phase {
-            Phase::Joining(until) if self.is_refused() => Some(until),
-            Phase::Joining(_) => Some(self.membership.join_deadline()),
-            Phase::Working => self.generation.deadline(self.stop.is_stopping()),
-            Phase::Recovering => self.recovery_deadline(),
-            Phase::Concluding => None,
-            Phase::Ended => return None,
-        };
-        let all =
-            [of_phase, self.stop.deadline(), self.requeue_deadline(), self.heartbeats.deadline()];
-        all.into_iter().flatten().min()
-    }
-
-    pub fn advance(&mut self, now: Instant) {
+    fn advance(&mut self, now: Instant) -> Vec<LeaderAction> {
         if self.phase == Phase::Ended {
-            return;
+            return Vec::new();
         }
         self.actions.extend(self.stop.advance(now).then_some(LeaderAction::AskSlurm));
         for agent in self.heartbeats.silent(now) {
@@ -163,6 +148,35 @@ impl Leader {
             self.phase = Phase::Ended;
             self.actions.push(LeaderAction::End(conclusion));
         }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let of_phase = match self.phase {
+            Phase::Joining(until) if self.is_refused() => Some(until),
+            Phase::Joining(_) => Some(self.membership.join_deadline()),
+            Phase::Working => self.generation.deadline(self.stop.is_stopping()),
+            Phase::Recovering => self.recovery_deadline(),
+            Phase::Concluding => None,
+            Phase::Ended => return None,
+        };
+        let all =
+            [of_phase, self.stop.deadline(), self.requeue_deadline(), self.heartbeats.deadline()];
+        all.into_iter().flatten().min()
+    }
+
+    fn assert_invariants(&self) {
+        let (is_working, has_failed) = (self.phase == Phase::Working, self.recovery.has_failed());
+        assert!(!is_working || !self.generation.is_gone(), "waiting for workers that are gone");
+        assert!(self.phase != Phase::Recovering || has_failed, "recovering from nothing");
+        assert!(!self.requeuer.has_asked() || self.stop.is_stopping(), "requeued without a stop");
+        self.generation.assert_invariants(is_working && has_failed);
+    }
+}
+
+impl Leader {
+    pub fn listens_to(&self, agent: usize) -> bool {
+        !self.membership.is_lost(agent)
     }
 
     fn hear(&mut self, now: Instant, agent: usize, report: Report) {

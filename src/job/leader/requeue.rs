@@ -70,12 +70,16 @@ impl Requeuer {
         self.state = RequeueState::Answered(result);
     }
 
+    pub fn has_asked(&self) -> bool {
+        !matches!(self.state, RequeueState::NotAsked)
+    }
+
     pub fn may_requeue(&self, run: &RunFacts) -> bool {
         run.wants_requeue() && self.refusal(run).is_none()
     }
 
     pub fn requeue(&mut self, run: &RunFacts, out: &mut Vec<LeaderAction>) {
-        if matches!(self.state, RequeueState::NotAsked) {
+        if !self.has_asked() {
             self.state = RequeueState::Asked;
             out.push(LeaderAction::Requeue(run.requeues));
         }

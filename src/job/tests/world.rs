@@ -9,6 +9,7 @@ use crate::cluster::Cpus;
 use crate::cluster::slurm::controller::{
     JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
 };
+use crate::job::Machine;
 use crate::job::agent::{self, Agent};
 use crate::job::layout::{Nproc, TaskResources};
 use crate::job::leader::Conclusion;
@@ -16,6 +17,7 @@ use crate::job::leader::{self, JobInfo, Leader, LeaderSettings};
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
 use crate::job::signal::Signal;
+use crate::job::trace::Traced;
 use crate::record::events::{History, RunEvent};
 
 pub const AGENTS: usize = 3;
@@ -47,9 +49,9 @@ pub enum Bug {
 pub struct World {
     pub network: SimulatedNetwork,
     pub start: Instant,
-    leader: Leader,
+    leader: Traced<Leader>,
     /// Until it exits or is killed.
-    agents: Vec<Option<Agent>>,
+    agents: Vec<Option<Traced<Agent>>>,
     /// All that were ever started.
     pub workers: Vec<ScriptedWorker>,
     pub bug: Option<Bug>,
@@ -105,8 +107,8 @@ impl World {
         let mut world = Self {
             network: SimulatedNetwork::new(seed, start),
             start,
-            leader: Leader::new(start, settings),
-            agents: (0..AGENTS).map(|_| Some(Agent::new(options.clone()))).collect(),
+            leader: Traced::new(start, settings, false),
+            agents: (0..AGENTS).map(|_| Some(Traced::new(start, options.clone(), false))).collect(),
             workers: Vec::new(),
             bug: None,
             slurm: RUNNING,
@@ -381,7 +383,7 @@ impl World {
 
     fn next_timer(&self) -> Option<Instant> {
         let of_leader = self.leader.deadline().filter(|_| self.has_leader());
-        self.agents.iter().flatten().filter_map(Agent::deadline).chain(of_leader).min()
+        self.agents.iter().flatten().filter_map(|agent| agent.deadline()).chain(of_leader).min()
     }
 
     /// Runs for that long, or until every agent has exited.
@@ -396,9 +398,9 @@ impl World {
                 continue;
             }
             if self.has_leader() {
-                self.leader.advance(now);
+                self.leader.run_timers(now);
             }
-            self.agents.iter_mut().flatten().for_each(|agent| agent.advance(now));
+            self.agents.iter_mut().flatten().for_each(|agent| agent.run_timers(now));
             self.perform();
             assert!(
                 self.next_timer().is_none_or(|at| at > now),

@@ -114,8 +114,12 @@ impl Output {
         });
     }
 
+    pub fn are_files_overflowing(&self) -> bool {
+        self.files.is_overflowing()
+    }
+
     fn keep_worker_lines(&mut self, log: &Arc<Path>, raw: Vec<u8>) {
-        if !self.files.is_overflowing() {
+        if !self.are_files_overflowing() {
             self.append(Arc::clone(log), raw);
         }
     }
