@@ -1,17 +1,25 @@
-//! Random faults at random moments. `SEEDS=100000 cargo test --release chaos` runs more of them.
+//! Random jobs, with random faults at random moments.
+//!
+//! `SEEDS=100000 cargo test --release --lib job::tests::chaos` runs more of them. With `SEED=N` it
+//! runs one, and a failure prints its whole trace and not just the end.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 use super::network::{Route, SimulatedNetwork};
-use super::world::{AGENTS, Bug, COMPLETING, World};
+use super::world::{Bug, COMPLETING, Scenario, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::failure;
+use crate::job::layout::{Nproc, TaskResources};
+use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
 use crate::record::events::RunOutcome;
 
 const QUICK_SEEDS: u64 = 3000;
+const MAX_NODES: usize = 8;
+const TRACE_LINES_SHOWN: usize = 100;
 
 fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -19,14 +27,20 @@ fn seconds(count: u64) -> Duration {
 
 /// Returns whether it was a fault, and not just a reason to stop.
 fn disturb(world: &mut World) -> bool {
-    let (agent, follower) = (world.network.below(AGENTS), 1 + world.network.below(AGENTS - 1));
-    let victim = world.workers.len().checked_sub(1 + world.network.below(4));
+    let agents = world.exit_codes.len();
+    let (agent, follower) =
+        (world.network.below(agents), 1 + world.network.below(agents.max(2) - 1));
+    let victim = world
+        .workers
+        .len()
+        .checked_sub(1 + world.network.below(world.starts.last().map_or(1, |start| start.1)));
     let is_running = world.slurm.phase == JobState::Running;
     let kind = world.network.below(24);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
         (1, _) => world.signal_all(Signal::USR1),
         (2, _) => world.signal_all(Signal::TERM),
+        (3..=6, _) if !world.has_job => {}
         (3, _) => world.cancel(),
         (4, _) => {
             world.slurm.preempted = true;
@@ -53,6 +67,7 @@ fn disturb(world: &mut World) -> bool {
         }
         (15, _) => world.kill_agent(agent, false),
         (16, _) => world.kill_agent(agent, true),
+        (17..=19, _) if agents == 1 => {}
         (17, _) => world.network.cut(Route::Up(follower)),
         (18, _) => world.network.cut(Route::Down(follower)),
         (19, _) => {
@@ -66,18 +81,53 @@ fn disturb(world: &mut World) -> bool {
     kind > 6
 }
 
-fn play(seed: u64, bug: Option<Bug>) -> World {
-    let mut dice = SimulatedNetwork::new(!seed, std::time::Instant::now());
-    let mut world = World::new(seed, |settings| {
-        settings.agent_nodes = dice.pick(&[[0, 1, 2], [0, 1, 2], [0, 1, 1], [0, 0, 1]]).into();
-        settings.nodes.truncate(settings.agent_nodes[AGENTS - 1] + 1);
-        settings.options.max_restarts = dice.pick(&[0, 1, 3]);
-        settings.options.nodes = dice.pick(&[None, Some(1), Some(2)]).map(|least| least..=3);
-        settings.options.checkpoint_every = seconds(dice.pick(&[1, 5, 600]));
-        settings.options.hang_timeout = seconds(20);
-        settings.options.exit_timeout = seconds(120);
-    });
+fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
+    let Scenario { mut settings, tasks: usual, .. } = Scenario::default();
+    let (nodes, most_tasks) = (1 + dice.below(MAX_NODES), dice.pick(&[1, 1, 2, 3]));
+    settings.nodes = (0..nodes).map(|node| format!("n{node}")).collect();
+    settings.agent_nodes.clear();
+    let mut tasks = Vec::new();
+    for node in 0..nodes {
+        // Fewer workers than tasks leaves an agent with none.
+        let nproc = [Nproc::Auto, Nproc::Count(1), Nproc::Count(2), Nproc::Count(4)];
+        let task = TaskResources { nproc: Some(dice.pick(&nproc)), ..usual[0].clone() };
+        tasks.resize(tasks.len() + 1 + dice.below(most_tasks), task);
+        settings.agent_nodes.resize(tasks.len(), node);
+    }
+    let least_nodes = 1 + dice.below(nodes);
+    let (auto, always, never) = (RequeueMode::Auto, RequeueMode::Always, RequeueMode::Never);
+    settings.options = JobOptions {
+        nproc: Nproc::Auto,
+        nodes: dice.pick(&[None, Some(1..=nodes), Some(least_nodes..=nodes)]),
+        join_timeout: seconds(dice.pick(&[5, 300])),
+        lead: dice.pick(&[None, None, Some(seconds(20)), Some(seconds(600))]),
+        checkpoint_every: seconds(dice.pick(&[1, 5, 600])),
+        exit_timeout: seconds(dice.pick(&[60, 120])),
+        hang_timeout: seconds(dice.pick(&[20, 90])),
+        is_hang_fatal: dice.below(4) > 0,
+        max_restarts: dice.pick(&[0, 1, 3]),
+        notice: dice.pick(&[Signal::USR1, Signal::USR2]),
+        requeue: dice.pick(&[auto, auto, auto, always, never]),
+        max_requeues: dice.pick(&[None, None, None, Some(0), Some(1)]),
+        expects_channel: dice.below(5) > 0,
+    };
+    settings.job.take_if(|_| dice.below(8) == 0);
+    Scenario { settings, tasks, is_traced: false }
+}
+
+/// All of it follows from the seed, so tracing it again gives the same.
+fn play(seed: u64, bug: Option<Bug>, is_traced: bool) -> World {
+    let dice = &mut SimulatedNetwork::new(!seed, Instant::now());
+    let mut world = World::of(seed, Scenario { is_traced, ..scenario(dice) });
     world.bug = bug;
+    if catch_unwind(AssertUnwindSafe(|| play_in(&mut world, dice))).is_err() {
+        world.violations.push("an assertion failed");
+    }
+    world.collect_traces();
+    world
+}
+
+fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     world.end = seconds(dice.pick(&[60, 240]));
     world.total_steps = dice.pick(&[10, 60, u64::MAX]);
     world.saves_in_background = dice.pick(&[false, true]);
@@ -87,38 +137,59 @@ fn play(seed: u64, bug: Option<Bug>) -> World {
     for _ in 0..dice.below(7) {
         let longest = dice.pick(&[0, 1, 3, 12]);
         world.run(dice.up_to(seconds(longest)));
-        has_faults |= disturb(&mut world);
+        has_faults |= disturb(world);
     }
     world.play_out();
     if !has_faults {
-        let is_clean = world.conclusion.as_ref().is_none_or(|end| end.error.is_none())
+        let is_forbidden =
+            world.options.requeue == RequeueMode::Never || world.options.max_requeues == Some(0);
+        let is_clean = world
+            .conclusion
+            .as_ref()
+            .and_then(|end| end.error.as_ref())
+            .is_none_or(|error| is_forbidden && error.text.contains("not requeued"))
             && !world.exit_codes[1..].iter().any(|&code| code != world.exit_codes[0])
             && world.starts.len() <= 1;
         let has_finished_a_rank =
             world.workers.iter().any(|worker| worker.step == world.total_steps);
-        let is_kept = has_finished_a_rank || !world.is_over() || world.has_lost_no_step();
+        let is_kept = has_finished_a_rank
+            || !world.options.expects_channel
+            || !world.is_over()
+            || world.has_lost_no_step();
         world.violations.extend((!is_clean).then_some("a false alarm"));
         world.violations.extend((!is_kept).then_some("a stop lost steps"));
     }
-    world
+}
+
+fn describe_failure(seed: u64, bug: Option<Bug>, lines_shown: usize) -> String {
+    let World { violations, warnings, mut trace, .. } = play(seed, bug, true);
+    trace.retain(|line| !line.contains("\"Ping\"") && !line.contains("\"Pong\""));
+    let trace = trace[trace.len().saturating_sub(lines_shown)..].join("\n");
+    let warnings = warnings.join("\n");
+    format!("SEED={seed}: {violations:?}\n{warnings:.2000}\nthe trace, without pings:\n{trace}")
 }
 
 #[test]
 fn chaos_breaks_no_rule() {
-    let seeds = std::env::var("SEEDS").map_or(QUICK_SEEDS, |count| count.parse().unwrap());
+    let variable = |name| std::env::var(name).ok().map(|number| number.parse().unwrap());
+    if let Some(seed) = variable("SEED") {
+        let is_sound = play(seed, None, false).violations.is_empty();
+        return assert!(is_sound, "{}", describe_failure(seed, None, usize::MAX));
+    }
     let mut seen = BTreeMap::<String, u64>::new();
-    for seed in 0..seeds {
-        let world = play(seed, None);
-        assert_eq!(world.violations, [""; 0], "seed {seed}: {:.2000}", world.warnings.join("\n"));
+    for seed in 0..variable("SEEDS").unwrap_or(QUICK_SEEDS) {
+        let world = play(seed, None, false);
+        assert!(world.violations.is_empty(), "{}", describe_failure(seed, None, TRACE_LINES_SHOWN));
         let outcome = world.conclusion.map(|end| end.outcome);
         let mut count = |what: String| *seen.entry(what).or_default() += 1;
         count(outcome.map_or("no conclusion".into(), |outcome: RunOutcome| format!("{outcome:?}")));
+        count(format!("{} node(s)", world.nodes));
         for pair in world.starts.windows(2) {
             count(if pair[1].1 < pair[0].1 { "shrinks" } else { "restarts" }.into());
         }
     }
     println!("{seen:?}");
-    assert!(seen.len() >= 7, "some ways to go were never taken: {seen:?}");
+    assert!(seen.len() >= 7 + MAX_NODES, "some ways to go were never taken: {seen:?}");
 }
 
 #[test]
@@ -132,7 +203,18 @@ fn each_planted_bug_is_caught() {
         (Bug::NeverKills, "an agent exited before its workers"),
         (Bug::WaitsForScontrolForEver, "the job neither ended nor went on"),
     ] {
-        let is_caught = |seed| play(seed, Some(bug)).violations.contains(&violation);
+        let is_caught = |seed| play(seed, Some(bug), false).violations.contains(&violation);
         assert!((0..10 * QUICK_SEEDS).any(is_caught), "{bug:?}");
+    }
+}
+
+#[test]
+fn a_failure_shows_its_seed_and_its_trace() {
+    let bug = Some(Bug::NeverKills);
+    let seed = (0..).find(|&seed| !play(seed, bug, false).violations.is_empty()).unwrap();
+    let report = describe_failure(seed, bug, usize::MAX);
+    assert!(report.starts_with(&format!("SEED={seed}: [\"an agent exited before its workers")));
+    for part in ["leader: {\"format\"", "agent 0: {\"ns\"", "\"Kill\""] {
+        assert!(report.contains(part), "{part}");
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::network::Route;
 use super::world::{LIMIT, MINUTE, World};
 use crate::channel::Request;
-use crate::job::failure::WorkerStatus;
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::leader::LeaderSettings;
-use crate::job::protocol::ProcessState;
+use crate::job::protocol::{Order, ProcessState, Report, WorkerOrder, WorkerReport};
 use crate::job::signal::Signal;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -55,6 +55,20 @@ fn restarts_are_counted_for_the_whole_job() {
     }
     assert_eq!((world.finish(), sizes(&world)), ((1, 0), vec![6; 3]));
     assert!(world.error().starts_with("rank 5") && world.error().ends_with("(after 2 restart(s))"));
+}
+
+#[test]
+fn a_late_message_from_an_earlier_generation_changes_nothing() {
+    let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
+    crash(&mut world, 0, 1);
+    world.run(MINUTE);
+    let failure = WorkerReport::Failed(Failure::new(2, WorkerStatus::Code(1)));
+    [failure, WorkerReport::Done]
+        .into_iter()
+        .for_each(|it| world.report(1, Report::Workers(1, it)));
+    world.order(2, Order::Workers(1, WorkerOrder::Abort));
+    assert_eq!((world.finish(), world.starts.len()), ((75, 1), 2));
+    assert!(world.has_lost_no_step());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The real state machines of a leader and three agents, in a simulated world.
+//! The real state machines of a leader and its agents, in a simulated world.
 
 mod chaos;
 mod faults;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::workers::WorkerTimer;
 use crate::job::{agent, leader};
 
 /// No message overtakes another on the same route.
@@ -16,6 +15,11 @@ pub enum Route {
     Signal(usize),
     Squeue,
     Scontrol,
+}
+
+pub enum WorkerTimer {
+    FinishStep,
+    FinishSave { step: u64, background: bool },
 }
 
 pub enum Message {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::world::{AGENTS, COMPLETING, LIMIT, MINUTE, RUNNING, World};
+use super::world::{COMPLETING, LIMIT, MINUTE, RUNNING, World};
 use crate::cluster::slurm::controller::JobStatus;
 use crate::job::leader::LeaderSettings;
 use crate::job::options::RequeueMode;
@@ -15,7 +15,7 @@ fn ranks_save_the_same_steps_whenever_and_wherever_the_notice_comes() {
             World::new(seed, |settings| settings.options.checkpoint_every = Duration::from_secs(3));
         world.saves_in_background = seed % 2 == 0;
         let moment = world.network.up_to(Duration::from_secs(20));
-        world.run(moment).signal(seed as usize % AGENTS, Signal::USR1);
+        world.run(moment).signal(seed as usize % 3, Signal::USR1);
         let moment = world.network.up_to(Duration::from_secs(3));
         world.run(moment).signal_all(Signal::USR2);
         assert_eq!(world.finish(), (75, 1), "seed {seed}");
@@ -103,6 +103,20 @@ fn a_save_that_outlasts_the_limit_does_not_cost_the_requeue() {
     assert_eq!(world.finish(), (75, 1));
     let (when, were_workers_alive) = world.requeues[0];
     assert!(were_workers_alive && (LIMIT - MINUTE..LIMIT).contains(&when));
+}
+
+#[test]
+fn a_save_that_takes_minutes_is_waited_for() {
+    for uses_channel in [true, false] {
+        let mut world =
+            World::after_a_minute(0, |settings| settings.options.expects_channel = uses_channel);
+        world.save_time = Duration::from_secs(125);
+        world.signal_all(Signal::USR1);
+        assert_eq!(world.finish(), (75, 1));
+        let (when, were_workers_alive) = world.requeues[0];
+        assert!(!were_workers_alive && when > MINUTE + world.save_time);
+        assert!(world.warnings.is_empty() && (!uses_channel || world.has_lost_no_step()));
+    }
 }
 
 #[test]

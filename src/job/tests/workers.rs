@@ -1,33 +1,16 @@
 //! Scripted workers. They run at their own pace, with no collective to keep them together.
+//! Those without the channel save and exit on the notice.
 
 use std::time::Duration;
 
-use super::network::{Message, Route};
-use super::world::World;
+use super::network::{Message, Route, WorkerTimer};
+use super::world::{ScriptedWorker, World};
 use crate::channel::{Reply, Request};
 use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent};
 use crate::job::failure::WorkerStatus;
 use crate::job::protocol::{ProcessState, StartOrder};
 use crate::job::signal::Signal;
-
-pub enum WorkerTimer {
-    FinishStep,
-    FinishSave { step: u64, background: bool },
-}
-
-pub struct ScriptedWorker {
-    pub agent: usize,
-    index: usize,
-    pub rank: u32,
-    pub attempt: u32,
-    pub step: u64,
-    /// The steps that it was told to save, and those that it has written.
-    pub asked: Vec<u64>,
-    pub written: Vec<u64>,
-    pub is_alive: bool,
-    /// It does nothing more. In the kernel it does not even die.
-    pub frozen: Option<ProcessState>,
-}
+use crate::procfs::SignalSet;
 
 impl World {
     pub fn spawn(&mut self, agent: usize, start: &StartOrder) {
@@ -41,10 +24,13 @@ impl World {
                 asked: Vec::new(),
                 written: Vec::new(),
                 is_alive: true,
+                has_notice: false,
                 frozen: None,
             });
             let (worker, total) = (self.workers.len() - 1, Some(self.total_steps));
-            self.ask(worker, Request::Begin { step: self.checkpoint, total });
+            if self.options.expects_channel {
+                self.ask(worker, Request::Begin { step: self.checkpoint, total });
+            }
             self.begin_step(worker);
         }
     }
@@ -98,7 +84,17 @@ impl World {
             WorkerTimer::FinishStep => {
                 own.step += 1;
                 let step = own.step;
-                self.ask(worker, Request::Step { step });
+                match (self.options.expects_channel, own.has_notice) {
+                    (true, _) => self.ask(worker, Request::Step { step }),
+                    (false, true) => {
+                        let timer = WorkerTimer::FinishSave { step, background: false };
+                        self.network.after(self.save_time, Message::Worker(worker, timer));
+                    }
+                    (false, false) => self.begin_step(worker),
+                }
+            }
+            WorkerTimer::FinishSave { .. } if own.has_notice => {
+                self.exit(worker, WorkerStatus::Code(0))
             }
             WorkerTimer::FinishSave { step, background } => {
                 let error = (self.is_disk_full && own.rank == 0).then(|| "the disk is full".into());
@@ -120,7 +116,14 @@ impl World {
                     Observation::Snapshot(frozen.unwrap_or(ProcessState::Ordinary), Vec::new());
                 self.event(worker, WorkerEvent::Observed(seen));
             }
+            WorkerCommand::Probe => {
+                let caught = SignalSet(1 << (self.options.notice.0 - 1));
+                self.event(worker, WorkerEvent::Observed(Observation::Catches(caught)));
+            }
             _ if frozen.is_some() => {}
+            WorkerCommand::Signal(signal) if signal == self.options.notice => {
+                self.workers[worker].has_notice = true
+            }
             WorkerCommand::Reply(Reply::Continue) => self.begin_step(worker),
             WorkerCommand::Reply(Reply::Stop) if asked.last() == Some(&step) => {
                 self.exit(worker, WorkerStatus::Code(0))

@@ -4,7 +4,6 @@
 use std::time::{Duration, Instant};
 
 use super::network::{Message, Route, SimulatedNetwork};
-use super::workers::ScriptedWorker;
 use crate::cluster::Cpus;
 use crate::cluster::slurm::controller::{
     JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
@@ -20,7 +19,6 @@ use crate::job::signal::Signal;
 use crate::job::trace::Traced;
 use crate::record::events::{History, RunEvent};
 
-pub const AGENTS: usize = 3;
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const LIMIT: Duration = Duration::from_secs(3600);
 pub const RUNNING: JobStatus = JobStatus {
@@ -46,9 +44,65 @@ pub enum Bug {
     WaitsForScontrolForEver,
 }
 
+pub struct ScriptedWorker {
+    pub agent: usize,
+    pub index: usize,
+    pub rank: u32,
+    pub attempt: u32,
+    pub step: u64,
+    /// The steps that it was told to save, and those that it has written.
+    pub asked: Vec<u64>,
+    pub written: Vec<u64>,
+    pub is_alive: bool,
+    pub has_notice: bool,
+    /// It does nothing more. In the kernel it does not even die.
+    pub frozen: Option<ProcessState>,
+}
+
+/// The job that a world runs.
+pub struct Scenario {
+    pub settings: LeaderSettings,
+    /// For each agent, what it offers.
+    pub tasks: Vec<TaskResources>,
+    pub is_traced: bool,
+}
+
+impl Default for Scenario {
+    /// Three nodes, with one task and two workers each.
+    fn default() -> Self {
+        let settings = LeaderSettings {
+            nodes: (0..3).map(|node| format!("n{node}")).collect(),
+            agent_nodes: (0..3).collect(),
+            options: JobOptions {
+                nproc: Nproc::Count(2),
+                lead: None,
+                checkpoint_every: 10 * MINUTE,
+                join_timeout: 5 * MINUTE,
+                exit_timeout: 30 * MINUTE,
+                max_restarts: 0,
+                nodes: None,
+                hang_timeout: 10 * MINUTE,
+                is_hang_fatal: true,
+                requeue: RequeueMode::Auto,
+                max_requeues: None,
+                expects_channel: true,
+                notice: Signal::USR1,
+            },
+            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
+            history: History::default(),
+        };
+
+        let task = TaskResources { cpus: Cpus { count: 8, set: 0 }, ..TaskResources::default() };
+        Self { settings, tasks: vec![task; 3], is_traced: false }
+    }
+}
+
 pub struct World {
     pub network: SimulatedNetwork,
     pub start: Instant,
+    pub options: JobOptions,
+    pub nodes: usize,
+    pub has_job: bool,
     leader: Traced<Leader>,
     /// Until it exits or is killed.
     agents: Vec<Option<Traced<Agent>>>,
@@ -75,40 +129,32 @@ pub struct World {
     pub requeues: Vec<(Duration, bool)>,
     pub warnings: Vec<String>,
     pub conclusion: Option<Conclusion>,
-    pub exit_codes: [Option<u8>; AGENTS],
+    pub exit_codes: Vec<Option<u8>>,
     pub violations: Vec<&'static str>,
+    /// The machines' traces in one order, each line behind its machine's name.
+    pub trace: Vec<String>,
 }
 
 impl World {
     pub fn new(seed: u64, adjust: impl FnOnce(&mut LeaderSettings)) -> Self {
-        let mut settings = LeaderSettings {
-            nodes: (0..AGENTS).map(|node| format!("n{node}")).collect(),
-            agent_nodes: (0..AGENTS).collect(),
-            options: JobOptions {
-                nproc: Nproc::Count(2),
-                lead: None,
-                checkpoint_every: 10 * MINUTE,
-                join_timeout: 5 * MINUTE,
-                exit_timeout: 30 * MINUTE,
-                max_restarts: 0,
-                nodes: None,
-                hang_timeout: 10 * MINUTE,
-                is_hang_fatal: true,
-                requeue: RequeueMode::Auto,
-                max_requeues: None,
-                expects_channel: true,
-                notice: Signal::USR1,
-            },
-            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
-            history: History::default(),
-        };
-        adjust(&mut settings);
+        let mut scenario = Scenario::default();
+        adjust(&mut scenario.settings);
+        Self::of(seed, scenario)
+    }
+
+    pub fn of(seed: u64, Scenario { settings, tasks, is_traced }: Scenario) -> Self {
         let (start, options) = (Instant::now(), settings.options.clone());
         let mut world = Self {
             network: SimulatedNetwork::new(seed, start),
             start,
-            leader: Traced::new(start, settings, false),
-            agents: (0..AGENTS).map(|_| Some(Traced::new(start, options.clone(), false))).collect(),
+            nodes: settings.nodes.len(),
+            has_job: settings.job.is_some(),
+            leader: Traced::new(start, settings, is_traced),
+            agents: tasks
+                .iter()
+                .map(|_| Some(Traced::new(start, options.clone(), is_traced)))
+                .collect(),
+            options,
             workers: Vec::new(),
             bug: None,
             slurm: RUNNING,
@@ -126,23 +172,15 @@ impl World {
             requeues: Vec::new(),
             warnings: Vec::new(),
             conclusion: None,
-            exit_codes: [None; AGENTS],
+            exit_codes: vec![None; tasks.len()],
             violations: Vec::new(),
+            trace: Vec::new(),
         };
-        for agent in 0..AGENTS {
+        for (agent, task) in tasks.into_iter().enumerate() {
             if agent > 0 {
                 world.deliver(Message::Agent(agent, agent::AgentInput::LeaderFound));
             }
-            world.report(
-                agent,
-                Report::Join {
-                    agent,
-                    task: TaskResources {
-                        cpus: Cpus { count: 8, set: 0 },
-                        ..TaskResources::default()
-                    },
-                },
-            );
+            world.report(agent, Report::Join { agent, task });
         }
         world
     }
@@ -161,18 +199,18 @@ impl World {
         self.violations.extend((!holds).then_some(otherwise));
     }
 
-    fn report(&mut self, agent: usize, report: Report) {
+    pub fn report(&mut self, agent: usize, report: Report) {
         self.network
             .send(Route::Up(agent), Message::Leader(leader::LeaderInput::Report(agent, report)));
     }
 
-    fn order(&mut self, agent: usize, order: Order) {
+    pub fn order(&mut self, agent: usize, order: Order) {
         self.network
             .send(Route::Down(agent), Message::Agent(agent, agent::AgentInput::Order(order)));
     }
 
     fn broadcast(&mut self, order: &Order) {
-        (0..AGENTS).for_each(|agent| self.order(agent, order.clone()));
+        (0..self.agents.len()).for_each(|agent| self.order(agent, order.clone()));
     }
 
     pub fn signal(&mut self, agent: usize, signal: Signal) {
@@ -181,7 +219,7 @@ impl World {
     }
 
     pub fn signal_all(&mut self, signal: Signal) {
-        (0..AGENTS).for_each(|agent| self.signal(agent, signal));
+        (0..self.agents.len()).for_each(|agent| self.signal(agent, signal));
     }
 
     pub fn cancel(&mut self) {
@@ -195,7 +233,9 @@ impl World {
         own.for_each(|worker| worker.is_alive = false);
         match self.agents[agent].take() {
             Some(_) if is_silent => {}
-            Some(_) if agent == 0 => (1..AGENTS).for_each(|follower| self.hang_up(follower)),
+            Some(_) if agent == 0 => {
+                (1..self.agents.len()).for_each(|follower| self.hang_up(follower))
+            }
             Some(_) => self
                 .network
                 .send(Route::Up(agent), Message::Leader(leader::LeaderInput::Lost(agent))),
@@ -222,6 +262,9 @@ impl World {
     fn requeue(&mut self) {
         self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
         self.check(self.requeues.len() == 1, "requeued twice");
+        let is_allowed =
+            self.options.requeue != RequeueMode::Never && self.options.max_requeues != Some(0);
+        self.check(is_allowed && self.has_job, "requeued against the options");
         let acts = self.slurm.phase == JobState::Running
             || self.bug == Some(Bug::RequeuesWithoutIncomplete);
         let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
@@ -272,7 +315,7 @@ impl World {
                 if let Order::Workers(generation, WorkerOrder::Abort) = order
                     && self.bug == Some(Bug::RestartsBeforeWorkersAreGone)
                 {
-                    (0..AGENTS).for_each(|agent| {
+                    (0..self.agents.len()).for_each(|agent| {
                         self.report(agent, Report::Workers(generation, WorkerReport::Done))
                     });
                 }
@@ -322,7 +365,7 @@ impl World {
             (
                 agent::AgentAction::Report(Report::Workers(generation, WorkerReport::Held(_))),
                 Some(Bug::HoldHidesTheHighestStep),
-            ) if agent == 2 => {
+            ) if agent > 0 => {
                 self.report(agent, Report::Workers(generation, WorkerReport::Held(None)))
             }
             (agent::AgentAction::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
@@ -369,15 +412,27 @@ impl World {
     }
 
     fn perform(&mut self) {
+        self.collect_traces();
         for action in std::mem::take(&mut self.leader.actions) {
             self.lead(action);
         }
-        for agent in 0..AGENTS {
+        for agent in 0..self.agents.len() {
             while let Some(action) =
                 self.agents[agent].as_mut().and_then(|own| own.actions.pop_front())
             {
                 self.act(agent, action);
             }
+        }
+    }
+
+    pub fn collect_traces(&mut self) {
+        let agents = self.agents.iter_mut().enumerate();
+        let agents =
+            agents.filter_map(|(agent, it)| Some((Some(agent), it.as_mut()?.take_trace())));
+        for (agent, lines) in agents.chain([(None, self.leader.take_trace())]) {
+            let name = || agent.map_or("leader".into(), |agent| format!("agent {agent}"));
+            let lines = str::from_utf8(&lines).unwrap().lines();
+            self.trace.extend(lines.map(|line| format!("{}: {line}", name())));
         }
     }
 
@@ -417,9 +472,13 @@ impl World {
         self.run(self.end + MINUTE);
         while !goes_on && !self.is_over() && self.elapsed() < 3 * LIMIT {
             let before = steps(self);
-            // Without a word from Slurm a job knows no limit, and may train for ever.
-            goes_on =
-                steps(self.run(MINUTE)) != before && self.is_slurm_silent && self.heard.is_empty();
+            // Without a word from Slurm a job knows no limit, and may train for ever. So may it hang,
+            // unless hangs are both seen and fatal.
+            let may_hang = !(self.options.expects_channel && self.options.is_hang_fatal)
+                && self.workers.iter().any(|worker| worker.frozen.is_some() && worker.is_alive);
+            let has_stepped = steps(self.run(MINUTE)) != before;
+            let knows_no_limit = self.is_slurm_silent || !self.has_job;
+            goes_on = (has_stepped || may_hang) && knows_no_limit && self.heard.is_empty();
         }
         self.check(goes_on || self.is_over(), "the job neither ended nor went on");
         let agree = |one: &ScriptedWorker, other: &ScriptedWorker| {
