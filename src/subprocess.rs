@@ -1,13 +1,15 @@
 //! Asking another program a short question.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::time::Duration;
 
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{AccessFlags, access};
+use wait_timeout::ChildExt;
 
 use crate::duration::brief;
 
@@ -49,19 +51,12 @@ pub fn output(mut command: Command, timeout: Duration) -> io::Result<String> {
         }
         _ => io::Error::other(format!("cannot run {name}: {error}")),
     })?;
-    let deadline = Instant::now() + timeout;
-    let status = loop {
-        match child.try_wait() {
-            Ok(Some(status)) => break status,
-            Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
-            _ => {
-                let _ = child.kill().and_then(|()| child.wait());
-                return Err(io::Error::new(
-                    ErrorKind::TimedOut,
-                    format!("{name} gave no answer in {}", brief(timeout)),
-                ));
-            }
-        }
+    // The wait is woken by CHLD, which whoever started ddpl may have left blocked.
+    let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
+    let Ok(Some(status)) = child.wait_timeout(timeout) else {
+        let _ = child.kill().and_then(|()| child.wait());
+        let why = format!("{name} gave no answer in {}", brief(timeout));
+        return Err(io::Error::new(ErrorKind::TimedOut, why));
     };
     fn text(pipe: Option<impl Read>) -> String {
         pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default()
@@ -70,5 +65,21 @@ pub fn output(mut command: Command, timeout: Duration) -> io::Result<String> {
         Ok(text(child.stdout))
     } else {
         Err(io::Error::other(format!("{name} failed ({status}): {}", text(child.stderr).trim())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_does_not_end_is_killed_and_named() {
+        let sleep = |seconds, timeout| {
+            let mut command = Command::new("sleep");
+            command.arg(seconds);
+            output(command, Duration::from_secs(timeout)).map_err(|error| error.to_string())
+        };
+        assert_eq!(sleep("0.05", 60), Ok(String::new()));
+        assert!(sleep("60", 1).unwrap_err().starts_with("sleep gave no answer in"));
     }
 }

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{Backlog, listen};
+use subtle::ConstantTimeEq;
 
 use super::Ring;
 use crate::channel::Client;
@@ -76,8 +77,7 @@ fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
         };
         for mut stream in pending.extract_if(.., is_whole) {
             let is_read = stream.read_exact(&mut offered).is_ok();
-            // In constant time.
-            if is_read && offered.iter().zip(password).fold(0, |bits, (a, b)| bits | a ^ b) == 0 {
+            if is_read && offered.ct_eq(&password).into() {
                 return Ok(stream);
             }
         }
