@@ -106,63 +106,36 @@ pub fn parse_port(text: &str) -> Result<u16, String> {
 }
 
 impl LaunchFlags {
+    /// The keys of `[launch]` are the flags' names. A change must be allowed anew each time.
+    fn keys() -> Vec<String> {
+        let command = <Self as clap::Args>::augment_args(clap::Command::new("launch"));
+        let names = command.get_arguments().map(|flag| flag.get_id().to_string());
+        names.filter(|name| name != "allow_changes").collect()
+    }
+
     /// Fills in what no flag gave.
-    pub fn or_config(self, launch: &Section) -> Result<Self> {
-        fn key<T>(
-            launch: &Section,
-            name: &str,
-            parse: impl FnOnce(&str) -> Result<T, String>,
-        ) -> Result<Option<T>> {
-            launch.optional(name, |field| field.parsed(parse))
+    pub fn or_config(mut self, launch: &Section) -> Result<Self> {
+        macro_rules! fill {
+            ($($key:ident),+ with $read:expr) => {
+                $(self.$key = self.$key.or(launch.optional(stringify!($key), $read)?);)+
+            };
         }
-        let count =
-            |name| launch.optional(name, |field| Ok(field.whole(0..=u32::MAX as usize)? as u32));
-        launch.allow(&[
-            "nproc_per_node",
-            "nnodes",
-            "node_rank",
-            "run_dir",
-            "lead",
-            "checkpoint_every",
-            "notice_signal",
-            "requeue",
-            "max_requeues",
-            "max_restarts",
-            "hang_timeout",
-            "exit_timeout",
-            "join_timeout",
-            "no_cpu_bind",
-            "master_addr",
-            "master_port",
-            "control_port",
-        ])?;
-        Ok(Self {
-            nproc_per_node: self.nproc_per_node.or(key(launch, "nproc_per_node", Nproc::parse)?),
-            nnodes: self.nnodes.or(key(launch, "nnodes", parse_nodes)?),
-            node_rank: self.node_rank.or(count("node_rank")?),
-            // Its variables need not be set if the flag replaces it.
-            run_dir: self
-                .run_dir
-                .map_or_else(|| key(launch, "run_dir", expand_path), |flag| Ok(Some(flag)))?,
-            allow_changes: self.allow_changes,
-            lead: self.lead.or(key(launch, "lead", duration::parse)?),
-            checkpoint_every: self.checkpoint_every.or(key(
-                launch,
-                "checkpoint_every",
-                duration::parse,
-            )?),
-            notice_signal: self.notice_signal.or(key(launch, "notice_signal", Signal::parse)?),
-            requeue: self.requeue.or(key(launch, "requeue", RequeueMode::parse)?),
-            max_requeues: self.max_requeues.or(count("max_requeues")?),
-            max_restarts: self.max_restarts.or(count("max_restarts")?),
-            hang_timeout: self.hang_timeout.or(key(launch, "hang_timeout", duration::parse)?),
-            exit_timeout: self.exit_timeout.or(key(launch, "exit_timeout", duration::parse)?),
-            join_timeout: self.join_timeout.or(key(launch, "join_timeout", duration::parse)?),
-            no_cpu_bind: self.no_cpu_bind | launch.or("no_cpu_bind", false, Field::boolean)?,
-            master_addr: self.master_addr.or(key(launch, "master_addr", parse_host)?),
-            master_port: self.master_port.or(key(launch, "master_port", parse_port)?),
-            control_port: self.control_port.or(key(launch, "control_port", parse_port)?),
-        })
+        launch.allow(&Vec::from_iter(Self::keys().iter().map(String::as_str)))?;
+        fill!(nproc_per_node with |it| it.parsed(Nproc::parse));
+        fill!(nnodes with |it| it.parsed(parse_nodes));
+        fill!(node_rank, max_requeues, max_restarts with |it| Ok(it.whole(0..=u32::MAX as usize)? as u32));
+        fill!(lead, checkpoint_every with |it| it.parsed(duration::parse));
+        fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
+        fill!(notice_signal with |it| it.parsed(Signal::parse));
+        fill!(requeue with |it| it.parsed(RequeueMode::parse));
+        fill!(master_addr with |it| it.parsed(parse_host));
+        fill!(master_port, control_port with |it| it.parsed(parse_port));
+        self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
+        // Its variables need not be set if the flag replaces it.
+        if self.run_dir.is_none() {
+            fill!(run_dir with |it| it.parsed(expand_path));
+        }
+        Ok(self)
     }
 
     pub fn endpoints(&self) -> Endpoints {

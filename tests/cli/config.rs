@@ -32,6 +32,18 @@ fn other_spellings_give_the_same_weights() {
 }
 
 #[test]
+fn every_launch_flag_is_read_as_a_key() {
+    let sandbox = Sandbox::new();
+    let refusal = sandbox.run("train c.toml --set launch.x=1").exits(2).stderr;
+    let keys = Vec::from_iter(refusal.split_once("the choices are ").unwrap().1.trim().split(", "));
+    assert!(keys.len() >= 17 && !keys.contains(&"allow_changes"), "{keys:?}");
+    for key in keys {
+        sandbox.write("wrong.toml", format!("{CONFIG}[launch]\n{key} = []"));
+        sandbox.run("train wrong.toml").exits(2).says_once(&format!("`launch.{key}` must be"));
+    }
+}
+
+#[test]
 fn a_mistake_is_shown_with_its_line_and_creates_nothing() {
     let sandbox = Sandbox::new();
     for (right, wrong, line, complaint) in [
