@@ -48,6 +48,12 @@ impl Error {
         self
     }
 
+    /// Notes that show another program's lines.
+    pub fn quote(self, heading: impl Display, lines: &[String]) -> Self {
+        let quoted = |error: Self, line| error.note(format_args!("| {line}"));
+        lines.iter().fold(self.note(format_args!("{heading}:")), quoted)
+    }
+
     pub fn help(self, help: impl Display) -> Self {
         self.note(format_args!("help: {help}"))
     }

@@ -53,14 +53,8 @@ impl fmt::Display for WorkerStatus {
 
 impl Failure {
     pub fn new(rank: u32, status: WorkerStatus) -> Self {
-        Self {
-            rank,
-            status,
-            message: None,
-            is_final: false,
-            last_lines: Vec::new(),
-            is_recorded: false,
-        }
+        let (message, last_lines) = (None, Vec::new());
+        Self { rank, status, message, is_final: false, last_lines, is_recorded: false }
     }
 
     fn is_bad_input(&self) -> bool {
@@ -79,14 +73,12 @@ impl Failure {
             Some(message) => Error::failed(message).note(format_args!("({what})")),
             None if self.last_lines.is_empty() => Error::failed(what),
             None => {
-                let heading = Error::failed(what).note(if self.is_recorded {
-                    "the error that it recorded:"
+                let source = if self.is_recorded {
+                    "the error that it recorded"
                 } else {
-                    "its last lines of stderr:"
-                });
-                self.last_lines
-                    .iter()
-                    .fold(heading, |error, line| error.note(format_args!("| {line}")))
+                    "its last lines of stderr"
+                };
+                Error::failed(what).quote(source, &self.last_lines)
             }
         };
         if self.status == WorkerStatus::Signal(Signal::KILL) {

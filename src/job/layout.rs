@@ -1,4 +1,4 @@
-//! Dealing out ranks: exactly one worker for each GPU, however Slurm cut the nodes into tasks.
+//! Assigning ranks: exactly one worker for each GPU, however Slurm cut the nodes into tasks.
 
 use std::collections::BTreeMap;
 
@@ -49,7 +49,7 @@ pub struct TaskResources {
 ///
 /// A group is the workers that see the same GPUs, so that `local_rank` always indexes a device
 /// that the worker can see. It is a whole node unless Slurm binds GPUs to tasks.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankAssignment {
     pub rank: u32,
     pub world_size: u32,
@@ -66,8 +66,9 @@ pub struct RankAssignment {
 }
 
 /// What stands between a worker's GPU and those of the node's other workers.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum GpuAccess {
+    #[default]
     Open,
     /// Some workers have the same GPU.
     Shared,
@@ -86,85 +87,67 @@ pub fn assign_ranks<'a>(
     nodes: impl Iterator<Item = (&'a str, &'a [TaskResources])>,
     nproc: Nproc,
 ) -> Result<RankLayout> {
-    let (mut all_assignments, mut ranks, mut groups) = (Vec::<Vec<RankAssignment>>::new(), 0, 0);
+    let (mut assignments, mut ranks, mut groups) = (Vec::<Vec<RankAssignment>>::new(), 0, 0);
     let (mut crowded, mut hidden) = (None, None);
     for (host, tasks) in nodes {
         let pools = pools(host, tasks)?;
-        let mut assignments = vec![Vec::new(); tasks.len()];
+        let mut on_node = vec![Vec::new(); tasks.len()];
         for (index, pool) in pools.iter().enumerate() {
-            let gpus = tasks[pool[0]].devices.visible.len();
+            let devices = &tasks[pool[0]].devices;
+            let gpus = devices.visible.len();
             let workers = match tasks[0].nproc.unwrap_or(nproc) {
                 Nproc::Auto if gpus == 0 => pool.len(),
-                Nproc::Gpu if gpus == 0 => {
-                    return Err(Error::input(format_args!(
-                        "--nproc-per-node is gpu, but the job has no GPU on {host}"
-                    ))
-                    .help(
-                        "check CUDA_VISIBLE_DEVICES; under Slurm, ask for GPUs with --gres=gpu:N",
-                    ));
-                }
+                Nproc::Gpu if gpus == 0 => return Err(no_gpu(host)),
                 Nproc::Auto | Nproc::Gpu => gpus,
                 Nproc::Cpu => partition_range(cpu_count(tasks), index, pools.len()).len(),
                 Nproc::Count(count) => partition_range(count, index, pools.len()).len(),
             };
             // Different GPUs under one name have been renumbered by a cgroup.
-            let namesakes =
-                pools.iter().filter(|other| tasks[other[0]].devices == tasks[pool[0]].devices);
-            let gpu_access = match namesakes.count() {
-                _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
-                2.. => GpuAccess::Confined,
-                _ => GpuAccess::Open,
-            };
+            let gpu_access =
+                match pools.iter().filter(|it| tasks[it[0]].devices == *devices).count() {
+                    _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
+                    2.. => GpuAccess::Confined,
+                    _ => GpuAccess::Open,
+                };
             for (position, &task) in pool.iter().enumerate() {
-                assignments[task].extend(partition_range(workers, position, pool.len()).map(
-                    |local| RankAssignment {
-                        rank: ranks + local as u32,
-                        local_rank: local as u32,
-                        local_world_size: workers as u32,
-                        group_rank: groups,
-                        gpu: local.checked_rem(gpus),
-                        gpu_access,
-                        world_size: 0,
-                        groups: 0,
-                        cpus: Vec::new(),
-                        threads: 0,
-                    },
-                ));
+                let own = partition_range(workers, position, pool.len());
+                on_node[task].extend(own.map(|local| RankAssignment {
+                    rank: ranks + local as u32,
+                    local_rank: local as u32,
+                    local_world_size: workers as u32,
+                    group_rank: groups,
+                    gpu: local.checked_rem(gpus),
+                    gpu_access,
+                    ..RankAssignment::default()
+                }));
             }
             ranks += workers as u32;
             groups += u32::from(workers > 0);
         }
         for (index, task) in tasks.iter().enumerate() {
-            let sharers: usize = tasks
-                .iter()
-                .zip(&assignments)
-                .filter(|(other, _)| other.cpus == task.cpus)
-                .map(|(_, assignments)| assignments.len())
-                .sum();
-            assignments[index]
-                .iter_mut()
-                .for_each(|assignment| assignment.threads = (task.cpus.count / sharers).max(1));
-            if sharers > task.cpus.count {
-                let cpus = task.cpus.count;
+            let sharing = tasks.iter().zip(&on_node).filter(|(other, _)| other.cpus == task.cpus);
+            let (cpus, sharers) =
+                (task.cpus.count, sharing.map(|(_, own)| own.len()).sum::<usize>());
+            on_node[index].iter_mut().for_each(|worker| worker.threads = (cpus / sharers).max(1));
+            if sharers > cpus {
                 crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
             }
         }
-        bind(tasks, &mut assignments);
+        bind(tasks, &mut on_node);
         if pools.len() > 1 {
             hidden.get_or_insert_with(|| {
-                format!("on {host}, each task sees only its own GPUs, which can keep NCCL from linking them directly\n  help: ask for --gres=gpu:N, with no --gpus-per-task or --gpu-bind")
-            });
+    format!("on {host}, each task sees only its own GPUs, which can keep NCCL from linking them directly\n  help: ask for --gres=gpu:N, with no --gpus-per-task or --gpu-bind")
+});
         }
-        all_assignments.extend(assignments);
+        assignments.extend(on_node);
     }
-    all_assignments
-        .iter_mut()
-        .flatten()
-        .for_each(|assignment| (assignment.world_size, assignment.groups) = (ranks, groups));
-    Ok(RankLayout {
-        assignments: all_assignments,
-        warnings: crowded.into_iter().chain(hidden).collect(),
-    })
+    assignments.iter_mut().flatten().for_each(|it| (it.world_size, it.groups) = (ranks, groups));
+    Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
+}
+
+fn no_gpu(host: &str) -> Error {
+    Error::input(format_args!("--nproc-per-node is gpu, but the job has no GPU on {host}"))
+        .help("check CUDA_VISIBLE_DEVICES; under Slurm, ask for GPUs with --gres=gpu:N")
 }
 
 /// Binds the workers of one node, separately for each set of CPUs that its tasks have.
@@ -172,14 +155,9 @@ fn bind(tasks: &[TaskResources], assignments: &mut [Vec<RankAssignment>]) {
     let sets: BTreeMap<_, _> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
     for (set, count) in sets {
         let sharers = tasks.iter().zip(&mut *assignments).filter(|(task, _)| task.cpus.set == set);
-        let mut workers: Vec<_> = sharers
-            .flat_map(|(task, assignments)| {
-                assignments.iter_mut().map(move |assignment| (task, assignment))
-            })
-            .collect();
-        let near = workers
-            .iter()
-            .map(|(task, assignment)| Some(&task.topology.near.get(assignment.gpu?)?[..]));
+        let workers = sharers.flat_map(|(task, own)| own.iter_mut().map(move |it| (task, it)));
+        let mut workers = Vec::from_iter(workers);
+        let near = workers.iter().map(|(task, it)| Some(&task.topology.near.get(it.gpu?)?[..]));
         let bound = near.collect::<Option<Vec<_>>>().and_then(|near| binding::bind(&near, count));
         for ((_, assignment), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
             // A quota may allow fewer threads than there are CPUs.

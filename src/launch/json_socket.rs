@@ -84,15 +84,12 @@ impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
         self.flush();
         let mut searched = 0;
         loop {
-            let end = self.received[searched..]
-                .iter()
-                .position(|&byte| byte == b'\n')
-                .map(|at| searched + at);
+            let newline = self.received[searched..].iter().position(|&byte| byte == b'\n');
+            let end = newline.map(|at| searched + at);
             if end.unwrap_or(self.received.len()) > self.max_line_bytes {
-                return Some(Incoming::Invalid(format!(
-                    "it is longer than the limit of {} KiB",
-                    self.max_line_bytes >> 10
-                )));
+                let why =
+                    format!("it is longer than the limit of {} KiB", self.max_line_bytes >> 10);
+                return Some(Incoming::Invalid(why));
             }
             if let Some(end) = end {
                 let line = &self.received[..end];

@@ -106,8 +106,7 @@ impl HangDiagnosis {
         stacks.sort_by_key(|(_, ranks)| suspects.binary_search(&ranks[0]).is_err());
         let mut error = Error::failed(format_args!("{symptom}: {verdict}"));
         for (stack, ranks) in stacks.iter().take(MAX_STACKS_SHOWN) {
-            error = error.note(format_args!("the stack of {}:", workers.name_ranks(ranks)));
-            error = stack.iter().fold(error, |error, frame| error.note(format_args!("| {frame}")));
+            error = error.quote(format_args!("the stack of {}", workers.name_ranks(ranks)), stack);
         }
         match stacks.len().saturating_sub(MAX_STACKS_SHOWN) {
             0 => error,

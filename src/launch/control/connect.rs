@@ -9,7 +9,7 @@ use super::handshake::{self, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
 use super::{Rendezvous, TOKEN_VARIABLE};
 use crate::duration::brief;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::record::RunDir;
 
 /// A problem with the key may be a slow file system, or a stranger who poses as the leader.
@@ -70,9 +70,8 @@ impl Rendezvous {
                     }
                 }
             }
-            thread::sleep(
-                (start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(500)),
-            );
+            let pause = (start.elapsed() / 4).max(Duration::from_millis(5));
+            thread::sleep(pause.min(Duration::from_millis(500)));
         }
         Err(obstacle)
     }
@@ -93,22 +92,15 @@ impl Rendezvous {
     }
 
     /// Nothing if the connection broke, as when strangers crowd it out.
-    fn authenticate(
-        &self,
-        GreetedStream { mut stream, port, key_name, nonce }: GreetedStream,
-        run_dir: &RunDir,
-    ) -> Result<Option<TcpStream>> {
+    fn authenticate(&self, greeted: GreetedStream, run_dir: &RunDir) -> Result<Option<TcpStream>> {
+        let GreetedStream { mut stream, port, key_name, nonce } = greeted;
         let help = format!(
             "give every task the same secret in {TOKEN_VARIABLE}; under Slurm and MPI, a run directory that all nodes share also does"
         );
         let key = if self.has_no_key { Ok(Key::PUBLIC) } else { Key::read(run_dir, &key_name) };
-        let key = key.map_err(|why| {
-            Error::input(format_args!(
-                "cannot read the job's key {}: {why}",
-                key::path(run_dir, &key_name).display()
-            ))
-            .help(&help)
-        })?;
+        let path = key::path(run_dir, &key_name);
+        let key = key.or_input(format_args!("cannot read the job's key {}", path.display()));
+        let key = key.map_err(|error| error.help(&help))?;
         let mut exchange = || {
             let follower_nonce: Block = key::random()?;
             let transcript = Transcript {
@@ -138,9 +130,8 @@ impl Rendezvous {
 fn read_within<const N: usize>(stream: &mut TcpStream, timeout: Duration) -> io::Result<[u8; N]> {
     let (mut bytes, mut filled, start) = ([0; N], 0, Instant::now());
     while filled < N {
-        stream.set_read_timeout(Some(
-            timeout.checked_sub(start.elapsed()).ok_or(io::ErrorKind::TimedOut)?,
-        ))?;
+        let left = timeout.checked_sub(start.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        stream.set_read_timeout(Some(left))?;
         match stream.read(&mut bytes[filled..])? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             len => filled += len,

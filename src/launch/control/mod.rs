@@ -61,21 +61,16 @@ impl Rendezvous {
         let known = (endpoints.master_addr.clone())
             .or((placement.scheduler == Scheduler::Slurm).then(|| placement.nodes[0].clone()));
         let is_apart = placement.scheduler.keeps_nodes_apart();
-        let address_file =
-            run_dir.filter(|_| known.is_none() && !is_single_node && !is_apart).map(|run_dir| {
-                LeaderAddressFile {
-                    directory: run_dir.keys(),
-                    prefix: format!("leader-{}-", hex::encode(&identity[..8])),
-                }
-            });
+        let needs_file = known.is_none() && !is_single_node && !is_apart;
+        let address_file = run_dir.filter(|_| needs_file).map(|run_dir| LeaderAddressFile {
+            directory: run_dir.keys(),
+            prefix: format!("leader-{}-", hex::encode(&identity[..8])),
+        });
+        let loopback = (placement.node_rank == 0).then(|| Ipv4Addr::LOCALHOST.to_string());
         let may_share_nothing = is_apart || (job.is_none() && known.is_some() && !is_single_node);
         Self {
             identity,
-            leader_host: if placement.node_rank == 0 {
-                Some(Ipv4Addr::LOCALHOST.to_string())
-            } else {
-                known
-            },
+            leader_host: loopback.or(known),
             address_file,
             ports: endpoints.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
             agents,
@@ -85,8 +80,6 @@ impl Rendezvous {
     }
 
     pub fn leader(&self) -> String {
-        self.leader_host
-            .as_ref()
-            .map_or("the leader".into(), |host| format!("the leader on {host}"))
+        self.leader_host.as_ref().map_or("the leader".into(), |it| format!("the leader on {it}"))
     }
 }

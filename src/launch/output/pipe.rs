@@ -134,9 +134,8 @@ impl Pipe {
         let raw = std::mem::take(&mut self.partial);
         let lines: Vec<_> = raw.split_inclusive(|&byte| byte == b'\n').collect();
         if self.route.stream == StdStream::Stderr {
-            self.last_lines.extend(
-                lines[lines.len().saturating_sub(LAST_LINES)..].iter().map(|line| excerpt(line)),
-            );
+            let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
+            self.last_lines.extend(last.iter().map(|line| excerpt(line)));
             self.last_lines.drain(..self.last_lines.len().saturating_sub(LAST_LINES));
         }
         if self.bar_shown_at.take().is_some() {
@@ -149,10 +148,7 @@ impl Pipe {
     }
 
     pub fn last_lines(&self) -> Vec<String> {
-        self.last_lines
-            .iter()
-            .cloned()
-            .chain((!self.partial.is_empty()).then(|| excerpt(&self.partial)))
-            .collect()
+        let unfinished = (!self.partial.is_empty()).then(|| excerpt(&self.partial));
+        self.last_lines.iter().cloned().chain(unfinished).collect()
     }
 }

@@ -33,23 +33,16 @@ fn lock(backlog: &Mutex<Backlog>) -> MutexGuard<'_, Backlog> {
 impl<T: Send + 'static> WriteQueue<T> {
     pub fn new(name: &str, mut target: T) -> io::Result<Self> {
         let (sender, receiver) = channel::<(usize, QueuedWrite<T>)>();
-        let backlog = Arc::new(Mutex::new(Backlog {
-            items: 0,
-            bytes: 0,
-            last_moved: Instant::now(),
-            error: None,
-        }));
+        let backlog = Backlog { items: 0, bytes: 0, last_moved: Instant::now(), error: None };
+        let backlog = Arc::new(Mutex::new(backlog));
         let shared = Arc::clone(&backlog);
         thread::Builder::new().name(name.into()).spawn(move || {
             for (bytes, work) in receiver {
                 let error = work(&mut target).err();
                 let mut backlog = lock(&shared);
-                *backlog = Backlog {
-                    items: backlog.items - 1,
-                    bytes: backlog.bytes - bytes,
-                    last_moved: Instant::now(),
-                    error: backlog.error.take().or(error),
-                };
+                (backlog.items, backlog.bytes) = (backlog.items - 1, backlog.bytes - bytes);
+                backlog.last_moved = Instant::now();
+                backlog.error = backlog.error.take().or(error);
             }
         })?;
         Ok(Self { sender, backlog })

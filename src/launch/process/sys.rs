@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
+use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl;
@@ -20,11 +21,8 @@ pub fn detach(command: &mut Command, socket: &UnixStream) -> RawFd {
     let prepare = move || {
         setsid()?;
         // SAFETY: F_SETFD takes an integer and touches no memory.
-        if unsafe { libc::fcntl(fd, libc::F_SETFD, 0) } < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(())
-        }
+        Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, 0) })?;
+        Ok(())
     };
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
     unsafe { command.pre_exec(prepare) };
@@ -46,9 +44,7 @@ pub fn bind(command: &mut Command, cpus: &[usize]) {
 /// Takes the socket that [`detach`] passed on, and keeps it from our own children.
 pub fn adopt(fd: RawFd) -> io::Result<UnixStream> {
     // SAFETY: F_SETFD takes an integer and touches no memory. It also shows that `fd` is open.
-    if unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
+    Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
     // SAFETY: the keeper calls this once, before it opens anything, so nothing else owns `fd`.
     Ok(unsafe { UnixStream::from_raw_fd(fd) })
 }
@@ -58,13 +54,10 @@ pub fn set_signals(command: &mut Command, blocked: SigSet, ignored: &'static [Si
     let prepare = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         for stop in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT] {
+            let handler =
+                if ignored.contains(&stop) { SigHandler::SigIgn } else { SigHandler::SigDfl };
             // SAFETY: neither disposition is a handler, so no code runs on a signal.
-            unsafe {
-                signal(
-                    stop,
-                    if ignored.contains(&stop) { SigHandler::SigIgn } else { SigHandler::SigDfl },
-                )
-            }?;
+            unsafe { signal(stop, handler) }?;
         }
         Ok(blocked.thread_set_mask()?)
     };
