@@ -114,7 +114,8 @@ fn unpack(
     }
 }
 
-/// The header is a Python dictionary, which NumPy always writes in the same way.
+/// The header is a Python dictionary, which NumPy always writes in the same way. The npyz crate
+/// refuses the `3L` of Python 2, and overflows on a damaged shape.
 fn read_header(npy: &[u8]) -> Result<Header, String> {
     let parts = || {
         let (start, size) = match *npy.strip_prefix(b"\x93NUMPY")? {
@@ -221,6 +222,17 @@ fn read_targets(array: &Array, loss: Loss) -> Result<(Vec<u32>, Vec<f32>), Strin
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn python_2s_long_sizes_are_read_and_an_overflowing_shape_is_refused() {
+        let sizes = |shape: &str| {
+            let text = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': {shape}, }}");
+            let npy = [b"\x93NUMPY\x01\0", &[text.len() as u8, 0][..], text.as_bytes(), &[0; 6]];
+            read_header(&npy.concat()).map(|header| header.sizes)
+        };
+        assert_eq!(sizes("(3L, 2L)"), Ok(vec![3, 2]));
+        assert!(sizes("(4294967296, 4294967296)").unwrap_err().contains("does not fit"));
+    }
 
     #[test]
     fn any_array_that_is_accepted_can_be_read_whole() {
