@@ -13,8 +13,8 @@ import pytest
 HERE = Path(__file__).resolve().parent
 NAMES = (f"t{os.getpid()}_{index}" for index in itertools.count())
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
-# In seconds. Five clusters may share two slow cores.
-PATIENCE = 400
+# In seconds. Many clusters and other suites may share two slow cores.
+TIMEOUT = 400
 
 
 class Lab:
@@ -40,14 +40,14 @@ class Lab:
     def shell(self, line, check=True):
         """Runs a line on the login node."""
         command = [HERE / "lab", "exec", "bash", "-c", line]
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": PATIENCE}
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": TIMEOUT}
         done = subprocess.run(command, env=self.env, cwd=self.home, check=False, **options)
         assert not check or done.returncode == 0, done
         return done
 
     def as_root(self, line):
         env = self.env | {"SLURMLAB_USER": "root"}
-        subprocess.run([HERE / "lab", "exec", *line.split()], env=env, check=True, timeout=PATIENCE)
+        subprocess.run([HERE / "lab", "exec", *line.split()], env=env, check=True, timeout=TIMEOUT)
 
     def sbatch(self, arguments):
         return self.shell(f"sbatch --parsable {arguments}").stdout.strip()
@@ -57,7 +57,7 @@ class Lab:
         path.write_text(f"#!/bin/bash\n{script}\n")
         return self.sbatch(f"{options} {path}")
 
-    def wait(self, what, condition, seconds=PATIENCE):
+    def wait(self, what, condition, seconds=TIMEOUT):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
