@@ -4,7 +4,7 @@
 VPATH := $(SOURCE)
 INCLUDES := $(foreach wheel,cu13 cudnn nccl,-isystem $(NVIDIA)/$(wheel)/include)
 # A fortified longjmp refuses to go from one fibre's stack to another.
-CXXFLAGS := -std=c++20 -O3 -march=native -ffp-contract=off -fPIC -Wall -Wextra -Werror -Wno-deprecated-declarations -U_FORTIFY_SOURCE $(INCLUDES)
+CXXFLAGS := -std=c++20 -O3 -march=native -ffp-contract=off -fPIC -fno-semantic-interposition -Wall -Wextra -Werror -Wno-deprecated-declarations -U_FORTIFY_SOURCE $(INCLUDES)
 LINK = $(CXX) -shared -Wl,-soname,$@,-rpath,'$$ORIGIN',--no-undefined $^ -o $@
 
 all: libcuda.so.1 libcublas.so.13 libcublas.so.12 libcudnn.so.9 libnccl.so.2 libnvrtc.so.13 libnvrtc.so.12 misuse race_check planner/libcudnn.so.9

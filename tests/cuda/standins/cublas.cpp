@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "numbers.hpp"
 #include "standin.hpp"
 
 using namespace standin;

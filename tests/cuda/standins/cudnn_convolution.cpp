@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <span>
 
 #include "cudnn_descriptor.hpp"
-#include "numbers.hpp"
 
 using namespace standin;
 
@@ -46,6 +46,31 @@ struct Tensor {
     }
 };
 
+struct Row {
+    float factor;
+    const float *values;
+};
+
+using Lanes [[gnu::vector_size(32), gnu::aligned(4)]] = float;
+
+// Adds multiples of rows to `sums`, in pieces that stay in registers meanwhile.
+template <int VECTORS = 8>
+static void add_rows(float *sums, int64_t width, int64_t rows, auto row_at, int64_t start = 0) {
+    for (; start + 8 * VECTORS <= width; start += 8 * VECTORS) {
+        Lanes piece[VECTORS] = {};
+        for (int64_t row = 0; row < rows; ++row) {
+            const auto [factor, values] = row_at(row);
+            for (int at = 0; at < VECTORS; ++at) piece[at] += factor * reinterpret_cast<const Lanes *>(values + start)[at];
+        }
+        for (int at = 0; at < VECTORS; ++at) reinterpret_cast<Lanes *>(sums + start)[at] += piece[at];
+    }
+    if constexpr (VECTORS > 1) return add_rows<VECTORS / 2>(sums, width, rows, row_at, start);
+    for (int64_t row = 0; row < rows && start < width; ++row) {
+        const auto [factor, values] = row_at(row);
+        for (int64_t at = start; at < width; ++at) sums[at] += factor * values[at];
+    }
+}
+
 enum Role { X, W, Y };
 
 struct Convolution {
@@ -78,42 +103,55 @@ struct Convolution {
                 "this form of convolution is not covered");
     }
 
+    // The pixels of X and Y that a tap joins, as the offsets of their first channels.
+    std::vector<std::array<int64_t, 2>> pairs_of(int64_t tap) const {
+        const auto &in = tensors[X].sizes, &filter = tensors[W].sizes, &out = tensors[Y].sizes;
+        const int64_t top = tap / filter[3] - before[0], left = tap % filter[3] - before[1];
+        std::vector<std::array<int64_t, 2>> pairs;
+        for (int64_t n = 0, pixel = 0; n < out[0]; ++n)
+            for (int64_t h = 0, down = top; h < out[2]; ++h, down += strides[0])
+                for (int64_t w = 0, across = left; w < out[3]; ++w, ++pixel, across += strides[1]) {
+                    if (down < 0 || down >= in[2] || across < 0 || across >= in[3]) continue;
+                    pairs.push_back({((n * in[2] + down) * in[3] + across) * in[1], pixel * out[1]});
+                }
+        return pairs;
+    }
+
     // Adds every product into the result's values.
     void compute(std::vector<float> (&values)[3], bool is_reversed) const {
-        const auto &in = tensors[X].sizes, &filter = tensors[W].sizes, &out = tensors[Y].sizes;
-        const int64_t channels = in[1], filters = out[1], taps = filter[2] * filter[3];
-        // By tap, channel and filter, so that the innermost loop is no sum and can be vectorised.
-        std::vector<float> transposed(values[W].size());
-        for (size_t at = 0; at < transposed.size(); ++at) transposed[at] = values[W][at % filters * taps * channels + at / filters];
-        auto is_finite = [](float value) { return std::isfinite(value); };
-        const bool may_skip_zeros = std::ranges::all_of(values[X], is_finite) && std::ranges::all_of(values[W], is_finite);
-        auto add_multiple = [&](float *to, float factor, const float *from, int64_t count) {
-            if (factor == 0 && may_skip_zeros) return;
-            for (int64_t at = 0; at < count; ++at) to[at] += factor * from[at];
-        };
-        // The doctor's widest filters are nearly all zeros.
-        const bool is_sparse = may_skip_zeros && size_t(std::ranges::count(transposed, 0)) > transposed.size() / 32 * 31;
-        std::vector<std::vector<std::array<int64_t, 2>>> nonzero(taps);
-        for (int64_t at = 0; is_sparse && at < taps * channels * filters; ++at) {
-            if (transposed[at]) nonzero[at / filters / channels].push_back({at / filters % channels, at % filters});
-        }
-        const int64_t pixels = out[0] * out[2] * out[3];
-        for (int64_t visited = 0; visited < pixels; ++visited) {
-            for (int64_t tapped = 0; tapped < taps; ++tapped) {
-                int64_t pixel = is_reversed ? pixels - 1 - visited : visited, tap = is_reversed ? taps - 1 - tapped : tapped;
-                int64_t down = pixel / out[3] % out[2] * strides[0] + tap / filter[3] - before[0];
-                int64_t across = pixel % out[3] * strides[1] + tap % filter[3] - before[1];
-                if (down < 0 || down >= in[2] || across < 0 || across >= in[3]) continue;
-                float *x = &values[X][((pixel / out[3] / out[2] * in[2] + down) * in[3] + across) * channels];
-                float *y = &values[Y][pixel * filters];
-                if (is_sparse && result == Y) {
-                    for (auto [c, k] : nonzero[tap]) y[k] += x[c] * transposed[(tap * channels + c) * filters + k];
-                    continue;
+        const int64_t channels = tensors[X].sizes[1], filters = tensors[Y].sizes[1], taps = tensors[W].sizes[2] * tensors[W].sizes[3];
+        float *const x = values[X].data(), *const y = values[Y].data();
+        // The doctor's widest filters are nearly all zeros, which add nothing to a finite sum.
+        const bool is_sparse = result != W && size_t(std::ranges::count(values[W], 0)) > values[W].size() / 32 * 31 &&
+                               std::ranges::all_of(values[result == Y ? X : Y], [](float value) { return std::isfinite(value); });
+        for (int64_t tapped = 0; tapped < taps; ++tapped) {
+            const int64_t tap = is_reversed ? taps - 1 - tapped : tapped;
+            auto filter = [&](int64_t k) { return &values[W][(k * taps + tap) * channels]; };
+            auto pairs = pairs_of(tap);
+            if (is_reversed) std::ranges::reverse(pairs);
+            // By channel and filter, so that the innermost loop is no sum and can be vectorised.
+            std::vector<float> transposed(channels * filters);
+            std::vector<std::array<int64_t, 2>> nonzero;
+            for (int64_t c = 0; c < channels && result != W; ++c)
+                for (int64_t k = 0; k < filters; ++k) {
+                    transposed[c * filters + k] = filter(k)[c];
+                    if (is_sparse && filter(k)[c]) nonzero.push_back({c, k});
                 }
-                for (int64_t c = 0; c < channels && result == Y; ++c) add_multiple(y, x[c], &transposed[(tap * channels + c) * filters], filters);
-                for (int64_t k = 0; k < filters && result != Y; ++k) {
-                    float *w = &values[W][(k * taps + tap) * channels];
-                    result == X ? add_multiple(x, y[k], w, channels) : add_multiple(w, y[k], x, channels);
+            // So few pixels at a time that they stay in the cache.
+            for (size_t first = 0; first < pairs.size(); first += 32) {
+                const auto some = std::span(pairs).subspan(first, std::min<size_t>(32, pairs.size() - first));
+                if (is_sparse) {
+                    for (auto [c, k] : nonzero) {
+                        const float weight = filter(k)[c];
+                        if (result == Y) for (auto [in, out] : some) y[out + k] += x[in + c] * weight;
+                        else for (auto [in, out] : some) x[in + c] += y[out + k] * weight;
+                    }
+                } else if (result == Y) {
+                    for (auto [in, out] : some) add_rows(y + out, filters, channels, [&](int64_t c) { return Row{x[in + c], &transposed[c * filters]}; });
+                } else if (result == X) {
+                    for (auto [in, out] : some) add_rows(x + in, channels, filters, [&](int64_t k) { return Row{y[out + k], filter(k)}; });
+                } else {
+                    for (int64_t k = 0; k < filters; ++k) add_rows(filter(k), channels, some.size(), [&](int64_t at) { return Row{y[some[at][1] + k], x + some[at][0]}; });
                 }
             }
         }

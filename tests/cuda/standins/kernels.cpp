@@ -42,24 +42,27 @@ static Fibre fibres[MAX_THREADS], *fibre;
 static jmp_buf scheduler;
 static size_t moved_bytes;
 
-[[gnu::noinline]] static void check_device_access(const void *address, size_t bytes, Use use) {
+[[gnu::noinline]] static void count_sectors(Reach &reach, const char *start, size_t bytes, Use use) {
+    for (size_t at = (start - reach.start) / SECTOR_BYTES; reach.start + at * SECTOR_BYTES < start + bytes; ++at) {
+        if (!reach.sectors[use][at]) moved_bytes += SECTOR_BYTES;
+        reach.sectors[use][at] = true;
+    }
+}
+
+[[gnu::noinline]] static void fail_out_of_bounds() { fail(std::string("an access is out of bounds in the kernel ") + kernel->name); }
+
+// Kernels spend most of their time here, so what is rare stays out of line.
+static void check_access(const void *address, size_t bytes, Use use) {
+    if (!is_host_view(address)) return;
     auto *start = static_cast<const char *>(address);
     for (Reach &reach : reaches) {
         if (start < reach.start || start + bytes > reach.end) continue;
         reach.lowest[use] = std::min(reach.lowest[use], start);
         reach.highest[use] = std::max(reach.highest[use], start + bytes);
-        if (reach.sectors[use].empty()) return;
-        for (size_t at = (start - reach.start) / SECTOR_BYTES; reach.start + at * SECTOR_BYTES < start + bytes; ++at) {
-            if (!reach.sectors[use][at]) moved_bytes += SECTOR_BYTES;
-            reach.sectors[use][at] = true;
-        }
+        if (!reach.sectors[use].empty()) count_sectors(reach, start, bytes, use);
         return;
     }
-    fail(std::string("an access is out of bounds in the kernel ") + kernel->name);
-}
-
-static void check_access(const void *address, size_t bytes, Use use) {
-    if (is_host_view(address)) check_device_access(address, bytes, use);
+    fail_out_of_bounds();
 }
 
 #define HOOKS(bytes)                                                              \

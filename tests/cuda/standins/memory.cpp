@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 
-#include "numbers.hpp"
 #include "standin.hpp"
 
 using namespace standin;
@@ -61,16 +60,6 @@ void standin::scribble(const void *device, size_t bytes) { memset(touch(device, 
 size_t standin::size_of(cudaDataType type) {
     require(type == CUDA_R_32F || type == CUDA_R_16F || type == CUDA_R_16BF, "this data type is not covered");
     return type == CUDA_R_32F ? 4 : 2;
-}
-
-float standin::load(const void *array, size_t index, cudaDataType type) {
-    if (type == CUDA_R_32F) return static_cast<const float *>(array)[index];
-    return (type == CUDA_R_16F ? cvt_f32_f16 : cvt_f32_bf16)(static_cast<const unsigned short *>(array)[index]);
-}
-
-void standin::store(void *array, size_t index, cudaDataType type, float value) {
-    if (type == CUDA_R_32F) static_cast<float *>(array)[index] = value;
-    else static_cast<unsigned short *>(array)[index] = (type == CUDA_R_16F ? cvt_rn_f16_f32 : cvt_rn_bf16_f32)(value);
 }
 
 CUresult cuMemGetInfo(size_t *free, size_t *total) {

@@ -12,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "numbers.hpp"
+
 namespace standin {
 
 [[noreturn]] void fail(const std::string &what);
@@ -72,7 +74,16 @@ void note_access(const char *device, size_t bytes, Use use);
 void synchronize_device();
 
 size_t size_of(cudaDataType type);
-float load(const void *array, size_t index, cudaDataType type);
-void store(void *array, size_t index, cudaDataType type, float value);
+
+inline float load(const void *array, size_t index, cudaDataType type) {
+    if (type == CUDA_R_32F) return static_cast<const float *>(array)[index];
+    const unsigned short bits = static_cast<const unsigned short *>(array)[index];
+    return type == CUDA_R_16F ? cvt_f32_f16(bits) : cvt_f32_bf16(bits);
+}
+
+inline void store(void *array, size_t index, cudaDataType type, float value) {
+    if (type == CUDA_R_32F) static_cast<float *>(array)[index] = value;
+    else static_cast<unsigned short *>(array)[index] = type == CUDA_R_16F ? cvt_rn_f16_f32(value) : cvt_rn_bf16_f32(value);
+}
 
 }  // namespace standin
