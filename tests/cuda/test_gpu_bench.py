@@ -35,6 +35,8 @@ def start(machine):
         sanitizer.parent.mkdir()
         sanitizer.write_text(SANITIZER)
         sanitizer.chmod(0o755)
+        # Beside other tests, more threads would only spin.
+        env |= {"OMP_NUM_THREADS": "1"}
         env = machine.env | {"CUDA_VISIBLE_DEVICES": "0", "CUDA_HOME": machine.home} | env
         command = [sys.executable, BENCH, "--tiny", "--ddpl", machine.ddpl, *options]
         machine.processes.append(subprocess.Popen(command, env=env, cwd=machine.home))

@@ -29,6 +29,8 @@ class Desk:
             "PYTHON_EXEC": sys.executable,
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
+            # Beside other tests, more threads would only spin.
+            "OMP_NUM_THREADS": "1",
         }
 
     def write(self, source, name="main.py"):

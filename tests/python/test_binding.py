@@ -39,7 +39,7 @@ MACHINE = f"""
 )
 def test_a_worker_runs_near_its_gpu(desk, devices, flags, expected):
     desk.write("import os; print(sorted(os.sched_getaffinity(0)), os.environ['OMP_NUM_THREADS'])")
-    desk.env.pop("OMP_NUM_THREADS", None)
+    del desk.env["OMP_NUM_THREADS"]
     command = ["unshare", "--mount", "sh", "-ec", MACHINE, "sh", desk.ddpl, "run", *flags, "main.py"]
     output = desk.finish(desk.spawn(*command, CUDA_VISIBLE_DEVICES=devices))
     assert sorted(output.splitlines()) == [
