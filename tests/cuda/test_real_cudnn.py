@@ -16,6 +16,9 @@ MODELS = {
     "resnet9": ("resnet.toml", "model.preset=resnet9 data.shape=[3,32,32] train.batch_size=32", 8),
     "net A": ("net-a.toml", "train.batch_size=64", 2),
 }
+KNOWN_PASSES = {}
+# In one process, to share those.
+pytestmark = pytest.mark.xdist_group("real-cudnn")
 
 
 @pytest.fixture
@@ -38,6 +41,8 @@ def planned(machine, standins):
 def passes_of_a_step(machine, model, precision, **options):
     """For each, its engine and what it does about tensor cores."""
     config, keys, convolutions = MODELS[model]
+    if config == "resnet.toml":
+        keys += " data.train_samples=512"
     keys += f" train.precision={precision} train.device=cuda train.steps=1"
     line = " --set ".join([f"train {HERE.parents[1]}/benches/{config} --max-restarts 0", *keys.split()])
     step = machine.run(line, **options).split("launch: gather")[1]
@@ -47,8 +52,20 @@ def passes_of_a_step(machine, model, precision, **options):
     return passes
 
 
-def check_plans(machine, model, precision, **options):
-    uses = {use for _, use in passes_of_a_step(machine, model, precision, **options)}
+@pytest.fixture
+def passes(machine, planned):
+    """Each case is planned once, though two tests look at it."""
+
+    def passes(gpu, model, precision):
+        if (case := (gpu, model, precision)) not in KNOWN_PASSES:
+            KNOWN_PASSES[case] = passes_of_a_step(machine, model, precision, **planned(gpu))
+        return KNOWN_PASSES[case]
+
+    return passes
+
+
+def check_plans(passes, precision):
+    uses = {use for _, use in passes}
     if precision == "f32":
         assert "used" not in uses
     else:
@@ -59,8 +76,8 @@ def check_plans(machine, model, precision, **options):
 @pytest.mark.parametrize("precision", ["f32", "tf32", "bf16", "f16"])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("gpu", GPUS)
-def test_every_pass_gets_a_plan_with_the_tensor_cores_on_offer(machine, planned, gpu, model, precision):
-    check_plans(machine, model, precision, **planned(gpu))
+def test_every_pass_gets_a_plan_with_the_tensor_cores_on_offer(passes, gpu, model, precision):
+    check_plans(passes(gpu, model, precision), precision)
 
 
 @pytest.mark.parametrize(
@@ -69,22 +86,22 @@ def test_every_pass_gets_a_plan_with_the_tensor_cores_on_offer(machine, planned,
 )
 def test_a_planted_bug_is_caught(machine, planned, fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
-        check_plans(machine, "net A", "bf16", fault=fault, **planned("H100"))
+        check_plans(passes_of_a_step(machine, "net A", "bf16", fault=fault, **planned("H100")), "bf16")
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-def test_the_doctor_tests_most_of_the_engines_that_real_layers_get(machine, planned, gpu):
+def test_the_doctor_tests_most_of_the_engines_that_real_layers_get(machine, planned, passes, gpu):
     # Nothing is computed, so the doctor finds fault with every result.
     output = machine.run("doctor", code=1, **planned(gpu))
     # Only the results of steps are checked, and not those of trials.
     steps = re.findall(r"launch: gather(?:(?!launch: gather).)*?launch: sgd", output, re.DOTALL)
     tested = set(re.findall(r"cuDNN engine=(\S+)", "".join(steps)))
-    passes = [
+    engines = [
         engine
         for model in MODELS
         for precision in ["f32", "bf16"]
-        for engine, _ in passes_of_a_step(machine, model, precision, **planned(gpu))
+        for engine, _ in passes(gpu, model, precision)
     ]
-    share = sum(engine in tested for engine in passes) / len(passes)
-    print(f"{share:.0%} of {len(passes)} passes")
+    share = sum(engine in tested for engine in engines) / len(engines)
+    print(f"{share:.0%} of {len(engines)} passes")
     assert share > 0.8
