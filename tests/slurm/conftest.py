@@ -20,7 +20,8 @@ TIMEOUT = 400
 class Lab:
     def __init__(self, tracker, user):
         name = next(NAMES)
-        self.home = Path(f"/tmp/slurm-{name}/home/alice")
+        self.directory = Path(f"/tmp/slurm-{name}")
+        self.home = self.directory / "home/alice"
         self.env = {
             "PATH": f"{self.home}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "SLURMLAB_NAME": name,
@@ -64,8 +65,15 @@ class Lab:
             time.sleep(0.5)
         return found
 
+    def queue(self, options=""):
+        """The words that squeue prints. Tests poll it, and joining the controller costs less than `shell`."""
+        controller = (self.directory / "run/slurmctld.pid").read_text().strip()
+        command = ["nsenter", f"--target={controller}", "--mount", "--net", "squeue", "-h", *options.split()]
+        env = self.env | {"SLURM_CONF": self.directory / "etc/slurm.conf"}
+        return subprocess.check_output(command, env=env, text=True, timeout=TIMEOUT).split()
+
     def field(self, job, name):
-        return self.shell(f"squeue -h -t all -j {job} -O {name}").stdout.split()[0]
+        return self.queue(f"-t all -j {job} -O {name}")[0]
 
     def wait_for_end(self, job):
         return self.wait(f"job {job} to end", lambda: {self.field(job, "State")} & ENDED).pop()

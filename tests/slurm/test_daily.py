@@ -29,6 +29,8 @@ real-ddpl "$@" && sed -i 's/"resnet20" /"mlp" /; s/^epochs = 3/steps = 3/; s/32,
 SETTING = """
 module() { :; }; export -f module
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+# The doctor takes half as long on a GPU with two precisions.
+export STANDIN_CAPABILITY=75
 """
 
 
@@ -106,7 +108,7 @@ def test_arrays_get_a_directory_for_each_element(lab):
     short = "train train.toml --set train.steps=5"
     lab.sbatch(f"--array=1-2 array.sbatch {short}")
     lab.shell(f"ddpl submit --array=1-2 -- {short} --set seed=%a --run-dir sweep")
-    lab.wait("the arrays to end", lambda: not lab.shell("squeue -h").stdout)
+    lab.wait("the arrays to end", lambda: not lab.queue())
     assert len({path.read_bytes() for path in lab.home.glob("ddpl-runs/train-[12]-*/model.safetensors")}) == 2
     assert [status(lab, f"sweep/{index}")["state"] for index in [1, 2]] == ["finished"] * 2
     assert lab.shell("ddpl status sweep").stdout.count("finished") == 2
@@ -165,6 +167,11 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
 
 
+def commands(block):
+    lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch|run .*benches/).*", block, re.M)
+    return [re.sub(r"  +# .*", "", line) for line in lines]
+
+
 @pytest.mark.parametrize("user", ["root"])
 def test_the_manuals_commands_and_configs_run(lab, standins):
     """All but those that install, download or benchmark. GPUs are stand-ins, so runs are cut short."""
@@ -173,18 +180,15 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     (lab.home / "bin/ddpl").write_text(SHORT_INIT)
     (lab.home / "bin/ddpl").chmod(0o755)
     setting = f"export LD_LIBRARY_PATH={standins} PYTHON_EXEC={sys.executable}\n{SETTING}"
-    ran = 0
-    for block in blocks("sh"):
-        lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch|run .*benches/).*", block, re.M)
-        script = (
-            "\n".join(lines).replace("gpu:4", "gpu:2").replace("sbatch slurm/", "sbatch --gres=gpu:2 slurm/")
-        )
+    found = [commands(block) for block in blocks("sh")]
+    assert sum(map(len, found)) > 15
+    # Some pages give the same commands.
+    for script in dict.fromkeys("\n".join(lines) for lines in found if lines):
+        script = script.replace("gpu:4", "gpu:2").replace("sbatch slurm/", "sbatch --gres=gpu:2 slurm/")
         start = "" if "ddpl init" in script else "ddpl init"
         program = shlex.quote(RESUMING if "ddpl verify" in script else "print(1)")
         fresh = f"cd $(mktemp -dp .); ln -s ../slurm; echo {program} > train.py; {start}"
         lab.shell(f"set -ex; {setting}{fresh}\n{script}")
-        ran += len(lines)
-    assert ran > 15
 
     lab.shell("ddpl init")
     tables = re.split(r"^(?=\[)", (lab.home / "config.toml").read_text(), flags=re.M)
@@ -192,8 +196,8 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
         rest = [table for table in tables[1:] if table.splitlines()[0] not in block]
         (lab.home / f"{index}.toml").write_text(block + "".join(rest))
         lab.shell(f"ddpl submit --dry-run -- train {index}.toml && ddpl train {index}.toml")
-    lab.wait("the jobs to end", lambda: not lab.shell("squeue -h").stdout)
-    assert set(lab.shell("squeue -h -t all -O State").stdout.split()) == {"COMPLETED"}
+    lab.wait("the jobs to end", lambda: not lab.queue())
+    assert set(lab.queue("-t all -O State")) == {"COMPLETED"}
 
 
 def test_the_manuals_links_lead_somewhere():
