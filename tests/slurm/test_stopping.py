@@ -13,9 +13,9 @@ TRAIN = "ddpl train train.toml"
 SLOW = "8mbit"
 
 
-def finish_and_compare(lab, job, unbroken, run="train"):
-    lab.finish_requeued(job, 1000, run)
-    assert (lab.home / "ddpl-runs" / run / "model.safetensors").read_bytes() == unbroken
+def finish_and_compare(lab, job, unbroken, steps=1000):
+    lab.finish_requeued(job, steps)
+    assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
 
 
 @pytest.mark.parametrize(
@@ -37,26 +37,9 @@ def test_a_job_outlives_its_time_limit(lab, unbroken, options, srun, cause):
     assert "60000 training" in (lab.home / "ddpl-runs/train/logs/run-1/rank-0.log").read_text()
 
 
-@pytest.mark.parametrize(
-    ("tracker", "layout", "precision"),
-    [("linuxproc", TWO_BY_TWO, "bf16"), ("cgroup", "-N2 --ntasks-per-node=2 --gpus-per-task=1", "f16")],
-)
-def test_a_job_on_gpus_outlives_its_time_limit(lab, standins, layout, precision):
-    """Through the CUDA and NCCL code, on stand-ins. In the second layout each task sees one GPU."""
-    keys = ["device=auto", f"precision={precision}", "batch_size=8", "cuda_graph=true"]
-    train = " --set train.".join([f"env LD_LIBRARY_PATH={standins} {TRAIN}", *keys])
-    alone = "CUDA_VISIBLE_DEVICES=0,1,2,3 NCCL_SOCKET_IFNAME=lo"
-    lab.shell(f"{alone} {train} --run-dir unbroken")
-
-    lab.control("throttle", SLOW)
-    job = lab.submit(f"{layout} --qos=short", f"srun -K {train} --run-dir ddpl-runs/train")
-    finish_and_compare(lab, job, (lab.home / "unbroken/model.safetensors").read_bytes())
-    assert lab.events("stopping")[0]["cause"] == "the time limit is near"
-    assert f"Stand-in GPU 0 in {precision}" in lab.output(job)
-
-
-def test_an_augmented_resnet_on_gpus_outlives_its_time_limit(lab, standins, fashion_mnist):
-    """The Fashion-MNIST recipe, on stand-ins. They are slow, so it is scored on the first 32 test images."""
+@pytest.fixture
+def few_test_images(lab, fashion_mnist):
+    """The stand-ins are slow, so a run on them is scored on the first 32."""
     (lab.home / "data").mkdir()
     for path in fashion_mnist.glob("train-*"):
         (lab.home / "data" / path.name).symlink_to(path)
@@ -66,8 +49,32 @@ def test_an_augmented_resnet_on_gpus_outlives_its_time_limit(lab, standins, fash
         (lab.home / "data" / path.stem).write_bytes(
             whole[:4] + (32).to_bytes(4) + whole[8 : header + 32 * size]
         )
+    return "data.path=data"
+
+
+@pytest.mark.parametrize(
+    ("tracker", "layout", "precision"),
+    [("linuxproc", TWO_BY_TWO, "bf16"), ("cgroup", "-N2 --ntasks-per-node=2 --gpus-per-task=1", "f16")],
+)
+def test_a_job_on_gpus_outlives_its_time_limit(lab, standins, few_test_images, layout, precision):
+    """Through the CUDA and NCCL code, on stand-ins. In the second layout each task sees one GPU."""
+    keys = ["device=auto", f"precision={precision}", "steps=120", "batch_size=8", "cuda_graph=true"]
+    train = " --set train.".join([f"env LD_LIBRARY_PATH={standins} {TRAIN} --set {few_test_images}", *keys])
+    alone = "CUDA_VISIBLE_DEVICES=0,1,2,3 NCCL_SOCKET_IFNAME=lo"
+    lab.shell(f"{alone} {train} --run-dir unbroken")
+
+    # A step sends over 150 kB each way, so 120 do not fit in the minute.
+    lab.control("throttle", "2mbit")
+    job = lab.submit(f"{layout} --qos=short", f"srun -K {train} --run-dir ddpl-runs/train")
+    finish_and_compare(lab, job, (lab.home / "unbroken/model.safetensors").read_bytes(), steps=120)
+    assert lab.events("stopping")[0]["cause"] == "the time limit is near"
+    assert f"Stand-in GPU 0 in {precision}" in lab.output(job)
+
+
+def test_an_augmented_resnet_on_gpus_outlives_its_time_limit(lab, standins, few_test_images):
+    """The Fashion-MNIST recipe, on stand-ins."""
     shutil.copy(Path(__file__).parents[2] / "configs/fashion-mnist-resnet.toml", lab.home / "train.toml")
-    keys = ["data.path=data", "train.steps=30", "train.batch_size=8", "train.log_every=1"]
+    keys = [few_test_images, "train.steps=30", "train.batch_size=8", "train.log_every=1"]
     train = " --set ".join([f"env LD_LIBRARY_PATH={standins} {TRAIN}", *keys])
     lab.shell(f"CUDA_VISIBLE_DEVICES=0,1,2,3 NCCL_SOCKET_IFNAME=lo {train} --run-dir unbroken")
 
