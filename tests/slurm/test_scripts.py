@@ -10,15 +10,18 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 from ddpl import load_weights
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 TWO_BY_TWO = "-N2 -w gpu01,gpu02 --gres=gpu:2"
 RUN = f"env PYTHON_EXEC={sys.executable} ddpl run"
-EPOCHS, STEPS = 12, 768
+EPOCHS, STEPS = 2, 128
+# At most 2 steps a second, so that the examples outlast a time limit on any machine.
+SLOW = "1500kbit"
 BOTH = ["ddp", pytest.param("with_lightning", marks=pytest.mark.slow)]
+# One at a time, since four ranks must get through their imports within a time limit.
+IMPORTS_TORCH = pytest.mark.xdist_group("torch")
 ALL_REDUCE = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
@@ -40,7 +43,12 @@ def train(example):
 
 
 def weights(run_dir, example):
-    return load_weights(run_dir) if example == "ddp" else torch.load(run_dir / "final.ckpt")["state_dict"]
+    # Not at the top, since every process of the suite reads this file.
+    import torch
+
+    final = run_dir / "final.ckpt"
+    found = load_weights(run_dir) if example == "ddp" else torch.load(final)["state_dict"]
+    return {name: (tensor.dtype, tensor.tolist()) for name, tensor in found.items()}
 
 
 @pytest.fixture(scope="module", params=BOTH)
@@ -64,21 +72,23 @@ def ranks(output):
 EVERY_RANK = [(rank, rank, "4") for rank in "0123"]
 
 
+@IMPORTS_TORCH
 @pytest.mark.parametrize("qos", ["short", "low"], ids=["time limit", "preemption"])
 def test_an_example_loses_no_step(lab, example, qos):
     name, unbroken = example
-    lab.control("throttle", "8mbit")
+    lab.control("throttle", SLOW)
     line = f"OMP_NUM_THREADS=1 srun -K {RUN} --run-dir ddpl-runs/train {train(name)}"
     job = lab.submit(f"{TWO_BY_TWO} --qos={qos}", line)
     if qos == "low":
         lab.wait_for_steps()
         lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
     lab.finish_requeued(job, STEPS)
-    torch.testing.assert_close(weights(lab.home / "ddpl-runs/train", name), unbroken, rtol=0, atol=0)
+    assert weights(lab.home / "ddpl-runs/train", name) == unbroken
 
 
+@IMPORTS_TORCH
 def test_a_killed_rank_ends_the_job_and_is_named(lab):
-    lab.control("throttle", "8mbit")
+    lab.control("throttle", SLOW)
     job = lab.submit(TWO_BY_TWO, f"srun {RUN} --run-dir ddpl-runs/train {train('ddp')}")
     lab.wait_for_steps()
     name = Path(sys.executable).name
@@ -91,6 +101,7 @@ def test_a_killed_rank_ends_the_job_and_is_named(lab):
     start = time.monotonic()
     while lab.processes(name) or lab.processes("ddpl"):
         assert time.monotonic() < start + 100, "waited 100 s for the job's processes to go"
+        time.sleep(0.05)
     print(f"all processes were gone {time.monotonic() - start:.1f} s after the kill")
     assert lab.wait_for_end(job) == "FAILED"
     assert re.findall("^error: .*", lab.output(job), re.MULTILINE) == [
@@ -124,6 +135,7 @@ def test_a_script_without_a_handler_runs_on_until_it_must_be_requeued(lab):
     assert "time is almost up" in (lab.home / "ddpl-runs/train/logs/run-1/ddpl.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_save_that_takes_minutes_is_not_cut_off(lab):
     script = (
         "trap 'sleep 125; touch saved; exit' USR1; test -e saved && exit; echo up; while :; do sleep 1; done"
@@ -135,6 +147,7 @@ def test_a_save_that_takes_minutes_is_not_cut_off(lab):
     assert (lab.field(job, "RestartCnt"), (lab.home / "saved").exists()) == ("1", True)
 
 
+@IMPORTS_TORCH
 def test_two_jobs_with_the_same_torchrun_line_stay_apart(lab):
     write(lab, ALL_REDUCE + "    import os, time\n    while not os.path.exists('go'): time.sleep(0.1)")
     flags = "--nnodes 2 --nproc_per_node 1 --rdzv_id 1 --rdzv_backend c10d --rdzv_endpoint gpu01:29500"
@@ -146,6 +159,7 @@ def test_two_jobs_with_the_same_torchrun_line_stay_apart(lab):
     assert lab.wait_for_end(kept) == "COMPLETED"
 
 
+@IMPORTS_TORCH
 @pytest.mark.parametrize("network", ["10.77.0.1", "fd77::1"], ids=["IPv4", "IPv6"])
 def test_workers_meet_although_each_name_is_loopback_at_home(lab, network):
     """Each node also has an interface that leads nowhere."""
@@ -190,6 +204,7 @@ BELIEVERS = {
 }
 
 
+@IMPORTS_TORCH
 @pytest.mark.slow
 @pytest.mark.parametrize("library", BELIEVERS)
 def test_a_library_that_believes_slurm_gets_the_workers_rank(lab, library):
@@ -219,6 +234,7 @@ if __name__ == "__main__":
 """
 
 
+@IMPORTS_TORCH
 def test_a_dask_cluster_made_of_slurm_jobs_runs_one_job(lab):
     (lab.home / "main.py").write_text(JOBQUEUE)
     done = lab.shell(f"PYTHONPATH={ROOT}/python {sys.executable} main.py")
