@@ -11,6 +11,13 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def pytest_configure(config):
+    # Linux may share the processors out by session, and each of ddpl's workers has its own. In one
+    # session together, all the tests' other processes would starve.
+    if hasattr(config, "workerinput"):
+        os.setsid()
+
+
 @pytest.fixture(scope="session")
 def ddpl():
     path = Path(os.environ.get("DDPL_BINARY", ROOT / "target/release/ddpl"))
