@@ -1,11 +1,15 @@
 """A real Slurm cluster for each test, used as an ordinary user."""
 
+import contextlib
+import fcntl
+import gzip
 import itertools
 import json
 import os
 import shutil
 import subprocess
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -142,7 +146,7 @@ def user():
 
 
 @pytest.fixture
-def lab(ddpl, fashion_mnist, tracker, user):
+def lab(ddpl, unpacked_data, tracker, user):
     lab = Lab(tracker, user)
     try:
         lab.control("up")
@@ -154,10 +158,39 @@ def lab(ddpl, fashion_mnist, tracker, user):
         lab.control("down")
 
 
+@contextlib.contextmanager
+def locked(directory):
+    """Keeps the suite's other processes waiting."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 @pytest.fixture(scope="session")
-def unbroken(ddpl, fashion_mnist, tmp_path_factory):
+def unpacked_data(fashion_mnist):
+    """The data of train.toml. Otherwise each worker of each job would unpack it."""
+    directory = Path(tomllib.loads((HERE / "train.toml").read_text())["data"]["path"])
+    directory.mkdir(exist_ok=True)
+    with locked(directory):
+        directory.chmod(0o755)
+        for packed in fashion_mnist.glob("*.gz"):
+            if not (directory / packed.stem).exists():
+                (partial := directory / "partial").write_bytes(gzip.decompress(packed.read_bytes()))
+                partial.chmod(0o644)
+                partial.rename(directory / packed.stem)
+
+
+@pytest.fixture(scope="session")
+def unbroken(ddpl, unpacked_data, tmp_path_factory, worker_id):
     """The final weights of train.toml on four workers, with no Slurm and no interruption."""
-    run_dir = tmp_path_factory.mktemp("unbroken")
-    command = [ddpl, "train", HERE / "train.toml", "--nproc-per-node=4", f"--run-dir={run_dir}"]
-    subprocess.run(command, check=True, timeout=300)
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    run_dir = shared / "unbroken-train"
+    with locked(shared):
+        if not (run_dir / "model.safetensors").exists():
+            command = [ddpl, "train", HERE / "train.toml", "--nproc-per-node=4", f"--run-dir={run_dir}"]
+            subprocess.run(command, check=True, timeout=TIMEOUT)
     return (run_dir / "model.safetensors").read_bytes()
