@@ -114,6 +114,9 @@ def test_a_kill_ends_the_job_with_one_report_and_a_second_job_resumes(lab, unbro
 def test_a_job_that_was_killed_outright_does_not_block_its_directory(lab):
     job = lab.submit("-w gpu01", "srun ddpl run --run-dir shared sh -c 'echo up; sleep 100'")
     lab.wait_for_output(job, "up")
+    # Slurm kills the children first, and on a busy machine the agent would have time to tidy up.
+    [(_, agent)] = lab.processes("ddpl")
+    os.kill(agent, signal.SIGSTOP)
     lab.shell(f"scancel {job}.0")
     lab.wait_for_end(job)
     assert "released" not in (lab.home / "shared/claims/1").read_text()
