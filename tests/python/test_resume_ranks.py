@@ -69,7 +69,9 @@ def run_unbroken(desk, source, ranks):
 
 
 @pytest.mark.parametrize(
-    ("source", "ranks"), [(DDP, 1), (DDP, 2), (DDP, 3), (FSDP, 2)], ids=["1", "2", "3", "FSDP2"]
+    ("source", "ranks"),
+    [(DDP, 1), pytest.param(DDP, 2, marks=pytest.mark.slow), (DDP, 3), (FSDP, 2)],
+    ids=["1", "2", "3", "FSDP2"],
 )
 def test_random_stops_change_no_bit(desk, source, ranks):
     unbroken = run_unbroken(desk, source, ranks)
