@@ -11,6 +11,7 @@ using namespace standin;
 
 // Work that nobody asks about still runs in the end: another rank may be waiting for it.
 constexpr std::chrono::milliseconds IDLE(50);
+constexpr std::chrono::milliseconds LONGEST_REST(5);
 
 struct Access {
     const char *start, *end, *name;
@@ -21,7 +22,7 @@ struct Access {
 
 // Never destroyed: the device's thread outlives main.
 static auto &mutex = *new std::mutex;
-static auto &asked = *new std::condition_variable;
+static auto &asked = *new std::condition_variable, &answered = *new std::condition_variable;
 static auto &queue = *new std::deque<Work>;
 static auto &history = *new std::map<const char *, std::vector<Access>>;
 static uint64_t submitted, demanded, finished;
@@ -31,6 +32,7 @@ static void serve() {
     std::unique_lock lock(mutex);
     for (;; ++finished) {
         while (finished >= demanded) {
+            answered.notify_all();
             if (asked.wait_for(lock, IDLE) == std::cv_status::timeout) demanded = submitted;
         }
         Work work = std::move(queue.front());
@@ -54,6 +56,11 @@ bool standin::is_over(uint64_t ticket) {
     std::lock_guard lock(mutex);
     if (ticket > demanded) demanded = ticket, asked.notify_one();
     return finished >= ticket;
+}
+
+void standin::rest_until_over(uint64_t ticket) {
+    std::unique_lock lock(mutex);
+    answered.wait_for(lock, LONGEST_REST, [=] { return finished >= ticket; });
 }
 
 void standin::note_access(const char *start, size_t bytes, Use use) {

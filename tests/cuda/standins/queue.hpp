@@ -33,5 +33,7 @@ struct Work {
 uint64_t submit(Work work);
 // Whether the work with that ticket is over. Asking is what gets it started.
 bool is_over(uint64_t ticket);
+// Sleeps for a moment, or less if the work ends. The device's thread needs the core more than a host that spins.
+void rest_until_over(uint64_t ticket);
 
 }  // namespace standin

@@ -79,7 +79,7 @@ static bool has_passed(const Point &point) {
 }
 
 static void wait_for(const Point &point) {
-    while (!has_passed(point)) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    while (!has_passed(point)) rest_until_over(point.ticket);
 }
 
 void standin::synchronize_device() {
@@ -132,8 +132,7 @@ CUresult cuEventQuery(CUevent event) {
     forbid_in_capture("cuEventQuery");
     require(!event->capture, "querying an event that was last recorded in a capture is illegal");
     if (has_passed(*event)) return CUDA_SUCCESS;
-    // The device's thread needs the core more than a host that spins.
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    rest_until_over(event->ticket);
     return CUDA_ERROR_NOT_READY;
 }
 
