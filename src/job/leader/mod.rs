@@ -279,8 +279,9 @@ impl Leader {
         self.generation.lose(agent);
         self.actions.push(LeaderAction::HangUp(agent));
         let fenced = self.heartbeats.forget(agent);
-        let is_over = self.phase == Phase::Concluding || self.generation.workers().is_finished();
-        if is_over || self.membership.is_left_out(agent) {
+        // After an earlier loss, this one still decides whether enough nodes are left.
+        let is_done = self.generation.workers().is_finished() && !self.recovery.has_lost_a_node();
+        if is_done || self.phase == Phase::Concluding || self.membership.is_left_out(agent) {
             return;
         }
         let is_silent = fenced.is_some_and(|at| at <= now);

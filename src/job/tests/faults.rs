@@ -7,7 +7,7 @@ use super::world::{LIMIT, MINUTE, World};
 use crate::channel::Request;
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::leader::LeaderSettings;
-use crate::job::protocol::{Order, ProcessState, Report, WorkerOrder, WorkerReport};
+use crate::job::protocol::{ExitKind, Order, ProcessState, Report, WorkerOrder, WorkerReport};
 use crate::job::signal::Signal;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -115,6 +115,22 @@ fn a_silent_node_means_a_requeue_or_a_smaller_job() {
         let wait = 7 * MINUTE * u32::from(expected.len() == 1);
         assert!((8 * SECOND..14 * SECOND).contains(&(acted - wait)), "{acted:?}");
     }
+}
+
+#[test]
+fn a_node_that_is_lost_after_its_ranks_finished_counts_against_the_minimum() {
+    let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
+    world.network.longest_delay = Duration::ZERO;
+    let finish = |world: &mut World, rank: u32| {
+        let finished = WorkerReport::Exited(rank, ExitKind::Finished);
+        world.report(rank as usize / 2, Report::Workers(1, finished));
+    };
+    (2..6).for_each(|rank| finish(&mut world, rank));
+    world.run(SECOND).kill_agent(2, false);
+    (0..2).for_each(|rank| finish(&mut world, rank));
+    world.run(SECOND).kill_agent(1, false);
+    world.finish();
+    assert_eq!(world.starts.len(), 1);
 }
 
 #[test]

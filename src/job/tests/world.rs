@@ -294,6 +294,8 @@ impl World {
                         && (worker.frozen != Some(ProcessState::InKernel) || lost_nodes.is_empty())
                 };
                 self.check(!self.workers.iter().any(is_left), "two groups were alive");
+                let least = self.options.nodes.as_ref().map_or(self.nodes, |nodes| *nodes.start());
+                self.check(self.nodes - lost_nodes.len() >= least, "started on too few nodes");
                 self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
                 for (agent, assignments) in assignments.into_iter().enumerate() {
                     let start = StartOrder {
