@@ -24,7 +24,7 @@ pub(super) struct LeaderDriver<'a> {
     pub machine: Traced<Leader>,
     pub server: ControlServer,
     background: BackgroundTasks,
-    /// Absent if the directory was refused, and then nothing is written to it.
+    /// Absent if the directory was refused, and then only a trace is written to it.
     lock: Option<RunDirLock>,
     metrics: MetricsWriter<'a>,
     last_port: Option<u16>,

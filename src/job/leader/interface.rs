@@ -53,6 +53,7 @@ pub enum LeaderAction {
     /// With the count of requeues so far.
     Requeue(u32),
     Record(RunEvent),
+    /// Traces show this text, so it must not quote a worker or a user.
     Say(String),
     Warn(String),
     /// Work goes on after this step, up to that total.

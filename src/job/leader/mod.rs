@@ -16,7 +16,7 @@ mod requeue;
 mod saves;
 mod slurm_notices;
 mod stop_state;
-mod stop_timer;
+mod time_limit;
 mod worker_set;
 mod worker_stop;
 
@@ -170,6 +170,8 @@ impl Machine for Leader {
         assert!(!is_working || !self.generation.is_gone(), "waiting for workers that are gone");
         assert!(self.phase != Phase::Recovering || has_failed, "recovering from nothing");
         assert!(!self.requeuer.has_asked() || self.stop.is_stopping(), "requeued without a stop");
+        let is_decided = self.verdict().is_some() || self.stop.is_urgent();
+        assert!(is_decided || !self.stop.is_stopping(), "a reason to stop leads to no verdict");
         self.generation.assert_invariants(is_working && has_failed);
     }
 }

@@ -1,7 +1,7 @@
 //! What the user is told, once each, of Slurm's answers about the job.
 
 use super::LeaderAction::{self, Record, Say, Warn};
-use super::stop_timer::StopTimer;
+use super::time_limit::StopTimer;
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
 use crate::duration::brief;
 use crate::job::options::RequeueMode;

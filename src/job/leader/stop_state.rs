@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::LeaderSettings;
-use super::stop_timer::StopTimer;
+use super::time_limit::StopTimer;
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
 
