@@ -37,7 +37,7 @@ class Node:
 
 
 @dataclass
-class Orders:
+class NodeCommand:
     call: bytes
     flags: list[str]
     token: str
@@ -45,11 +45,11 @@ class Orders:
 
     def __repr__(self) -> str:
         # Dask logs the arguments of a task that fails.
-        return f"Orders({self.flags})"
+        return f"NodeCommand({self.flags})"
 
 
 @dataclass
-class Ending:
+class NodeResult:
     code: int
     error: str
     results: dict[int, bytes]
@@ -83,7 +83,7 @@ def describe(dask_worker: Worker) -> Node:
         return Node(dask_worker.ip, probe.getsockname()[1], gpus)
 
 
-class Tail:
+class LogFollower:
     def __init__(self, path: Path) -> None:
         path.touch()
         self._path, self._offset = path, 0
@@ -96,7 +96,7 @@ class Tail:
         return (whole + newline).decode(errors="replace")
 
 
-def serve(orders: Orders) -> Ending:
+def serve(orders: NodeCommand) -> NodeResult:
     worker, news, recent = get_worker(), Queue(orders.queue, get_client()), "\n"
     task = worker.state.tasks[worker.get_current_task()]
     # The ranks may want this worker to run other tasks meanwhile.
@@ -107,7 +107,7 @@ def serve(orders: Orders) -> Ending:
     ):
         Path(scratch, "call").write_bytes(orders.call)
         Path(scratch, "path").write_text(json.dumps(sys.path))
-        output, metrics = Tail(Path(scratch, "output")), Tail(Path(scratch, "metrics"))
+        output, metrics = LogFollower(Path(scratch, "output")), LogFollower(Path(scratch, "metrics"))
         command = [binary(), "run", *orders.flags]
         process = subprocess.Popen(
             [sys.executable, "-IS", "-c", TETHER, *command],
@@ -132,4 +132,4 @@ def serve(orders: Orders) -> Ending:
             process.kill()
         results = {int(path.suffix[1:]): path.read_bytes() for path in Path(scratch).glob("result.*")}
     _, found, error = recent.rpartition("\nerror: ")
-    return Ending(process.wait(), error.rstrip() if found else "", results)
+    return NodeResult(process.wait(), error.rstrip() if found else "", results)

@@ -78,7 +78,7 @@ def publish_shared() -> None:
         _unpublished.pop(0)()
 
 
-class _Meeting:
+class _StagingDir:
     """A hidden directory, in which the ranks that write one checkpoint put their files together."""
 
     def __init__(self, whole: Path) -> None:
@@ -160,37 +160,37 @@ class Checkpoints:
         """
         self.directory.mkdir(parents=True, exist_ok=True)
         partial, whole = self._partial(), self.directory / f"step-{step}{self._suffix}"
-        meeting = _Meeting(whole) if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
+        staging = _StagingDir(whole) if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
         try:
             yield partial
             # A rank may have nothing to add to what others write.
-            has_no_part = meeting is not None and not partial.exists() and meeting.has_company()
-            is_shared = meeting is not None and (has_no_part or partial.is_dir())
+            has_no_part = staging is not None and not partial.exists() and staging.has_company()
+            is_shared = staging is not None and (has_no_part or partial.is_dir())
             if not has_no_part:
                 for path in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
                     sync(path)
-            if meeting and partial.is_dir():
-                _move_into(partial, meeting.path / "files")
-            if meeting:
-                meeting.leave(is_shared)
-            if not (meeting and is_shared):
+            if staging and partial.is_dir():
+                _move_into(partial, staging.path / "files")
+            if staging:
+                staging.leave(is_shared)
+            if not (staging and is_shared):
                 self._publish(partial, whole, step)
             elif channel.owes_a_save():
-                _unpublished.append(lambda: self._publish_shared(meeting, step))
+                _unpublished.append(lambda: self._publish_shared(staging, step))
             else:
-                self._publish_shared(meeting, step)
+                self._publish_shared(staging, step)
         finally:
             remove(partial)
 
-    def _publish_shared(self, meeting: _Meeting, step: int) -> None:
+    def _publish_shared(self, staging: _StagingDir, step: int) -> None:
         partial = self._partial()
-        if not meeting.take_files(partial):
+        if not staging.take_files(partial):
             return
-        if meeting.is_first_to_publish():
-            self._publish(partial, meeting.whole, step)
+        if staging.is_first_to_publish():
+            self._publish(partial, staging.whole, step)
         else:
             # Outside a save that was due, nothing told the first rank to wait for this one.
-            _move_into(partial, meeting.whole)
+            _move_into(partial, staging.whole)
             remove(partial)
 
     def _publish(self, partial: Path, whole: Path, step: int) -> None:
@@ -200,5 +200,5 @@ class Checkpoints:
         sync(self.directory)
         for path in [path for other, path in self._by_step() if other <= step][: -self._keep]:
             remove(path)
-            for meeting in self.directory.glob(f"{PARTIAL_PREFIX}*-{glob.escape(path.name)}"):
-                shutil.rmtree(meeting, ignore_errors=True)
+            for staging in self.directory.glob(f"{PARTIAL_PREFIX}*-{glob.escape(path.name)}"):
+                shutil.rmtree(staging, ignore_errors=True)

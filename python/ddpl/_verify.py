@@ -81,7 +81,7 @@ class Key(NamedTuple):
 Trace = dict[Key, dict[str, Any]]
 
 
-class Failed(Exception):
+class VerifyError(Exception):
     pass
 
 
@@ -201,7 +201,7 @@ def verify(scratch: Path, steps: int, before: list[str], after: list[str]) -> tu
         )
         if done.returncode != 0:
             print(*done.stdout.splitlines()[-OUTPUT_LINES_SHOWN:], sep="\n", file=sys.stderr)
-            raise Failed(2 if done.returncode == 2 else 1, f"The script failed in this part: {title}.")
+            raise VerifyError(2 if done.returncode == 2 else 1, f"The script failed in this part: {title}.")
         return read(traces)
 
     first = launch("first", f"an unbroken run of up to {steps} steps")
@@ -224,7 +224,7 @@ def main() -> int:
     scratch, steps, before, after = json.loads(sys.argv[1])
     try:
         code, text = verify(Path(scratch), steps, before, after)
-    except Failed as failure:
+    except VerifyError as failure:
         code, text = failure.args
     except KeyboardInterrupt:
         return 130

@@ -18,7 +18,7 @@ import cloudpickle
 from distributed import Client, Future, Queue
 
 from . import _dask_node
-from ._dask_node import Ending, Node, Orders
+from ._dask_node import Node, NodeCommand, NodeResult
 
 __all__ = ["JobFailed", "run"]
 
@@ -35,7 +35,7 @@ class JobFailed(RuntimeError):
     """A rank failed or a Dask worker died, and no restart was left."""
 
 
-class _Broken(Exception):
+class _AttemptFailed(Exception):
     def __init__(self, message: str, is_final: bool = False) -> None:
         super().__init__(message)
         self.is_final = is_final
@@ -65,7 +65,7 @@ def run(
         nodes = _choose_nodes(client, wanted, nodes)
         try:
             return _attempt(client, nodes, call, flags, on_log)
-        except _Broken as broken:
+        except _AttemptFailed as broken:
             if broken.is_final or restarts >= max_restarts:
                 raise JobFailed(str(broken)) from None
             restarts += 1
@@ -109,10 +109,10 @@ def _attempt(
         *flags,
     ]
     news, token = Queue(name, client), secrets.token_hex(32)
-    futures: dict[str, Future[Ending]] = {
+    futures: dict[str, Future[NodeResult]] = {
         address: client.submit(
             _dask_node.serve,
-            Orders(call, [f"--node-rank={rank}", *flags], token, name),
+            NodeCommand(call, [f"--node-rank={rank}", *flags], token, name),
             key=f"{name}-{rank}",
             workers=[address],
         )
@@ -136,10 +136,10 @@ def _attempt(
 
 
 def _watch(
-    client: Client, futures: dict[str, Future[Ending]], pass_on_news: Callable[[], None]
-) -> list[Ending]:
+    client: Client, futures: dict[str, Future[NodeResult]], pass_on_news: Callable[[], None]
+) -> list[NodeResult]:
     """Dask would wait for ever to run a lost worker's task again, so this asks who is alive."""
-    endings: dict[str, Ending] = {}
+    endings: dict[str, NodeResult] = {}
     deadline, dead = float("inf"), set[str]()
     while len(endings) + len(dead) < len(futures) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
@@ -156,9 +156,9 @@ def _watch(
         if dead or any(ending.code for ending in endings.values()):
             deadline = min(deadline, time.monotonic() + _TIMEOUT_S)
     if dead:
-        raise _Broken(f"the Dask worker {min(dead)} is gone")
+        raise _AttemptFailed(f"the Dask worker {min(dead)} is gone")
     failed = [endings[address] for address in futures if address in endings and endings[address].code]
     if failed:
         cause = next((ending for ending in failed if ending.error), failed[0])
-        raise _Broken(cause.error or f"ddpl exited with {cause.code}", cause.code == _FINAL_CODE)
+        raise _AttemptFailed(cause.error or f"ddpl exited with {cause.code}", cause.code == _FINAL_CODE)
     return list(endings.values())

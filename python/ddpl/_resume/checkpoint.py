@@ -26,7 +26,7 @@ MANIFEST = "manifest.json"
 T = TypeVar("T")
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     pass
 
 
@@ -107,7 +107,7 @@ class Checkpoint:
                 raise RuntimeError(f"{path} was written by a newer ddpl; upgrade ddpl")
             self._checksums = [int(checksum) for checksum in manifest["crc32"]]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"its {MANIFEST} is missing or unreadable ({error})") from None
+            raise DamagedCheckpoint(f"its {MANIFEST} is missing or unreadable ({error})") from None
         self.ranks = len(self._checksums)
         self._file = functools.cache(lambda rank: TensorFile(_rank_file(path, rank)))
         self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
@@ -118,7 +118,9 @@ class Checkpoint:
         for rank in ranks:
             path = _rank_file(self.path, rank)
             if not path.exists() or tensor_file.checksum_of(path) != self._checksums[rank]:
-                raise Damaged(f"{path.name} {'has the wrong checksum' if path.exists() else 'is missing'}")
+                raise DamagedCheckpoint(
+                    f"{path.name} {'has the wrong checksum' if path.exists() else 'is missing'}"
+                )
 
     def view(self, rank: int, name: str) -> torch.Tensor:
         return self._file(rank if name in self._file(rank) else 0).view(name)
@@ -165,7 +167,7 @@ def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
                 )
             checkpoint = Checkpoint(path)
             checkpoint.check(range(rank, checkpoint.ranks, count))
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             damage = str(error)
         damage = next(filter(None, ranks.gather(damage)), None) if ranks else damage
         if not damage:

@@ -95,7 +95,7 @@ def seed(seeds: Seeds, index: int) -> None:
         _numpy().seed(numpy)
 
 
-class Isolated:
+class IsolatedGenerators:
     """Inside this block, draws from the global generators on the CPU leave no trace."""
 
     def __init__(self) -> None:

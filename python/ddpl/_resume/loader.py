@@ -13,14 +13,14 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from . import generators
-from .generators import Generators, Isolated, Seeds
+from .generators import Generators, IsolatedGenerators, Seeds
 
 # A sampler is asked for about this many indices at once, so an endless one is no trouble.
 _INDICES_AT_ONCE = 1 << 21
 _END = object()
 Batches = Generator[Any, None, None]
 # For each loader with persistent workers: the feed that they read, and their iterator.
-_persistent: weakref.WeakKeyDictionary[Any, tuple[_Feed, Any]] = weakref.WeakKeyDictionary()
+_persistent: weakref.WeakKeyDictionary[Any, tuple[_IndexSampler, Any]] = weakref.WeakKeyDictionary()
 
 
 def has_state(value: object) -> bool:
@@ -88,7 +88,7 @@ class _Seeded:
         return _seed_and_give, self._arguments
 
 
-class _Feed:
+class _IndexSampler:
     """Takes a sampler's place while the loader makes its iterator."""
 
     batches: Iterator[Any]
@@ -115,7 +115,7 @@ class Pass:
     def __init__(
         self, loader: Any, rank: int, ranks: int, say: Callable[[str], None], saved: dict[str, Any] | None
     ) -> None:
-        self._loader, self._ranks, self._isolated = loader, ranks, Isolated()
+        self._loader, self._ranks, self._isolated = loader, ranks, IsolatedGenerators()
         # Accelerate's loaders wrap PyTorch's.
         self._inner = inner = getattr(loader, "base_dataloader", loader)
         is_ordinary = isinstance(inner, DataLoader) and not has_state(inner)
@@ -236,11 +236,11 @@ class Pass:
                     yield seeded(seeds, position, batch)
                 position += size
 
-        feed, workers = _persistent.get(inner) or (_Feed(sampler), None)
+        feed, workers = _persistent.get(inner) or (_IndexSampler(sampler), None)
         feed.batches = indices(position)
         return self._through(name, feed, workers)
 
-    def _through(self, name: str, feed: _Feed, workers: Any) -> Batches:
+    def _through(self, name: str, feed: _IndexSampler, workers: Any) -> Batches:
         """The loader's own iterator. The loader is itself again before the loop's body sees it."""
         fields = vars(self._inner)
         ours = {name: feed, "generator": torch.Generator().manual_seed(self._seeds[2]), "_iterator": workers}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import MANIFEST, Checkpoint, Damaged, newest
+from .checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, newest
 from .objects import Restorer, some_of
 
 
@@ -15,7 +15,7 @@ def load_weights(path: Path, name: str) -> dict[str, Any]:
         try:
             checkpoint = Checkpoint(path)
             checkpoint.check(range(checkpoint.ranks))
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             raise RuntimeError(f"{path} is damaged: {error}") from None
     else:
         checkpoint = newest(path / "checkpoints") or newest(path)
