@@ -8,7 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use super::network::{Route, SimulatedNetwork};
-use super::world::{Bug, COMPLETING, Scenario, World};
+use super::scenario::Scenario;
+use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::failure;
 use crate::job::layout::{Nproc, TaskResources};

@@ -1,23 +1,17 @@
-//! Runs the machines against scripted workers and a scripted Slurm, and checks at each action what
-//! must always hold.
+//! Runs the machines against scripted workers and a scripted Slurm.
 
 use std::time::{Duration, Instant};
 
 use super::network::{Message, Route, SimulatedNetwork};
-use crate::cluster::Cpus;
-use crate::cluster::slurm::controller::{
-    JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
-};
+use super::scenario::Scenario;
+use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::job::Machine;
 use crate::job::agent::{self, Agent};
-use crate::job::layout::{Nproc, TaskResources};
-use crate::job::leader::Conclusion;
-use crate::job::leader::{self, JobInfo, Leader, LeaderSettings};
-use crate::job::options::{JobOptions, RequeueMode};
-use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
+use crate::job::leader::{self, Conclusion, Leader, LeaderSettings};
+use crate::job::options::JobOptions;
+use crate::job::protocol::{Order, ProcessState, Report};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
-use crate::record::events::{History, RunEvent};
 
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const LIMIT: Duration = Duration::from_secs(3600);
@@ -59,44 +53,6 @@ pub struct ScriptedWorker {
     pub frozen: Option<ProcessState>,
 }
 
-/// The job that a world runs.
-pub struct Scenario {
-    pub settings: LeaderSettings,
-    /// For each agent, what it offers.
-    pub tasks: Vec<TaskResources>,
-    pub is_traced: bool,
-}
-
-impl Default for Scenario {
-    /// Three nodes, with one task and two workers each.
-    fn default() -> Self {
-        let settings = LeaderSettings {
-            nodes: (0..3).map(|node| format!("n{node}")).collect(),
-            agent_nodes: (0..3).collect(),
-            options: JobOptions {
-                nproc: Nproc::Count(2),
-                lead: None,
-                checkpoint_every: 10 * MINUTE,
-                join_timeout: 5 * MINUTE,
-                exit_timeout: 30 * MINUTE,
-                max_restarts: 0,
-                nodes: None,
-                hang_timeout: 10 * MINUTE,
-                is_hang_fatal: true,
-                requeue: RequeueMode::Auto,
-                max_requeues: None,
-                expects_channel: true,
-                notice: Signal::USR1,
-            },
-            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
-            history: History::default(),
-        };
-
-        let task = TaskResources { cpus: Cpus { count: 8, set: 0 }, ..TaskResources::default() };
-        Self { settings, tasks: vec![task; 3], is_traced: false }
-    }
-}
-
 pub struct World {
     pub network: SimulatedNetwork,
     pub start: Instant,
@@ -121,7 +77,7 @@ pub struct World {
     pub waits_for_kill: bool,
 
     /// The signals that the leader has heard of.
-    heard: Vec<Signal>,
+    pub heard: Vec<Signal>,
     pub checkpoint: u64,
     /// For each start of the workers: when, and how many.
     pub starts: Vec<(Duration, usize)>,
@@ -195,7 +151,7 @@ impl World {
         self.network.now - self.start
     }
 
-    fn check(&mut self, holds: bool, otherwise: &'static str) {
+    pub fn check(&mut self, holds: bool, otherwise: &'static str) {
         self.violations.extend((!holds).then_some(otherwise));
     }
 
@@ -209,7 +165,7 @@ impl World {
             .send(Route::Down(agent), Message::Agent(agent, agent::AgentInput::Order(order)));
     }
 
-    fn broadcast(&mut self, order: &Order) {
+    pub fn broadcast(&mut self, order: &Order) {
         (0..self.agents.len()).for_each(|agent| self.order(agent, order.clone()));
     }
 
@@ -243,7 +199,7 @@ impl World {
         }
     }
 
-    fn hang_up(&mut self, agent: usize) {
+    pub fn hang_up(&mut self, agent: usize) {
         self.network.send(Route::Down(agent), Message::Agent(agent, agent::AgentInput::LeaderLost));
     }
 
@@ -259,140 +215,7 @@ impl World {
         self.agents.iter().all(Option::is_none)
     }
 
-    fn requeue(&mut self) {
-        self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
-        self.check(self.requeues.len() == 1, "requeued twice");
-        let is_allowed =
-            self.options.requeue != RequeueMode::Never && self.options.max_requeues != Some(0);
-        self.check(is_allowed && self.has_job, "requeued against the options");
-        let acts = self.slurm.phase == JobState::Running
-            || self.bug == Some(Bug::RequeuesWithoutIncomplete);
-        let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
-        self.check(!is_unwanted, "a cancelled job came back");
-        if acts {
-            self.slurm = JobStatus { requeues: 1, ..COMPLETING };
-            self.signal_all(Signal::TERM);
-        }
-        let result =
-            if self.slurm.requeues > 0 { RequeueResult::Done } else { RequeueResult::TooLate };
-        self.network.send(Route::Scontrol, Message::Leader(leader::LeaderInput::Requeued(result)));
-    }
-
-    fn lead(&mut self, action: leader::LeaderAction) {
-        match action {
-            leader::LeaderAction::Start(leader::StartPlan {
-                assignments,
-                generation,
-                lost_nodes,
-                ..
-            }) => {
-                let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
-                self.check(!is_stopping, "restarted after a stop");
-                // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
-                let is_left = |worker: &ScriptedWorker| {
-                    worker.is_alive
-                        && (worker.frozen != Some(ProcessState::InKernel) || lost_nodes.is_empty())
-                };
-                self.check(!self.workers.iter().any(is_left), "two groups were alive");
-                let least = self.options.nodes.as_ref().map_or(self.nodes, |nodes| *nodes.start());
-                self.check(self.nodes - lost_nodes.len() >= least, "started on too few nodes");
-                self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
-                for (agent, assignments) in assignments.into_iter().enumerate() {
-                    let start = StartOrder {
-                        assignments,
-                        generation,
-                        lost_nodes: lost_nodes.clone(),
-                        ranks_on_node: 0..0,
-                        workers_per_node: String::new(),
-                        leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
-                        master_addr: String::new(),
-                        master_port: 1,
-                        run: 1,
-                    };
-                    self.order(agent, Order::Start(start));
-                }
-            }
-            leader::LeaderAction::Tell(agent, order) => self.order(agent, order),
-            leader::LeaderAction::Broadcast(order) => {
-                if let Order::Workers(generation, WorkerOrder::Abort) = order
-                    && self.bug == Some(Bug::RestartsBeforeWorkersAreGone)
-                {
-                    (0..self.agents.len()).for_each(|agent| {
-                        self.report(agent, Report::Workers(generation, WorkerReport::Done))
-                    });
-                }
-                self.broadcast(&order);
-            }
-            leader::LeaderAction::HangUp(agent) => self.hang_up(agent),
-            leader::LeaderAction::AskSlurm => {
-                let time = Some(TimeLimit {
-                    whole: self.end,
-                    left: self.end.saturating_sub(self.elapsed()),
-                });
-                let answer = match self.is_slurm_silent {
-                    true => Err(SlurmError::Failed(String::new())),
-                    false => Ok(JobStatus { time, ..self.slurm }),
-                };
-                self.network
-                    .send(Route::Squeue, Message::Leader(leader::LeaderInput::Status(answer)));
-            }
-            leader::LeaderAction::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
-            leader::LeaderAction::Requeue(_) => {
-                self.requeue();
-                if self.bug == Some(Bug::RequeuesTwice) && self.requeues[0].1 {
-                    self.requeue();
-                }
-            }
-            leader::LeaderAction::Record(RunEvent::Saved { step, .. }) => {
-                let attempt = self.starts.len() as u32 - 1;
-                let mut group = self.workers.iter().filter(|worker| worker.attempt == attempt);
-                let is_whole = group.all(|worker| {
-                    worker.written.contains(&step) || worker.step == self.total_steps
-                });
-                self.check(is_whole, "a save was recorded that a rank had not written");
-                self.checkpoint = step;
-            }
-            leader::LeaderAction::Warn(text) => self.warnings.push(text),
-            leader::LeaderAction::End(conclusion) => {
-                self.broadcast(&Order::Ended(conclusion.code));
-                self.broadcast(&Order::Exit);
-                assert!(self.conclusion.replace(conclusion).is_none());
-            }
-            _ => {}
-        }
-    }
-
-    fn act(&mut self, agent: usize, action: agent::AgentAction) {
-        match (action, self.bug) {
-            (
-                agent::AgentAction::Report(Report::Workers(generation, WorkerReport::Held(_))),
-                Some(Bug::HoldHidesTheHighestStep),
-            ) if agent > 0 => {
-                self.report(agent, Report::Workers(generation, WorkerReport::Held(None)))
-            }
-            (agent::AgentAction::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
-                self.report(agent, Report::Ping);
-                self.deliver(Message::Agent(agent, agent::AgentInput::Order(Order::Pong)));
-            }
-            (agent::AgentAction::Worker(_, agent::WorkerCommand::Kill), Some(Bug::NeverKills)) => {}
-            (agent::AgentAction::Report(report), _) => self.report(agent, report),
-            (agent::AgentAction::Worker(index, command), _) => self.work(agent, index, command),
-            (agent::AgentAction::Spawn(start), _) => self.spawn(agent, &start),
-            (agent::AgentAction::Warn(text), _) => self.warnings.push(text),
-            (agent::AgentAction::Exit(code, _), _) => {
-                let is_left = |worker: &ScriptedWorker| {
-                    worker.agent == agent
-                        && worker.is_alive
-                        && worker.frozen != Some(ProcessState::InKernel)
-                };
-                self.check(!self.workers.iter().any(is_left), "an agent exited before its workers");
-                self.exit_codes[agent].get_or_insert(code);
-                self.kill_agent(agent, false);
-            }
-        }
-    }
-
-    fn deliver(&mut self, message: Message) {
+    pub fn deliver(&mut self, message: Message) {
         let now = self.network.now;
         match message {
             Message::Agent(agent, input) => self.agents[agent]

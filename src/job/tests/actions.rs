@@ -1,0 +1,143 @@
+//! Carries out the machines' actions in the simulated world, and checks at each what must always
+//! hold.
+
+use super::network::{Message, Route};
+use super::world::{Bug, COMPLETING, ScriptedWorker, World};
+use crate::cluster::slurm::controller::{
+    JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
+};
+use crate::job::agent::{AgentAction, AgentInput, WorkerCommand};
+use crate::job::leader::{LeaderAction, LeaderInput, StartPlan};
+use crate::job::options::RequeueMode;
+use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
+use crate::job::signal::Signal;
+use crate::record::events::RunEvent;
+
+impl World {
+    fn requeue(&mut self) {
+        self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
+        self.check(self.requeues.len() == 1, "requeued twice");
+        let is_allowed =
+            self.options.requeue != RequeueMode::Never && self.options.max_requeues != Some(0);
+        self.check(is_allowed && self.has_job, "requeued against the options");
+        let acts = self.slurm.phase == JobState::Running
+            || self.bug == Some(Bug::RequeuesWithoutIncomplete);
+        let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
+        self.check(!is_unwanted, "a cancelled job came back");
+        if acts {
+            self.slurm = JobStatus { requeues: 1, ..COMPLETING };
+            self.signal_all(Signal::TERM);
+        }
+        let result =
+            if self.slurm.requeues > 0 { RequeueResult::Done } else { RequeueResult::TooLate };
+        self.network.send(Route::Scontrol, Message::Leader(LeaderInput::Requeued(result)));
+    }
+
+    pub fn lead(&mut self, action: LeaderAction) {
+        match action {
+            LeaderAction::Start(StartPlan { assignments, generation, lost_nodes, .. }) => {
+                let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
+                self.check(!is_stopping, "restarted after a stop");
+                // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
+                let is_left = |worker: &ScriptedWorker| {
+                    worker.is_alive
+                        && (worker.frozen != Some(ProcessState::InKernel) || lost_nodes.is_empty())
+                };
+                self.check(!self.workers.iter().any(is_left), "two groups were alive");
+                let least = self.options.nodes.as_ref().map_or(self.nodes, |nodes| *nodes.start());
+                self.check(self.nodes - lost_nodes.len() >= least, "started on too few nodes");
+                self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
+                for (agent, assignments) in assignments.into_iter().enumerate() {
+                    let start = StartOrder {
+                        assignments,
+                        generation,
+                        lost_nodes: lost_nodes.clone(),
+                        ranks_on_node: 0..0,
+                        workers_per_node: String::new(),
+                        leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
+                        master_addr: String::new(),
+                        master_port: 1,
+                        run: 1,
+                    };
+                    self.order(agent, Order::Start(start));
+                }
+            }
+            LeaderAction::Tell(agent, order) => self.order(agent, order),
+            LeaderAction::Broadcast(order) => {
+                if let Order::Workers(generation, WorkerOrder::Abort) = order
+                    && self.bug == Some(Bug::RestartsBeforeWorkersAreGone)
+                {
+                    (0..self.exit_codes.len()).for_each(|agent| {
+                        self.report(agent, Report::Workers(generation, WorkerReport::Done))
+                    });
+                }
+                self.broadcast(&order);
+            }
+            LeaderAction::HangUp(agent) => self.hang_up(agent),
+            LeaderAction::AskSlurm => {
+                let time = Some(TimeLimit {
+                    whole: self.end,
+                    left: self.end.saturating_sub(self.elapsed()),
+                });
+                let answer = match self.is_slurm_silent {
+                    true => Err(SlurmError::Failed(String::new())),
+                    false => Ok(JobStatus { time, ..self.slurm }),
+                };
+                self.network.send(Route::Squeue, Message::Leader(LeaderInput::Status(answer)));
+            }
+            LeaderAction::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
+            LeaderAction::Requeue(_) => {
+                self.requeue();
+                if self.bug == Some(Bug::RequeuesTwice) && self.requeues[0].1 {
+                    self.requeue();
+                }
+            }
+            LeaderAction::Record(RunEvent::Saved { step, .. }) => {
+                let attempt = self.starts.len() as u32 - 1;
+                let mut group = self.workers.iter().filter(|worker| worker.attempt == attempt);
+                let is_whole = group.all(|worker| {
+                    worker.written.contains(&step) || worker.step == self.total_steps
+                });
+                self.check(is_whole, "a save was recorded that a rank had not written");
+                self.checkpoint = step;
+            }
+            LeaderAction::Warn(text) => self.warnings.push(text),
+            LeaderAction::End(conclusion) => {
+                self.broadcast(&Order::Ended(conclusion.code));
+                self.broadcast(&Order::Exit);
+                assert!(self.conclusion.replace(conclusion).is_none());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn act(&mut self, agent: usize, action: AgentAction) {
+        match (action, self.bug) {
+            (
+                AgentAction::Report(Report::Workers(generation, WorkerReport::Held(_))),
+                Some(Bug::HoldHidesTheHighestStep),
+            ) if agent > 0 => {
+                self.report(agent, Report::Workers(generation, WorkerReport::Held(None)))
+            }
+            (AgentAction::Report(Report::Ping), Some(Bug::LeaseRenewsItself)) => {
+                self.report(agent, Report::Ping);
+                self.deliver(Message::Agent(agent, AgentInput::Order(Order::Pong)));
+            }
+            (AgentAction::Worker(_, WorkerCommand::Kill), Some(Bug::NeverKills)) => {}
+            (AgentAction::Report(report), _) => self.report(agent, report),
+            (AgentAction::Worker(index, command), _) => self.work(agent, index, command),
+            (AgentAction::Spawn(start), _) => self.spawn(agent, &start),
+            (AgentAction::Warn(text), _) => self.warnings.push(text),
+            (AgentAction::Exit(code, _), _) => {
+                let is_left = |worker: &ScriptedWorker| {
+                    worker.agent == agent
+                        && worker.is_alive
+                        && worker.frozen != Some(ProcessState::InKernel)
+                };
+                self.check(!self.workers.iter().any(is_left), "an agent exited before its workers");
+                self.exit_codes[agent].get_or_insert(code);
+                self.kill_agent(agent, false);
+            }
+        }
+    }
+}

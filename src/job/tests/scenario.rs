@@ -1,0 +1,47 @@
+//! The size and the options of a simulated job.
+
+use std::time::Duration;
+
+use crate::cluster::Cpus;
+use crate::job::layout::{Nproc, TaskResources};
+use crate::job::leader::{JobInfo, LeaderSettings};
+use crate::job::options::{JobOptions, RequeueMode};
+use crate::job::signal::Signal;
+use crate::record::events::History;
+
+pub struct Scenario {
+    pub settings: LeaderSettings,
+    /// For each agent, what it offers.
+    pub tasks: Vec<TaskResources>,
+    pub is_traced: bool,
+}
+
+impl Default for Scenario {
+    /// Three nodes, with one task and two workers each.
+    fn default() -> Self {
+        let settings = LeaderSettings {
+            nodes: (0..3).map(|node| format!("n{node}")).collect(),
+            agent_nodes: (0..3).collect(),
+            options: JobOptions {
+                nproc: Nproc::Count(2),
+                lead: None,
+                checkpoint_every: Duration::from_secs(600),
+                join_timeout: Duration::from_secs(300),
+                exit_timeout: Duration::from_secs(1800),
+                max_restarts: 0,
+                nodes: None,
+                hang_timeout: Duration::from_secs(600),
+                is_hang_fatal: true,
+                requeue: RequeueMode::Auto,
+                max_requeues: None,
+                expects_channel: true,
+                notice: Signal::USR1,
+            },
+            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
+            history: History::default(),
+        };
+
+        let task = TaskResources { cpus: Cpus { count: 8, set: 0 }, ..TaskResources::default() };
+        Self { settings, tasks: vec![task; 3], is_traced: false }
+    }
+}
