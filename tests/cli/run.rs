@@ -339,3 +339,13 @@ fn one_of_several_workers_bars_becomes_whole_lines_in_a_log() {
     sandbox.write("go", "");
     assert_eq!(job.finish().exits(0).stderr, "[1] 0%\n[1] 100%\n[1] next\n");
 }
+
+/// Slurm signals a task's processes one by one, children first.
+#[test]
+fn a_worker_that_saves_and_exits_before_its_keeper_is_signalled_has_not_finished() {
+    let sandbox = Sandbox::new();
+    let script =
+        format!("trap '(sleep 0.05; kill -USR1 $PPID) & exit 0' USR1; kill -USR1 $$; {IDLE}");
+    sandbox.shell("", &script).start().finish().exits(75);
+    sandbox.shell("", "trap 'exit 3' USR1; exit 0").start().finish().exits(0);
+}

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mio::net::UnixStream;
 use mio::{Events, Poll};
@@ -33,6 +33,8 @@ const MAX_ERROR_FILE_BYTES: u64 = 1 << 20;
 /// Without "ddpl" in it, so that `pkill -9 ddpl` leaves the keeper to clean up.
 pub(super) const NAME: &CStr = c"worker-keeper";
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Slurm may signal the worker first, and its handler may exit with 0 before the keeper's turn.
+const OWN_SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
@@ -43,11 +45,13 @@ pub(super) enum KeeperReport {
 
 struct Keeper {
     agent: JsonSocket<UnixStream>,
+    signals: SignalReader,
     /// Until it is reaped, after which its number may be another process's.
     worker: Option<i32>,
     /// Its handlers when last seen. They can be read until it is reaped.
     caught: SignalSet,
     was_provoked: bool,
+    was_signalled: bool,
 }
 
 pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
@@ -61,8 +65,8 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     let signals = SignalReader::watch(&watched, poll.registry())?;
     let token = PollSource::Parent.token(0);
     let agent = JsonSocket::new(UnixStream::from_std(socket), poll.registry(), token)?;
-    let mut keeper =
-        Keeper { agent, worker: None, caught: SignalSet::default(), was_provoked: false };
+    let (caught, was_provoked, was_signalled) = Default::default();
+    let mut keeper = Keeper { agent, signals, worker: None, caught, was_provoked, was_signalled };
     match spawn(kind, command) {
         Ok(pid) => keeper.worker = Some(pid),
         Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
@@ -70,13 +74,7 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     let mut events = Events::with_capacity(4);
     loop {
         keeper.caught = keeper.worker.map(procfs::caught_signals).unwrap_or_default();
-        while let Some(signal) = signals.take() {
-            // What reaches the keeper was sent to all descendants, and so to the worker too.
-            if signal != Signal::CHLD {
-                let is_caught = keeper.caught.contains(signal.0);
-                keeper.tell(Observation::SignalledDirectly { signal, is_caught });
-            }
-        }
+        keeper.read_signals();
         if !keeper.serve() {
             keeper.provoke();
             tree::kill_children(|_| true, KILL_TIMEOUT, |reaped| keeper.note(&reaped));
@@ -118,6 +116,17 @@ impl Keeper {
         self.agent.send(&KeeperReport::Observed(observation));
     }
 
+    /// What reaches the keeper was sent to all descendants, and so to the worker too.
+    fn read_signals(&mut self) {
+        while let Some(signal) = self.signals.take() {
+            if signal != Signal::CHLD {
+                self.was_signalled = true;
+                let is_caught = self.caught.contains(signal.0);
+                self.tell(Observation::SignalledDirectly { signal, is_caught });
+            }
+        }
+    }
+
     fn provoke(&mut self) {
         self.was_provoked |=
             self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
@@ -127,6 +136,7 @@ impl Keeper {
     fn serve(&mut self) -> bool {
         while let Some(incoming) = self.agent.receive() {
             let Incoming::Message(command) = incoming else { return false };
+            self.was_signalled |= !matches!(command, WorkerCommand::Probe | WorkerCommand::Inspect);
             match (command, self.worker) {
                 (WorkerCommand::Signal(signal), Some(pid)) => sys::send(pid, signal.0),
                 (WorkerCommand::SignalGroup(signal), Some(pid)) => {
@@ -159,6 +169,14 @@ impl Keeper {
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
+            let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM];
+            let may_have_saved =
+                status.success() && by_slurm.iter().any(|it| self.caught.contains(it.0));
+            let start = Instant::now();
+            while may_have_saved && !self.was_signalled && start.elapsed() < OWN_SIGNAL_TIMEOUT {
+                std::thread::sleep(Duration::from_millis(5));
+                self.read_signals();
+            }
             let (caught, was_provoked) = (self.caught, self.was_provoked);
             let recorded = if status.success() || was_provoked { None } else { recorded_error() };
             let exit = WorkerExit { caught, was_provoked, recorded, ..describe(status).into() };
