@@ -31,9 +31,8 @@ impl Key {
     pub const PUBLIC: Self = Self([0; 64]);
 
     pub fn from_token() -> Option<Self> {
-        env::var_os(TOKEN_VARIABLE)
-            .filter(|token| !token.is_empty())
-            .map(|token| Self(Sha512::digest(token.as_encoded_bytes()).into()))
+        let token = env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty())?;
+        Some(Self(Sha512::digest(token.as_encoded_bytes()).into()))
     }
 
     /// The file, if there is one, lasts as long as the returned path.
@@ -47,12 +46,8 @@ impl Key {
     }
 
     pub fn read(run_dir: &RunDir, name: &KeyName) -> io::Result<Self> {
-        let from_file = || {
-            fs::read(path(run_dir, name))?
-                .try_into()
-                .map(Self)
-                .map_err(|_| io::ErrorKind::InvalidData.into())
-        };
+        let invalid = |_| io::Error::from(io::ErrorKind::InvalidData);
+        let from_file = || fs::read(path(run_dir, name))?.try_into().map(Self).map_err(invalid);
         Self::from_token().map_or_else(from_file, Ok)
     }
 }
