@@ -36,7 +36,7 @@ spec:
                 - {name: runs, mountPath: /runs}
                 - {name: shm, mountPath: /dev/shm}
           volumes:
-            # Checkpoints must outlive the pods.
+            # Checkpoints must outlive the pods. Both mount the claim, so it needs ReadWriteMany.
             - name: runs
               persistentVolumeClaim: {claimName: YOUR-CLAIM}
             # NCCL and DataLoaders need more than a container's 64 MiB.
