@@ -2,19 +2,24 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind, Read};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{AccessFlags, access};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{AccessFlags, Pid, access};
 use wait_timeout::ChildExt;
 
 use crate::duration::brief;
 
 /// Always the running binary, even after an upgrade has replaced its file.
 pub const OWN_BINARY: &str = "/proc/self/exe";
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const MAX_ERROR_BYTES: u64 = 2000;
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
@@ -40,13 +45,15 @@ pub fn python() -> OsString {
     env::var_os("PYTHON_EXEC").or_else(beside).unwrap_or_else(fallback)
 }
 
-/// What a command prints, which must fit in a pipe. The error names the command.
+/// What a command prints. The error names the command.
 pub fn output(mut command: Command, timeout: Duration) -> io::Result<String> {
     let name = command.get_program().display().to_string();
-    let spawned =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = spawned.map_err(|error| match error.kind() {
-        kind @ ErrorKind::NotFound => {
+    // Unlike a pipe, a file never fills, and is read to its end even if a grandchild holds it open.
+    let file = || memfd_create("output", MFdFlags::MFD_CLOEXEC).map(File::from);
+    let (stdout, stderr) = (file()?, file()?);
+    command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    let mut child = command.spawn().map_err(|error| match error.kind() {
+        kind @ ErrorKind::NotFound if !name.contains('/') => {
             io::Error::new(kind, format!("there is no {name} on the PATH"))
         }
         _ => io::Error::other(format!("cannot run {name}: {error}")),
@@ -54,18 +61,25 @@ pub fn output(mut command: Command, timeout: Duration) -> io::Result<String> {
     // The wait is woken by CHLD, which whoever started ddpl may have left blocked.
     let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
     let Ok(Some(status)) = child.wait_timeout(timeout) else {
-        let _ = child.kill().and_then(|()| child.wait());
+        // If it leads a group, that goes too. One that is stuck in the kernel is left behind.
+        let _ = killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL);
+        let _ = child.kill().and_then(|()| child.wait_timeout(KILL_TIMEOUT));
         let why = format!("{name} gave no answer in {}", brief(timeout));
         return Err(io::Error::new(ErrorKind::TimedOut, why));
     };
-    fn text(pipe: Option<impl Read>) -> String {
-        pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default()
-    }
     if status.success() {
-        Ok(text(child.stdout))
-    } else {
-        Err(io::Error::other(format!("{name} failed ({status}): {}", text(child.stderr).trim())))
+        return last_bytes(stdout, MAX_OUTPUT_BYTES);
     }
+    let said = last_bytes(stderr, MAX_ERROR_BYTES)?;
+    let said = if said.trim().is_empty() { last_bytes(stdout, MAX_ERROR_BYTES)? } else { said };
+    Err(io::Error::other(format!("{name} failed ({status}): {}", said.trim())))
+}
+
+fn last_bytes(mut file: File, count: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(count)))?;
+    file.take(count).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
 }
 
 #[cfg(test)]
@@ -81,5 +95,18 @@ mod tests {
         };
         assert_eq!(sleep("0.05", 60), Ok(String::new()));
         assert!(sleep("60", 1).unwrap_err().starts_with("sleep gave no answer in"));
+    }
+
+    #[test]
+    fn a_command_may_print_any_amount_and_leave_a_child_behind() {
+        let shell = |end: &str| {
+            let chatter = r"head -c 200000 /dev/zero | tr '\0' '\377'";
+            let mut command = Command::new("sh");
+            command.args(["-c", &format!("{chatter}; {chatter} >&2; sleep 3 & {end}")]);
+            output(command, Duration::from_secs(60)).map_err(|error| error.to_string())
+        };
+        assert!(shell("echo 7").unwrap().ends_with("\u{fffd}7\n"));
+        let error = shell("echo why >&2; exit 1").unwrap_err();
+        assert!(error.ends_with("why") && error.chars().count() < 2100);
     }
 }
