@@ -37,7 +37,7 @@ pub struct LaunchFlags {
     #[arg(long)]
     allow_changes: bool,
 
-    /// How long before the time limit to stop [default: 2m, or 3 times the slowest save; at most a quarter of the limit]
+    /// How long before the time limit to stop [default: 2m, or 3 times the slowest recent save; at most a quarter of the limit]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     lead: Option<Duration>,
 

@@ -50,7 +50,7 @@ impl<'a> LeaderDriver<'a> {
             agent_nodes: placement.agent_nodes().collect(),
             options: launch.options.job.clone(),
             job: id.clone().map(|id| JobInfo { id, requeues, time }),
-            history: lock.as_ref().map(|lock| lock.history).unwrap_or_default(),
+            history: lock.as_ref().map(|lock| lock.history.clone()).unwrap_or_default(),
         };
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.

@@ -110,10 +110,14 @@ pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
         .collect())
 }
 
+/// How many saves the lead follows.
+pub const RECENT_SAVES: usize = 5;
+
 /// What earlier runs mean for this one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
-    pub slowest_save: Duration,
+    /// How long the latest saves took, the newest last.
+    pub recent_saves: Vec<Duration>,
     /// The highest step that this job has saved.
     pub highest_saved: Option<u64>,
     /// How many of this job's latest runs saved no higher step.
@@ -122,22 +126,21 @@ pub struct History {
 
 impl History {
     pub fn read(run_dir: &RunDir, job: Option<&str>) -> Result<Self> {
-        Ok(Self::of(read(run_dir)?.into_iter().map(|(_, _, event)| event), job))
+        Ok(Self::of(read(run_dir)?.into_iter().map(|(time, _, event)| (time, event)), job))
     }
 
-    fn of(events: impl Iterator<Item = RunEvent>, this_job: Option<&str>) -> Self {
+    fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
         let mut history = Self::default();
-        let mut is_this_job = false;
-        for event in events {
+        let (mut is_this_job, mut saves) = (false, Vec::new());
+        for (time, event) in events {
             match event {
                 RunEvent::RunStarted { job, .. } => {
                     is_this_job = job.as_deref() == this_job;
                     history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
                 }
                 RunEvent::Saved { step, seconds } => {
-                    history.slowest_save = history
-                        .slowest_save
-                        .max(Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default());
+                    let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
+                    saves.push((time, took));
                     if is_this_job && Some(step) > history.highest_saved {
                         (history.highest_saved, history.idle_runs) = (Some(step), 0);
                     }
@@ -146,12 +149,16 @@ impl History {
                 _ => {}
             }
         }
-        history
+        saves.sort_by_key(|&(time, _)| time);
+        let recent = saves.drain(saves.len().saturating_sub(RECENT_SAVES)..);
+        Self { recent_saves: recent.map(|(_, took)| took).collect(), ..history }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::UNIX_EPOCH;
+
     use super::*;
 
     #[test]
@@ -172,14 +179,17 @@ mod tests {
             saved(10, 1.0),
             run("2"),
         ];
-        let slowest_save = Duration::from_secs(9);
-        assert_eq!(
-            History::of(events.iter().cloned(), Some("2")),
-            History { slowest_save, highest_saved: Some(10), idle_runs: 2 }
-        );
-        assert_eq!(
-            History::of(events.into_iter(), Some("3")),
-            History { slowest_save, highest_saved: None, idle_runs: 0 }
-        );
+        let of = |job| History::of(events.iter().map(|it| (UNIX_EPOCH, it.clone())), Some(job));
+        assert_eq!((of("2").highest_saved, of("2").idle_runs), (Some(10), 2));
+        assert_eq!((of("3").highest_saved, of("3").idle_runs), (None, 0));
+        assert_eq!(of("3").recent_saves, [9, 1, 1].map(Duration::from_secs));
+    }
+
+    #[test]
+    fn a_slow_save_long_ago_is_forgotten() {
+        let saves = [1700, 1, 2, 3, 4, 5]
+            .map(|seconds| (UNIX_EPOCH, RunEvent::Saved { step: 1, seconds: f64::from(seconds) }));
+        let recent = History::of(saves.into_iter(), None).recent_saves;
+        assert_eq!(recent, [1, 2, 3, 4, 5].map(Duration::from_secs));
     }
 }

@@ -72,7 +72,7 @@ enum SlurmQuery {
 impl StopState {
     pub fn new(now: Instant, settings: &LeaderSettings) -> Self {
         let job = settings.job.as_ref();
-        let mut timer = StopTimer::new(settings.options.lead, settings.history.slowest_save);
+        let mut timer = StopTimer::new(settings.options.lead, &settings.history.recent_saves);
         timer.set(now, job.and_then(|job| job.time));
         Self {
             timer,

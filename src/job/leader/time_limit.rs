@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::cluster::slurm::controller::TimeLimit;
+use crate::record::events::RECENT_SAVES;
 
 const SHORTEST_LEAD: Duration = Duration::from_secs(120);
 /// Slurm checks limits this often, so `--signal=...@N` comes up to this much early.
@@ -10,14 +11,14 @@ const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct StopTimer {
     chosen_lead: Option<Duration>,
-    slowest_save: Duration,
+    recent_saves: Vec<Duration>,
     /// The whole limit, and when it ends.
     limit: Option<(Duration, Instant)>,
 }
 
 impl StopTimer {
-    pub fn new(chosen_lead: Option<Duration>, slowest_save: Duration) -> Self {
-        Self { chosen_lead, slowest_save, limit: None }
+    pub fn new(chosen_lead: Option<Duration>, recent_saves: &[Duration]) -> Self {
+        Self { chosen_lead, recent_saves: recent_saves.into(), limit: None }
     }
 
     pub fn set(&mut self, now: Instant, time: Option<TimeLimit>) {
@@ -25,7 +26,8 @@ impl StopTimer {
     }
 
     pub fn note_save(&mut self, took: Duration) {
-        self.slowest_save = self.slowest_save.max(took);
+        self.recent_saves.push(took);
+        self.recent_saves.drain(..self.recent_saves.len().saturating_sub(RECENT_SAVES));
     }
 
     pub fn limit(&self) -> Option<Duration> {
@@ -39,7 +41,7 @@ impl StopTimer {
 
     pub fn lead(&self) -> Duration {
         let default = SHORTEST_LEAD
-            .max(3 * self.slowest_save)
+            .max(3 * self.recent_saves.iter().copied().max().unwrap_or_default())
             .min(self.limit().map_or(Duration::MAX, |whole| whole / 4));
         self.chosen_lead.filter(|_| !self.is_lead_too_long()).unwrap_or(default)
     }
@@ -81,7 +83,7 @@ mod tests {
     fn the_lead_follows_the_slowest_save_and_the_limit() {
         let lead = |chosen: Option<u64>, save, limit| {
             let mut timer =
-                StopTimer::new(chosen.map(Duration::from_secs), Duration::from_secs(save));
+                StopTimer::new(chosen.map(Duration::from_secs), &[Duration::from_secs(save)]);
             let whole = Duration::from_secs(limit);
             timer.set(Instant::now(), Some(TimeLimit { whole, left: whole }));
             timer.lead().as_secs()
@@ -91,5 +93,15 @@ mod tests {
         assert_eq!(lead(None, 100, 60), 15);
         assert_eq!(lead(Some(50), 0, 60), 50);
         assert_eq!(lead(Some(60), 0, 60), 15);
+    }
+
+    #[test]
+    fn the_lead_shrinks_again_after_five_quick_saves() {
+        let mut timer = StopTimer::new(None, &[Duration::from_secs(1700)]);
+        let leads = [1; 5].map(|seconds| {
+            timer.note_save(Duration::from_secs(seconds));
+            timer.lead().as_secs()
+        });
+        assert_eq!(leads, [5100, 5100, 5100, 5100, 120]);
     }
 }
