@@ -131,6 +131,8 @@ impl SbatchOptions {
         let is_signalled =
             self.value("time").and_then(minutes) >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
         let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
+        // Without it a job has one task on each node too. With it, Slurm 22.05 gives a range its least.
+        let is_range = self.value("nodes").map_or(needs.may_shrink(), |it| it.contains('-'));
         let text = |text: &str| Some(Some(text.to_owned()));
         let defaults = [
             ("job-name", text(needs.name)),
@@ -139,7 +141,7 @@ impl SbatchOptions {
             ("requeue", (!self.has("no-requeue")).then_some(None)),
             ("nodes", nodes.map(Some)),
             ("no-kill", needs.may_shrink().then_some(None)),
-            ("ntasks-per-node", text("1").filter(|_| !has_tasks)),
+            ("ntasks-per-node", text("1").filter(|_| !has_tasks && !is_range)),
             (cpus.unwrap_or_default().0, cpus.map(|(_, count)| Some(count.to_string()))),
             // For nodes from which ddpl cannot ask for the time limit.
             ("signal", text("USR1@60").filter(|_| is_signalled)),
@@ -192,6 +194,7 @@ mod tests {
             ("--gres=gpu:4 --ntasks-per-node=4 --time=5", "--cpus-per-task=4"),
             ("--gres=gpu:4 --ntasks-per-node=2 -t 1-12", "--cpus-per-task=8 --signal=USR1@60"),
             ("-c2 -n1 -t 9:59", ""),
+            ("-N2-3 --gres=gpu:2", "--cpus-per-task=8"),
             ("-G 16 -n16", "--cpus-per-gpu=4"),
             ("--exclusive --signal=TERM@9 -t1-00:00:00", "--ntasks-per-node=1"),
         ] {
