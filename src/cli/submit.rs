@@ -15,7 +15,7 @@ use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
 use crate::record::submissions::Submission;
 use crate::submit::options::{JobNeeds, SbatchOptions};
-use crate::submit::{self, quote};
+use crate::submit::{self, SbatchAnswer, quote};
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
@@ -189,14 +189,18 @@ impl SubmitArgs {
             .and_then(|()| submit::sbatch(&options, &submission.script()));
         // An sbatch that gave no answer may still have queued the job, which needs its config.
         let is_refusal = |error: &Error| error.code == exit::BAD_INPUT;
-        let job = submitted.inspect_err(|error| {
+        let answer = submitted.inspect_err(|error| {
             drop(is_refusal(error).then(|| fs::remove_dir_all(&submission.0)))
         })?;
-        if job.is_empty() {
+        let Some(SbatchAnswer { id: job, cluster }) = answer else {
             let _ = fs::remove_dir_all(&submission.0);
             eprintln!("sbatch takes the job, and has not submitted it");
             return Ok(exit::FINISHED);
+        };
+        if let Some(cluster) = &cluster {
+            fs::write(submission.cluster(), format!("{cluster}\n")).or_failed(&attempt)?;
         }
+        let on_cluster = cluster.map(|name| format!("-M {} ", quote(&name))).unwrap_or_default();
         fs::write(submission.job(), format!("{job}\n")).or_failed(&attempt)?;
         let (shown, index) = (quote(&run_dir.to_string()), if is_array { "/INDEX" } else { "" });
         let log = match options.value("output") {
@@ -207,7 +211,7 @@ impl SubmitArgs {
             ),
         };
         eprintln!(
-            "submitted job {job}\n  follow it:   ddpl status {shown}{index} --watch\n  its output:  {log}\n  stop it:     scancel {job}"
+            "submitted job {job}\n  follow it:   ddpl status {shown}{index} --watch\n  its output:  {log}\n  stop it:     scancel {on_cluster}{job}"
         );
         // For `$(ddpl submit ...)`; a person has just read it.
         if std::io::stdout().is_terminal() {

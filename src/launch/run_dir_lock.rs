@@ -30,10 +30,10 @@ impl RunDirLock {
             requeues: job.requeues,
         });
         let me = ClaimHolder::this_process(placement.host().into(), job.clone());
-        let claim = Claim::acquire(run_dir, &me, |holder| {
+        let claim = Claim::acquire(run_dir, &me, |holder, is_this_users| {
             match job.as_ref().filter(|job| job.cluster == holder.cluster)? {
                 job if job.id == holder.id && job.requeues != holder.requeues => Some(false),
-                _ => controller::is_alive(&holder.id, holder.requeues),
+                _ => controller::is_alive(&holder.id, holder.requeues, is_this_users),
             }
         })?;
         // Asked again, for the last holder may have been writing until now.

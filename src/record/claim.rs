@@ -60,11 +60,12 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// `ask_scheduler` says whether a job is certainly alive or certainly over, if it can tell.
+    /// `ask_scheduler` says whether a job is certainly alive or certainly over, if it can tell. It
+    /// is also told whether the job is this user's.
     pub fn acquire(
         run_dir: &RunDir,
         me: &ClaimHolder,
-        ask_scheduler: impl Fn(&HolderJob) -> Option<bool>,
+        ask_scheduler: impl Fn(&HolderJob, bool) -> Option<bool>,
     ) -> Result<Self> {
         let attempt = format!("cannot claim {run_dir}");
         let staged = files::stage(
@@ -154,6 +155,10 @@ pub fn last_heartbeat(run_dir: &RunDir, run: u32) -> Option<SystemTime> {
     modified(&path(run_dir, run))
 }
 
+pub fn is_this_users(run_dir: &RunDir, run: u32) -> bool {
+    files::is_this_users(&path(run_dir, run))
+}
+
 /// A quick answer, good enough to show. It trusts the clocks.
 pub fn seems_held(run_dir: &RunDir, run: u32) -> bool {
     let me =
@@ -168,11 +173,11 @@ pub fn seems_held(run_dir: &RunDir, run: u32) -> bool {
 fn live_holder(
     path: PathBuf,
     me: &ClaimHolder,
-    ask_scheduler: impl Fn(&HolderJob) -> Option<bool>,
+    ask_scheduler: impl Fn(&HolderJob, bool) -> Option<bool>,
 ) -> Option<ClaimHolder> {
     let holder = read(&path)?;
-    let known =
-        is_running_beside(&holder, me).or_else(|| holder.job.as_ref().and_then(ask_scheduler));
+    let by_scheduler = || ask_scheduler(holder.job.as_ref()?, files::is_this_users(&path));
+    let known = is_running_beside(&holder, me).or_else(by_scheduler);
     if let Some(alive) = known {
         return alive.then_some(holder);
     }
@@ -205,7 +210,7 @@ mod tests {
         let run_dir = RunDir::new(directory.path().into());
         let won = thread::scope(|scope| {
             let racers: Vec<_> = (0..8)
-                .map(|_| scope.spawn(|| Claim::acquire(&run_dir, &on("a"), |_| None).is_ok()))
+                .map(|_| scope.spawn(|| Claim::acquire(&run_dir, &on("a"), |_, _| None).is_ok()))
                 .collect();
             racers.into_iter().filter_map(|racer| racer.join().unwrap().then_some(())).count()
         });
@@ -216,15 +221,15 @@ mod tests {
     fn a_holder_on_another_host_is_judged_by_its_scheduler_or_its_heartbeat() {
         let directory = tempfile::tempdir().unwrap();
         let run_dir = RunDir::new(directory.path().into());
-        let first = Claim::acquire(&run_dir, &on("a"), |_| None).unwrap();
-        let refusal = Claim::acquire(&run_dir, &on("b"), |_| None).err().unwrap();
+        let first = Claim::acquire(&run_dir, &on("a"), |_, _| None).unwrap();
+        let refusal = Claim::acquire(&run_dir, &on("b"), |_, _| None).err().unwrap();
         assert!(refusal.text.contains("is in use by job 7, process"), "{refusal}");
         assert!(check(&run_dir, first.run).is_ok());
 
-        let second = Claim::acquire(&run_dir, &on("b"), |_| Some(false)).unwrap();
+        let second = Claim::acquire(&run_dir, &on("b"), |_, _| Some(false)).unwrap();
         assert!(check(&run_dir, first.run).is_err());
         second.into_release()().unwrap();
-        assert_eq!(Claim::acquire(&run_dir, &on("c"), |_| Some(true)).unwrap().run, 3);
+        assert_eq!(Claim::acquire(&run_dir, &on("c"), |_, _| Some(true)).unwrap().run, 3);
     }
 
     #[test]
@@ -233,6 +238,6 @@ mod tests {
         let run_dir = RunDir::new(directory.path().into());
         files::publish(&path(&run_dir, 4), serde_json::json!(on("a")).to_string().as_bytes())
             .unwrap();
-        assert_eq!(Claim::acquire(&run_dir, &on("b"), |_| None).unwrap().run, 5);
+        assert_eq!(Claim::acquire(&run_dir, &on("b"), |_, _| None).unwrap().run, 5);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -75,6 +75,11 @@ pub fn append_lines(path: &Path) -> io::Result<File> {
         file.write_all(b"\n")?;
     }
     Ok(file)
+}
+
+pub fn is_this_users(path: &Path) -> bool {
+    let owner = |path: &Path| path.metadata().ok().map(|it| it.uid());
+    owner(path).is_some_and(|it| Some(it) == owner("/proc/self".as_ref()))
 }
 
 /// The contents, or nothing if there is no such file.

@@ -5,9 +5,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::RunDir;
+use super::{RunDir, files};
 
 pub struct Submission(pub PathBuf);
+
+pub struct SubmittedJob {
+    pub id: String,
+    /// If sbatch named one.
+    pub cluster: Option<String>,
+    pub time: SystemTime,
+    pub is_this_users: bool,
+    pub script: PathBuf,
+}
 
 fn numbered(directory: &Path) -> BTreeSet<u32> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
@@ -35,6 +44,10 @@ impl Submission {
         self.0.join("job")
     }
 
+    pub fn cluster(&self) -> PathBuf {
+        self.0.join("cluster")
+    }
+
     /// The run directories of an array's elements that have started, in order.
     pub fn elements(run_dir: &RunDir) -> Vec<RunDir> {
         let indices = numbered(run_dir.path()).into_iter();
@@ -42,18 +55,21 @@ impl Submission {
         elements.filter(|element| !run_dir.events().exists() && element.events().exists()).collect()
     }
 
-    pub fn job_of_element(run_dir: &RunDir) -> Option<(String, SystemTime)> {
+    pub fn job_of_element(run_dir: &RunDir) -> Option<SubmittedJob> {
         let index: u32 = run_dir.path().file_name()?.to_str()?.parse().ok()?;
-        let (array, time) = Self::latest_job(&RunDir::new(run_dir.path().parent()?.into()))?;
-        Some((format!("{array}_{index}"), time))
+        let array = Self::latest_job(&RunDir::new(run_dir.path().parent()?.into()))?;
+        Some(SubmittedJob { id: format!("{}_{index}", array.id), ..array })
     }
 
-    /// With the time of its submission.
-    pub fn latest_job(run_dir: &RunDir) -> Option<(String, SystemTime)> {
-        let path = Self(run_dir.submissions().join(Self::count(run_dir).to_string())).job();
-        Some((
-            fs::read_to_string(&path).ok()?.trim().into(),
-            path.metadata().ok()?.modified().ok()?,
-        ))
+    pub fn latest_job(run_dir: &RunDir) -> Option<SubmittedJob> {
+        let latest = Self(run_dir.submissions().join(Self::count(run_dir).to_string()));
+        let read = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+        Some(SubmittedJob {
+            id: read(latest.job())?,
+            cluster: read(latest.cluster()),
+            time: latest.job().metadata().ok()?.modified().ok()?,
+            is_this_users: files::is_this_users(&latest.job()),
+            script: latest.script(),
+        })
     }
 }

@@ -3,6 +3,7 @@
 mod curves;
 pub mod html;
 mod runs;
+mod state;
 pub mod text;
 
 use std::collections::BTreeMap;
@@ -12,28 +13,12 @@ use serde::Serialize;
 
 use self::curves::Curve;
 use self::runs::{RunSummary, RunSummaryBuilder, TimeUse};
-use crate::cluster::slurm::controller::{self, QueueState};
-use crate::error::{Error, Result};
-use crate::record::events::{self, RunEvent, RunOutcome};
+pub use self::state::RunState;
+use crate::error::Result;
+use crate::record::events::{self, RunEvent};
 use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::record::progress::Progress;
-use crate::record::submissions::Submission;
 use crate::record::{RunDir, claim};
-
-const NO_SLURM: &str = "Slurm cannot be asked from here";
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RunState {
-    Queued,
-    Running,
-    Finished,
-    Failed,
-    Cancelled,
-    Unfinished,
-    /// It ended without a word.
-    Killed,
-}
 
 #[derive(Serialize)]
 pub struct StatusReport {
@@ -68,16 +53,6 @@ struct FailureSummary {
 
 fn unix(time: SystemTime) -> f64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-}
-
-impl RunState {
-    pub fn is_over(self) -> bool {
-        !matches!(self, Self::Queued | Self::Running)
-    }
-
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
 }
 
 impl StatusReport {
@@ -119,7 +94,7 @@ impl StatusReport {
                 }
             }
         }));
-        let (state, job, detail) = state(run_dir, runs.last(), is_alive)?;
+        let (state, job, detail) = state::find(run_dir, runs.last(), is_alive)?;
         let ((curves, logged), progress) = (curves::read(run_dir), Progress::read(run_dir));
         let mut seconds = BTreeMap::new();
         for span in runs.iter().flat_map(|run| &run.spans) {
@@ -159,55 +134,4 @@ impl StatusReport {
         let requeues = (more_runs as u64).saturating_sub((!is_running).into());
         Some((Some(work + more_runs * start_up), Some(requeues)))
     }
-}
-
-/// With the job, and a remark.
-fn state(
-    run_dir: &RunDir,
-    last: Option<&RunSummary>,
-    is_alive: bool,
-) -> Result<(RunState, Option<String>, Option<String>)> {
-    let of_last = last.and_then(|run| run.job.clone());
-    if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
-        return Ok((RunState::Running, of_last, None));
-    }
-    let remark = |text: &str| Some(text.to_owned());
-    let of_array = || Submission::job_of_element(run_dir).filter(|_| last.is_none());
-    let submitted = Submission::latest_job(run_dir).or_else(of_array);
-    if let Some((job, time)) = submitted.filter(|(job, _)| Some(job) != of_last.as_ref()) {
-        let is_news = last.is_none_or(|run| {
-            unix(time) > run.started && run.outcome != Some(RunOutcome::Finished)
-        });
-        let found = match controller::queued(&job) {
-            Some(QueueState::Waiting(reason)) => Some((RunState::Queued, Some(reason))),
-            _ if !is_news => None,
-            Some(QueueState::Cancelled) => Some((RunState::Cancelled, remark("before it started"))),
-            Some(QueueState::Over) => Some((
-                RunState::Failed,
-                remark("the job ended before ddpl started; its output is in logs/"),
-            )),
-            None => Some((RunState::Queued, remark(NO_SLURM))),
-        };
-        if let Some((state, detail)) = found {
-            return Ok((state, Some(job), detail));
-        }
-    }
-    let Some(&RunSummary { outcome, .. }) = last else {
-        return Err(Error::input(format_args!("no job has been in {run_dir}"))
-            .help("give a run directory, such as ddpl-runs/NAME"));
-    };
-    let (state, detail) = match outcome {
-        Some(RunOutcome::Finished) => (RunState::Finished, None),
-        Some(RunOutcome::Failed) => (RunState::Failed, None),
-        Some(RunOutcome::Cancelled) => (RunState::Cancelled, None),
-        _ => match of_last.as_deref().and_then(controller::queued) {
-            Some(QueueState::Waiting(reason)) => (RunState::Queued, Some(reason)),
-            None if outcome == Some(RunOutcome::Requeued) => (RunState::Queued, remark(NO_SLURM)),
-            _ => (
-                outcome.map_or(RunState::Killed, |_| RunState::Unfinished),
-                remark("start it again to go on"),
-            ),
-        },
-    };
-    Ok((state, of_last, detail))
 }

@@ -2,6 +2,7 @@
 
 pub mod options;
 
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::Command;
@@ -14,6 +15,8 @@ use crate::subprocess;
 /// The end of every script is that of this template, from the line after `srun`.
 const TEMPLATE: &str = include_str!("../../slurm/task-per-node.sbatch");
 const SBATCH_TIMEOUT: Duration = Duration::from_secs(120);
+/// What sbatch says when the controller may have had its request.
+const LOST_ANSWERS: [&str; 3] = ["Socket timed out", "Zero Bytes", "(receive failure)"];
 
 /// For a shell. Arguments cannot hold the one byte that it could not take.
 pub fn quote(word: &str) -> String {
@@ -64,15 +67,37 @@ pub fn script(
     ))
 }
 
-/// Returns the job's id, or nothing if the options only asked for a test. They are given again on
-/// the command line, where `SBATCH_*` variables cannot override them.
-pub fn sbatch(options: &SbatchOptions, script: &Path) -> Result<String> {
+pub struct SbatchAnswer {
+    pub id: String,
+    /// Where there are several.
+    pub cluster: Option<String>,
+}
+
+/// Returns nothing if the options only asked for a test. They are given again on the command line,
+/// where `SBATCH_*` variables cannot override them. Only bad input is sure to have queued no job.
+pub fn sbatch(options: &SbatchOptions, script: &Path) -> Result<Option<SbatchAnswer>> {
     let mut sbatch = Command::new("sbatch");
     sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
-    let answer = subprocess::output(sbatch, SBATCH_TIMEOUT).map_err(|why| {
-        let error =
-            if why.kind() == ErrorKind::TimedOut { Error::failed(why) } else { Error::input(why) };
-        error.help("run this on a login node; --dry-run shows the script and its options")
+    let unknown = |why: &dyn Display| {
+        Error::failed(format_args!("it is not known whether the job was submitted: {why}"))
+            .help("look for it with squeue --me before you submit it again")
+    };
+    let printed = subprocess::output(sbatch, SBATCH_TIMEOUT).map_err(|why| {
+        let is_unanswered = LOST_ANSWERS.iter().any(|it| why.to_string().contains(it));
+        if why.kind() == ErrorKind::TimedOut || is_unanswered {
+            return unknown(&why);
+        }
+        Error::input(why)
+            .help("run this on a login node; --dry-run shows the script and its options")
     })?;
-    Ok(answer.lines().last().unwrap_or("").split(';').next().unwrap_or("").trim().into())
+    // A site's wrapper may print more, before or after.
+    let answer = printed.lines().rev().find_map(|line| {
+        let mut parts = line.trim().splitn(2, ';').map(String::from);
+        let id = parts.next().filter(|id| id.parse::<u32>().is_ok())?;
+        Some(SbatchAnswer { id, cluster: parts.next() })
+    });
+    match answer {
+        None if !options.has("test-only") => Err(unknown(&"sbatch printed no job id")),
+        answer => Ok(answer),
+    }
 }

@@ -1,24 +1,43 @@
-//! Asking Slurm about a job, and requeueing it. These calls block, so the launcher runs them on
-//! threads. The commands inherit its blocked signals and so survive the TERM that ends a job.
+//! Asking Slurm about a job, and requeueing it.
 
-use std::io::ErrorKind;
-use std::process::Command;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+pub use super::command::SlurmError;
+use super::command::{self, rows};
 use super::hostlist;
-use crate::subprocess;
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
 pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 const REQUEUE_ATTEMPTS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
-const FIELDS: &str =
-    "State:|,Reason:|,RestartCnt:|,PreemptTime:|,StartTime:|,EndTime:|,Requeue:|,BatchFlag:|";
+const FIELDS: [&str; 8] = [
+    "State",
+    "Reason",
+    "RestartCnt",
+    "PreemptTime",
+    "StartTime",
+    "EndTime",
+    "Requeue",
+    "BatchFlag",
+];
+/// A job in any state but these may yet run.
+const ENDS: [&str; 10] = [
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "REVOKED",
+    "TIMEOUT",
+];
+const HOLDS: [&str; 3] = ["REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobState {
@@ -64,13 +83,6 @@ impl TimeLimit {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum SlurmError {
-    /// The command is not installed, as in most containers.
-    Unavailable(String),
-    Failed(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RequeueResult {
     Done,
     /// The job had been cancelled, or had passed its limit.
@@ -78,69 +90,79 @@ pub enum RequeueResult {
     Refused(String),
 }
 
+#[derive(Debug, PartialEq)]
 pub enum QueueState {
     /// With Slurm's reason.
     Waiting(String),
+    /// It waits for `scontrol release`.
+    Held(String),
     Cancelled,
     Over,
 }
 
-fn ask_squeue(id: &str, fields: &str) -> Result<String, SlurmError> {
-    let mut squeue = Command::new("squeue");
-    squeue
-        .args(["--noheader", "--states=all", "--jobs", id, "--Format", fields])
-        .env("SLURM_TIME_FORMAT", "%s");
-    // The user's defaults could filter the job out.
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_"))
-    {
-        squeue.env_remove(name);
-    }
-    run(squeue)
+/// A job that need not be this process's own.
+#[derive(Clone, Copy)]
+pub struct OtherJob<'a> {
+    pub id: &'a str,
+    /// Unless it is this machine's.
+    pub cluster: Option<&'a str>,
+    /// Slurm may hide another user's job, and then answers as for one that is over.
+    pub is_this_users: bool,
+}
+
+pub(super) fn ask_squeue(id: &str, fields: &[&str], more: &[&str]) -> Result<String, SlurmError> {
+    let format = command::format(fields);
+    command::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
 }
 
 /// Nothing unless the job is running, and Slurm says so.
 pub fn running_nodes(id: &str) -> Option<Vec<String>> {
-    let text = ask_squeue(id, "State:|,NodeList:|").ok()?;
-    let lists = text.lines().map(|line| line.strip_prefix("RUNNING|")?.strip_suffix('|'));
+    let text = ask_squeue(id, &["State", "NodeList"], &[]).ok()?;
+    let lists = rows(&text).map(|[state, nodes]| (state == "RUNNING").then_some(nodes));
     hostlist::expand(&lists.collect::<Option<Vec<_>>>()?.join(",")).ok()
 }
 
-/// For a job in which ddpl is not running. Nothing if Slurm cannot be asked.
-pub fn queued(id: &str) -> Option<QueueState> {
-    let text = match ask_squeue(id, FIELDS) {
-        Err(SlurmError::Failed(why)) if why.contains("Invalid job id") => String::new(),
+/// For a job in which ddpl is not running. Nothing if Slurm does not tell.
+pub fn queued(job: OtherJob) -> Option<QueueState> {
+    let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
+    let text = match ask_squeue(job.id, &FIELDS, &cluster) {
+        Err(error) if error.is_unknown_job() => String::new(),
         answer => answer.ok()?,
     };
-    let waiting = text.lines().find_map(|line| {
-        let mut fields = line.split('|').map(str::trim);
-        match (fields.next()?, fields.next()?) {
-            ("PENDING", "None") => Some("pending".into()),
-            ("PENDING", reason) => Some(format!("pending: {reason}")),
-            ("RUNNING" | "CONFIGURING", _) => Some("starting".into()),
-            (state @ ("COMPLETING" | "SUSPENDED" | "REQUEUED"), _) => Some(state.to_lowercase()),
-            _ => None,
+    queue_state(&text).or((job.is_this_users && text.is_empty()).then_some(QueueState::Over))
+}
+
+/// An array has a line for each element, and is over when all are.
+fn queue_state(text: &str) -> Option<QueueState> {
+    let all = || rows::<{ FIELDS.len() }>(text);
+    let [state, reason, ..] = all().find(|[state, ..]| !ENDS.contains(state)).or(all().next())?;
+    Some(match (state, reason) {
+        ("CANCELLED", _) => QueueState::Cancelled,
+        _ if ENDS.contains(&state) => QueueState::Over,
+        _ if HOLDS.contains(&state) || reason == "JobHoldMaxRequeue" => {
+            QueueState::Held(reason.into())
         }
-    });
-    let over = if text.starts_with("CANCELLED") { QueueState::Cancelled } else { QueueState::Over };
-    Some(waiting.map_or(over, QueueState::Waiting))
+        ("PENDING", "None") => QueueState::Waiting("pending".into()),
+        ("PENDING", _) => QueueState::Waiting(format!("pending: {reason}")),
+        ("RUNNING" | "CONFIGURING", _) => QueueState::Waiting("starting".into()),
+        _ => QueueState::Waiting(state.to_lowercase()),
+    })
 }
 
 pub fn status(id: &str) -> Result<JobStatus, SlurmError> {
-    let text = ask_squeue(id, FIELDS)?;
+    let text = ask_squeue(id, &FIELDS, &[])?;
     parse(&text, SystemTime::now())
-        .ok_or_else(|| SlurmError::Failed(format!("squeue answered {text:?}")))
+        .ok_or_else(|| SlurmError::Failed(format!("squeue answered `{:.200}`", text.trim())))
 }
 
-/// Whether the given run of a job still has processes, if Slurm's word settles it.
-pub fn is_alive(id: &str, requeues: u32) -> Option<bool> {
+/// Whether the given run of a job on this cluster still has processes, if Slurm's word settles it.
+pub fn is_alive(id: &str, requeues: u32, is_this_users: bool) -> Option<bool> {
     match status(id) {
         Ok(status) if status.phase == JobState::Completing => None,
         Ok(status) if status.phase == JobState::Idle || status.requeues > requeues => Some(false),
         // A suspended job shows no other sign of life.
         Ok(status) => (status.phase == JobState::Suspended).then_some(true),
-        Err(SlurmError::Failed(why)) if why.contains("Invalid job id") => Some(false),
-        Err(_) => None,
+        Err(error) => (is_this_users && error.is_unknown_job()).then_some(false),
     }
 }
 
@@ -149,10 +171,8 @@ pub fn is_alive(id: &str, requeues: u32) -> Option<bool> {
 pub fn requeue(id: &str, requeues: u32) -> RequeueResult {
     let mut attempts = 0;
     loop {
-        let mut scontrol = Command::new("scontrol");
-        scontrol.args(["requeue", "Incomplete", id]);
         attempts += 1;
-        match run(scontrol) {
+        match command::run("scontrol", &["requeue", "Incomplete", id]) {
             // Its exit status does not say whether it acted.
             Ok(_)
                 if status(id).is_ok_and(|status| {
@@ -174,7 +194,7 @@ pub fn requeue(id: &str, requeues: u32) -> RequeueResult {
 
 /// A heterogeneous job has a line for each component, and ends with the first of them.
 fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
-    let mut components = text.lines().filter_map(|line| parse_line(line, now));
+    let mut components = rows(text).filter_map(|row| parse_row(row, now));
     let first = components.next()?;
     Some(components.fold(first, |job, component| JobStatus {
         preempted: job.preempted || component.preempted,
@@ -183,18 +203,15 @@ fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
     }))
 }
 
-fn parse_line(line: &str, now: SystemTime) -> Option<JobStatus> {
-    let fields: Vec<_> = line.split('|').map(str::trim).collect();
-    let [state, reason, requeues, preempt_time, start, end, may_requeue, batch, ..] = fields[..]
-    else {
-        return None;
-    };
+fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
+    let [state, reason, requeues, preempt_time, start, end, may_requeue, batch] = row;
     Some(JobStatus {
         phase: match state {
-            "RUNNING" | "CONFIGURING" | "RESIZING" | "SIGNALING" => JobState::Running,
             "SUSPENDED" | "STOPPED" => JobState::Suspended,
             "COMPLETING" => JobState::Completing,
-            _ => JobState::Idle,
+            "PENDING" | "REQUEUED" | "REQUEUE_FED" | "EXPEDITING" | "STAGE_OUT" => JobState::Idle,
+            _ if ENDS.contains(&state) || HOLDS.contains(&state) => JobState::Idle,
+            _ => JobState::Running,
         },
         hit_time_limit: reason == "TimeLimit",
         requeues: requeues.parse().ok()?,
@@ -206,13 +223,6 @@ fn parse_line(line: &str, now: SystemTime) -> Option<JobStatus> {
             .and_then(|(start, end)| TimeLimit::between(start, end, now)),
         may_requeue: may_requeue != "0",
         is_batch: batch != "0",
-    })
-}
-
-fn run(command: Command) -> Result<String, SlurmError> {
-    subprocess::output(command, COMMAND_TIMEOUT).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => SlurmError::Unavailable(error.to_string()),
-        _ => SlurmError::Failed(error.to_string()),
     })
 }
 
@@ -253,5 +263,25 @@ mod tests {
             Some(JobStatus { preempted: true, time: time(25, 15), ..running })
         );
         assert_eq!(parse("", now), None);
+        let among_chatter = "note | from the site\nA_NEW_STATE|None|0|N/A|1000|1060|1|1|\n";
+        assert_eq!(parse(among_chatter, now), Some(running));
+    }
+
+    #[test]
+    fn only_a_known_end_means_that_a_job_is_over() {
+        let read = |states: &[&str]| {
+            let rows = states.iter().map(|state| format!("{state}|0|N/A|N/A|N/A|1|1|\n"));
+            queue_state(&format!("CLUSTER: other\n{}", String::from_iter(rows))).unwrap()
+        };
+        for held in
+            ["SPECIAL_EXIT|x", "REQUEUE_HOLD|x", "RESV_DEL_HOLD|x", "PENDING|JobHoldMaxRequeue"]
+        {
+            assert!(matches!(read(&[held]), QueueState::Held(_)), "{held}");
+        }
+        for waiting in ["REQUEUE_FED|x", "EXPEDITING|x", "A_NEW_STATE|x", "PENDING|Priority"] {
+            assert!(matches!(read(&["FAILED|x", waiting]), QueueState::Waiting(_)), "{waiting}");
+        }
+        assert_eq!(read(&["TIMEOUT|TimeLimit"]), QueueState::Over);
+        assert_eq!(read(&["CANCELLED|None"]), QueueState::Cancelled);
     }
 }

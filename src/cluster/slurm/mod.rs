@@ -1,5 +1,6 @@
 //! Slurm: its environment, its host lists and its controller.
 
+mod command;
 pub mod controller;
 mod env;
 pub mod hostlist;

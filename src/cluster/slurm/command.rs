@@ -1,0 +1,60 @@
+//! Running Slurm's commands. These calls block, so the launcher runs them on threads. The commands
+//! inherit its blocked signals and so survive the TERM that ends a job.
+
+use std::io::ErrorKind;
+use std::process::Command;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::subprocess;
+
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// Options that the user has set in the environment could filter a job out, or change the format.
+const OPTION_PREFIXES: [&str; 4] = ["SQUEUE_", "SINFO_", "SACCT_", "SCONTROL_"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SlurmError {
+    /// The command is not installed, as in most containers.
+    Unavailable(String),
+    Failed(String),
+}
+
+impl SlurmError {
+    pub fn text(&self) -> &str {
+        let (Self::Unavailable(text) | Self::Failed(text)) = self;
+        text
+    }
+
+    /// Slurm has forgotten the job, or `PrivateData=jobs` hides it from other users.
+    pub(super) fn is_unknown_job(&self) -> bool {
+        self.text().contains("Invalid job id")
+    }
+}
+
+pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmError> {
+    let mut command = Command::new(program);
+    command.args(arguments).env("SLURM_TIME_FORMAT", "%s");
+    for (name, _) in std::env::vars_os() {
+        if OPTION_PREFIXES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes())) {
+            command.env_remove(name);
+        }
+    }
+    subprocess::output(command, TIMEOUT).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => SlurmError::Unavailable(error.to_string()),
+        _ => SlurmError::Failed(error.to_string()),
+    })
+}
+
+/// For `--Format`. Each field is whole, and ends with `|`.
+pub(super) fn format(fields: &[&str]) -> String {
+    format!("--Format={}:|", fields.join(":|,"))
+}
+
+/// The lines that have so many fields. A site's wrapper may print others.
+pub(super) fn rows<const N: usize>(text: &str) -> impl Iterator<Item = [&str; N]> {
+    text.lines().filter_map(|line| {
+        let fields = line.trim_end().strip_suffix('|')?.split('|').map(str::trim);
+        Vec::from_iter(fields).try_into().ok()
+    })
+}

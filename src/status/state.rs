@@ -1,0 +1,120 @@
+//! Which state a run directory's job is in, by its record and by Slurm's word.
+
+use serde::Serialize;
+
+use super::runs::RunSummary;
+use super::unix;
+use crate::cluster::slurm::controller::{self, OtherJob, QueueState};
+use crate::error::{Error, Result};
+use crate::record::events::RunOutcome;
+use crate::record::submissions::{Submission, SubmittedJob};
+use crate::record::{RunDir, claim};
+use crate::submit::quote;
+
+const NO_ANSWER: &str = "Slurm cannot be asked from here, or does not show this job";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Queued,
+    Running,
+    Finished,
+    Failed,
+    Cancelled,
+    Unfinished,
+    /// It ended without a word.
+    Killed,
+}
+
+impl RunState {
+    pub fn is_over(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+
+    pub(super) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// With the job, and a remark.
+pub(super) fn find(
+    run_dir: &RunDir,
+    last: Option<&RunSummary>,
+    is_alive: bool,
+) -> Result<(RunState, Option<String>, Option<String>)> {
+    let of_last = last.and_then(|run| run.job.clone());
+    if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
+        return Ok((RunState::Running, of_last, None));
+    }
+    let submitted = Submission::latest_job(run_dir);
+    let of_array = submitted.is_none().then(|| Submission::job_of_element(run_dir)).flatten();
+    let unstarted = submitted.as_ref().or(of_array.as_ref().filter(|_| last.is_none()));
+    if let Some(job) = unstarted.filter(|job| Some(&job.id) != of_last.as_ref())
+        && let Some((state, detail)) = of_submission(job, last)
+    {
+        return Ok((state, Some(job.id.clone()), Some(detail)));
+    }
+    let Some(last) = last else {
+        return Err(Error::input(format_args!("no job has been in {run_dir}"))
+            .help("give a run directory, such as ddpl-runs/NAME"));
+    };
+    let submitted = submitted.filter(|job| Some(&job.id) == of_last.as_ref());
+    let cluster = submitted.as_ref().or(of_array.as_ref()).and_then(|job| job.cluster.as_deref());
+    let is_this_users = claim::is_this_users(run_dir, last.run);
+    let job = of_last.as_deref().map(|id| OtherJob { id, cluster, is_this_users });
+    let go_on = match &submitted {
+        Some(job) => format!("to go on, run: sbatch {}", quote(&job.script.to_string_lossy())),
+        None => "start it again to go on".into(),
+    };
+    let (state, detail) = of_run(last, job, go_on);
+    Ok((state, of_last, detail))
+}
+
+/// Why the job waits, if it does.
+fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
+    let on_cluster = job.cluster.map(|name| format!("-M {} ", quote(name))).unwrap_or_default();
+    match state {
+        Some(QueueState::Waiting(reason)) => Some(reason.clone()),
+        Some(QueueState::Held(reason)) => {
+            Some(format!("held: {reason}; run: scontrol {on_cluster}release {}", job.id))
+        }
+        _ => None,
+    }
+}
+
+/// For a job in which ddpl has not started. Nothing if the last run says more.
+fn of_submission(job: &SubmittedJob, last: Option<&RunSummary>) -> Option<(RunState, String)> {
+    let is_news = last.is_none_or(|run| {
+        unix(job.time) > run.started && run.outcome != Some(RunOutcome::Finished)
+    });
+    let job =
+        OtherJob { id: &job.id, cluster: job.cluster.as_deref(), is_this_users: job.is_this_users };
+    let queued = controller::queued(job);
+    if let Some(reason) = reason_to_wait(job, &queued) {
+        return Some((RunState::Queued, reason));
+    }
+    let (state, remark) = match queued {
+        Some(QueueState::Cancelled) => (RunState::Cancelled, "before it started"),
+        Some(_) => (RunState::Failed, "the job ended before ddpl started; its output is in logs/"),
+        None => (RunState::Queued, NO_ANSWER),
+    };
+    is_news.then(|| (state, remark.into()))
+}
+
+fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, Option<String>) {
+    match run.outcome {
+        Some(RunOutcome::Finished) => return (RunState::Finished, None),
+        Some(RunOutcome::Failed) => return (RunState::Failed, None),
+        Some(RunOutcome::Cancelled) => return (RunState::Cancelled, None),
+        _ => {}
+    }
+    let queued = job.and_then(controller::queued);
+    let (state, detail) = match (job.and_then(|job| reason_to_wait(job, &queued)), queued) {
+        (Some(reason), _) => (RunState::Queued, reason),
+        (_, None) if run.outcome == Some(RunOutcome::Requeued) => {
+            (RunState::Queued, NO_ANSWER.into())
+        }
+        _ => (run.outcome.map_or(RunState::Killed, |_| RunState::Unfinished), go_on),
+    };
+    (state, Some(detail))
+}
