@@ -73,6 +73,10 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub join_timeout: Option<Duration>,
 
+    /// How long a node may be silent before it counts as lost [default: 60s]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    node_timeout: Option<Duration>,
+
     /// Do not bind workers to the CPUs near their GPUs
     #[arg(long)]
     no_cpu_bind: bool,
@@ -124,7 +128,7 @@ impl LaunchFlags {
         fill!(nproc_per_node with |it| it.parsed(Nproc::parse));
         fill!(nnodes with |it| it.parsed(parse_nodes));
         fill!(node_rank, max_requeues, max_restarts with |it| Ok(it.whole(0..=u32::MAX as usize)? as u32));
-        fill!(lead, checkpoint_every with |it| it.parsed(duration::parse));
+        fill!(lead, checkpoint_every, node_timeout with |it| it.parsed(duration::parse));
         fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
         fill!(notice_signal with |it| it.parsed(Signal::parse));
         fill!(requeue with |it| it.parsed(RequeueMode::parse));
@@ -158,6 +162,7 @@ impl LaunchFlags {
                 nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
                 nodes: self.nnodes,
                 join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
+                node_timeout: self.node_timeout.unwrap_or(Duration::from_secs(60)),
                 lead: self.lead,
                 checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
                 exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),

@@ -8,23 +8,35 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-pub const LEASE_TIMEOUT: Duration = Duration::from_secs(7);
-/// The lease, the time from TERM to KILL, and a margin for the processes to go.
-pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
+/// From the moment when an agent gives up or dies: the time from TERM to KILL, and a margin for the
+/// processes to go.
+const FENCE_TIME: Duration = Duration::from_secs(3);
+
+/// The last ping that was answered may have gone out that long before a silence began.
+fn lease_time(node_timeout: Duration) -> Duration {
+    node_timeout + PING_INTERVAL
+}
+
+pub fn heartbeat_timeout(node_timeout: Duration) -> Duration {
+    lease_time(node_timeout) + FENCE_TIME
+}
 
 /// A follower's side.
 pub struct Lease {
+    length: Duration,
     unanswered: VecDeque<Instant>,
     next_ping: Instant,
     end: Instant,
 }
 
 impl Lease {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Instant, node_timeout: Duration) -> Self {
+        let length = lease_time(node_timeout);
         Self {
+            length,
             unanswered: VecDeque::new(),
             next_ping: now + PING_INTERVAL,
-            end: now + LEASE_TIMEOUT,
+            end: now + length,
         }
     }
 
@@ -48,13 +60,14 @@ impl Lease {
 
     pub fn answered(&mut self) {
         if let Some(sent) = self.unanswered.pop_front() {
-            self.end = sent + LEASE_TIMEOUT;
+            self.end = sent + self.length;
         }
     }
 }
 
 /// The leader's side.
 pub struct HeartbeatMonitor {
+    timeout: Duration,
     /// For each agent that is watched, when it will have been silent for too long.
     silent_at: Vec<Option<Instant>>,
     /// No later than the first of those, so that they are searched only now and then.
@@ -62,8 +75,9 @@ pub struct HeartbeatMonitor {
 }
 
 impl HeartbeatMonitor {
-    pub fn new(agents: usize) -> Self {
-        Self { silent_at: vec![None; agents], next_search: None }
+    pub fn new(agents: usize, node_timeout: Duration) -> Self {
+        let timeout = heartbeat_timeout(node_timeout);
+        Self { timeout, silent_at: vec![None; agents], next_search: None }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -71,13 +85,14 @@ impl HeartbeatMonitor {
     }
 
     pub fn heard(&mut self, now: Instant, agent: usize) {
-        self.silent_at[agent] = Some(now + HEARTBEAT_TIMEOUT);
-        self.next_search.get_or_insert(now + HEARTBEAT_TIMEOUT);
+        self.silent_at[agent] = Some(now + self.timeout);
+        self.next_search.get_or_insert(now + self.timeout);
     }
 
-    /// Returns when the agent's workers are certainly gone.
-    pub fn forget(&mut self, agent: usize) -> Option<Instant> {
-        self.silent_at[agent].take()
+    /// Returns when the agent's workers are certainly gone. Before its silence has counted, it is
+    /// lost because its end of the connection has closed.
+    pub fn forget(&mut self, now: Instant, agent: usize) -> Option<Instant> {
+        Some(self.silent_at[agent].take()?.min(now + FENCE_TIME))
     }
 
     pub fn silent(&mut self, now: Instant) -> Vec<usize> {

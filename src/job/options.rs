@@ -14,6 +14,8 @@ pub struct JobOptions {
     /// The job may shrink to the first of these.
     pub nodes: Option<RangeInclusive<usize>>,
     pub join_timeout: Duration,
+    /// How long a node may be silent.
+    pub node_timeout: Duration,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
     pub exit_timeout: Duration,

@@ -77,8 +77,9 @@ fn a_stopped_worker_is_named_without_the_channel() {
 #[test]
 fn a_frozen_trainer_is_restarted_and_a_suspended_job_is_not() {
     let (sandbox, step) = (Sandbox::new(), Step::new(2));
-    let train =
-        format!("train c.toml --run-dir r --hang-timeout 4s --set train.device=cpu {ENDLESS}");
+    let train = format!(
+        "train c.toml --run-dir r --hang-timeout 4s --node-timeout 6s --set train.device=cpu {ENDLESS}"
+    );
     let agents = [0, 1].map(|node| step.task(sandbox.ddpl(&train), node).start());
     let wait_for_steps = || {
         let before = sandbox.text("r/metrics.jsonl");
@@ -103,10 +104,10 @@ fn a_frozen_trainer_is_restarted_and_a_suspended_job_is_not() {
 #[test]
 fn a_silent_node_ends_a_job_of_fixed_size() {
     let sandbox = Sandbox::new();
-    let [leader, follower] = start_nodes(&sandbox, "");
+    let [leader, follower] = start_nodes(&sandbox, "--node-timeout 5s");
     let workers = [0, 3].map(|rank| sandbox.pid(&format!("worker{rank}-of4")));
     follower.signal(Signal::SIGSTOP);
-    leader.finish().exits(75).says_once("no word from 127.0.0.2 for 10s");
+    leader.finish().exits(75).says_once("no word from 127.0.0.2 for 5.0s");
     follower.signal(Signal::SIGCONT);
     follower.finish().exits(75);
     assert!(!workers.into_iter().any(is_alive));
@@ -115,7 +116,7 @@ fn a_silent_node_ends_a_job_of_fixed_size() {
 #[test]
 fn followers_of_a_silent_leader_end_their_workers() {
     let sandbox = Sandbox::new();
-    let [leader, follower] = start_nodes(&sandbox, "--nnodes 1:2");
+    let [leader, follower] = start_nodes(&sandbox, "--nnodes 1:2 --node-timeout 5s");
     let worker = sandbox.pid("worker3-of4");
     leader.signal(Signal::SIGSTOP);
     follower.finish().exits(75).says_once("leader");
@@ -139,6 +140,7 @@ fn a_job_shrinks_as_far_as_it_may() {
 fn a_busy_machine_is_no_lost_node() {
     let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let script = "for hog in 1 2 3 4; do (while :; do :; done) & done; sleep 12";
-    let agents = [0, 1].map(|node| step.task(sandbox.shell("", script), node).start());
+    let agents =
+        [0, 1].map(|node| step.task(sandbox.shell("--node-timeout 6s", script), node).start());
     agents.into_iter().for_each(|agent| drop(agent.finish().exits(0)));
 }

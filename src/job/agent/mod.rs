@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use self::group::WorkerGroup;
 use super::Machine;
 use super::failure::WorkerStatus;
-use super::liveness::{LEASE_TIMEOUT, Lease};
+use super::liveness::Lease;
 use super::options::JobOptions;
 use super::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder};
 use super::signal::Signal;
@@ -145,7 +145,9 @@ impl Machine for Agent {
         match input {
             AgentInput::Order(order) => self.obey(now, order),
             AgentInput::Signal(signal) => self.signalled(now, signal),
-            AgentInput::LeaderFound => self.leader = LeaderConnection::Leased(Lease::new(now)),
+            AgentInput::LeaderFound => {
+                self.leader = LeaderConnection::Leased(Lease::new(now, self.options.node_timeout))
+            }
             AgentInput::LeaderLost => self.cut_off(now, "the connection to the leader was lost"),
             AgentInput::NotSpawned(why) => self.workers.not_spawned(now, why),
             AgentInput::Worker(index, event) => {
@@ -163,7 +165,8 @@ impl Machine for Agent {
     fn advance(&mut self, now: Instant) -> Vec<AgentAction> {
         match &mut self.leader {
             LeaderConnection::Leased(lease) if lease.is_over(now) => {
-                self.cut_off(now, &format!("no word from the leader for {}", brief(LEASE_TIMEOUT)))
+                let silence = brief(self.options.node_timeout);
+                self.cut_off(now, &format!("no word from the leader for {silence}"))
             }
             LeaderConnection::Leased(lease) => {
                 self.actions.extend(lease.ping(now).then_some(AgentAction::Report(Report::Ping)))

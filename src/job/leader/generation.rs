@@ -15,11 +15,12 @@ use crate::channel::Request;
 use crate::duration::brief;
 use crate::error::{Error, Result};
 use crate::job::failure::Failure;
+use crate::job::liveness::heartbeat_timeout;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
 use crate::record::events::RunEvent;
 
-/// From an abort until every agent has said that its workers are gone.
+/// From an abort until every agent has said that its workers are gone, if it can be heard.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An error fails the job.
@@ -173,6 +174,11 @@ impl Generation {
         JobFailure::of_worker(&failure, &self.workers.hosts.of_agents([agent]))
     }
 
+    /// A silent node is found to be lost first.
+    fn abort_timeout(&self) -> Duration {
+        ABORT_TIMEOUT + heartbeat_timeout(self.options.node_timeout)
+    }
+
     pub fn deadline(&self, is_stopping: bool) -> Option<Instant> {
         let workers = &self.workers;
         let of_parts = [
@@ -182,11 +188,12 @@ impl Generation {
             self.exit_barrier.deadline(workers).filter(|_| !is_stopping),
             self.hangs.deadline(workers, &self.saves),
         ];
-        self.aborted_at.map(|at| at + ABORT_TIMEOUT).or(of_parts.into_iter().flatten().min())
+        self.aborted_at.map(|at| at + self.abort_timeout()).or(of_parts.into_iter().flatten().min())
     }
 
     /// `stop` is absent unless the job is stopping.
     pub fn advance(&mut self, now: Instant, stop: Option<StopFacts>) -> Result<()> {
+        let abort_timeout = self.abort_timeout();
         let Self { workers, options, actions: out, .. } = self;
         let cx = &mut PartContext { now, workers, options, out };
         let waited = |timeout, to| {
@@ -194,8 +201,8 @@ impl Generation {
             format!("waited {} for the workers on {hosts} to {to}", brief(timeout))
         };
         if let Some(since) = self.aborted_at {
-            if now >= since + ABORT_TIMEOUT && !self.busy.is_empty() {
-                cx.warn(waited(ABORT_TIMEOUT, "go"));
+            if now >= since + abort_timeout && !self.busy.is_empty() {
+                cx.warn(waited(abort_timeout, "go"));
                 (self.has_leftovers, self.busy) = (true, BTreeSet::new());
             }
             return Ok(());

@@ -31,7 +31,7 @@ use self::slurm_notices::SlurmNotices;
 use self::stop_state::{StopState, StopVerdict};
 use self::worker_set::WorkerSet;
 use super::Machine;
-use super::liveness::{HEARTBEAT_TIMEOUT, HeartbeatMonitor};
+use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
 use super::protocol::{Order, Report};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
@@ -80,7 +80,7 @@ impl Machine for Leader {
         Self {
             phase: Phase::Joining(now + REFUSAL_TIMEOUT.min(options.join_timeout)),
             membership: Membership::new(now, &settings),
-            heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len()),
+            heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len(), options.node_timeout),
             generation: Generation::new(now, no_workers, options),
             recovery: Recovery::new(options.max_restarts),
             stop: StopState::new(now, &settings),
@@ -96,6 +96,7 @@ impl Machine for Leader {
         match input {
             _ if self.phase == Phase::Ended => {}
             LeaderInput::Report(agent, _) | LeaderInput::Lost(agent) if !self.listens_to(agent) => {
+                self.recovery.came_back(agent)
             }
             LeaderInput::Report(agent, report) => self.hear(now, agent, report),
             LeaderInput::Lost(agent) => {
@@ -125,7 +126,8 @@ impl Machine for Leader {
         }
         self.actions.extend(self.stop.advance(now).then_some(LeaderAction::AskSlurm));
         for agent in self.heartbeats.silent(now) {
-            let (host, silence) = (self.membership.host(agent), brief(HEARTBEAT_TIMEOUT));
+            let (host, silence) =
+                (self.membership.host(agent), brief(self.settings.options.node_timeout));
             let error =
                 format!("no word from {host} for {silence}: the node or its network has failed");
             self.lose(now, agent, Error::failed(error));
@@ -280,7 +282,7 @@ impl Leader {
         self.membership.lose(agent);
         self.generation.lose(agent);
         self.actions.push(LeaderAction::HangUp(agent));
-        let fenced = self.heartbeats.forget(agent);
+        let fenced = self.heartbeats.forget(now, agent);
         // After an earlier loss, this one still decides whether enough nodes are left.
         let is_done = self.generation.workers().is_finished() && !self.recovery.has_lost_a_node();
         if is_done || self.phase == Phase::Concluding || self.membership.is_left_out(agent) {
@@ -294,7 +296,8 @@ impl Leader {
         }
         self.fail(now, JobFailure(error, FailureKind::Certain));
         let fenced = fenced.unwrap_or(now);
-        self.recovery.lose(NodeLoss { noticed: now, fenced, is_silent, may_shrink });
+        self.recovery
+            .lose(NodeLoss { noticed: now, fenced, may_shrink }, is_silent.then_some(agent));
     }
 
     fn remedy(&self) -> Option<Remedy> {

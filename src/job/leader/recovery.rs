@@ -1,5 +1,6 @@
 //! What follows a failure: which one is the cause, and whether the job goes on.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::LeaderAction::{self, Record, Say, Warn};
@@ -56,6 +57,8 @@ struct Incident {
     /// It came when the job was stopping already.
     is_late: bool,
     loss: Option<NodeLoss>,
+    /// Lost agents whose connections nothing has closed, so it may be their nodes that are dead.
+    silent: BTreeSet<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,8 +66,6 @@ pub struct NodeLoss {
     pub noticed: Instant,
     /// When the lost agents have certainly stopped their workers.
     pub fenced: Instant,
-    /// Nothing closed the connection, so it may be the node that is dead.
-    pub is_silent: bool,
     pub may_shrink: bool,
 }
 
@@ -76,7 +77,10 @@ impl Recovery {
     /// The first failure stands, unless it may be the echo of a later one.
     pub fn fail(&mut self, cause: JobFailure, is_late: bool) {
         match &mut self.incident {
-            None => self.incident = Some(Incident { cause, is_late, loss: None }),
+            None => {
+                self.incident =
+                    Some(Incident { cause, is_late, loss: None, silent: BTreeSet::new() })
+            }
             Some(Incident {
                 cause: first @ JobFailure(_, FailureKind::MaybeSecondary), ..
             }) if cause.1 != first.1 => *first = cause,
@@ -85,11 +89,15 @@ impl Recovery {
     }
 
     /// Call it after [`Self::fail`].
-    pub fn lose(&mut self, new: NodeLoss) {
-        let Some(Incident { loss, .. }) = &mut self.incident else { return };
-        let old = loss.unwrap_or(new);
-        let (fenced, is_silent) = (old.fenced.max(new.fenced), old.is_silent || new.is_silent);
-        *loss = Some(NodeLoss { fenced, is_silent, ..new });
+    pub fn lose(&mut self, new: NodeLoss, silent_agent: Option<usize>) {
+        let Some(Incident { loss, silent, .. }) = &mut self.incident else { return };
+        *loss = Some(NodeLoss { fenced: loss.unwrap_or(new).fenced.max(new.fenced), ..new });
+        silent.extend(silent_agent);
+    }
+
+    /// Its node lives, so Slurm will never find it down.
+    pub fn came_back(&mut self, agent: usize) {
+        self.incident.iter_mut().for_each(|incident| _ = incident.silent.remove(&agent));
     }
 
     pub fn has_failed(&self) -> bool {
@@ -116,10 +124,11 @@ impl Recovery {
 
     /// Until when `remedy` must wait.
     pub fn deadline(&self, remedy: Remedy, has_job: bool, can_ask_slurm: bool) -> Option<Instant> {
-        let loss = self.incident.as_ref()?.loss?;
+        let Incident { loss, silent, .. } = self.incident.as_ref()?;
+        let loss = (*loss)?;
         match remedy {
             Remedy::Shrink => Some(loss.fenced),
-            _ if loss.is_silent && can_ask_slurm => Some(loss.noticed + NODE_DOWN_TIMEOUT),
+            _ if !silent.is_empty() && can_ask_slurm => Some(loss.noticed + NODE_DOWN_TIMEOUT),
             _ => has_job.then_some(loss.noticed + KILL_SKEW),
         }
     }

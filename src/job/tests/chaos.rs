@@ -101,6 +101,7 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         nproc: Nproc::Auto,
         nodes: dice.pick(&[None, Some(1..=nodes), Some(least_nodes..=nodes)]),
         join_timeout: seconds(dice.pick(&[5, 300])),
+        node_timeout: seconds(dice.pick(&[6, 6, 60])),
         lead: dice.pick(&[None, None, Some(seconds(20)), Some(seconds(600))]),
         checkpoint_every: seconds(dice.pick(&[1, 5, 600])),
         exit_timeout: seconds(dice.pick(&[60, 120])),

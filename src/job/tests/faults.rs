@@ -113,7 +113,7 @@ fn a_silent_node_means_a_requeue_or_a_smaller_job() {
         let acted = world.starts.get(1).map_or(world.requeues[0].0, |start| start.0) - MINUTE;
         // This Slurm never finds the node down.
         let wait = 7 * MINUTE * u32::from(expected.len() == 1);
-        assert!((8 * SECOND..14 * SECOND).contains(&(acted - wait)), "{acted:?}");
+        assert!((62 * SECOND..68 * SECOND).contains(&(acted - wait)), "{acted:?}");
     }
 }
 
@@ -145,16 +145,41 @@ fn the_term_of_kill_on_bad_exit_does_not_cost_the_requeue() {
 fn followers_of_a_silent_leader_leave_with_75() {
     let mut world = World::after_a_minute(0, |_| {});
     world.kill_agent(0, true);
-    assert_eq!(world.run(9 * SECOND).exit_codes, [None, Some(75), Some(75)]);
+    assert_eq!(world.run(59 * SECOND).exit_codes, [None; 3]);
+    assert_eq!(world.run(4 * SECOND).exit_codes, [None, Some(75), Some(75)]);
 }
 
 #[test]
 fn a_short_cut_is_no_fault() {
     let mut world = World::after_a_minute(0, |_| {});
     [Route::Up(1), Route::Down(1)].into_iter().for_each(|route| world.network.cut(route));
-    world.run(4 * SECOND).heal();
+    world.run(58 * SECOND).heal();
     assert_eq!(world.finish(), (75, 1));
     assert!(world.has_lost_no_step() && world.warnings.is_empty());
+}
+
+#[test]
+fn a_node_that_comes_back_ends_the_wait_for_slurm() {
+    let mut world = World::after_a_minute(0, |_| {});
+    [Route::Up(1), Route::Down(1)].into_iter().for_each(|route| world.network.cut(route));
+    assert!(world.run(2 * MINUTE).requeues.is_empty());
+    world.heal();
+    assert_eq!(world.run(SECOND).requeues.len(), 1);
+}
+
+#[test]
+fn a_closed_connection_counts_at_once() {
+    let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
+    world.kill_agent(1, false);
+    assert_eq!(sizes(world.run(4 * SECOND)), [6, 4]);
+}
+
+#[test]
+fn workers_that_crash_of_a_dead_node_before_its_silence_counts_do_not_end_the_job() {
+    let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
+    world.kill_agent(1, true);
+    crash(world.run(SECOND), 0, 1);
+    assert_eq!(sizes(world.run(2 * MINUTE)), [6, 4]);
 }
 
 /// How long after `disturb` the job is reported as hung.

@@ -27,6 +27,7 @@ impl Default for Scenario {
                 lead: None,
                 checkpoint_every: Duration::from_secs(600),
                 join_timeout: Duration::from_secs(300),
+                node_timeout: Duration::from_secs(60),
                 exit_timeout: Duration::from_secs(1800),
                 max_restarts: 0,
                 nodes: None,

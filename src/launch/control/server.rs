@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown};
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
@@ -48,6 +48,8 @@ pub struct ControlServer {
     next_peer: usize,
     /// Those with the key, and which agent each is once it has said.
     peers: HashMap<usize, (JsonSocket<TcpStream>, Option<usize>)>,
+    /// Those that were hung up on, with their agents, until they show a sign of life.
+    half_closed: HashMap<usize, (JsonSocket<TcpStream>, usize)>,
     /// For each agent.
     peer_of: Vec<Option<usize>>,
     absent: usize,
@@ -64,8 +66,8 @@ impl ControlServer {
                 .register(listener, LISTENER, Interest::READABLE)
                 .or_failed("cannot poll the control port")?;
         }
-        let (peers, peer_of) = (HashMap::new(), vec![None; agents]);
-        Ok(Self { acceptor, files, next_peer: 0, peers, peer_of, absent: agents - 1 })
+        let (peers, half_closed, peer_of) = (HashMap::new(), HashMap::new(), vec![None; agents]);
+        Ok(Self { acceptor, files, next_peer: 0, peers, half_closed, peer_of, absent: agents - 1 })
     }
 
     pub fn accept(&mut self, registry: &Registry) {
@@ -95,6 +97,10 @@ impl ControlServer {
     pub fn receive(&mut self, peer: usize) -> Option<LeaderInput> {
         if let Some(link) = self.acceptor.as_mut().and_then(|acceptor| acceptor.admit(peer)) {
             self.peers.insert(peer, (link, None));
+        }
+        if let Some((link, _)) = self.half_closed.get_mut(&peer) {
+            link.receive::<Report>()?;
+            return self.half_closed.remove(&peer).map(|(_, agent)| LeaderInput::Lost(agent));
         }
         let (link, known) = self.peers.get_mut(&peer)?;
         match (link.receive()?, *known) {
@@ -130,8 +136,12 @@ impl ControlServer {
         Some(link.stream().local_addr().ok()?.ip().to_canonical())
     }
 
+    /// TCP repeats the close, so a node that comes back answers it, and is reported lost again.
     pub fn hang_up(&mut self, agent: usize) {
-        self.peer_of[agent].and_then(|peer| self.peers.remove(&peer));
+        let known = self.peer_of[agent].and_then(|peer| self.peers.remove_entry(&peer));
+        let Some((peer, (link, _))) = known else { return };
+        let _ = link.stream().shutdown(Shutdown::Write);
+        self.half_closed.insert(peer, (link, agent));
     }
 
     /// Returns its files, whose removal may block.
