@@ -4,6 +4,7 @@
 //! [`leader::Leader`], which makes every decision that concerns the whole job.
 
 pub mod agent;
+pub mod attempt;
 mod binding;
 pub mod failure;
 pub mod layout;
@@ -12,9 +13,11 @@ mod liveness;
 pub mod options;
 pub mod protocol;
 pub mod signal;
+pub mod succession;
 #[cfg(test)]
 mod tests;
 pub mod trace;
+pub mod verdict;
 
 use std::time::Instant;
 

@@ -29,7 +29,13 @@ pub struct JobOptions {
     pub expects_channel: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+impl JobOptions {
+    pub fn may_shrink(&self) -> bool {
+        self.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RequeueMode {
     Auto,
     Always,

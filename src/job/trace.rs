@@ -20,7 +20,7 @@ pub const HIDDEN: &str = "hidden-";
 
 /// Text under these keys is the name of an enum's variant, a host or the job, or a message
 /// in which only those occur. A variant that is left out here cannot be replayed.
-const OWN_TEXT_KEYS: [&str; 26] = [
+const OWN_TEXT_KEYS: [&str; 29] = [
     "input",
     "actions",
     "Order",
@@ -30,7 +30,10 @@ const OWN_TEXT_KEYS: [&str; 26] = [
     "Workers",
     "Worker",
     "Exited",
-    "Requeued",
+    "action",
+    "obstacle",
+    "ending",
+    "preempt_mode",
     "Snapshot",
     "Say",
     "type",

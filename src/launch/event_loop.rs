@@ -20,7 +20,7 @@ use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
 use super::trace_file::{self, TraceFiles};
-use super::{AgentContext, RunDirLocation, orphan_requeue};
+use super::{AgentContext, RunDirLocation, takeover};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
@@ -354,10 +354,17 @@ impl<'a> EventLoop<'a> {
         }
         let start = Instant::now();
         self.output.flush(FINAL_OUTPUT_TIMEOUT, || start.elapsed() > FINAL_OUTPUT_TIMEOUT);
-        match &mut self.role {
-            AgentRole::Leader(driver) => driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT),
-            AgentRole::Follower(_) if conclusion.error.is_some() => {
-                orphan_requeue::requeue_if_orphaned(self.context, || self.signals.take().is_some())
+        match std::mem::replace(&mut self.role, AgentRole::Dismissed) {
+            AgentRole::Leader(mut driver) => {
+                driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT)
+            }
+            role @ (AgentRole::Follower(_) | AgentRole::Dismissed) if self.agent.is_cut_off() => {
+                let was_closed = matches!(role, AgentRole::Dismissed);
+                // The close tells the leader that this node lives.
+                drop(role);
+                let takes_signal = || self.signals.take().is_some();
+                let code = takeover::after_losing_leader(self.context, was_closed, takes_signal);
+                return code.unwrap_or(conclusion.code);
             }
             _ => {}
         }

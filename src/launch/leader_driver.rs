@@ -6,13 +6,15 @@ use std::time::{Instant, SystemTime};
 
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::server::ControlServer;
+use super::job_controller::JobController;
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
 use super::run_dir_lock::RunDirLock;
 use super::{AgentContext, RunDirLocation, any_address_like, trace_file};
-use crate::cluster::slurm::controller::{self, RequeueResult, SlurmError, TimeLimit};
-use crate::cluster::slurm::hostlist;
+use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
+use crate::cluster::slurm::{SlurmJob, hostlist};
 use crate::error::{Context, Result};
+use crate::job::attempt::{Attempt, Obstacle};
 use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput};
 use crate::job::leader::{LeaderSettings, StartPlan};
 use crate::job::protocol::{Order, StartOrder};
@@ -84,10 +86,20 @@ impl<'a> LeaderDriver<'a> {
                     self.machine.handle(now, LeaderInput::Status(Err(SlurmError::Failed(why))));
                 }
             }
-            LeaderAction::Requeue(count) => {
-                let requeue = move |id: &str| LeaderInput::Requeued(controller::requeue(id, count));
-                if let Err(why) = self.call_slurm(requeue) {
-                    self.machine.handle(now, LeaderInput::Requeued(RequeueResult::Refused(why)));
+            LeaderAction::AttemptVerdict(facts, last_status) => {
+                let attempt = move |id: &str| {
+                    LeaderInput::Attempted(Attempt::make(
+                        id,
+                        facts,
+                        last_status,
+                        &mut JobController(id),
+                    ))
+                };
+                if let Err(why) = self.call_slurm(attempt) {
+                    let id = self.context.placement.job.as_ref().map(SlurmJob::exact_id);
+                    let failed =
+                        Attempt::failed(&id.unwrap_or_default(), &why, Some(Obstacle::Refused));
+                    self.machine.handle(now, LeaderInput::Attempted(failed));
                 }
             }
             LeaderAction::Record(event) => self.record(event, output),

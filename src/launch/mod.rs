@@ -4,14 +4,15 @@
 mod background;
 pub mod control;
 mod event_loop;
+mod job_controller;
 pub mod json_socket;
 mod leader_driver;
 mod metrics_writer;
-mod orphan_requeue;
 pub mod output;
 pub mod poll_source;
 pub mod process;
 mod run_dir_lock;
+pub mod takeover;
 mod trace_file;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

@@ -181,16 +181,22 @@ fn live_holder(
     if let Some(alive) = known {
         return alive.then_some(holder);
     }
-    // Only a change counts, since clocks differ.
-    let modified = || modified(&path);
-    let (first, deadline) = (modified(), Instant::now() + SILENCE);
-    while Instant::now() < deadline {
+    changes_within(&path, SILENCE).then(|| read(&path))?
+}
+
+/// For the holder's own job, which has other signs of its death and less time.
+pub fn has_heartbeat(run_dir: &RunDir, run: u32) -> bool {
+    let path = path(run_dir, run);
+    read(&path).is_some() && changes_within(&path, 2 * HEARTBEAT_INTERVAL + Duration::from_secs(1))
+}
+
+/// Only a change counts, since clocks differ.
+fn changes_within(path: &Path, timeout: Duration) -> bool {
+    let (first, deadline) = (modified(path), Instant::now() + timeout);
+    while Instant::now() < deadline && modified(path) == first {
         thread::sleep(Duration::from_millis(200));
-        if modified() != first {
-            return read(&path);
-        }
     }
-    None
+    modified(path) != first
 }
 
 #[cfg(test)]

@@ -51,11 +51,27 @@ pub enum RunEvent {
     Failed {
         message: String,
     },
+    /// What is to become of a batch job. The leader's holds if it should die now.
+    Verdict {
+        by: Actor,
+        requeue: bool,
+        exit_code: u8,
+    },
+    /// Slurm's controller does not answer, and ddpl goes on trying.
+    RequeueDelayed,
     RunEnded {
         outcome: RunOutcome,
         exit_code: u8,
         steps: Option<Steps>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Actor {
+    Leader,
+    Follower,
+    BatchScript,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

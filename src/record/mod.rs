@@ -1,6 +1,7 @@
 //! The run directory. See docs/run-directory.md.
 
 pub mod claim;
+pub mod ending;
 pub mod events;
 pub mod experiment;
 pub mod files;

@@ -36,6 +36,8 @@ pub struct RunSummary {
     pub outcome: Option<RunOutcome>,
     pub cause: Option<String>,
     #[serde(skip)]
+    pub is_requeue_delayed: bool,
+    #[serde(skip)]
     pub spans: Vec<TimeSpan>,
     #[serde(skip)]
     pub limit: Option<RunTimeLimit>,
@@ -140,7 +142,8 @@ impl RunSummaryBuilder {
                     self.unsaved += 1;
                 }
             }
-            RunEvent::SaveFailed { .. } => {}
+            RunEvent::SaveFailed { .. } | RunEvent::Verdict { .. } => {}
+            RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,
             RunEvent::Restarting { .. } => {
                 self.run.restarts += 1;
                 self.pass(time, TimeUse::StartUp);

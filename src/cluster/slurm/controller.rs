@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 pub use super::command::SlurmError;
 use super::command::{self, rows};
 use super::hostlist;
+use super::preemption::{self, PreemptRules};
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
 pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
-const REQUEUE_ATTEMPTS: u32 = 5;
+const ACCOUNTING_LAG_SECONDS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
 const FIELDS: [&str; 8] = [
     "State",
@@ -55,6 +56,8 @@ pub struct JobStatus {
     pub hit_time_limit: bool,
     pub requeues: u32,
     pub preempted: bool,
+    /// Asked only once it is preempted.
+    pub rules: Option<PreemptRules>,
     pub time: Option<TimeLimit>,
     pub may_requeue: bool,
     pub is_batch: bool,
@@ -80,14 +83,6 @@ impl TimeLimit {
             left: end.saturating_sub(now.duration_since(SystemTime::UNIX_EPOCH).ok()?),
         })
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum RequeueResult {
-    Done,
-    /// The job had been cancelled, or had passed its limit.
-    TooLate,
-    Refused(String),
 }
 
 #[derive(Debug, PartialEq)]
@@ -151,8 +146,15 @@ fn queue_state(text: &str) -> Option<QueueState> {
 
 pub fn status(id: &str) -> Result<JobStatus, SlurmError> {
     let text = ask_squeue(id, &FIELDS, &[])?;
-    parse(&text, SystemTime::now())
-        .ok_or_else(|| SlurmError::Failed(format!("squeue answered `{:.200}`", text.trim())))
+    let status = parse(&text, SystemTime::now())
+        .ok_or_else(|| SlurmError::Failed(format!("squeue answered `{:.200}`", text.trim())))?;
+    let rules = || {
+        let text = ask_squeue(id, &["Partition", "QOS", "BatchFlag"], &[]).ok()?;
+        let [partition, qos, batch_flag] = rows(&text).next()?;
+        preemption::ask(partition, qos, batch_flag.parse().ok()?)
+    };
+    let is_in_grace_time = status.preempted && status.phase == JobState::Running;
+    Ok(JobStatus { rules: is_in_grace_time.then(rules).flatten(), ..status })
 }
 
 /// Whether the given run of a job on this cluster still has processes, if Slurm's word settles it.
@@ -168,28 +170,30 @@ pub fn is_alive(id: &str, requeues: u32, is_this_users: bool) -> Option<bool> {
 
 /// `Incomplete` makes the controller skip a job that is no longer running. Without it, a requeue
 /// would bring back a cancelled job; with it, a retry cannot requeue twice.
-pub fn requeue(id: &str, requeues: u32) -> RequeueResult {
-    let mut attempts = 0;
-    loop {
-        attempts += 1;
-        match command::run("scontrol", &["requeue", "Incomplete", id]) {
-            // Its exit status does not say whether it acted.
-            Ok(_)
-                if status(id).is_ok_and(|status| {
-                    status.requeues <= requeues && status.phase != JobState::Running
-                }) =>
-            {
-                return RequeueResult::TooLate;
-            }
-            Ok(_) => return RequeueResult::Done,
-            Err(SlurmError::Failed(_)) if attempts < REQUEUE_ATTEMPTS => {
-                thread::sleep(Duration::from_millis(500))
-            }
-            Err(SlurmError::Failed(why) | SlurmError::Unavailable(why)) => {
-                return RequeueResult::Refused(why);
-            }
+pub fn requeue(id: &str) -> Result<(), SlurmError> {
+    command::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
+}
+
+pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
+    command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
+}
+
+/// Whether `scancel JOB.STEP` ended the job's last step. Only accounting tells that from a KILL.
+pub fn was_step_cancelled(id: &str) -> bool {
+    let ask = || {
+        let arguments = ["--noheader", "--parsable", "--format=JobID,State", "--jobs", id];
+        let text = command::run("sacct", &arguments).ok()?;
+        let is_step =
+            |name: &str| name.rsplit_once('.').is_some_and(|it| it.1.parse::<u32>().is_ok());
+        rows(&text).filter(|[name, _]| is_step(name)).last().map(|[_, state]| state.to_owned())
+    };
+    for _ in 0..ACCOUNTING_LAG_SECONDS {
+        match ask() {
+            Some(state) if state == "RUNNING" => thread::sleep(Duration::from_secs(1)),
+            state => return state.is_some_and(|it| it.starts_with("CANCELLED by")),
         }
     }
+    false
 }
 
 /// A heterogeneous job has a line for each component, and ends with the first of them.
@@ -216,6 +220,7 @@ fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
         hit_time_limit: reason == "TimeLimit",
         requeues: requeues.parse().ok()?,
         preempted: preempt_time.parse::<u64>().is_ok_and(|time| time > 0),
+        rules: None,
         time: start
             .parse()
             .ok()
@@ -241,6 +246,7 @@ mod tests {
             hit_time_limit: false,
             requeues: 0,
             preempted: false,
+            rules: None,
             time: time(60, 50),
             may_requeue: true,
             is_batch: true,

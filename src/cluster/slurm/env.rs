@@ -61,7 +61,7 @@ fn index(process_env: &ProcessEnv, name: &str, count: usize) -> Result<usize> {
 }
 
 impl SlurmJob {
-    pub(in crate::cluster) fn read(process_env: &ProcessEnv) -> Result<Option<Self>> {
+    pub fn read(process_env: &ProcessEnv) -> Result<Option<Self>> {
         let Some(id) = number(process_env, "SLURM_JOB_ID")? else { return Ok(None) };
         // `srun --pty bash` starts a shell for each task, but the user types into only one.
         let is_typed_in_shell = process_env.get("SLURM_PTY_PORT").is_some()

@@ -4,6 +4,7 @@ mod command;
 pub mod controller;
 mod env;
 pub mod hostlist;
+pub mod preemption;
 
 pub use self::env::SlurmJob;
 pub(super) use self::env::place;

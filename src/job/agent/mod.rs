@@ -194,7 +194,7 @@ impl Machine for Agent {
     }
 
     fn assert_invariants(&self) {
-        self.workers.assert_invariants(matches!(self.leader, LeaderConnection::Cut(_)));
+        self.workers.assert_invariants(self.is_cut_off());
     }
 }
 
@@ -202,6 +202,10 @@ impl Agent {
     /// Whether workers are on their way out, so that nothing may hold them up.
     pub fn is_ending(&self) -> bool {
         self.is_stopping || self.workers.is_aborting
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        matches!(self.leader, LeaderConnection::Cut(_))
     }
 
     fn obey(&mut self, now: Instant, order: Order) {

@@ -3,11 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Metrics;
-use crate::cluster::slurm::controller::{JobStatus, RequeueResult, SlurmError, TimeLimit};
+use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
 use crate::error::Error;
+use crate::job::attempt::Attempt;
 use crate::job::layout::RankAssignment;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, Report};
+use crate::job::verdict::{Facts, Verdict};
 use crate::record::events::{History, RunEvent, RunOutcome};
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +35,7 @@ pub enum LeaderInput {
     Report(usize, Report),
     Lost(usize),
     Status(Result<JobStatus, SlurmError>),
-    Requeued(RequeueResult),
+    Attempted(Attempt),
     /// The clock has left out some time, which Slurm may have counted.
     Woke,
     /// The run directory cannot be used.
@@ -50,8 +52,8 @@ pub enum LeaderAction {
     Tell(usize, Order),
     Broadcast(Order),
     AskSlurm,
-    /// With the count of requeues so far.
-    Requeue(u32),
+    /// Make an [`Attempt`], with Slurm's last answer.
+    AttemptVerdict(Facts, Option<JobStatus>),
     Record(RunEvent),
     /// Traces show this text, so it must not quote a worker or a user.
     Say(String),
@@ -87,6 +89,14 @@ pub struct Conclusion {
 }
 
 impl Conclusion {
+    /// A refusal to requeue is the error, if there is no other.
+    pub fn of(Verdict { outcome, code, remark, .. }: Verdict, error: Option<Error>) -> Self {
+        match (outcome, remark, error) {
+            (RunOutcome::Failed, Some(text), None) => Self::failed(Error { code, text }),
+            (_, remark, error) => Self { outcome, code, remark, error },
+        }
+    }
+
     pub fn failed(error: Error) -> Self {
         Self { outcome: RunOutcome::Failed, code: error.code, remark: None, error: Some(error) }
     }

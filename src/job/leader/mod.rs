@@ -26,17 +26,18 @@ use self::generation::Generation;
 pub use self::interface::*;
 use self::membership::Membership;
 use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
-use self::requeue::{Requeuer, RunFacts};
+use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
-use self::stop_state::{StopState, StopVerdict};
+use self::stop_state::StopState;
 use self::worker_set::WorkerSet;
 use super::Machine;
 use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
 use super::protocol::{Order, Report};
+use super::verdict::{Cause, Facts};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
-use crate::error::Error;
+use crate::error::{Error, exit};
 use crate::record::events::RunEvent;
 
 /// How long agents have to join a job that has failed already, to be told so.
@@ -114,7 +115,10 @@ impl Machine for Leader {
                 );
                 self.actions.extend(self.notices.tell(id, answer, self.stop.timer(), mode));
             }
-            LeaderInput::Requeued(result) => self.requeuer.answered(result),
+            LeaderInput::Attempted(attempt) => {
+                let has_answered = self.stop.last_status().is_some();
+                self.requeuer.attempted(now, attempt, has_answered, &mut self.actions)
+            }
             LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
@@ -135,20 +139,20 @@ impl Machine for Leader {
         if let Phase::Joining(until) = self.phase {
             self.await_agents(now, until);
         }
-        if self.requeue_deadline().is_some_and(|at| now >= at) {
-            self.requeue_in_time();
-        }
+        self.requeuer.advance(now);
+        self.requeue_in_time(now);
         if self.phase == Phase::Working {
             self.supervise(now);
         }
         if self.phase == Phase::Recovering {
             self.recover(now);
         }
-        if self.phase == Phase::Concluding
-            && let Some(conclusion) = self.requeuer.conclude(self.facts(), &mut self.actions)
-        {
-            self.phase = Phase::Ended;
-            self.actions.push(LeaderAction::End(conclusion));
+        // The leader's own death would be a node's fault.
+        let if_lost = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
+        let facts = self.cause().map_or(if_lost, |cause| self.facts(cause));
+        self.requeuer.keep_record(facts, &mut self.actions);
+        if self.phase == Phase::Concluding {
+            self.conclude();
         }
         std::mem::take(&mut self.actions)
     }
@@ -162,17 +166,15 @@ impl Machine for Leader {
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        let all =
-            [of_phase, self.stop.deadline(), self.requeue_deadline(), self.heartbeats.deadline()];
-        all.into_iter().flatten().min()
+        let of_parts = [self.stop.deadline(), self.heartbeats.deadline(), self.requeuer.deadline()];
+        [of_phase, self.requeue_deadline()].into_iter().chain(of_parts).flatten().min()
     }
 
     fn assert_invariants(&self) {
         let (is_working, has_failed) = (self.phase == Phase::Working, self.recovery.has_failed());
         assert!(!is_working || !self.generation.is_gone(), "waiting for workers that are gone");
         assert!(self.phase != Phase::Recovering || has_failed, "recovering from nothing");
-        assert!(!self.requeuer.has_asked() || self.stop.is_stopping(), "requeued without a stop");
-        let is_decided = self.verdict().is_some() || self.stop.is_urgent();
+        let is_decided = self.stop_cause().is_some() || self.stop.is_urgent();
         assert!(is_decided || !self.stop.is_stopping(), "a reason to stop leads to no verdict");
         self.generation.assert_invariants(is_working && has_failed);
     }
@@ -241,7 +243,7 @@ impl Leader {
 
     fn supervise(&mut self, now: Instant) {
         let stop =
-            self.stop.reason().map(|reason| (reason, self.verdict(), self.stop.timer().lead()));
+            self.stop.reason().map(|reason| (reason, self.stop_cause(), self.stop.timer().lead()));
         let result = self.generation.advance(now, stop);
         self.collect(now, result.map_err(|error| JobFailure(error, FailureKind::Certain)));
         if self.generation.is_gone() {
@@ -283,8 +285,7 @@ impl Leader {
         self.generation.lose(agent);
         self.actions.push(LeaderAction::HangUp(agent));
         let fenced = self.heartbeats.forget(now, agent);
-        // After an earlier loss, this one still decides whether enough nodes are left.
-        let is_done = self.generation.workers().is_finished() && !self.recovery.has_lost_a_node();
+        let is_done = self.generation.workers().is_finished();
         if is_done || self.phase == Phase::Concluding || self.membership.is_left_out(agent) {
             return;
         }
@@ -309,9 +310,10 @@ impl Leader {
         self.recovery.deadline(self.remedy()?, self.settings.job.is_some(), self.stop.can_ask())
     }
 
-    /// A stop wins over any remedy.
+    /// A stop wins over any remedy, and finished work needs none.
     fn recover(&mut self, now: Instant) {
-        match self.remedy().filter(|_| !self.stop.is_stopping()) {
+        let is_over = self.stop.is_stopping() || self.generation.workers().is_finished();
+        match self.remedy().filter(|_| !is_over) {
             None => self.phase = Phase::Concluding,
             Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
             Some(Remedy::Requeue) => {
@@ -325,45 +327,74 @@ impl Leader {
         }
     }
 
-    fn verdict(&self) -> Option<StopVerdict> {
-        self.stop.verdict(self.recovery.has_lost_a_node())
+    fn stop_cause(&self) -> Option<Cause> {
+        self.stop.cause(self.recovery.has_lost_a_node())
     }
 
-    fn facts(&self) -> RunFacts {
+    /// Why the run ends, once that is known.
+    fn cause(&self) -> Option<Cause> {
         let workers = self.generation.workers();
         // Only where lack of progress can be seen, or the user insists: else it may go on for ever.
         let forgives_late =
             workers.uses_channel || self.settings.options.requeue == RequeueMode::Always;
-        RunFacts {
-            verdict: self.verdict(),
-            is_stopping: self.stop.is_stopping(),
+        let is_unasked = self.phase == Phase::Concluding && !self.stop.is_stopping();
+        if workers.is_finished() && !self.recovery.is_final(false) {
+            Some(Cause::Finished)
+        } else if is_unasked || self.recovery.is_final(forgives_late && !workers.is_finished()) {
+            Some(Cause::Failed(self.recovery.error().map_or(exit::FAILED, |error| error.code)))
+        } else {
+            self.stop_cause()
+        }
+    }
+
+    fn facts(&self, cause: Cause) -> Facts {
+        Facts {
+            cause,
+            requeue: self.settings.options.requeue,
+            max_requeues: self.settings.options.max_requeues,
             is_batch_job: self.stop.is_batch_job(),
             requeues: self.stop.requeues(),
-            is_finished: workers.is_finished(),
-            error: self.recovery.error(),
-            is_error_final: self.recovery.is_final(forgives_late),
-            uses_channel: workers.uses_channel,
+            uses_channel: self.generation.workers().uses_channel,
             // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
             is_resumable: self.generation.is_resumable() || self.remedy().is_some(),
+            idle_runs: self.requeuer.idle_runs(),
         }
+    }
+
+    fn conclude(&mut self) {
+        let Some(cause) = self.cause() else { return };
+        let (facts, slurm) = (self.facts(cause), self.stop.last_status());
+        let Some(verdict) = self.requeuer.conclude(facts, slurm, &mut self.actions) else { return };
+        let error = match (cause, self.recovery.error()) {
+            (Cause::Finished, _) => None,
+            (Cause::Failed(_), None) => Some(Error::failed("the workers stopped unasked")),
+            (_, error) => error,
+        };
+        self.actions.extend(verdict.warning.clone().map(LeaderAction::Warn));
+        self.actions.push(LeaderAction::End(Conclusion::of(verdict, error)));
+        self.phase = Phase::Ended;
     }
 
     fn requeue_deadline(&self) -> Option<Instant> {
         let is_open = !self.is_past_requeue_deadline && self.phase != Phase::Concluding;
-        let wants_to_run_again = self.verdict() == Some(StopVerdict::RunAgain);
-        self.stop.timer().requeue_deadline().filter(|_| is_open && wants_to_run_again)
+        let is_stopped = self.stop_cause() == Some(Cause::Stopped);
+        self.stop.timer().requeue_deadline().filter(|_| is_open && is_stopped)
     }
 
     /// The workers go on saving until Slurm kills them.
-    fn requeue_in_time(&mut self) {
-        self.is_past_requeue_deadline = true;
-        let facts = self.facts();
-        if self.requeuer.may_requeue(&facts) {
+    fn requeue_in_time(&mut self, now: Instant) {
+        let is_due = self.requeue_deadline().is_some_and(|at| now >= at);
+        self.is_past_requeue_deadline |= is_due;
+        if !self.is_past_requeue_deadline || self.phase == Phase::Concluding {
+            return;
+        }
+        let Some(facts) = self.cause().map(|cause| self.facts(cause)) else { return };
+        if is_due && self.requeuer.would_requeue(&facts) {
             let wait = self.generation.still_saving().map(|it| format!(" for the save of {it}"));
             let wait = wait.unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
-            self.requeuer.requeue(&facts, &mut self.actions);
         }
+        self.requeuer.requeue_early(facts, self.stop.last_status(), &mut self.actions);
     }
 
     fn warn(&mut self, text: String) {

@@ -43,7 +43,7 @@ impl SlurmNotices {
                 let signal = if timer.limit().is_some() { "" } else { advice };
                 vec![Warn(format!(
                     "cannot ask Slurm about job {id}, so ddpl may not be able to requeue it: {why}\n  \
-                     help: {signal}have the batch script requeue on exit code 75"
+                     help: {signal}end the batch script with ddpl conclude"
                 ))]
             }
             _ => Vec::new(),

@@ -1,5 +1,5 @@
-//! Are we stopping, and should the job run again? The first is settled at once by any cause; the
-//! second may need Slurm's word, and never holds up the save.
+//! Are we stopping, and why? The first is settled at once; the second may need Slurm's word, and
+//! never holds up the save.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use super::LeaderSettings;
 use super::time_limit::StopTimer;
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
+use crate::job::verdict::Cause;
 
 /// How long after a TERM to keep asking Slurm what it meant.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -30,15 +31,6 @@ impl fmt::Display for StopReason {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum StopVerdict {
-    RunAgain,
-    RequeuedBySlurm,
-    Cancelled(Signal),
-    /// Slurm is ending the job for its time limit, and will no longer requeue it.
-    TimedOut,
-}
-
 pub struct StopState {
     timer: StopTimer,
     /// Before this run.
@@ -50,6 +42,7 @@ pub struct StopState {
     interrupt: Option<Signal>,
     /// When the first TERM came.
     term: Option<Instant>,
+    last_status: Option<JobStatus>,
     /// The latest answer to a question asked after a TERM.
     after_term: Option<JobStatus>,
     /// While a TERM is unexplained: when to stop asking.
@@ -82,6 +75,7 @@ impl StopState {
             has_notice: false,
             interrupt: None,
             term: None,
+            last_status: None,
             after_term: None,
             doubt_until: None,
             query: if job.is_some() { SlurmQuery::At(now) } else { SlurmQuery::Never },
@@ -103,6 +97,10 @@ impl StopState {
 
     pub fn is_batch_job(&self) -> bool {
         self.is_batch_job
+    }
+
+    pub fn last_status(&self) -> Option<JobStatus> {
+        self.last_status
     }
 
     pub fn reason(&self) -> Option<StopReason> {
@@ -169,7 +167,8 @@ impl StopState {
                 SlurmQuery::At(now + (SOONEST_RETRY * (1 << self.failures)).min(longest))
             }
             Ok(status) => {
-                (self.failures, self.is_batch_job) = (0, status.is_batch);
+                (self.failures, self.is_batch_job, self.last_status) =
+                    (0, status.is_batch, Some(status));
                 // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
                 self.requeues = self.requeues.min(status.requeues);
                 if status.phase == JobState::Running && status.requeues == self.requeues {
@@ -215,25 +214,25 @@ impl StopState {
 
     /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM. A lost node explains
     /// one too: `srun --kill-on-bad-exit` sends it when a task dies.
-    pub fn verdict(&self, has_lost_a_node: bool) -> Option<StopVerdict> {
+    pub fn cause(&self, has_lost_a_node: bool) -> Option<Cause> {
         if let Some(signal) = self.interrupt {
-            return Some(StopVerdict::Cancelled(signal));
+            return Some(Cause::Cancelled(signal));
         }
-        let Some(term) = self.term else { return self.has_notice.then_some(StopVerdict::RunAgain) };
+        let Some(term) = self.term else { return self.has_notice.then_some(Cause::Stopped) };
         if self.doubt_until.is_some() {
             return None;
         }
         let is_explained = self.timer.is_near_end(term) || has_lost_a_node;
         Some(match self.after_term {
-            Some(status) if status.requeues > self.requeues => StopVerdict::RequeuedBySlurm,
+            Some(status) if status.requeues > self.requeues => Cause::RequeuedBySlurm,
             Some(status)
                 if status.phase == JobState::Running && (status.preempted || is_explained) =>
             {
-                StopVerdict::RunAgain
+                Cause::Stopped
             }
-            Some(status) if status.hit_time_limit => StopVerdict::TimedOut,
-            None if self.has_notice || is_explained => StopVerdict::RunAgain,
-            _ => StopVerdict::Cancelled(Signal::TERM),
+            Some(status) if status.hit_time_limit => Cause::TimedOut,
+            None if self.has_notice || is_explained => Cause::Stopped,
+            _ => Cause::Cancelled(Signal::TERM),
         })
     }
 }

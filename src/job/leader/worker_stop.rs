@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::LeaderAction::{self, Record, Say, Warn};
-use super::stop_state::{StopReason, StopVerdict};
+use super::stop_state::StopReason;
 use super::worker_set::{PartContext, WorkerSet};
 use crate::job::options::RequeueMode;
 use crate::job::protocol::WorkerOrder;
 use crate::job::signal::Signal;
+use crate::job::verdict::Cause;
 use crate::record::events::RunEvent;
 
 /// How long workers may take to stop, unless the lead is longer or a time limit ends them sooner.
@@ -16,8 +17,8 @@ pub const STOP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// After this long, workers that have not taken the notice are reported.
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Why the job is stopping, what follows if that is known, and the lead.
-pub type StopFacts = (StopReason, Option<StopVerdict>, Duration);
+/// What began the stop, what that meant if it is known, and the lead.
+pub type StopFacts = (StopReason, Option<Cause>, Duration);
 
 #[derive(Default)]
 pub struct WorkerStop {
@@ -51,7 +52,7 @@ impl WorkerStop {
     }
 
     /// Call it whenever the job is stopping.
-    pub fn tell(&mut self, cx: &mut PartContext, (reason, verdict, lead): StopFacts) {
+    pub fn tell(&mut self, cx: &mut PartContext, (reason, cause, lead): StopFacts) {
         if self.told.is_none() {
             let is_interrupt = reason == StopReason::Signal(Signal::INT);
             let hint = if is_interrupt { " (Ctrl-C again to kill)" } else { "" };
@@ -61,10 +62,10 @@ impl WorkerStop {
         }
         let (since, timeout) = self.told.get_or_insert((cx.now, STOP_TIMEOUT));
         *timeout = STOP_TIMEOUT.max(lead);
-        let last_signal = match verdict {
-            Some(StopVerdict::Cancelled(signal)) => signal,
-            Some(StopVerdict::RequeuedBySlurm | StopVerdict::TimedOut) => Signal::TERM,
-            Some(StopVerdict::RunAgain) | None => return,
+        let last_signal = match cause {
+            Some(Cause::Cancelled(signal)) => signal,
+            Some(Cause::RequeuedBySlurm | Cause::TimedOut) => Signal::TERM,
+            _ => return,
         };
         if !std::mem::replace(&mut self.has_forwarded, true) {
             *since = cx.now;

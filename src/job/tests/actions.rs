@@ -2,37 +2,14 @@
 //! hold.
 
 use super::network::{Message, Route};
-use super::world::{Bug, COMPLETING, ScriptedWorker, World};
-use crate::cluster::slurm::controller::{
-    JobState, JobStatus, RequeueResult, SlurmError, TimeLimit,
-};
+use super::world::{Bug, ScriptedWorker, World};
 use crate::job::agent::{AgentAction, AgentInput, WorkerCommand};
+use crate::job::attempt::Controller;
 use crate::job::leader::{LeaderAction, LeaderInput, StartPlan};
-use crate::job::options::RequeueMode;
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
-use crate::job::signal::Signal;
 use crate::record::events::RunEvent;
 
 impl World {
-    fn requeue(&mut self) {
-        self.requeues.push((self.elapsed(), self.workers.iter().any(|worker| worker.is_alive)));
-        self.check(self.requeues.len() == 1, "requeued twice");
-        let is_allowed =
-            self.options.requeue != RequeueMode::Never && self.options.max_requeues != Some(0);
-        self.check(is_allowed && self.has_job, "requeued against the options");
-        let acts = self.slurm.phase == JobState::Running
-            || self.bug == Some(Bug::RequeuesWithoutIncomplete);
-        let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
-        self.check(!is_unwanted, "a cancelled job came back");
-        if acts {
-            self.slurm = JobStatus { requeues: 1, ..COMPLETING };
-            self.signal_all(Signal::TERM);
-        }
-        let result =
-            if self.slurm.requeues > 0 { RequeueResult::Done } else { RequeueResult::TooLate };
-        self.network.send(Route::Scontrol, Message::Leader(LeaderInput::Requeued(result)));
-    }
-
     pub fn lead(&mut self, action: LeaderAction) {
         match action {
             LeaderAction::Start(StartPlan { assignments, generation, lost_nodes, .. }) => {
@@ -75,21 +52,16 @@ impl World {
             }
             LeaderAction::HangUp(agent) => self.hang_up(agent),
             LeaderAction::AskSlurm => {
-                let time = Some(TimeLimit {
-                    whole: self.end,
-                    left: self.end.saturating_sub(self.elapsed()),
-                });
-                let answer = match self.is_slurm_silent {
-                    true => Err(SlurmError::Failed(String::new())),
-                    false => Ok(JobStatus { time, ..self.slurm }),
-                };
-                self.network.send(Route::Squeue, Message::Leader(LeaderInput::Status(answer)));
+                let answer = LeaderInput::Status(self.status());
+                self.network.send(Route::Squeue, Message::Leader(answer));
             }
-            LeaderAction::Requeue(_) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
-            LeaderAction::Requeue(_) => {
-                self.requeue();
-                if self.bug == Some(Bug::RequeuesTwice) && self.requeues[0].1 {
-                    self.requeue();
+            LeaderAction::AttemptVerdict(..) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
+            LeaderAction::AttemptVerdict(facts, last_status) => {
+                self.has_attempted = true;
+                let attempt = LeaderInput::Attempted(self.attempt(facts, last_status));
+                self.network.send(Route::Scontrol, Message::Leader(attempt));
+                if self.bug == Some(Bug::RequeuesTwice) && self.requeues.iter().any(|it| it.1) {
+                    let _ = self.requeue();
                 }
             }
             LeaderAction::Record(RunEvent::Saved { step, .. }) => {
@@ -101,8 +73,11 @@ impl World {
                 self.check(is_whole, "a save was recorded that a rank had not written");
                 self.checkpoint = step;
             }
+            LeaderAction::Record(event) => self.record.hear(&event),
             LeaderAction::Warn(text) => self.warnings.push(text),
             LeaderAction::End(conclusion) => {
+                let (outcome, exit_code) = (conclusion.outcome, conclusion.code);
+                self.record.hear(&RunEvent::RunEnded { outcome, exit_code, steps: None });
                 self.broadcast(&Order::Ended(conclusion.code));
                 self.broadcast(&Order::Exit);
                 assert!(self.conclusion.replace(conclusion).is_none());
@@ -135,6 +110,8 @@ impl World {
                         && worker.frozen != Some(ProcessState::InKernel)
                 };
                 self.check(!self.workers.iter().any(is_left), "an agent exited before its workers");
+                let code =
+                    if self.has_job && self.is_cut_off(agent) { self.lose_leader() } else { code };
                 self.exit_codes[agent].get_or_insert(code);
                 self.kill_agent(agent, false);
             }

@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 
 use super::network::{Route, SimulatedNetwork};
 use super::scenario::Scenario;
+use super::slurm::{BatchScript, VERSIONS};
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
+use crate::cluster::slurm::preemption::{PreemptMode, PreemptRules};
 use crate::job::failure;
 use crate::job::layout::{Nproc, TaskResources};
 use crate::job::options::{JobOptions, RequeueMode};
@@ -36,7 +38,7 @@ fn disturb(world: &mut World) -> bool {
         .len()
         .checked_sub(1 + world.network.below(world.starts.last().map_or(1, |start| start.1)));
     let is_running = world.slurm.phase == JobState::Running;
-    let kind = world.network.below(24);
+    let kind = world.network.below(26);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
         (1, _) => world.signal_all(Signal::USR1),
@@ -48,10 +50,10 @@ fn disturb(world: &mut World) -> bool {
             world.signal_all(Signal::TERM);
         }
         (5, _) if is_running => {
-            world.slurm = JobStatus { requeues: 1, ..COMPLETING };
+            world.slurm = JobStatus { requeues: world.earlier_requeues + 1, ..COMPLETING };
             world.signal_all(Signal::TERM);
         }
-        (6, _) => world.is_slurm_silent = !world.is_slurm_silent,
+        (6, _) => world.is_squeue_silent = !world.is_squeue_silent,
         (7, _) => world.signal(agent, Signal::INT),
         (8..=11, Some(worker)) => world.exit(worker, failure::WorkerStatus::Signal(Signal::KILL)),
         (12, Some(worker)) => {
@@ -77,6 +79,8 @@ fn disturb(world: &mut World) -> bool {
         (20 | 21, _) => world.heal(),
         (22, _) => world.is_disk_full = !world.is_disk_full,
         (23, _) => world.save_time = world.network.up_to(seconds(100)),
+        (24, _) => world.is_controller_down = !world.is_controller_down,
+        (25, _) => world.cancels_before_scontrol = true,
         _ => {}
     }
     kind > 6
@@ -113,6 +117,10 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         max_requeues: dice.pick(&[None, None, None, Some(0), Some(1)]),
         expects_channel: dice.below(5) > 0,
     };
+    settings.job.iter_mut().for_each(|job| job.requeues = dice.pick(&[0, 0, 1]));
+    settings.history.idle_runs = dice.pick(&[0, 0, 0, 2]);
+    settings.history.highest_saved =
+        dice.pick(&[None, None, Some(30)]).filter(|_| settings.options.expects_channel);
     settings.job.take_if(|_| dice.below(8) == 0);
     Scenario { settings, tasks, is_traced: false }
 }
@@ -135,6 +143,18 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     world.saves_in_background = dice.pick(&[false, true]);
     world.waits_for_kill = dice.pick(&[false, true]);
     world.network.longest_delay = Duration::from_millis(dice.pick(&[1, 50, 900]));
+    world.rules = PreemptRules {
+        version: dice.pick(&VERSIONS),
+        preempt_mode: dice.pick(&[PreemptMode::Requeue, PreemptMode::Requeue, PreemptMode::Other]),
+        is_at_requeue_limit: dice.below(4) == 0,
+    };
+    world.slurm.may_requeue = dice.below(10) > 0;
+    world.script = dice.pick(&[
+        BatchScript::Nothing,
+        BatchScript::RequeuesOn75,
+        BatchScript::Concludes,
+        BatchScript::Concludes,
+    ]);
     let mut has_faults = false;
     for _ in 0..dice.below(7) {
         let longest = dice.pick(&[0, 1, 3, 12]);
@@ -143,13 +163,15 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     }
     world.play_out();
     if !has_faults {
-        let is_forbidden =
-            world.options.requeue == RequeueMode::Never || world.options.max_requeues == Some(0);
+        let is_refusal = |text: &str| {
+            text.contains("saved no new step")
+                || !world.is_requeue_allowed() && text.contains("not requeued")
+        };
         let is_clean = world
             .conclusion
             .as_ref()
             .and_then(|end| end.error.as_ref())
-            .is_none_or(|error| is_forbidden && error.text.contains("not requeued"))
+            .is_none_or(|error| is_refusal(&error.text))
             && !world.exit_codes[1..].iter().any(|&code| code != world.exit_codes[0])
             && world.starts.len() <= 1;
         let has_finished_a_rank =
@@ -204,6 +226,8 @@ fn each_planted_bug_is_caught() {
         (Bug::RestartsBeforeWorkersAreGone, "two groups were alive"),
         (Bug::NeverKills, "an agent exited before its workers"),
         (Bug::WaitsForScontrolForEver, "the job neither ended nor went on"),
+        (Bug::IgnoresSlurmsVersion, "a finished job will run again"),
+        (Bug::TrustsSrunsStatus, "a job that could go on was lost"),
     ] {
         let is_caught = |seed| play(seed, Some(bug), false).violations.contains(&violation);
         assert!((0..10 * QUICK_SEEDS).any(is_caught), "{bug:?}");

@@ -118,7 +118,7 @@ fn a_silent_node_means_a_requeue_or_a_smaller_job() {
 }
 
 #[test]
-fn a_node_that_is_lost_after_its_ranks_finished_counts_against_the_minimum() {
+fn nodes_that_are_lost_after_their_ranks_finished_cost_nothing() {
     let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
     world.network.longest_delay = Duration::ZERO;
     let finish = |world: &mut World, rank: u32| {
@@ -129,8 +129,7 @@ fn a_node_that_is_lost_after_its_ranks_finished_counts_against_the_minimum() {
     world.run(SECOND).kill_agent(2, false);
     (0..2).for_each(|rank| finish(&mut world, rank));
     world.run(SECOND).kill_agent(1, false);
-    world.finish();
-    assert_eq!(world.starts.len(), 1);
+    assert_eq!((world.finish(), world.starts.len()), ((0, 0), 1));
 }
 
 #[test]

@@ -5,6 +5,8 @@ mod chaos;
 mod faults;
 mod network;
 mod scenario;
+mod slurm;
 mod stops;
+mod verdicts;
 mod workers;
 mod world;

@@ -37,7 +37,7 @@ fn a_term_means_what_slurm_says() {
     ] {
         for seed in 0..20 {
             let mut world = World::after_a_minute(seed, |_| {});
-            (world.slurm, world.is_slurm_silent) = (slurm.unwrap_or(RUNNING), slurm.is_none());
+            (world.slurm, world.is_squeue_silent) = (slurm.unwrap_or(RUNNING), slurm.is_none());
             world.signal_all(Signal::TERM);
             world.run(Duration::from_secs(1)).signal_all(Signal::TERM);
             assert_eq!(world.finish(), expected, "{slurm:?}");
@@ -50,7 +50,7 @@ fn a_term_means_what_slurm_says() {
 fn a_term_close_to_the_limit_is_a_warning_even_if_slurm_is_silent() {
     for is_silent in [false, true] {
         let mut world = World::new(0, |_| {});
-        world.run(LIMIT - 5 * MINUTE).is_slurm_silent = is_silent;
+        world.run(LIMIT - 5 * MINUTE).is_squeue_silent = is_silent;
         world.signal_all(Signal::TERM);
         assert_eq!(world.finish(), (75, 1));
     }
@@ -59,9 +59,9 @@ fn a_term_close_to_the_limit_is_a_warning_even_if_slurm_is_silent() {
 #[test]
 fn a_query_that_fails_is_repeated() {
     let mut world = World::after_a_minute(0, |_| {});
-    (world.slurm.preempted, world.is_slurm_silent) = (true, true);
+    (world.slurm.preempted, world.is_squeue_silent) = (true, true);
     world.signal_all(Signal::TERM);
-    world.run(Duration::from_secs(10)).is_slurm_silent = false;
+    world.run(Duration::from_secs(10)).is_squeue_silent = false;
     assert_eq!(world.finish(), (75, 1));
 }
 
@@ -93,6 +93,7 @@ fn the_timer_follows_a_limit_that_is_changed() {
 #[test]
 fn an_inherited_restart_count_is_corrected_by_slurm() {
     let mut world = World::new(0, |settings| settings.job.as_mut().unwrap().requeues = 100);
+    (world.slurm.requeues, world.earlier_requeues) = (0, 0);
     assert_eq!(world.finish(), (75, 1));
 }
 

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::network::{Message, Route, SimulatedNetwork};
 use super::scenario::Scenario;
+use super::slurm::{BatchScript, VERSIONS};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
+use crate::cluster::slurm::preemption::{PreemptMode, PreemptRules};
 use crate::job::Machine;
 use crate::job::agent::{self, Agent};
 use crate::job::leader::{self, Conclusion, Leader, LeaderSettings};
@@ -12,6 +14,7 @@ use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, ProcessState, Report};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
+use crate::record::ending::RunEnding;
 
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const LIMIT: Duration = Duration::from_secs(3600);
@@ -20,6 +23,7 @@ pub const RUNNING: JobStatus = JobStatus {
     hit_time_limit: false,
     requeues: 0,
     preempted: false,
+    rules: None,
     time: None,
     may_requeue: true,
     is_batch: true,
@@ -36,6 +40,8 @@ pub enum Bug {
     RestartsBeforeWorkersAreGone,
     NeverKills,
     WaitsForScontrolForEver,
+    IgnoresSlurmsVersion,
+    TrustsSrunsStatus,
 }
 
 pub struct ScriptedWorker {
@@ -53,6 +59,20 @@ pub struct ScriptedWorker {
     pub frozen: Option<ProcessState>,
 }
 
+/// What has happened between Slurm and the job.
+#[derive(Default)]
+pub struct SlurmHistory {
+    pub was_ever_silent: bool,
+    pub was_told_of_preemption: bool,
+    pub was_leader_killed: bool,
+    pub has_dead_node: bool,
+    /// Left by `scontrol requeue` in a grace time, on some versions.
+    pub has_stale_mark: bool,
+    pub has_script_requeued: bool,
+    pub is_requeued_on_exit: bool,
+    pub script_code: Option<u8>,
+}
+
 pub struct World {
     pub network: SimulatedNetwork,
     pub start: Instant,
@@ -67,7 +87,12 @@ pub struct World {
     pub bug: Option<Bug>,
 
     pub slurm: JobStatus,
-    pub is_slurm_silent: bool,
+    pub rules: PreemptRules,
+    pub script: BatchScript,
+    pub earlier_requeues: u32,
+    pub is_squeue_silent: bool,
+    pub is_controller_down: bool,
+    pub cancels_before_scontrol: bool,
     pub is_cancelled: bool,
     pub end: Duration,
     pub total_steps: u64,
@@ -78,12 +103,15 @@ pub struct World {
 
     /// The signals that the leader has heard of.
     pub heard: Vec<Signal>,
+    pub has_attempted: bool,
     pub checkpoint: u64,
     /// For each start of the workers: when, and how many.
     pub starts: Vec<(Duration, usize)>,
     /// For each requeue: when, and whether any worker was alive.
     pub requeues: Vec<(Duration, bool)>,
     pub warnings: Vec<String>,
+    pub record: RunEnding,
+    pub history: SlurmHistory,
     pub conclusion: Option<Conclusion>,
     pub exit_codes: Vec<Option<u8>>,
     pub violations: Vec<&'static str>,
@@ -100,6 +128,7 @@ impl World {
 
     pub fn of(seed: u64, Scenario { settings, tasks, is_traced }: Scenario) -> Self {
         let (start, options) = (Instant::now(), settings.options.clone());
+        let earlier_requeues = settings.job.as_ref().map_or(0, |job| job.requeues);
         let mut world = Self {
             network: SimulatedNetwork::new(seed, start),
             start,
@@ -113,8 +142,17 @@ impl World {
             options,
             workers: Vec::new(),
             bug: None,
-            slurm: RUNNING,
-            is_slurm_silent: false,
+            slurm: JobStatus { requeues: earlier_requeues, ..RUNNING },
+            rules: PreemptRules {
+                version: VERSIONS[0],
+                preempt_mode: PreemptMode::Requeue,
+                is_at_requeue_limit: false,
+            },
+            script: BatchScript::Nothing,
+            earlier_requeues,
+            is_squeue_silent: false,
+            is_controller_down: false,
+            cancels_before_scontrol: false,
             is_cancelled: false,
             end: LIMIT,
             total_steps: u64::MAX,
@@ -123,10 +161,13 @@ impl World {
             is_disk_full: false,
             waits_for_kill: false,
             heard: Vec::new(),
+            has_attempted: false,
             checkpoint: 0,
             starts: Vec::new(),
             requeues: Vec::new(),
             warnings: Vec::new(),
+            record: RunEnding::default(),
+            history: SlurmHistory::default(),
             conclusion: None,
             exit_codes: vec![None; tasks.len()],
             violations: Vec::new(),
@@ -187,6 +228,9 @@ impl World {
     pub fn kill_agent(&mut self, agent: usize, is_silent: bool) {
         let own = self.workers.iter_mut().filter(|worker| worker.agent == agent);
         own.for_each(|worker| worker.is_alive = false);
+        let is_unasked = self.agents[agent].is_some() && self.exit_codes[agent].is_none();
+        self.history.has_dead_node |= is_unasked && is_silent;
+        self.history.was_leader_killed |= is_unasked && !is_silent && agent == 0;
         match self.agents[agent].take() {
             Some(_) if is_silent => {}
             Some(_) if agent == 0 => {
@@ -211,6 +255,10 @@ impl World {
         self.agents[0].is_some()
     }
 
+    pub fn is_cut_off(&self, agent: usize) -> bool {
+        self.agents[agent].as_ref().is_some_and(|it| it.is_cut_off())
+    }
+
     pub fn is_over(&self) -> bool {
         self.agents.iter().all(Option::is_none)
     }
@@ -228,6 +276,10 @@ impl World {
                 {
                     self.heard.push(signal);
                 }
+                let is_preempted =
+                    matches!(&input, leader::LeaderInput::Status(Ok(it)) if it.preempted);
+                self.history.was_told_of_preemption |=
+                    is_preempted && !self.has_attempted && self.conclusion.is_none();
                 self.leader.handle(now, input);
             }
             Message::Leader(_) => {}
@@ -295,6 +347,10 @@ impl World {
         let steps = |world: &Self| Vec::from_iter(world.workers.iter().map(|worker| worker.step));
         let mut goes_on = false;
         self.run(self.end + MINUTE);
+        let was_down = self.is_controller_down;
+        self.is_controller_down &= self.is_over();
+        // Where scontrol alone is refused, ddpl cannot tell that from a controller that is down.
+        self.is_squeue_silent &= self.slurm.may_requeue;
         while !goes_on && !self.is_over() && self.elapsed() < 3 * LIMIT {
             let before = steps(self);
             // Without a word from Slurm a job knows no limit, and may train for ever. So may it hang,
@@ -302,10 +358,13 @@ impl World {
             let may_hang = !(self.options.expects_channel && self.options.is_hang_fatal)
                 && self.workers.iter().any(|worker| worker.frozen.is_some() && worker.is_alive);
             let has_stepped = steps(self.run(MINUTE)) != before;
-            let knows_no_limit = self.is_slurm_silent || !self.has_job;
+            let knows_no_limit = self.is_squeue_silent || was_down || !self.has_job;
             goes_on = (has_stepped || may_hang) && knows_no_limit && self.heard.is_empty();
         }
         self.check(goes_on || self.is_over(), "the job neither ended nor went on");
+        if self.is_over() && self.has_job {
+            self.end_batch_script();
+        }
         let agree = |one: &ScriptedWorker, other: &ScriptedWorker| {
             one.attempt != other.attempt || one.asked.iter().zip(&other.asked).all(|(a, b)| a == b)
         };

@@ -1,0 +1,110 @@
+//! One attempt to have Slurm carry out a verdict, and whether to make another.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::verdict::{Facts, SlurmAction, Verdict, decide};
+use crate::cluster::slurm::controller::{JobStatus, SlurmError};
+use crate::error::exit;
+use crate::record::events::RunOutcome;
+
+const ATTEMPTS_IF_REFUSED: u32 = 5;
+const PAUSE_IF_REFUSED: Duration = Duration::from_millis(500);
+/// A day at least. A controller that is back ends the job long before.
+const ATTEMPTS_IF_UNREACHABLE: u32 = 50_000;
+const PAUSE_IF_UNREACHABLE: Duration = Duration::from_secs(2);
+
+/// Slurm's controller, for one job.
+pub trait Controller {
+    fn status(&mut self) -> Result<JobStatus, SlurmError>;
+    /// It must leave alone a job that is no longer running. So of several callers only one acts.
+    fn requeue(&mut self) -> Result<(), SlurmError>;
+    fn forbid_requeue(&mut self) -> Result<(), SlurmError>;
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attempt {
+    /// What stands, unless there is another attempt.
+    pub verdict: Verdict,
+    pub obstacle: Option<Obstacle>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Obstacle {
+    Refused,
+    Unreachable,
+}
+
+impl Attempt {
+    /// `last_status` serves if Slurm gives no newer one.
+    pub fn make(
+        id: &str,
+        mut facts: Facts,
+        last_status: Option<JobStatus>,
+        controller: &mut impl Controller,
+    ) -> Self {
+        let status = controller.status().ok();
+        // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
+        facts.requeues = status.map_or(facts.requeues, |it| it.requeues.min(facts.requeues));
+        let verdict = decide(id, &facts, status.or(last_status).as_ref());
+        let settled = |verdict| Self { verdict, obstacle: None };
+        match verdict.action {
+            None | Some(SlurmAction::Exit) => settled(verdict),
+            Some(SlurmAction::ForbidRequeue) => {
+                let warning = controller.forbid_requeue().err().map(|error| {
+                    format!(
+                        "Slurm may run job {id} again, since it was preempted: {}",
+                        error.text()
+                    )
+                });
+                settled(Verdict { warning, ..verdict })
+            }
+            Some(SlurmAction::Requeue) => match controller.requeue() {
+                // scontrol does not say whether it acted.
+                Ok(()) => match decide(id, &facts, controller.status().ok().as_ref()) {
+                    too_late if too_late.code != verdict.code => settled(too_late),
+                    _ => settled(verdict),
+                },
+                Err(SlurmError::Unavailable(why)) => Self::failed(id, &why, None),
+                Err(SlurmError::Failed(why)) => {
+                    let obstacle = status.map_or(Obstacle::Unreachable, |_| Obstacle::Refused);
+                    Self::failed(id, &why, Some(obstacle))
+                }
+            },
+        }
+    }
+
+    pub fn failed(id: &str, why: &str, obstacle: Option<Obstacle>) -> Self {
+        let remark = format!("stopped unfinished, and could not requeue job {id}: {why}");
+        Self {
+            verdict: Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark),
+            obstacle,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Retries {
+    refused: u32,
+    unreachable: u32,
+}
+
+impl Retries {
+    /// How long until the next attempt, if there is to be one. Commands that have never worked
+    /// here, as in some containers, are not waited for.
+    pub fn after(&mut self, attempt: &Attempt, has_worked: bool) -> Option<Duration> {
+        if attempt.obstacle? == Obstacle::Unreachable && has_worked {
+            self.unreachable += 1;
+            return (self.unreachable < ATTEMPTS_IF_UNREACHABLE).then_some(PAUSE_IF_UNREACHABLE);
+        }
+        self.refused += 1;
+        (self.refused < ATTEMPTS_IF_REFUSED).then_some(PAUSE_IF_REFUSED)
+    }
+
+    /// For the user and the record, once a long wait begins.
+    pub fn notice(&self, id: &str, attempt: &Attempt) -> Option<String> {
+        let is_first = self.unreachable == 1 && attempt.obstacle == Some(Obstacle::Unreachable);
+        is_first.then(|| format!("Slurm does not answer; trying to requeue job {id} until it does"))
+    }
+}

@@ -1,0 +1,44 @@
+//! How one run of a job stands in events.jsonl, for whoever outlives its leader.
+
+use super::RunDir;
+use super::events::{self, Actor, RunEvent, RunOutcome};
+use crate::error::exit;
+
+#[derive(Default)]
+pub struct RunEnding {
+    pub run: u32,
+    /// The latest: whether the job is to be requeued, and the exit code.
+    pub verdict: Option<(bool, u8)>,
+    pub outcome: Option<RunOutcome>,
+    /// Someone other than the leader has set out to act.
+    pub is_taken_over: bool,
+}
+
+impl RunEnding {
+    /// Nothing unless that run of the job was the last in the directory.
+    pub fn read(run_dir: &RunDir, job: &str, requeues: u32) -> Option<Self> {
+        let mut ending = None;
+        for (_, run, event) in events::read(run_dir).ok()? {
+            if let RunEvent::RunStarted { job: its_job, requeues: its_requeues, .. } = &event {
+                let is_meant = (its_job.as_deref(), *its_requeues) == (Some(job), requeues);
+                ending = is_meant.then(|| Self { run, ..Self::default() });
+            }
+            ending.iter_mut().filter(|it| it.run == run).for_each(|it| it.hear(&event));
+        }
+        ending
+    }
+
+    pub fn hear(&mut self, event: &RunEvent) {
+        match *event {
+            RunEvent::Verdict { by, requeue, exit_code } => {
+                self.verdict = Some((requeue, exit_code));
+                self.is_taken_over |= by != Actor::Leader;
+            }
+            RunEvent::RunEnded { outcome, exit_code, .. } => {
+                self.verdict = Some((exit_code == exit::UNFINISHED, exit_code));
+                self.outcome = Some(outcome);
+            }
+            _ => {}
+        }
+    }
+}
