@@ -23,18 +23,8 @@ trap : TERM USR1 USR2
 # Slurm 22.05 does not pass --cpus-per-task on to srun by itself, and does pass on --export=NONE.
 srun --kill-on-bad-exit --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     singularity exec --nv --bind "$(command -v ddpl):/opt/ddpl" "$1" /opt/ddpl "${@:2}"
-status=$?
 
-# 75 is "unfinished". ddpl has requeued the job already, unless it had no scontrol, as in a
-# container. With Incomplete, neither a requeued job nor a cancelled one is touched.
-if ((status == 75)); then
-    job=$SLURM_JOB_ID
-    # One element of an array has the id of the whole array.
-    [[ $job != "${SLURM_ARRAY_JOB_ID:-}" ]] || job+=_$SLURM_ARRAY_TASK_ID
-    scontrol requeue Incomplete "$job"
-fi
-
-# Any status but 0 must end the script, or Slurm records an unfinished job as COMPLETED.
-((status == 0)) || exit "$status"
+# Requeues the job if that is still due, and exits with 0 only if the work is finished.
+ddpl conclude $? "${@:2}" || exit
 
 # Commands added here run once, when the work is finished.

@@ -1,5 +1,6 @@
 //! The command line: one file for each command.
 
+mod conclude;
 mod doctor;
 mod eval;
 mod fetch;
@@ -52,6 +53,8 @@ enum Command {
     Plan(plan::PlanArgs),
     /// Check a command, and submit it to Slurm as a job that requeues itself
     Submit(submit::SubmitArgs),
+    /// End a batch script: requeue the job if that is still due, and exit as the job should
+    Conclude(conclude::ConcludeArgs),
     /// Show how a job is doing
     Status(status::StatusArgs),
     /// Write a config to start from
@@ -140,6 +143,7 @@ fn execute(command: Command) -> Result<u8> {
             start(&arguments.flags.endpoints(), |placement| Ok(arguments.prepare(placement)))
         }
         Command::Submit(arguments) => arguments.run(),
+        Command::Conclude(arguments) => arguments.run(),
         Command::Status(arguments) => arguments.show(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),

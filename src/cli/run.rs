@@ -42,7 +42,7 @@ pub struct RunArgs {
     pub command: Vec<OsString>,
 
     #[command(flatten)]
-    flags: LaunchFlags,
+    pub flags: LaunchFlags,
 
     #[command(flatten)]
     torchrun: torchrun::TorchrunFlags,

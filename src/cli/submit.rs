@@ -11,11 +11,12 @@ use super::run::LauncherStyle;
 use super::{Cli, Command};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
+use crate::job::options::RequeueMode;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
 use crate::record::submissions::Submission;
 use crate::submit::options::{JobNeeds, SbatchOptions};
-use crate::submit::{self, SbatchAnswer, quote};
+use crate::submit::{self, JobCommand, SbatchAnswer, quote};
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
@@ -148,6 +149,8 @@ impl SubmitArgs {
             output: &output,
             nodes: launch.options.job.nodes.clone(),
             has_own_lead: launch.options.job.lead.is_some(),
+            forbids_requeue: launch.options.job.requeue == RequeueMode::Never
+                || launch.options.job.max_requeues == Some(0),
         };
         options.complete(&needs)?;
         if is_array && config.is_some() && !words.iter().any(|word| word.contains(INDEX)) {
@@ -164,15 +167,13 @@ impl SubmitArgs {
             }));
         config.iter().for_each(|&(at, _)| words[at] = path(&submission.config()));
         let element = if is_array { format!("/{INDEX_IN_SHELL}") } else { String::new() };
-        words.insert(flags_end, format!("--run-dir {}{element}", path(run_dir.path())));
-        words.insert(0, path(&env::current_exe().or_failed("cannot find ddpl's own path")?));
-        let script = submit::script(
-            &options,
-            &here.to_string_lossy(),
-            &self.setup,
-            needs.may_shrink(),
-            &words.join(" "),
-        )?;
+        let of_job = format!("{}{element}", path(run_dir.path()));
+        words.insert(flags_end, format!("--run-dir {of_job}"));
+        let ddpl = path(&env::current_exe().or_failed("cannot find ddpl's own path")?);
+        let command = JobCommand { ddpl, arguments: words.join(" "), run_dir: of_job };
+        let directory = here.to_string_lossy();
+        let script =
+            submit::script(&options, &directory, &self.setup, needs.may_shrink(), &command)?;
         if self.dry_run {
             return super::print(&script);
         }

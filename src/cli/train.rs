@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::options::{LaunchFlags, default_run_dir, short_hash};
 use crate::cluster::Placement;
-use crate::config::Document;
+use crate::config::{Document, expand_path};
 use crate::error::Result;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
@@ -53,6 +53,19 @@ impl ConfigFile {
 }
 
 impl TrainArgs {
+    /// Even if the config has been spoiled since the job began.
+    pub fn run_dir(self, placement: &Placement) -> PathBuf {
+        let of_config = || {
+            let document = Document::read(&self.file.config, &self.file.set).ok()?;
+            let launch = document.root().section("launch").ok()?;
+            launch.optional("run_dir", |it| it.parsed(expand_path)).ok()?
+        };
+        self.flags
+            .run_dir
+            .or_else(of_config)
+            .unwrap_or_else(|| self.file.default_run_dir(placement))
+    }
+
     pub fn prepare(self, placement: &Placement) -> Result<Launch> {
         let (document, config) = self.file.read()?;
         let mut flags = self.flags.or_config(&document.root().section("launch")?)?;

@@ -12,8 +12,6 @@ use self::options::SbatchOptions;
 use crate::error::{Error, Result};
 use crate::subprocess;
 
-/// The end of every script is that of this template, from the line after `srun`.
-const TEMPLATE: &str = include_str!("../../slurm/task-per-node.sbatch");
 const SBATCH_TIMEOUT: Duration = Duration::from_secs(120);
 /// What sbatch says when the controller may have had its request.
 const LOST_ANSWERS: [&str; 3] = ["Socket timed out", "Zero Bytes", "(receive failure)"];
@@ -35,13 +33,19 @@ fn quote_directive(value: &str) -> String {
     }
 }
 
-/// `command` is a line of shell already.
+/// Words of shell, quoted already.
+pub struct JobCommand {
+    pub ddpl: String,
+    pub arguments: String,
+    pub run_dir: String,
+}
+
 pub fn script(
     options: &SbatchOptions,
     directory: &str,
     setup: &[String],
     may_shrink: bool,
-    command: &str,
+    JobCommand { ddpl, arguments, run_dir }: &JobCommand,
 ) -> Result<String> {
     let directives = options.words(quote_directive);
     if let Some(broken) = directives.iter().find(|line| line.contains(['\n', '\r', '\0'])) {
@@ -56,14 +60,16 @@ pub fn script(
         true => setup,
         false => format!("\nset -e\n{setup}set +e\n"),
     };
-    let (_, ending) = TEMPLATE.split_once("ddpl \"$@\"\n").unwrap_or_default();
     let (directory, on_loss) =
         (quote(directory), if may_shrink { "--no-kill" } else { "--kill-on-bad-exit" });
     Ok(format!(
         "#!/bin/bash\n# Written by ddpl submit.\n\n{directives}\ncd {directory} || exit\n{setup}\n\
          # Outlive Slurm's signals, so that srun can pass on ddpl's last lines.\n\
          trap : TERM USR1 USR2\n\n\
-         srun {on_loss} --export=ALL ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {command}\n{ending}"
+         srun {on_loss} --export=ALL ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {ddpl} {arguments}\n\n\
+         # Requeues the job if that is still due, and exits with 0 only if the work is finished.\n\
+         {ddpl} conclude $? --run-dir {run_dir} || exit\n\n\
+         # Commands added here run once, when the work is finished.\n"
     ))
 }
 

@@ -32,6 +32,8 @@ pub struct JobNeeds<'a> {
     pub output: &'a str,
     pub nodes: Option<RangeInclusive<usize>>,
     pub has_own_lead: bool,
+    /// Then Slurm must not requeue it either, after a preemption or a node's failure.
+    pub forbids_requeue: bool,
 }
 
 impl SbatchOptions {
@@ -138,7 +140,8 @@ impl SbatchOptions {
             ("job-name", text(needs.name)),
             ("output", text(needs.output)),
             ("open-mode", text("append")),
-            ("requeue", (!self.has("no-requeue")).then_some(None)),
+            ("requeue", (!self.has("no-requeue") && !needs.forbids_requeue).then_some(None)),
+            ("no-requeue", (!self.has("requeue") && needs.forbids_requeue).then_some(None)),
             ("nodes", nodes.map(Some)),
             ("no-kill", needs.may_shrink().then_some(None)),
             ("ntasks-per-node", text("1").filter(|_| !has_tasks && !is_range)),
@@ -201,7 +204,13 @@ mod tests {
             let mut options = SbatchOptions::default();
             options.add_words(given.split_whitespace().map(String::from)).unwrap();
             options
-                .complete(&JobNeeds { name: "n", output: "o", nodes: None, has_own_lead: false })
+                .complete(&JobNeeds {
+                    name: "n",
+                    output: "o",
+                    nodes: None,
+                    has_own_lead: false,
+                    forbids_requeue: false,
+                })
                 .unwrap();
             let all = options.words(str::to_owned).join(" ");
             assert!(all.ends_with(format!("--open-mode=append --requeue {added}").trim()), "{all}");

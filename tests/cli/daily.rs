@@ -49,7 +49,7 @@ fn submit_takes_options_from_the_config_and_the_command_line() {
         "\nmodule load a\nb\n",
         "\nsrun --no-kill ",
         "/c.toml.d/submissions/1/config.toml --run-dir ",
-        "scontrol requeue Incomplete",
+        " conclude $? --run-dir ",
     ] {
         assert!(script.contains(part), "{part:?} in {script}");
     }

@@ -1,0 +1,77 @@
+//! `ddpl conclude`
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+
+use clap::Parser;
+
+use super::options::default_run_dir;
+use super::{Cli, Command};
+use crate::cluster::slurm::SlurmJob;
+use crate::cluster::{Placement, ProcessEnv};
+use crate::error::{Error, Result, exit};
+use crate::launch::process::signals;
+use crate::launch::takeover;
+use crate::record::RunDir;
+use crate::record::ending::RunEnding;
+
+#[derive(clap::Args)]
+pub struct ConcludeArgs {
+    /// The job's run directory, in place of COMMAND
+    #[arg(long, value_name = "DIR", conflicts_with = "command")]
+    run_dir: Option<PathBuf>,
+
+    /// The exit status of srun: $?
+    status: u8,
+
+    /// What srun gave to ddpl, to find the run directory by [default: as for run]
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+impl ConcludeArgs {
+    pub fn run(self) -> Result<u8> {
+        // A requeue sends TERM to its caller too.
+        signals::hold_stops();
+        if self.status == exit::FINISHED {
+            return Ok(exit::FINISHED);
+        }
+        let job = SlurmJob::read(&ProcessEnv::observe())?.ok_or_else(|| {
+            Error::input("this is no Slurm job: SLURM_JOB_ID is not set")
+                .help("call ddpl conclude in a batch script, on the line after srun")
+        })?;
+        let run_dir = self.run_dir.or_else(|| named_by(self.command, &job)).map(RunDir::new);
+        let record = run_dir.and_then(|run_dir| {
+            let ending = RunEnding::read(&run_dir, &job.exact_id(), job.requeues)?;
+            Some((run_dir, ending))
+        });
+        Ok(takeover::conclude(&job, self.status, record))
+    }
+}
+
+fn named_by(command: Vec<OsString>, job: &SlurmJob) -> Option<PathBuf> {
+    let cli = Cli::try_parse_from(["ddpl".into()].into_iter().chain(command));
+    let given = match cli.ok().map(|cli| cli.command) {
+        Some(Command::Train(arguments)) => {
+            let job = Some(job.clone());
+            let placement = Placement { job, ..Placement::derive(&ProcessEnv::default()).ok()? };
+            Some(arguments.run_dir(&placement))
+        }
+        Some(Command::Run(arguments) | Command::Launch(arguments)) => arguments.flags.run_dir,
+        _ => None,
+    };
+    given.or_else(|| of_last_step(job))
+}
+
+/// `run` names its directory after the job and the step. An earlier run may have had more steps.
+fn of_last_step(job: &SlurmJob) -> Option<PathBuf> {
+    let prefix = format!("{}.", job.name());
+    let entries = fs::read_dir(default_run_dir("")).ok()?.flatten();
+    let steps = entries.filter_map(|entry| {
+        let step: u32 = entry.file_name().to_str()?.strip_prefix(&prefix)?.parse().ok()?;
+        RunEnding::read(&RunDir::new(entry.path()), &job.exact_id(), job.requeues)?;
+        Some((step, entry.path()))
+    });
+    steps.max().map(|(_, path)| path)
+}
