@@ -44,7 +44,9 @@ pub(super) fn find(
 ) -> Result<(RunState, Option<String>, Option<String>)> {
     let of_last = last.and_then(|run| run.job.clone());
     if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
-        return Ok((RunState::Running, of_last, None));
+        let is_delayed = last.is_some_and(|run| run.is_requeue_delayed);
+        let detail = is_delayed.then(|| "stopped; Slurm has yet to answer its requeue".into());
+        return Ok((RunState::Running, of_last, detail));
     }
     let submitted = Submission::latest_job(run_dir);
     let of_array = submitted.is_none().then(|| Submission::job_of_element(run_dir)).flatten();
@@ -64,6 +66,9 @@ pub(super) fn find(
     let job = of_last.as_deref().map(|id| OtherJob { id, cluster, is_this_users });
     let go_on = match &submitted {
         Some(job) => format!("to go on, run: sbatch {}", quote(&job.script.to_string_lossy())),
+        None if last.is_requeue_delayed => {
+            format!("to go on, submit it again with --run-dir {}", quote(&run_dir.to_string()))
+        }
         None => "start it again to go on".into(),
     };
     let (state, detail) = of_run(last, job, go_on);
@@ -102,19 +107,28 @@ fn of_submission(job: &SubmittedJob, last: Option<&RunSummary>) -> Option<(RunSt
 }
 
 fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, Option<String>) {
-    match run.outcome {
-        Some(RunOutcome::Finished) => return (RunState::Finished, None),
-        Some(RunOutcome::Failed) => return (RunState::Failed, None),
+    let state = match run.outcome {
         Some(RunOutcome::Cancelled) => return (RunState::Cancelled, None),
-        _ => {}
-    }
-    let queued = job.and_then(controller::queued);
-    let (state, detail) = match (job.and_then(|job| reason_to_wait(job, &queued)), queued) {
+        Some(RunOutcome::Finished) => RunState::Finished,
+        Some(RunOutcome::Failed) => RunState::Failed,
+        None if !run.is_requeue_delayed => RunState::Killed,
+        _ => RunState::Unfinished,
+    };
+    let is_over = matches!(state, RunState::Finished | RunState::Failed);
+    // After a preemption, Slurm may hold even a job that is over.
+    let queued = job.filter(|_| !is_over || run.run > 1).and_then(controller::queued);
+    let reason = job.and_then(|job| reason_to_wait(job, &queued));
+    let (state, detail) = match (reason, queued) {
+        (Some(reason), Some(QueueState::Held(_))) if is_over => (state, reason),
+        _ if is_over => return (state, None),
         (Some(reason), _) => (RunState::Queued, reason),
         (_, None) if run.outcome == Some(RunOutcome::Requeued) => {
             (RunState::Queued, NO_ANSWER.into())
         }
-        _ => (run.outcome.map_or(RunState::Killed, |_| RunState::Unfinished), go_on),
+        _ if run.is_requeue_delayed && run.outcome != Some(RunOutcome::Requeued) => {
+            (state, format!("Slurm did not answer in time to requeue it; {go_on}"))
+        }
+        _ => (state, go_on),
     };
     (state, Some(detail))
 }
