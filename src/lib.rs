@@ -11,6 +11,7 @@ pub mod error;
 mod fetch;
 pub mod job;
 pub mod launch;
+pub mod node_fault;
 mod partition;
 mod procfs;
 pub mod record;

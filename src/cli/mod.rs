@@ -27,7 +27,7 @@ use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
-use crate::launch::{self, Endpoints, Launch, RunDirLocation};
+use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, node_check};
 use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
@@ -127,21 +127,21 @@ fn print(text: &str) -> Result<u8> {
 fn execute(command: Command) -> Result<u8> {
     match command {
         Command::Train(arguments) => {
-            start(&arguments.flags.endpoints(), |placement| arguments.prepare(placement))
+            start(arguments.flags.clone().with_defaults(), |placement| arguments.prepare(placement))
         }
-        Command::Run(arguments) => start(&arguments.endpoints(), |placement| {
+        Command::Run(arguments) => start(arguments.options(), |placement| {
             arguments.prepare(placement, LauncherStyle::Torchrun)
         }),
-        Command::Launch(arguments) => start(&arguments.endpoints(), |placement| {
+        Command::Launch(arguments) => start(arguments.options(), |placement| {
             arguments.prepare(placement, LauncherStyle::DistributedLaunch)
         }),
         Command::Verify(arguments) => arguments.run(),
         Command::Eval(arguments) => arguments.show(),
         Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),
-        Command::Doctor(arguments) => {
-            start(&arguments.flags.endpoints(), |placement| Ok(arguments.prepare(placement)))
-        }
+        Command::Doctor(arguments) => start(arguments.flags.clone().with_defaults(), |placement| {
+            Ok(arguments.prepare(placement))
+        }),
         Command::Submit(arguments) => arguments.run(),
         Command::Conclude(arguments) => arguments.run(),
         Command::Status(arguments) => arguments.show(),
@@ -158,7 +158,11 @@ fn execute(command: Command) -> Result<u8> {
     }
 }
 
-fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launch>) -> Result<u8> {
+/// `of_flags` serves until the config has been read.
+fn start(
+    of_flags: LaunchOptions,
+    prepare: impl FnOnce(&Placement) -> Result<Launch>,
+) -> Result<u8> {
     signals::hold_stops();
     if std::process::id() == 1 {
         return process::init::supervise().or_failed("cannot start the launcher");
@@ -167,7 +171,7 @@ fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launc
     let placement = Placement::derive(&process_env)?;
     let mut launch = match prepare(&placement) {
         Ok(launch) => launch,
-        Err(error) => return launch::refuse(&placement, endpoints, error),
+        Err(error) => return launch::refuse(&placement, &of_flags, error),
     };
     let placement = launch.options.place(placement, &process_env)?;
     // The job will be started again, or its tasks must share the directory.
@@ -180,8 +184,13 @@ fn start(endpoints: &Endpoints, prepare: impl FnOnce(&Placement) -> Result<Launc
         );
         launch.location = RunDirLocation::Stable(default_run_dir(&name));
     }
-    match launch.options.job.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)) {
-        Ok(()) => launch::launch(&placement, &launch),
-        Err(error) => launch::refuse(&placement, endpoints, error),
+    let options = &mut launch.options;
+    let checked =
+        (options.job.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)))
+            .and_then(|()| options.node_check.as_deref().map(node_check::find).transpose());
+    match checked {
+        Ok(program) => options.node_check = program,
+        Err(error) => return launch::refuse(&placement, options, error),
     }
+    launch::launch(&placement, &launch)
 }

@@ -14,7 +14,7 @@ use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
 use crate::launch::{Endpoints, LaunchOptions};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Launch options")]
 pub struct LaunchFlags {
     /// Workers on each node: a number, gpu or cpu [default: auto, one for each GPU, else for each task]
@@ -77,6 +77,10 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     node_timeout: Option<Duration>,
 
+    /// A program to run on each node before the workers. A node where it fails is left out
+    #[arg(long, value_name = "PROGRAM")]
+    node_check: Option<PathBuf>,
+
     /// Do not bind workers to the CPUs near their GPUs
     #[arg(long)]
     no_cpu_bind: bool,
@@ -132,6 +136,7 @@ impl LaunchFlags {
         fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
         fill!(notice_signal with |it| it.parsed(Signal::parse));
         fill!(requeue with |it| it.parsed(RequeueMode::parse));
+        fill!(node_check with |it| it.parsed(expand_path));
         fill!(master_addr with |it| it.parsed(parse_host));
         fill!(master_port, control_port with |it| it.parsed(parse_port));
         self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
@@ -157,6 +162,7 @@ impl LaunchFlags {
             endpoints: self.endpoints(),
             node_rank: self.node_rank.map(|rank| rank as usize),
             binds_cpus: !self.no_cpu_bind,
+            node_check: self.node_check,
             allow_changes: self.allow_changes,
             job: JobOptions {
                 nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),

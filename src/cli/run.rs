@@ -9,7 +9,7 @@ use super::torchrun;
 use crate::cluster::Placement;
 use crate::error::{Error, Result};
 use crate::launch::process::program::{Program, Python, WorkerOptions};
-use crate::launch::{Endpoints, Launch, LaunchOptions, RunDirLocation};
+use crate::launch::{Launch, LaunchOptions, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
 
 /// The launcher whose way of starting a script is followed.
@@ -49,15 +49,15 @@ pub struct RunArgs {
 }
 
 impl RunArgs {
-    pub fn endpoints(&self) -> Endpoints {
-        let mut endpoints = self.flags.endpoints();
-        self.torchrun.adjust(&mut endpoints);
-        endpoints
+    pub fn options(&self) -> LaunchOptions {
+        let mut options = self.flags.clone().with_defaults();
+        self.torchrun.adjust(&mut options.endpoints);
+        options
     }
 
     pub fn prepare(self, placement: &Placement, peer: LauncherStyle) -> Result<Launch> {
         self.torchrun.check(placement)?;
-        let endpoints = self.endpoints();
+        let mut options = self.options();
         let words = self
             .module
             .then_some("-m".into())
@@ -91,7 +91,6 @@ impl RunArgs {
             ..self.torchrun.worker_options()
         };
         let run_dir = self.flags.run_dir.clone();
-        let mut options = LaunchOptions { endpoints, ..self.flags.with_defaults() };
         if self.torchrun.standalone {
             (options.job.nodes, options.node_rank) = (options.job.nodes.or(Some(1..=1)), Some(0));
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::verdict::{Facts, SlurmAction, Verdict, decide};
 use crate::cluster::slurm::controller::{JobStatus, SlurmError};
 use crate::error::exit;
-use crate::record::events::RunOutcome;
+use crate::record::events::{RunEvent, RunOutcome};
 
 const ATTEMPTS_IF_REFUSED: u32 = 5;
 const PAUSE_IF_REFUSED: Duration = Duration::from_millis(500);
@@ -19,7 +19,7 @@ const PAUSE_IF_UNREACHABLE: Duration = Duration::from_secs(2);
 pub trait Controller {
     fn status(&mut self) -> Result<JobStatus, SlurmError>;
     /// It must leave alone a job that is no longer running. So of several callers only one acts.
-    fn requeue(&mut self) -> Result<(), SlurmError>;
+    fn requeue(&mut self) -> Result<Exclusions, SlurmError>;
     fn forbid_requeue(&mut self) -> Result<(), SlurmError>;
 }
 
@@ -28,6 +28,22 @@ pub struct Attempt {
     /// What stands, unless there is another attempt.
     pub verdict: Verdict,
     pub obstacle: Option<Obstacle>,
+    pub exclusions: Exclusions,
+}
+
+/// What became of the job's bad nodes at its requeue.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Exclusions {
+    pub nodes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Exclusions {
+    /// For the user, and for the record.
+    pub fn news(&self) -> Option<(String, RunEvent)> {
+        let text = format!("the job now excludes {}", self.nodes.join(", "));
+        (!self.nodes.is_empty()).then(|| (text, RunEvent::Excluded { nodes: self.nodes.clone() }))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -48,7 +64,7 @@ impl Attempt {
         // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
         facts.requeues = status.map_or(facts.requeues, |it| it.requeues.min(facts.requeues));
         let verdict = decide(id, &facts, status.or(last_status).as_ref());
-        let settled = |verdict| Self { verdict, obstacle: None };
+        let settled = |verdict| Self { verdict, obstacle: None, exclusions: Exclusions::default() };
         match verdict.action {
             None | Some(SlurmAction::Exit) => settled(verdict),
             Some(SlurmAction::ForbidRequeue) => {
@@ -62,9 +78,9 @@ impl Attempt {
             }
             Some(SlurmAction::Requeue) => match controller.requeue() {
                 // scontrol does not say whether it acted.
-                Ok(()) => match decide(id, &facts, controller.status().ok().as_ref()) {
+                Ok(exclusions) => match decide(id, &facts, controller.status().ok().as_ref()) {
                     too_late if too_late.code != verdict.code => settled(too_late),
-                    _ => settled(verdict),
+                    _ => Self { exclusions, ..settled(verdict) },
                 },
                 Err(SlurmError::Unavailable(why)) => Self::failed(id, &why, None),
                 Err(SlurmError::Failed(why)) => {
@@ -80,6 +96,7 @@ impl Attempt {
         Self {
             verdict: Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark),
             obstacle,
+            exclusions: Exclusions::default(),
         }
     }
 }

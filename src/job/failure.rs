@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::signal::Signal;
 use crate::error::{Error, exit};
+use crate::node_fault::NodeFault;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WorkerStatus {
@@ -30,6 +31,16 @@ pub struct Failure {
     /// Of the error that it recorded, or else of its stderr.
     pub last_lines: Vec<String>,
     pub is_recorded: bool,
+    pub symptom: Symptom,
+}
+
+/// What a failed worker's words show. They are read outside the state machines, since a trace
+/// hides them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Symptom {
+    pub node_fault: Option<NodeFault>,
+    /// The same for the same error on another rank.
+    pub gist: String,
 }
 
 impl WorkerStatus {
@@ -54,12 +65,21 @@ impl fmt::Display for WorkerStatus {
 impl Failure {
     pub fn new(rank: u32, status: WorkerStatus) -> Self {
         let (message, last_lines) = (None, Vec::new());
-        Self { rank, status, message, is_final: false, last_lines, is_recorded: false }
+        Self {
+            rank,
+            status,
+            message,
+            is_final: false,
+            last_lines,
+            is_recorded: false,
+            symptom: Symptom::default(),
+        }
     }
 
     fn is_bad_input(&self) -> bool {
-        self.status == WorkerStatus::Code(exit::BAD_INPUT.into())
-            || matches!(self.status, WorkerStatus::NotStarted(_))
+        let seems_so = self.status == WorkerStatus::Code(exit::BAD_INPUT.into())
+            || matches!(self.status, WorkerStatus::NotStarted(_));
+        seems_so && self.symptom.node_fault.is_none()
     }
 
     /// Whether running again would fail again.

@@ -43,6 +43,8 @@ pub struct TaskResources {
     pub devices: Devices,
     pub cpus: Cpus,
     pub topology: Topology,
+    /// How `--node-check` failed.
+    pub failed_check: Option<String>,
 }
 
 /// One worker's place in the job.
@@ -205,6 +207,7 @@ mod tests {
     fn task(visible: &str, on_node: usize) -> TaskResources {
         let visible = visible.split_terminator(',').map(String::from).collect();
         TaskResources {
+            failed_check: None,
             place: None,
             nproc: None,
             devices: Devices { visible, on_node: Some(on_node) },

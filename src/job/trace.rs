@@ -20,7 +20,7 @@ pub const HIDDEN: &str = "hidden-";
 
 /// Text under these keys is the name of an enum's variant, a host or the job, or a message
 /// in which only those occur. A variant that is left out here cannot be replayed.
-const OWN_TEXT_KEYS: [&str; 29] = [
+const OWN_TEXT_KEYS: [&str; 30] = [
     "input",
     "actions",
     "Order",
@@ -31,6 +31,7 @@ const OWN_TEXT_KEYS: [&str; 29] = [
     "Worker",
     "Exited",
     "action",
+    "node_fault",
     "obstacle",
     "ending",
     "preempt_mode",

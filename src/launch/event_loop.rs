@@ -20,16 +20,18 @@ use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
 use super::trace_file::{self, TraceFiles};
-use super::{AgentContext, RunDirLocation, takeover};
+use super::{AgentContext, RunDirLocation, node_check, takeover};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
 use crate::job::agent::{Agent, AgentAction, AgentInput};
+use crate::job::failure::Symptom;
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
 use crate::job::protocol::{Order, Report, WorkerReport};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
+use crate::node_fault::NodeFault;
 use crate::record::events::RunOutcome::{Finished, Requeued};
 use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
@@ -85,6 +87,7 @@ impl<'a> EventLoop<'a> {
         let mut output = Output::new().or_failed(attempt)?;
         let private =
             PrivateDir::create(&launch.program).or_failed("cannot create a temporary directory")?;
+        let failed_check = node_check::run(context).err();
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
@@ -127,6 +130,7 @@ impl<'a> EventLoop<'a> {
             devices: placement.devices.clone(),
             cpus: Cpus::observe(),
             topology: topology.unwrap_or_default(),
+            failed_check,
         };
         this.report(Report::Join { agent: placement.agent(), task });
         let conclusion = this.serve().unwrap_or_else(Conclusion::failed);
@@ -296,7 +300,10 @@ impl<'a> EventLoop<'a> {
                 match WorkerProcesses::spawn(&context, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {
-                        self.tell_agent(AgentInput::NotSpawned(format!("its keeper: {why}")))
+                        let why = format!("its keeper: {why}");
+                        let symptom =
+                            Symptom { node_fault: NodeFault::shown_by(&why), gist: why.clone() };
+                        self.tell_agent(AgentInput::NotSpawned(why, symptom))
                     }
                 }
             }

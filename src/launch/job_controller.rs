@@ -1,20 +1,36 @@
 //! The real controller behind an attempt to carry out a verdict.
 
 use crate::cluster::slurm::controller::{self, JobStatus, SlurmError};
-use crate::job::attempt::Controller;
+use crate::cluster::slurm::exclusion::{ExclusionPlan, NodeChoice};
+use crate::job::attempt::{Controller, Exclusions};
 
-pub(super) struct JobController<'a>(pub &'a str);
+pub(super) struct JobController<'a> {
+    pub id: &'a str,
+    pub bad_nodes: &'a [String],
+}
 
 impl Controller for JobController<'_> {
     fn status(&mut self) -> Result<JobStatus, SlurmError> {
-        controller::status(self.0)
+        controller::status(self.id)
     }
 
-    fn requeue(&mut self) -> Result<(), SlurmError> {
-        controller::requeue(self.0)
+    fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
+        let plan = match self.bad_nodes {
+            [] => Ok(ExclusionPlan::default()),
+            nodes => NodeChoice::ask(self.id).map(|choice| choice.plan(nodes)),
+        };
+        controller::requeue(self.id)?;
+        let applied = plan.and_then(|plan| match plan.apply(self.id) {
+            Ok(()) => Ok(Exclusions { nodes: plan.added, warnings: plan.warnings }),
+            Err(error) => Err(error.text().into()),
+        });
+        Ok(applied.unwrap_or_else(|why| {
+            let warning = format!("not excluding {}: {why}", self.bad_nodes.join(", "));
+            Exclusions { nodes: Vec::new(), warnings: vec![warning] }
+        }))
     }
 
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {
-        controller::forbid_requeue(self.0)
+        controller::forbid_requeue(self.id)
     }
 }

@@ -19,6 +19,7 @@ use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput}
 use crate::job::leader::{LeaderSettings, StartPlan};
 use crate::job::protocol::{Order, StartOrder};
 use crate::job::trace::Traced;
+use crate::node_fault::absolve_input;
 use crate::record::events::RunEvent;
 
 pub(super) struct LeaderDriver<'a> {
@@ -30,6 +31,8 @@ pub(super) struct LeaderDriver<'a> {
     lock: Option<RunDirLock>,
     metrics: MetricsWriter<'a>,
     last_port: Option<u16>,
+    /// All of this job's.
+    bad_nodes: Vec<String>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
 }
@@ -54,9 +57,12 @@ impl<'a> LeaderDriver<'a> {
             job: id.clone().map(|id| JobInfo { id, requeues, time }),
             history: lock.as_ref().map(|lock| lock.history.clone()).unwrap_or_default(),
         };
+        let bad_nodes = settings.history.bad_nodes.clone();
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
-        let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
+        let lock = lock
+            .map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(absolve_input(it))))
+            .ok();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
             let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
@@ -66,7 +72,7 @@ impl<'a> LeaderDriver<'a> {
         }
         let metrics = MetricsWriter::new(run_dir, lock.as_ref().map_or(0, |lock| lock.claim.run));
         let (last_port, orders) = Default::default();
-        Self { context, machine, server, background, lock, metrics, last_port, orders }
+        Self { context, machine, server, background, lock, metrics, last_port, bad_nodes, orders }
     }
 
     /// Carries out the leader's next action. Returns the conclusion if that ends the run.
@@ -87,13 +93,10 @@ impl<'a> LeaderDriver<'a> {
                 }
             }
             LeaderAction::AttemptVerdict(facts, last_status) => {
+                let bad_nodes = self.bad_nodes.clone();
                 let attempt = move |id: &str| {
-                    LeaderInput::Attempted(Attempt::make(
-                        id,
-                        facts,
-                        last_status,
-                        &mut JobController(id),
-                    ))
+                    let controller = &mut JobController { id, bad_nodes: &bad_nodes };
+                    LeaderInput::Attempted(Attempt::make(id, facts, last_status, controller))
                 };
                 if let Err(why) = self.call_slurm(attempt) {
                     let id = self.context.placement.job.as_ref().map(SlurmJob::exact_id);
@@ -102,7 +105,12 @@ impl<'a> LeaderDriver<'a> {
                     self.machine.handle(now, LeaderInput::Attempted(failed));
                 }
             }
-            LeaderAction::Record(event) => self.record(event, output),
+            LeaderAction::Record(event) => {
+                if let RunEvent::BadNode { node, .. } = &event {
+                    self.bad_nodes.push(node.clone());
+                }
+                self.record(event, output)
+            }
             LeaderAction::Say(text) => output.say(&text),
             LeaderAction::Warn(text) => output.warn(&text),
             LeaderAction::Began(step, total) => {

@@ -8,6 +8,7 @@ mod job_controller;
 pub mod json_socket;
 mod leader_driver;
 mod metrics_writer;
+pub mod node_check;
 pub mod output;
 pub mod poll_source;
 pub mod process;
@@ -28,6 +29,7 @@ use self::process::program::Program;
 use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result};
 use crate::job::options::JobOptions;
+use crate::node_fault;
 use crate::record::RunDir;
 use crate::record::experiment::Experiment;
 
@@ -40,6 +42,7 @@ pub struct LaunchOptions {
     pub node_rank: Option<usize>,
     pub endpoints: Endpoints,
     pub binds_cpus: bool,
+    pub node_check: Option<PathBuf>,
     pub allow_changes: bool,
 }
 
@@ -125,13 +128,14 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
         .map_err(|error| error.help("choose another with --run-dir"));
     match created {
         Ok(path) => run(&RunDir::new(path)),
-        Err(error) => refuse(placement, &launch.options.endpoints, error),
+        Err(error) => refuse(placement, &launch.options, error),
     }
 }
 
 /// Ends this task for an error that the whole job most likely has, such as a bad config. The
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
-pub fn refuse(placement: &Placement, endpoints: &Endpoints, error: Error) -> Result<u8> {
+pub fn refuse(placement: &Placement, options: &LaunchOptions, error: Error) -> Result<u8> {
+    let (endpoints, error) = (&options.endpoints, node_fault::absolve_input(error));
     let is_leader_up = || match placement.scheduler {
         Scheduler::Slurm => {
             Rendezvous::new(placement, endpoints, None).is_leader_up(LEADER_SEARCH_TIMEOUT)
@@ -139,11 +143,10 @@ pub fn refuse(placement: &Placement, endpoints: &Endpoints, error: Error) -> Res
         // It cannot be looked for without the run directory, so each node speaks once.
         _ => placement.local_task == 0,
     };
-    if placement.agent() == 0 {
-        Err(error)
-    } else if is_leader_up() {
-        Err(error.note(format_args!("(on {})", placement.host())))
-    } else {
-        Ok(error.code)
-    }
+    let error = match placement.agent() {
+        0 => error,
+        _ if is_leader_up() => error.note(format_args!("(on {})", placement.host())),
+        _ => return Ok(error.code),
+    };
+    Err(takeover::leave_bad_node(placement, &options.job, error))
 }

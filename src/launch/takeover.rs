@@ -9,16 +9,18 @@ use std::time::{Duration, Instant};
 
 use super::AgentContext;
 use super::job_controller::JobController;
-use crate::cluster::Scheduler;
 use crate::cluster::slurm::SlurmJob;
 use crate::cluster::slurm::controller::{self, JobState, NODE_DOWN_TIMEOUT};
-use crate::error::exit;
+use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
+use crate::cluster::{Placement, Scheduler};
+use crate::error::{Error, exit};
 use crate::job::attempt::{Attempt, Retries};
 use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::{Facts, Verdict, decide};
+use crate::node_fault::NodeFault;
 use crate::record::ending::RunEnding;
-use crate::record::events::{Actor, RunEvent};
+use crate::record::events::{Actor, History, RunEvent, RunOutcome};
 use crate::record::{RunDir, claim, files};
 use crate::text::inert;
 
@@ -55,9 +57,16 @@ fn carry_out(by: Actor, id: &str, facts: Facts, record: Option<&(RunDir, RunEndi
         let _ = file.and_then(|mut file| file.write_all(&event.into_line(ending.run)));
     };
     note(RunEvent::Verdict { by, requeue: true, exit_code: exit::UNFINISHED });
+    let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());
+    let controller = &mut JobController { id, bad_nodes: &history.unwrap_or_default().bad_nodes };
     let mut retries = Retries::default();
     let verdict = loop {
-        let attempt = Attempt::make(id, facts, None, &mut JobController(id));
+        let attempt = Attempt::make(id, facts, None, controller);
+        attempt.exclusions.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+        if let Some((text, event)) = attempt.exclusions.news() {
+            say(&text);
+            note(event);
+        }
         // A follower that waited could outlive its run, and requeue the next.
         let Some(pause) = retries.after(&attempt, by == Actor::BatchScript) else {
             break attempt.verdict;
@@ -76,6 +85,31 @@ fn carry_out(by: Actor, id: &str, facts: Facts, record: Option<&(RunDir, RunEndi
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
     verdict
+}
+
+/// For an error that keeps this task from joining the job, as on a node with a broken mount. With
+/// no record to count attempts in, it requeues only if that gets the job off this node.
+pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error: Error) -> Error {
+    let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;
+    let is_needed = placement.node_rank == 0 || !options.may_shrink();
+    let job = placement.job.as_ref().filter(|_| is_ours && is_needed);
+    let (Some(job), Some(fault)) = (job, NodeFault::shown_by(&error.text)) else { return error };
+    let (id, host) = (&job.exact_id(), placement.host());
+    let bad_nodes = &[host.to_owned()];
+    let can_leave = |it: NodeChoice| {
+        it.excluded_count() < MAX_EXCLUDED && it.plan(bad_nodes).added == bad_nodes
+    };
+    let facts = succession::of_follower(None, options, job.requeues);
+    if !decide(id, &facts, None).needs_requeue() || !NodeChoice::ask(id).is_ok_and(can_leave) {
+        return error;
+    }
+    let Attempt { verdict, .. } =
+        Attempt::make(id, facts, None, &mut JobController { id, bad_nodes });
+    if verdict.outcome != RunOutcome::Requeued {
+        return error;
+    }
+    Error { code: verdict.code, ..error }
+        .note(format_args!("requeued job {id} without {host}: {fault}"))
 }
 
 /// A follower that has lost its leader, and whose workers are gone.

@@ -51,6 +51,14 @@ pub enum RunEvent {
     Failed {
         message: String,
     },
+    BadNode {
+        node: String,
+        reason: String,
+    },
+    /// Slurm now keeps the job off these.
+    Excluded {
+        nodes: Vec<String>,
+    },
     /// What is to become of a batch job. The leader's holds if it should die now.
     Verdict {
         by: Actor,
@@ -138,6 +146,9 @@ pub struct History {
     pub highest_saved: Option<u64>,
     /// How many of this job's latest runs saved no higher step.
     pub idle_runs: u32,
+    pub bad_nodes: Vec<String>,
+    /// How many of those were found since the job last saved, or ran until it was stopped.
+    pub fruitless_blames: u32,
 }
 
 impl History {
@@ -157,11 +168,17 @@ impl History {
                 RunEvent::Saved { step, seconds } => {
                     let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
                     saves.push((time, took));
+                    history.fruitless_blames = 0;
                     if is_this_job && Some(step) > history.highest_saved {
                         (history.highest_saved, history.idle_runs) = (Some(step), 0);
                     }
                 }
                 RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
+                RunEvent::Stopping { .. } => history.fruitless_blames = 0,
+                RunEvent::BadNode { node, .. } if is_this_job => {
+                    history.fruitless_blames += 1;
+                    history.bad_nodes.push(node);
+                }
                 _ => {}
             }
         }

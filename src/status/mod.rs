@@ -36,6 +36,7 @@ pub struct StatusReport {
     requeues_left: Option<u64>,
     runs: Vec<RunSummary>,
     last_failure: Option<FailureSummary>,
+    bad_nodes: Vec<BadNode>,
     seconds: BTreeMap<TimeUse, f64>,
     metrics: BTreeMap<String, f64>,
     #[serde(skip)]
@@ -51,6 +52,15 @@ struct FailureSummary {
     message: String,
 }
 
+#[derive(Serialize)]
+struct BadNode {
+    node: String,
+    run: u32,
+    reason: String,
+    /// From the job's later runs.
+    excluded: bool,
+}
+
 fn unix(time: SystemTime) -> f64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
@@ -61,6 +71,7 @@ impl StatusReport {
             Experiment::owner(run_dir)?.is_some_and(|it| it.kind == ExperimentKind::Run);
         let (mut tellers, mut last_failure, mut saved_step) =
             (Vec::<RunSummaryBuilder>::new(), None, None);
+        let mut bad_nodes = Vec::<BadNode>::new();
         for (time, run, event) in events::read(run_dir)? {
             let time = unix(time);
             match &event {
@@ -69,6 +80,18 @@ impl StatusReport {
                 | RunEvent::SaveFailed { message, .. }
                 | RunEvent::Restarting { cause: message, .. } => {
                     last_failure = Some(FailureSummary { run, time, message: message.clone() })
+                }
+                RunEvent::BadNode { node, reason } => {
+                    bad_nodes.retain(|it| it.node != *node);
+                    bad_nodes.push(BadNode {
+                        node: node.clone(),
+                        run,
+                        reason: reason.clone(),
+                        excluded: false,
+                    });
+                }
+                RunEvent::Excluded { nodes } => {
+                    bad_nodes.iter_mut().for_each(|it| it.excluded |= nodes.contains(&it.node))
                 }
                 _ => {}
             }
@@ -113,6 +136,7 @@ impl StatusReport {
             requeues_left: None,
             runs,
             last_failure,
+            bad_nodes,
             seconds,
             metrics: curves.iter().map(|curve| (curve.name.clone(), curve.latest)).collect(),
             curves,

@@ -142,7 +142,10 @@ impl RunSummaryBuilder {
                     self.unsaved += 1;
                 }
             }
-            RunEvent::SaveFailed { .. } | RunEvent::Verdict { .. } => {}
+            RunEvent::SaveFailed { .. }
+            | RunEvent::Verdict { .. }
+            | RunEvent::BadNode { .. }
+            | RunEvent::Excluded { .. } => {}
             RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,
             RunEvent::Restarting { .. } => {
                 self.run.restarts += 1;

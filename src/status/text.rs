@@ -111,6 +111,10 @@ impl StatusReport {
         ]
         .into_iter()
         .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))
+        .chain(self.bad_nodes.iter().map(|it| {
+            let label = if it.excluded { "excluded" } else { "bad node" };
+            [label.into(), format!("{}, in run {}: {}", it.node, it.run, it.reason)]
+        }))
         .collect()
     }
 

@@ -140,7 +140,10 @@ fn work(
     let mut channel = Client::connect(&worker.socket)?;
     let code = match job(&worker, &mut channel) {
         Ok(()) => exit::FINISHED,
-        Err(TrainError::Cause(error)) => fail(&mut channel, error.code != exit::BAD_INPUT, error),
+        Err(TrainError::Cause(error)) => {
+            let error = crate::node_fault::absolve_input(error);
+            fail(&mut channel, error.code != exit::BAD_INPUT, error)
+        }
         Err(TrainError::Final(error)) => fail(&mut channel, false, error),
         Err(TrainError::LostPeer(_)) if channel.is_closed_within(PEER_FAILURE_DELAY) => {
             exit::FAILED

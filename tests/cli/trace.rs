@@ -91,7 +91,7 @@ fn a_job_with_a_crash_and_a_restart_replays_to_the_same_decisions() {
         assert!(traces[0].contains(decision), "{decision}");
     }
     let without_restarts = traces[0].replace("\"max_restarts\":3", "\"max_restarts\":0");
-    assert!(replay::<Leader>(&without_restarts).unwrap_err().contains("restarting the workers"));
+    assert!(replay::<Leader>(&without_restarts).unwrap_err().contains(r#""requeue":false"#));
 }
 
 #[test]

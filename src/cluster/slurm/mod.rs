@@ -3,6 +3,7 @@
 mod command;
 pub mod controller;
 mod env;
+pub mod exclusion;
 pub mod hostlist;
 pub mod preemption;
 

@@ -6,7 +6,7 @@ use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
 use crate::channel::{self, Reply, Request};
-use crate::job::failure::{Failure, WorkerStatus};
+use crate::job::failure::{Failure, Symptom, WorkerStatus};
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Report, WorkerOrder, WorkerReport, WorkerSnapshot};
 use crate::job::signal::Signal;
@@ -140,10 +140,10 @@ impl WorkerGroup {
         self.is_aborting = true;
     }
 
-    pub fn not_spawned(&mut self, now: Instant, why: String) {
+    pub fn not_spawned(&mut self, now: Instant, why: String, symptom: Symptom) {
         self.workers.fill_with(|| Worker::Gone);
         let rank = self.ranks.first().copied().unwrap_or(0);
-        self.fail(now, Failure::new(rank, WorkerStatus::NotStarted(why)));
+        self.fail(now, Failure { symptom, ..Failure::new(rank, WorkerStatus::NotStarted(why)) });
     }
 
     pub fn handle(&mut self, now: Instant, index: usize, event: WorkerEvent) {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use self::group::WorkerGroup;
 use super::Machine;
-use super::failure::WorkerStatus;
+use super::failure::{Symptom, WorkerStatus};
 use super::liveness::Lease;
 use super::options::JobOptions;
 use super::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder};
@@ -33,7 +33,7 @@ pub enum AgentInput {
     LeaderFound,
     LeaderLost,
     /// [`AgentAction::Spawn`] could not be carried out.
-    NotSpawned(String),
+    NotSpawned(String, Symptom),
     Worker(usize, WorkerEvent),
 }
 
@@ -57,12 +57,13 @@ pub struct WorkerExit {
     /// The lines of the error that it wrote to its error file.
     pub recorded: Option<Vec<String>>,
     pub last_stderr: Vec<String>,
+    pub symptom: Symptom,
 }
 
 impl From<WorkerStatus> for WorkerExit {
     fn from(status: WorkerStatus) -> Self {
-        let caught = SignalSet::default();
-        Self { status, caught, was_provoked: false, recorded: None, last_stderr: Vec::new() }
+        let (caught, last_stderr, symptom) = Default::default();
+        Self { status, caught, was_provoked: false, recorded: None, last_stderr, symptom }
     }
 }
 
@@ -149,7 +150,7 @@ impl Machine for Agent {
                 self.leader = LeaderConnection::Leased(Lease::new(now, self.options.node_timeout))
             }
             AgentInput::LeaderLost => self.cut_off(now, "the connection to the leader was lost"),
-            AgentInput::NotSpawned(why) => self.workers.not_spawned(now, why),
+            AgentInput::NotSpawned(why, symptom) => self.workers.not_spawned(now, why, symptom),
             AgentInput::Worker(index, event) => {
                 // The agent nearly always gets it too, but `pkill -f` may match only the worker.
                 if let WorkerEvent::Observed(Observation::SignalledDirectly { signal, .. }) = event

@@ -162,9 +162,11 @@ impl RunningWorker {
             message: self.explanation.map(|(message, _)| message),
             is_recorded: exit.recorded.is_some(),
             last_lines: exit.recorded.unwrap_or(exit.last_stderr),
+            symptom: exit.symptom,
         };
-        let is_own_fault =
-            failure.is_final || !exit.was_provoked && failure.status.is_certainly_a_cause();
+        let is_own_fault = failure.is_final
+            || failure.symptom.node_fault.is_some()
+            || !exit.was_provoked && failure.status.is_certainly_a_cause();
         match (&failure.status, killer) {
             // Its peers may have failed first, of having lost it.
             _ if is_aborting && is_own_fault => ExitVerdict::Failed(failure),

@@ -31,8 +31,10 @@ pub struct Generation {
     /// The agents whose workers are not gone.
     busy: BTreeSet<usize>,
     aborted_at: Option<Instant>,
-    /// Some processes would not die, and may still hold their GPUs.
-    has_leftovers: bool,
+    /// When to tell the agents of the abort, if they have yet to be told.
+    abort_order_at: Option<Instant>,
+    /// The agents with processes that would not die, and may still hold their GPUs.
+    leftovers: BTreeSet<usize>,
     saves: SaveCoordinator,
     hangs: HangDetector,
     stop: WorkerStop,
@@ -48,7 +50,8 @@ impl Generation {
             busy: workers.agents.clone(),
             workers,
             aborted_at: None,
-            has_leftovers: false,
+            abort_order_at: None,
+            leftovers: BTreeSet::new(),
             saves: SaveCoordinator::new(now, options.checkpoint_every),
             hangs: HangDetector::new(now, options.hang_timeout),
             stop: WorkerStop::default(),
@@ -67,8 +70,8 @@ impl Generation {
         self.busy.is_empty()
     }
 
-    pub fn has_leftovers(&self) -> bool {
-        self.has_leftovers
+    pub fn leftovers(&self) -> &BTreeSet<usize> {
+        &self.leftovers
     }
 
     /// Whether a worker caught a signal that tells it to save, or none has started.
@@ -93,11 +96,13 @@ impl Generation {
         self.busy.remove(&agent);
     }
 
-    pub fn abort(&mut self, now: Instant) -> Option<LeaderAction> {
-        let order = Order::Workers(self.workers.generation, WorkerOrder::Abort);
-        let is_first = self.aborted_at.is_none();
-        self.aborted_at.get_or_insert(now);
-        is_first.then_some(LeaderAction::Broadcast(order))
+    /// Nothing more is decided for the workers. They are ended after `delay`, or sooner if a later
+    /// call says so.
+    pub fn abort(&mut self, now: Instant, delay: Duration) {
+        if self.aborted_at.is_none() {
+            (self.aborted_at, self.abort_order_at) = (Some(now), Some(now + delay));
+        }
+        self.abort_order_at = self.abort_order_at.map(|at| at.min(now + delay));
     }
 
     pub fn take_actions(&mut self) -> Vec<LeaderAction> {
@@ -121,11 +126,12 @@ impl Generation {
                     self.actions.extend(self.stop.killed_unsaved(rank, signal));
                 }
             }
-            WorkerReport::Failed(failure) => return Err(self.blame(failure)),
+            // The leader weighs it against those of earlier generations.
+            WorkerReport::Failed(_) => {}
             WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
             WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
             WorkerReport::Snapshot(rank, snapshot) => self.hangs.add_snapshot(rank, snapshot),
-            WorkerReport::Leftovers => self.has_leftovers = true,
+            WorkerReport::Leftovers => _ = self.leftovers.insert(agent),
             WorkerReport::Done => self.lose(agent),
         }
         Ok(())
@@ -188,7 +194,8 @@ impl Generation {
             self.exit_barrier.deadline(workers).filter(|_| !is_stopping),
             self.hangs.deadline(workers, &self.saves),
         ];
-        self.aborted_at.map(|at| at + self.abort_timeout()).or(of_parts.into_iter().flatten().min())
+        let of_abort = self.abort_order_at.or(self.aborted_at.map(|at| at + self.abort_timeout()));
+        of_abort.or(of_parts.into_iter().flatten().min())
     }
 
     /// `stop` is absent unless the job is stopping.
@@ -201,9 +208,12 @@ impl Generation {
             format!("waited {} for the workers on {hosts} to {to}", brief(timeout))
         };
         if let Some(since) = self.aborted_at {
-            if now >= since + abort_timeout && !self.busy.is_empty() {
+            if self.abort_order_at.take_if(|at| now >= *at || stop.is_some()).is_some() {
+                self.aborted_at = Some(now);
+                cx.broadcast(WorkerOrder::Abort);
+            } else if now >= since + abort_timeout && !self.busy.is_empty() {
                 cx.warn(waited(abort_timeout, "go"));
-                (self.has_leftovers, self.busy) = (true, BTreeSet::new());
+                self.leftovers.append(&mut self.busy);
             }
             return Ok(());
         }

@@ -47,6 +47,30 @@ impl Membership {
         self.hosts.of_agents([&agent])
     }
 
+    pub fn node(&self, agent: usize) -> usize {
+        self.hosts.node_of[agent]
+    }
+
+    pub fn name(&self, node: usize) -> &str {
+        &self.hosts.names[node]
+    }
+
+    /// Those that were not lost.
+    pub fn node_count(&self) -> usize {
+        self.hosts.names.len() - self.lost_nodes.len()
+    }
+
+    /// Each with its node.
+    pub fn failed_checks(&mut self) -> Result<Vec<(usize, Error)>> {
+        self.learn_nodes()?;
+        let failures = self.tasks.iter().zip(&self.hosts.node_of).filter_map(|(task, &node)| {
+            let error = Error::failed(format_args!("{} failed --node-check", self.name(node)));
+            let error = error.note(task.failed_check.as_ref()?);
+            (!self.lost_nodes.contains(&node)).then_some((node, error))
+        });
+        Ok(failures.collect())
+    }
+
     pub fn join(&mut self, agent: usize, task: TaskResources) {
         if let Some((host, 0)) = &task.place {
             self.hosts.names[self.hosts.node_of[agent]].clone_from(host);
@@ -94,15 +118,28 @@ impl Membership {
         self.lost_agents.contains(&agent)
     }
 
+    pub fn is_given_up(&self, agent: usize) -> bool {
+        self.lost_nodes.contains(&self.node(agent))
+    }
+
     pub fn is_left_out(&self, agent: usize) -> bool {
         self.left_out.contains(&self.hosts.node_of[agent])
     }
 
-    /// Never without the leader's own node.
     pub fn may_shrink(&self) -> bool {
-        let left = self.hosts.names.len() - self.lost_nodes.len();
-        !self.lost_nodes.contains(&0)
-            && self.options.nodes.as_ref().is_some_and(|it| left >= *it.start())
+        self.may_shrink_without(&BTreeSet::new())
+    }
+
+    /// Never without the leader's own node.
+    pub fn may_shrink_without(&self, nodes: &BTreeSet<usize>) -> bool {
+        let gone = &self.lost_nodes | nodes;
+        let left = self.hosts.names.len() - gone.len();
+        !gone.contains(&0) && self.options.nodes.as_ref().is_some_and(|it| left >= *it.start())
+    }
+
+    /// Their agents stay, and get no ranks.
+    pub fn give_up_nodes(&mut self, nodes: BTreeSet<usize>) {
+        self.lost_nodes.extend(nodes);
     }
 
     /// Returns the names of those that are new.

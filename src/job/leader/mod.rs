@@ -3,6 +3,7 @@
 //!
 //! Each part keeps its fields to itself. This file and `generation` pass facts between them.
 
+mod bad_nodes;
 mod diagnosis;
 mod exit_barrier;
 mod generation;
@@ -20,8 +21,10 @@ mod time_limit;
 mod worker_set;
 mod worker_stop;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use self::bad_nodes::BadNodes;
 use self::generation::Generation;
 pub use self::interface::*;
 use self::membership::Membership;
@@ -31,17 +34,21 @@ use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
 use self::worker_set::WorkerSet;
 use super::Machine;
+use super::failure::Failure;
 use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
-use super::protocol::{Order, Report};
+use super::protocol::{Order, Report, WorkerReport};
 use super::verdict::{Cause, Facts};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
 use crate::error::{Error, exit};
+use crate::node_fault::NodeFault;
 use crate::record::events::RunEvent;
 
 /// How long agents have to join a job that has failed already, to be told so.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long other nodes have to show the same fault as one, and so to clear it.
+const SAME_FAULT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -61,6 +68,7 @@ pub struct Leader {
     heartbeats: HeartbeatMonitor,
     generation: Generation,
     recovery: Recovery,
+    bad_nodes: BadNodes,
     stop: StopState,
     notices: SlurmNotices,
     requeuer: Requeuer,
@@ -84,6 +92,7 @@ impl Machine for Leader {
             heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len(), options.node_timeout),
             generation: Generation::new(now, no_workers, options),
             recovery: Recovery::new(options.max_restarts),
+            bad_nodes: BadNodes::new(history),
             stop: StopState::new(now, &settings),
             notices: SlurmNotices::default(),
             requeuer: Requeuer::new(&settings),
@@ -195,10 +204,13 @@ impl Leader {
             Report::Signalled(signal) => self.stop.signalled(now, signal),
             Report::ForceStop => {
                 self.warn("killing the workers, whether or not they have saved".into());
-                self.abort(now);
+                self.generation.abort(now, Duration::ZERO);
             }
             // An agent with no workers left can answer a hold so late that a restart has begun.
             Report::Workers(number, _) if number != self.generation.workers().generation => {}
+            Report::Workers(_, WorkerReport::Failed(failure)) => {
+                self.worker_failed(now, agent, &failure)
+            }
             Report::Workers(_, report) => {
                 let result = self.generation.hear(now, agent, report);
                 self.collect(now, result);
@@ -213,21 +225,32 @@ impl Leader {
     fn await_agents(&mut self, now: Instant, until: Instant) {
         if self.stop.is_urgent() || (self.is_refused() && now >= until) {
             self.phase = Phase::Concluding;
-        } else if self.membership.is_complete() && self.recovery.has_failed() {
-            self.phase = Phase::Recovering;
         } else if self.membership.is_complete() {
-            self.start(now);
+            self.end_joining(now);
         } else if !self.is_refused()
             && let Err(error) = self.membership.await_absent(now, &mut self.actions)
         {
             self.membership.absent().into_iter().for_each(|it| self.lose(now, it, error.clone()));
-            self.phase = Phase::Recovering;
-            if !self.membership.may_shrink() {
+            if self.membership.may_shrink() {
+                self.end_joining(now);
+            } else {
                 // What keeps a task from joining is nearly always the same in the next run.
                 self.recovery = Recovery::default();
                 self.give_up(now, error);
             }
         }
+    }
+
+    fn end_joining(&mut self, now: Instant) {
+        let failed_checks = match self.membership.failed_checks() {
+            Ok(failed_checks) => failed_checks,
+            Err(error) => return self.give_up(now, error),
+        };
+        for (node, error) in failed_checks {
+            self.bad_nodes.suspect(node, NodeFault::Check);
+            self.fail(now, JobFailure(error, FailureKind::Certain));
+        }
+        if self.recovery.has_failed() { self.phase = Phase::Recovering } else { self.start(now) }
     }
 
     fn start(&mut self, now: Instant) {
@@ -244,8 +267,11 @@ impl Leader {
     fn supervise(&mut self, now: Instant) {
         let stop =
             self.stop.reason().map(|reason| (reason, self.stop_cause(), self.stop.timer().lead()));
-        let result = self.generation.advance(now, stop);
-        self.collect(now, result.map_err(|error| JobFailure(error, FailureKind::Certain)));
+        if let Err(error) = self.generation.advance(now, stop) {
+            self.collect(now, Err(JobFailure(error, FailureKind::Certain)));
+            return self.supervise(now);
+        }
+        self.collect(now, Ok(()));
         if self.generation.is_gone() {
             self.phase = Phase::Recovering;
         }
@@ -257,6 +283,7 @@ impl Leader {
             if let LeaderAction::Record(RunEvent::Saved { step, seconds }) = action {
                 self.stop.note_save(Duration::from_secs_f64(seconds));
                 self.requeuer.note_save(step);
+                self.bad_nodes.note_save();
             }
             self.actions.push(action);
         }
@@ -264,14 +291,56 @@ impl Leader {
     }
 
     fn fail(&mut self, now: Instant, failure: JobFailure) {
-        self.recovery.fail(failure, self.stop.is_stopping());
-        self.abort(now);
+        self.recovery.fail(failure, None, self.stop.is_stopping());
+        self.generation.abort(now, Duration::ZERO);
     }
 
-    fn abort(&mut self, now: Instant) {
-        if self.phase == Phase::Working {
-            self.actions.extend(self.generation.abort(now));
+    fn worker_failed(&mut self, now: Instant, agent: usize, failure: &Failure) {
+        let node = self.membership.node(agent);
+        let is_in_doubt = self.bad_nodes.hear(node, failure, self.recovery.may_restart());
+        let waits = is_in_doubt
+            && self.membership.node_count() > 1
+            && self.escape(&[node].into()).is_some();
+        let failure = JobFailure::of_worker(failure, self.membership.name(node));
+        self.recovery.fail(failure, Some(node), self.stop.is_stopping());
+        self.generation.abort(now, if waits { SAME_FAULT_TIMEOUT } else { Duration::ZERO });
+    }
+
+    /// How the job could get away from these nodes.
+    fn escape(&self, nodes: &BTreeSet<usize>) -> Option<Remedy> {
+        if self.membership.may_shrink_without(nodes) {
+            return Some(Remedy::Shrink);
         }
+        let facts = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
+        self.requeuer.would_requeue(&facts).then_some(Remedy::Requeue)
+    }
+
+    fn leave_bad_nodes(&mut self) {
+        let Some(aftermath) = self.recovery.take_aftermath(self.membership.node_count()) else {
+            return;
+        };
+        for &agent in self.generation.leftovers() {
+            self.bad_nodes.suspect(self.membership.node(agent), NodeFault::Leftovers);
+        }
+        let (has_failed_check, mut faults) =
+            (self.bad_nodes.has_failed_check(), self.bad_nodes.judge(aftermath));
+        // Crashes are weak evidence: too weak for a requeue that only the batch script could try.
+        let may_shrink = self.membership.may_shrink_without(&faults.keys().copied().collect());
+        faults.retain(|_, it| {
+            *it != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
+        });
+        let nodes = BTreeSet::from_iter(faults.keys().copied());
+        let escape = self.escape(&nodes).filter(|_| !nodes.is_empty());
+        if escape.is_some() || has_failed_check {
+            self.recovery.escape(escape);
+        }
+        for (&node, fault) in faults.iter().filter(|_| escape.is_some()) {
+            let (node, reason) = (self.membership.name(node).to_owned(), fault.to_string());
+            self.warn(format!("{node} seems to be a bad node: {reason}"));
+            self.bad_nodes.note_blame();
+            self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason }));
+        }
+        escape.into_iter().for_each(|_| self.membership.give_up_nodes(nodes.clone()));
     }
 
     /// Fails while no worker is running.
@@ -303,7 +372,9 @@ impl Leader {
 
     fn remedy(&self) -> Option<Remedy> {
         let remedy = self.recovery.remedy()?;
-        Some(if self.generation.has_leftovers() { Remedy::Requeue } else { remedy })
+        let is_in_the_way =
+            self.generation.leftovers().iter().any(|&it| !self.membership.is_given_up(it));
+        Some(if is_in_the_way { Remedy::Requeue } else { remedy })
     }
 
     fn recovery_deadline(&self) -> Option<Instant> {
@@ -312,6 +383,7 @@ impl Leader {
 
     /// A stop wins over any remedy, and finished work needs none.
     fn recover(&mut self, now: Instant) {
+        self.leave_bad_nodes();
         let is_over = self.stop.is_stopping() || self.generation.workers().is_finished();
         match self.remedy().filter(|_| !is_over) {
             None => self.phase = Phase::Concluding,

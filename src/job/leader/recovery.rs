@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::LeaderAction::{self, Record, Say, Warn};
+use super::bad_nodes::Aftermath;
 use super::hosts::list;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::error::Error;
@@ -27,7 +28,9 @@ pub enum FailureKind {
 
 impl JobFailure {
     pub fn of_worker(failure: &Failure, host: &str) -> Self {
-        let kind = match failure.status.is_certainly_a_cause() {
+        let is_certain =
+            failure.status.is_certainly_a_cause() || failure.symptom.node_fault.is_some();
+        let kind = match is_certain {
             _ if failure.is_permanent() => FailureKind::Permanent,
             true => FailureKind::Certain,
             false => FailureKind::MaybeSecondary,
@@ -54,6 +57,11 @@ pub struct Recovery {
 
 struct Incident {
     cause: JobFailure,
+    /// The node of the cause, if that is a worker's failure.
+    origin: Option<usize>,
+    has_looked_for_bad_nodes: bool,
+    /// How the job gets away from them.
+    escape: Option<Remedy>,
     /// It came when the job was stopping already.
     is_late: bool,
     loss: Option<NodeLoss>,
@@ -75,16 +83,45 @@ impl Recovery {
     }
 
     /// The first failure stands, unless it may be the echo of a later one.
-    pub fn fail(&mut self, cause: JobFailure, is_late: bool) {
+    pub fn fail(&mut self, cause: JobFailure, origin: Option<usize>, is_late: bool) {
         match &mut self.incident {
             None => {
-                self.incident =
-                    Some(Incident { cause, is_late, loss: None, silent: BTreeSet::new() })
+                let (has_looked_for_bad_nodes, escape, loss, silent) = Default::default();
+                self.incident = Some(Incident {
+                    cause,
+                    origin,
+                    has_looked_for_bad_nodes,
+                    escape,
+                    is_late,
+                    loss,
+                    silent,
+                })
             }
-            Some(Incident {
-                cause: first @ JobFailure(_, FailureKind::MaybeSecondary), ..
-            }) if cause.1 != first.1 => *first = cause,
+            Some(it) if it.cause.1 == FailureKind::MaybeSecondary && cause.1 != it.cause.1 => {
+                (it.cause, it.origin) = (cause, origin)
+            }
             Some(_) => {}
+        }
+    }
+
+    pub fn may_restart(&self) -> bool {
+        self.restarts < self.max_restarts
+    }
+
+    /// Once for each incident that a bad node could explain.
+    pub fn take_aftermath(&mut self, nodes: usize) -> Option<Aftermath> {
+        let may_restart = self.may_restart();
+        let incident = self.incident.as_mut().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        let is_first = !std::mem::replace(&mut incident.has_looked_for_bad_nodes, true);
+        is_first.then_some(Aftermath { nodes, origin: incident.origin, may_restart })
+    }
+
+    /// Nothing if there is no way, and the node must not be used either.
+    pub fn escape(&mut self, remedy: Option<Remedy>) {
+        let Some(incident) = &mut self.incident else { return };
+        incident.escape = remedy;
+        if remedy.is_none() {
+            incident.cause.1 = FailureKind::Permanent;
         }
     }
 
@@ -109,9 +146,12 @@ impl Recovery {
     }
 
     pub fn remedy(&self) -> Option<Remedy> {
-        match self.incident.as_ref().filter(|it| it.cause.1 != FailureKind::Permanent)?.loss {
-            Some(loss) => Some(if loss.may_shrink { Remedy::Shrink } else { Remedy::Requeue }),
-            None => (self.restarts < self.max_restarts).then_some(Remedy::Restart),
+        let incident = self.incident.as_ref().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        match (incident.loss, incident.escape) {
+            (Some(NodeLoss { may_shrink: false, .. }), _) => Some(Remedy::Requeue),
+            (_, Some(remedy)) => Some(remedy),
+            (Some(_), None) => Some(Remedy::Shrink),
+            (None, None) => self.may_restart().then_some(Remedy::Restart),
         }
     }
 
@@ -135,11 +175,11 @@ impl Recovery {
 
     /// Closes the incident: the job goes on, without these nodes.
     pub fn go_on(&mut self, lost_nodes: Vec<String>, out: &mut Vec<LeaderAction>) {
-        let Some(Incident { cause, loss, .. }) = self.incident.take() else { return };
-        self.restarts += u32::from(loss.is_none());
-        let plan = match loss {
-            None => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
-            Some(_) => format!("going on without {}", list(lost_nodes.clone())),
+        let Some(Incident { cause, .. }) = self.incident.take() else { return };
+        self.restarts += u32::from(lost_nodes.is_empty());
+        let plan = match lost_nodes.is_empty() {
+            true => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
+            false => format!("going on without {}", list(lost_nodes.clone())),
         };
         let cause = cause.0.text;
         out.extend([

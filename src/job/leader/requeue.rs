@@ -88,6 +88,10 @@ impl Requeuer {
                 LeaderAction::Record(RunEvent::RequeueDelayed),
             ]);
         }
+        out.extend(attempt.exclusions.warnings.iter().cloned().map(LeaderAction::Warn));
+        if let Some((text, event)) = attempt.exclusions.news() {
+            out.extend([LeaderAction::Say(text), LeaderAction::Record(event)]);
+        }
         self.state = match pause {
             Some(pause) => RequeueState::PausedUntil(now + pause),
             None => RequeueState::Settled { verdict: attempt.verdict, is_early },

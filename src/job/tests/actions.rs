@@ -23,6 +23,8 @@ impl World {
                 self.check(!self.workers.iter().any(is_left), "two groups were alive");
                 let least = self.options.nodes.as_ref().map_or(self.nodes, |nodes| *nodes.start());
                 self.check(self.nodes - lost_nodes.len() >= least, "started on too few nodes");
+                let spares_unfit = self.unfit.iter().all(|&agent| assignments[agent].is_empty());
+                self.check(spares_unfit, "started on a node that failed its check");
                 self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
                 for (agent, assignments) in assignments.into_iter().enumerate() {
                     let start = StartOrder {
@@ -72,6 +74,10 @@ impl World {
                 });
                 self.check(is_whole, "a save was recorded that a rank had not written");
                 self.checkpoint = step;
+            }
+            LeaderAction::Record(RunEvent::BadNode { node, .. }) => {
+                self.check(!self.bad_nodes.contains(&node), "a bad node was used again");
+                self.bad_nodes.push(node);
             }
             LeaderAction::Record(event) => self.record.hear(&event),
             LeaderAction::Warn(text) => self.warnings.push(text),

@@ -18,6 +18,7 @@ use crate::job::layout::{Nproc, TaskResources};
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
+use crate::node_fault::NodeFault;
 use crate::record::events::RunOutcome;
 
 const QUICK_SEEDS: u64 = 3000;
@@ -38,7 +39,7 @@ fn disturb(world: &mut World) -> bool {
         .len()
         .checked_sub(1 + world.network.below(world.starts.last().map_or(1, |start| start.1)));
     let is_running = world.slurm.phase == JobState::Running;
-    let kind = world.network.below(26);
+    let kind = world.network.below(28);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
         (1, _) => world.signal_all(Signal::USR1),
@@ -79,6 +80,10 @@ fn disturb(world: &mut World) -> bool {
         (20 | 21, _) => world.heal(),
         (22, _) => world.is_disk_full = !world.is_disk_full,
         (23, _) => world.save_time = world.network.up_to(seconds(100)),
+        (26 | 27, Some(worker)) => {
+            let fault = world.network.pick(&[NodeFault::Gpu, NodeFault::Storage]);
+            world.exit_with(worker, failure::WorkerStatus::Code(1), Some(fault));
+        }
         (24, _) => world.is_controller_down = !world.is_controller_down,
         (25, _) => world.cancels_before_scontrol = true,
         _ => {}
@@ -95,7 +100,9 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
     for node in 0..nodes {
         // Fewer workers than tasks leaves an agent with none.
         let nproc = [Nproc::Auto, Nproc::Count(1), Nproc::Count(2), Nproc::Count(4)];
-        let task = TaskResources { nproc: Some(dice.pick(&nproc)), ..usual[0].clone() };
+        let failed_check = (dice.below(60) == 0).then(String::new);
+        let task =
+            TaskResources { nproc: Some(dice.pick(&nproc)), failed_check, ..usual[0].clone() };
         tasks.resize(tasks.len() + 1 + dice.below(most_tasks), task);
         settings.agent_nodes.resize(tasks.len(), node);
     }
@@ -155,7 +162,7 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
         BatchScript::Concludes,
         BatchScript::Concludes,
     ]);
-    let mut has_faults = false;
+    let mut has_faults = !world.unfit.is_empty();
     for _ in 0..dice.below(7) {
         let longest = dice.pick(&[0, 1, 3, 12]);
         world.run(dice.up_to(seconds(longest)));

@@ -1,6 +1,7 @@
 //! The real state machines of a leader and its agents, in a simulated world.
 
 mod actions;
+mod bad_nodes;
 mod chaos;
 mod faults;
 mod network;

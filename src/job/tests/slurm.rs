@@ -3,7 +3,7 @@
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError, TimeLimit};
 use crate::cluster::slurm::preemption::PreemptMode;
-use crate::job::attempt::{Attempt, Controller, Retries};
+use crate::job::attempt::{Attempt, Controller, Exclusions, Retries};
 use crate::job::options::RequeueMode;
 use crate::job::signal::Signal;
 use crate::job::succession;
@@ -34,7 +34,7 @@ impl Controller for World {
         Ok(JobStatus { time: Some(TimeLimit { whole: self.end, left }), rules, ..self.slurm })
     }
 
-    fn requeue(&mut self) -> Result<(), SlurmError> {
+    fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
         if std::mem::take(&mut self.cancels_before_scontrol) {
             self.cancel();
         }
@@ -55,7 +55,7 @@ impl Controller for World {
             self.slurm = JobStatus { requeues: self.slurm.requeues + 1, ..COMPLETING };
             self.signal_all(Signal::TERM);
         }
-        Ok(())
+        Ok(Exclusions::default())
     }
 
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {

@@ -6,10 +6,11 @@ use std::time::Duration;
 use super::network::{Message, Route, WorkerTimer};
 use super::world::{ScriptedWorker, World};
 use crate::channel::{Reply, Request};
-use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent};
-use crate::job::failure::WorkerStatus;
+use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent, WorkerExit};
+use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::protocol::{ProcessState, StartOrder};
 use crate::job::signal::Signal;
+use crate::node_fault::NodeFault;
 use crate::procfs::SignalSet;
 
 impl World {
@@ -51,11 +52,21 @@ impl World {
     }
 
     pub fn exit(&mut self, worker: usize, status: WorkerStatus) {
+        self.exit_with(worker, status, None);
+    }
+
+    pub fn exit_with(
+        &mut self,
+        worker: usize,
+        status: WorkerStatus,
+        node_fault: Option<NodeFault>,
+    ) {
         if self.workers[worker].is_alive
             && self.workers[worker].frozen != Some(ProcessState::InKernel)
         {
             self.workers[worker].is_alive = false;
-            self.event(worker, WorkerEvent::Exited(status.into()));
+            let symptom = Symptom { node_fault, ..Symptom::default() };
+            self.event(worker, WorkerEvent::Exited(WorkerExit { symptom, ..status.into() }));
             self.event(worker, WorkerEvent::Gone);
         }
     }

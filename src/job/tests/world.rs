@@ -111,6 +111,9 @@ pub struct World {
     pub requeues: Vec<(Duration, bool)>,
     pub warnings: Vec<String>,
     pub record: RunEnding,
+    pub bad_nodes: Vec<String>,
+    /// The agents whose nodes fail their check.
+    pub unfit: Vec<usize>,
     pub history: SlurmHistory,
     pub conclusion: Option<Conclusion>,
     pub exit_codes: Vec<Option<u8>>,
@@ -167,6 +170,8 @@ impl World {
             requeues: Vec::new(),
             warnings: Vec::new(),
             record: RunEnding::default(),
+            bad_nodes: Vec::new(),
+            unfit: (0..tasks.len()).filter(|&it| tasks[it].failed_check.is_some()).collect(),
             history: SlurmHistory::default(),
             conclusion: None,
             exit_codes: vec![None; tasks.len()],

@@ -8,6 +8,6 @@ pub(super) mod private_dir;
 pub mod program;
 pub mod python;
 pub mod signals;
-mod sys;
+pub(super) mod sys;
 mod tree;
 pub(super) mod worker;

@@ -15,12 +15,13 @@ use super::keeper::{self, KeeperReport};
 use super::{sys, tree};
 use crate::channel;
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
-use crate::job::failure::WorkerStatus;
+use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::routing::WorkerLabels;
 use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::PollSource;
+use crate::node_fault::{self, NodeFault};
 use crate::procfs::Stat;
 
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,6 +34,9 @@ struct WorkerProcess {
     /// Until the worker's whole tree is gone.
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
+    has_gpu: bool,
+    /// Why it said on the channel that it would fail.
+    explanation: Option<String>,
     stdout: Pipe,
     stderr: Pipe,
     channel_listener: Option<UnixListener>,
@@ -170,6 +174,8 @@ impl WorkerProcess {
             process,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
+            has_gpu: assignment.gpu.is_some(),
+            explanation: None,
             stdout: pipe(stdout.into(), StdStream::Stdout, PollSource::Stdout)?,
             stderr: pipe(stderr.into(), StdStream::Stderr, PollSource::Stderr)?,
             channel_listener: Some(listener),
@@ -196,12 +202,26 @@ impl WorkerProcess {
                 // Its last words come before its exit.
                 events.extend(self.read_channel(registry));
                 self.stderr.drain(output);
-                let last_stderr = self.stderr.last_lines();
-                events.push(WorkerEvent::Exited(WorkerExit { last_stderr, ..exit }));
+                let exit = WorkerExit { last_stderr: self.stderr.last_lines(), ..exit };
+                events
+                    .push(WorkerEvent::Exited(WorkerExit { symptom: self.symptom(&exit), ..exit }));
             }
             events.extend(self.keeper.is_none().then_some(WorkerEvent::Gone));
         }
         events
+    }
+
+    fn symptom(&self, exit: &WorkerExit) -> Symptom {
+        let lines = match (&exit.status, &self.explanation) {
+            (WorkerStatus::NotStarted(why), _) | (_, Some(why)) => std::slice::from_ref(why),
+            // It may have got over an error that it printed before it was ended.
+            (WorkerStatus::Code(0), _) => &[],
+            (WorkerStatus::Signal(signal), _) if *signal != Signal::ABRT => &[],
+            _ => exit.recorded.as_ref().unwrap_or(&exit.last_stderr),
+        };
+        let node_fault = NodeFault::shown_by(&lines.join("\n"));
+        let node_fault = node_fault.filter(|&it| it != NodeFault::Gpu || self.has_gpu);
+        Symptom { node_fault, gist: node_fault::gist(lines) }
     }
 
     /// One connection at a time; a second waits until the first has closed.
@@ -217,7 +237,12 @@ impl WorkerProcess {
             };
             match channel.receive() {
                 None => return events,
-                Some(Incoming::Message(request)) => events.push(WorkerEvent::Request(request)),
+                Some(Incoming::Message(request)) => {
+                    if let channel::Request::Fail { message, .. } = &request {
+                        self.explanation = Some(message.clone());
+                    }
+                    events.push(WorkerEvent::Request(request));
+                }
                 Some(Incoming::Invalid(why)) => {
                     events.push(WorkerEvent::Unreadable(why));
                     self.channel = None;
