@@ -20,7 +20,7 @@ use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
 use super::trace_file::{self, TraceFiles};
-use super::{AgentContext, RunDirLocation, node_check, takeover};
+use super::{AgentContext, RunDirLocation, node_check, orphan};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
@@ -370,7 +370,7 @@ impl<'a> EventLoop<'a> {
                 // The close tells the leader that this node lives.
                 drop(role);
                 let takes_signal = || self.signals.take().is_some();
-                let code = takeover::after_losing_leader(self.context, was_closed, takes_signal);
+                let code = orphan::after_losing_leader(self.context, was_closed, takes_signal);
                 return code.unwrap_or(conclusion.code);
             }
             _ => {}

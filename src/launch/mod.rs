@@ -9,6 +9,7 @@ pub mod json_socket;
 mod leader_driver;
 mod metrics_writer;
 pub mod node_check;
+mod orphan;
 pub mod output;
 pub mod poll_source;
 pub mod process;
