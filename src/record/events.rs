@@ -174,6 +174,10 @@ impl History {
                     }
                 }
                 RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
+                // Another try on other nodes is no waste, and exclusions have a limit of their own.
+                RunEvent::Excluded { .. } => {
+                    history.idle_runs = history.idle_runs.saturating_sub(1)
+                }
                 RunEvent::Stopping { .. } => history.fruitless_blames = 0,
                 RunEvent::BadNode { node, .. } if is_this_job => {
                     history.fruitless_blames += 1;
@@ -215,6 +219,9 @@ mod tests {
         let of = |job| History::of(events.iter().map(|it| (UNIX_EPOCH, it.clone())), Some(job));
         assert_eq!((of("2").highest_saved, of("2").idle_runs), (Some(10), 2));
         assert_eq!((of("3").highest_saved, of("3").idle_runs), (None, 0));
+        let left_a_node =
+            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|it| (UNIX_EPOCH, it));
+        assert_eq!(History::of(left_a_node.into_iter(), Some("2")).idle_runs, 0);
         assert_eq!(of("3").recent_saves, [9, 1, 1].map(Duration::from_secs));
     }
 
