@@ -125,6 +125,9 @@ fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, 
         (_, None) if run.outcome == Some(RunOutcome::Requeued) => {
             (RunState::Queued, NO_ANSWER.into())
         }
+        (_, Some(QueueState::Cancelled)) if run.outcome == Some(RunOutcome::Requeued) => {
+            (RunState::Cancelled, "while it waited to run again".into())
+        }
         _ if run.is_requeue_delayed && run.outcome != Some(RunOutcome::Requeued) => {
             (state, format!("Slurm did not answer in time to requeue it; {go_on}"))
         }
