@@ -5,7 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use rayon::prelude::*;
 
 use super::network::{Route, SimulatedNetwork};
 use super::scenario::Scenario;
@@ -207,20 +210,24 @@ fn chaos_breaks_no_rule() {
         let is_sound = play(seed, None, false).violations.is_empty();
         return assert!(is_sound, "{}", describe_failure(seed, None, usize::MAX));
     }
-    let mut seen = BTreeMap::<String, u64>::new();
-    for seed in 0..variable("SEEDS").unwrap_or(QUICK_SEEDS) {
+    let seen = Mutex::new(BTreeMap::<String, u64>::new());
+    (0..variable("SEEDS").unwrap_or(QUICK_SEEDS)).into_par_iter().for_each(|seed| {
         let world = play(seed, None, false);
         assert!(world.violations.is_empty(), "{}", describe_failure(seed, None, TRACE_LINES_SHOWN));
         let outcome = world.conclusion.map(|end| end.outcome);
-        let mut count = |what: String| *seen.entry(what).or_default() += 1;
+        let count = |what: String| *seen.lock().unwrap().entry(what).or_default() += 1;
         count(outcome.map_or("no conclusion".into(), |outcome: RunOutcome| format!("{outcome:?}")));
         count(format!("{} node(s)", world.nodes));
         for pair in world.starts.windows(2) {
             count(if pair[1].1 < pair[0].1 { "shrinks" } else { "restarts" }.into());
         }
-    }
+        world.bad_nodes.iter().for_each(|_| count("bad nodes".into()));
+        world.history.is_requeued_on_exit.then(|| count("requeued on exit".into()));
+        world.record.is_taken_over.then(|| count("taken over".into()));
+    });
+    let seen = seen.into_inner().unwrap();
     println!("{seen:?}");
-    assert!(seen.len() >= 7 + MAX_NODES, "some ways to go were never taken: {seen:?}");
+    assert!(seen.len() >= 10 + MAX_NODES, "some ways to go were never taken: {seen:?}");
 }
 
 #[test]
