@@ -110,8 +110,8 @@ pub struct Retries {
 impl Retries {
     /// How long until the next attempt, if there is to be one. Commands that have never worked
     /// here, as in some containers, are not waited for.
-    pub fn after(&mut self, attempt: &Attempt, has_worked: bool) -> Option<Duration> {
-        if attempt.obstacle? == Obstacle::Unreachable && has_worked {
+    pub fn after(&mut self, attempt: &Attempt, is_worth_a_wait: bool) -> Option<Duration> {
+        if attempt.obstacle? == Obstacle::Unreachable && is_worth_a_wait {
             self.unreachable += 1;
             return (self.unreachable < ATTEMPTS_IF_UNREACHABLE).then_some(PAUSE_IF_UNREACHABLE);
         }

@@ -30,8 +30,13 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
+    /// If it has a range.
+    pub fn least_nodes(&self) -> Option<usize> {
+        self.nodes.as_ref().filter(|nodes| nodes.start() < nodes.end()).map(|nodes| *nodes.start())
+    }
+
     pub fn may_shrink(&self) -> bool {
-        self.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end())
+        self.least_nodes().is_some()
     }
 }
 

@@ -27,6 +27,19 @@ pub fn of_follower(ending: Option<&RunEnding>, options: &JobOptions, requeues: u
     })
 }
 
+/// Whether the status can have come from this run, and the record knows better. A later step may
+/// have failed before it left a record, or the leader's last word may not have reached the disk.
+fn accounts_for(ending: &RunEnding, status: u8) -> bool {
+    let by_user = [Signal::INT, Signal::HUP].map(|it| exit::by_signal(it.0));
+    match status {
+        exit::FINISHED => false,
+        exit::BAD_INPUT => ending.has_missed_an_agent,
+        exit::UNFINISHED => true,
+        _ if by_user.contains(&status) => false,
+        _ => ending.has_lost_an_agent || ending.verdict != Some((false, exit::FINISHED)),
+    }
+}
+
 /// `status` is srun's, which is the highest of any task and, after a node's failure, never 0.
 /// `was_step_cancelled` is asked only if the leader has left without its last word.
 pub fn of_batch_script(
@@ -35,11 +48,9 @@ pub fn of_batch_script(
     requeues: u32,
     was_step_cancelled: impl FnOnce() -> bool,
 ) -> Facts {
-    // Only a leader's own verdict gives these, and it may not have reached the disk.
-    let by_user = [Signal::INT, Signal::HUP].map(|it| exit::by_signal(it.0)).contains(&status);
-    let is_certain = by_user || [exit::FINISHED, exit::BAD_INPUT].contains(&status);
+    let is_about = |ending: &&RunEnding| accounts_for(ending, status);
     let is_cut_short = ending.is_some_and(|it| it.outcome.is_none());
-    let cause = match ending.and_then(|it| recorded(it, requeues)).filter(|_| !is_certain) {
+    let cause = match ending.filter(is_about).and_then(|it| recorded(it, requeues)) {
         Some(Facts { cause: Cause::Stopped, .. }) if is_cut_short && was_step_cancelled() => {
             Cause::Cancelled(Signal::KILL)
         }
@@ -49,4 +60,28 @@ pub fn of_batch_script(
         None => Cause::Failed(status),
     };
     Facts::new(cause, requeues)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finished_work_excuses_only_a_status_that_a_lost_agent_explains() {
+        let causes = |has_lost_an_agent, has_missed_an_agent| {
+            let (verdict, outcome) = (Some((false, 0)), Some(RunOutcome::Finished));
+            let ending = RunEnding {
+                verdict,
+                outcome,
+                has_lost_an_agent,
+                has_missed_an_agent,
+                ..RunEnding::default()
+            };
+            [1, 2, 75, 137].map(|status| of_batch_script(Some(&ending), status, 0, || false).cause)
+        };
+        let (failed, finished) = (Cause::Failed, Cause::Finished);
+        assert_eq!(causes(false, false), [failed(1), failed(2), finished, failed(137)]);
+        assert_eq!(causes(true, false), [finished, failed(2), finished, finished]);
+        assert_eq!(causes(true, true), [finished; 4]);
+    }
 }

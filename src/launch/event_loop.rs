@@ -20,7 +20,7 @@ use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
 use super::trace_file::{self, TraceFiles};
-use super::{AgentContext, RunDirLocation, node_check, orphan};
+use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
@@ -91,7 +91,8 @@ impl<'a> EventLoop<'a> {
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
-            let lock = RunDirLock::acquire(context);
+            let lock = RunDirLock::acquire(context)
+                .map_err(|error| takeover::leave_bad_node(placement, &options.job, error));
             let warning = (lock.is_ok() && rendezvous.has_no_key).then_some(NO_KEY_WARNING);
             let server = ControlServer::open(&rendezvous, run_dir, poll.registry())?;
             let driver = LeaderDriver::new(context, lock, server, background.clone(), &mut output);

@@ -7,6 +7,7 @@ use crate::job::attempt::{Controller, Exclusions};
 pub(super) struct JobController<'a> {
     pub id: &'a str,
     pub bad_nodes: &'a [String],
+    pub least_nodes: Option<usize>,
 }
 
 impl Controller for JobController<'_> {
@@ -17,7 +18,7 @@ impl Controller for JobController<'_> {
     fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
         let plan = match self.bad_nodes {
             [] => Ok(ExclusionPlan::default()),
-            nodes => NodeChoice::ask(self.id).map(|choice| choice.plan(nodes)),
+            nodes => NodeChoice::ask(self.id, self.least_nodes).map(|choice| choice.plan(nodes)),
         };
         controller::requeue(self.id)?;
         let applied = plan.and_then(|plan| match plan.apply(self.id) {

@@ -19,7 +19,6 @@ use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput}
 use crate::job::leader::{LeaderSettings, StartPlan};
 use crate::job::protocol::{Order, StartOrder};
 use crate::job::trace::Traced;
-use crate::node_fault::absolve_input;
 use crate::record::events::RunEvent;
 
 pub(super) struct LeaderDriver<'a> {
@@ -60,9 +59,7 @@ impl<'a> LeaderDriver<'a> {
         let bad_nodes = settings.history.bad_nodes.clone();
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
-        let lock = lock
-            .map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(absolve_input(it))))
-            .ok();
+        let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
             let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
@@ -94,8 +91,9 @@ impl<'a> LeaderDriver<'a> {
             }
             LeaderAction::AttemptVerdict(facts, last_status) => {
                 let bad_nodes = self.bad_nodes.clone();
+                let least_nodes = self.context.launch.options.job.least_nodes();
                 let attempt = move |id: &str| {
-                    let controller = &mut JobController { id, bad_nodes: &bad_nodes };
+                    let controller = &mut JobController { id, bad_nodes: &bad_nodes, least_nodes };
                     LeaderInput::Attempted(Attempt::make(id, facts, last_status, controller))
                 };
                 if let Err(why) = self.call_slurm(attempt) {

@@ -30,7 +30,7 @@ use self::process::program::Program;
 use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result};
 use crate::job::options::JobOptions;
-use crate::node_fault;
+use crate::node_fault::{self, NodeFault};
 use crate::record::RunDir;
 use crate::record::experiment::Experiment;
 
@@ -109,7 +109,10 @@ fn any_address_like(address: IpAddr) -> IpAddr {
 
 /// Runs this task's part of the job, and returns the job's exit code.
 pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
-    let run = |run_dir: &RunDir| EventLoop::run(AgentContext { placement, launch, run_dir });
+    let run = |run_dir: &RunDir| {
+        EventLoop::run(AgentContext { placement, launch, run_dir })
+            .map_err(|error| takeover::leave_bad_node(placement, &launch.options.job, error))
+    };
     let (RunDirLocation::Stable(path) | RunDirLocation::OfJob(path)) = &launch.location else {
         let temporary = tempfile::Builder::new().prefix("ddpl-run-").tempdir();
         let path = temporary.or_input("cannot create a temporary run directory")?.keep();
@@ -137,10 +140,13 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
 pub fn refuse(placement: &Placement, options: &LaunchOptions, error: Error) -> Result<u8> {
     let (endpoints, error) = (&options.endpoints, node_fault::absolve_input(error));
+    // The job is lost if this node's fault is taken for everyone's, and the leader may be busy with its check.
+    let timeout = match NodeFault::shown_by(&error.text) {
+        Some(_) => LEADER_SEARCH_TIMEOUT + options.job.node_timeout,
+        None => LEADER_SEARCH_TIMEOUT,
+    };
     let is_leader_up = || match placement.scheduler {
-        Scheduler::Slurm => {
-            Rendezvous::new(placement, endpoints, None).is_leader_up(LEADER_SEARCH_TIMEOUT)
-        }
+        Scheduler::Slurm => Rendezvous::new(placement, endpoints, None).is_leader_up(timeout),
         // It cannot be looked for without the run directory, so each node speaks once.
         _ => placement.local_task == 0,
     };

@@ -13,7 +13,7 @@ use crate::job::attempt::{Attempt, Retries};
 use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::{Facts, Verdict, decide};
-use crate::node_fault::NodeFault;
+use crate::node_fault::{NodeFault, absolve_input};
 use crate::record::ending::RunEnding;
 use crate::record::events::{Actor, History, RunEvent, RunOutcome};
 use crate::record::{RunDir, files};
@@ -51,7 +51,11 @@ pub(super) fn carry_out(
     };
     note(RunEvent::Verdict { by, requeue: true, exit_code: exit::UNFINISHED });
     let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());
-    let controller = &mut JobController { id, bad_nodes: &history.unwrap_or_default().bad_nodes };
+    let controller = &mut JobController {
+        id,
+        bad_nodes: &history.unwrap_or_default().bad_nodes,
+        least_nodes: None,
+    };
     let mut retries = Retries::default();
     let verdict = loop {
         let attempt = Attempt::make(id, facts, None, controller);
@@ -61,7 +65,8 @@ pub(super) fn carry_out(
             note(event);
         }
         // A follower that waited could outlive its run, and requeue the next.
-        let Some(pause) = retries.after(&attempt, by == Actor::BatchScript) else {
+        let is_down = attempt.verdict.remark.as_deref().is_some_and(controller::seems_down);
+        let Some(pause) = retries.after(&attempt, by == Actor::BatchScript && is_down) else {
             break attempt.verdict;
         };
         if let Some(notice) = retries.notice(id, &attempt) {
@@ -84,7 +89,9 @@ pub(super) fn carry_out(
 /// no record to count attempts in, it requeues only if that gets the job off this node.
 pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error: Error) -> Error {
     let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;
-    let is_needed = placement.node_rank == 0 || !options.may_shrink();
+    let (error, least_nodes) = (absolve_input(error), options.least_nodes());
+    let is_needed =
+        placement.node_rank == 0 || least_nodes.is_none_or(|it| placement.nodes.len() <= it);
     let job = placement.job.as_ref().filter(|_| is_ours && is_needed);
     let (Some(job), Some(fault)) = (job, NodeFault::shown_by(&error.text)) else { return error };
     let (id, host) = (&job.exact_id(), placement.host());
@@ -93,11 +100,13 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
         it.excluded_count() < MAX_EXCLUDED && it.plan(bad_nodes).added == bad_nodes
     };
     let facts = succession::of_follower(None, options, job.requeues);
-    if !decide(id, &facts, None).needs_requeue() || !NodeChoice::ask(id).is_ok_and(can_leave) {
+    if !decide(id, &facts, None).needs_requeue()
+        || !NodeChoice::ask(id, least_nodes).is_ok_and(can_leave)
+    {
         return error;
     }
     let Attempt { verdict, .. } =
-        Attempt::make(id, facts, None, &mut JobController { id, bad_nodes });
+        Attempt::make(id, facts, None, &mut JobController { id, bad_nodes, least_nodes });
     if verdict.outcome != RunOutcome::Requeued {
         return error;
     }

@@ -10,6 +10,9 @@ pub struct RunEnding {
     /// The latest: whether the job is to be requeued, and the exit code.
     pub verdict: Option<(bool, u8)>,
     pub outcome: Option<RunOutcome>,
+    pub has_lost_an_agent: bool,
+    /// One of those never joined.
+    pub has_missed_an_agent: bool,
     /// Someone other than the leader has set out to act.
     pub is_taken_over: bool,
 }
@@ -33,6 +36,10 @@ impl RunEnding {
             RunEvent::Verdict { by, requeue, exit_code } => {
                 self.verdict = Some((requeue, exit_code));
                 self.is_taken_over |= by != Actor::Leader;
+            }
+            RunEvent::AgentLost { had_joined, .. } => {
+                self.has_lost_an_agent = true;
+                self.has_missed_an_agent |= !had_joined;
             }
             RunEvent::RunEnded { outcome, exit_code, .. } => {
                 self.verdict = Some((exit_code == exit::UNFINISHED, exit_code));

@@ -51,6 +51,10 @@ pub enum RunEvent {
     Failed {
         message: String,
     },
+    AgentLost {
+        node: String,
+        had_joined: bool,
+    },
     BadNode {
         node: String,
         reason: String,
@@ -147,7 +151,7 @@ pub struct History {
     /// How many of this job's latest runs saved no higher step.
     pub idle_runs: u32,
     pub bad_nodes: Vec<String>,
-    /// How many of those were found since the job last saved, or ran until it was stopped.
+    /// How many of those were found since the job last saved a higher step, or ran until it was stopped.
     pub fruitless_blames: u32,
 }
 
@@ -168,8 +172,8 @@ impl History {
                 RunEvent::Saved { step, seconds } => {
                     let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
                     saves.push((time, took));
-                    history.fruitless_blames = 0;
                     if is_this_job && Some(step) > history.highest_saved {
+                        history.fruitless_blames = 0;
                         (history.highest_saved, history.idle_runs) = (Some(step), 0);
                     }
                 }

@@ -144,6 +144,7 @@ impl RunSummaryBuilder {
             }
             RunEvent::SaveFailed { .. }
             | RunEvent::Verdict { .. }
+            | RunEvent::AgentLost { .. }
             | RunEvent::BadNode { .. }
             | RunEvent::Excluded { .. } => {}
             RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,

@@ -174,6 +174,12 @@ pub fn requeue(id: &str) -> Result<(), SlurmError> {
     command::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
 }
 
+/// Whether a command's error is that of a controller that is down or too busy.
+pub fn seems_down(error: &str) -> bool {
+    let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
+    signs.iter().any(|sign| error.contains(sign))
+}
+
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
     command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }

@@ -35,7 +35,8 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 }
 
 impl NodeChoice {
-    pub fn ask(id: &str) -> Result<Self, String> {
+    /// `least_wanted` is the start of the job's range of nodes, if it has one.
+    pub fn ask(id: &str, least_wanted: Option<usize>) -> Result<Self, String> {
         let run = |program, words: &[&str]| {
             command::run(program, words).map_err(|it| it.text().to_owned())
         };
@@ -57,13 +58,16 @@ impl NodeChoice {
             kinds.retain(|name, _| reserved.contains(name));
         }
         let allocated = nodes(&job, "NodeList")?;
-        // Slurm 22.05 does not show what was asked for.
+        // Slurm 22.05 does not show what was asked for, and a job that is sized by tasks or GPUs may
+        // show fewer nodes than it needs.
         let mut asked = field(&job, "ReqTRES").unwrap_or_default().split(',');
         let least_nodes = asked.find_map(|it| it.strip_prefix("node=")?.parse().ok());
         Ok(Self {
             excluded: nodes(&job, "ExcNodeList")?,
             required: nodes(&job, "ReqNodeList")?,
-            least_nodes: least_nodes.unwrap_or(allocated.len()),
+            least_nodes: least_nodes
+                .filter(|_| least_nodes == least_wanted)
+                .unwrap_or(allocated.len()),
             allocated,
             kinds,
         })

@@ -41,7 +41,7 @@ impl BadNodes {
         self.faults.values().any(|&fault| fault == NodeFault::Check)
     }
 
-    pub fn note_save(&mut self) {
+    pub fn note_progress(&mut self) {
         self.fruitless = 0;
     }
 

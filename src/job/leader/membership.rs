@@ -108,10 +108,11 @@ impl Membership {
         Ok(())
     }
 
-    pub fn lose(&mut self, agent: usize) {
-        self.absent.remove(&agent);
+    /// Returns whether it had joined.
+    pub fn lose(&mut self, agent: usize) -> bool {
         self.lost_agents.insert(agent);
         self.lost_nodes.insert(self.hosts.node_of[agent]);
+        !self.absent.remove(&agent)
     }
 
     pub fn is_lost(&self, agent: usize) -> bool {

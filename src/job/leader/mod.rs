@@ -282,8 +282,9 @@ impl Leader {
         for action in self.generation.take_actions() {
             if let LeaderAction::Record(RunEvent::Saved { step, seconds }) = action {
                 self.stop.note_save(Duration::from_secs_f64(seconds));
-                self.requeuer.note_save(step);
-                self.bad_nodes.note_save();
+                if self.requeuer.note_save(step) {
+                    self.bad_nodes.note_progress();
+                }
             }
             self.actions.push(action);
         }
@@ -350,7 +351,8 @@ impl Leader {
     }
 
     fn lose(&mut self, now: Instant, agent: usize, error: Error) {
-        self.membership.lose(agent);
+        let (node, had_joined) = (self.membership.host(agent), self.membership.lose(agent));
+        self.actions.push(LeaderAction::Record(RunEvent::AgentLost { node, had_joined }));
         self.generation.lose(agent);
         self.actions.push(LeaderAction::HangUp(agent));
         let fenced = self.heartbeats.forget(now, agent);

@@ -11,7 +11,7 @@ use crate::record::events::{Actor, RunEvent};
 
 pub struct Requeuer {
     id: String,
-    /// By earlier runs of this job.
+    /// By this job.
     highest_saved: Option<u64>,
     /// Runs in a row that saved no higher step, this one included.
     idle_runs: u32,
@@ -46,10 +46,13 @@ impl Requeuer {
         }
     }
 
-    pub fn note_save(&mut self, step: u64) {
-        if Some(step) > self.highest_saved {
-            self.idle_runs = 0;
+    /// Returns whether the job has never got so far.
+    pub fn note_save(&mut self, step: u64) -> bool {
+        let is_progress = Some(step) > self.highest_saved;
+        if is_progress {
+            (self.highest_saved, self.idle_runs) = (Some(step), 0);
         }
+        is_progress
     }
 
     pub fn idle_runs(&self) -> u32 {

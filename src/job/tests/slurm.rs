@@ -149,7 +149,9 @@ impl World {
             let is_back = self.requeues.len() > requeues || self.history.is_requeued_on_exit;
             let could_be = was_running && self.slurm.may_requeue && !self.is_cancelled;
             self.check(is_back || !is_due || !could_be, "a job that could go on was lost");
-            let is_left_alone = code == 0 && self.requeues.len() == requeues;
+            // A task that dies after the leader has ended looks like a later step that failed.
+            let may_fail = !self.record.has_lost_an_agent && status != 75;
+            let is_left_alone = (code == 0 || may_fail) && self.requeues.len() == requeues;
             self.check(!is_finished || is_left_alone, "a finished job did not complete");
         }
         self.check_preemption();
