@@ -82,6 +82,9 @@ pub struct World {
     leader: Traced<Leader>,
     /// Until it exits or is killed.
     agents: Vec<Option<Traced<Agent>>>,
+    /// Each agent's deadline. Asking all of them at each message would take most of the time.
+    timers: Vec<Option<Instant>>,
+    is_traced: bool,
     /// All that were ever started.
     pub workers: Vec<ScriptedWorker>,
     pub bug: Option<Bug>,
@@ -142,6 +145,8 @@ impl World {
                 .iter()
                 .map(|_| Some(Traced::new(start, options.clone(), is_traced)))
                 .collect(),
+            timers: vec![None; tasks.len()],
+            is_traced,
             options,
             workers: Vec::new(),
             bug: None,
@@ -236,6 +241,7 @@ impl World {
         let is_unasked = self.agents[agent].is_some() && self.exit_codes[agent].is_none();
         self.history.has_dead_node |= is_unasked && is_silent;
         self.history.was_leader_killed |= is_unasked && !is_silent && agent == 0;
+        self.timers[agent] = None;
         match self.agents[agent].take() {
             Some(_) if is_silent => {}
             Some(_) if agent == 0 => {
@@ -271,10 +277,7 @@ impl World {
     pub fn deliver(&mut self, message: Message) {
         let now = self.network.now;
         match message {
-            Message::Agent(agent, input) => self.agents[agent]
-                .iter_mut()
-                .zip([input])
-                .for_each(|(agent, input)| agent.handle(now, input)),
+            Message::Agent(agent, input) => self.step_agent(agent, |it| it.handle(now, input)),
             Message::Leader(input) if self.has_leader() => {
                 if let leader::LeaderInput::Report(agent, Report::Signalled(signal)) = input
                     && self.leader.listens_to(agent)
@@ -286,28 +289,34 @@ impl World {
                 self.history.was_told_of_preemption |=
                     is_preempted && !self.has_attempted && self.conclusion.is_none();
                 self.leader.handle(now, input);
+                self.obey_leader();
             }
             Message::Leader(_) => {}
             Message::Worker(worker, timer) => self.fire_timer(worker, timer),
         }
-        self.perform();
     }
 
-    fn perform(&mut self) {
+    fn obey_leader(&mut self) {
         self.collect_traces();
-        for action in std::mem::take(&mut self.leader.actions) {
+        while let Some(action) = self.leader.actions.pop_front() {
             self.lead(action);
         }
-        for agent in 0..self.agents.len() {
-            while let Some(action) =
-                self.agents[agent].as_mut().and_then(|own| own.actions.pop_front())
-            {
-                self.act(agent, action);
-            }
+    }
+
+    fn step_agent(&mut self, agent: usize, step: impl FnOnce(&mut Traced<Agent>)) {
+        let Some(machine) = &mut self.agents[agent] else { return };
+        step(machine);
+        self.timers[agent] = machine.deadline();
+        self.collect_traces();
+        while let Some(action) = self.agents[agent].as_mut().and_then(|it| it.actions.pop_front()) {
+            self.act(agent, action);
         }
     }
 
     pub fn collect_traces(&mut self) {
+        if !self.is_traced {
+            return;
+        }
         let agents = self.agents.iter_mut().enumerate();
         let agents =
             agents.filter_map(|(agent, it)| Some((Some(agent), it.as_mut()?.take_trace())));
@@ -320,7 +329,7 @@ impl World {
 
     fn next_timer(&self) -> Option<Instant> {
         let of_leader = self.leader.deadline().filter(|_| self.has_leader());
-        self.agents.iter().flatten().filter_map(|agent| agent.deadline()).chain(of_leader).min()
+        self.timers.iter().flatten().copied().chain(of_leader).min()
     }
 
     /// Runs for that long, or until every agent has exited.
@@ -336,9 +345,13 @@ impl World {
             }
             if self.has_leader() {
                 self.leader.run_timers(now);
+                self.obey_leader();
             }
-            self.agents.iter_mut().flatten().for_each(|agent| agent.run_timers(now));
-            self.perform();
+            for agent in 0..self.agents.len() {
+                if self.timers[agent].is_some_and(|at| now >= at) {
+                    self.step_agent(agent, |it| it.run_timers(now));
+                }
+            }
             assert!(
                 self.next_timer().is_none_or(|at| at > now),
                 "a timer that never clears would spin the loop"
