@@ -125,8 +125,8 @@ fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, 
         (_, None) if run.outcome == Some(RunOutcome::Requeued) => {
             (RunState::Queued, NO_ANSWER.into())
         }
-        (_, Some(QueueState::Cancelled)) if run.outcome == Some(RunOutcome::Requeued) => {
-            (RunState::Cancelled, "while it waited to run again".into())
+        (_, Some(QueueState::Cancelled)) if run.outcome != Some(RunOutcome::Unfinished) => {
+            (RunState::Cancelled, go_on)
         }
         _ if run.is_requeue_delayed && run.outcome != Some(RunOutcome::Requeued) => {
             (state, format!("Slurm did not answer in time to requeue it; {go_on}"))
