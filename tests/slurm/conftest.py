@@ -19,15 +19,18 @@ NAMES = (f"t{os.getpid()}_{index}" for index in itertools.count())
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"}
 # In seconds. Many clusters and other suites may share two slow cores.
 TIMEOUT = 400
+PREFIX = os.environ.get("SLURMLAB_PREFIX", "")
 
 
 class Lab:
-    def __init__(self, tracker, user):
+    def __init__(self, tracker, user, settings):
         name = next(NAMES)
         self.directory = Path(f"/tmp/slurm-{name}")
         self.home = self.directory / "home/alice"
         self.env = {
-            "PATH": f"{self.home}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            "PATH": f"{self.home}/bin:{PREFIX}/commands:/usr/sbin:/usr/bin:/sbin:/bin",
+            "SLURMLAB_PREFIX": PREFIX,
+            "SLURMLAB_CONF": settings,
             "SLURMLAB_NAME": name,
             "SLURMLAB_USER": user,
             "SLURMLAB_CGROUP": str(int(tracker == "cgroup")),
@@ -39,7 +42,11 @@ class Lab:
     def install(self, binary):
         (self.home / "bin").mkdir()
         shutil.copy(binary, self.home / "bin/ddpl")
-        for file in [HERE / "train.toml", *(HERE.parent.parent / "slurm").glob("*.sbatch")]:
+        for file in [
+            HERE / "train.toml",
+            HERE / "chain.py",
+            *(HERE.parent.parent / "slurm").glob("*.sbatch"),
+        ]:
             shutil.copy(file, self.home)
 
     def shell(self, line, check=True):
@@ -56,6 +63,25 @@ class Lab:
 
     def sbatch(self, arguments):
         return self.shell(f"sbatch --parsable {arguments}").stdout.strip()
+
+    def ddpl_submit(self, options, run, arguments):
+        """A job of `ddpl run`, whose run directory has that name."""
+        line = f"ddpl submit -c1 {options} -- run --run-dir ddpl-runs/{run} {arguments}"
+        return self.shell(line).stdout.strip()
+
+    def status(self, run):
+        return json.loads(self.shell(f"ddpl status --json ddpl-runs/{run}").stdout)
+
+    def log(self, run):
+        return "".join(path.read_text() for path in self.home.glob(f"ddpl-runs/{run}/logs/*.out"))
+
+    def agent(self, run, rank):
+        """The process id of the ddpl above a worker of chain.py, in the latest run."""
+        path = self.home / f"ddpl-runs/{run}/agent-{rank}"
+        return int(self.wait("a worker", lambda: path.exists() and path.read_text()))
+
+    def version(self):
+        return tuple(map(int, self.shell("sinfo --version").stdout.split()[-1].split(".")[:2]))
 
     def submit(self, options, script):
         path = self.home / f"{next(NAMES)}.sh"
@@ -99,6 +125,9 @@ class Lab:
 
     def wait_for_steps(self, run="train"):
         self.wait("the first steps", lambda: self.lines("metrics.jsonl", run))
+
+    def wait_for_work(self, *runs):
+        self.wait("work to begin", lambda: all(self.events("working", run) for run in runs))
 
     def finish_requeued(self, job, steps, run="train"):
         """Lets a job that has been requeued finish, and checks that it lost and repeated nothing."""
@@ -146,8 +175,14 @@ def user():
 
 
 @pytest.fixture
-def lab(ddpl, unpacked_data, tracker, user):
-    lab = Lab(tracker, user)
+def settings():
+    """For slurm.conf."""
+    return ""
+
+
+@pytest.fixture
+def lab(ddpl, unpacked_data, tracker, user, settings):
+    lab = Lab(tracker, user, settings)
     try:
         lab.control("up")
         lab.install(ddpl)

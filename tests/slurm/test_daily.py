@@ -179,6 +179,7 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     (lab.home / "bin/ddpl").rename(lab.home / "bin/real-ddpl")
     (lab.home / "bin/ddpl").write_text(SHORT_INIT)
     (lab.home / "bin/ddpl").chmod(0o755)
+    (lab.home / "bin/nvidia-smi").symlink_to("/bin/true")
     setting = f"export LD_LIBRARY_PATH={standins} PYTHON_EXEC={sys.executable}\n{SETTING}"
     found = [commands(block) for block in blocks("sh")]
     assert sum(map(len, found)) > 15

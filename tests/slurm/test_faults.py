@@ -8,7 +8,8 @@ import time
 import pytest
 from safetensors.numpy import load_file
 
-TRAIN = "ddpl train train.toml --checkpoint-every 1s"
+TRAIN = "ddpl train train.toml --checkpoint-every 1s --node-timeout 15s"
+CONCLUDE = "ddpl conclude $? --run-dir ddpl-runs/train"
 PAIR = "-N2 --gres=gpu:2"
 
 
@@ -65,7 +66,8 @@ def test_a_job_shrinks_to_the_nodes_that_are_left(lab):
     lab.shell(f"{train} --nproc-per-node 6 --run-dir unbroken")
     lab.control("throttle", "2mbit")
     job = lab.submit(
-        "-N3 --gres=gpu:2 --no-kill", f"srun --no-kill {train} --nnodes 2:3 --run-dir ddpl-runs/train"
+        "-N3 --gres=gpu:2 --no-kill",
+        f"srun --no-kill {train} --nnodes 2:3 --run-dir ddpl-runs/train; {CONCLUDE}",
     )
     lab.wait("half of the steps", lambda: len(lab.lines("metrics.jsonl")) >= 25)
     lab.control("kill-node", "gpu02")
@@ -78,7 +80,7 @@ def test_a_job_shrinks_to_the_nodes_that_are_left(lab):
 
 
 def test_the_far_side_of_a_partition_stops_before_the_near_side_goes_on(lab):
-    job = start_and_save(lab, f"{PAIR} --no-kill", f"srun --no-kill {TRAIN} --nnodes 1:2")
+    job = start_and_save(lab, f"{PAIR} --no-kill", f"srun --no-kill {TRAIN} --nnodes 1:2; {CONCLUDE}")
     old = set(lab.processes("ddpl-trainer"))
     lab.control("unplug-node", "gpu02")
     lab.wait("the job to go on", lambda: lab.events("restarting"))

@@ -91,12 +91,10 @@ def test_an_augmented_resnet_on_gpus_outlives_its_time_limit(lab, standins, few_
     assert weights[0] == weights[1]
 
 
-@pytest.mark.parametrize(
-    ("tracker", "qos", "srun"), [("linuxproc", "low", "srun -K"), ("cgroup", "scavenge", "srun")]
-)
-def test_a_job_outlives_a_preemption(lab, unbroken, qos, srun):
+@pytest.mark.parametrize(("tracker", "srun"), [("linuxproc", "srun -K"), ("cgroup", "srun")])
+def test_a_job_outlives_a_preemption(lab, unbroken, srun):
     lab.control("throttle", SLOW)
-    job = lab.submit(f"{TWO_BY_TWO} --qos={qos}", f"{srun} {TRAIN}")
+    job = lab.submit(f"{TWO_BY_TWO} --qos=low", f"{srun} {TRAIN}")
     lab.wait_for_steps()
     lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
     finish_and_compare(lab, job, unbroken)
@@ -226,7 +224,9 @@ def test_a_job_that_cannot_be_requeued_is_told_at_the_start(lab):
 def test_without_scontrol_the_template_requeues(lab, unbroken):
     # As in a container: the tasks have no Slurm commands.
     real = (lab.home / "bin/ddpl").rename(lab.home / "bin/real")
-    (lab.home / "bin/ddpl").write_text(f'#!/bin/sh\nPATH=/nowhere exec {real} "$@"\n')
+    (lab.home / "bin/ddpl").write_text(
+        f'#!/bin/sh\n[ "$SLURM_STEP_ID" ] && PATH=/nowhere\nexec {real} "$@"\n'
+    )
     (lab.home / "bin/ddpl").chmod(0o755)
     lab.control("throttle", SLOW)
     job = lab.sbatch("--gres=gpu:2 task-per-node.sbatch train train.toml")
