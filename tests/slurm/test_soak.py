@@ -1,0 +1,133 @@
+"""100 short jobs share one cluster, and each meets a seeded fate."""
+
+import collections
+import concurrent.futures
+import hashlib
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+
+JOBS, AT_ONCE = 100, 14
+SHORT, PAST_THE_LIMIT = 80, 240
+# What sacct and ddpl status must say in the end, and how often the job is requeued: "some" is 1 or more.
+EXPECTED = {
+    "nothing": ("COMPLETED", "finished", 0),
+    "time limit": ("COMPLETED", "finished", "some"),
+    "time limit, never requeued": ("FAILED", "failed", 0),
+    "warning signal": ("COMPLETED", "finished", 1),
+    "preemption": ("COMPLETED", "finished", 1),
+    "cancel": ("CANCELLED", "cancelled", 0),
+    "worker killed": ("FAILED", "failed", 0),
+    "worker killed, with restarts": ("COMPLETED", "finished", 0),
+    "leader killed": ("COMPLETED", "finished", 1),
+    "leader killed, never requeued": ("FAILED", "killed", 0),
+    "follower killed": ("COMPLETED", "finished", 1),
+    "follower killed, may shrink": ("COMPLETED", "finished", 0),
+    "link paused": ("COMPLETED", "finished", 0),
+    "controller restarted at the stop": ("COMPLETED", "finished", 1),
+}
+OPTIONS = {
+    "never requeued": "--requeue never",
+    "with restarts": "--max-restarts 1",
+    "may shrink": "--nnodes 1:2",
+}
+# One outage at a time. Preemptions take turns too, since each needs GPUs that no other job holds.
+OUTAGE, GPUS = threading.Lock(), threading.Lock()
+
+
+def unbroken_result(steps):
+    state = "0"
+    for step in range(1, steps + 1):
+        state = hashlib.sha256(f"{state} {step} 2".encode()).hexdigest()
+    return state
+
+
+def insist(lab, line):
+    """The controller may be down."""
+    return lab.wait(
+        line, lambda: (done := lab.shell(line, check=False)).returncode == 0 and done
+    ).stdout.strip()
+
+
+def strike(lab, fate, job, run):
+    match fate.split(",")[0]:
+        case "warning signal":
+            os.kill(lab.agent(run, 1), signal.SIGUSR1)
+        case "preemption":
+            lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
+        case "cancel":
+            insist(lab, f"scancel {job}")
+        case "worker killed":
+            keeper = lab.shell(f"pgrep -x worker-keeper -P {lab.agent(run, 1)}").stdout
+            os.kill(int(lab.shell(f"pgrep -P {keeper}").stdout), signal.SIGKILL)
+        case "leader killed":
+            os.kill(lab.agent(run, 0), signal.SIGKILL)
+        case "follower killed":
+            os.kill(lab.agent(run, 1), signal.SIGKILL)
+        case "link paused":
+            node = lab.events("run_started", run)[0]["nodes"][1]
+            lab.control("unplug-node", node)
+            time.sleep(8)
+            lab.control("plug-node", node)
+            # TCP's next retry must not fall into the next pause, or the two add up.
+            time.sleep(8)
+        case "controller restarted at the stop":
+            lab.control("stop-controller")
+            os.kill(lab.agent(run, 0), signal.SIGUSR1)
+            time.sleep(15)
+            lab.control("start-controller")
+
+
+def live(lab, seed, fate):
+    """Returns what became of the job, in the form of EXPECTED, and whether its result is right."""
+    dice, run = random.Random(seed), f"job{seed}"
+    steps = PAST_THE_LIMIT if fate.startswith("time limit") else SHORT
+    sbatch = {"time limit": "-t1", "preemption": "--qos=low --gres=gpu:1"}.get(fate.split(",")[0], "-t20")
+    options = f"--checkpoint-every {dice.choice([1, 3, 600])}s {OPTIONS.get(fate.split(', ')[-1], '')}"
+    # The job cannot finish before its fate has struck.
+    gate = lab.home / f"struck{seed}"
+    with GPUS if fate == "preemption" else threading.Lock():
+        with OUTAGE:
+            job = lab.ddpl_submit(f"-N2 {sbatch}", run, f"{options} chain.py {steps} {gate}")
+        lab.wait_for_work(run)
+        time.sleep(dice.uniform(0, 8))
+        needs_quiet = fate.split()[0] in ["link", "controller", "preemption", "cancel"]
+        with OUTAGE if needs_quiet else threading.Lock():
+            strike(lab, fate, job, run)
+        if fate.split()[0] in ["warning", "preemption", "controller"]:
+            lab.wait("the stop", lambda: lab.events("run_ended", run))
+        if fate != "cancel":
+            gate.touch()
+
+        def last_record():
+            [state, *_] = insist(lab, f"sacct -nXP -j {job} -o State").split() or [""]
+            is_over = state in ["COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"]
+            return is_over and job not in insist(lab, "squeue -h -o %i").split() and state
+
+        state = lab.wait(f"job {job} to end", lambda: time.sleep(3) or last_record(), 900)
+    requeues = len(lab.events("run_started", run)) - 1
+    result = lab.home / f"ddpl-runs/{run}/result"
+    has_shrunk = len({start["world_size"] for start in lab.events("workers_started", run)}) > 1
+    assert has_shrunk == fate.endswith("may shrink")
+    is_right = state != "COMPLETED" or has_shrunk or result.read_text() == unbroken_result(steps)
+    shown = lab.wait("its heartbeat to age", lambda: {lab.status(run)["state"]} - {"running"}).pop()
+    return (state, shown, "some" if requeues and steps > SHORT else requeues), is_right
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["SlurmdTimeout=300"])
+def test_each_job_ends_as_the_table_says(lab):
+    fates = [*EXPECTED] * (JOBS // len(EXPECTED) + 1)
+    fates = random.Random(0).sample(fates[:JOBS], JOBS)
+    with concurrent.futures.ThreadPoolExecutor(AT_ONCE) as pool:
+        found = list(pool.map(lambda each: live(lab, *each), enumerate(fates)))
+    print(*sorted(collections.Counter(zip(fates, found, strict=True)).items(), key=str), sep="\n")
+    wrong = [
+        (seed, fate, found[seed]) for seed, fate in enumerate(fates) if found[seed] != (EXPECTED[fate], True)
+    ]
+    assert not wrong
+    assert not [process for name in ["ddpl", "worker-keeper", "python3"] for process in lab.processes(name)]
