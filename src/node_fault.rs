@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, exit};
+use crate::error::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeFault {
@@ -81,11 +81,10 @@ impl fmt::Display for NodeFault {
     }
 }
 
-/// An error that shows a node's fault is no bad input, and advice about the input would mislead.
+/// An I/O error or a failed fork is no bad input, and advice about the input would mislead.
 pub fn absolve_input(error: Error) -> Error {
     match NodeFault::shown_by(&error.text) {
-        None => error,
-        Some(NodeFault::Gpu) => Error { code: exit::FAILED, ..error },
+        None | Some(NodeFault::Gpu) => error,
         Some(_) => Error::failed(error.text.split("\n  help: ").next().unwrap_or_default()),
     }
 }

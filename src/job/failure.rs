@@ -79,12 +79,14 @@ impl Failure {
     fn is_bad_input(&self) -> bool {
         let seems_so = self.status == WorkerStatus::Code(exit::BAD_INPUT.into())
             || matches!(self.status, WorkerStatus::NotStarted(_));
-        seems_so && self.symptom.node_fault.is_none()
+        // If the job ends for a GPU that cannot be used, it is the user who must act.
+        seems_so && self.symptom.node_fault.is_none_or(|fault| fault == NodeFault::Gpu)
     }
 
     /// Whether running again would fail again.
     pub fn is_permanent(&self) -> bool {
-        self.is_bad_input() || self.is_final || matches!(self.status, WorkerStatus::Misbehaved(_))
+        let is_inputs = self.is_bad_input() && self.symptom.node_fault.is_none();
+        is_inputs || self.is_final || matches!(self.status, WorkerStatus::Misbehaved(_))
     }
 
     pub fn report(&self, host: &str) -> Error {

@@ -36,6 +36,7 @@ pub use self::eval::evaluate;
 pub use self::gpu::count_gpus;
 use crate::channel::{self, Client, Request};
 use crate::error::{Context, Error, Result, exit};
+use crate::node_fault::{self, NodeFault};
 use crate::record::RunDir;
 
 /// How long a rank that lost a peer waits, so that the peer's own failure is reported first.
@@ -141,8 +142,9 @@ fn work(
     let code = match job(&worker, &mut channel) {
         Ok(()) => exit::FINISHED,
         Err(TrainError::Cause(error)) => {
-            let error = crate::node_fault::absolve_input(error);
-            fail(&mut channel, error.code != exit::BAD_INPUT, error)
+            let error = node_fault::absolve_input(error);
+            let is_nodes = NodeFault::shown_by(&error.text).is_some();
+            fail(&mut channel, is_nodes || error.code != exit::BAD_INPUT, error)
         }
         Err(TrainError::Final(error)) => fail(&mut channel, false, error),
         Err(TrainError::LostPeer(_)) if channel.is_closed_within(PEER_FAILURE_DELAY) => {
