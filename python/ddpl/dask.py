@@ -27,6 +27,8 @@ T = TypeVar("T")
 _POLL_S = 0.1
 # For the nodes of a job that is over to end, and for a nanny to replace a worker that died.
 _TIMEOUT_S = 5
+# For a nanny to replace a worker that has died, on a machine that may be busy.
+_REPLACEMENT_TIMEOUT_S = 30
 # Bad input, after which running again would not help.
 _FINAL_CODE = 2
 
@@ -78,7 +80,7 @@ def _alive(client: Client) -> set[str]:
 
 def _choose_nodes(client: Client, wanted: list[str] | None, earlier: dict[str, Node]) -> dict[str, Node]:
     """One worker for each set of GPUs. Earlier ones keep their order, since the first has rank 0's files."""
-    deadline = time.monotonic() + _TIMEOUT_S
+    deadline = time.monotonic() + _REPLACEMENT_TIMEOUT_S
     while wanted is None and len(_alive(client)) < len(earlier) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
     alive = _alive(client)
