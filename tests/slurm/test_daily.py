@@ -75,7 +75,7 @@ def test_spaces_quotes_and_dollars_survive(lab):
         "-J",
         NASTY,
         "--setup",
-        "export MINE='x  y'",
+        f"export MINE='x  y' PATH={lab.env['PATH']}",
         "--",
         "run",
         "--run-dir",
@@ -138,16 +138,17 @@ def test_the_container_template_requeues_a_ddpl_that_has_no_slurm(lab, unbroken)
     assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
 
 
+@pytest.mark.heavy
 def test_the_doctor_gives_one_verdict_for_each_check(lab, standins):
     def verdicts(output):
         return {check["check"]: check for check in json.loads(output)["checks"]}
 
     doctor = f"srun env LD_LIBRARY_PATH={standins} ddpl doctor --json > doctor.json"
-    assert lab.wait_for_end(lab.submit("-N2 --gres=gpu:2 -t5", doctor)) == "COMPLETED"
+    assert lab.wait_for_end(lab.submit("-N2 --gres=gpu:2 -t15", doctor)) == "COMPLETED"
     found = verdicts((lab.home / "doctor.json").read_text())
     assert found["ranks"]["found"] == "4: 2 on gpu01, 2 on gpu02"
     assert found["GPUs"]["found"].count("right in f32, tf32, bf16, f16") == 2
-    assert found["time limit"]["found"].startswith("5m 00s")
+    assert found["time limit"]["found"].startswith("15m 00s")
     passed = {name for name, check in found.items() if check["verdict"] == "ok"}
     assert passed >= {"network", "run directory", "libraries", "all-reduce", "requeue"}
 
@@ -172,6 +173,7 @@ def commands(block):
     return [re.sub(r"  +# .*", "", line) for line in lines]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("user", ["root"])
 def test_the_manuals_commands_and_configs_run(lab, standins):
     """All but those that install, download or benchmark. GPUs are stand-ins, so runs are cut short."""

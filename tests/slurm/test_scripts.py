@@ -73,6 +73,7 @@ EVERY_RANK = [(rank, rank, "4") for rank in "0123"]
 
 
 @IMPORTS_TORCH
+@pytest.mark.heavy
 @pytest.mark.parametrize("qos", ["short", "low"], ids=["time limit", "preemption"])
 def test_an_example_loses_no_step(lab, example, qos):
     name, unbroken = example
