@@ -225,7 +225,7 @@ def test_without_scontrol_the_template_requeues(lab, unbroken):
     # As in a container: the tasks have no Slurm commands.
     real = (lab.home / "bin/ddpl").rename(lab.home / "bin/real")
     (lab.home / "bin/ddpl").write_text(
-        f'#!/bin/sh\n[ "$SLURM_STEP_ID" ] && PATH=/nowhere\nexec {real} "$@"\n'
+        f'#!/bin/sh\n[ "$1" = conclude ] || PATH=/nowhere\nexec {real} "$@"\n'
     )
     (lab.home / "bin/ddpl").chmod(0o755)
     lab.control("throttle", SLOW)

@@ -51,6 +51,12 @@ fn number<T: FromStr>(process_env: &ProcessEnv, name: &str) -> Result<Option<T>>
         .transpose()
 }
 
+/// Slurm 26.05 gives the batch script its special id, as -5.
+fn step(process_env: &ProcessEnv) -> Result<Option<u32>> {
+    let id = number::<i64>(process_env, "SLURM_STEP_ID")?;
+    Ok(id.and_then(|id| u32::try_from(id).ok()).filter(|&id| id < FIRST_SPECIAL_STEP))
+}
+
 fn index(process_env: &ProcessEnv, name: &str, count: usize) -> Result<usize> {
     read(process_env, name, |text| {
         text.parse()
@@ -70,8 +76,7 @@ impl SlurmJob {
         Ok(Some(Self {
             cluster: process_env.get("SLURM_CLUSTER_NAME").unwrap_or_default().into(),
             id,
-            step: number(process_env, "SLURM_STEP_ID")?
-                .filter(|&step| step < FIRST_SPECIAL_STEP && !is_typed_in_shell),
+            step: step(process_env)?.filter(|_| !is_typed_in_shell),
             requeues: number(process_env, "SLURM_RESTART_COUNT")?.unwrap_or(0),
             array: number(process_env, "SLURM_ARRAY_JOB_ID")?
                 .zip(number(process_env, "SLURM_ARRAY_TASK_ID")?),
@@ -151,8 +156,7 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
 
 /// In the batch script or an interactive shell, with no `srun`.
 fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
-    let is_in_step =
-        number::<u32>(process_env, "SLURM_STEP_ID")?.is_some_and(|step| step < FIRST_SPECIAL_STEP);
+    let is_in_step = step(process_env)?.is_some();
     let help =
         format!("start it with srun: srun {}ddpl ...", if is_in_step { "--overlap " } else { "" });
     let Some(host) = process_env.get("SLURMD_NODENAME") else {
@@ -175,10 +179,24 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     }
     let mut placement = Placement::alone(process_env, host.into(), Some(job));
     placement.sources.insert("nodes", "SLURMD_NODENAME");
-    if process_env.get("SLURM_STEP_ID").is_none() {
+    if process_env.get("SLURM_STEP_ID").is_none_or(|id| id.starts_with('-')) {
         placement.warnings.push(format!(
             "without srun, a preemption or scancel may kill ddpl before it can save\n  help: {help}"
         ));
     }
     Ok(placement)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_batch_script_is_no_step() {
+        for (id, expected) in [("0", Some(0)), ("-5", None), ("4294967290", None)] {
+            let mut process_env = ProcessEnv::default();
+            process_env.variables.insert("SLURM_STEP_ID".into(), id.into());
+            assert_eq!(step(&process_env), Ok(expected));
+        }
+    }
 }
