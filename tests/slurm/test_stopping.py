@@ -224,9 +224,7 @@ def test_a_job_that_cannot_be_requeued_is_told_at_the_start(lab):
 def test_without_scontrol_the_template_requeues(lab, unbroken):
     # As in a container: the tasks have no Slurm commands.
     real = (lab.home / "bin/ddpl").rename(lab.home / "bin/real")
-    (lab.home / "bin/ddpl").write_text(
-        f'#!/bin/sh\n[ "$1" = conclude ] || PATH=/nowhere\nexec {real} "$@"\n'
-    )
+    (lab.home / "bin/ddpl").write_text(f'#!/bin/sh\n[ "$1" = conclude ] || PATH=/nowhere\nexec {real} "$@"\n')
     (lab.home / "bin/ddpl").chmod(0o755)
     lab.control("throttle", SLOW)
     job = lab.sbatch("--gres=gpu:2 task-per-node.sbatch train train.toml")
