@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
+from . import _logged
 from ._channel import channel
 from ._files import Checkpoints, publish_shared, rank, run_dir
 from ._trial import trial
@@ -38,8 +39,6 @@ __all__ = [
     "run_dir",
 ]
 
-# As many as fit in one message, even with long names.
-_VALUES_PER_LINE = 256
 _ERROR_CHARACTERS = 2000
 _listeners: list[Callable[[dict[str, object]], None]] = []
 
@@ -101,17 +100,6 @@ def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = 
         raise SystemExit(0)
 
 
-def _plain(name: str, value: SupportsFloat | str) -> float | str | None:
-    if isinstance(value, (str, int)):
-        return value
-    try:
-        # PyTorch warns about float() on a tensor that has a gradient.
-        number = float(getattr(value, "detach", lambda: value)())
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"ddpl logs single numbers and text, and `{name}` is neither: {error}") from None
-    return number if math.isfinite(number) else None
-
-
 def log(
     step: SupportsIndex,
     values: Mapping[str, SupportsFloat | str] | None = None,
@@ -120,15 +108,14 @@ def log(
 ) -> None:
     """Adds rank 0's values to metrics.jsonl and to TensorBoard. On other ranks it does nothing."""
     if rank() == 0:
-        plain = [(name, _plain(name, value)) for name, value in {**(values or {}), **more}.items()]
-        for start in range(0, len(plain), _VALUES_PER_LINE):
-            line = dict(plain[start : start + _VALUES_PER_LINE])
+        plain = _logged.plain({**(values or {}), **more})
+        for line in _logged.lines(plain):
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
         if trial and not trial.is_replaying:
-            entries = ({"kind": "logged", "name": name, "value": value} for name, value in plain)
+            entries = ({"kind": "logged", "name": name, "value": value} for name, value in plain.items())
             trial.record(_count(step) + channel.offset, entries)
         for listener in _listeners:
-            listener({**dict(plain), "step": _count(step) + channel.offset})
+            listener({**plain, "step": _count(step) + channel.offset})
 
 
 _phases: list[dict[str, object]] = [{"type": "phase", "name": None}]
@@ -138,7 +125,7 @@ _phases: list[dict[str, object]] = [{"type": "phase", "name": None}]
 def phase(name: str, seconds: float | None = None) -> Iterator[None]:
     """Marks a long stretch without steps, such as an evaluation, which is no hang for `seconds` (an hour)."""
     allowance = None if seconds is None else math.ceil(min(max(seconds, 0), 2**32 - 1))
-    _phases.append({"type": "phase", "name": str(name), "seconds": allowance})
+    _phases.append({"type": "phase", "name": str(name)[: _logged.NAME_CHARACTERS], "seconds": allowance})
     try:
         channel.tell(_phases[-1])
         yield

@@ -23,6 +23,11 @@ OWNER = "_DDPL_CHANNEL_OWNER"
 CONTINUE = b'{"type":"continue"}\n'
 
 
+def _encode(message: Mapping[str, object]) -> bytes:
+    """A file's name may hold bytes that are not UTF-8, which JSON cannot carry."""
+    return json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
 def _is_helper() -> bool:
     """Whether this is a DataLoader's process, or another child of the one that trains."""
     import multiprocessing
@@ -109,7 +114,7 @@ class Channel:
 
     def tell(self, message: Mapping[str, object]) -> None:
         if self._is_open():
-            line = json.dumps(message).encode() + b"\n"
+            line = _encode(message)
             if len(line) > MAX_LINE_BYTES:
                 raise ValueError(f"a message to ddpl has at most {MAX_LINE_BYTES} bytes, not {len(line)}")
             self._exchange(line, has_reply=False)
@@ -162,7 +167,7 @@ class Channel:
         if trial:
             self._wait_for_all_ranks()
             return True
-        line = json.dumps({"type": "saved", "step": self._last_step, "error": error}).encode() + b"\n"
+        line = _encode({"type": "saved", "step": self._last_step, "error": error})
         return bool(json.loads(self._exchange(line))["type"] == "stop")
 
     def _wait_for_all_ranks(self) -> None:

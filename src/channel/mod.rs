@@ -9,6 +9,7 @@ pub use self::client::Client;
 
 pub const VERSION: u32 = 1;
 pub const MAX_LINE_BYTES: usize = 64 << 10;
+pub const MAX_VALUE_DEPTH: usize = 64;
 
 /// What the agent adds to torchrun's environment.
 pub mod env {
@@ -22,6 +23,22 @@ pub mod env {
 }
 
 pub type Metrics = Map<String, Value>;
+
+/// Whether a line that cannot be parsed was meant as a `log`. Its type may be in a part cut off.
+pub fn looks_like_log(line: &[u8]) -> bool {
+    let text = String::from_iter(String::from_utf8_lossy(line).split_whitespace());
+    text.contains(r#""type":"log""#) || text.contains(r#""values":{"#)
+}
+
+/// Such a value could be too deep for the parser once it is inside a message between agents.
+pub fn is_too_deep(value: &Value, levels_left: usize) -> bool {
+    let is_deep = |inner| levels_left == 0 || is_too_deep(inner, levels_left - 1);
+    match value {
+        Value::Array(items) => items.iter().any(is_deep),
+        Value::Object(fields) => fields.values().any(is_deep),
+        _ => false,
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]

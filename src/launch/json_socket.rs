@@ -17,6 +17,10 @@ pub struct JsonSocket<S> {
     stream: S,
     max_line_bytes: usize,
     received: Vec<u8>,
+    /// The start of the last line that was invalid.
+    pub invalid_line: Vec<u8>,
+    /// Until the end of a line that is too long.
+    is_skipping: bool,
     unsent: VecDeque<u8>,
 }
 
@@ -30,8 +34,9 @@ pub enum Incoming<T> {
 impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
     pub fn new(mut stream: S, registry: &Registry, token: Token) -> io::Result<Self> {
         registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
-        let (received, unsent) = Default::default();
-        Ok(Self { stream, max_line_bytes: MAX_LINE_BYTES, received, unsent })
+        let (received, invalid_line, is_skipping, unsent) = Default::default();
+        let max_line_bytes = MAX_LINE_BYTES;
+        Ok(Self { stream, max_line_bytes, received, invalid_line, is_skipping, unsent })
     }
 
     pub fn with_max_line(self, max_line_bytes: usize) -> Self {
@@ -86,18 +91,27 @@ impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
         loop {
             let newline = self.received[searched..].iter().position(|&byte| byte == b'\n');
             let end = newline.map(|at| searched + at);
-            if end.unwrap_or(self.received.len()) > self.max_line_bytes {
+            let taken = end.map_or(self.received.len(), |end| end + 1);
+            if self.is_skipping {
+                self.received.drain(..taken);
+                (self.is_skipping, searched) = (end.is_none(), 0);
+                if end.is_some() {
+                    continue;
+                }
+            } else if end.unwrap_or(taken) > self.max_line_bytes {
+                self.invalid_line = self.received.drain(..taken).collect();
+                self.is_skipping = end.is_none();
                 let why =
                     format!("it is longer than the limit of {} KiB", self.max_line_bytes >> 10);
                 return Some(Incoming::Invalid(why));
-            }
-            if let Some(end) = end {
+            } else if let Some(end) = end {
                 let line = &self.received[..end];
                 let invalid = |why| {
+                    self.invalid_line = line.into();
                     Incoming::Invalid(format!("{why}, in {:.200}", String::from_utf8_lossy(line)))
                 };
                 let incoming = serde_json::from_slice(line).map_or_else(invalid, Incoming::Message);
-                self.received.drain(..=end);
+                self.received.drain(..taken);
                 return Some(incoming);
             }
             searched = self.received.len();

@@ -8,12 +8,18 @@ use serde_json::{Map, Value};
 
 use super::files;
 
+/// A value with the name of one of the line's own fields gets an underscore.
 pub fn line(step: u64, values: &Map<String, Value>) -> Vec<u8> {
     let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     let mut object =
         Map::from_iter([("step".to_owned(), step.into()), ("time".to_owned(), time.into())]);
-    object.extend(values.clone());
-    object.insert("step".into(), step.into());
+    for (name, value) in values.iter().filter(|&(name, value)| name != "step" || *value != step) {
+        let mut name = name.clone();
+        while object.contains_key(&name) {
+            name.push('_');
+        }
+        object.insert(name, value.clone());
+    }
     format!("{}\n", Value::Object(object)).into_bytes()
 }
 

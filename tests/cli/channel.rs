@@ -86,6 +86,22 @@ fn values_and_metrics_travel() {
 }
 
 #[test]
+fn a_log_that_cannot_be_read_is_left_out() {
+    let sandbox = Sandbox::new();
+    let (job, [mut worker]) = start(&sandbox, "");
+    let (long, deep) = (format!("{:?}", "x".repeat(200_000)), "[".repeat(120) + &"]".repeat(120));
+    for value in [b"NaN", &br#""\udce9""#[..], b"\"\xe9\"", long.as_ref(), deep.as_ref(), b"7"] {
+        let line = [br#"{"type": "log", "step": 1, "values": {"a": "#, value, b"}}\n"].concat();
+        worker.0.get_mut().write_all(&line).unwrap();
+    }
+    assert_eq!(worker.step(1), "continue");
+    sandbox.write("exit", "");
+    job.finish().exits(0).says_once("invalid `log`");
+    let values = sandbox.json_lines("r/metrics.jsonl").into_iter().map(|mut it| it["a"].take());
+    assert_eq!(Vec::from_iter(values), [Value::Null, json!(7)]);
+}
+
+#[test]
 fn a_rank_that_breaks_the_rules_is_named() {
     for (message, complaint) in [
         (json!({"type": "step", "step": 5}), "reported step 5 after step 5"),

@@ -123,13 +123,31 @@ def test_a_rank_that_the_script_spawns_says_what_to_change(desk):
         ("ddpl.checkpoint_due(2); ddpl.checkpoint_due(0)", "reported step 0 after step 2"),
         ("ddpl.checkpoint_due(-1)", "-1 cannot be one"),
         ("ddpl.checkpoint_due(1.5)", "cannot be interpreted as an integer"),
-        ("ddpl.log(1, losses=[1, 2])", "`losses` is neither"),
-        ("ddpl.log(1, text='x' * 10**5)", "at most 65536 bytes"),
     ],
 )
 def test_a_mistake_is_named(desk, source, complaint):
     desk.write(f"import ddpl\n{source}")
     assert complaint in desk.run("--checkpoint-every=200ms main.py", code=1)
+
+
+def test_nothing_that_is_logged_ends_the_job_or_spoils_a_line(desk):
+    desk.write(r"""
+        import ddpl, os
+        name = os.fsdecode(b"caf\xe9.jpg")
+        for step in [1, 2]:
+            ddpl.log(step, {name: name, (1, 2): 3, "step": 9, "time": 0.25, "time_": 1, "a\nb": None})
+            ddpl.log(step, losses=[1, 2], label=b"SHIP", huge=10**5000, text="\0" * 10**5, step=step, after=1)
+            with ddpl.phase(name * 10**4):
+                ddpl.checkpoint_due(step)
+    """)
+    output = desk.run()
+    assert (output.count("`losses` is left out"), output.count("`text` is cut short")) == (1, 1)
+    first, second = desk.lines("metrics.jsonl")[2:]
+    assert first.pop("time").endswith("Z")
+    name = r"caf\udce9.jpg"
+    assert first == {"step": 2, name: name, "(1, 2)": 3, "step_": 9, "time_": 0.25, "time__": 1, "a\nb": None}
+    assert [*second] == ["step", "time", "huge", "text", "after"]
+    assert (second["huge"], set(second["text"])) == (None, {"\0"})
 
 
 def test_a_second_model_counts_on_from_the_first(desk):

@@ -13,6 +13,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_channel.py",
     "_dask_rank.py",
     "_files.py",
+    "_logged.py",
     "_resume/__init__.py",
     "_resume/checkpoint.py",
     "_resume/encoding.py",

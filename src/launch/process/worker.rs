@@ -13,7 +13,7 @@ use mio::{Interest, Registry, Token};
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
 use super::{sys, tree};
-use crate::channel;
+use crate::channel::{self, MAX_VALUE_DEPTH, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
@@ -35,6 +35,7 @@ struct WorkerProcess {
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
     has_gpu: bool,
+    has_sent_invalid_log: bool,
     /// Why it said on the channel that it would fail.
     explanation: Option<String>,
     stdout: Pipe,
@@ -89,7 +90,7 @@ impl WorkerProcesses {
             PollSource::Stdout => worker.stdout.mark_ready(),
             PollSource::Stderr => worker.stderr.mark_ready(),
             PollSource::Keeper => events = worker.read_keeper(registry, output),
-            _ => events = worker.read_channel(registry),
+            _ => events = worker.read_channel(registry, output),
         }
         if matches!(events.last(), Some(WorkerEvent::Gone)) {
             // The keeper has closed its socket by exiting, so this does not wait.
@@ -175,6 +176,7 @@ impl WorkerProcess {
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
             has_gpu: assignment.gpu.is_some(),
+            has_sent_invalid_log: false,
             explanation: None,
             stdout: pipe(stdout.into(), StdStream::Stdout, PollSource::Stdout)?,
             stderr: pipe(stderr.into(), StdStream::Stderr, PollSource::Stderr)?,
@@ -200,7 +202,7 @@ impl WorkerProcess {
             };
             if !std::mem::replace(&mut self.has_exited, true) {
                 // Its last words come before its exit.
-                events.extend(self.read_channel(registry));
+                events.extend(self.read_channel(registry, output));
                 self.stderr.drain(output);
                 let exit = WorkerExit { last_stderr: self.stderr.last_lines(), ..exit };
                 events
@@ -225,7 +227,7 @@ impl WorkerProcess {
     }
 
     /// One connection at a time; a second waits until the first has closed.
-    fn read_channel(&mut self, registry: &Registry) -> Vec<WorkerEvent> {
+    fn read_channel(&mut self, registry: &Registry, output: &mut Output) -> Vec<WorkerEvent> {
         let mut events = Vec::new();
         loop {
             let Some(channel) = &mut self.channel else {
@@ -237,11 +239,20 @@ impl WorkerProcess {
             };
             match channel.receive() {
                 None => return events,
-                Some(Incoming::Message(request)) => {
-                    if let channel::Request::Fail { message, .. } = &request {
-                        self.explanation = Some(message.clone());
+                Some(Incoming::Message(mut request)) => {
+                    match &mut request {
+                        Request::Fail { message, .. } => self.explanation = Some(message.clone()),
+                        Request::Log { values, .. } => {
+                            values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
+                        }
+                        _ => {}
                     }
                     events.push(WorkerEvent::Request(request));
+                }
+                Some(Incoming::Invalid(why)) if channel::looks_like_log(&channel.invalid_line) => {
+                    if !std::mem::replace(&mut self.has_sent_invalid_log, true) {
+                        output.warn(&format!("leaving out a worker's invalid `log`: {why}"));
+                    }
                 }
                 Some(Incoming::Invalid(why)) => {
                     events.push(WorkerEvent::Unreadable(why));
