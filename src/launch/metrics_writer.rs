@@ -2,7 +2,7 @@
 //! step twice.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::output::Output;
@@ -23,7 +23,7 @@ pub struct MetricsWriter<'a> {
     has_earlier_reports: bool,
     /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
     /// start. The thread that writes the file measures it.
-    earlier_bytes: Option<Arc<AtomicUsize>>,
+    earlier_bytes: Option<Arc<AtomicU64>>,
     steps: Option<Steps>,
     unwritten: Option<Progress>,
     next_write: Option<Instant>,
@@ -45,7 +45,7 @@ impl<'a> MetricsWriter<'a> {
     }
 
     pub fn workers_start(&mut self, output: &mut Output) {
-        let (path, length) = (self.run_dir.metrics(), Arc::new(AtomicUsize::new(0)));
+        let (path, length) = (self.run_dir.metrics(), Arc::new(AtomicU64::new(0)));
         self.earlier_bytes = Some(Arc::clone(&length));
         output.then(move || {
             length.store(metrics::length(&path), Ordering::Relaxed);
@@ -88,7 +88,8 @@ impl<'a> MetricsWriter<'a> {
         let bytes = self.tensorboard.rewind(step, self.has_earlier_reports);
         self.chart(bytes, output);
         let path = self.run_dir.metrics();
-        output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step));
+        let aside = self.run_dir.replaced(self.run, &path);
+        output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step, &aside));
         output.append(self.run_dir.events().into(), RunEvent::Working { step }.into_line(self.run));
     }
 

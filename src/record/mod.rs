@@ -81,6 +81,11 @@ impl RunDir {
         self.all_logs().join(format!("run-{run}"))
     }
 
+    /// Where a run keeps what it has taken out of one of the directory's files.
+    pub fn replaced(&self, run: u32, file: &Path) -> PathBuf {
+        self.logs(run).join("replaced").join(file.file_name().unwrap_or_default())
+    }
+
     pub fn all_logs(&self) -> PathBuf {
         self.0.join("logs")
     }

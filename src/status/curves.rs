@@ -1,14 +1,16 @@
 //! The numbers of metrics.jsonl, thinned to what a picture can show.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use crate::record::RunDir;
+use crate::record::{RunDir, metrics};
 
 const MAX_CURVES: usize = 32;
 const MAX_POINTS: usize = 1024;
+/// Of a longer file, so much is read at the end, and so much in even samples of the rest.
+const READ_BYTES: u64 = 16 << 20;
+const SAMPLES: u64 = 1024;
 
 pub struct Curve {
     pub name: String,
@@ -59,15 +61,18 @@ impl Curve {
     }
 }
 
+fn parts_to_read(length: u64) -> Vec<Range<u64>> {
+    let end = Some(length.saturating_sub(READ_BYTES)).filter(|&it| it > READ_BYTES).unwrap_or(0);
+    let starts = (0..SAMPLES).filter(|_| end > 0).map(|index| end / SAMPLES * index);
+    starts.map(|at| at..at + READ_BYTES / SAMPLES).chain(std::iter::once(end..length)).collect()
+}
+
 /// Also returns the last step that was logged.
 pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
     let (mut curves, mut last_step) = (Vec::<Curve>::new(), None);
-    let lines = File::open(run_dir.metrics())
-        .into_iter()
-        .flat_map(|file| BufReader::new(file).split(b'\n'));
-    for line in lines.map_while(Result::ok) {
-        let report: Map<String, Value> = serde_json::from_slice(&line).unwrap_or_default();
-        let Some(step) = report.get("step").and_then(Value::as_u64) else { continue };
+    let mut add = |_, line: &[u8]| {
+        let report: Map<String, Value> = serde_json::from_slice(line).unwrap_or_default();
+        let Some(step) = report.get("step").and_then(Value::as_u64) else { return Ok(()) };
         last_step = Some(step);
         for (name, value) in report.into_iter().filter(|(name, _)| name != "step") {
             // Null stands for a number that is not finite.
@@ -88,13 +93,28 @@ pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
                 }),
             }
         }
-    }
+        Ok(())
+    };
+    let path = run_dir.metrics();
+    let mut parts = parts_to_read(metrics::length(&path)).into_iter();
+    let _ = parts.try_for_each(|part| metrics::for_lines(&path, part, &mut add));
     (curves, last_step)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_more_is_read_of_a_longer_file_and_nothing_twice() {
+        for length in [0, 5, 2 * READ_BYTES, 2 * READ_BYTES + 1, 1 << 40] {
+            let parts = parts_to_read(length);
+            let read: u64 = parts.iter().map(|part| part.end - part.start).sum();
+            assert_eq!((read, parts[0].start), (length.min(2 * READ_BYTES), 0));
+            assert!(parts.windows(2).all(|pair| pair[0].end <= pair[1].start));
+            assert_eq!(parts.last().unwrap().end, length);
+        }
+    }
 
     #[test]
     fn a_long_curve_is_thinned_to_means_that_still_lie_on_it() {
