@@ -14,6 +14,7 @@ use crate::error::{Context, Error, Result, exit};
 use crate::job::options::RequeueMode;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
+use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::{self, JobCommand, SbatchAnswer, quote};
@@ -141,6 +142,10 @@ impl SubmitArgs {
         let here = env::current_dir().or_input("cannot find the working directory")?;
         let (run_dir, is_array) = (RunDir::new(here.join(run_dir)), options.has("array"));
         launch.experiment.replaces_another(&run_dir, launch.options.allow_changes)?;
+        let past = PastWork::read(&run_dir)?;
+        if config.is_some() && past.final_step(&run_dir).is_none() {
+            past.require_checkpoints(&run_dir)?;
+        }
 
         let log = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         let output = format!("{}/{log}", run_dir.all_logs().to_string_lossy().replace('%', "%%"));

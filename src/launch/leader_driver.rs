@@ -67,6 +67,11 @@ impl<'a> LeaderDriver<'a> {
             output.append(run_dir.events().into(), event.into_line(run));
             placement.warnings.iter().for_each(|warning| output.warn(warning));
         }
+        if lock.as_ref().is_some_and(|lock| lock.has_lost_experiment) {
+            output.warn(&format!(
+                "{run_dir}/experiment.json is missing, so ddpl takes the files there for this experiment's"
+            ));
+        }
         let metrics = MetricsWriter::new(run_dir, lock.as_ref().map_or(0, |lock| lock.claim.run));
         let (last_port, orders) = Default::default();
         Self { context, machine, server, background, lock, metrics, last_port, bad_nodes, orders }

@@ -14,6 +14,8 @@ pub struct RunDirLock {
     /// The directory still names the config that `--allow-changes` is to replace. The new one
     /// is recorded only once the trainer has accepted the checkpoint under it.
     pub owes_experiment: bool,
+    /// It has checkpoints, and no longer says whose they are.
+    pub has_lost_experiment: bool,
 }
 
 impl RunDirLock {
@@ -40,6 +42,7 @@ impl RunDirLock {
         let owes_experiment =
             replaces_another()? && launch.experiment.kind == ExperimentKind::Train;
         let attempt = format!("cannot write to {run_dir}");
+        let has_lost_experiment = !run_dir.experiment().exists() && run_dir.has_trained_weights();
         if !owes_experiment {
             let is_kept = launch.location != RunDirLocation::Temporary;
             launch.experiment.record(run_dir, is_kept).or_input(&attempt)?;
@@ -47,6 +50,6 @@ impl RunDirLock {
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
         std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
         let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
-        Ok(Self { claim, history, owes_experiment })
+        Ok(Self { claim, history, owes_experiment, has_lost_experiment })
     }
 }

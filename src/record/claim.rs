@@ -13,7 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::unistd::gethostname;
 use serde::{Deserialize, Serialize};
 
-use super::{RunDir, files};
+use super::{RunDir, events, files};
 use crate::error::{Context, Error, Result};
 use crate::procfs;
 
@@ -74,11 +74,14 @@ impl Claim {
             files::ORDINARY_MODE,
         )
         .or_input(&attempt)?;
-        let names = fs::read_dir(run_dir.claims()).or_input(&attempt)?.flatten();
-        let mut newest = names
-            .filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok())
-            .max()
-            .unwrap_or(0);
+        let highest = |directory: PathBuf, prefix: &str| {
+            let names = fs::read_dir(directory).into_iter().flatten().flatten();
+            names.filter_map(|it| it.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()).max()
+        };
+        // After a purge of the claims, a run must still not take the number of an earlier one.
+        let recorded = events::read(run_dir)?.into_iter().map(|(_, run, _)| run).max();
+        let used = recorded.max(highest(run_dir.all_logs(), "run-")).unwrap_or(0);
+        let mut newest = highest(run_dir.claims(), "").unwrap_or(0);
         loop {
             if let Some(holder) = live_holder(path(run_dir, newest), me, &ask_scheduler) {
                 let job = holder.job.map(|job| format!("job {}, ", job.id)).unwrap_or_default();
@@ -88,7 +91,11 @@ impl Claim {
                 ))
                 .help("wait for that run or stop it, or give this one another --run-dir"));
             }
-            newest = newest.checked_add(1).ok_or("no run number is left").or_input(&attempt)?;
+            newest = newest
+                .max(used)
+                .checked_add(1)
+                .ok_or("no run number is left")
+                .or_input(&attempt)?;
             let path = path(run_dir, newest);
             match fs::hard_link(staged.path(), &path) {
                 Ok(()) => {}

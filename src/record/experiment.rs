@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::past_work::PastWork;
 use super::{RunDir, files};
 use crate::error::{Context, Error, Result};
 
@@ -51,7 +52,10 @@ impl Experiment {
         }
         let recorded = value.and_then(serde_json::from_value::<Self>);
         let has_results = match recorded {
-            Ok(Self { kind: ExperimentKind::Train, .. }) => run_dir.has_trained_weights(),
+            Ok(Self { kind: ExperimentKind::Train, .. }) => {
+                run_dir.has_trained_weights()
+                    || PastWork::read(run_dir)?.require_checkpoints(run_dir).is_err()
+            }
             _ => run_dir.has_files_from_workers(),
         };
         let recorded = has_results.then_some(recorded).transpose().or_input(&attempt);

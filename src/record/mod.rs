@@ -6,6 +6,7 @@ pub mod events;
 pub mod experiment;
 pub mod files;
 pub mod metrics;
+pub mod past_work;
 pub mod progress;
 pub mod submissions;
 pub mod tensorboard;

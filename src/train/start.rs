@@ -21,6 +21,7 @@ use super::{TrainError, TrainerTask, WorkerEnv, tuning};
 use crate::channel::Client;
 use crate::error::{Error, Result};
 use crate::record::files;
+use crate::record::past_work::PastWork;
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
@@ -51,15 +52,21 @@ pub fn train(
         config,
         model: &model,
     });
-    let Checkpoint { position, mut state } =
-        agree_on_start(task, &data, &model, &engine, store, channel)?;
-
     let samples = data.train.samples();
     let order = SampleOrder::new(
         samples,
         config.train.batch_size,
         config.train.shuffle.then_some(config.seed),
     );
+    let length = match config.train.length {
+        Length::Steps(steps) => steps,
+        Length::Epochs(epochs) => order.steps_until(0, epochs),
+    };
+    let Some(Checkpoint { position, mut state }) =
+        agree_on_start(task, &data, &model, &engine, (store, length), channel)?
+    else {
+        return Ok(());
+    };
     let (last_step, is_past_end) = match config.train.length {
         Length::Steps(steps) => (steps, position.step > steps),
         Length::Epochs(epochs) => (
@@ -128,26 +135,27 @@ pub fn train(
     }
 }
 
-/// Only rank 0's tensors are filled in.
+/// Only rank 0's tensors are filled in. Nothing if only the final weights of `length` steps are left.
 fn agree_on_start(
     task: &TrainerTask,
     data: &Dataset,
     model: &Model,
     engine: &ComputeDevice,
-    store: Option<CheckpointStore>,
+    (store, length): (Option<CheckpointStore>, u64),
     channel: &mut Client,
-) -> Result<Checkpoint> {
+) -> Result<Option<Checkpoint>> {
     let config_checksum = crc32c::crc32c(serde_json::json!(task.config).to_string().as_bytes());
     let engine = engine.kind();
     if let Some(store) = store {
-        let start = resume_or_begin(task, data, store)?;
-        channel.put(
-            "opening".into(),
-            &StateAnnouncement { header: start.header(), config_checksum, engine },
-        )?;
+        let start = resume_or_begin(task, data, store, length)?;
+        let header = start.as_ref().map(Checkpoint::header);
+        let announcement =
+            header.map(|header| StateAnnouncement { header, config_checksum, engine });
+        channel.put("opening".into(), &announcement)?;
         return Ok(start);
     }
-    let announcement: StateAnnouncement = channel.get("opening".into())?;
+    let announcement: Option<StateAnnouncement> = channel.get("opening".into())?;
+    let Some(announcement) = announcement else { return Ok(None) };
     let CheckpointHeader { position, scaler } = announcement.header;
     if (announcement.config_checksum, position.data) != (config_checksum, data.train.fingerprint())
     {
@@ -165,7 +173,7 @@ fn agree_on_start(
     }
     let state =
         TrainingState::new(model, &task.config.optimizer, vec![0.0; model.parameter_count()]);
-    Ok(Checkpoint { position, state: TrainingState { scaler, ..state } })
+    Ok(Some(Checkpoint { position, state: TrainingState { scaler, ..state } }))
 }
 
 fn broadcast<G>(
@@ -199,7 +207,8 @@ fn resume_or_begin(
     task: &TrainerTask,
     data: &Dataset,
     store: CheckpointStore,
-) -> Result<Checkpoint> {
+    length: u64,
+) -> Result<Option<Checkpoint>> {
     // A restart may have killed a write.
     files::remove_partial(&store.run_dir.checkpoints());
     let fingerprint = data.train.fingerprint();
@@ -213,13 +222,20 @@ fn resume_or_begin(
             .help("use another --run-dir, or pass --allow-changes to go on with this data"));
         }
         checkpoint.position.data = fingerprint;
-        return Ok(checkpoint);
+        return Ok(Some(checkpoint));
     }
+    let past = PastWork::read(store.run_dir)?;
+    if past.final_step(store.run_dir) == Some(length) && !task.allow_changes {
+        let path = store.run_dir.model();
+        println!("already finished at step {length}; the weights are in {}", path.display());
+        return Ok(None);
+    }
+    past.require_checkpoints(store.run_dir)?;
     let weights = store.model.starting_weights(&task.config)?;
-    Ok(Checkpoint {
+    Ok(Some(Checkpoint {
         position: Position { step: 0, samples: 0, data: fingerprint },
         state: TrainingState::new(store.model, &task.config.optimizer, weights),
-    })
+    }))
 }
 
 fn describe(Workload { data, model, .. }: Workload, device: &str, position: Position) {

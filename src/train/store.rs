@@ -11,6 +11,7 @@ use super::checkpoint::{Checkpoint, CheckpointError};
 use super::config::Config;
 use super::model::{Model, weights};
 use crate::error::{Context, Error, Result};
+use crate::record::past_work::PastWork;
 use crate::record::{self, RunDir};
 
 #[derive(Clone, Copy)]
@@ -75,7 +76,7 @@ impl CheckpointStore<'_> {
             "every checkpoint in {} is damaged",
             self.run_dir.checkpoints().display()
         ))
-        .help("restore one, or remove them to start again from step 0"))
+        .help("restore one, or start afresh with another --run-dir"))
     }
 
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -100,9 +101,22 @@ impl CheckpointStore<'_> {
         };
         let (path, mut bytes) = (self.run_dir.model(), Vec::new());
         if !fs::read(&path).is_ok_and(|present| write(&mut bytes).is_ok() && present == bytes) {
+            self.keep_weights_unless_before(step)?;
             self.publish(path.clone(), write)?;
         }
         Ok(path)
+    }
+
+    /// After a purge of their checkpoint, the final weights may be further on than this run.
+    fn keep_weights_unless_before(&self, step: u64) -> Result<()> {
+        let path = self.run_dir.model();
+        if !path.exists() || PastWork::read(self.run_dir)?.finished.is_some_and(|it| it < step) {
+            return Ok(());
+        }
+        let kept = self.run_dir.replaced(self.run_number, &path);
+        self.publish(kept.clone(), |out| io::copy(&mut fs::File::open(&path)?, out).map(drop))?;
+        eprintln!("warning: the earlier final weights are now in {}", kept.display());
+        Ok(())
     }
 
     pub fn save_best(&self, flat: &[f32], best: Best) -> Result<()> {

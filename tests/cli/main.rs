@@ -9,6 +9,7 @@ mod data;
 mod faults;
 mod fetch;
 mod plan;
+mod purges;
 mod run;
 mod step;
 mod strangers;

@@ -442,6 +442,17 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(start, tmp_path, capsy
         start(script)
 
 
+@pytest.mark.parametrize(
+    "event",
+    [{"event": "saved", "step": 7}, {"event": "run_ended", "outcome": "finished", "steps": {"last": 7}}],
+)
+def test_purged_checkpoints_are_no_reason_to_start_again(start, tmp_path, event):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/events.jsonl").write_text(f'{{"event": "run_started"}}\n{json.dumps(event)}\n{{"ev')
+    with pytest.raises(RuntimeError, match="which had reached step 7, are missing"):
+        start(lambda resume: resume(model=nn.Linear(1, 1)))
+
+
 def test_a_newer_format_is_refused(start, tmp_path):
     start(keep_values, 2)
     (tmp_path / "run/checkpoints/step-2/manifest.json").write_text(json.dumps({"ddpl_resume_format": 2}))

@@ -9,6 +9,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -152,6 +153,19 @@ class Checkpoint:
         return region
 
 
+def saved_by_the_record(run_dir: Path) -> int:
+    """The highest step that events.jsonl says was saved, or was the last of finished work."""
+    path, highest = run_dir / "events.jsonl", 0
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            event = json.loads(line)
+            if event["event"] == "saved":
+                highest = max(highest, event["step"])
+            elif event["outcome"] == "finished":
+                highest = max(highest, event["steps"]["last"])
+    return highest
+
+
 def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
     """The newest whole one. The ranks share the checking."""
     paths = [path for _, path in reversed(listed(directory))]
@@ -177,6 +191,6 @@ def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
     if paths:
         raise RuntimeError(
             f"every checkpoint in {directory} is damaged, or is not from ddpl.resume."
-            " Restore one, or remove them to start again from step 0"
+            " Restore one, or start afresh in another run directory"
         )
     return None

@@ -145,6 +145,11 @@ class Run:
                 self._ranks.say(
                     f"the files in {self._directory} are not from ddpl.resume, which starts at step 0"
                 )
+            elif reached := checkpoint.saved_by_the_record(self._directory.parent):
+                raise RuntimeError(
+                    f"the checkpoints in {self._directory}, which had reached step {reached}, are missing."
+                    " Put one back, or start afresh in another run directory"
+                )
             return
         self._restorer = Restorer(found, self._ranks.rank % found.ranks, self._gpu)
         self._saved = self._restorer.read("run.position")
