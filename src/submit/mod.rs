@@ -1,5 +1,6 @@
 //! Writing a batch script, and handing it to sbatch.
 
+mod inherited;
 pub mod options;
 
 use std::fmt::Display;
@@ -9,6 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use self::options::SbatchOptions;
+use crate::cluster::ProcessEnv;
 use crate::error::{Error, Result};
 use crate::subprocess;
 
@@ -84,6 +86,12 @@ pub struct SbatchAnswer {
 pub fn sbatch(options: &SbatchOptions, script: &Path) -> Result<Option<SbatchAnswer>> {
     let mut sbatch = Command::new("sbatch");
     sbatch.arg("--parsable").args(options.words(str::to_owned)).arg("--").arg(script);
+    for (name, value) in inherited::undone(&ProcessEnv::observe()) {
+        match value {
+            Some(value) => sbatch.env(name, value),
+            None => sbatch.env_remove(name),
+        };
+    }
     let unknown = |why: &dyn Display| {
         Error::failed(format_args!("it is not known whether the job was submitted: {why}"))
             .help("look for it with squeue --me before you submit it again")

@@ -1,5 +1,6 @@
 //! The variables that tell a worker who it is.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
@@ -92,6 +93,12 @@ impl SpawnContext<'_> {
         }
         let defaults = self.defaults(assignment).into_iter();
         command.envs(defaults.filter(|(name, _)| env::var_os(name).is_none()));
+        let added = command.get_envs().filter_map(|(name, value)| {
+            let (name, value) = (name.to_str()?, value?.to_str()?);
+            (name != "PYTHONPATH" && !name.starts_with("SLURM_")).then_some((name, value))
+        });
+        let added = serde_json::json!(BTreeMap::from_iter(added));
+        command.env(channel::env::ADDED, added.to_string());
     }
 
     /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.

@@ -1,0 +1,39 @@
+"""Starting ddpl from the places where users are: inside jobs, over ssh, and in odd directories."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+SHOW = "#!/bin/bash\nenv; grep Cpus_allowed_list /proc/self/status | tr : =\n"
+# These differ between any two jobs.
+VARYING = re.compile(
+    r"PORT|JOB_?ID|_TIME|_PID|RUN_(ID|DIR)|ERROR_FILE|SOCKET$|_ADDED|SUBMIT_HOST|JOB_NAME|SHLVL|PWD|^_$"
+)
+
+
+@pytest.mark.parametrize("settings", ["TaskPlugin=task/affinity"])
+def test_a_job_submitted_from_a_job_is_the_same_as_one_from_the_login_node(lab):
+    (lab.home / "show").write_text(SHOW)
+    (lab.home / "show").chmod(0o755)
+
+    def environment(name, start):
+        submit = f"ddpl submit -w gpu03 -c2 -- run --run-dir ddpl-runs/{name} ./show > {name}.id"
+        own = "MINE=1 SBATCH_QOS=low SLURM_MINE=2 PYTHONPATH=/mine"
+        lab.shell(f"{own} {start} {shlex.quote(submit)}")
+        assert lab.wait_for_end((lab.home / f"{name}.id").read_text().strip()) == "COMPLETED"
+        found = dict(re.findall(r"^\[0\] (\w+)=(.*)", lab.log(name), re.M))
+        found["PYTHONPATH"] = found["PYTHONPATH"].split(":")[2:]
+        return {name: value for name, value in found.items() if not VARYING.search(name)}
+
+    direct = environment("direct", "sh -c")
+    assert [direct[name] for name in ["MINE", "SLURM_JOB_QOS", "SLURM_MINE"]] == ["1", "low", "2"]
+    outer = "-w gpu01 --mem=100 --gres=gpu:1"
+    for name, start in [
+        ("bound", f"srun {outer} --cpu-bind=mask_cpu:0x1 --mpi=pmi2 sh -c"),
+        ("element", f"sbatch -W {outer} --array=3 --ntasks-per-node=2 --wrap"),
+        ("shell", "salloc -w gpu01 --gpus=1 --cpus-per-gpu=2 sh -c"),
+        ("worker", f"srun {outer} -c1 ddpl run sh -c"),
+    ]:
+        assert environment(name, start) == direct, name
