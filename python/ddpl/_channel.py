@@ -123,7 +123,8 @@ class Channel:
         """Whether there is an agent. If so, stops now come from it, and no longer from signals."""
         if not self._has_joined and self._is_open():
             self._has_joined = True
-            survive(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+            notice = signal.Signals(int(os.environ.get("DDPL_NOTICE_SIGNAL", signal.SIGUSR1)))
+            survive(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, notice)
         return self._has_joined
 
     def begin(self, step: int, total: int | None) -> None:

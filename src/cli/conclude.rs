@@ -11,6 +11,7 @@ use super::{Cli, Command};
 use crate::cluster::slurm::SlurmJob;
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Error, Result, exit};
+use crate::job::signal::Signal;
 use crate::launch::process::signals;
 use crate::launch::takeover;
 use crate::record::RunDir;
@@ -33,7 +34,7 @@ pub struct ConcludeArgs {
 impl ConcludeArgs {
     pub fn run(self) -> Result<u8> {
         // A requeue sends TERM to its caller too.
-        signals::hold_stops();
+        signals::hold_stops(Signal::USR1);
         if self.status == exit::FINISHED {
             return Ok(exit::FINISHED);
         }

@@ -163,7 +163,7 @@ fn start(
     of_flags: LaunchOptions,
     prepare: impl FnOnce(&Placement) -> Result<Launch>,
 ) -> Result<u8> {
-    signals::hold_stops();
+    signals::hold_stops(of_flags.job.notice);
     if std::process::id() == 1 {
         return process::init::supervise().or_failed("cannot start the launcher");
     }
@@ -173,6 +173,7 @@ fn start(
         Ok(launch) => launch,
         Err(error) => return launch::refuse(&placement, &of_flags, error),
     };
+    signals::hold_stops(launch.options.job.notice);
     let placement = launch.options.place(placement, &process_env)?;
     // The job will be started again, or its tasks must share the directory.
     if launch.location == RunDirLocation::Temporary

@@ -17,7 +17,7 @@ use crate::record::RunDir;
 use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
 use crate::submit::options::{JobNeeds, SbatchOptions};
-use crate::submit::{self, JobCommand, SbatchAnswer, quote};
+use crate::submit::{self, JobCommand, SbatchAnswer, quote, warning_signal};
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
@@ -158,6 +158,9 @@ impl SubmitArgs {
                 || launch.options.job.max_requeues == Some(0),
         };
         options.complete(&needs)?;
+        if let Some(warning) = warning_signal::warning(&options, launch.options.job.notice) {
+            eprintln!("warning: {warning}");
+        }
         if is_array && config.is_some() && !words.iter().any(|word| word.contains(INDEX)) {
             eprintln!(
                 "warning: every element will train the same\n  help: {INDEX} is its index, as in --set seed={INDEX}"

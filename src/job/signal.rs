@@ -20,8 +20,37 @@ impl Signal {
     pub const USR1: Self = Self(libc::SIGUSR1);
     pub const USR2: Self = Self(libc::SIGUSR2);
 
-    /// Those that make an agent stop the job.
-    pub const STOPS: [Self; 5] = [Self::USR1, Self::USR2, Self::TERM, Self::INT, Self::HUP];
+    /// Those that stop any job.
+    const STOPS: [Self; 5] = [Self::USR1, Self::USR2, Self::TERM, Self::INT, Self::HUP];
+
+    /// These come in the ordinary life of a process, or from its own faults.
+    const NEVER_STOPS: [i32; 9] = [
+        libc::SIGCHLD,
+        libc::SIGCONT,
+        libc::SIGPIPE,
+        libc::SIGWINCH,
+        libc::SIGTSTP,
+        libc::SIGTTIN,
+        libc::SIGTTOU,
+        libc::SIGSEGV,
+        libc::SIGBUS,
+    ];
+
+    /// All that stop a job with this notice, since a site may warn with a signal of its own.
+    pub fn stops(notice: Self) -> impl Iterator<Item = Self> + Clone {
+        Self::STOPS.into_iter().chain((!Self::NEVER_STOPS.contains(&notice.0)).then_some(notice))
+    }
+
+    /// Whether it asks for a save and a requeue. Only a batch job has no terminal to send INT or
+    /// HUP, and only Slurm can say what a TERM means.
+    pub fn is_warning(self, notice: Self, is_batch_job: bool) -> bool {
+        match self {
+            Self::USR1 | Self::USR2 => true,
+            Self::TERM => false,
+            Self::INT | Self::HUP => self == notice && is_batch_job,
+            _ => self == notice,
+        }
+    }
 
     /// Reads `USR1`, `sigusr1` or `10`, for a signal that a process can catch.
     pub fn parse(text: &str) -> Result<Self, String> {

@@ -107,7 +107,7 @@ impl<'a> EventLoop<'a> {
             background.spawn(work).or_failed(attempt)?;
             AgentRole::Connecting(Vec::new())
         };
-        let stops = signals::set_of(Signal::STOPS);
+        let stops = signals::set_of(Signal::stops(options.job.notice));
         let mut this = Self {
             context,
             signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
@@ -179,7 +179,8 @@ impl<'a> EventLoop<'a> {
         while let Some(signal) = self.signals.take() {
             self.tell_agent(AgentInput::Signal(signal));
             // The leader may be gone by now, and this agent has nothing to save.
-            let is_warning = [Signal::USR1, Signal::USR2].contains(&signal);
+            let AgentContext { launch, placement, .. } = self.context;
+            let is_warning = signal.is_warning(launch.options.job.notice, placement.job.is_some());
             if matches!(self.role, AgentRole::Connecting(_)) && !is_warning {
                 self.exit(exit::by_signal(signal.0), None);
             }

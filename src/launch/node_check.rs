@@ -30,7 +30,7 @@ pub(super) fn run(AgentContext { placement, launch, .. }: AgentContext) -> Resul
         return Ok(());
     };
     let mut command = Command::new(program);
-    sys::set_signals(command.process_group(0), SigSet::empty(), &[]);
+    sys::set_signals(command.process_group(0), SigSet::empty(), SigSet::empty());
     // The other nodes must still be waiting when it ends.
     let timeout = options.job.node_timeout.min(options.job.join_timeout / 2);
     subprocess::output(command, timeout).map(drop).map_err(|error| error.to_string())

@@ -2,6 +2,7 @@
 
 mod inherited;
 pub mod options;
+pub mod warning_signal;
 
 use std::fmt::Display;
 use std::io::ErrorKind;

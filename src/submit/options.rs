@@ -168,7 +168,7 @@ impl SbatchOptions {
 }
 
 /// Of any of Slurm's six ways to write a time, rounded down.
-fn minutes(time: &str) -> Option<u64> {
+pub(super) fn minutes(time: &str) -> Option<u64> {
     let (days, clock) = time.split_once('-').unwrap_or(("0", time));
     let fields = Vec::from_iter(clock.split(':'));
     let units = if time.contains('-') || fields.len() == 3 { [60, 1] } else { [1, 0] };

@@ -37,3 +37,17 @@ def test_a_job_submitted_from_a_job_is_the_same_as_one_from_the_login_node(lab):
         ("worker", f"srun {outer} -c1 ddpl run sh -c"),
     ]:
         assert environment(name, start) == direct, name
+
+
+@pytest.mark.parametrize(
+    ("signal", "tracker"), [("HUP", "linuxproc"), ("XCPU", "linuxproc"), ("TERM", "cgroup")]
+)
+def test_the_signal_named_as_the_notice_saves_and_requeues(lab, signal):
+    job = lab.ddpl_submit("-N2", "r", f"--notice-signal {signal} chain.py 2 gate")
+    lab.wait_for_work("r")
+    lab.shell(f"scancel --signal={signal} {job}")
+    lab.wait("the second run", lambda: len(lab.events("working", "r")) == 2)
+    assert lab.events("working", "r")[1]["step"] == lab.events("saved", "r")[0]["step"] + 1
+    lab.shell(f"scancel {job}")
+    assert lab.wait_for_end(job) == "CANCELLED"
+    assert [end["outcome"] for end in lab.events("run_ended", "r")] == ["requeued", "cancelled"]

@@ -148,7 +148,7 @@ impl RunningWorker {
         // A shell passes on the signal that killed its child as 128 + N, or races on to its end.
         let just_struck =
             self.uncaught.filter(|&(at, _)| now < at + SIGNAL_SKEW && was_told_to_stop.is_none());
-        let killer = Signal::STOPS.into_iter().chain([notice]).find(|&signal| match exit.status {
+        let killer = Signal::stops(notice).find(|&signal| match exit.status {
             WorkerStatus::Signal(fatal) => fatal == signal,
             WorkerStatus::Code(0) => just_struck.is_some_and(|(_, struck)| struck == signal),
             WorkerStatus::Code(code) => code == i32::from(exit::by_signal(signal.0)),

@@ -33,6 +33,7 @@ impl fmt::Display for StopReason {
 
 pub struct StopState {
     timer: StopTimer,
+    notice: Signal,
     /// Before this run.
     requeues: u32,
     is_batch_job: bool,
@@ -69,6 +70,7 @@ impl StopState {
         timer.set(now, job.and_then(|job| job.time));
         Self {
             timer,
+            notice: settings.options.notice,
             requeues: job.map_or(0, |job| job.requeues),
             is_batch_job: job.is_some(),
             reason: None,
@@ -122,10 +124,11 @@ impl StopState {
 
     pub fn signalled(&mut self, now: Instant, signal: Signal) {
         self.reason.get_or_insert(StopReason::Signal(signal));
+        let is_warning = signal.is_warning(self.notice, self.is_batch_job);
         match signal {
             // Asking again shows the new end time, if this is a preemption.
-            Signal::USR1 | Signal::USR2 if std::mem::replace(&mut self.has_notice, true) => return,
-            Signal::USR1 | Signal::USR2 => {}
+            _ if is_warning && std::mem::replace(&mut self.has_notice, true) => return,
+            _ if is_warning => {}
             Signal::TERM => {
                 self.term.get_or_insert(now);
                 if self.query != SlurmQuery::Never {
@@ -223,10 +226,11 @@ impl StopState {
             return None;
         }
         let is_explained = self.timer.is_near_end(term) || has_lost_a_node;
+        let is_warning = is_explained || self.notice == Signal::TERM;
         Some(match self.after_term {
             Some(status) if status.requeues > self.requeues => Cause::RequeuedBySlurm,
             Some(status)
-                if status.phase == JobState::Running && (status.preempted || is_explained) =>
+                if status.phase == JobState::Running && (status.preempted || is_warning) =>
             {
                 Cause::Stopped
             }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use mio::net::UnixStream;
 use mio::{Events, Poll};
-use nix::sys::signal::{SigSet, Signal as Nix};
+use nix::sys::signal::SigSet;
 use serde::{Deserialize, Serialize};
 
 use super::environment::ERROR_FILE;
@@ -60,14 +60,16 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(NAME);
     let mut poll = Poll::new()?;
-    let watched = signals::set_of(Signal::STOPS.into_iter().chain([Signal::CHLD]));
+    let notice = std::env::var(channel::env::NOTICE_SIGNAL).ok().and_then(|it| it.parse().ok());
+    let notice = notice.map_or(Signal::USR1, Signal);
+    let watched = signals::set_of(Signal::stops(notice).chain([Signal::CHLD]));
     watched.thread_block()?;
     let signals = SignalReader::watch(&watched, poll.registry())?;
     let token = PollSource::Parent.token(0);
     let agent = JsonSocket::new(UnixStream::from_std(socket), poll.registry(), token)?;
     let (caught, was_provoked, was_signalled) = Default::default();
     let mut keeper = Keeper { agent, signals, worker: None, caught, was_provoked, was_signalled };
-    match spawn(kind, command) {
+    match spawn(kind, notice, command) {
         Ok(pid) => keeper.worker = Some(pid),
         Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
     }
@@ -92,19 +94,23 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     }
 }
 
-fn spawn(kind: ProgramKind, command: &[OsString]) -> Result<i32, String> {
+fn spawn(kind: ProgramKind, notice: Signal, command: &[OsString]) -> Result<i32, String> {
     let (program, arguments) = command.split_first().ok_or("an empty command")?;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
-    match kind {
+    let (stops, none) = (Signal::stops(notice), SigSet::empty());
+    let (blocked, ignored) = match kind {
         // A shell could not trap a signal that was ignored when it started.
-        ProgramKind::Other => sys::set_signals(&mut command, SigSet::empty(), &[]),
-        // So that Slurm's warning does not kill it during its imports.
-        ProgramKind::Python => {
-            sys::set_signals(&mut command, SigSet::empty(), &[Nix::SIGUSR1, Nix::SIGUSR2])
-        }
-        ProgramKind::Trainer => sys::set_signals(&mut command, signals::set_of(Signal::STOPS), &[]),
-    }
+        ProgramKind::Other => (none, none),
+        // So that Slurm's warning does not kill it during its imports. An ignored INT would never
+        // raise KeyboardInterrupt.
+        ProgramKind::Python => (
+            none,
+            signals::set_of(stops.filter(|&it| it != Signal::INT && it.is_warning(notice, true))),
+        ),
+        ProgramKind::Trainer => (signals::set_of(stops), none),
+    };
+    sys::set_signals(&mut command, blocked, ignored);
     command
         .spawn()
         .map(|child| child.id() as i32)

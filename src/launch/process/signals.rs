@@ -21,12 +21,11 @@ pub fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
 
 /// Keeps the signals that stop a job until the loop reads them. Call it before anything slow, and
 /// before any thread starts: Slurm's warning can come in a run's first moment.
-pub fn hold_stops() {
+pub fn hold_stops(notice: Signal) {
     // Under nohup a hang-up is not meant for us.
     let is_nohup = procfs::ignored_signals(std::process::id() as i32).contains(Signal::HUP.0);
-    let _ =
-        set_of(Signal::STOPS.into_iter().filter(|&signal| !(signal == Signal::HUP && is_nohup)))
-            .thread_block();
+    let _ = set_of(Signal::stops(notice).filter(|&signal| !(signal == Signal::HUP && is_nohup)))
+        .thread_block();
     super::sys::expect_child_statuses();
 }
 

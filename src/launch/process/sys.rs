@@ -50,12 +50,13 @@ pub fn adopt(fd: RawFd) -> io::Result<UnixStream> {
 }
 
 /// The child starts with `blocked` blocked and `ignored` ignored, and dies with this thread.
-pub fn set_signals(command: &mut Command, blocked: SigSet, ignored: &'static [Signal]) {
+pub fn set_signals(command: &mut Command, blocked: SigSet, ignored: SigSet) {
     let prepare = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        for stop in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT] {
+        let stops = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT];
+        for stop in stops.into_iter().chain(&ignored) {
             let handler =
-                if ignored.contains(&stop) { SigHandler::SigIgn } else { SigHandler::SigDfl };
+                if ignored.contains(stop) { SigHandler::SigIgn } else { SigHandler::SigDfl };
             // SAFETY: neither disposition is a handler, so no code runs on a signal.
             unsafe { signal(stop, handler) }?;
         }
