@@ -24,6 +24,7 @@ pub struct ProcessEnv {
     pub host: String,
     pub pid: u32,
     pub has_terminal: bool,
+    pub runtime: Option<devices::Runtime>,
     /// It can be slow, so it is called only if no variable lists the GPUs.
     pub count_gpus: Option<devices::CountGpus>,
 }
@@ -38,6 +39,7 @@ impl ProcessEnv {
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
             has_terminal: std::io::stdin().is_terminal(),
+            runtime: devices::Runtime::observe(),
             count_gpus: Some(devices::count_gpus),
         }
     }
@@ -122,10 +124,7 @@ impl Placement {
     fn alone(process_env: &ProcessEnv, host: String, job: Option<slurm::SlurmJob>) -> Self {
         let (devices, source) = Devices::read(process_env, job.is_some());
         let sources = source.map(|source| ("devices", source)).into_iter().collect();
-        let warning = (source == Some(devices::COUNTED_BY_CUDA) && devices.visible.is_empty())
-            .then(|| {
-                "this machine has NVIDIA's driver, but CUDA finds no GPU; see nvidia-smi".into()
-            });
+        let warning = source.and_then(|source| devices.warning(process_env, source));
         Self {
             scheduler: if job.is_some() { Scheduler::Slurm } else { Scheduler::Local },
             nodes: vec![host],

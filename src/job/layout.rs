@@ -105,12 +105,15 @@ pub fn assign_ranks<'a>(
                 Nproc::Count(count) => partition_range(count, index, pools.len()).len(),
             };
             // Different GPUs under one name have been renumbered by a cgroup.
-            let gpu_access =
-                match pools.iter().filter(|it| tasks[it[0]].devices == *devices).count() {
-                    _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
-                    2.. => GpuAccess::Confined,
-                    _ => GpuAccess::Open,
-                };
+            let gpu_access = match pools
+                .iter()
+                .filter(|it| tasks[it[0]].devices.visible == devices.visible)
+                .count()
+            {
+                _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
+                2.. => GpuAccess::Confined,
+                _ => GpuAccess::Open,
+            };
             for (position, &task) in pool.iter().enumerate() {
                 let own = partition_range(workers, position, pool.len());
                 on_node[task].extend(own.map(|local| RankAssignment {
@@ -210,7 +213,7 @@ mod tests {
             failed_check: None,
             place: None,
             nproc: None,
-            devices: Devices { visible, on_node: Some(on_node) },
+            devices: Devices { visible, on_node: Some(on_node), ..Devices::default() },
             cpus: Cpus { count: 8, set: 0 },
             topology: Topology::default(),
         }

@@ -82,9 +82,9 @@ impl SpawnContext<'_> {
             .env_remove(channel::env::OWNER)
             .env_remove(TOKEN_VARIABLE);
         match assignment.gpu {
-            Some(index) if options.sees_one_gpu => command
-                .env("CUDA_VISIBLE_DEVICES", &self.placement.devices.visible[index])
-                .env(channel::env::GPU, "0"),
+            Some(index) if options.sees_one_gpu => {
+                command.envs(self.placement.devices.only(index)).env(channel::env::GPU, "0")
+            }
             Some(index) => command.env(channel::env::GPU, index.to_string()),
             None => command.env_remove(channel::env::GPU),
         };
