@@ -27,7 +27,7 @@ use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
-use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, node_check};
+use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check};
 use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
@@ -174,7 +174,8 @@ fn start(
         Err(error) => return launch::refuse(&placement, &of_flags, error),
     };
     signals::hold_stops(launch.options.job.notice);
-    let placement = launch.options.place(placement, &process_env)?;
+    let mut placement = launch.options.place(placement, &process_env)?;
+    master_addr::check_is_this_node(&mut placement, &mut launch.options.endpoints)?;
     // The job will be started again, or its tasks must share the directory.
     if launch.location == RunDirLocation::Temporary
         && ![Scheduler::Local, Scheduler::Slurm].contains(&placement.scheduler)

@@ -10,7 +10,7 @@ use super::job_controller::JobController;
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
 use super::run_dir_lock::RunDirLock;
-use super::{AgentContext, RunDirLocation, any_address_like, trace_file};
+use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::cluster::slurm::{SlurmJob, hostlist};
 use crate::error::{Context, Result};
@@ -166,7 +166,7 @@ impl<'a> LeaderDriver<'a> {
         let address = address.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let given = endpoints.master_addr.as_ref().or(endpoints.local_addr.as_ref());
         // Kubeflow, or a user, may tell the first node that the master is itself.
-        let given = given.filter(|host| !is_local(host) || address.is_loopback());
+        let given = given.filter(|host| !master_addr::is_loopback(host) || address.is_loopback());
         let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
         let master_port =
             endpoints.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
@@ -222,11 +222,6 @@ impl<'a> LeaderDriver<'a> {
         self.broadcast(Order::Ended(exit_code));
         conclusion
     }
-}
-
-fn is_local(host: &str) -> bool {
-    host == "localhost"
-        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
 }
 
 /// PyTorch's store listens on every address, so the port must be free on all of them.

@@ -7,6 +7,7 @@ mod event_loop;
 mod job_controller;
 pub mod json_socket;
 mod leader_driver;
+pub mod master_addr;
 mod metrics_writer;
 pub mod node_check;
 mod orphan;
@@ -57,10 +58,11 @@ impl LaunchOptions {
             master_addr: endpoints.master_addr.clone().or(endpoints.endpoint.clone()),
             master_port: endpoints.master_port,
         };
-        let placement = placement.among(process_env, &mut peers)?;
+        let mut placement = placement.among(process_env, &mut peers)?;
         if placement.scheduler.keeps_nodes_apart() {
             (endpoints.master_addr, endpoints.master_port) = (peers.master_addr, peers.master_port);
         }
+        master_addr::check_spelling(&mut placement, endpoints)?;
         Ok(placement)
     }
 }

@@ -51,3 +51,13 @@ def test_the_signal_named_as_the_notice_saves_and_requeues(lab, signal):
     lab.shell(f"scancel {job}")
     assert lab.wait_for_end(job) == "CANCELLED"
     assert [end["outcome"] for end in lab.events("run_ended", "r")] == ["requeued", "cancelled"]
+
+
+def test_a_master_address_that_cannot_work_is_replaced_at_once(lab):
+    for given in ["localhost", "127.0.1.1", "gpu03", "gpu01:29500", "gpu[01-03]", "10.77.0.99", "gpu01"]:
+        done = lab.shell(f"srun -N3 ddpl run --master_addr '{given}' --join-timeout 1m printenv MASTER_ADDR")
+        is_right = given == "gpu01"
+        assert set(re.findall(r"\] (.*)", done.stdout)) == {"gpu01" if is_right else "10.77.0.11"}
+        assert done.stderr.count("ignoring --master-addr") == (not is_right)
+    by_hand = lab.shell("ddpl run --nnodes=2 --node-rank=1 --master-addr=gpu01:29500 true", check=False)
+    assert (by_hand.returncode, "is not one host" in by_hand.stderr) == (2, True)

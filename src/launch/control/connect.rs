@@ -55,18 +55,25 @@ impl Rendezvous {
             // Brisk at first, then ever more patient with a busy leader.
             let per_try =
                 (start.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(10));
-            match self.addresses() {
-                Err(error) => obstacle = error,
-                Ok(hosts) => {
-                    let addresses = self.ports.iter().flat_map(|&port| {
-                        hosts.iter().map(move |host| SocketAddr::new(host.ip(), port))
+            let (hosts, fallback) = (self.addresses(), self.fallback_addresses());
+            let hosts = hosts.unwrap_or_else(|error| {
+                obstacle = error;
+                Vec::new()
+            });
+            for &port in &self.ports {
+                let address = |host: &SocketAddr| SocketAddr::new(host.ip(), port);
+                for host in hosts.iter().chain(&fallback).take_while(|_| start.elapsed() < timeout)
+                {
+                    let greeted = self.try_address(address(host), per_try).map(|greeted| {
+                        // The leader may have come up between the tries, and the user's network is preferred.
+                        let preferred = hosts.iter().filter(|_| !hosts.contains(host));
+                        let mut tries = preferred.map(|it| self.try_address(address(it), per_try));
+                        tries.find_map(Result::ok).unwrap_or(greeted)
                     });
-                    for address in addresses.take_while(|_| start.elapsed() < timeout) {
-                        match self.try_address(address, per_try).map(&mut accept) {
-                            Ok(Some(found)) => return Ok(found),
-                            Ok(None) => {}
-                            Err(error) => obstacle = error,
-                        }
+                    match greeted.map(&mut accept) {
+                        Ok(Some(found)) => return Ok(found),
+                        Ok(None) => {}
+                        Err(error) => obstacle = error,
                     }
                 }
             }
@@ -81,6 +88,11 @@ impl Rendezvous {
         let host = self.leader_host.clone().or_else(|| self.address_file.as_ref()?.hosts().pop());
         let unknown = "it has not left its name in the run directory, which all nodes must share";
         (host.ok_or(io::Error::other(unknown))?, 0).to_socket_addrs().map(Vec::from_iter)
+    }
+
+    fn fallback_addresses(&self) -> Vec<SocketAddr> {
+        let found = self.fallback_host.as_deref().and_then(|host| (host, 0).to_socket_addrs().ok());
+        found.into_iter().flatten().collect()
     }
 
     fn try_address(&self, address: SocketAddr, timeout: Duration) -> io::Result<GreetedStream> {

@@ -31,6 +31,8 @@ pub struct Rendezvous {
     identity: [u8; 32],
     /// Absent if only the address file tells.
     leader_host: Option<String>,
+    /// Slurm's name for that host, in case the user's is wrong.
+    fallback_host: Option<String>,
     address_file: Option<LeaderAddressFile>,
     ports: Vec<u16>,
     agents: usize,
@@ -58,8 +60,9 @@ impl Rendezvous {
         let derived = identity.as_chunks().0[..candidates]
             .iter()
             .map(|&bytes| PORTS.start + u16::from_le_bytes(bytes) % PORTS.len() as u16);
-        let known = (endpoints.master_addr.clone())
-            .or((placement.scheduler == Scheduler::Slurm).then(|| placement.nodes[0].clone()));
+        let of_slurm =
+            (placement.scheduler == Scheduler::Slurm).then(|| placement.nodes[0].clone());
+        let known = endpoints.master_addr.clone().or(of_slurm.clone());
         let is_apart = placement.scheduler.keeps_nodes_apart();
         let needs_file = known.is_none() && !is_single_node && !is_apart;
         let address_file = run_dir.filter(|_| needs_file).map(|run_dir| LeaderAddressFile {
@@ -70,6 +73,8 @@ impl Rendezvous {
         let may_share_nothing = is_apart || (job.is_none() && known.is_some() && !is_single_node);
         Self {
             identity,
+            fallback_host: of_slurm
+                .filter(|_| loopback.is_none() && endpoints.master_addr.is_some()),
             leader_host: loopback.or(known),
             address_file,
             ports: endpoints.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
