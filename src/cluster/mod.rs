@@ -96,6 +96,8 @@ pub struct Placement {
     pub node_rank: usize,
     /// Which of its node's tasks this is.
     pub local_task: usize,
+    /// Its number among all tasks, if the user has placed them one by one.
+    pub placed_as: Option<u32>,
     pub devices: Devices,
     pub job: Option<slurm::SlurmJob>,
     /// For each field of the plan, the variables that it came from.
@@ -131,6 +133,7 @@ impl Placement {
             tasks_per_node: vec![1],
             node_rank: 0,
             local_task: 0,
+            placed_as: None,
             devices,
             job,
             sources,

@@ -38,6 +38,8 @@ impl Nproc {
 pub struct TaskResources {
     /// Its host, and which of the tasks there it is.
     pub place: Option<(String, usize)>,
+    /// Its number, if the user has placed the tasks.
+    pub placed_as: Option<u32>,
     /// Nodes that are started one by one may each have their own.
     pub nproc: Option<Nproc>,
     pub devices: Devices,
@@ -79,7 +81,7 @@ pub enum GpuAccess {
 }
 
 pub struct RankLayout {
-    /// For each task, in the order given. The first always has rank 0.
+    /// For each task, in the order given. The first has rank 0, unless the user has placed them.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub warnings: Vec<String>,
 }
@@ -90,7 +92,7 @@ pub fn assign_ranks<'a>(
     nproc: Nproc,
 ) -> Result<RankLayout> {
     let (mut assignments, mut ranks, mut groups) = (Vec::<Vec<RankAssignment>>::new(), 0, 0);
-    let (mut crowded, mut hidden) = (None, None);
+    let (mut crowded, mut hidden, mut placed_as) = (None, None, Vec::new());
     for (host, tasks) in nodes {
         let pools = pools(host, tasks)?;
         let mut on_node = vec![Vec::new(); tasks.len()];
@@ -145,9 +147,23 @@ pub fn assign_ranks<'a>(
 });
         }
         assignments.extend(on_node);
+        placed_as.extend(tasks.iter().map(|task| task.placed_as));
+    }
+    if placed_as.iter().all(Option::is_some) {
+        follow_tasks(placed_as.into_iter().zip(&mut assignments).collect());
     }
     assignments.iter_mut().flatten().for_each(|it| (it.world_size, it.groups) = (ranks, groups));
     Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
+}
+
+/// Numbers the ranks, and their groups, in the order of the tasks' own numbers.
+fn follow_tasks(mut tasks: Vec<(Option<u32>, &mut Vec<RankAssignment>)>) {
+    tasks.sort_by_key(|(number, _)| *number);
+    let mut groups = BTreeMap::new();
+    for (rank, worker) in (0..).zip(tasks.into_iter().flat_map(|(_, workers)| workers)) {
+        let next = groups.len() as u32;
+        (worker.rank, worker.group_rank) = (rank, *groups.entry(worker.group_rank).or_insert(next));
+    }
 }
 
 fn no_gpu(host: &str) -> Error {
@@ -212,6 +228,7 @@ mod tests {
         TaskResources {
             failed_check: None,
             place: None,
+            placed_as: None,
             nproc: None,
             devices: Devices { visible, on_node: Some(on_node), ..Devices::default() },
             cpus: Cpus { count: 8, set: 0 },

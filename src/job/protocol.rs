@@ -3,7 +3,6 @@
 //! A generation is one set of workers, from their start until a restart replaces them.
 
 use std::net::IpAddr;
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -118,7 +117,7 @@ pub struct StartOrder {
     /// Counts the starts of this run's workers, from 1.
     pub generation: u32,
     pub lost_nodes: Vec<usize>,
-    pub ranks_on_node: Range<u32>,
+    pub ranks_on_node: Vec<u32>,
     /// In Slurm's notation. A list for each agent would grow with the square of the job.
     pub workers_per_node: String,
     /// Where another node reached the leader, or loopback if there is none.

@@ -127,6 +127,7 @@ impl<'a> EventLoop<'a> {
         this.settle();
         let task = TaskResources {
             place: Some((placement.host().into(), placement.local_task)),
+            placed_as: placement.placed_as,
             nproc: Some(options.job.nproc),
             devices: placement.devices.clone(),
             cpus: Cpus::observe(),

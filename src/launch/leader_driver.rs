@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::time::{Instant, SystemTime};
 
 use super::background::{BackgroundResult, BackgroundTasks};
+use super::control::PORTS;
 use super::control::server::ControlServer;
 use super::job_controller::JobController;
 use super::metrics_writer::MetricsWriter;
@@ -167,18 +168,23 @@ impl<'a> LeaderDriver<'a> {
         let given = endpoints.master_addr.as_ref().or(endpoints.local_addr.as_ref());
         // Kubeflow, or a user, may tell the first node that the master is itself.
         let given = given.filter(|host| !master_addr::is_loopback(host) || address.is_loopback());
-        let master_addr = given.cloned().unwrap_or_else(|| address.to_string());
-        let master_port =
-            endpoints.master_port.map_or_else(|| free_port(address, self.last_port), Ok)?;
+        let first = assignments.iter().position(|own| own.iter().any(|it| it.rank == 0));
+        let elsewhere = first.filter(|&it| nodes[it] > 0).and_then(|it| self.server.address_of(it));
+        let master_addr = elsewhere.map(|it| it.to_string()).or(given.cloned());
+        let master_addr = master_addr.unwrap_or_else(|| address.to_string());
+        let master_port = match (endpoints.master_port, elsewhere) {
+            (Some(port), _) => port,
+            (None, Some(_)) => unlikely_port()?,
+            (None, None) => free_port(address, self.last_port)?,
+        };
         self.last_port = Some(master_port);
 
-        let mut counts = vec![0; nodes.last().map_or(0, |last| last + 1)];
-        nodes.iter().zip(&assignments).for_each(|(&node, own)| counts[node] += own.len());
-        let mut world_size = 0;
-        let ranks = Vec::from_iter(counts.iter().map(|&count| {
-            world_size += count as u32;
-            world_size - count as u32..world_size
-        }));
+        let mut ranks = vec![Vec::new(); nodes.last().map_or(0, |last| last + 1)];
+        for (&node, own) in nodes.iter().zip(&assignments) {
+            ranks[node].extend(own.iter().map(|it| it.rank));
+        }
+        let mut counts = Vec::from_iter(ranks.iter().map(Vec::len));
+        let world_size = counts.iter().sum::<usize>() as u32;
         lost_nodes.iter().rev().for_each(|&node| _ = counts.remove(node));
         let workers_per_node = hostlist::compress_counts(&counts);
         let run = self.lock.as_ref().map_or(0, |lock| lock.claim.run);
@@ -222,6 +228,12 @@ impl<'a> LeaderDriver<'a> {
         self.broadcast(Order::Ended(exit_code));
         conclusion
     }
+}
+
+/// For another node, where only a server could have it.
+fn unlikely_port() -> Result<u16> {
+    let draw = getrandom::u32().or_failed("cannot choose a port for the workers")?;
+    Ok(PORTS.start + draw as u16 % PORTS.len() as u16)
 }
 
 /// PyTorch's store listens on every address, so the port must be free on all of them.

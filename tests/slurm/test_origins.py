@@ -61,3 +61,16 @@ def test_a_master_address_that_cannot_work_is_replaced_at_once(lab):
         assert done.stderr.count("ignoring --master-addr") == (not is_right)
     by_hand = lab.shell("ddpl run --nnodes=2 --node-rank=1 --master-addr=gpu01:29500 true", check=False)
     assert (by_hand.returncode, "is not one host" in by_hand.stderr) == (2, True)
+
+
+def test_ranks_follow_tasks_that_the_user_has_placed(lab, unbroken):
+    show = "ddpl run --keep-slurm-env sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME $GROUP_RANK $MASTER_ADDR'"
+    for option, hosts, groups in [("-m arbitrary", "312", "012"), ("", "2121", "0101")]:
+        (lab.home / "hosts").write_text("".join(f"gpu0{host}\n" for host in hosts))
+        srun = f"SLURM_HOSTFILE=hosts srun -n{len(hosts)} {option}"
+        assert sorted(lab.shell(f"{srun} {show}").stdout.splitlines()) == [
+            f"[{rank}] {rank} gpu0{host} {groups[rank]} 10.77.0.1{hosts[0]}"
+            for rank, host in enumerate(hosts)
+        ]
+    lab.shell(f"{srun} ddpl train train.toml")
+    assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken

@@ -120,8 +120,8 @@ pub fn place(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// The `JOB` variables describe the whole job, not the step. `PROCID` is of no use:
-/// it follows `--distribution`, not the order of nodes.
+/// The `JOB` variables describe the whole job, not the step. `PROCID` follows
+/// `--distribution`, not the order of nodes, and no task is told where task 0 is.
 fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let nodes = read(process_env, "SLURM_STEP_NODELIST", hostlist::expand)?;
     let tasks_per_node = read(process_env, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
@@ -137,7 +137,10 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
         nodes.iter().position(|node| Some(node.as_str()) == process_env.get("SLURMD_NODENAME"));
     let node_rank = by_name.map_or_else(|| index(process_env, "SLURM_NODEID", nodes.len()), Ok)?;
     let local_task = index(process_env, "SLURM_LOCALID", tasks_per_node[node_rank])?;
+    let is_placed =
+        process_env.get("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
     let mut placement = Placement {
+        placed_as: number(process_env, "SLURM_PROCID")?.filter(|_| is_placed),
         nodes,
         tasks_per_node,
         node_rank,

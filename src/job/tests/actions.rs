@@ -31,7 +31,7 @@ impl World {
                         assignments,
                         generation,
                         lost_nodes: lost_nodes.clone(),
-                        ranks_on_node: 0..0,
+                        ranks_on_node: Vec::new(),
                         workers_per_node: String::new(),
                         leader_address: std::net::Ipv4Addr::LOCALHOST.into(),
                         master_addr: String::new(),

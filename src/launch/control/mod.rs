@@ -19,7 +19,7 @@ use crate::cluster::{Placement, Scheduler};
 use crate::record::RunDir;
 
 /// Below the ports that Linux hands to outgoing connections.
-const PORTS: std::ops::Range<u16> = 20_000..30_000;
+pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
 
 pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 0 while it waits can join this job\n  help: give every node the same secret in that variable";

@@ -136,6 +136,11 @@ impl ControlServer {
         Some(link.stream().local_addr().ok()?.ip().to_canonical())
     }
 
+    pub fn address_of(&self, agent: usize) -> Option<IpAddr> {
+        let (link, _) = self.peers.get(&self.peer_of[agent]?)?;
+        Some(link.stream().peer_addr().ok()?.ip().to_canonical())
+    }
+
     /// TCP repeats the close, so a node that comes back answers it, and is reported lost again.
     pub fn hang_up(&mut self, agent: usize) {
         let known = self.peer_of[agent].and_then(|peer| self.peers.remove_entry(&peer));

@@ -106,7 +106,7 @@ impl SpawnContext<'_> {
         let StartOrder { lost_nodes, workers_per_node: per_node, ranks_on_node, .. } = self.start;
         let Placement { nodes, node_rank, .. } = self.placement;
         let node = node_rank - lost_nodes.partition_point(|lost| lost < node_rank);
-        let on_node: Vec<_> = ranks_on_node.clone().map(|rank| rank.to_string()).collect();
+        let on_node: Vec<_> = ranks_on_node.iter().map(|rank| rank.to_string()).collect();
         let world_size = assignment.world_size.to_string();
         let mut where_set = vec![
             ("SLURM_NPROCS", world_size.clone()),
