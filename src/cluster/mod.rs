@@ -14,6 +14,7 @@ use std::ops::RangeInclusive;
 
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
+use self::slurm::share::NodeShare;
 pub use self::topology::{Core, Topology};
 use crate::error::{Error, Result};
 
@@ -27,6 +28,8 @@ pub struct ProcessEnv {
     pub runtime: Option<devices::Runtime>,
     /// It can be slow, so it is called only if no variable lists the GPUs.
     pub count_gpus: Option<devices::CountGpus>,
+    /// Called only in a job that has left no other variable than its id.
+    pub ask_share: Option<fn(u32, &str) -> Option<NodeShare>>,
 }
 
 impl ProcessEnv {
@@ -41,6 +44,7 @@ impl ProcessEnv {
             has_terminal: std::io::stdin().is_terminal(),
             runtime: devices::Runtime::observe(),
             count_gpus: Some(devices::count_gpus),
+            ask_share: Some(slurm::share::ask),
         }
     }
 
@@ -99,6 +103,8 @@ pub struct Placement {
     /// Its number among all tasks, if the user has placed them one by one.
     pub placed_as: Option<u32>,
     pub devices: Devices,
+    /// For workers that would otherwise see GPUs of other jobs.
+    pub exports_devices: bool,
     pub job: Option<slurm::SlurmJob>,
     /// For each field of the plan, the variables that it came from.
     pub sources: BTreeMap<&'static str, &'static str>,
@@ -135,6 +141,7 @@ impl Placement {
             local_task: 0,
             placed_as: None,
             devices,
+            exports_devices: false,
             job,
             sources,
             warnings: Vec::from_iter(warning),

@@ -84,7 +84,9 @@ pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
             None => return requeue(id, facts, slurm),
         },
     };
-    match slurm.filter(|it| it.requeues <= facts.requeues && is_requeued_on_exit(it)) {
+    match slurm
+        .filter(|it| is_batch_job && it.requeues <= facts.requeues && is_requeued_on_exit(it))
+    {
         None => verdict,
         Some(slurm) => in_grace_time(id, facts, slurm, verdict),
     }

@@ -50,11 +50,12 @@ impl<'a> LeaderDriver<'a> {
         let job = placement.job.as_ref();
         let (id, requeues) = (job.map(|job| job.exact_id()), job.map_or(0, |job| job.requeues));
         let time = job.and_then(|job| job.start_and_end).and_then(time);
+        let is_login = job.is_some_and(|job| job.is_login);
         let settings = LeaderSettings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
             options: launch.options.job.clone(),
-            job: id.clone().map(|id| JobInfo { id, requeues, time }),
+            job: id.clone().map(|id| JobInfo { id, requeues, time, is_login }),
             history: lock.as_ref().map(|lock| lock.history.clone()).unwrap_or_default(),
         };
         let bad_nodes = settings.history.bad_nodes.clone();

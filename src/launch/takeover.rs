@@ -92,7 +92,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     let (error, least_nodes) = (absolve_input(error), options.least_nodes());
     let is_needed =
         placement.node_rank == 0 || least_nodes.is_none_or(|it| placement.nodes.len() <= it);
-    let job = placement.job.as_ref().filter(|_| is_ours && is_needed);
+    let job = placement.job.as_ref().filter(|job| is_ours && is_needed && !job.is_login);
     let (Some(job), Some(fault)) = (job, NodeFault::shown_by(&error.text)) else { return error };
     let (id, host) = (&job.exact_id(), placement.host());
     let bad_nodes = &[host.to_owned()];

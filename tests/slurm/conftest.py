@@ -49,9 +49,9 @@ class Lab:
         ]:
             shutil.copy(file, self.home)
 
-    def shell(self, line, check=True):
-        """Runs a line on the login node."""
-        command = [HERE / "lab", "exec", "bash", "-c", line]
+    def shell(self, line, check=True, node=None):
+        """Runs a line on the login node, or on that one."""
+        command = [HERE / "lab", *(["node", node] if node else ["exec"]), "bash", "-c", line]
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": TIMEOUT}
         done = subprocess.run(command, env=self.env, cwd=self.home, check=False, **options)
         assert not check or done.returncode == 0, done

@@ -74,3 +74,19 @@ def test_ranks_follow_tasks_that_the_user_has_placed(lab, unbroken):
         ]
     lab.shell(f"{srun} ddpl train train.toml")
     assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
+
+
+def test_a_login_to_a_node_gets_the_jobs_share_of_it_and_leaves_the_job_alone(lab):
+    other = lab.submit("-w gpu02 --gres=gpu:1", "echo up; sleep 300")
+    lab.wait_for_output(other, "up")
+    job = lab.submit("-w gpu01,gpu02 --gres=gpu:1", "echo up; sleep 300")
+    lab.wait_for_output(job, "up")
+    # All that pam_slurm_adopt sets.
+    login = f"SLURM_JOB_ID={job} ddpl run sh -c"
+    show = f"{login} 'echo $WORLD_SIZE $CUDA_VISIBLE_DEVICES'"
+    assert [lab.shell(show, node=node).stdout for node in ["gpu01", "gpu02"]] == ["[0] 1 0\n", "[0] 1 1\n"]
+    assert "not on a node of job" in lab.shell(show, check=False, node="gpu03").stderr
+
+    saves = "'trap \"exit 0\" USR1; kill -USR1 $(ps -o ppid= $PPID); while sleep 0.1; do :; done'"
+    stopped = lab.shell(f"{login} {saves}", check=False, node="gpu01")
+    assert (stopped.returncode, lab.field(job, "State"), lab.field(job, "RestartCnt")) == (75, "RUNNING", "0")

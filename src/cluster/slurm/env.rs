@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use super::hostlist;
-use crate::cluster::{Placement, ProcessEnv};
+use super::share::NodeShare;
+use crate::cluster::{Devices, Placement, ProcessEnv};
 use crate::error::{Error, Result};
 
 /// Ids from here up stand for the batch script, `salloc`'s shell and the like.
@@ -20,6 +21,8 @@ pub struct SlurmJob {
     pub array: Option<(u32, u32)>,
     /// Unix times, from Slurm 23.02 on. They do not follow later changes of the limit.
     pub start_and_end: Option<(u64, u64)>,
+    /// Slurm did not start this process, as in an ssh session. The job is then not ddpl's to requeue.
+    pub is_login: bool,
 }
 
 fn invalid(process_env: &ProcessEnv, name: &str, why: &str) -> Error {
@@ -82,6 +85,7 @@ impl SlurmJob {
                 .zip(number(process_env, "SLURM_ARRAY_TASK_ID")?),
             start_and_end: number(process_env, "SLURM_JOB_START_TIME")?
                 .zip(number(process_env, "SLURM_JOB_END_TIME")?),
+            is_login: false,
         }))
     }
 
@@ -162,14 +166,11 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let is_in_step = step(process_env)?.is_some();
     let help =
         format!("start it with srun: srun {}ddpl ...", if is_in_step { "--overlap " } else { "" });
-    let Some(host) = process_env.get("SLURMD_NODENAME") else {
-        return Err(Error::input(format_args!(
-            "ddpl was started on {}, not on a node of job {}",
-            process_env.host, job.id
-        ))
-        .note("SLURM_JOB_ID is set and SLURMD_NODENAME is not, as in the shell of salloc")
-        .help(help));
+    let mut placement = match process_env.get("SLURMD_NODENAME") {
+        Some(host) => Placement::alone(process_env, host.into(), Some(job)),
+        None => place_login(process_env, job).map_err(|error| error.help(&help))?,
     };
+    let host = placement.host();
     let parts = [("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_HET_SIZE", "components")];
     for (name, what) in parts {
         if let Some(count @ 2..) = number::<u32>(process_env, name)? {
@@ -180,12 +181,50 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
             .help(help));
         }
     }
-    let mut placement = Placement::alone(process_env, host.into(), Some(job));
-    placement.sources.insert("nodes", "SLURMD_NODENAME");
+    placement
+        .sources
+        .extend(process_env.get("SLURMD_NODENAME").map(|_| ("nodes", "SLURMD_NODENAME")));
     if process_env.get("SLURM_STEP_ID").is_none_or(|id| id.starts_with('-')) {
         placement.warnings.push(format!(
             "without srun, a preemption or scancel may kill ddpl before it can save\n  help: {help}"
         ));
+    }
+    Ok(placement)
+}
+
+/// In the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
+fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
+    let host = process_env.host.split('.').next().unwrap_or_default();
+    let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|it| hostlist::expand(it).ok());
+    let share = match listed {
+        Some(nodes) if !nodes.iter().any(|it| it == host) => Some(NodeShare::Elsewhere),
+        _ => process_env.ask_share.and_then(|ask| ask(job.id, host)),
+    };
+    let (node, gpus) = match share {
+        Some(NodeShare::Here(node, gpus)) => (node, Some(gpus)),
+        None => (host.into(), None),
+        Some(NodeShare::Elsewhere) => {
+            let why = format!("ddpl was started on {host}, not on a node of job {}", job.id);
+            return Err(Error::input(why).note("SLURM_JOB_ID is set, as in the shell of salloc"));
+        }
+    };
+    let mut placement =
+        Placement::alone(process_env, node, Some(SlurmJob { is_login: true, ..job }));
+    match gpus {
+        _ if placement.sources.contains_key("devices") => {}
+        None => placement.warnings.push(
+            "cannot ask Slurm for the job's GPUs, so none is used\n  help: name them in CUDA_VISIBLE_DEVICES".into(),
+        ),
+        Some(gpus) => {
+            // A cgroup that confines the session also numbers its GPUs from 0.
+            let seen = process_env.count_gpus.and_then(|count| count());
+            let is_confined = seen.is_some_and(|(count, _)| count <= gpus.len());
+            let indices = if is_confined { Vec::from_iter(0..gpus.len()) } else { gpus };
+            let visible = Vec::from_iter(indices.iter().map(usize::to_string));
+            placement.devices = Devices { selectors: visible.clone(), visible, on_node: None };
+            placement.exports_devices = true;
+            placement.sources.insert("devices", "scontrol");
+        }
     }
     Ok(placement)
 }

@@ -6,6 +6,7 @@ mod env;
 pub mod exclusion;
 pub mod hostlist;
 pub mod preemption;
+pub mod share;
 
 pub use self::env::SlurmJob;
 pub(super) use self::env::place;

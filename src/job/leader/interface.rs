@@ -24,6 +24,8 @@ pub struct LeaderSettings {
 
 #[derive(Serialize, Deserialize)]
 pub struct JobInfo {
+    /// ddpl runs beside the job's own work, and leaves its fate alone.
+    pub is_login: bool,
     pub id: String,
     pub requeues: u32,
     /// From the environment, until Slurm answers.

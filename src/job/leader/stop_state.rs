@@ -37,6 +37,7 @@ pub struct StopState {
     /// Before this run.
     requeues: u32,
     is_batch_job: bool,
+    is_login: bool,
     reason: Option<StopReason>,
     /// The timer, a warning signal, or a bad node.
     has_notice: bool,
@@ -72,7 +73,8 @@ impl StopState {
             timer,
             notice: settings.options.notice,
             requeues: job.map_or(0, |job| job.requeues),
-            is_batch_job: job.is_some(),
+            is_batch_job: job.is_some_and(|job| !job.is_login),
+            is_login: job.is_some_and(|job| job.is_login),
             reason: None,
             has_notice: false,
             interrupt: None,
@@ -171,9 +173,13 @@ impl StopState {
             }
             Ok(status) => {
                 (self.failures, self.is_batch_job, self.last_status) =
-                    (0, status.is_batch, Some(status));
+                    (0, status.is_batch && !self.is_login, Some(status));
                 // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
                 self.requeues = self.requeues.min(status.requeues);
+                // And a login is not told it.
+                if self.is_login && self.term.is_none() {
+                    self.requeues = status.requeues;
+                }
                 if status.phase == JobState::Running && status.requeues == self.requeues {
                     self.timer.set(now, status.time);
                 }

@@ -38,7 +38,7 @@ impl Default for Scenario {
                 expects_channel: true,
                 notice: Signal::USR1,
             },
-            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None }),
+            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None, is_login: false }),
             history: History::default(),
         };
 

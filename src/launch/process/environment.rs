@@ -81,6 +81,9 @@ impl SpawnContext<'_> {
             .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
             .env_remove(channel::env::OWNER)
             .env_remove(TOKEN_VARIABLE);
+        if self.placement.exports_devices {
+            command.env("CUDA_VISIBLE_DEVICES", self.placement.devices.selectors.join(","));
+        }
         match assignment.gpu {
             Some(index) if options.sees_one_gpu => {
                 command.envs(self.placement.devices.only(index)).env(channel::env::GPU, "0")
