@@ -63,6 +63,8 @@ pub enum ProcessState {
     /// In a sleep that no signal ends.
     InKernel,
     Stopped,
+    /// At the prompt of Python's debugger.
+    InDebugger,
 }
 
 /// How a worker that did not fail came to exit.

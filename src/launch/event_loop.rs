@@ -173,7 +173,9 @@ impl<'a> EventLoop<'a> {
         let recheck = (has_output || self.done.is_some()).then_some(now + RECHECK_INTERVAL);
         let pump = (has_output && !self.is_output_paused()).then_some(now);
         let all = [self.agent.deadline(), of_leader, recheck, pump].into_iter().flatten();
-        all.map(|at| at.saturating_duration_since(now)).fold(TICK, Duration::min)
+        let prompt = self.workers.prompt_due().filter(|_| !self.is_output_paused());
+        let longest = prompt.map_or(TICK, |at| at.saturating_duration_since(Instant::now()));
+        all.map(|at| at.saturating_duration_since(now)).fold(longest, Duration::min)
     }
 
     fn read_signals(&mut self) {

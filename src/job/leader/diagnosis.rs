@@ -37,6 +37,10 @@ impl HangDiagnosis {
         self.unheard.is_empty()
     }
 
+    pub fn has_rank_in_debugger(&self) -> bool {
+        self.groups.keys().any(|seen| seen.state == ProcessState::InDebugger)
+    }
+
     fn ranks(&self, is_wanted: impl Fn(&WorkerSnapshot) -> bool) -> Vec<u32> {
         let groups = self.groups.iter().filter(|(snapshot, _)| is_wanted(snapshot));
         let mut ranks: Vec<_> = groups.flat_map(|(_, ranks)| ranks).copied().collect();

@@ -143,6 +143,10 @@ impl HangDetector {
     }
 
     pub fn advance(&mut self, cx: &mut PartContext, saves: &SaveCoordinator) -> Result<()> {
+        if self.inspection.take_if(|it| it.diagnosis.has_rank_in_debugger()).is_some() {
+            self.progressed(cx.now);
+            self.pause.iter_mut().for_each(|pause| pause.since = cx.now);
+        }
         if let Some(ended) =
             self.inspection.take_if(|it| cx.now >= it.until || it.diagnosis.is_whole())
             && let Some(symptom) = self.take_symptom(cx, saves)

@@ -27,6 +27,8 @@ pub struct Console {
     has_workers_bar: bool,
     /// Whether the last line on stderr, and on a separate stdout, is unfinished.
     is_open: [bool; 2],
+    /// The prefix of whoever wrote last, on each.
+    writers: [String; 2],
     dropped_bytes: usize,
 }
 
@@ -44,6 +46,7 @@ impl Console {
             bar: String::new(),
             has_workers_bar: false,
             is_open: [false; 2],
+            writers: Default::default(),
             dropped_bytes: 0,
         })
     }
@@ -78,6 +81,10 @@ impl Console {
             return;
         }
         let (side, mut shown) = (usize::from(self.own_queue(stream).is_some()), Vec::new());
+        if self.writers[side] != prefix {
+            self.end_line(stream);
+            prefix.clone_into(&mut self.writers[side]);
+        }
         for piece in text.split_inclusive(|&byte| byte == b'\n') {
             if !std::mem::replace(&mut self.is_open[side], !piece.ends_with(b"\n")) {
                 shown.extend_from_slice(prefix.as_bytes());

@@ -19,6 +19,8 @@ pub const LAST_LINES: usize = 20;
 const LAST_LINE_BYTES: usize = 500;
 /// How often a batch log gets a line from a progress bar.
 const BAR_INTERVAL: Duration = Duration::from_secs(30);
+/// How long an unfinished line rests before it is shown as a prompt.
+const PROMPT_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Pipe {
     receiver: Receiver,
@@ -26,6 +28,9 @@ pub struct Pipe {
     route: OutputRoute,
     /// The start of a line.
     partial: Vec<u8>,
+    /// How much of it has been shown as a prompt, and when to show the rest.
+    shown: usize,
+    prompt_due: Option<Instant>,
     /// When that line was last shown, if it is a progress bar.
     bar_shown_at: Option<Instant>,
     last_lines: VecDeque<String>,
@@ -55,6 +60,8 @@ impl Pipe {
             is_ready: false,
             route,
             partial: Vec::new(),
+            shown: 0,
+            prompt_due: None,
             bar_shown_at: None,
             last_lines: VecDeque::new(),
         })
@@ -68,9 +75,17 @@ impl Pipe {
         self.is_ready
     }
 
+    pub fn prompt_due(&self) -> Option<Instant> {
+        self.prompt_due
+    }
+
     /// Reads one chunk, if there may be one.
     pub fn pump(&mut self, output: &mut Output) {
         if !self.is_ready {
+            if self.prompt_due.take_if(|at| Instant::now() >= *at).is_some() {
+                self.show(&self.partial[self.shown..], output);
+                self.shown = self.partial.len();
+            }
             return;
         }
         let mut chunk = [0; CHUNK_BYTES];
@@ -90,6 +105,11 @@ impl Pipe {
             self.end_line(output);
         } else if !self.route.is_alone && rest.contains(&b'\r') {
             self.show_bar(output);
+        }
+        let may_be_prompt = self.route.is_interactive && !self.route.is_alone && !rest.is_empty();
+        if !chunk.is_empty() {
+            self.prompt_due = (may_be_prompt && !self.partial.contains(&b'\r'))
+                .then(|| Instant::now() + PROMPT_DELAY);
         }
     }
 
@@ -131,7 +151,7 @@ impl Pipe {
     }
 
     fn emit(&mut self, output: &mut Output) {
-        let raw = std::mem::take(&mut self.partial);
+        let (raw, shown) = (std::mem::take(&mut self.partial), std::mem::take(&mut self.shown));
         let lines: Vec<_> = raw.split_inclusive(|&byte| byte == b'\n').collect();
         if self.route.stream == StdStream::Stderr {
             let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
@@ -142,7 +162,7 @@ impl Pipe {
             output.console.show_workers_bar(None);
             self.show(&[visible(lines[0]), b"\n", &raw[lines[0].len()..]].concat(), output);
         } else if !self.route.is_alone {
-            self.show(&raw, output);
+            self.show(&raw[shown..], output);
         }
         self.route.logs.iter().for_each(|log| output.keep_worker_lines(log, raw.clone()));
     }

@@ -54,6 +54,8 @@ pub struct OutputRoute {
     pub logs: Vec<Arc<Path>>,
     /// No other worker writes, so a line may be shown before it is whole.
     pub is_alone: bool,
+    /// The worker can read from a terminal, so an unfinished line may be a prompt.
+    pub is_interactive: bool,
 }
 
 /// What a prefix or a path may say of a worker.
@@ -71,7 +73,12 @@ impl Routing {
         self.log_dir.is_none() && !self.redirects.is_empty()
     }
 
-    pub fn route(&self, stream: StdStream, labels: &WorkerLabels) -> OutputRoute {
+    pub fn route(
+        &self,
+        stream: StdStream,
+        labels: &WorkerLabels,
+        is_interactive: bool,
+    ) -> OutputRoute {
         let &WorkerLabels { assignment, own_log, run_id, attempt, .. } = labels;
         let RankAssignment { local_rank, group_rank, .. } = assignment;
         let [is_redirected, is_teed] =
@@ -88,6 +95,7 @@ impl Routing {
             prefix: is_shown.then(|| self.prefix(labels)),
             logs: [own_log.into()].into_iter().chain(copy).collect(),
             is_alone: assignment.world_size == 1,
+            is_interactive,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -40,7 +40,12 @@ pub fn inspect(socket: &Path) -> (ProcessState, Vec<String>) {
     // Any read of a disk is a short sleep in the kernel.
     let lasting = states().filter(|(pid, state)| before.get(pid) == Some(state));
     let state = lasting.map(|(_, state)| state).max().unwrap_or(ProcessState::Ordinary);
-    (state, dump.map(frames).unwrap_or_default())
+    let stack = dump.map(frames).unwrap_or_default();
+    // Debuggers derive from pdb. Only a terminal could ever answer one.
+    let is_prompt =
+        |frame: &String| frame.contains("/pdb.py\"") && frame.ends_with(" in interaction");
+    let is_debugged = std::io::stdin().is_terminal() && stack.iter().any(is_prompt);
+    (if is_debugged { ProcessState::InDebugger } else { state }, stack)
 }
 
 /// Returns the file, read to its end so far.

@@ -1,10 +1,10 @@
 //! The agent's handles on its workers: for each a keeper, two pipes and a channel.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use mio::net::{UnixListener, UnixStream};
@@ -120,6 +120,15 @@ impl WorkerProcesses {
         }
     }
 
+    /// When to pump again, although nothing has come.
+    pub fn prompt_due(&self) -> Option<Instant> {
+        self.0
+            .iter()
+            .flat_map(|it| [it.stdout.prompt_due(), it.stderr.prompt_due()])
+            .flatten()
+            .min()
+    }
+
     pub fn has_output_waiting(&self) -> bool {
         self.0.iter().any(|worker| worker.stdout.is_ready() || worker.stderr.is_ready())
     }
@@ -149,7 +158,10 @@ impl WorkerProcess {
             .args(["internal-keep", &fd.to_string(), kind.get_name(), "--"])
             .args(words);
         context.export(&mut command, assignment, socket);
-        command.stdin(if assignment.rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        // Any rank may stop in a debugger, but data that is piped in must not be split.
+        let is_interactive = io::stdin().is_terminal();
+        let has_input = assignment.rank == 0 || is_interactive;
+        command.stdin(if has_input { Stdio::inherit() } else { Stdio::null() });
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
 
         let (stdout, stderr) =
@@ -165,7 +177,7 @@ impl WorkerProcess {
         let pipe = |receiver, stream, source: PollSource| {
             Pipe::new(
                 receiver,
-                launch.routing.route(stream, &labels),
+                launch.routing.route(stream, &labels, is_interactive),
                 registry,
                 source.token(index),
             )
