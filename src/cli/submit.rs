@@ -17,7 +17,7 @@ use crate::record::RunDir;
 use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
 use crate::submit::options::{JobNeeds, SbatchOptions};
-use crate::submit::{self, JobCommand, SbatchAnswer, quote, warning_signal};
+use crate::submit::{self, JobCommand, SbatchAnswer, paths, quote, warning_signal};
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
@@ -148,7 +148,16 @@ impl SubmitArgs {
         }
 
         let log = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
-        let output = format!("{}/{log}", run_dir.all_logs().to_string_lossy().replace('%', "%%"));
+        let own_path = env::current_exe().or_failed("cannot find ddpl's own path")?;
+        [&here, run_dir.path(), &own_path]
+            .into_iter()
+            .try_for_each(|it| paths::as_text(it).map(drop))?;
+        let given_output = options.value("output").map(String::from);
+        paths::anchor_outputs(&mut options, &here)?;
+        let output = match given_output {
+            Some(_) => String::new(),
+            None => format!("{}/{log}", paths::as_pattern(&run_dir.all_logs())?),
+        };
         let needs = JobNeeds {
             name: &run_dir.path().file_name().unwrap_or_default().to_string_lossy(),
             output: &output,
@@ -177,7 +186,7 @@ impl SubmitArgs {
         let element = if is_array { format!("/{INDEX_IN_SHELL}") } else { String::new() };
         let of_job = format!("{}{element}", path(run_dir.path()));
         words.insert(flags_end, format!("--run-dir {of_job}"));
-        let ddpl = path(&env::current_exe().or_failed("cannot find ddpl's own path")?);
+        let ddpl = path(&own_path);
         let command = JobCommand { ddpl, arguments: words.join(" "), run_dir: of_job };
         let directory = here.to_string_lossy();
         let script =
@@ -191,6 +200,10 @@ impl SubmitArgs {
             .iter()
             .try_for_each(fs::create_dir_all)
             .or_input(&attempt)?;
+        // Only the job's nodes may be able to.
+        paths::output_directories(&options, &here)
+            .iter()
+            .for_each(|it| drop(fs::create_dir_all(it)));
         fs::create_dir(&submission.0).or_input(&attempt)?;
         let submitted = (config.map_or(Ok(()), |(_, text)| fs::write(submission.config(), text)))
             .and_then(|()| fs::write(submission.script(), script))
@@ -212,9 +225,9 @@ impl SubmitArgs {
         let on_cluster = cluster.map(|name| format!("-M {} ", quote(&name))).unwrap_or_default();
         fs::write(submission.job(), format!("{job}\n")).or_failed(&attempt)?;
         let (shown, index) = (quote(&run_dir.to_string()), if is_array { "/INDEX" } else { "" });
-        let log = match options.value("output") {
-            Some(given) if given != output => given.into(),
-            _ => format!(
+        let log = match given_output {
+            Some(given) => given,
+            None => format!(
                 "{shown}/logs/{}",
                 log.replace("%j", &job).replace("%A", &job).replace("%a", "INDEX")
             ),

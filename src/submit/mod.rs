@@ -2,6 +2,7 @@
 
 mod inherited;
 pub mod options;
+pub mod paths;
 pub mod warning_signal;
 
 use std::fmt::Display;

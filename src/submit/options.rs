@@ -7,9 +7,11 @@ use crate::duration;
 use crate::error::{Error, Result};
 
 const CPUS_PER_WORKER: usize = 4;
-const SHORT_NAMES: [(&str, &str); 10] = [
+const SHORT_NAMES: [(&str, &str); 12] = [
     ("-a", "array"),
     ("-c", "cpus-per-task"),
+    ("-D", "chdir"),
+    ("-e", "error"),
     ("-G", "gpus"),
     ("-J", "job-name"),
     ("-N", "nodes"),
@@ -82,6 +84,11 @@ impl SbatchOptions {
 
     pub fn value(&self, name: &str) -> Option<&str> {
         self.0.iter().rfind(|(flag, _)| Self::is(flag, name))?.1.as_deref()
+    }
+
+    pub fn set(&mut self, name: &str, value: String) {
+        self.0.retain(|(flag, _)| !Self::is(flag, name));
+        self.0.push((format!("--{name}"), Some(value)));
     }
 
     fn gpus_per_node(&self) -> Option<usize> {

@@ -1,6 +1,5 @@
 """Starting ddpl from the places where users are: inside jobs, over ssh, and in odd directories."""
 
-import json
 import re
 import shlex
 
@@ -31,7 +30,7 @@ def test_a_job_submitted_from_a_job_is_the_same_as_one_from_the_login_node(lab):
     assert [direct[name] for name in ["MINE", "SLURM_JOB_QOS", "SLURM_MINE"]] == ["1", "low", "2"]
     outer = "-w gpu01 --mem=100 --gres=gpu:1"
     for name, start in [
-        ("bound", f"srun {outer} --cpu-bind=mask_cpu:0x1 --mpi=pmi2 sh -c"),
+        ("bound", f"srun {outer} --cpu-bind=mask_cpu:0x1 --mpi=pmi2 -lu sh -c"),
         ("element", f"sbatch -W {outer} --array=3 --ntasks-per-node=2 --wrap"),
         ("shell", "salloc -w gpu01 --gpus=1 --cpus-per-gpu=2 sh -c"),
         ("worker", f"srun {outer} -c1 ddpl run sh -c"),
@@ -90,3 +89,18 @@ def test_a_login_to_a_node_gets_the_jobs_share_of_it_and_leaves_the_job_alone(la
     saves = "'trap \"exit 0\" USR1; kill -USR1 $(ps -o ppid= $PPID); while sleep 0.1; do :; done'"
     stopped = lab.shell(f"{login} {saves}", check=False, node="gpu01")
     assert (stopped.returncode, lab.field(job, "State"), lab.field(job, "RestartCnt")) == (75, "RUNNING", "0")
+
+
+def test_paths_that_slurm_reads_in_its_own_way_work_or_are_refused(lab):
+    def submit(directory, options="", flags=""):
+        line = f"mkdir -p {directory} && cd {directory} && ddpl submit {options} -- run {flags} echo ran"
+        done = lab.shell(line, check=False)
+        return done.stderr if done.returncode == 2 else lab.wait_for_end(done.stdout.strip())
+
+    assert "has a backslash" in submit(r"'a\b'")
+    assert "has a backslash" in submit(".", flags=r"--run-dir 'c\d'")
+    assert "has a backslash" in submit(r"'a\b'", "-o out")
+    assert "is not UTF-8" in submit(r"$'bad\xff'")
+    assert submit(r"'a\b'", f"-o {lab.home}/new/out") == submit("p%j", "-o deep/out -e err") == "COMPLETED"
+    assert all("[0] ran" in (lab.home / name).read_text() for name in ["new/out", "p%j/deep/out"])
+    assert (lab.home / "p%j/err").exists()
