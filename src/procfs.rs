@@ -32,6 +32,11 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
+/// As `ps` shows it, in at most 15 bytes.
+pub fn name(pid: i32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim_end().into()
+}
+
 pub fn descendants(ancestor: i32) -> Vec<Stat> {
     descendants_through(ancestor, |_| true)
 }

@@ -26,6 +26,14 @@ def ddpl():
 
 
 @pytest.fixture(scope="session")
+def tools():
+    """The directory of Apptainer, conda, uv and pixi."""
+    path = Path(os.environ.get("DDPL_TOOLS", "/opt/ddpl-ci/tools")) / "bin"
+    assert path.exists(), "install them as .ci/run does, and name the prefix in DDPL_TOOLS"
+    return path
+
+
+@pytest.fixture(scope="session")
 def fashion_mnist():
     path = Path("/usr/share/datasets/fashion-mnist")
     assert path.is_dir(), f"{path} is missing: install Debian's dataset-fashion-mnist"

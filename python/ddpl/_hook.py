@@ -27,6 +27,10 @@ SESSION = os.getsid(0)
 HELPERS = [
     b"from multiprocessing.%s import " % name for name in (b"spawn", b"forkserver", b"resource_tracker")
 ]
+# Python programs that only start the worker.
+WRAPPERS = [b"conda", b"mamba", b"poetry", b"pdm", b"hatch", b"pipenv"]
+# Tells the Pythons that the worker starts from the worker itself.
+BELOW_PYTHON = "_DDPL_BELOW_PYTHON"
 
 is_blocking = False
 
@@ -154,14 +158,18 @@ def offer_stack() -> None:
 def install() -> None:
     os.register_at_fork(after_in_child=after_fork)
     with open("/proc/self/cmdline", "rb") as file:
-        code = file.read().partition(b"\0-c\0")[2].partition(b"\0")[0]
+        words = file.read()
+    code = words.partition(b"\0-c\0")[2].partition(b"\0")[0]
     if any(helper in code for helper in HELPERS):
         # A child may import for seconds before it is known to be a DataLoader's.
         block()
         __import__("multiprocessing.process")
         watch_children()
         return
+    if os.path.basename(words.split(b"\0")[1]) in WRAPPERS:
+        return
     with contextlib.suppress(KeyError, OSError):
         offer_stack()
-    if os.getppid() == SESSION:
+    if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
+        os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()

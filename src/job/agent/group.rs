@@ -25,6 +25,7 @@ pub struct WorkerGroup {
     signal_deaths: Vec<SignalDeath>,
     next_probe: Option<Instant>,
     forward: Option<Signal>,
+    is_stopping: bool,
     pub is_aborting: bool,
     owes_done: bool,
     pub actions: Vec<AgentAction>,
@@ -43,6 +44,7 @@ impl WorkerGroup {
             signal_deaths: Vec::new(),
             next_probe: None,
             forward: None,
+            is_stopping: false,
             is_aborting: false,
             owes_done: generation > 0,
             actions: Vec::new(),
@@ -66,6 +68,7 @@ impl WorkerGroup {
     }
 
     pub fn advance(&mut self, now: Instant, is_stopping: bool) {
+        self.is_stopping = is_stopping;
         for death in std::mem::take(&mut self.signal_deaths) {
             if is_stopping {
                 let rank = death.failure.rank;
@@ -243,8 +246,16 @@ impl WorkerGroup {
         let Some(worker) = self.workers[index].exit(now) else { return };
         let (rank, notice, is_aborting) = (self.ranks[index], self.notice, self.is_aborting);
         let was_told_to_stop = self.uses_channel[index].then(|| self.saves.was_told_to_stop(index));
-        match worker.judge(now, exit, &ExitContext { rank, notice, is_aborting, was_told_to_stop })
-        {
+        let (is_stopping, has_steps_left) = (self.is_stopping, self.saves.has_steps_left(index));
+        let context = ExitContext {
+            rank,
+            notice,
+            is_aborting,
+            was_told_to_stop,
+            is_stopping,
+            has_steps_left,
+        };
+        match worker.judge(now, exit, &context) {
             ExitVerdict::Failed(failure) => self.fail(now, failure),
             ExitVerdict::Signalled(death) => self.signal_deaths.push(death),
             ExitVerdict::Clean(kind) => {

@@ -54,6 +54,8 @@ pub struct WorkerExit {
     pub caught: SignalSet,
     /// It was not yet dying when its agent set out to end it.
     pub was_provoked: bool,
+    /// The status is a shell's or the like, which may have outlived the program.
+    pub is_wrapper: bool,
     /// The lines of the error that it wrote to its error file.
     pub recorded: Option<Vec<String>>,
     pub last_stderr: Vec<String>,
@@ -63,7 +65,15 @@ pub struct WorkerExit {
 impl From<WorkerStatus> for WorkerExit {
     fn from(status: WorkerStatus) -> Self {
         let (caught, last_stderr, symptom) = Default::default();
-        Self { status, caught, was_provoked: false, recorded: None, last_stderr, symptom }
+        Self {
+            status,
+            caught,
+            was_provoked: false,
+            is_wrapper: false,
+            recorded: None,
+            last_stderr,
+            symptom,
+        }
     }
 }
 

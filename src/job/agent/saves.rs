@@ -53,6 +53,11 @@ impl SaveParticipant {
         self.workers[worker].told_to_stop
     }
 
+    pub fn has_steps_left(&self, worker: usize) -> Option<bool> {
+        let StepState { last, total, .. } = self.workers[worker];
+        total.map(|total| last < Some(total))
+    }
+
     pub fn last_step(&self, worker: usize) -> Option<u64> {
         self.workers[worker].last
     }

@@ -55,6 +55,9 @@ pub struct ExitContext {
     pub is_aborting: bool,
     /// Absent if it does not use the channel.
     pub was_told_to_stop: Option<bool>,
+    pub is_stopping: bool,
+    /// If it has said how many steps there are.
+    pub has_steps_left: Option<bool>,
 }
 
 pub enum ExitVerdict {
@@ -144,7 +147,11 @@ impl RunningWorker {
     }
 
     pub fn judge(self, now: Instant, exit: WorkerExit, context: &ExitContext) -> ExitVerdict {
-        let &ExitContext { rank, notice, is_aborting, was_told_to_stop } = context;
+        let &ExitContext { rank, notice, is_aborting, was_told_to_stop, .. } = context;
+        let was_signalled = self.uncaught.is_some() || self.caught != CaughtSignal::None;
+        let is_cut_short = exit.is_wrapper
+            && context.is_stopping
+            && context.has_steps_left.unwrap_or(was_signalled);
         // A shell passes on the signal that killed its child as 128 + N, or races on to its end.
         let just_struck =
             self.uncaught.filter(|&(at, _)| now < at + SIGNAL_SKEW && was_told_to_stop.is_none());
@@ -182,6 +189,7 @@ impl RunningWorker {
                     (now + SIGNAL_SKEW, exit.caught.contains(notice.0) && signal != notice);
                 ExitVerdict::Signalled(SignalDeath { until, signal, can_save, failure })
             }
+            (WorkerStatus::Code(0), None) if is_cut_short => ExitVerdict::Clean(ExitKind::Stopped),
             (WorkerStatus::Code(0), None) => ExitVerdict::Clean(ExitKind::Finished),
             _ => ExitVerdict::Failed(failure),
         }

@@ -47,7 +47,7 @@ impl WorkerStop {
     pub fn killed_unsaved(&mut self, rank: u32, signal: Signal) -> Option<LeaderAction> {
         (!std::mem::replace(&mut self.has_told_of_kill, true)).then_some(Warn(format!(
             "rank {rank} was killed by {signal} before it could save\n  \
-             help: have it handle or ignore {signal}, and `exec` it in any wrapper script"
+             help: have it handle or ignore {signal}"
         )))
     }
 

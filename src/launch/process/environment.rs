@@ -80,6 +80,7 @@ impl SpawnContext<'_> {
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
             .env_remove(channel::env::OWNER)
+            .env_remove(channel::env::BELOW_PYTHON)
             .env_remove(TOKEN_VARIABLE);
         if self.placement.exports_devices {
             command.env("CUDA_VISIBLE_DEVICES", self.placement.devices.selectors.join(","));

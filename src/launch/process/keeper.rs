@@ -19,6 +19,7 @@ use super::environment::ERROR_FILE;
 use super::program::ProgramKind;
 use super::signals::{self, SignalReader};
 use super::sys::{self, Reaped};
+use super::wrappers::{self, ProcessRole, WrapperTree};
 use super::{inspect, tree};
 use crate::channel;
 use crate::job::agent::{Observation, WorkerCommand, WorkerExit};
@@ -48,10 +49,17 @@ struct Keeper {
     signals: SignalReader,
     /// Until it is reaped, after which its number may be another process's.
     worker: Option<i32>,
+    /// Its name when it was last seen to be a wrapper, and what is behind it if it still is.
+    wrapper_name: Option<String>,
+    wrapped: Option<WrapperTree>,
+    /// Its first process has died, and left this one to save.
+    is_survivor: bool,
     /// Its handlers when last seen. They can be read until it is reaped.
     caught: SignalSet,
     was_provoked: bool,
-    was_signalled: bool,
+    notice: Signal,
+    /// Those that it has had, from its agent or directly.
+    signalled_with: Vec<Signal>,
 }
 
 pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
@@ -67,15 +75,25 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
     let signals = SignalReader::watch(&watched, poll.registry())?;
     let token = PollSource::Parent.token(0);
     let agent = JsonSocket::new(UnixStream::from_std(socket), poll.registry(), token)?;
-    let (caught, was_provoked, was_signalled) = Default::default();
-    let mut keeper = Keeper { agent, signals, worker: None, caught, was_provoked, was_signalled };
+    let mut keeper = Keeper {
+        agent,
+        signals,
+        worker: None,
+        wrapper_name: None,
+        wrapped: None,
+        is_survivor: false,
+        caught: SignalSet::default(),
+        was_provoked: false,
+        notice,
+        signalled_with: Vec::new(),
+    };
     match spawn(kind, notice, command) {
         Ok(pid) => keeper.worker = Some(pid),
         Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
     }
     let mut events = Events::with_capacity(4);
     loop {
-        keeper.caught = keeper.worker.map(procfs::caught_signals).unwrap_or_default();
+        keeper.observe();
         keeper.read_signals();
         if !keeper.serve() {
             keeper.provoke();
@@ -122,11 +140,29 @@ impl Keeper {
         self.agent.send(&KeeperReport::Observed(observation));
     }
 
+    fn observe(&mut self) {
+        let wrapper = self.worker.filter(|&pid| {
+            let is_zombie = procfs::stat(pid).is_none_or(|it| it.is_exiting);
+            wrappers::role(pid) != ProcessRole::Program
+                || (is_zombie && self.wrapper_name == Some(procfs::name(pid)))
+        });
+        (self.wrapper_name, self.wrapped) =
+            wrapper.map(|pid| (procfs::name(pid), WrapperTree::observe())).unzip();
+        let own = || self.worker.map(procfs::caught_signals).unwrap_or_default();
+        self.caught = self.wrapped.as_ref().map_or_else(own, WrapperTree::caught);
+    }
+
+    fn remember(&mut self, signal: Signal) {
+        if !self.signalled_with.contains(&signal) {
+            self.signalled_with.push(signal);
+        }
+    }
+
     /// What reaches the keeper was sent to all descendants, and so to the worker too.
     fn read_signals(&mut self) {
         while let Some(signal) = self.signals.take() {
             if signal != Signal::CHLD {
-                self.was_signalled = true;
+                self.remember(signal);
                 let is_caught = self.caught.contains(signal.0);
                 self.tell(Observation::SignalledDirectly { signal, is_caught });
             }
@@ -142,14 +178,21 @@ impl Keeper {
     fn serve(&mut self) -> bool {
         while let Some(incoming) = self.agent.receive() {
             let Incoming::Message(command) = incoming else { return false };
-            self.was_signalled |= !matches!(command, WorkerCommand::Probe | WorkerCommand::Inspect);
+            if let WorkerCommand::Signal(signal) | WorkerCommand::SignalGroup(signal) = command {
+                self.remember(signal);
+            }
             match (command, self.worker) {
-                (WorkerCommand::Signal(signal), Some(pid)) => sys::send(pid, signal.0),
-                (WorkerCommand::SignalGroup(signal), Some(pid)) => {
+                (WorkerCommand::Signal(signal), Some(pid)) => {
+                    let handlers = self.wrapped.as_ref().map(|it| it.handlers(signal));
+                    let targets = handlers.filter(|it| !it.is_empty()).unwrap_or(vec![pid]);
+                    targets.into_iter().for_each(|target| sys::send(target, signal.0));
+                }
+                (WorkerCommand::SignalGroup(signal), Some(pid)) if !self.is_survivor => {
                     self.provoke();
                     sys::send(-pid, signal.0);
                 }
-                (WorkerCommand::SignalGroup(signal), None) => {
+                (WorkerCommand::SignalGroup(signal), _) => {
+                    self.provoke();
                     // The group's number may be another's by now, but its orphans are ours.
                     let orphans = procfs::descendants(std::process::id() as i32);
                     orphans.iter().for_each(|orphan| sys::send(orphan.pid, signal.0));
@@ -175,18 +218,33 @@ impl Keeper {
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
-            let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM];
+            let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
+            let left = self.wrapped.take().map(|_| WrapperTree::observe());
+            let survivor = |signals: &[Signal]| left.as_ref()?.survivor(signals);
             let may_have_saved =
                 status.success() && by_slurm.iter().any(|it| self.caught.contains(it.0));
-            let start = Instant::now();
-            while may_have_saved && !self.was_signalled && start.elapsed() < OWN_SIGNAL_TIMEOUT {
-                std::thread::sleep(Duration::from_millis(5));
-                self.read_signals();
+            if may_have_saved || survivor(&by_slurm).is_some() {
+                self.await_own_signal();
+            }
+            let is_stopping = !self.signalled_with.is_empty();
+            if let Some((child, program)) = survivor(&self.signalled_with).filter(|_| is_stopping) {
+                wrappers::take_over_output(program);
+                (self.worker, self.is_survivor) = (Some(child), true);
+                return self.observe();
             }
             let (caught, was_provoked) = (self.caught, self.was_provoked);
             let recorded = if status.success() || was_provoked { None } else { recorded_error() };
-            let exit = WorkerExit { caught, was_provoked, recorded, ..describe(status).into() };
+            let (is_wrapper, plain) = (left.is_some(), describe(status).into());
+            let exit = WorkerExit { caught, was_provoked, is_wrapper, recorded, ..plain };
             self.agent.send(&KeeperReport::Exited(exit));
+        }
+    }
+
+    fn await_own_signal(&mut self) {
+        let start = Instant::now();
+        while self.signalled_with.is_empty() && start.elapsed() < OWN_SIGNAL_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(5));
+            self.read_signals();
         }
     }
 }

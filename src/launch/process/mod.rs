@@ -11,3 +11,4 @@ pub mod signals;
 pub(super) mod sys;
 mod tree;
 pub(super) mod worker;
+mod wrappers;

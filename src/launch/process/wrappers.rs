@@ -1,0 +1,134 @@
+//! Finding the real worker behind a shell script, `conda run` and the like, which do not `exec` it.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::{io, thread};
+
+use nix::libc::{SIGQUIT, SIGVTALRM};
+
+use crate::job::signal::Signal;
+use crate::procfs::{self, SignalSet};
+
+const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
+/// `starter` is Apptainer's. The hook in Python has a list of those written in Python.
+const LAUNCHERS: [&str; 15] = [
+    "conda", "mamba", "micromamba", "uv", "pixi", "poetry", "pdm", "hatch", "pipenv", "time",
+    "timeout", "apptainer", "singularity", "starter", "starter-suid",
+];
+/// They serve a container's files until it ends.
+const MOUNT_HELPERS: [&str; 4] = ["squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProcessRole {
+    Shell,
+    Launcher,
+    Program,
+}
+
+/// A wrapper, or a program with only wrappers above it.
+pub struct WrappedProcess {
+    pid: i32,
+    /// The keeper's child that it descends from, or is.
+    root: i32,
+    role: ProcessRole,
+    caught: SignalSet,
+    ignored: SignalSet,
+}
+
+pub struct WrapperTree(Vec<WrappedProcess>);
+
+/// Of a zombie only the short name is left, which for a script is the script's.
+pub fn role(pid: i32) -> ProcessRole {
+    let binary = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let script = words.split(|&byte| byte == 0).nth(1).filter(|_| name(&binary).starts_with("python"));
+    let script = String::from_utf8_lossy(script.unwrap_or_default());
+    let names = [name(&binary), procfs::name(pid), name(Path::new(&*script))];
+    let is_among = |known: &[&str]| names.iter().any(|name| known.contains(&name.as_str()));
+    match () {
+        _ if is_among(&SHELLS) || names[1].ends_with(".sh") => ProcessRole::Shell,
+        _ if is_among(&LAUNCHERS) => ProcessRole::Launcher,
+        _ => ProcessRole::Program,
+    }
+}
+
+impl WrappedProcess {
+    /// Bash with an EXIT trap, and any Go program, catch every signal and mean nothing by it.
+    fn handles(&self, signal: Signal) -> bool {
+        self.role != ProcessRole::Launcher
+            && self.caught.contains(signal.0)
+            && !self.caught.contains(SIGVTALRM)
+    }
+
+    /// A shell starts its jobs in the background with QUIT ignored.
+    fn is_in_background(&self) -> bool {
+        self.ignored.contains(SIGQUIT)
+    }
+}
+
+impl WrapperTree {
+    /// All that is below this process.
+    pub fn observe() -> Self {
+        let (me, mut found) = (std::process::id() as i32, Vec::<WrappedProcess>::new());
+        for procfs::Stat { pid, parent, .. } in procfs::descendants(me) {
+            let wrapper = found.iter().find(|it| it.pid == parent && it.role != ProcessRole::Program);
+            let Some(root) = wrapper.map(|it| it.root).or((parent == me).then_some(pid)) else {
+                continue;
+            };
+            if !MOUNT_HELPERS.contains(&procfs::name(pid).as_str()) {
+                let (caught, ignored) = (procfs::caught_signals(pid), procfs::ignored_signals(pid));
+                found.push(WrappedProcess { pid, root, role: role(pid), caught, ignored });
+            }
+        }
+        Self(found)
+    }
+
+    /// Those that are to get the signal. A shell that traps it passes it on to its jobs in the
+    /// background by itself, but cannot while it waits for one in the foreground.
+    pub fn handlers(&self, signal: Signal) -> Vec<i32> {
+        let of = |role| self.0.iter().filter(move |it| it.role == role);
+        let programs = Vec::from_iter(of(ProcessRole::Program).filter(|it| it.handles(signal)));
+        let is_trapped = |it: &&WrappedProcess| {
+            it.handles(signal) || (programs.is_empty() && it.caught.contains(signal.0))
+        };
+        let shells = Vec::from_iter(of(ProcessRole::Shell).filter(is_trapped));
+        let unserved = programs.iter().filter(|it| shells.is_empty() || !it.is_in_background());
+        shells.iter().chain(unserved).map(|it| it.pid).collect()
+    }
+
+    /// The signals that have a handler.
+    pub fn caught(&self) -> SignalSet {
+        let handled = (1..=64).filter(|&number| !self.handlers(Signal(number)).is_empty());
+        SignalSet(handled.fold(0, |set, number| set | 1 << (number - 1)))
+    }
+
+    /// What is left of a wrapper that has died, if it may be saving after one of these signals:
+    /// the child to wait for, and the program itself. A client of the channel may ignore them all.
+    pub fn survivor(&self, signals: &[Signal]) -> Option<(i32, i32)> {
+        let is_client = |it: &WrappedProcess| {
+            let ignores = |signal: &Signal| it.ignored.contains(signal.0);
+            it.role == ProcessRole::Program && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
+        };
+        let may_save = |it: &&WrappedProcess| is_client(it) || signals.iter().any(|&one| it.handles(one));
+        self.0.iter().rfind(may_save).map(|it| (it.root, it.pid))
+    }
+}
+
+/// A dead `conda run` or `tee` was the reader of the program's output, and a write would now fail.
+pub fn take_over_output(pid: i32) {
+    let identity = |path: &str| fs::metadata(path).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino());
+    let mut known = Vec::from(["/proc/self/fd/1", "/proc/self/fd/2"].map(identity));
+    for number in [1, 2] {
+        let path = format!("/proc/{pid}/fd/{number}");
+        let pipe = identity(&path).filter(|&it| !known.contains(&Some(it)));
+        if let Some(mut reader) = pipe.and_then(|_| File::open(&path).ok()) {
+            known.push(pipe);
+            let _ = thread::Builder::new().spawn(move || match number {
+                1 => io::copy(&mut reader, &mut io::stdout()),
+                _ => io::copy(&mut reader, &mut io::stderr()),
+            });
+        }
+    }
+}
