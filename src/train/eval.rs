@@ -42,6 +42,7 @@ struct Class {
 
 pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evaluation> {
     let data = Dataset::load(&config.data, Default::default(), config.train.loss)?;
+    data.warn_of_files_passed_over();
     let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
     let state = TrainingState::new(&model, &config.optimizer, model.read_weights(weights, None)?);
     let capacity =

@@ -72,7 +72,7 @@ pub fn test<B: Backend>(
     thread::scope(|scope| {
         loader::load(scope, data, &data.test, backend.holds(&data.test), requests)?.try_for_each(
             |loaded| {
-                let (BatchRequest { samples, .. }, inputs) = &loaded?;
+                let (BatchRequest { samples, .. }, inputs) = &loaded.map_err(TrainError::Data)?;
                 backend.run(
                     &Batch { split: &data.test, samples, inputs, training: None },
                     collective,

@@ -41,6 +41,7 @@ use crate::record::RunDir;
 
 /// How long a rank that lost a peer waits, so that the peer's own failure is reported first.
 const PEER_FAILURE_DELAY: Duration = Duration::from_secs(5);
+const IMAGE_CHECK_TIME: Duration = Duration::from_secs(10);
 
 /// What `ddpl train` hands to each of its workers.
 #[derive(Serialize, Deserialize)]
@@ -95,6 +96,8 @@ pub enum TrainError {
     Cause(Error),
     /// A restart would only repeat it.
     Final(Error),
+    /// A sample cannot be read. The steps before it are sound.
+    Data(Error),
     /// Most likely the echo of another rank's failure.
     LostPeer(std::io::Error),
 }
@@ -102,7 +105,7 @@ pub enum TrainError {
 impl TrainError {
     fn into_error(self) -> Error {
         match self {
-            Self::Cause(error) | Self::Final(error) => error,
+            Self::Cause(error) | Self::Final(error) | Self::Data(error) => error,
             Self::LostPeer(cause) => Error::failed(cause),
         }
     }
@@ -122,7 +125,12 @@ pub fn train(task: &TrainerTask) -> Result<u8> {
 pub fn check(config: &Config) -> Result<()> {
     let data = data::Dataset::load(&config.data, config.augment, config.train.loss)?;
     let model = model::Model::new(&config.model.architecture, data.shape, data.goal)?;
-    model.starting_weights(config).map(drop)
+    model.starting_weights(config)?;
+    data.warn_of_files_passed_over();
+    if let unread @ 1.. = data.check_images(IMAGE_CHECK_TIME)? {
+        eprintln!("note: {unread} images were not checked, for lack of time");
+    }
+    Ok(())
 }
 
 pub fn doctor(task: DoctorTask) -> Result<u8> {
@@ -141,7 +149,7 @@ fn work(
     let mut channel = Client::connect(&worker.socket)?;
     let code = match job(&worker, &mut channel) {
         Ok(()) => exit::FINISHED,
-        Err(TrainError::Cause(error)) => {
+        Err(TrainError::Cause(error) | TrainError::Data(error)) => {
             let error = node_fault::absolve_input(error);
             let is_nodes = NodeFault::shown_by(&error.text).is_some();
             fail(&mut channel, is_nodes || error.code != exit::BAD_INPUT, error)

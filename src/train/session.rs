@@ -79,15 +79,15 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     fn train(mut self) -> Result<(), TrainError> {
+        let first = self.position.step;
         loop {
-            self.step()?;
+            let is_last = match self.advance() {
+                Err(TrainError::Data(error)) if self.position.step > first => {
+                    return Err(self.save_before_failing(error));
+                }
+                advanced => advanced?,
+            };
             let step = self.position.step;
-            let is_last = step == self.setup.last_step;
-            let evaluate = is_last
-                || self.position.samples.is_multiple_of(self.setup.data.train.samples() as u64);
-            if evaluate || step.is_multiple_of(self.setup.config.train.log_every) {
-                self.report(evaluate)?;
-            }
             self.collect_best(false)?;
             self.collect_write(is_last)?;
             let reply = self.channel.ask(&Request::Step { step })?;
@@ -106,10 +106,35 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         }
     }
 
+    /// Takes a step, and any report that follows it. Returns whether it was the last.
+    fn advance(&mut self) -> Result<bool, TrainError> {
+        self.step()?;
+        let Position { step, samples, .. } = self.position;
+        let is_last = step == self.setup.last_step;
+        let evaluate = is_last || samples.is_multiple_of(self.setup.data.train.samples() as u64);
+        if evaluate || step.is_multiple_of(self.setup.config.train.log_every) {
+            self.report(evaluate)?;
+        }
+        Ok(is_last)
+    }
+
+    /// Every rank has the whole state, and the others cannot go on without this one.
+    fn save_before_failing(&mut self, error: Error) -> TrainError {
+        let saved = self.collect_write(true).and_then(|()| self.snapshot());
+        let note = match saved
+            .map_err(TrainError::into_error)
+            .and_then(|it| self.setup.spare_store.save(&it))
+        {
+            Ok(()) => format!("step {} was saved", self.position.step),
+            Err(why) => format!("the steps since the last save are lost: {}", why.headline()),
+        };
+        TrainError::Data(error.note(note))
+    }
+
     fn step(&mut self) -> Result<(), TrainError> {
         for loaded in &mut self.micro_batches {
             let (loader::BatchRequest { samples, note: MicroBatch { training, seen }, .. }, inputs) =
-                &loaded?;
+                &loaded.map_err(TrainError::Data)?;
             let batch =
                 Batch { split: &self.setup.data.train, samples, inputs, training: Some(*training) };
             self.backend.run(&batch, self.collective)?;

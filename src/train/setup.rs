@@ -13,6 +13,8 @@ pub struct SessionSetup<'a> {
     pub data: &'a Dataset,
     /// Only rank 0 has one.
     pub store: Option<CheckpointStore<'a>>,
+    /// For any rank that must save by itself.
+    pub spare_store: CheckpointStore<'a>,
     /// The most samples that the backend takes at once.
     pub capacity: usize,
     pub last_step: u64,

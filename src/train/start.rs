@@ -1,5 +1,7 @@
 //! From a config to the first step: device, data, model, collective, and the state to start from.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::backend::cpu::{CpuBackend, Isa};
@@ -22,6 +24,9 @@ use crate::channel::Client;
 use crate::error::{Error, Result};
 use crate::record::files;
 use crate::record::past_work::PastWork;
+
+/// Short, since the job's GPUs wait for it.
+const IMAGE_CHECK_TIME: Duration = Duration::from_secs(1);
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
@@ -46,12 +51,13 @@ pub fn train(
             move || open_gpu(index, channel)
         }),
     )?;
-    let store = (worker.rank == 0).then_some(CheckpointStore {
+    let spare_store = CheckpointStore {
         run_dir: &worker.run_dir,
         run_number: worker.run_number,
         config,
         model: &model,
-    });
+    };
+    let store = (worker.rank == 0).then_some(spare_store);
     let samples = data.train.samples();
     let order = SampleOrder::new(
         samples,
@@ -87,7 +93,8 @@ pub fn train(
         accumulates: capacity < share,
         ..Workload::plain(&model, &data, config.optimizer, capacity)
     };
-    let setup = SessionSetup { config, worker, data: &data, store, capacity, last_step };
+    let setup =
+        SessionSetup { config, worker, data: &data, store, spare_store, capacity, last_step };
     match engine {
         ComputeDevice::Cpu => {
             let mut collective = collective::among_cpus(worker, channel, model.buckets.len())?;
@@ -231,6 +238,7 @@ fn resume_or_begin(
         return Ok(None);
     }
     past.require_checkpoints(store.run_dir)?;
+    data.check_images(IMAGE_CHECK_TIME)?;
     let weights = store.model.starting_weights(&task.config)?;
     Ok(Some(Checkpoint {
         position: Position { step: 0, samples: 0, data: fingerprint },
@@ -259,6 +267,7 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
         train.samples(),
         test.samples()
     );
+    data.warn_of_files_passed_over();
     println!("{} parameters, on {device}", model.trainable);
     if let OutputSpec::Classes(classes) = *goal
         && model.outputs > classes

@@ -145,8 +145,19 @@ def save_picture(path, mode, size):
             {"a.png": "RGB", "B.PNG": "L", "c.png": "RGBA", "d.png": "P", "more/e.png": "LA", "f.png": "1"},
             1e-5,
         ),
+        ({"a.BMP": "RGB", "b.bmp": "P", "c.ppm": "RGB", "d.pgm": "L", "e.tif": "RGBA", "f.tiff": "L"}, 1e-5),
         # Decoders of JPEG, and ways to resize, differ in their rounding.
-        ({"a.JPG": "RGB", "b.jpeg": "L", "c.jpg": "CMYK", "wide.png": "RGB", "tall.png": "RGB"}, 0.01),
+        (
+            {
+                "a.JPG": "RGB",
+                "b.jpeg": "L",
+                "c.jpg": "CMYK",
+                "wide.png": "RGB",
+                "tall.png": "RGB",
+                "d.webp": "RGB",
+            },
+            0.01,
+        ),
     ],
 )
 def test_image_folders(trainer, files, tolerance):
@@ -167,12 +178,43 @@ def test_image_folders(trainer, files, tolerance):
     data = {"format": "images", "path": ".", "resize": 16}
     assert assert_reads(trainer, data, *splits, tolerance) == ["Zebra", "ant", "b é"]
 
+    (folders[3] / "a.jfif").touch()
+    assert "passed over 2 file(s) in . for their extensions" in trainer.call(
+        "submit", "--dry-run", "train", "c.toml"
+    )
+    (folders[3] / "empty.jpg").touch()
+    assert "empty.jpg: it is empty" in trainer.call("submit", "--dry-run", "train", "c.toml", code=2)
+    (folders[3] / "empty.jpg").unlink()
     (folders[1] / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     assert "ant/broken.png" in refusal(trainer, data)
     save_picture(cut := folders[1] / "broken.png", "RGB", (99, 99))
     Image.open(cut).save(cut, "JPEG")
     cut.write_bytes(cut.read_bytes()[:-200])
     assert "ant/broken.png: it is cut off" in refusal(trainer, data)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_an_image_that_goes_bad_costs_no_step(trainer, split):
+    for part, name, index in itertools.product(["train", "val"], "ab", range(16)):
+        save_picture(trainer.home / "d" / part / name / f"{index}.png", "RGB", (4, 4))
+    train = {"steps": 9, "micro_batch_size": 2, "shuffle": False}
+    trainer.configure(
+        data={"format": "images", "path": "d", "resize": 4}, model={"preset": "mlp"}, train=train
+    )
+    trainer.train(workers=2)
+    command = ["train", "c.toml", "--nproc-per-node=2", "--run-dir=r"]
+    trainer.call(*command, "--set=train.steps=1")
+    # The last sample, which is rank 1's.
+    picture = trainer.home / "d" / split / "b/9.png"
+    whole = picture.read_bytes()
+    picture.write_bytes(b"")
+    saved = 3 if split == "train" else 4
+    assert f"step {saved} was saved" in trainer.call(*command, code=2)
+    picture.write_bytes(whole)
+    assert f"resuming after step {saved}" in trainer.call(*command)
+    assert (trainer.home / "r/model.safetensors").read_bytes() == (
+        trainer.run_dir / "model.safetensors"
+    ).read_bytes()
 
 
 def test_folders_without_a_test_set_hold_out_a_tenth(trainer):

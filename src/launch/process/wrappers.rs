@@ -13,8 +13,21 @@ use crate::procfs::{self, SignalSet};
 const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
 /// `starter` is Apptainer's. The hook in Python has a list of those written in Python.
 const LAUNCHERS: [&str; 15] = [
-    "conda", "mamba", "micromamba", "uv", "pixi", "poetry", "pdm", "hatch", "pipenv", "time",
-    "timeout", "apptainer", "singularity", "starter", "starter-suid",
+    "conda",
+    "mamba",
+    "micromamba",
+    "uv",
+    "pixi",
+    "poetry",
+    "pdm",
+    "hatch",
+    "pipenv",
+    "time",
+    "timeout",
+    "apptainer",
+    "singularity",
+    "starter",
+    "starter-suid",
 ];
 /// They serve a container's files until it ends.
 const MOUNT_HELPERS: [&str; 4] = ["squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
@@ -43,7 +56,8 @@ pub fn role(pid: i32) -> ProcessRole {
     let binary = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
     let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let script = words.split(|&byte| byte == 0).nth(1).filter(|_| name(&binary).starts_with("python"));
+    let script =
+        words.split(|&byte| byte == 0).nth(1).filter(|_| name(&binary).starts_with("python"));
     let script = String::from_utf8_lossy(script.unwrap_or_default());
     let names = [name(&binary), procfs::name(pid), name(Path::new(&*script))];
     let is_among = |known: &[&str]| names.iter().any(|name| known.contains(&name.as_str()));
@@ -73,7 +87,8 @@ impl WrapperTree {
     pub fn observe() -> Self {
         let (me, mut found) = (std::process::id() as i32, Vec::<WrappedProcess>::new());
         for procfs::Stat { pid, parent, .. } in procfs::descendants(me) {
-            let wrapper = found.iter().find(|it| it.pid == parent && it.role != ProcessRole::Program);
+            let wrapper =
+                found.iter().find(|it| it.pid == parent && it.role != ProcessRole::Program);
             let Some(root) = wrapper.map(|it| it.root).or((parent == me).then_some(pid)) else {
                 continue;
             };
@@ -109,16 +124,20 @@ impl WrapperTree {
     pub fn survivor(&self, signals: &[Signal]) -> Option<(i32, i32)> {
         let is_client = |it: &WrappedProcess| {
             let ignores = |signal: &Signal| it.ignored.contains(signal.0);
-            it.role == ProcessRole::Program && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
+            it.role == ProcessRole::Program
+                && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
         };
-        let may_save = |it: &&WrappedProcess| is_client(it) || signals.iter().any(|&one| it.handles(one));
+        let may_save =
+            |it: &&WrappedProcess| is_client(it) || signals.iter().any(|&one| it.handles(one));
         self.0.iter().rfind(may_save).map(|it| (it.root, it.pid))
     }
 }
 
 /// A dead `conda run` or `tee` was the reader of the program's output, and a write would now fail.
 pub fn take_over_output(pid: i32) {
-    let identity = |path: &str| fs::metadata(path).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino());
+    let identity = |path: &str| {
+        fs::metadata(path).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino())
+    };
     let mut known = Vec::from(["/proc/self/fd/1", "/proc/self/fd/2"].map(identity));
     for number in [1, 2] {
         let path = format!("/proc/{pid}/fd/{number}");

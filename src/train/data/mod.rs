@@ -14,6 +14,7 @@ mod stl10;
 mod synthetic;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use self::array::{Array, Element};
 pub use self::augment::Draws;
@@ -148,6 +149,29 @@ impl Dataset {
         let scale = std.iter().map(|std| (1.0 / (unit * std)) as f32).collect();
         let offset = mean.iter().zip(&std).map(|(mean, std)| (-mean / std) as f32).collect();
         Ok(Self { name, shape, element, goal, class_names, train, test, augment, scale, offset })
+    }
+
+    /// The test set's first: training would meet a bad one among those only after an epoch.
+    fn image_files(&self) -> Vec<&Files> {
+        let inputs = [&self.test.inputs, &self.train.inputs].into_iter();
+        inputs
+            .filter_map(|it| if let Inputs::Files(files) = it { Some(files) } else { None })
+            .collect()
+    }
+
+    /// Returns how many files there was no time for.
+    pub fn check_images(&self, time: Duration) -> Result<usize> {
+        folder::check(&self.image_files(), time)
+    }
+
+    pub fn warn_of_files_passed_over(&self) {
+        let all = Vec::from_iter(self.image_files().into_iter().flat_map(|it| &it.passed_over));
+        if let Some(first) = all.first() {
+            let (count, name, first) = (all.len(), &self.name, first.display());
+            eprintln!(
+                "warning: passed over {count} file(s) in {name} for their extensions, such as {first}"
+            );
+        }
     }
 
     pub fn sample_bytes(&self) -> usize {
