@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 
 /// One of the kernel's flags for a task.
 const PF_EXITING: u64 = 0x4;
@@ -83,6 +84,21 @@ fn signal_set(pid: i32, field: &str) -> SignalSet {
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix(field)?.trim(), 16).ok());
     SignalSet(mask.unwrap_or(0))
+}
+
+/// The tightest of this process's cgroups, in either version.
+pub fn memory_limit() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let limits = groups.lines().filter_map(|line| {
+        let (mount, file, group) = match line.split_once(':')?.1.split_once(":/")? {
+            ("", group) => ("/sys/fs/cgroup", "memory.max", group),
+            ("memory", group) => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => return None,
+        };
+        let read = |it: &Path| fs::read_to_string(Path::new(mount).join(it).join(file)).ok();
+        Path::new(group).ancestors().filter_map(|it| read(it)?.trim().parse::<u64>().ok()).min()
+    });
+    limits.min()
 }
 
 /// Equal in two processes if a pid means the same to both.

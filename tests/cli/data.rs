@@ -5,7 +5,7 @@ use std::io::Write;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use crate::support::Sandbox;
+use crate::support::{Sandbox, Start};
 
 const CONFIG: &str = r#"
 data = { format = "idx", path = "d" }
@@ -124,4 +124,22 @@ fn data_may_move_between_runs_but_not_change() {
         .run("train c.toml --run-dir r --set data.path=moved --set train.epochs=3")
         .exits(2)
         .says_once("was trained on other data");
+}
+
+#[test]
+fn data_that_does_not_fit_in_memory_is_not_called_damaged() {
+    let sandbox = plain_data_set();
+    let header = [[0, 0, 8, 3], 600_u32.to_be_bytes(), [0, 0, 4, 0], [0, 0, 4, 0]].concat();
+    let refusal = |limit: &str| {
+        let mut command = sandbox.ddpl("run sh -c");
+        let line = format!("ulimit {limit} 400000; exec $0 submit --dry-run train c.toml");
+        command.args([&line, env!("CARGO_BIN_EXE_ddpl")]).start().finish().exits(2).stderr
+    };
+    let path = "d/train-images-idx3-ubyte";
+    sandbox.write(path, [gzip(&header), gzip(&[0; 1 << 20]).repeat(600)].concat());
+    assert!(refusal("-d").contains(&format!("unpacking {path} needs 600 MiB in each worker")));
+    sandbox.write(path, &header);
+    let file = std::fs::File::options().write(true).open(sandbox.path(path)).unwrap();
+    file.set_len(16 + (600 << 20)).unwrap();
+    assert!(refusal("-v").contains(&format!("mapping {path} needs 601 MiB of address space")));
 }

@@ -291,6 +291,14 @@ def test_arrays_that_cannot_be_used_are_named(trainer, change, complaint):
     assert complaint in refusal(trainer, {"format": "npz", "path": "d.npz"})
 
 
+def test_an_npz_that_does_not_fit_in_memory_is_not_called_damaged(trainer):
+    x, y = np.zeros((300, 1 << 20), "u1"), np.arange(300) % 2
+    np.savez_compressed(trainer.home / "d.npz", x_train=x, y_train=y, x_test=x[:2], y_test=y[:2])
+    trainer.configure(data={"format": "npz", "path": "d.npz"}, model={"preset": "mlp"})
+    limited = ["sh", "-c", 'ulimit -d 200000; exec "$0" train c.toml', trainer.ddpl]
+    assert "too little memory: unpacking d.npz needs 301 MiB" in trainer.call("run", *limited, code=2)
+
+
 def test_a_flipped_bit_in_an_npz_is_noticed(trainer):
     np.savez(trainer.home / "d.npz", a=np.full((4, 50), 7, "u1"), b=np.arange(4))
     (trainer.home / "d.npz").write_bytes(

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use flate2::bufread::MultiGzDecoder;
 
 use super::mapped::{Bytes, map};
-use super::{Array, DatasetContents, MAX_SPLIT_BYTES, Split, locate};
+use super::{Array, DatasetContents, MAX_SPLIT_BYTES, Split, locate, memory};
 use crate::error::{Error, Result};
 use crate::train::model::Shape;
 
@@ -74,7 +74,12 @@ fn load_split(directory: &Path, prefixes: &[&str]) -> Result<Split> {
 type Contents = (Vec<usize>, Bytes, usize);
 
 fn read_file(path: &Path) -> Result<Contents> {
-    parse(map(path)?).map_err(|cause| {
+    let file = map(path)?;
+    let bytes = (*file).as_ref();
+    let promised =
+        read_header(&mut MultiGzDecoder::new(bytes)).map_or(0, |it| it.iter().product::<usize>());
+    let room = memory::room_to_unpack(path, bytes.len() as u64, promised as u64)?;
+    parse(file, room).map_err(|cause| {
         let error = match cause.kind() {
             io::ErrorKind::UnexpectedEof => format!("{} is cut off: {cause}", path.display()),
             _ => format!("cannot read {}: {cause}", path.display()),
@@ -83,13 +88,12 @@ fn read_file(path: &Path) -> Result<Contents> {
     })
 }
 
-fn parse(file: Bytes) -> io::Result<Contents> {
+fn parse(file: Bytes, mut values: Vec<u8>) -> io::Result<Contents> {
     let mut rest = (*file).as_ref();
     // By content, not by name: browsers unpack downloads and keep the `.gz`.
     let (sizes, found, bytes) = if rest.starts_with(&GZIP_MAGIC) {
-        let (mut reader, mut values) = (MultiGzDecoder::new(rest), Vec::new());
+        let mut reader = MultiGzDecoder::new(rest);
         let sizes = read_header(&mut reader)?;
-        // Grows with what is really there, so a false header allocates nothing.
         reader.take(sizes.iter().product::<usize>() as u64 + 1).read_to_end(&mut values)?;
         (sizes, values.len(), Arc::new(values) as Bytes)
     } else {
@@ -137,7 +141,7 @@ mod tests {
     use super::*;
 
     fn parse(file: &[u8]) -> io::Result<(Vec<usize>, Vec<u8>)> {
-        let (sizes, bytes, start) = super::parse(Arc::new(file.to_vec()))?;
+        let (sizes, bytes, start) = super::parse(Arc::new(file.to_vec()), Vec::new())?;
         Ok((sizes, (*bytes).as_ref()[start..].into()))
     }
 

@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::memory;
 use crate::error::{Context, Result};
 
 /// A mapped file, or what was unpacked from one.
@@ -14,5 +16,8 @@ pub fn map(path: &Path) -> Result<Bytes> {
     // SAFETY: the bytes are only ever read as numbers, after the file's length was checked. If the
     // file is rewritten under a job, the job reads other numbers or gets SIGBUS.
     let mapped = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+    if mapped.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+        return Err(memory::no_room_to_map(path, path.metadata().map_or(0, |it| it.len())));
+    }
     Ok(Arc::new(mapped.or_input(format_args!("cannot read {}", path.display()))?))
 }

@@ -7,6 +7,7 @@ mod folder;
 mod idx;
 pub mod loader;
 mod mapped;
+mod memory;
 mod npz;
 pub mod order;
 mod pickle;

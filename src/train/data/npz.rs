@@ -1,6 +1,6 @@
 //! NumPy's `.npz`: four arrays, of features or images and of classes or numbers.
 
-use std::io::{Cursor, Read};
+use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::array::{Number, NumberKind};
 use super::mapped::{Bytes, map};
-use super::{Array, DatasetContents, Inputs, MAX_SPLIT_BYTES, Split, damaged};
+use super::{Array, DatasetContents, Inputs, MAX_SPLIT_BYTES, Split, damaged, memory};
 use crate::error::{Error, Result};
 use crate::train::config::{ImageLayout, Loss};
 use crate::train::model::Shape;
@@ -66,8 +66,7 @@ pub fn load(
             Error::input(format_args!("in {}, `{name}` {why}", path.display()))
         };
         let mut read = |name, layout| {
-            let (bytes, start, length) = unpack(&file, &mut archive, name)
-                .map_err(|why| damaged(path, format_args!("in `{name}`, {why}")))?;
+            let (bytes, start, length) = unpack(path, &file, &mut archive, name)?;
             let header = read_header(&(*bytes).as_ref()[start..][..length]);
             header.and_then(|it| it.array(bytes, start, layout)).map_err(|why| blame(name, why))
         };
@@ -92,23 +91,29 @@ pub fn load(
 
 /// Bytes, and the start and length of the entry in them.
 fn unpack(
+    path: &Path,
     file: &Bytes,
     archive: &mut ZipArchive<Cursor<&[u8]>>,
     name: &str,
-) -> std::io::Result<(Bytes, usize, usize)> {
-    let mut entry = archive.by_name(&format!("{name}.npy"))?;
+) -> Result<(Bytes, usize, usize)> {
+    let blame = |why: io::Error| damaged(path, format_args!("in `{name}`, {why}"));
+    let mut entry = archive.by_name(&format!("{name}.npy")).map_err(|why| blame(why.into()))?;
     if entry.size() > MAX_SPLIT_BYTES as u64 {
-        return Err(std::io::Error::other("the size is over the limit of 64 GiB"));
+        return Err(Error::input(format_args!(
+            "in {}, `{name}` is over the limit of 64 GiB",
+            path.display()
+        )));
     }
     // Reading to the end checks the entry's CRC.
     match entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored) {
         Some(start) => {
-            let length = std::io::copy(&mut entry, &mut std::io::sink())?;
+            let length = io::copy(&mut entry, &mut io::sink()).map_err(blame)?;
             Ok((Arc::clone(file), start as usize, length as usize))
         }
         None => {
-            let (mut bytes, most) = (Vec::new(), entry.size() + 1);
-            let length = entry.take(most).read_to_end(&mut bytes)?;
+            let mut bytes = memory::room_to_unpack(path, entry.compressed_size(), entry.size())?;
+            let most = entry.size() + 1;
+            let length = entry.take(most).read_to_end(&mut bytes).map_err(blame)?;
             Ok((Arc::new(bytes), 0, length))
         }
     }

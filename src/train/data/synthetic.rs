@@ -19,7 +19,8 @@ pub fn generate(shape: Shape, classes: usize, counts: [usize; 2]) -> Result<[Spl
             || pixels.try_reserve_exact(count * shape.size()).is_err()
         {
             return Err(Error::input(format_args!(
-                "{count} synthetic images of {shape} do not fit in memory"
+                "{count} synthetic images of {shape} do not fit in memory: they need {} MiB",
+                (count * shape.size()) >> 20
             ))
             .help("lower `data.train_samples`, `data.test_samples` or `data.shape`"));
         }
