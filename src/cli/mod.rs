@@ -25,6 +25,7 @@ use self::options::{default_run_dir, short_hash};
 use self::run::LauncherStyle;
 use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result, exit};
+use crate::launch::process::container::Container;
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
 use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check};
@@ -186,13 +187,17 @@ fn start(
         );
         launch.location = RunDirLocation::Stable(default_run_dir(&name));
     }
-    let options = &mut launch.options;
-    let checked =
-        (options.job.nodes.as_ref().map_or(Ok(()), |wanted| placement.check_nodes(wanted)))
-            .and_then(|()| options.node_check.as_deref().map(node_check::find).transpose());
-    match checked {
-        Ok(program) => options.node_check = program,
-        Err(error) => return launch::refuse(&placement, options, error),
+    if let Err(error) = find_on_node(&mut launch, &placement) {
+        return launch::refuse(&placement, &launch.options, error);
     }
     launch::launch(&placement, &launch)
+}
+
+/// What the options name, and only the job's own nodes need have.
+fn find_on_node(Launch { options, program, .. }: &mut Launch, placement: &Placement) -> Result<()> {
+    options.job.nodes.iter().try_for_each(|wanted| placement.check_nodes(wanted))?;
+    options.node_check = options.node_check.as_deref().map(node_check::find).transpose()?;
+    let container = options.image.as_deref().map(Container::find).transpose()?;
+    container.into_iter().for_each(|container| program.put_in(container));
+    Ok(())
 }

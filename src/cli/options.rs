@@ -81,6 +81,10 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "PROGRAM")]
     node_check: Option<PathBuf>,
 
+    /// An Apptainer or Singularity image to run the workers in
+    #[arg(long, value_name = "IMAGE")]
+    container: Option<PathBuf>,
+
     /// Do not bind workers to the CPUs near their GPUs
     #[arg(long)]
     no_cpu_bind: bool,
@@ -136,7 +140,7 @@ impl LaunchFlags {
         fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
         fill!(notice_signal with |it| it.parsed(Signal::parse));
         fill!(requeue with |it| it.parsed(RequeueMode::parse));
-        fill!(node_check with |it| it.parsed(expand_path));
+        fill!(node_check, container with |it| it.parsed(expand_path));
         fill!(master_addr with |it| it.parsed(parse_host));
         fill!(master_port, control_port with |it| it.parsed(parse_port));
         self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
@@ -163,6 +167,7 @@ impl LaunchFlags {
             node_rank: self.node_rank.map(|rank| rank as usize),
             binds_cpus: !self.no_cpu_bind,
             node_check: self.node_check,
+            image: self.container,
             allow_changes: self.allow_changes,
             job: JobOptions {
                 nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),

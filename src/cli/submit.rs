@@ -12,6 +12,7 @@ use super::{Cli, Command};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::options::RequeueMode;
+use crate::launch::process::container;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
 use crate::record::past_work::PastWork;
@@ -33,6 +34,10 @@ pub struct SubmitArgs {
     /// A line for the script to run first, such as 'module load pytorch'
     #[arg(long, value_name = "LINE")]
     setup: Vec<String>,
+
+    /// An Apptainer or Singularity image to run the workers in
+    #[arg(long, value_name = "IMAGE")]
+    container: Option<String>,
 
     /// Do not look at the data or the program, which only the job can see
     #[arg(long)]
@@ -69,9 +74,11 @@ impl SubmitArgs {
                 "--dry-run" => self.dry_run = true,
                 "--no-check" => self.no_check = true,
                 "--setup" => self.setup.extend(words.next()),
-                _ => match word.strip_prefix("--setup=") {
-                    Some(line) => self.setup.push(line.into()),
-                    None => for_sbatch.push(word),
+                "--container" => self.container = words.next(),
+                _ => match word.split_once('=') {
+                    Some(("--setup", line)) => self.setup.push(line.into()),
+                    Some(("--container", image)) => self.container = Some(image.into()),
+                    _ => for_sbatch.push(word),
                 },
             }
         }
@@ -114,12 +121,23 @@ impl SubmitArgs {
                 let stem = Path::new(&program[0]).file_stem().unwrap_or_default().to_string_lossy();
                 let launch = arguments.prepare(&placement, LauncherStyle::Torchrun)?;
                 if !self.no_check {
-                    launch.program.check(self.setup.is_empty())?;
+                    // An absolute path may be in the image.
+                    let is_hidden =
+                        |script| launch.options.image.is_some() && Path::new(script).is_absolute();
+                    if !launch.program.script().is_some_and(is_hidden) {
+                        launch
+                            .program
+                            .check(self.setup.is_empty() && launch.options.image.is_none())?;
+                    }
                 }
                 (launch, None, program.len(), format!("{stem}-{}", short_hash(program)))
             }
             _ => return Err(Error::input("only train and run can be submitted").help(USAGE)),
         };
+        if let Some(image) = launch.options.image.as_ref().filter(|_| !self.no_check) {
+            container::find_image(image)?;
+            self.setup.is_empty().then(container::find_runtime).transpose()?;
+        }
         let run_dir = if let RunDirLocation::Stable(path) = &launch.location {
             path.clone()
         } else {
@@ -131,7 +149,15 @@ impl SubmitArgs {
     }
 
     pub fn run(mut self) -> Result<u8> {
-        let ((for_sbatch, words), mut options) = (self.take_apart()?, SbatchOptions::default());
+        let ((mut for_sbatch, mut words), mut options) =
+            (self.take_apart()?, SbatchOptions::default());
+        if let Some(image) = &self.container {
+            // sbatch has an option of the same name, for an OCI bundle.
+            match Path::new(image).join("config.json").exists() {
+                true => for_sbatch.push(format!("--container={image}")),
+                false => words.insert(1, format!("--container={image}")),
+            }
+        }
         // Any index does for the checks. A config's own `array` is not known yet.
         let with_index = |word: &String| {
             if word.contains('=') { word.replace(INDEX, "0") } else { word.clone() }

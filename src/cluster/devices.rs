@@ -37,6 +37,7 @@ pub struct Devices {
     pub visible: Vec<String>,
     /// The same as `CUDA_VISIBLE_DEVICES` would name them, which under ROCm counts within its own list.
     pub selectors: Vec<String>,
+    pub is_rocm: bool,
     /// How many all the node's tasks have between them, where that is known.
     pub on_node: Option<usize>,
 }
@@ -97,8 +98,9 @@ impl Devices {
             .get("SLURM_GPUS_ON_NODE")
             .and_then(|count| count.parse().ok())
             .filter(|&count| in_job && count <= MAX_ON_NODE);
+        let is_rocm = process_env.runtime == Some(Runtime::Rocm);
         if let Some((visible, selectors, name)) = listed(process_env) {
-            return (Self { visible, selectors, on_node }, Some(name));
+            return (Self { visible, selectors, is_rocm, on_node }, Some(name));
         }
         let (count, source) = match on_node {
             // `--gpu-bind=none` unsets the list.
@@ -109,7 +111,7 @@ impl Devices {
         }
         .unzip();
         let visible = numbered(count.unwrap_or(0));
-        (Self { selectors: visible.clone(), visible, on_node }, source)
+        (Self { selectors: visible.clone(), visible, is_rocm, on_node }, source)
     }
 
     pub(super) fn warning(&self, process_env: &ProcessEnv, source: &str) -> Option<String> {

@@ -45,6 +45,7 @@ pub struct LaunchOptions {
     pub endpoints: Endpoints,
     pub binds_cpus: bool,
     pub node_check: Option<PathBuf>,
+    pub image: Option<PathBuf>,
     pub allow_changes: bool,
 }
 

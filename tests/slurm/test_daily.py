@@ -121,23 +121,6 @@ def test_arrays_get_a_directory_for_each_element(lab):
     assert status(lab, "held")["state"] == "cancelled"
 
 
-def test_the_container_template_requeues_a_ddpl_that_has_no_slurm(lab, unbroken):
-    stand_in = (
-        '#!/bin/sh\n[ "$1 $2 $3 $5" = "exec --nv --bind image.sif" ] || exit 9\nddpl=${4%:*}; shift 6\n'
-    )
-    (lab.home / "bin/singularity").write_text(f'{stand_in}PATH=/nowhere exec "$ddpl" "$@"\n')
-    (lab.home / "bin/singularity").chmod(0o755)
-    lab.control("throttle", "8mbit")
-    job = lab.sbatch(
-        "--gres=gpu:2 --qos=short -t1 --signal=USR1@20 container.sbatch image.sif train train.toml"
-    )
-    lab.wait("the stop", lambda: lab.events("run_ended"))
-    lab.control("throttle", "off")
-    assert lab.wait_for_end(job) == "COMPLETED"
-    assert [end["outcome"] for end in lab.events("run_ended")] == ["unfinished", "finished"]
-    assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
-
-
 @pytest.mark.heavy
 def test_the_doctor_gives_one_verdict_for_each_check(lab, standins):
     def verdicts(output):

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::hostlist;
 use super::share::NodeShare;
-use crate::cluster::{Devices, Placement, ProcessEnv};
+use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Error, Result};
 
 /// Ids from here up stand for the batch script, `salloc`'s shell and the like.
@@ -221,7 +221,7 @@ fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
             let is_confined = seen.is_some_and(|(count, _)| count <= gpus.len());
             let indices = if is_confined { Vec::from_iter(0..gpus.len()) } else { gpus };
             let visible = Vec::from_iter(indices.iter().map(usize::to_string));
-            placement.devices = Devices { selectors: visible.clone(), visible, on_node: None };
+            (placement.devices.selectors, placement.devices.visible) = (visible.clone(), visible);
             placement.exports_devices = true;
             placement.sources.insert("devices", "scontrol");
         }

@@ -8,6 +8,7 @@ use std::process::Command;
 
 use super::private_dir::PrivateDir;
 use super::program::ProgramKind;
+use super::python;
 use crate::channel;
 use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, RankAssignment};
@@ -53,6 +54,8 @@ impl SpawnContext<'_> {
         };
         let error_file = self.run_dir.rank_log(*run, assignment.rank).with_extension(error_file);
         let options = &self.launch.program.options;
+        let python_path =
+            self.private.python_path.as_ref().filter(|_| self.launch.program.container.is_none());
         let numbers = [
             ("RANK", assignment.rank),
             ("WORLD_SIZE", assignment.world_size),
@@ -78,7 +81,7 @@ impl SpawnContext<'_> {
             .env(ERROR_FILE, error_file)
             .env(channel::env::SOCKET, socket)
             .env(channel::env::RUN_DIR, self.run_dir.path())
-            .envs(self.private.python_path.as_ref().map(|path| ("PYTHONPATH", path)))
+            .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
             .env_remove(TOKEN_VARIABLE);

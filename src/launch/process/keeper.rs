@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use mio::net::UnixStream;
 use mio::{Events, Poll};
-use nix::sys::signal::SigSet;
 use serde::{Deserialize, Serialize};
 
 use super::environment::ERROR_FILE;
@@ -116,19 +115,8 @@ fn spawn(kind: ProgramKind, notice: Signal, command: &[OsString]) -> Result<i32,
     let (program, arguments) = command.split_first().ok_or("an empty command")?;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
-    let (stops, none) = (Signal::stops(notice), SigSet::empty());
-    let (blocked, ignored) = match kind {
-        // A shell could not trap a signal that was ignored when it started.
-        ProgramKind::Other => (none, none),
-        // So that Slurm's warning does not kill it during its imports. An ignored INT would never
-        // raise KeyboardInterrupt.
-        ProgramKind::Python => (
-            none,
-            signals::set_of(stops.filter(|&it| it != Signal::INT && it.is_warning(notice, true))),
-        ),
-        ProgramKind::Trainer => (signals::set_of(stops), none),
-    };
-    sys::set_signals(&mut command, blocked, ignored);
+    let (blocked, ignored) = kind.muted_signals(notice);
+    sys::set_signals(&mut command, signals::set_of(blocked), signals::set_of(ignored));
     command
         .spawn()
         .map(|child| child.id() as i32)

@@ -1,5 +1,6 @@
 //! Worker processes: what they run, how they are watched, and how they are ended.
 
+pub mod container;
 pub(super) mod environment;
 pub mod init;
 mod inspect;

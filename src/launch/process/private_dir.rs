@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
@@ -15,6 +15,7 @@ const MAX_TEMP_DIR_BYTES: usize = 80;
 
 pub struct PrivateDir {
     directory: TempDir,
+    /// ddpl's own entries, which go before the user's.
     pub python_path: Option<OsString>,
 }
 
@@ -33,6 +34,10 @@ impl PrivateDir {
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
         Ok(Self { directory, python_path })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.directory.path()
     }
 
     pub fn socket(&self, attempt: u32, worker: usize) -> PathBuf {

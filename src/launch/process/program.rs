@@ -7,7 +7,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use super::container::Container;
 use crate::error::{Context, Error, Result};
+use crate::job::signal::Signal;
 use crate::subprocess::{self, OWN_BINARY, is_executable, is_on_path};
 
 const PARSE_SCRIPT: &str = "import sys, zipfile
@@ -22,13 +24,32 @@ pub enum ProgramKind {
     Trainer,
 }
 
-#[derive(Clone, Debug)]
+impl ProgramKind {
+    /// Those that it starts with blocked, and ignored.
+    pub fn muted_signals(self, notice: Signal) -> (Vec<Signal>, Vec<Signal>) {
+        let stops = Signal::stops(notice);
+        match self {
+            // A shell could not trap a signal that was ignored when it started.
+            Self::Other => Default::default(),
+            // So that Slurm's warning does not kill it during its imports. An ignored INT would
+            // never raise KeyboardInterrupt.
+            Self::Python => (
+                Vec::new(),
+                stops.filter(|&it| it != Signal::INT && it.is_warning(notice, true)).collect(),
+            ),
+            Self::Trainer => (stops.collect(), Vec::new()),
+        }
+    }
+}
+
+#[derive(Clone)]
 pub struct Program {
     pub kind: ProgramKind,
     pub command: Vec<OsString>,
     /// Variables that it gets unless the user has set them.
     pub defaults: Vec<(&'static str, String)>,
     pub options: WorkerOptions,
+    pub container: Option<Container>,
 }
 
 /// What a user's program may expect of its launcher.
@@ -67,7 +88,13 @@ pub enum Python {
 
 impl Program {
     fn new(kind: ProgramKind, command: Vec<OsString>) -> Self {
-        Self { kind, command, defaults: Vec::new(), options: WorkerOptions::default() }
+        Self {
+            kind,
+            command,
+            defaults: Vec::new(),
+            options: WorkerOptions::default(),
+            container: None,
+        }
     }
 
     /// One of ddpl's own workers.
@@ -78,17 +105,31 @@ impl Program {
         Self { defaults: python.into_iter().collect(), ..Self::new(ProgramKind::Trainer, command) }
     }
 
-    /// Whether a user's program is there and, if it is a Python script, parses. Unless this
-    /// environment is the job's, only a script's presence can be known.
-    pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
-        let (program, is_script) = match &self.command[..] {
+    pub fn script(&self) -> Option<&OsString> {
+        match &self.command[..] {
             [_, flag, script, ..]
                 if self.kind == ProgramKind::Python && flag == "-u" && script != "-m" =>
             {
-                (script, true)
+                Some(script)
             }
-            command => (&command[0], false),
-        };
+            _ => None,
+        }
+    }
+
+    /// The Python that was found outside means nothing in there.
+    pub fn put_in(&mut self, container: Container) {
+        if self.command[0] == subprocess::python() {
+            self.command[0] = std::env::var_os("PYTHON_EXEC").unwrap_or("python3".into());
+        }
+        self.defaults.retain(|(name, _)| *name != "PYTHON_EXEC");
+        self.container = Some(container);
+    }
+
+    /// Whether a user's program is there and, if it is a Python script, parses. Unless this
+    /// environment is the job's, only a script's presence can be known.
+    pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
+        let (program, is_script) =
+            (self.script().unwrap_or(&self.command[0]), self.script().is_some());
         let path = Path::new(program);
         if !path.exists() && (is_script || (is_jobs_environment && !is_on_path(program))) {
             return Err(Error::input(format_args!("there is no {}", path.display()))

@@ -1,6 +1,6 @@
 //! The Python package and the start-up hook, which the binary carries so that nothing needs installing.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -35,7 +35,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
 );
 const HOOK: [(&str, &str); 2] = package!("_sitecustomize.py", "_hook.py");
 
-/// Writes them below `directory`, and returns the workers' `PYTHONPATH`.
+/// Writes them below `directory`, and returns their entries for `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
     let (library, hook) = (directory.join("lib"), directory.join("hook"));
     fs::create_dir_all(library.join("ddpl/_resume"))?;
@@ -50,9 +50,11 @@ pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
         }
         path.insert(0, hook);
     }
-    // An empty entry would stand for the working directory.
-    path.extend(
-        env::var_os("PYTHONPATH").iter().filter(|own| !own.is_empty()).flat_map(env::split_paths),
-    );
     env::join_paths(path).map_err(io::Error::other)
+}
+
+pub fn before_users_path(own: &OsStr) -> OsString {
+    // An empty entry would stand for the working directory.
+    let users = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
+    Vec::from_iter([own.into()].into_iter().chain(users)).join(OsStr::new(":"))
 }

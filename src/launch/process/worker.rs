@@ -152,6 +152,9 @@ impl WorkerProcess {
         if let Some(at) = program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", context.local_rank(assignment)).into());
         }
+        if let Some(container) = &program.container {
+            words = container.around(words, context, assignment);
+        }
         let kind = program.kind.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
             .arg0(&*keeper::NAME.to_string_lossy())
