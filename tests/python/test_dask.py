@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import re
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -110,3 +112,24 @@ def test_an_interrupted_caller_stops_the_job_with_a_save(dask, client, tmp_path)
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert [*tmp_path.glob("run/checkpoints/step-*")]
+
+
+@pytest.mark.slow
+def test_a_retry_in_the_prefect_example_resumes_to_the_same_loss(client, desk):
+    def start_flow():
+        example = [sys.executable, PACKAGE.parent / "examples/with_prefect.py", client.scheduler.address]
+        offline = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1", "PREFECT_API_URL": ""}
+        home = str(desk.home / "prefect")
+        return desk.spawn(*example, "--save-every=1s", PYTHONPATH=str(PACKAGE), PREFECT_HOME=home, **offline)
+
+    flow = start_flow()
+    desk.wait_until("a save", lambda: any(desk.home.glob("ddpl-runs/*/checkpoints/step-*")))
+    for agent in client.run(lambda: [*map(int, os.popen(f"pgrep -P {os.getpid()} ddpl"))]).popitem()[1]:
+        os.kill(agent, signal.SIGKILL)
+    broken, unbroken = desk.finish(flow), desk.finish(start_flow())
+    assert ("Retry 1/3" in broken, "resuming after step" in broken, "resuming" in unbroken) == (
+        True,
+        True,
+        False,
+    )
+    assert re.search("final loss: .*", broken)[0] == re.search("final loss: .*", unbroken)[0]
