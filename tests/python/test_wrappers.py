@@ -33,6 +33,8 @@ SCRIPTS = {
     "tee": f"{PYTHON} 2>&1 | tee log",
     "exit trap": f"trap 'echo tidy' EXIT\n{PYTHON}",
     "forwarding": f"trap 'kill -USR1 $!; wait $!; exit' USR1\n{PYTHON} & wait",
+    "lasting tee": f"trap 'echo term' TERM\n{PYTHON} | tee log",
+    "monitored": f"{PYTHON} & sh -c 'trap \"sleep 0.2; exit\" TERM; while sleep 0.1; do :; done' & wait %1",
     "leaving": f"trap 'exit 0' TERM\n{PYTHON} & wait",
 }
 
@@ -69,6 +71,31 @@ def test_the_real_worker_is_told_once_and_has_its_time(desk, command, source, is
     output = desk.finish(job, 143 if is_for_all else 75)
     assert (desk.home / "saved").read_text() == "1", output
     assert "warning" not in output
+
+
+def test_a_script_whose_shell_is_killed_has_not_finished_with_its_first_program(desk):
+    desk.write("""
+        import ddpl, os, time
+        ddpl.begin(0, 0)
+        open("up", "w").close()
+        while not os.path.exists("end"):
+            time.sleep(0.02)
+    """)
+    desk.write(SCRIPTS["plain"], "wrapper")
+    job = desk.start("bash wrapper")
+    desk.wait_for("up")
+    desk.signal_all(job, signal.SIGTERM)
+    (desk.home / "end").touch()
+    desk.finish(job, 143)
+
+
+def test_a_copy_before_the_program_does_not_use_up_the_notice(desk):
+    desk.write(ON_NOTICE)
+    desk.write(f"touch copying; sleep 2 | dd of=/dev/null; exec {PYTHON}", "wrapper")
+    job = desk.start("bash wrapper")
+    desk.wait_for("copying")
+    job.send_signal(signal.SIGUSR1)
+    desk.finish(job, 75)
 
 
 def test_a_wrapper_that_hides_a_crash_in_a_stop_has_not_finished(desk):

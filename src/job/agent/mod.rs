@@ -56,6 +56,8 @@ pub struct WorkerExit {
     pub was_provoked: bool,
     /// The status is a shell's or the like, which may have outlived the program.
     pub is_wrapper: bool,
+    /// The stop has ended its wrapper, which may have had more to do.
+    pub is_survivor: bool,
     /// The lines of the error that it wrote to its error file.
     pub recorded: Option<Vec<String>>,
     pub last_stderr: Vec<String>,
@@ -70,6 +72,7 @@ impl From<WorkerStatus> for WorkerExit {
             caught,
             was_provoked: false,
             is_wrapper: false,
+            is_survivor: false,
             recorded: None,
             last_stderr,
             symptom,

@@ -149,9 +149,8 @@ impl RunningWorker {
     pub fn judge(self, now: Instant, exit: WorkerExit, context: &ExitContext) -> ExitVerdict {
         let &ExitContext { rank, notice, is_aborting, was_told_to_stop, .. } = context;
         let was_signalled = self.uncaught.is_some() || self.caught != CaughtSignal::None;
-        let is_cut_short = exit.is_wrapper
-            && context.is_stopping
-            && context.has_steps_left.unwrap_or(was_signalled);
+        let may_hide_work = exit.is_wrapper && context.has_steps_left.unwrap_or(was_signalled);
+        let is_cut_short = context.is_stopping && (may_hide_work || exit.is_survivor);
         // A shell passes on the signal that killed its child as 128 + N, or races on to its end.
         let just_struck =
             self.uncaught.filter(|&(at, _)| now < at + SIGNAL_SKEW && was_told_to_stop.is_none());
@@ -181,6 +180,10 @@ impl RunningWorker {
             (WorkerStatus::Code(code), _)
                 if was_told && [0, exit::UNFINISHED.into()].contains(code) =>
             {
+                ExitVerdict::Clean(ExitKind::Stopped)
+            }
+            // A pipeline has the status of its last program, such as a `tee` that TERM has killed.
+            (WorkerStatus::Code(_), Some(Signal::TERM)) if was_told && exit.is_wrapper => {
                 ExitVerdict::Clean(ExitKind::Stopped)
             }
             (_, Some(signal)) => {

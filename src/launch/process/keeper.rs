@@ -3,6 +3,7 @@
 //! A parent-death signal does not reach grandchildren, and an agent that gets SIGKILL can do
 //! nothing. The keeper sees the agent's socket close, and kills the worker's whole tree.
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::environment::ERROR_FILE;
 use super::program::ProgramKind;
 use super::signals::{self, SignalReader};
+use super::spare_readers::SpareReaders;
 use super::sys::{self, Reaped};
 use super::wrappers::{self, ProcessRole, WrapperTree};
 use super::{inspect, tree};
@@ -51,8 +53,10 @@ struct Keeper {
     /// Its name when it was last seen to be a wrapper, and what is behind it if it still is.
     wrapper_name: Option<String>,
     wrapped: Option<WrapperTree>,
-    /// Its first process has died, and left this one to save.
+    /// Its first process has died, and left this one to save, and perhaps those too.
     is_survivor: bool,
+    survivors: BTreeSet<i32>,
+    spare_readers: SpareReaders,
     /// Its handlers when last seen. They can be read until it is reaped.
     caught: SignalSet,
     was_provoked: bool,
@@ -81,6 +85,8 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         wrapper_name: None,
         wrapped: None,
         is_survivor: false,
+        survivors: BTreeSet::new(),
+        spare_readers: SpareReaders::default(),
         caught: SignalSet::default(),
         was_provoked: false,
         notice,
@@ -143,7 +149,14 @@ impl Keeper {
     fn remember(&mut self, signal: Signal) {
         if !self.signalled_with.contains(&signal) {
             self.signalled_with.push(signal);
+            self.spare_the_output();
         }
+    }
+
+    fn spare_the_output(&mut self) {
+        let behind = self.wrapped.iter().flat_map(|it| it.saver_pids(&self.signalled_with));
+        let savers = behind.chain(self.worker.filter(|_| self.is_survivor));
+        savers.for_each(|pid| self.spare_readers.stand_by(pid));
     }
 
     /// What reaches the keeper was sent to all descendants, and so to the worker too.
@@ -203,27 +216,35 @@ impl Keeper {
         {
             self.tell(Observation::Paused(is_paused));
         }
+        if let Reaped::Child(pid, _) = reaped {
+            self.survivors.remove(pid);
+        }
         if let &Reaped::Child(pid, status) = reaped
             && self.worker.take_if(|worker| *worker == pid).is_some()
         {
             let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
             let left = self.wrapped.take().map(|_| WrapperTree::observe());
-            let survivor = |signals: &[Signal]| left.as_ref()?.survivor(signals);
+            let survivors =
+                |signals: &[Signal]| left.iter().flat_map(|it| it.survivors(signals)).collect();
             let may_have_saved =
                 status.success() && by_slurm.iter().any(|it| self.caught.contains(it.0));
-            if may_have_saved || survivor(&by_slurm).is_some() {
+            if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
                 self.await_own_signal();
             }
-            let is_stopping = !self.signalled_with.is_empty();
-            if let Some((child, program)) = survivor(&self.signalled_with).filter(|_| is_stopping) {
-                wrappers::take_over_output(program);
+            if !self.signalled_with.is_empty() {
+                self.survivors.append(&mut survivors(&self.signalled_with));
+            }
+            if let Some(child) = self.survivors.pop_last() {
                 (self.worker, self.is_survivor) = (Some(child), true);
-                return self.observe();
+                self.observe();
+                return self.spare_the_output();
             }
             let (caught, was_provoked) = (self.caught, self.was_provoked);
             let recorded = if status.success() || was_provoked { None } else { recorded_error() };
             let (is_wrapper, plain) = (left.is_some(), describe(status).into());
-            let exit = WorkerExit { caught, was_provoked, is_wrapper, recorded, ..plain };
+            let is_survivor = self.is_survivor;
+            let exit =
+                WorkerExit { caught, was_provoked, is_wrapper, is_survivor, recorded, ..plain };
             self.agent.send(&KeeperReport::Exited(exit));
         }
     }

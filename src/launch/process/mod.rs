@@ -9,6 +9,7 @@ pub(super) mod private_dir;
 pub mod program;
 pub mod python;
 pub mod signals;
+mod spare_readers;
 pub(super) mod sys;
 mod tree;
 pub(super) mod worker;

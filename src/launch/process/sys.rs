@@ -53,7 +53,8 @@ pub fn adopt(fd: RawFd) -> io::Result<UnixStream> {
 pub fn set_signals(command: &mut Command, blocked: SigSet, ignored: SigSet) {
     let prepare = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        let stops = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT];
+        let stops =
+            [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT];
         for stop in stops.into_iter().chain(&ignored) {
             let handler =
                 if ignored.contains(stop) { SigHandler::SigIgn } else { SigHandler::SigDfl };

@@ -1,9 +1,8 @@
 //! Finding the real worker behind a shell script, `conda run` and the like, which do not `exec` it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
-use std::{io, thread};
 
 use nix::libc::{SIGQUIT, SIGVTALRM};
 
@@ -29,8 +28,9 @@ const LAUNCHERS: [&str; 15] = [
     "starter",
     "starter-suid",
 ];
-/// They serve a container's files until it ends.
-const MOUNT_HELPERS: [&str; 4] = ["squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
+/// They catch signals for ends of their own, while they copy files or serve a container's.
+const NEVER_WORKERS: [&str; 6] =
+    ["dd", "rsync", "squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ProcessRole {
@@ -92,7 +92,7 @@ impl WrapperTree {
             let Some(root) = wrapper.map(|it| it.root).or((parent == me).then_some(pid)) else {
                 continue;
             };
-            if !MOUNT_HELPERS.contains(&procfs::name(pid).as_str()) {
+            if !NEVER_WORKERS.contains(&procfs::name(pid).as_str()) {
                 let (caught, ignored) = (procfs::caught_signals(pid), procfs::ignored_signals(pid));
                 found.push(WrappedProcess { pid, root, role: role(pid), caught, ignored });
             }
@@ -119,35 +119,22 @@ impl WrapperTree {
         SignalSet(handled.fold(0, |set, number| set | 1 << (number - 1)))
     }
 
-    /// What is left of a wrapper that has died, if it may be saving after one of these signals:
-    /// the child to wait for, and the program itself. A client of the channel may ignore them all.
-    pub fn survivor(&self, signals: &[Signal]) -> Option<(i32, i32)> {
+    /// Those that may be saving after one of these signals. A client of the channel may ignore all.
+    fn savers(&self, signals: &[Signal]) -> impl Iterator<Item = &WrappedProcess> {
         let is_client = |it: &WrappedProcess| {
             let ignores = |signal: &Signal| it.ignored.contains(signal.0);
             it.role == ProcessRole::Program
                 && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
         };
-        let may_save =
-            |it: &&WrappedProcess| is_client(it) || signals.iter().any(|&one| it.handles(one));
-        self.0.iter().rfind(may_save).map(|it| (it.root, it.pid))
+        self.0.iter().filter(move |it| is_client(it) || signals.iter().any(|&one| it.handles(one)))
     }
-}
 
-/// A dead `conda run` or `tee` was the reader of the program's output, and a write would now fail.
-pub fn take_over_output(pid: i32) {
-    let identity = |path: &str| {
-        fs::metadata(path).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino())
-    };
-    let mut known = Vec::from(["/proc/self/fd/1", "/proc/self/fd/2"].map(identity));
-    for number in [1, 2] {
-        let path = format!("/proc/{pid}/fd/{number}");
-        let pipe = identity(&path).filter(|&it| !known.contains(&Some(it)));
-        if let Some(mut reader) = pipe.and_then(|_| File::open(&path).ok()) {
-            known.push(pipe);
-            let _ = thread::Builder::new().spawn(move || match number {
-                1 => io::copy(&mut reader, &mut io::stdout()),
-                _ => io::copy(&mut reader, &mut io::stderr()),
-            });
-        }
+    pub fn saver_pids(&self, signals: &[Signal]) -> Vec<i32> {
+        self.savers(signals).map(|it| it.pid).collect()
+    }
+
+    /// The children to wait for in place of a wrapper that has died.
+    pub fn survivors(&self, signals: &[Signal]) -> BTreeSet<i32> {
+        self.savers(signals).map(|it| it.root).collect()
     }
 }
