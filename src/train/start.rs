@@ -238,6 +238,10 @@ fn resume_or_begin(
         return Ok(None);
     }
     past.require_checkpoints(store.run_dir)?;
+    Some(store.run_dir.best_model())
+        .filter(|it| it.exists())
+        .map(|it| store.keep(&it))
+        .transpose()?;
     data.check_images(IMAGE_CHECK_TIME)?;
     let weights = store.model.starting_weights(&task.config)?;
     Ok(Some(Checkpoint {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
@@ -113,10 +113,15 @@ impl CheckpointStore<'_> {
         if !path.exists() || PastWork::read(self.run_dir)?.finished.is_some_and(|it| it < step) {
             return Ok(());
         }
-        let kept = self.run_dir.replaced(self.run_number, &path);
-        self.publish(kept.clone(), |out| io::copy(&mut fs::File::open(&path)?, out).map(drop))?;
-        eprintln!("warning: the earlier final weights are now in {}", kept.display());
+        eprintln!("warning: the earlier final weights are now in {}", self.keep(&path)?.display());
         Ok(())
+    }
+
+    /// Copies a file that this run is about to replace.
+    pub fn keep(&self, path: &Path) -> Result<PathBuf> {
+        let kept = self.run_dir.replaced(self.run_number, path);
+        self.publish(kept.clone(), |out| io::copy(&mut fs::File::open(path)?, out).map(drop))?;
+        Ok(kept)
     }
 
     pub fn save_best(&self, flat: &[f32], best: Best) -> Result<()> {
