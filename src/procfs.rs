@@ -86,6 +86,14 @@ fn signal_set(pid: i32, field: &str) -> SignalSet {
     SignalSet(mask.unwrap_or(0))
 }
 
+/// In bytes, without what it shares through files.
+pub fn own_memory() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kibibytes =
+        |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok();
+    status.lines().find_map(kibibytes).map_or(0, |count: u64| count << 10)
+}
+
 /// The tightest of this process's cgroups, in either version.
 pub fn memory_limit() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
