@@ -1,4 +1,4 @@
-//! The GPUs that this task may use. The launcher never opens one.
+//! The GPUs that this task may use. The launcher never computes on one.
 
 use std::path::Path;
 use std::process::Command;
@@ -168,6 +168,13 @@ pub(super) fn count_gpus() -> Option<(usize, &'static str)> {
         Some(count) => Some((count, COUNTED_BY_CUDA)),
         None => (files > 0).then_some((files, "/dev/nvidia*")),
     }
+}
+
+pub(super) fn count_usable_amd_gpus() -> usize {
+    let entries = std::fs::read_dir("/dev/dri").into_iter().flatten().flatten();
+    let nodes =
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"renderD"));
+    nodes.filter(|entry| std::fs::File::open(entry.path()).is_ok()).count()
 }
 
 fn count_gpu_files() -> usize {

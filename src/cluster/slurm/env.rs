@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::hostlist;
 use super::share::NodeShare;
-use crate::cluster::{Placement, ProcessEnv};
+use crate::cluster::{Placement, ProcessEnv, devices};
 use crate::error::{Error, Result};
 
 /// Ids from here up stand for the batch script, `salloc`'s shell and the like.
@@ -217,8 +217,11 @@ fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
         ),
         Some(gpus) => {
             // A cgroup that confines the session also numbers its GPUs from 0.
-            let seen = process_env.count_gpus.and_then(|count| count());
-            let is_confined = seen.is_some_and(|(count, _)| count <= gpus.len());
+            let seen = match placement.devices.is_rocm {
+                true => Some(devices::count_usable_amd_gpus()),
+                false => process_env.count_gpus.and_then(|count| count()).map(|(count, _)| count),
+            };
+            let is_confined = seen.is_some_and(|count| count <= gpus.len());
             let indices = if is_confined { Vec::from_iter(0..gpus.len()) } else { gpus };
             let visible = Vec::from_iter(indices.iter().map(usize::to_string));
             (placement.devices.selectors, placement.devices.visible) = (visible.clone(), visible);
