@@ -4,8 +4,11 @@ import pytest
 
 # Reading this file fails with a real I/O error.
 UNREADABLE = "/proc/self/mem"
-WORKER = f"""import os, sys, time
+WORKER = f"""import os, resource, sys, time
 if os.environ["SLURMD_NODENAME"] in sys.argv[2:]:
+    if sys.argv[1] == "fork":
+        resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
+        os.fork()
     open("{UNREADABLE}").read() if sys.argv[1] == "io" else 1 / 0
 time.sleep(0 if len(sys.argv) == 2 else 20)
 """
@@ -40,6 +43,7 @@ def outcome(lab, job):
 def test_a_job_gets_away_from_a_node_whose_workers_fail(lab):
     alone = lab.ddpl_submit("-H -x gpu03", "alone", "worker.py io gpu01")
     elastic = lab.ddpl_submit("-H", "elastic", "--nnodes 2:3 worker.py io gpu02")
+    forks = lab.ddpl_submit("-H -N2", "forks", "worker.py fork gpu02")
     everywhere = lab.ddpl_submit("-H -N2", "everywhere", "worker.py io gpu01 gpu02 gpu03")
     crashes = lab.ddpl_submit("-H -N2", "crashes", "--max-restarts 2 worker.py crash gpu02")
     buggy = lab.ddpl_submit("-H -N2", "buggy", "--max-restarts 2 worker.py crash gpu01 gpu02 gpu03")
@@ -47,7 +51,7 @@ def test_a_job_gets_away_from_a_node_whose_workers_fail(lab):
     assert outcome(lab, alone) == ("COMPLETED", 1, "gpu[01,03]")
     assert outcome(lab, elastic) == ("COMPLETED", 0, "")
     assert outcome(lab, everywhere) == outcome(lab, buggy) == ("FAILED", 0, "")
-    assert outcome(lab, crashes) == ("COMPLETED", 1, "gpu02")
+    assert outcome(lab, crashes) == outcome(lab, forks) == ("COMPLETED", 1, "gpu02")
     named = {"node": "gpu01", "run": 1, "reason": "it had an I/O error", "excluded": True}
     assert lab.status("alone")["bad_nodes"] == [named]
     assert "gpu02, in run 1: it had an I/O error" in lab.shell("ddpl status ddpl-runs/elastic").stdout
