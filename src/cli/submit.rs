@@ -11,7 +11,6 @@ use super::run::LauncherStyle;
 use super::{Cli, Command};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
-use crate::job::options::RequeueMode;
 use crate::launch::process::container;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::RunDir;
@@ -189,8 +188,7 @@ impl SubmitArgs {
             output: &output,
             nodes: launch.options.job.nodes.clone(),
             has_own_lead: launch.options.job.lead.is_some(),
-            forbids_requeue: launch.options.job.requeue == RequeueMode::Never
-                || launch.options.job.max_requeues == Some(0),
+            forbids_requeue: launch.options.job.forbids_requeue(),
         };
         options.complete(&needs)?;
         if let Some(warning) = warning_signal::warning(&options, launch.options.job.notice) {

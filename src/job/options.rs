@@ -35,6 +35,10 @@ impl JobOptions {
         self.nodes.as_ref().filter(|nodes| nodes.start() < nodes.end()).map(|nodes| *nodes.start())
     }
 
+    pub fn forbids_requeue(&self) -> bool {
+        self.requeue == RequeueMode::Never || self.max_requeues == Some(0)
+    }
+
     pub fn may_shrink(&self) -> bool {
         self.least_nodes().is_some()
     }

@@ -118,11 +118,15 @@ impl Machine for Leader {
             LeaderInput::Woke => self.stop.ask_again(now),
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
-                let (id, mode) = (
-                    self.settings.job.as_ref().map_or("", |job| &job.id),
-                    self.settings.options.requeue,
-                );
-                self.actions.extend(self.notices.tell(id, answer, self.stop.timer(), mode));
+                let LeaderSettings { job, options, .. } = &self.settings;
+                let (id, is_login) = job.as_ref().map_or(("", false), |it| (&it.id, it.is_login));
+                let wants_requeue = !options.forbids_requeue() && !is_login;
+                self.actions.extend(self.notices.tell(
+                    id,
+                    answer,
+                    self.stop.timer(),
+                    wants_requeue,
+                ));
             }
             LeaderInput::Attempted(attempt) => {
                 let has_answered = self.stop.last_status().is_some();

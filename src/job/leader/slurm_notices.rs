@@ -4,7 +4,6 @@ use super::LeaderAction::{self, Record, Say, Warn};
 use super::time_limit::StopTimer;
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
 use crate::duration::brief;
-use crate::job::options::RequeueMode;
 use crate::record::events::RunEvent;
 
 #[derive(Default)]
@@ -24,11 +23,11 @@ impl SlurmNotices {
         id: &str,
         answer: Result<JobStatus, SlurmError>,
         timer: &StopTimer,
-        mode: RequeueMode,
+        wants_requeue: bool,
     ) -> Vec<LeaderAction> {
         match answer {
             Ok(status) if is_first(&mut self.has_described_job) => {
-                let warning = requeue_warning(id, &status).filter(|_| mode != RequeueMode::Never);
+                let warning = requeue_warning(id, &status).filter(|_| wants_requeue);
                 let limit =
                     status.time.filter(TimeLimit::is_real).and_then(|it| describe_limit(it, timer));
                 warning.map(Warn).into_iter().chain(limit.unwrap_or_default()).collect()
