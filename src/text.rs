@@ -9,11 +9,17 @@ pub fn inert(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-pub fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(1000));
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.as_ref().get(column))
+            .map(|it: &String| it.chars().count())
+            .max()
+    };
+    let widths = Vec::from_iter((0_usize..).map_while(width).map(|it| it.min(1000)));
+    let line = |row: &R| {
+        let cells =
+            row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
         format!("{}\n", String::from_iter(cells).trim_end())
     };
     rows.iter().map(line).collect()

@@ -6,7 +6,7 @@ use super::train::ConfigFile;
 use crate::cluster::{Placement, ProcessEnv};
 use crate::config::expand_path;
 use crate::error::{Error, Result, exit};
-use crate::record::RunDir;
+use crate::record::{RunDir, catalogue};
 
 #[derive(clap::Args)]
 pub struct EvalArgs {
@@ -14,7 +14,7 @@ pub struct EvalArgs {
     file: ConfigFile,
 
     /// The run whose weights to score [default: that of ddpl train with the same arguments]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "RUN")]
     run_dir: Option<PathBuf>,
 
     /// Score the run's best weights, and not its last
@@ -46,7 +46,8 @@ impl EvalArgs {
             (_, given) => {
                 let launch = document.root().section("launch")?;
                 let in_config = || launch.optional("run_dir", |field| field.parsed(expand_path));
-                let path = given.map_or_else(in_config, |path| Ok(Some(path)))?;
+                let path = given
+                    .map_or_else(in_config, |run| Ok(Some(catalogue::find(&run)?.path().into())))?;
                 let run_dir = RunDir::new(path.unwrap_or(self.file.default_run_dir(&placement)));
                 let path = if self.best { run_dir.best_model() } else { run_dir.model() };
                 if !path.exists() {

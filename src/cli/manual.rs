@@ -6,7 +6,7 @@ use clap_complete::Shell;
 use super::Cli;
 use crate::error::{Context, Result};
 
-const EXAMPLES: [(&str, &str); 12] = [
+const EXAMPLES: &[(&str, &str)] = &[
     (
         "ddpl",
         "ddpl init\nddpl train config.toml\nddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- run train.py\nddpl status --watch",
@@ -29,7 +29,10 @@ const EXAMPLES: [(&str, &str); 12] = [
         "ddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- train config.toml\nddpl submit --gres=gpu:1 --setup 'module load pytorch' -- run train.py --epochs 90",
     ),
     ("conclude", "ddpl conclude 75 train config.toml\nddpl conclude 1 --run-dir ddpl-runs/config"),
-    ("status", "ddpl status --watch\nddpl status ddpl-runs/config --html report.html"),
+    (
+        "status",
+        "ddpl status --watch\nddpl status config --html report.html\nddpl status first second third",
+    ),
     ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),
     ("init", "ddpl init\nddpl init cifar10 --output cifar10.toml"),
     ("fetch", "ddpl fetch cifar10 $SCRATCH/cifar10"),

@@ -14,6 +14,7 @@ mod submit;
 mod torchrun;
 mod train;
 mod verify;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -56,7 +57,7 @@ enum Command {
     Submit(submit::SubmitArgs),
     /// End a batch script: requeue the job if that is still due, and exit as the job should
     Conclude(conclude::ConcludeArgs),
-    /// Show how a job is doing
+    /// Show how a job is doing, or compare several
     Status(status::StatusArgs),
     /// Write a config to start from
     Init(init::InitArgs),
@@ -116,7 +117,11 @@ fn keep() -> Option<Result<u8>> {
 
 /// In one write, so that what a node's tasks print does not mix.
 fn print(text: &str) -> Result<u8> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    written(std::io::stdout().write_all(text.as_bytes()))
+}
+
+fn written(result: std::io::Result<()>) -> Result<u8> {
+    match result {
         // As after `| head`.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {
             Err(Error { code: exit::by_signal(13), text: String::new() })

@@ -13,6 +13,7 @@ use crate::job::layout::Nproc;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
 use crate::launch::{Endpoints, LaunchOptions};
+use crate::record::DEFAULT_ROOT;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Launch options")]
@@ -190,7 +191,7 @@ impl LaunchFlags {
 }
 
 pub fn default_run_dir(name: &str) -> PathBuf {
-    PathBuf::from("ddpl-runs").join(name)
+    PathBuf::from(DEFAULT_ROOT).join(name)
 }
 
 /// Part of default directory names, so it must never change.

@@ -65,7 +65,8 @@ impl<'a> LeaderDriver<'a> {
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
             let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
-            let event = RunEvent::RunStarted { version, job: id, requeues, nodes };
+            let element = job.filter(|job| job.array.is_some()).map(SlurmJob::name);
+            let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.append(run_dir.events().into(), event.into_line(run));
             placement.warnings.iter().for_each(|warning| output.warn(warning));
         }

@@ -13,6 +13,9 @@ pub enum RunEvent {
     RunStarted {
         version: String,
         job: Option<String>,
+        /// The same job as `ARRAY_INDEX`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        element: Option<String>,
         requeues: u32,
         nodes: Vec<String>,
     },
@@ -207,6 +210,7 @@ mod tests {
         let run = |job: &str| RunEvent::RunStarted {
             version: String::new(),
             job: Some(job.into()),
+            element: None,
             requeues: 0,
             nodes: vec![],
         };

@@ -37,6 +37,11 @@ impl Experiment {
         &self.identity
     }
 
+    /// Whether or not it has left results.
+    pub fn recorded(run_dir: &RunDir) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(run_dir.experiment()).ok()?).ok()
+    }
+
     /// The experiment whose results are in the directory. One that left none, such as a first
     /// try with a mistake in it, has no hold on the directory.
     pub fn owner(run_dir: &RunDir) -> Result<Option<Self>> {

@@ -1,5 +1,6 @@
 //! The run directory. See docs/run-directory.md.
 
+pub mod catalogue;
 pub mod claim;
 pub mod ending;
 pub mod events;
@@ -14,6 +15,7 @@ pub mod tensorboard;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
+pub const DEFAULT_ROOT: &str = "ddpl-runs";
 /// What ddpl writes whether or not any work gets done.
 const BOOKKEEPING: [&str; 8] = [
     "experiment.json",
@@ -36,6 +38,16 @@ impl RunDir {
 
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// What a user can type for it.
+    pub fn name(&self) -> String {
+        let shown = self.to_string();
+        shown
+            .strip_prefix(DEFAULT_ROOT)
+            .and_then(|it| it.strip_prefix('/'))
+            .unwrap_or(&shown)
+            .into()
     }
 
     pub fn experiment(&self) -> PathBuf {

@@ -10,7 +10,8 @@ use super::{RunDir, files};
 pub struct Submission(pub PathBuf);
 
 pub struct SubmittedJob {
-    pub id: String,
+    /// Several for a chain, in order.
+    pub ids: Vec<String>,
     /// If sbatch named one.
     pub cluster: Option<String>,
     pub time: SystemTime,
@@ -48,28 +49,43 @@ impl Submission {
         self.0.join("cluster")
     }
 
-    /// The run directories of an array's elements that have started, in order.
-    pub fn elements(run_dir: &RunDir) -> Vec<RunDir> {
-        let indices = numbered(run_dir.path()).into_iter();
-        let elements = indices.map(|index| RunDir::new(run_dir.path().join(index.to_string())));
-        elements.filter(|element| !run_dir.events().exists() && element.events().exists()).collect()
-    }
-
     pub fn job_of_element(run_dir: &RunDir) -> Option<SubmittedJob> {
         let index: u32 = run_dir.path().file_name()?.to_str()?.parse().ok()?;
         let array = Self::latest_job(&RunDir::new(run_dir.path().parent()?.into()))?;
-        Some(SubmittedJob { id: format!("{}_{index}", array.id), ..array })
+        let ids = array.ids.iter().map(|id| format!("{id}_{index}")).collect();
+        Some(SubmittedJob { ids, ..array })
+    }
+
+    fn read(&self) -> Option<SubmittedJob> {
+        let read = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+        Some(SubmittedJob {
+            ids: read(self.job()).filter(|it| !it.is_empty())?.lines().map(String::from).collect(),
+            cluster: read(self.cluster()),
+            time: self.job().metadata().ok()?.modified().ok()?,
+            is_this_users: files::is_this_users(&self.job()),
+            script: self.script(),
+        })
     }
 
     pub fn latest_job(run_dir: &RunDir) -> Option<SubmittedJob> {
-        let latest = Self(run_dir.submissions().join(Self::count(run_dir).to_string()));
-        let read = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-        Some(SubmittedJob {
-            id: read(latest.job())?,
-            cluster: read(latest.cluster()),
-            time: latest.job().metadata().ok()?.modified().ok()?,
-            is_this_users: files::is_this_users(&latest.job()),
-            script: latest.script(),
-        })
+        Self(run_dir.submissions().join(Self::count(run_dir).to_string())).read()
+    }
+
+    /// Its own, or its array's.
+    pub fn current_job(run_dir: &RunDir) -> Option<SubmittedJob> {
+        Self::latest_job(run_dir).or_else(|| Self::job_of_element(run_dir))
+    }
+
+    /// The oldest first.
+    pub fn all_jobs(run_dir: &RunDir) -> Vec<SubmittedJob> {
+        let all = numbered(&run_dir.submissions()).into_iter();
+        all.filter_map(|it| Self(run_dir.submissions().join(it.to_string())).read()).collect()
+    }
+}
+
+impl SubmittedJob {
+    /// In its array.
+    pub fn index(&self) -> Option<u32> {
+        self.ids[0].split_once('_')?.1.parse().ok()
     }
 }

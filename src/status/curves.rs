@@ -11,6 +11,7 @@ const MAX_POINTS: usize = 1024;
 /// Of a longer file, so much is read at the end, and so much in even samples of the rest.
 const READ_BYTES: u64 = 16 << 20;
 const SAMPLES: u64 = 1024;
+const LATEST_BYTES: u64 = 16 << 10;
 
 pub struct Curve {
     pub name: String,
@@ -49,9 +50,8 @@ impl Curve {
         })
     }
 
-    /// The points, with both axes from 0 to 1.
-    pub fn shares(&self) -> impl Iterator<Item = [f64; 2]> {
-        let bounds = self.bounds();
+    /// The points, with both axes from 0 to 1 between the bounds.
+    pub fn shares(&self, bounds: [[f64; 2]; 2]) -> impl Iterator<Item = [f64; 2]> {
         self.points.iter().map(move |point| {
             [0, 1].map(|axis| match bounds[axis] {
                 [low, high] if (high - low).is_normal() => (point[axis] - low) / (high - low),
@@ -61,6 +61,13 @@ impl Curve {
     }
 }
 
+/// How much of metrics.jsonl to read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MetricsWanted {
+    Curves,
+    Latest,
+}
+
 fn parts_to_read(length: u64) -> Vec<Range<u64>> {
     let end = Some(length.saturating_sub(READ_BYTES)).filter(|&it| it > READ_BYTES).unwrap_or(0);
     let starts = (0..SAMPLES).filter(|_| end > 0).map(|index| end / SAMPLES * index);
@@ -68,7 +75,7 @@ fn parts_to_read(length: u64) -> Vec<Range<u64>> {
 }
 
 /// Also returns the last step that was logged.
-pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
+pub fn read(run_dir: &RunDir, wanted: MetricsWanted) -> (Vec<Curve>, Option<u64>) {
     let (mut curves, mut last_step) = (Vec::<Curve>::new(), None);
     let mut add = |_, line: &[u8]| {
         let report: Map<String, Value> = serde_json::from_slice(line).unwrap_or_default();
@@ -96,7 +103,12 @@ pub fn read(run_dir: &RunDir) -> (Vec<Curve>, Option<u64>) {
         Ok(())
     };
     let path = run_dir.metrics();
-    let mut parts = parts_to_read(metrics::length(&path)).into_iter();
+    let length = metrics::length(&path);
+    let mut parts = match wanted {
+        MetricsWanted::Curves => parts_to_read(length),
+        MetricsWanted::Latest => Vec::from_iter(Some(length.saturating_sub(LATEST_BYTES)..length)),
+    }
+    .into_iter();
     let _ = parts.try_for_each(|part| metrics::for_lines(&path, part, &mut add));
     (curves, last_step)
 }

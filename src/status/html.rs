@@ -1,6 +1,7 @@
 //! A status as one page that needs no other file and has no script.
 
 use super::StatusReport;
+use super::comparison::Comparison;
 use super::curves::Curve;
 use super::text::{RUN_HEADINGS, number, span};
 use crate::text::inert;
@@ -15,24 +16,74 @@ fn cells(tag: &str, texts: &[String]) -> String {
     texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escape(text))).collect()
 }
 
-fn chart(curve: &Curve) -> String {
-    let points =
-        curve.shares().map(|[x, y]| format!("{:.1},{:.1} ", 58.0 + 294.0 * x, 150.0 - 140.0 * y));
-    let points = Vec::from_iter(points);
-    let (x, y) = points.last().and_then(|it| it.trim().split_once(',')).unwrap_or_default();
-    let [[first, last], [low, high]] = curve.bounds();
+/// Twelve colours, and then the same with dashes.
+fn pen(index: usize) -> String {
+    format!("class='pen{} dash{}'", index % 12, index / 12 % 3)
+}
+
+/// Each curve has the number of its pen, and what its line says under the pointer.
+fn chart(caption: &str, curves: &[(usize, &str, &Curve)]) -> String {
+    let all = curves.iter().map(|(_, _, curve)| curve.bounds());
+    let widen = |a: [[f64; 2]; 2], b: [[f64; 2]; 2]| {
+        [0, 1].map(|at| [a[at][0].min(b[at][0]), a[at][1].max(b[at][1])])
+    };
+    let bounds @ [[first, last], [low, high]] = all.reduce(widen).unwrap_or_default();
+    let lines = curves.iter().map(|&(index, title, curve)| {
+        let points = curve
+            .shares(bounds)
+            .map(|[x, y]| format!("{:.1},{:.1} ", 58.0 + 294.0 * x, 150.0 - 140.0 * y));
+        let points = Vec::from_iter(points);
+        let (x, y) = points.last().and_then(|it| it.trim().split_once(',')).unwrap_or_default();
+        format!(
+            "<g {}><title>{}</title><polyline points='{}'/><circle cx='{x}' cy='{y}' r='2.5'/></g>",
+            pen(index),
+            escape(title),
+            points.concat()
+        )
+    });
     let labels = [(14, high), (84, low / 2.0 + high / 2.0), (154, low)]
         .map(|(y, value)| format!("<text x=52 y={y} text-anchor=end>{}</text>", number(value)));
     format!(
-        "<figure><figcaption>{} <b>{}</b></figcaption><svg viewBox='0 0 360 172'>\
+        "<figure><figcaption>{caption}</figcaption><svg viewBox='0 0 360 172'>\
          <path d='M58 10H352M58 80H352M58 150H352'/>{}\
          <text x=58 y=168>step {first:.0}</text><text x=352 y=168 text-anchor=end>{last:.0}</text>\
-         <polyline points='{}'/><circle cx='{x}' cy='{y}' r='2.5'/></svg></figure>\n",
-        escape(&curve.name),
-        number(curve.latest),
+         {}</svg></figure>\n",
         labels.concat(),
-        points.concat(),
+        String::from_iter(lines),
     )
+}
+
+fn page(title: &str, body: &str) -> String {
+    format!(
+        "<!doctype html>\n<html lang=en><meta charset=utf-8>\
+         <meta name=viewport content='width=device-width'><title>{title}</title>\n<style>\n{STYLE}</style>\n\
+         <h1>{title}</h1>{body}</html>\n",
+        title = escape(title),
+    )
+}
+
+pub fn render_comparison(comparison: &Comparison) -> String {
+    let rows = comparison.rows().into_iter().enumerate().map(|(at, row)| match at.checked_sub(1) {
+        None => format!("<tr><th></th>{}</tr>\n", cells("th", &row)),
+        Some(index) => format!(
+            "<tr><td><svg class=key viewBox='0 0 28 8'><g {}><polyline points='0,4 28,4'/></g></svg></td>{}</tr>\n",
+            pen(index),
+            cells("td", &row)
+        ),
+    });
+    let charts = comparison.metrics().into_iter().filter(|&name| name != "epoch").map(|name| {
+        let curves = comparison.0.iter().enumerate().filter_map(|(index, run)| {
+            Some((index, &*run.status.name, run.status.curves.iter().find(|it| it.name == name)?))
+        });
+        chart(&escape(name), &Vec::from_iter(curves))
+    });
+    let body = format!(
+        "<div class=scroll><table>{}</table></div><ul>{}</ul>\n<div class='charts wide'>{}</div>",
+        String::from_iter(rows),
+        cells("li", &comparison.remarks()),
+        String::from_iter(charts)
+    );
+    page(&format!("{} runs", comparison.0.len()), &body)
 }
 
 fn timeline(status: &StatusReport) -> String {
@@ -70,14 +121,18 @@ pub fn render(status: &StatusReport) -> String {
     let failure = status
         .failure()
         .map(|(heading, text)| format!("<h2>{heading}</h2><pre>{}</pre>", escape(text)));
-    let charts = String::from_iter(status.curves.iter().filter(|it| it.name != "epoch").map(chart));
+    let charts =
+        String::from_iter(status.curves.iter().filter(|it| it.name != "epoch").map(|it| {
+            chart(
+                &format!("{} <b>{}</b>", escape(&it.name), number(it.latest)),
+                &[(0, &it.name, it)],
+            )
+        }));
     let charts =
         (!charts.is_empty()).then(|| format!("<h2>curves</h2><div class=charts>{charts}</div>"));
-    format!(
-        "<!doctype html>\n<html lang=en><meta charset=utf-8>\
-         <meta name=viewport content='width=device-width'><title>{name}</title>\n<style>\n{STYLE}</style>\n\
-         <h1>{name}</h1><p class='state {:?}'>{}</p><dl>{}</dl>\n{}\n<h2>runs</h2>{}\n\
-         <div class=scroll><table><tr>{}</tr>\n{}</table></div>{}</html>\n",
+    let body = format!(
+        "<p class='state {:?}'>{}</p><dl>{}</dl>\n{}\n<h2>runs</h2>{}\n\
+         <div class=scroll><table><tr>{}</tr>\n{}</table></div>{}",
         status.state,
         escape(&status.headline()),
         String::from_iter(facts),
@@ -86,6 +141,6 @@ pub fn render(status: &StatusReport) -> String {
         cells("th", &RUN_HEADINGS.map(String::from)),
         String::from_iter(runs),
         failure.unwrap_or_default(),
-        name = escape(&status.run_dir),
-    )
+    );
+    page(&status.run_dir, &body)
 }

@@ -1,5 +1,6 @@
 //! How a job is doing, read from its run directory.
 
+pub mod comparison;
 mod curves;
 pub mod html;
 mod runs;
@@ -12,8 +13,10 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use self::curves::Curve;
+pub use self::curves::MetricsWanted;
 use self::runs::{RunSummary, RunSummaryBuilder, TimeUse};
-pub use self::state::RunState;
+pub use self::state::{AskSlurm, RunState};
+use crate::cluster::slurm::controller;
 use crate::error::Result;
 use crate::record::events::{self, RunEvent};
 use crate::record::experiment::{Experiment, ExperimentKind};
@@ -23,10 +26,11 @@ use crate::record::{RunDir, claim};
 #[derive(Serialize)]
 pub struct StatusReport {
     run_dir: String,
+    name: String,
     pub state: RunState,
     /// Slurm's reason for a wait, or what else there is to say.
     detail: Option<String>,
-    job: Option<String>,
+    pub job: Option<String>,
     step: Option<u64>,
     total: Option<u64>,
     saved_step: Option<u64>,
@@ -67,6 +71,10 @@ fn unix(time: SystemTime) -> f64 {
 
 impl StatusReport {
     pub fn read(run_dir: &RunDir) -> Result<Self> {
+        Self::read_with(run_dir, MetricsWanted::Curves, &controller::queued)
+    }
+
+    pub fn read_with(run_dir: &RunDir, wanted: MetricsWanted, ask: AskSlurm) -> Result<Self> {
         let saves_block =
             Experiment::owner(run_dir)?.is_some_and(|it| it.kind == ExperimentKind::Run);
         let (mut tellers, mut last_failure, mut saved_step) =
@@ -117,14 +125,15 @@ impl StatusReport {
                 }
             }
         }));
-        let (state, job, detail) = state::find(run_dir, runs.last(), is_alive)?;
-        let ((curves, logged), progress) = (curves::read(run_dir), Progress::read(run_dir));
+        let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, ask)?;
+        let ((curves, logged), progress) = (curves::read(run_dir, wanted), Progress::read(run_dir));
         let mut seconds = BTreeMap::new();
         for span in runs.iter().flat_map(|run| &run.spans) {
             *seconds.entry(span.spent_on).or_default() += span.to - span.from;
         }
         let mut status = Self {
             run_dir: run_dir.to_string(),
+            name: run_dir.name(),
             state,
             detail,
             job,
@@ -144,6 +153,32 @@ impl StatusReport {
         };
         (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
         Ok(status)
+    }
+
+    /// The number of the run that is working.
+    pub fn live_run(&self) -> Option<u32> {
+        self.runs.last().filter(|_| self.state == RunState::Running).map(|it| it.run)
+    }
+
+    fn loss(&self) -> Option<&Curve> {
+        let losses =
+            || self.curves.iter().filter(|it| it.name.contains("loss") && it.name != "loss_scale");
+        losses().find(|it| it.name == "loss").or(losses().next())
+    }
+
+    /// In one line. A traceback says most in its last.
+    fn cause_of_failure(&self) -> Option<String> {
+        let failure = self.last_failure.as_ref().filter(|_| self.state == RunState::Failed)?;
+        let mut quoted = failure.message.lines().filter_map(|line| line.strip_prefix("  | "));
+        let line =
+            quoted.rfind(|line| line.contains("Error")).or(failure.message.lines().next())?;
+        Some(format!("{line:.120}"))
+    }
+
+    /// As `squeue` shows it.
+    fn job_name(&self) -> Option<&String> {
+        let run = self.runs.last().filter(|it| it.job == self.job);
+        run.and_then(|it| it.element.as_ref()).or(self.job.as_ref())
     }
 
     fn forecast(&self) -> Option<(Option<f64>, Option<u64>)> {

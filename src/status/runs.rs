@@ -25,6 +25,8 @@ pub struct TimeSpan {
 pub struct RunSummary {
     pub run: u32,
     pub job: Option<String>,
+    #[serde(skip)]
+    pub element: Option<String>,
     pub nodes: Vec<String>,
     pub workers: u32,
     pub started: f64,
@@ -48,6 +50,12 @@ pub struct RunTimeLimit {
     /// From the start of a run to its stop.
     pub usable: f64,
     pub stop_at: f64,
+}
+
+impl RunSummary {
+    pub fn is_of(&self, job: &str) -> bool {
+        [&self.job, &self.element].iter().any(|it| it.as_deref() == Some(job))
+    }
 }
 
 impl TimeUse {
@@ -108,8 +116,8 @@ impl RunSummaryBuilder {
 
     pub fn hear(&mut self, time: f64, event: RunEvent) {
         match event {
-            RunEvent::RunStarted { job, nodes, .. } => {
-                (self.run.job, self.run.nodes) = (job, nodes)
+            RunEvent::RunStarted { job, element, nodes, .. } => {
+                (self.run.job, self.run.element, self.run.nodes) = (job, element, nodes)
             }
             RunEvent::TimeLimit { seconds, left, lead } => {
                 self.run.limit =

@@ -4,12 +4,14 @@ use serde::Serialize;
 
 use super::runs::RunSummary;
 use super::unix;
-use crate::cluster::slurm::controller::{self, OtherJob, QueueState};
+use crate::cluster::slurm::controller::{OtherJob, QueueState};
 use crate::error::{Error, Result};
 use crate::record::events::RunOutcome;
 use crate::record::submissions::{Submission, SubmittedJob};
 use crate::record::{RunDir, claim};
 use crate::submit::quote;
+
+pub type AskSlurm<'a> = &'a dyn Fn(OtherJob) -> Option<QueueState>;
 
 const NO_ANSWER: &str = "Slurm cannot be asked from here, or does not show this job";
 
@@ -41,6 +43,7 @@ pub(super) fn find(
     run_dir: &RunDir,
     last: Option<&RunSummary>,
     is_alive: bool,
+    ask: AskSlurm,
 ) -> Result<(RunState, Option<String>, Option<String>)> {
     let of_last = last.and_then(|run| run.job.clone());
     if is_alive && last.is_some_and(|run| run.outcome.is_none()) {
@@ -48,30 +51,34 @@ pub(super) fn find(
         let detail = is_delayed.then(|| "stopped; Slurm has yet to answer its requeue".into());
         return Ok((RunState::Running, of_last, detail));
     }
-    let submitted = Submission::latest_job(run_dir);
-    let of_array = submitted.is_none().then(|| Submission::job_of_element(run_dir)).flatten();
-    let unstarted = submitted.as_ref().or(of_array.as_ref().filter(|_| last.is_none()));
-    if let Some(job) = unstarted.filter(|job| Some(&job.id) != of_last.as_ref())
-        && let Some((state, detail)) = of_submission(job, last)
+    let submitted = Submission::current_job(run_dir);
+    let ran = submitted
+        .as_ref()
+        .and_then(|job| job.ids.iter().position(|id| last.is_some_and(|it| it.is_of(id))));
+    let is_over = |run: &RunSummary| ![None, Some(RunOutcome::Unfinished)].contains(&run.outcome);
+    // The next of a chain does no work once one has ended for good.
+    let next = ran.map_or(Some(0), |at| (!last.is_some_and(is_over)).then_some(at + 1));
+    if let Some((job, id)) = submitted.as_ref().and_then(|job| Some((job, job.ids.get(next?)?)))
+        && let Some((state, detail)) = of_submission(job, id, last, ask)
     {
-        return Ok((state, Some(job.id.clone()), Some(detail)));
+        return Ok((state, Some(id.clone()), Some(detail)));
     }
     let Some(last) = last else {
         return Err(Error::input(format_args!("no job has been in {run_dir}"))
             .help("give a run directory, such as ddpl-runs/NAME"));
     };
-    let submitted = submitted.filter(|job| Some(&job.id) == of_last.as_ref());
-    let cluster = submitted.as_ref().or(of_array.as_ref()).and_then(|job| job.cluster.as_deref());
+    let submitted = submitted.filter(|_| ran.is_some());
+    let cluster = submitted.as_ref().and_then(|job| job.cluster.as_deref());
     let is_this_users = claim::is_this_users(run_dir, last.run);
     let job = of_last.as_deref().map(|id| OtherJob { id, cluster, is_this_users });
     let go_on = match &submitted {
-        Some(job) => format!("to go on, run: sbatch {}", quote(&job.script.to_string_lossy())),
+        Some(_) => format!("to go on, run: ddpl resume {}", quote(&run_dir.name())),
         None if last.is_requeue_delayed => {
             format!("to go on, submit it again with --run-dir {}", quote(&run_dir.to_string()))
         }
         None => "start it again to go on".into(),
     };
-    let (state, detail) = of_run(last, job, go_on);
+    let (state, detail) = of_run(last, job, go_on, ask);
     Ok((state, of_last, detail))
 }
 
@@ -88,25 +95,34 @@ fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
 }
 
 /// For a job in which ddpl has not started. Nothing if the last run says more.
-fn of_submission(job: &SubmittedJob, last: Option<&RunSummary>) -> Option<(RunState, String)> {
+fn of_submission(
+    job: &SubmittedJob,
+    id: &str,
+    last: Option<&RunSummary>,
+    ask: AskSlurm,
+) -> Option<(RunState, String)> {
     let is_news = last.is_none_or(|run| {
         unix(job.time) > run.started && run.outcome != Some(RunOutcome::Finished)
     });
-    let job =
-        OtherJob { id: &job.id, cluster: job.cluster.as_deref(), is_this_users: job.is_this_users };
-    let queued = controller::queued(job);
+    let job = OtherJob { id, cluster: job.cluster.as_deref(), is_this_users: job.is_this_users };
+    let queued = ask(job);
     if let Some(reason) = reason_to_wait(job, &queued) {
         return Some((RunState::Queued, reason));
     }
     let (state, remark) = match queued {
         Some(QueueState::Cancelled) => (RunState::Cancelled, "before it started"),
-        Some(_) => (RunState::Failed, "the job ended before ddpl started; its output is in logs/"),
+        Some(_) => (RunState::Failed, "the job ended before ddpl started; see ddpl logs"),
         None => (RunState::Queued, NO_ANSWER),
     };
     is_news.then(|| (state, remark.into()))
 }
 
-fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, Option<String>) {
+fn of_run(
+    run: &RunSummary,
+    job: Option<OtherJob>,
+    go_on: String,
+    ask: AskSlurm,
+) -> (RunState, Option<String>) {
     let state = match run.outcome {
         Some(RunOutcome::Cancelled) => return (RunState::Cancelled, None),
         Some(RunOutcome::Finished) => RunState::Finished,
@@ -116,7 +132,7 @@ fn of_run(run: &RunSummary, job: Option<OtherJob>, go_on: String) -> (RunState, 
     };
     let is_over = matches!(state, RunState::Finished | RunState::Failed);
     // After a preemption, Slurm may hold even a job that is over.
-    let queued = job.filter(|_| !is_over || run.run > 1).and_then(controller::queued);
+    let queued = job.filter(|_| !is_over || run.run > 1).and_then(ask);
     let reason = job.and_then(|job| reason_to_wait(job, &queued));
     let (state, detail) = match (reason, queued) {
         (Some(reason), Some(QueueState::Held(_))) if is_over => (state, reason),

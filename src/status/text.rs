@@ -19,7 +19,7 @@ pub fn span(seconds: f64) -> String {
 }
 
 /// To the minute, in UTC.
-fn date(unix: f64) -> String {
+pub fn date(unix: f64) -> String {
     // The formatter ends with the year 9999.
     let since = Duration::try_from_secs_f64(unix.min(2e11)).unwrap_or_default();
     let text = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since).to_string();
@@ -42,7 +42,7 @@ pub fn number(value: f64) -> String {
 
 impl StatusReport {
     pub(super) fn headline(&self) -> String {
-        let job = self.job.iter().map(|job| format!(", job {job}"));
+        let job = self.job_name().into_iter().map(|job| format!(", job {job}"));
         let detail = self.detail.iter().map(|detail| format!(" ({detail})"));
         job.chain(detail).fold(self.state.name(), |line, part| line + &part)
     }
@@ -151,27 +151,12 @@ impl StatusReport {
     }
 }
 
-/// A line for each.
-pub fn overview(all: &[StatusReport]) -> String {
-    let row = |status: &StatusReport| {
-        let facts = status.facts();
-        let fact = |label| facts.iter().find(|[it, _]| it == label).map(|[_, text]| text.clone());
-        [
-            status.run_dir.clone(),
-            status.headline(),
-            fact("step").unwrap_or_default(),
-            fact("latest").unwrap_or_default(),
-        ]
-    };
-    inert(&table(all.iter().map(row).collect()))
-}
-
 fn plot(curve: &Curve) -> String {
     let [columns, lines] = PLOT_SIZE;
     let mut cells = [[0_u8; PLOT_SIZE[0]]; PLOT_SIZE[1]];
     let dots = Vec::from_iter(
         curve
-            .shares()
+            .shares(curve.bounds())
             .map(|[x, y]| [x * (2 * columns - 1) as f64, (1.0 - y) * (4 * lines - 1) as f64]),
     );
     for pair in dots.windows(2) {

@@ -85,7 +85,7 @@ impl TimeLimit {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum QueueState {
     /// With Slurm's reason.
     Waiting(String),
@@ -131,7 +131,11 @@ pub fn queued(job: OtherJob) -> Option<QueueState> {
 fn queue_state(text: &str) -> Option<QueueState> {
     let all = || rows::<{ FIELDS.len() }>(text);
     let [state, reason, ..] = all().find(|[state, ..]| !ENDS.contains(state)).or(all().next())?;
-    Some(match (state, reason) {
+    Some(state_in_queue(state, reason))
+}
+
+pub(super) fn state_in_queue(state: &str, reason: &str) -> QueueState {
+    match (state, reason) {
         ("CANCELLED", _) => QueueState::Cancelled,
         _ if ENDS.contains(&state) => QueueState::Over,
         _ if HOLDS.contains(&state) || reason == "JobHoldMaxRequeue" => {
@@ -141,7 +145,7 @@ fn queue_state(text: &str) -> Option<QueueState> {
         ("PENDING", _) => QueueState::Waiting(format!("pending: {reason}")),
         ("RUNNING" | "CONFIGURING", _) => QueueState::Waiting("starting".into()),
         _ => QueueState::Waiting(state.to_lowercase()),
-    })
+    }
 }
 
 pub fn status(id: &str) -> Result<JobStatus, SlurmError> {

@@ -6,6 +6,7 @@ mod env;
 pub mod exclusion;
 pub mod hostlist;
 pub mod preemption;
+pub mod queue;
 pub mod share;
 
 pub use self::env::SlurmJob;

@@ -1,0 +1,41 @@
+//! Showing something once, or again and again for `--watch`.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+use std::{env, thread};
+
+use crate::error::{Result, exit};
+use crate::status::RunState;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+pub fn is_terminal() -> bool {
+    std::io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|it| it != "dumb")
+}
+
+/// `look` gives the text, and the states of the jobs in it. It goes on until all are over.
+pub fn show(
+    watches: bool,
+    is_json: bool,
+    look: impl Fn() -> Result<(String, Vec<RunState>)>,
+) -> Result<u8> {
+    let mut shown = String::new();
+    loop {
+        let (text, states) = look()?;
+        let text = match watches && !is_json {
+            true if is_terminal() => format!("{CLEAR_SCREEN}{text}"),
+            true => text + "\n",
+            false => text,
+        };
+        if text != shown {
+            super::print(&text)?;
+            shown = text;
+        }
+        if !watches || states.iter().all(|state| state.is_over()) {
+            return Ok(exit::FINISHED);
+        }
+        // Anything but one running job costs Slurm's controller a question each time.
+        let is_cheap = states == [RunState::Running] && is_terminal();
+        thread::sleep(Duration::from_secs(if is_cheap { 2 } else { 10 }));
+    }
+}

@@ -1,0 +1,47 @@
+//! All of the user's jobs, from one call of `squeue`.
+
+use std::collections::HashMap;
+
+use super::command::{self, rows};
+use super::controller::{self, OtherJob, QueueState};
+
+const FIELDS: [&str; 6] = ["JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime"];
+
+/// By each id that a job goes by. Absent if Slurm does not answer.
+pub struct Queue(Option<HashMap<String, (QueueState, Option<u64>)>>);
+
+impl Queue {
+    pub fn ask() -> Self {
+        let words =
+            ["--noheader", "--me", "--all", "--states=all", "--array", &command::format(&FIELDS)];
+        Self(command::run("squeue", &words).ok().map(|text| parse(&text)))
+    }
+
+    pub fn state(&self, job: OtherJob) -> Option<QueueState> {
+        if job.cluster.is_some() {
+            return controller::queued(job);
+        }
+        let listed = self.0.as_ref()?.get(job.id).map(|(state, _)| state.clone());
+        listed.or(job.is_this_users.then_some(QueueState::Over))
+    }
+
+    /// In Unix time.
+    pub fn expected_start(&self, id: &str) -> Option<u64> {
+        self.0.as_ref()?.get(id)?.1
+    }
+}
+
+fn parse(text: &str) -> HashMap<String, (QueueState, Option<u64>)> {
+    let mut jobs = HashMap::new();
+    for [id, array, index, state, reason, start] in rows(text) {
+        let start = start.parse().ok().filter(|_| state == "PENDING");
+        let state = controller::state_in_queue(state, reason);
+        for name in [id.into(), array.into(), format!("{array}_{index}")] {
+            // An array is over when all of its elements are.
+            if !matches!(jobs.get(&name), Some((QueueState::Waiting(_) | QueueState::Held(_), _))) {
+                jobs.insert(name, (state.clone(), start));
+            }
+        }
+    }
+    jobs
+}
