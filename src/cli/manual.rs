@@ -33,6 +33,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "status",
         "ddpl status --watch\nddpl status config --html report.html\nddpl status first second third",
     ),
+    ("ls", "ddpl ls --watch"),
     ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),
     ("init", "ddpl init\nddpl init cifar10 --output cifar10.toml"),
     ("fetch", "ddpl fetch cifar10 $SCRATCH/cifar10"),

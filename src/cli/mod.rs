@@ -5,6 +5,7 @@ mod doctor;
 mod eval;
 mod fetch;
 mod init;
+mod ls;
 mod manual;
 mod options;
 mod plan;
@@ -57,6 +58,8 @@ enum Command {
     Submit(submit::SubmitArgs),
     /// End a batch script: requeue the job if that is still due, and exit as the job should
     Conclude(conclude::ConcludeArgs),
+    /// List the runs in ddpl-runs/, a line for each
+    Ls(ls::LsArgs),
     /// Show how a job is doing, or compare several
     Status(status::StatusArgs),
     /// Write a config to start from
@@ -150,6 +153,7 @@ fn execute(command: Command) -> Result<u8> {
         }),
         Command::Submit(arguments) => arguments.run(),
         Command::Conclude(arguments) => arguments.run(),
+        Command::Ls(arguments) => arguments.show(),
         Command::Status(arguments) => arguments.show(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),

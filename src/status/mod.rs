@@ -3,6 +3,7 @@
 pub mod comparison;
 mod curves;
 pub mod html;
+pub mod listing;
 mod runs;
 mod state;
 pub mod text;

@@ -1,0 +1,55 @@
+//! `ddpl ls`
+
+use std::path::PathBuf;
+
+use super::watch;
+use crate::cluster::slurm::queue::Queue;
+use crate::error::Result;
+use crate::record::{DEFAULT_ROOT, RunDir, catalogue};
+use crate::status::listing::{self, ListedRun};
+
+#[derive(clap::Args)]
+pub struct LsArgs {
+    /// Runs, sweeps, or directories of runs [default: all in ddpl-runs/]
+    runs: Vec<PathBuf>,
+
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Show it again every few seconds, until all jobs are over
+    #[arg(long)]
+    watch: bool,
+}
+
+impl LsArgs {
+    fn groups(&self) -> Result<Vec<Vec<RunDir>>> {
+        let named =
+            self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<Vec<_>>>()?;
+        let top = match self.runs.is_empty() {
+            true => catalogue::children(DEFAULT_ROOT.as_ref()),
+            false => named.into_iter().flat_map(catalogue::expand).collect(),
+        };
+        Ok(top.into_iter().map(catalogue::expand).collect())
+    }
+
+    pub fn show(self) -> Result<u8> {
+        watch::show(self.watch, self.json, || {
+            let queue = Queue::ask();
+            let read = |group: Vec<RunDir>| {
+                Vec::from_iter(group.iter().map(|it| ListedRun::read(it, &queue)))
+            };
+            let mut groups = Vec::from_iter(self.groups()?.into_iter().map(read));
+            if self.runs.is_empty() {
+                groups.sort_by_key(|group| group[0].created.map(|at| (at * 1e3) as u64));
+            }
+            let all = Vec::from_iter(groups.into_iter().flatten());
+            let text = match self.json {
+                true => format!("{}\n", serde_json::json!(all)),
+                false if all.is_empty() => format!("there is no run in {DEFAULT_ROOT}/\n"),
+                false => listing::render(&all),
+            };
+            Ok((text, all.iter().filter_map(|run| run.state).collect()))
+        })
+    }
+}
