@@ -34,6 +34,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "ddpl status --watch\nddpl status config --html report.html\nddpl status first second third",
     ),
     ("ls", "ddpl ls --watch"),
+    ("logs", "ddpl logs --follow\nddpl logs 4711 --rank 3"),
     ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),
     ("init", "ddpl init\nddpl init cifar10 --output cifar10.toml"),
     ("fetch", "ddpl fetch cifar10 $SCRATCH/cifar10"),

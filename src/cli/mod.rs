@@ -5,6 +5,7 @@ mod doctor;
 mod eval;
 mod fetch;
 mod init;
+mod logs;
 mod ls;
 mod manual;
 mod options;
@@ -62,6 +63,8 @@ enum Command {
     Ls(ls::LsArgs),
     /// Show how a job is doing, or compare several
     Status(status::StatusArgs),
+    /// Print a job's output, across its requeues
+    Logs(logs::LogsArgs),
     /// Write a config to start from
     Init(init::InitArgs),
     /// Test an allocation before it is trusted with a long job
@@ -155,6 +158,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Conclude(arguments) => arguments.run(),
         Command::Ls(arguments) => arguments.show(),
         Command::Status(arguments) => arguments.show(),
+        Command::Logs(arguments) => arguments.show(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),

@@ -4,6 +4,7 @@ pub mod comparison;
 mod curves;
 pub mod html;
 pub mod listing;
+pub mod logs;
 mod runs;
 mod state;
 pub mod text;
