@@ -1,5 +1,6 @@
 //! The command line: one file for each command.
 
+mod cancel;
 mod conclude;
 mod doctor;
 mod eval;
@@ -65,6 +66,8 @@ enum Command {
     Status(status::StatusArgs),
     /// Print a job's output, across its requeues
     Logs(logs::LogsArgs),
+    /// Have jobs save, stop, and stay stopped
+    Cancel(cancel::CancelArgs),
     /// Write a config to start from
     Init(init::InitArgs),
     /// Test an allocation before it is trusted with a long job
@@ -159,6 +162,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Ls(arguments) => arguments.show(),
         Command::Status(arguments) => arguments.show(),
         Command::Logs(arguments) => arguments.show(),
+        Command::Cancel(arguments) => arguments.run(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),

@@ -20,7 +20,9 @@ use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput}
 use crate::job::leader::{LeaderSettings, StartPlan};
 use crate::job::protocol::{Order, StartOrder};
 use crate::job::trace::Traced;
-use crate::record::events::RunEvent;
+use crate::record::cancel_request;
+use crate::record::events::{RunEvent, RunOutcome};
+use crate::record::submissions::{Submission, SubmittedJob};
 
 pub(super) struct LeaderDriver<'a> {
     context: AgentContext<'a>,
@@ -69,6 +71,12 @@ impl<'a> LeaderDriver<'a> {
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.append(run_dir.events().into(), event.into_line(run));
             placement.warnings.iter().for_each(|warning| output.warn(warning));
+            let watched = run_dir.clone();
+            // Without it, `ddpl cancel` falls back on `scancel`.
+            let _ = background.spawn(move || {
+                cancel_request::wait(&watched, run);
+                BackgroundResult::ForLeader(LeaderInput::Cancel)
+            });
         }
         if lock.as_ref().is_some_and(|lock| lock.has_lost_experiment) {
             output.warn(&format!(
@@ -212,6 +220,25 @@ impl<'a> LeaderDriver<'a> {
         Ok(())
     }
 
+    /// So that Slurm records a cancel, and not a failure. Any other job is not just this run's.
+    fn cancel_job_if_asked(&self, run: u32, conclusion: &Conclusion, output: &mut Output) {
+        let job = self.context.placement.job.as_ref();
+        let job = job.filter(|_| conclusion.outcome == RunOutcome::Cancelled);
+        let Some((job, run_dir)) = job.cloned().zip(Some(self.context.run_dir.clone())) else {
+            return;
+        };
+        output.then(move || {
+            let is_own =
+                |it: SubmittedJob| it.ids.contains(&job.name()) || it.ids.contains(&job.exact_id());
+            if cancel_request::is_made(&run_dir, run)
+                && Submission::current_job(&run_dir).is_some_and(is_own)
+            {
+                let _ = controller::cancel(&[&job.exact_id()], None);
+            }
+            Ok(())
+        });
+    }
+
     fn close_server(&mut self, output: &mut Output) {
         self.server.close().into_iter().for_each(|file| output.then(move || file.close()));
     }
@@ -224,6 +251,7 @@ impl<'a> LeaderDriver<'a> {
         }
         self.record(RunEvent::RunEnded { outcome, exit_code, steps }, output);
         if let Some(RunDirLock { claim, .. }) = self.lock.take() {
+            self.cancel_job_if_asked(claim.run, &conclusion, output);
             output.then(claim.into_release());
         }
         self.close_server(output);

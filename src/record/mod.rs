@@ -1,5 +1,6 @@
 //! The run directory. See docs/run-directory.md.
 
+pub mod cancel_request;
 pub mod catalogue;
 pub mod claim;
 pub mod ending;

@@ -32,7 +32,7 @@ pub struct StatusReport {
     pub state: RunState,
     /// Slurm's reason for a wait, or what else there is to say.
     detail: Option<String>,
-    pub job: Option<String>,
+    job: Option<String>,
     step: Option<u64>,
     total: Option<u64>,
     saved_step: Option<u64>,
@@ -178,7 +178,7 @@ impl StatusReport {
     }
 
     /// As `squeue` shows it.
-    fn job_name(&self) -> Option<&String> {
+    pub fn job_name(&self) -> Option<&String> {
         let run = self.runs.last().filter(|it| it.job == self.job);
         run.and_then(|it| it.element.as_ref()).or(self.job.as_ref())
     }

@@ -11,7 +11,7 @@ use crate::subprocess;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// Options that the user has set in the environment could filter a job out, or change the format.
-const OPTION_PREFIXES: [&str; 4] = ["SQUEUE_", "SINFO_", "SACCT_", "SCONTROL_"];
+const OPTION_PREFIXES: [&str; 5] = ["SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SlurmError {

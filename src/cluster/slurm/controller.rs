@@ -184,6 +184,12 @@ pub fn seems_down(error: &str) -> bool {
     signs.iter().any(|sign| error.contains(sign))
 }
 
+/// A job that is over already is no error.
+pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
+    let cluster = Vec::from_iter(cluster.into_iter().flat_map(|name| ["--clusters", name]));
+    command::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
+}
+
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
     command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }

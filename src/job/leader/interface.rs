@@ -40,6 +40,8 @@ pub enum LeaderInput {
     Attempted(Attempt),
     /// The clock has left out some time, which Slurm may have counted.
     Woke,
+    /// The user has run `ddpl cancel`.
+    Cancel,
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`LeaderAction::Start`] could not be carried out.

@@ -116,6 +116,7 @@ impl Machine for Leader {
                 self.lose(now, agent, Error::failed(error));
             }
             LeaderInput::Woke => self.stop.ask_again(now),
+            LeaderInput::Cancel => self.stop.cancel(),
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
                 let LeaderSettings { job, options, .. } = &self.settings;

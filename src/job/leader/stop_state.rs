@@ -19,6 +19,7 @@ pub enum StopReason {
     TimeLimit,
     Signal(Signal),
     BadNode,
+    Cancel,
 }
 
 impl fmt::Display for StopReason {
@@ -26,6 +27,7 @@ impl fmt::Display for StopReason {
         match self {
             Self::TimeLimit => f.write_str("the time limit is near"),
             Self::BadNode => f.write_str("a node has failed"),
+            Self::Cancel => f.write_str("ddpl cancel was run"),
             Self::Signal(signal) => write!(f, "got {signal}"),
         }
     }
@@ -140,6 +142,11 @@ impl StopState {
             _ => return self.interrupt = self.interrupt.or(Some(signal)),
         }
         self.ask_again(now);
+    }
+
+    pub fn cancel(&mut self) {
+        self.reason.get_or_insert(StopReason::Cancel);
+        self.interrupt.get_or_insert(Signal::TERM);
     }
 
     pub fn give_up_allocation(&mut self) {
