@@ -182,7 +182,8 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
             .as_ref()
             .and_then(|end| end.error.as_ref())
             .is_none_or(|error| is_refusal(&error.text))
-            && !world.exit_codes[1..].iter().any(|&code| code != world.exit_codes[0])
+            && (!world.is_over()
+                || world.exit_codes.iter().all(|&code| code == world.exit_codes[0]))
             && world.starts.len() <= 1;
         let has_finished_a_rank =
             world.workers.iter().any(|worker| worker.step == world.total_steps);

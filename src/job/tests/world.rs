@@ -281,6 +281,7 @@ impl World {
             Message::Leader(input) if self.has_leader() => {
                 if let leader::LeaderInput::Report(agent, Report::Signalled(signal)) = input
                     && self.leader.listens_to(agent)
+                    && self.conclusion.is_none()
                 {
                     self.heard.push(signal);
                 }
