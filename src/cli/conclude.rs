@@ -23,6 +23,10 @@ pub struct ConcludeArgs {
     #[arg(long, value_name = "DIR", conflicts_with = "command")]
     run_dir: Option<PathBuf>,
 
+    /// From `ddpl submit --chain`
+    #[arg(long, hide = true)]
+    chained: bool,
+
     /// The exit status of srun: $?
     status: u8,
 
@@ -47,7 +51,7 @@ impl ConcludeArgs {
             let ending = RunEnding::read(&run_dir, &job.exact_id(), job.requeues)?;
             Some((run_dir, ending))
         });
-        Ok(takeover::conclude(&job, self.status, record))
+        Ok(takeover::conclude(&job, self.status, self.chained, record))
     }
 }
 

@@ -58,6 +58,10 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "N")]
     max_requeues: Option<u32>,
 
+    /// From `ddpl submit --chain`
+    #[arg(long, hide = true)]
+    chained: bool,
+
     /// How often to restart the workers after a failure or a hang [default: 3 for train, else 0]
     #[arg(long, value_name = "N", alias = "max_restarts", env = "PET_MAX_RESTARTS")]
     pub max_restarts: Option<u32>,
@@ -123,7 +127,7 @@ impl LaunchFlags {
     fn keys() -> Vec<String> {
         let command = <Self as clap::Args>::augment_args(clap::Command::new("launch"));
         let names = command.get_arguments().map(|flag| flag.get_id().to_string());
-        names.filter(|name| name != "allow_changes").collect()
+        names.filter(|name| !["allow_changes", "chained"].contains(&name.as_str())).collect()
     }
 
     /// Fills in what no flag gave.
@@ -184,6 +188,7 @@ impl LaunchFlags {
                 notice: self.notice_signal.unwrap_or(Signal::USR1),
                 requeue: self.requeue.unwrap_or(RequeueMode::Auto),
                 max_requeues: self.max_requeues,
+                is_chained: self.chained,
                 expects_channel: false,
             },
         }

@@ -25,6 +25,7 @@ pub struct JobOptions {
     pub notice: Signal,
     pub requeue: RequeueMode,
     pub max_requeues: Option<u32>,
+    pub is_chained: bool,
     /// Known in advance for the trainer.
     pub expects_channel: bool,
 }
@@ -36,7 +37,7 @@ impl JobOptions {
     }
 
     pub fn forbids_requeue(&self) -> bool {
-        self.requeue == RequeueMode::Never || self.max_requeues == Some(0)
+        self.requeue == RequeueMode::Never || self.max_requeues == Some(0) || self.is_chained
     }
 
     pub fn may_shrink(&self) -> bool {

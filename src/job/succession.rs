@@ -1,4 +1,5 @@
-//! What those who outlive the leader make of the record: a follower, or the batch script.
+//! What those who outlive the leader make of the record: a follower, the batch script, or the
+//! next job of a chain.
 
 use super::options::JobOptions;
 use super::signal::Signal;
@@ -23,6 +24,7 @@ pub fn of_follower(ending: Option<&RunEnding>, options: &JobOptions, requeues: u
     ending.and_then(|it| recorded(it, requeues)).unwrap_or(Facts {
         requeue: options.requeue,
         max_requeues: options.max_requeues,
+        is_chained: options.is_chained,
         ..Facts::new(Cause::Stopped, requeues)
     })
 }
@@ -60,6 +62,26 @@ pub fn of_batch_script(
         None => Cause::Failed(status),
     };
     Facts::new(cause, requeues)
+}
+
+/// How a job of a chain has ended, by the record and by Slurm.
+pub struct EarlierLink {
+    pub outcome: Option<RunOutcome>,
+    pub slurm_state: Option<String>,
+}
+
+/// If later jobs are to do no work: their exit code, and why.
+pub fn end_of_chain(mut links: impl Iterator<Item = EarlierLink>) -> Option<(u8, &'static str)> {
+    links.find_map(|link| match (link.outcome, link.slurm_state.as_deref()) {
+        (Some(RunOutcome::Finished), _) => Some((exit::FINISHED, "has finished the work")),
+        // Without a requeue, their TERM looks like a cancel's.
+        (_, Some("PREEMPTED" | "NODE_FAIL")) => None,
+        (Some(RunOutcome::Failed), _) => Some((exit::FAILED, "has failed")),
+        (Some(RunOutcome::Cancelled), _) | (_, Some("CANCELLED")) => {
+            Some((exit::by_signal(Signal::TERM.0), "was cancelled"))
+        }
+        _ => None,
+    })
 }
 
 #[cfg(test)]

@@ -36,6 +36,8 @@ pub struct Facts {
     pub requeue: RequeueMode,
     pub max_requeues: Option<u32>,
     pub is_batch_job: bool,
+    /// Another job is queued to go on with the work.
+    pub is_chained: bool,
     /// Before this run.
     pub requeues: u32,
     pub uses_channel: bool,
@@ -81,6 +83,8 @@ pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
         Cause::Stopped => match facts.refusal() {
             // Not 75, on which an older batch script would requeue the job.
             Some(refusal) => Verdict::new(Failed, refusal.code).saying(refusal.text),
+            None if facts.is_chained => Verdict::new(Unfinished, exit::UNFINISHED)
+                .saying("stopped unfinished; the next job of its chain goes on, if there is one"),
             None => return requeue(id, facts, slurm),
         },
     };
@@ -151,6 +155,7 @@ impl Facts {
             requeue: RequeueMode::Auto,
             max_requeues: None,
             is_batch_job: true,
+            is_chained: false,
             requeues,
             uses_channel: true,
             is_resumable: true,

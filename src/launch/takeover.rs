@@ -24,10 +24,16 @@ pub(super) fn say(text: &str) {
 }
 
 /// Returns the exit code. `record` is absent if the run left none that can be found.
-pub fn conclude(job: &SlurmJob, status: u8, record: Option<(RunDir, RunEnding)>) -> u8 {
+pub fn conclude(
+    job: &SlurmJob,
+    status: u8,
+    is_chained: bool,
+    record: Option<(RunDir, RunEnding)>,
+) -> u8 {
     let (id, ending) = (job.exact_id(), record.as_ref().map(|(_, ending)| ending));
     let was_cancelled = || controller::was_step_cancelled(&id);
     let facts = succession::of_batch_script(ending, status, job.requeues, was_cancelled);
+    let facts = Facts { is_chained, ..facts };
     let mut verdict = decide(&id, &facts, None);
     if verdict.needs_requeue() {
         verdict = carry_out(Actor::BatchScript, &id, facts, record.as_ref());

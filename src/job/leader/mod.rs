@@ -432,6 +432,7 @@ impl Leader {
             requeue: self.settings.options.requeue,
             max_requeues: self.settings.options.max_requeues,
             is_batch_job: self.stop.is_batch_job(),
+            is_chained: self.settings.options.is_chained,
             requeues: self.stop.requeues(),
             uses_channel: self.generation.workers().uses_channel,
             // Workers that may be restarted can be requeued, and after a node's failure Slurm would.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
-use super::network::{Route, SimulatedNetwork};
+use super::network::{Message, Route, SimulatedNetwork};
 use super::scenario::Scenario;
 use super::slurm::{BatchScript, VERSIONS};
 use super::world::{Bug, COMPLETING, World};
@@ -18,6 +18,7 @@ use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::cluster::slurm::preemption::{PreemptMode, PreemptRules};
 use crate::job::failure;
 use crate::job::layout::{Nproc, TaskResources};
+use crate::job::leader::LeaderInput;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
@@ -42,7 +43,7 @@ fn disturb(world: &mut World) -> bool {
         .len()
         .checked_sub(1 + world.network.below(world.starts.last().map_or(1, |start| start.1)));
     let is_running = world.slurm.phase == JobState::Running;
-    let kind = world.network.below(28);
+    let kind = world.network.below(29);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
         (1, _) => world.signal_all(Signal::USR1),
@@ -87,6 +88,7 @@ fn disturb(world: &mut World) -> bool {
             let fault = world.network.pick(&[NodeFault::Gpu, NodeFault::Storage]);
             world.exit_with(worker, failure::WorkerStatus::Code(1), Some(fault));
         }
+        (28, _) => world.deliver(Message::Leader(LeaderInput::Cancel)),
         (24, _) => world.is_controller_down = !world.is_controller_down,
         (25, _) => world.cancels_before_scontrol = true,
         _ => {}
@@ -125,6 +127,7 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         notice: dice.pick(&[Signal::USR1, Signal::USR2]),
         requeue: dice.pick(&[auto, auto, auto, always, never]),
         max_requeues: dice.pick(&[None, None, None, Some(0), Some(1)]),
+        is_chained: dice.below(10) == 0,
         expects_channel: dice.below(5) > 0,
     };
     settings.job.iter_mut().for_each(|job| job.requeues = dice.pick(&[0, 0, 1]));
@@ -165,6 +168,9 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
         BatchScript::Concludes,
         BatchScript::Concludes,
     ]);
+    if world.options.is_chained {
+        (world.script, world.slurm.may_requeue) = (BatchScript::Concludes, false);
+    }
     let mut has_faults = !world.unfit.is_empty();
     for _ in 0..dice.below(7) {
         let longest = dice.pick(&[0, 1, 3, 12]);

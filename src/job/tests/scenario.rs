@@ -35,6 +35,7 @@ impl Default for Scenario {
                 is_hang_fatal: true,
                 requeue: RequeueMode::Auto,
                 max_requeues: None,
+                is_chained: false,
                 expects_channel: true,
                 notice: Signal::USR1,
             },

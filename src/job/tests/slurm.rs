@@ -38,6 +38,7 @@ impl Controller for World {
         if std::mem::take(&mut self.cancels_before_scontrol) {
             self.cancel();
         }
+        self.check(!self.options.is_chained, "a job of a chain asked for a requeue");
         if self.is_controller_down || !self.slurm.may_requeue {
             return Err(SlurmError::Failed(String::new()));
         }
@@ -67,7 +68,7 @@ impl Controller for World {
 impl World {
     pub fn is_requeue_allowed(&self) -> bool {
         let is_used_up = self.options.max_requeues.is_some_and(|it| self.earlier_requeues >= it);
-        self.options.requeue != RequeueMode::Never && !is_used_up
+        self.options.requeue != RequeueMode::Never && !is_used_up && !self.options.is_chained
     }
 
     pub fn attempt(&mut self, facts: Facts, last_status: Option<JobStatus>) -> Attempt {
@@ -126,6 +127,7 @@ impl World {
                 let record = Some(&self.record);
                 let facts =
                     succession::of_batch_script(record, status, self.earlier_requeues, || false);
+                let facts = Facts { is_chained: self.options.is_chained, ..facts };
                 match decide("1", &facts, None) {
                     verdict if verdict.needs_requeue() => self.carry_out(Actor::BatchScript, facts),
                     verdict => verdict.code,

@@ -285,6 +285,9 @@ impl World {
                 {
                     self.heard.push(signal);
                 }
+                if matches!(input, leader::LeaderInput::Cancel) && self.conclusion.is_none() {
+                    self.heard.push(Signal::INT);
+                }
                 let is_preempted =
                     matches!(&input, leader::LeaderInput::Status(Ok(it)) if it.preempted);
                 self.history.was_told_of_preemption |=
