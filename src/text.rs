@@ -1,4 +1,4 @@
-//! Text for a terminal.
+//! Text for a terminal, and names in braces in users' arguments.
 
 /// ddpl's messages quote workers and files, whose text must not steer the terminal.
 pub fn inert(text: &str) -> String {
@@ -23,4 +23,27 @@ pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
         format!("{}\n", String::from_iter(cells).trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// Replaces each `{name}` once, so that braces in a value stay text.
+pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
+    let mut parts = word.split('{');
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |filled, part| {
+        let known = part
+            .split_once('}')
+            .and_then(|(name, rest)| Some((values.iter().find(|it| it.0 == name)?.1, rest)));
+        let (value, rest) = known.unwrap_or(("{", part));
+        filled + value + rest
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_names_are_filled_and_only_once() {
+        assert_eq!(fill("{{a}} {b}{c} {a", &[("a", "{b}"), ("b", "2")]), "{{b}} 2{c} {a");
+    }
 }

@@ -26,7 +26,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("plan", "srun ddpl plan"),
     (
         "submit",
-        "ddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- train config.toml\nddpl submit --gres=gpu:1 --setup 'module load pytorch' -- run train.py --epochs 90",
+        "ddpl submit --nodes=2 --gres=gpu:4 --time=20:00:00 -- train config.toml\nddpl submit --gres=gpu:1 --setup 'module load pytorch' -- run train.py --epochs 90\nddpl submit --name rates --sweep lr=0.1,0.01 -- run train.py --lr {lr}",
     ),
     ("conclude", "ddpl conclude 75 train config.toml\nddpl conclude 1 --run-dir ddpl-runs/config"),
     (

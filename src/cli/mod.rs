@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod cancel;
+mod chain;
 mod conclude;
 mod doctor;
 mod eval;
@@ -14,6 +15,7 @@ mod plan;
 mod run;
 mod status;
 mod submit;
+mod submit_check;
 mod torchrun;
 mod train;
 mod verify;
@@ -86,6 +88,8 @@ enum Command {
     InternalDoctor { visit: String },
     #[command(hide = true)]
     InternalCountGpus,
+    #[command(hide = true)]
+    InternalChain { run_dir: std::path::PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -169,6 +173,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::InternalTrain { task } => {
             crate::train::train(&serde_json::from_str(&task).or_input("invalid task")?)
         }
+        Command::InternalChain { run_dir } => chain::gate(run_dir),
         Command::InternalCountGpus => print(&crate::train::count_gpus()?.to_string()),
         Command::InternalDoctor { visit } => {
             crate::train::doctor(serde_json::from_str(&visit).or_input("invalid task")?)

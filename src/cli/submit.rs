@@ -1,37 +1,52 @@
 //! `ddpl submit`
 
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use clap::Parser;
+use clap::{Args, FromArgMatches};
 
 use super::options::{default_run_dir, short_hash};
-use super::run::LauncherStyle;
-use super::{Cli, Command};
-use crate::cluster::{Placement, ProcessEnv};
-use crate::error::{Context, Error, Result, exit};
-use crate::launch::process::container;
-use crate::launch::{Launch, RunDirLocation};
-use crate::record::RunDir;
+use super::submit_check::{CheckedCommand, CommandChecker, USAGE, config_key};
+use crate::cluster::slurm::queue;
+use crate::error::{Context, Error, Result};
 use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
+use crate::record::{DEFAULT_ROOT, RunDir};
 use crate::submit::options::{JobNeeds, SbatchOptions};
-use crate::submit::{self, JobCommand, SbatchAnswer, paths, quote, warning_signal};
+use crate::submit::queueing::JobToQueue;
+use crate::submit::sweep::{self, SweepAxis, SweepPoint};
+use crate::submit::{self, BatchScript, JobCommand, JobCommands, paths, quote, warning_signal};
+use crate::text::fill;
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
-const USAGE: &str = "as in: ddpl submit --nodes=2 --gres=gpu:4 -- train config.toml";
+const MAX_CHAIN: i64 = 1000;
 
-#[derive(clap::Args)]
+#[derive(Args)]
 #[command(override_usage = "ddpl submit [OPTIONS] [SBATCH OPTION]... -- train|run ...")]
 pub struct SubmitArgs {
+    /// The run's name, which is its directory in ddpl-runs/
+    #[arg(long, value_parser = parse_name)]
+    name: Option<String>,
+
+    /// Run once for each value, or each combination. For run, it fills {NAME} in the arguments
+    #[arg(long, value_name = "NAME=VALUE,...")]
+    sweep: Vec<String>,
+
+    /// The most points of the sweep that run at once
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_parallel: Option<u32>,
+
+    /// Queue so many jobs, one after another, in place of requeues
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CHAIN))]
+    chain: Option<u32>,
+
     /// Print the batch script, and submit nothing
     #[arg(long)]
     dry_run: bool,
 
     /// A line for the script to run first, such as 'module load pytorch'
-    #[arg(long, value_name = "LINE")]
+    #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
     setup: Vec<String>,
 
     /// An Apptainer or Singularity image to run the workers in
@@ -46,142 +61,201 @@ pub struct SubmitArgs {
     words: Vec<String>,
 }
 
-/// A command that has passed its checks.
-struct CheckedCommand {
-    launch: Launch,
-    run_dir: PathBuf,
-    /// Where among its words the config's path is, and that file's text.
-    config: Option<(usize, String)>,
-    /// Where more flags can go.
-    flags_end: usize,
+/// One command, with its run directory.
+struct PlannedRun {
+    words: Vec<String>,
+    checked: CheckedCommand,
+    run_dir: RunDir,
 }
 
-fn parse(words: &[String]) -> Result<Command, clap::Error> {
-    Cli::try_parse_from([&["ddpl".into()], words].concat()).map(|cli| cli.command)
+fn parse_name(text: &str) -> Result<String, String> {
+    let is_plain = !text.is_empty() && !text.starts_with(['.', '-']) && !text.contains('/');
+    is_plain.then(|| text.into()).ok_or(
+        "a name cannot be empty, have a / or start with . or -; for a path, use --run-dir".into(),
+    )
 }
 
 impl SubmitArgs {
-    /// clap cannot tell this command's own flags from sbatch's, once it has met one of those.
+    /// clap cannot tell this command's own flags from sbatch's once it has met one of those, so
+    /// this sorts the words and parses again. Returns sbatch's words, and ddpl's command.
     fn take_apart(&mut self) -> Result<(Vec<String>, Vec<String>)> {
-        let (mut words, mut for_sbatch) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
+        let parser = Self::augment_args(clap::Command::new("ddpl submit").args_override_self(true));
+        let (mut own, mut for_sbatch, mut command) = (vec![String::new()], Vec::new(), Vec::new());
+        let mut words = env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
         while let Some(word) = words.next() {
-            match word.as_str() {
-                "--" => break,
-                "train" | "run" | "launch" if for_sbatch.is_empty() => {
-                    return Ok((for_sbatch, [word].into_iter().chain(words).collect()));
+            let name = word.strip_prefix("--").and_then(|flag| flag.split('=').next());
+            match (
+                word.as_str(),
+                parser.get_arguments().find(|it| name.is_some() && it.get_long() == name),
+            ) {
+                ("--", _) => break,
+                ("train" | "run" | "launch", _) if for_sbatch.is_empty() => {
+                    command.push(word);
+                    break;
                 }
-                "--dry-run" => self.dry_run = true,
-                "--no-check" => self.no_check = true,
-                "--setup" => self.setup.extend(words.next()),
-                "--container" => self.container = words.next(),
-                _ => match word.split_once('=') {
-                    Some(("--setup", line)) => self.setup.push(line.into()),
-                    Some(("--container", image)) => self.container = Some(image.into()),
-                    _ => for_sbatch.push(word),
-                },
+                (_, Some(flag)) => {
+                    let lacks_value = flag.get_action().takes_values() && !word.contains('=');
+                    own.push(word);
+                    own.extend(words.by_ref().take(lacks_value.into()));
+                }
+                (_, None) => for_sbatch.push(word),
             }
         }
-        match Vec::from_iter(words) {
-            command if command.is_empty() => Err(Error::input("there is nothing to submit")
-                .help(format_args!("put -- before train or run, {USAGE}"))),
-            command => Ok((for_sbatch, command)),
+        command.extend(words);
+        *self =
+            Self::from_arg_matches(&parser.get_matches_from(own)).or_input("invalid options")?;
+        if command.is_empty() {
+            return Err(Error::input("there is nothing to submit")
+                .help(format_args!("put -- before train or run, {USAGE}")));
         }
-    }
-
-    fn check(&mut self, words: &[String], options: &mut SbatchOptions) -> Result<CheckedCommand> {
-        // The job that this may be submitted from has no bearing on the new one.
-        let placement = Placement::derive(&ProcessEnv::default())?;
-        let (launch, config, operands, name) = match parse(words)
-            .unwrap_or_else(|usage| usage.exit())
-        {
-            Command::Train(mut arguments) => {
-                arguments.file.leaves_variables = self.no_check;
-                let (document, config) = arguments.file.read()?;
-                let slurm = document.root().section("slurm")?;
-                options.add_table(&slurm)?;
-                let lines = slurm.get("setup").map(|lines| lines.items()).unwrap_or_default();
-                let lines = lines.into_iter().map(|line| line.parsed(|text| Ok(text.into())));
-                self.setup.splice(..0, lines.collect::<Result<Vec<_>>>()?);
-                if !self.no_check {
-                    crate::train::check(&config)
-                        .map_err(|error| error.note("(--no-check submits it anyway)"))?;
-                }
-                // The same word may also be the value of a flag.
-                let is_the_config = |&at: &usize| {
-                    let other = [&words[..at], &["\0".into()], &words[at + 1..]].concat();
-                    matches!(parse(&other), Ok(Command::Train(it)) if it.file.config == Path::new("\0"))
-                };
-                let config =
-                    (1..words.len()).find(is_the_config).map(|at| (at, document.source().into()));
-                (arguments.prepare(&placement)?, config, 0, String::new())
-            }
-            Command::Run(arguments) | Command::Launch(arguments) => {
-                let program = &words[words.len() - arguments.command.len()..];
-                let stem = Path::new(&program[0]).file_stem().unwrap_or_default().to_string_lossy();
-                let launch = arguments.prepare(&placement, LauncherStyle::Torchrun)?;
-                if !self.no_check {
-                    // An absolute path may be in the image.
-                    let is_hidden =
-                        |script| launch.options.image.is_some() && Path::new(script).is_absolute();
-                    if !launch.program.script().is_some_and(is_hidden) {
-                        launch
-                            .program
-                            .check(self.setup.is_empty() && launch.options.image.is_none())?;
-                    }
-                }
-                (launch, None, program.len(), format!("{stem}-{}", short_hash(program)))
-            }
-            _ => return Err(Error::input("only train and run can be submitted").help(USAGE)),
-        };
-        if let Some(image) = launch.options.image.as_ref().filter(|_| !self.no_check) {
-            container::find_image(image)?;
-            self.setup.is_empty().then(container::find_runtime).transpose()?;
-        }
-        let run_dir = if let RunDirLocation::Stable(path) = &launch.location {
-            path.clone()
-        } else {
-            default_run_dir(&name)
-        };
-        let flags = &words[..words.len() - operands];
-        let flags_end = flags.iter().position(|word| word == "--").unwrap_or(flags.len());
-        Ok(CheckedCommand { launch, run_dir, config, flags_end })
-    }
-
-    pub fn run(mut self) -> Result<u8> {
-        let ((mut for_sbatch, mut words), mut options) =
-            (self.take_apart()?, SbatchOptions::default());
         if let Some(image) = &self.container {
             // sbatch has an option of the same name, for an OCI bundle.
             match Path::new(image).join("config.json").exists() {
                 true => for_sbatch.push(format!("--container={image}")),
-                false => words.insert(1, format!("--container={image}")),
+                false => command.insert(1, format!("--container={image}")),
             }
         }
-        // Any index does for the checks. A config's own `array` is not known yet.
-        let with_index = |word: &String| {
-            if word.contains('=') { word.replace(INDEX, "0") } else { word.clone() }
-        };
-        let CheckedCommand { launch, run_dir, config, flags_end } =
-            self.check(&Vec::from_iter(words.iter().map(with_index)), &mut options)?;
-        options.add_words(for_sbatch)?;
-        let here = env::current_dir().or_input("cannot find the working directory")?;
-        let (run_dir, is_array) = (RunDir::new(here.join(run_dir)), options.has("array"));
-        launch.experiment.replaces_another(&run_dir, launch.options.allow_changes)?;
-        let past = PastWork::read(&run_dir)?;
-        if config.is_some() && past.final_step(&run_dir).is_none() {
-            past.require_checkpoints(&run_dir)?;
+        if self.chain.is_some() {
+            command.insert(1, "--chained".into());
         }
+        Ok((for_sbatch, command))
+    }
 
-        let log = if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+    fn run_dir(&self, here: &Path, checked: &CheckedCommand, words: &[String]) -> Result<RunDir> {
+        let is_given = |word: &String| word.split('=').next() == Some("--run-dir");
+        let path = match &self.name {
+            Some(_) if words.iter().take(checked.flags_end).any(is_given) => {
+                return Err(Error::input("--name and --run-dir both choose the run directory")
+                    .help("leave one out"));
+            }
+            Some(name) => default_run_dir(name),
+            None if self.sweep.is_empty() || words.iter().take(checked.flags_end).any(is_given) => {
+                checked.run_dir.clone()
+            }
+            None => {
+                let name = checked.run_dir.file_name().unwrap_or_default().to_string_lossy();
+                let stem = name.rsplit_once('-').map_or(&*name, |(stem, _)| stem);
+                let name = format!("{stem}-sweep-{}", short_hash(&[words, &self.sweep].concat()));
+                if checked.run_dir.starts_with(DEFAULT_ROOT) {
+                    default_run_dir(&name)
+                } else {
+                    checked.run_dir.clone()
+                }
+            }
+        };
+        Ok(RunDir::new(here.join(path)))
+    }
+
+    /// The directory of the whole, and one run or those of a sweep.
+    fn plan(&self, words: Vec<String>, here: &Path) -> Result<(RunDir, Vec<PlannedRun>)> {
+        let mut checker = CommandChecker {
+            skips_files: self.no_check,
+            has_setup: !self.setup.is_empty(),
+            ..Default::default()
+        };
+        if self.sweep.is_empty() {
+            // Any index does for the checks. A config's own `array` is not known yet.
+            let with_index = |word: &String| {
+                if word.contains('=') { word.replace(INDEX, "0") } else { word.clone() }
+            };
+            let checked = checker.check(&Vec::from_iter(words.iter().map(with_index)))?;
+            let run_dir = self.run_dir(here, &checked, &words)?;
+            return Ok((run_dir.clone(), vec![PlannedRun { words, checked, run_dir }]));
+        }
+        let axes =
+            self.sweep.iter().map(|text| SweepAxis::parse(text)).collect::<Result<Vec<_>>>()?;
+        let points = sweep::points(&axes, queue::array_limit())?;
+        let is_training = words[0] == "train";
+        let keys = Vec::from_iter(
+            axes.iter().filter(|_| is_training).map(|axis| config_key(&words, axis)),
+        );
+        for SweepAxis { name, .. } in &axes {
+            if !is_training && !words.iter().any(|word| word.contains(&format!("{{{name}}}"))) {
+                return Err(Error::input(format_args!(
+                    "no argument has {{{name}}}, so its values would all run the same"
+                ))
+                .help(format_args!("add one, as in --{name} {{{name}}}")));
+            }
+            if name.starts_with("slurm.") {
+                return Err(Error::input(format_args!(
+                    "`{name}` cannot be swept, since one array has one size"
+                )));
+            }
+        }
+        let of_point = |point: &SweepPoint, run_dir: &str| {
+            let values =
+                axes.iter().zip(&point.values).map(|(axis, value)| (&*axis.name, &**value));
+            let values = Vec::from_iter(values.chain([("run_dir", run_dir)]));
+            let settings =
+                keys.iter().zip(&point.values).map(|(key, value)| format!("--set={key}={value}"));
+            Vec::from_iter(words.iter().map(|word| fill(word, &values)).chain(settings))
+        };
+        let mut check = |point: &SweepPoint, words: &[String]| {
+            checker
+                .check(words)
+                .map_err(|error| error.note(format_args!("(in the point {})", point.name)))
+        };
+        let group = self.run_dir(here, &check(&points[0], &of_point(&points[0], ""))?, &words)?;
+        if group.events().exists() {
+            return Err(Error::input(format_args!("{group} holds a single run"))
+                .help("give the sweep another --name"));
+        }
+        let runs = points.iter().map(|point| {
+            let run_dir = RunDir::new(group.path().join(&point.name));
+            let words = of_point(point, paths::as_text(run_dir.path())?);
+            Ok(PlannedRun { checked: check(point, &words)?, words, run_dir })
+        });
+        let runs = runs.collect::<Result<_>>()?;
+        Ok((group, runs))
+    }
+
+    fn options(
+        &self,
+        first: &mut PlannedRun,
+        for_sbatch: Vec<String>,
+        points: usize,
+    ) -> Result<SbatchOptions> {
+        let mut options = std::mem::take(&mut first.checked.options);
+        options.add_words(for_sbatch)?;
+        let limit = self.max_parallel.map(|most| format!("%{most}")).unwrap_or_default();
+        match (self.sweep.is_empty(), options.has("array")) {
+            (false, true) => {
+                return Err(Error::input("a sweep makes its own array")
+                    .help("leave out --array; --max-parallel limits how many run at once"));
+            }
+            (false, false) => options.set("array", format!("0-{}{limit}", points - 1)),
+            (true, _) if self.max_parallel.is_some() => {
+                return Err(Error::input("--max-parallel needs --sweep"));
+            }
+            (true, true)
+                if first.checked.config.is_some()
+                    && !first.words.iter().any(|word| word.contains(INDEX)) =>
+            {
+                eprintln!(
+                    "warning: every element will train the same\n  help: {INDEX} is its index, as in --set seed={INDEX}"
+                )
+            }
+            (true, _) => {}
+        }
+        Ok(options)
+    }
+
+    pub fn run(mut self) -> Result<u8> {
+        let (for_sbatch, words) = self.take_apart()?;
+        let here = env::current_dir().or_input("cannot find the working directory")?;
         let own_path = env::current_exe().or_failed("cannot find ddpl's own path")?;
-        [&here, run_dir.path(), &own_path]
-            .into_iter()
-            .try_for_each(|it| paths::as_text(it).map(drop))?;
-        let given_output = options.value("output").map(String::from);
+        let (directory, ddpl) = (paths::as_text(&here)?, paths::as_text(&own_path)?);
+        let (run_dir, mut runs) = self.plan(words, &here)?;
+        runs.iter().try_for_each(PlannedRun::check_run_dir)?;
+        let (count, is_sweep) = (runs.len(), !self.sweep.is_empty());
+        let mut options = self.options(&mut runs[0], for_sbatch, count)?;
+        let CheckedCommand { launch, config, setup, .. } = &runs[0].checked;
+
+        let log = if options.has("array") { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         paths::anchor_outputs(&mut options, &here)?;
-        let output = match given_output {
-            Some(_) => String::new(),
-            None => format!("{}/{log}", paths::as_pattern(&run_dir.all_logs())?),
+        let output = match options.has("output") {
+            true => String::new(),
+            false => format!("{}/{log}", paths::as_pattern(&run_dir.all_logs())?),
         };
         let needs = JobNeeds {
             name: &run_dir.path().file_name().unwrap_or_default().to_string_lossy(),
@@ -194,76 +268,67 @@ impl SubmitArgs {
         if let Some(warning) = warning_signal::warning(&options, launch.options.job.notice) {
             eprintln!("warning: {warning}");
         }
-        if is_array && config.is_some() && !words.iter().any(|word| word.contains(INDEX)) {
-            eprintln!(
-                "warning: every element will train the same\n  help: {INDEX} is its index, as in --set seed={INDEX}"
-            );
-        }
-        let (submission, path) =
-            (Submission::next(&run_dir), |path: &Path| quote(&path.to_string_lossy()));
-        let mut words =
-            Vec::from_iter(words.iter().map(|word| match is_array && word.contains(INDEX) {
-                true => Vec::from_iter(word.split(INDEX).map(quote)).join(INDEX_IN_SHELL),
-                false => quote(word),
-            }));
-        config.iter().for_each(|&(at, _)| words[at] = path(&submission.config()));
-        let element = if is_array { format!("/{INDEX_IN_SHELL}") } else { String::new() };
-        let of_job = format!("{}{element}", path(run_dir.path()));
-        words.insert(flags_end, format!("--run-dir {of_job}"));
-        let ddpl = path(&own_path);
-        let command = JobCommand { ddpl, arguments: words.join(" "), run_dir: of_job };
-        let directory = here.to_string_lossy();
-        let script =
-            submit::script(&options, &directory, &self.setup, needs.may_shrink(), &command)?;
+
+        let (submission, has_index) =
+            (Submission::next(&run_dir), options.has("array") && !is_sweep);
+        let commands = match is_sweep {
+            true => {
+                JobCommands::Sweep(runs.iter().map(|run| run.command(&submission, false)).collect())
+            }
+            false => JobCommands::One(runs[0].command(&submission, has_index)),
+        };
+        let (setup, is_chained) = (&[&setup[..], &self.setup].concat(), self.chain.is_some());
+        let script = BatchScript {
+            directory,
+            setup,
+            may_shrink: needs.may_shrink(),
+            is_chained,
+            ddpl,
+            commands,
+        };
+        let script = submit::with_directives(&options, &script.body())?;
         if self.dry_run {
             return super::print(&script);
         }
+        let members =
+            (0..).zip(runs.iter().filter(|_| is_sweep).map(|run| run.run_dir.clone())).collect();
+        let (run_dir, submission, chain) = (&run_dir, &submission, self.chain.unwrap_or(1));
+        let id = JobToQueue { run_dir, submission, options, script, chain, members }.queue(
+            &here,
+            || {
+                let written =
+                    config.iter().try_for_each(|(_, text)| fs::write(submission.config(), text));
+                written.or_input(format_args!("cannot write to {run_dir}"))
+            },
+        )?;
+        super::print(&id)
+    }
+}
 
-        let attempt = format!("cannot write to {run_dir}");
-        [run_dir.all_logs(), run_dir.submissions()]
-            .iter()
-            .try_for_each(fs::create_dir_all)
-            .or_input(&attempt)?;
-        // Only the job's nodes may be able to.
-        paths::output_directories(&options, &here)
-            .iter()
-            .for_each(|it| drop(fs::create_dir_all(it)));
-        fs::create_dir(&submission.0).or_input(&attempt)?;
-        let submitted = (config.map_or(Ok(()), |(_, text)| fs::write(submission.config(), text)))
-            .and_then(|()| fs::write(submission.script(), script))
-            .or_input(&attempt)
-            .and_then(|()| submit::sbatch(&options, &submission.script()));
-        // An sbatch that gave no answer may still have queued the job, which needs its config.
-        let is_refusal = |error: &Error| error.code == exit::BAD_INPUT;
-        let answer = submitted.inspect_err(|error| {
-            drop(is_refusal(error).then(|| fs::remove_dir_all(&submission.0)))
-        })?;
-        let Some(SbatchAnswer { id: job, cluster }) = answer else {
-            let _ = fs::remove_dir_all(&submission.0);
-            eprintln!("sbatch takes the job, and has not submitted it");
-            return Ok(exit::FINISHED);
-        };
-        if let Some(cluster) = &cluster {
-            fs::write(submission.cluster(), format!("{cluster}\n")).or_failed(&attempt)?;
+impl PlannedRun {
+    fn check_run_dir(&self) -> Result<()> {
+        let (CheckedCommand { launch, config, .. }, run_dir) = (&self.checked, &self.run_dir);
+        paths::as_text(run_dir.path())?;
+        launch.experiment.replaces_another(run_dir, launch.options.allow_changes)?;
+        let past = PastWork::read(run_dir)?;
+        match config.is_some() && past.final_step(run_dir).is_none() {
+            true => past.require_checkpoints(run_dir),
+            false => Ok(()),
         }
-        let on_cluster = cluster.map(|name| format!("-M {} ", quote(&name))).unwrap_or_default();
-        fs::write(submission.job(), format!("{job}\n")).or_failed(&attempt)?;
-        let (shown, index) = (quote(&run_dir.to_string()), if is_array { "/INDEX" } else { "" });
-        let log = match given_output {
-            Some(given) => given,
-            None => format!(
-                "{shown}/logs/{}",
-                log.replace("%j", &job).replace("%A", &job).replace("%a", "INDEX")
-            ),
-        };
-        eprintln!(
-            "submitted job {job}\n  follow it:   ddpl status {shown}{index} --watch\n  its output:  {log}\n  stop it:     scancel {on_cluster}{job}"
-        );
-        // For `$(ddpl submit ...)`; a person has just read it.
-        if std::io::stdout().is_terminal() {
-            Ok(exit::FINISHED)
-        } else {
-            super::print(&format!("{job}\n"))
-        }
+    }
+
+    /// `has_index` in an array that is no sweep.
+    fn command(&self, submission: &Submission, has_index: bool) -> JobCommand {
+        let path = |path: PathBuf| quote(&path.to_string_lossy());
+        let mut words =
+            Vec::from_iter(self.words.iter().map(|word| match has_index && word.contains(INDEX) {
+                true => Vec::from_iter(word.split(INDEX).map(quote)).join(INDEX_IN_SHELL),
+                false => quote(word),
+            }));
+        self.checked.config.iter().for_each(|&(at, _)| words[at] = path(submission.config()));
+        let element = if has_index { format!("/{INDEX_IN_SHELL}") } else { String::new() };
+        let run_dir = path(self.run_dir.path().into()) + &element;
+        words.insert(self.checked.flags_end, format!("--run-dir {run_dir}"));
+        JobCommand { arguments: words.join(" "), run_dir }
     }
 }

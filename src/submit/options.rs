@@ -7,12 +7,15 @@ use crate::duration;
 use crate::error::{Error, Result};
 
 const CPUS_PER_WORKER: usize = 4;
-const SHORT_NAMES: [(&str, &str); 12] = [
+const SHORT_NAMES: [(&str, &str); 15] = [
     ("-a", "array"),
+    ("-b", "begin"),
     ("-c", "cpus-per-task"),
+    ("-d", "dependency"),
     ("-D", "chdir"),
     ("-e", "error"),
     ("-G", "gpus"),
+    ("-H", "hold"),
     ("-J", "job-name"),
     ("-N", "nodes"),
     ("-n", "ntasks"),
@@ -86,8 +89,12 @@ impl SbatchOptions {
         self.0.iter().rfind(|(flag, _)| Self::is(flag, name))?.1.as_deref()
     }
 
-    pub fn set(&mut self, name: &str, value: String) {
+    pub fn remove(&mut self, name: &str) {
         self.0.retain(|(flag, _)| !Self::is(flag, name));
+    }
+
+    pub fn set(&mut self, name: &str, value: String) {
+        self.remove(name);
         self.0.push((format!("--{name}"), Some(value)));
     }
 
@@ -98,14 +105,25 @@ impl SbatchOptions {
         Some(last.parse().unwrap_or(1))
     }
 
-    /// Also spells a time such as `90m` as Slurm wants it.
-    pub fn complete(&mut self, needs: &JobNeeds) -> Result<()> {
+    /// Spells a time such as `90m` as Slurm wants it, and deals with options that ddpl cannot pass on.
+    pub fn normalise(&mut self) -> Result<()> {
         if self.has("wait") {
             return Err(Error::input("ddpl submit does not wait for its job")
                 .help("use ddpl status --watch"));
         }
         // It would keep the job's id from ddpl.
-        self.0.retain(|(flag, _)| !Self::is(flag, "quiet"));
+        self.remove("quiet");
+        for (_, value) in self.0.iter_mut().filter(|(flag, _)| Self::is(flag, "time")) {
+            let with_unit = value.as_deref().filter(|text| !text.contains(':'));
+            if let Some(Ok(time)) = with_unit.map(duration::parse) {
+                *value = Some(time.as_secs().div_ceil(60).to_string());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn complete(&mut self, needs: &JobNeeds) -> Result<()> {
+        self.normalise()?;
         let count = self.value("nodes").and_then(|count| count.parse().ok());
         if let Some((count, _)) =
             count.zip(needs.nodes.as_ref()).filter(|(count, nodes)| !nodes.contains(count))
@@ -114,12 +132,6 @@ impl SbatchOptions {
                 "the job would have {count} node(s), which --nnodes does not allow"
             ))
             .help("leave one of the two out"));
-        }
-        for (_, value) in self.0.iter_mut().filter(|(flag, _)| Self::is(flag, "time")) {
-            let with_unit = value.as_deref().filter(|text| !text.contains(':'));
-            if let Some(Ok(time)) = with_unit.map(duration::parse) {
-                *value = Some(time.as_secs().div_ceil(60).to_string());
-            }
         }
         let has_any = |names: &[&str]| names.iter().any(|name| self.has(name));
         let has_tasks =

@@ -194,6 +194,17 @@ pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
     command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }
 
+/// The state in which a job has ended, such as `PREEMPTED`, if Slurm still knows it.
+pub fn final_state(id: &str) -> Option<String> {
+    let accounted = ["--noheader", "--parsable", "--allocations", "--format=State", "--jobs", id];
+    let state =
+        |text: String| Some(rows(&text).last().map(|[it]| it)?.split(' ').next()?.to_owned());
+    ask_squeue(id, &["State"], &[])
+        .ok()
+        .and_then(state)
+        .or_else(|| state(command::run("sacct", &accounted).ok()?))
+}
+
 /// Whether `scancel JOB.STEP` ended the job's last step. Only accounting tells that from a KILL.
 pub fn was_step_cancelled(id: &str) -> bool {
     let ask = || {

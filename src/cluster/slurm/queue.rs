@@ -1,4 +1,4 @@
-//! All of the user's jobs, from one call of `squeue`.
+//! All of the user's jobs, from one call of `squeue`, and how many may join them.
 
 use std::collections::HashMap;
 
@@ -29,6 +29,16 @@ impl Queue {
     pub fn expected_start(&self, id: &str) -> Option<u64> {
         self.0.as_ref()?.get(id)?.1
     }
+}
+
+/// How many elements an array may have.
+pub fn array_limit() -> Option<usize> {
+    let config = command::run("scontrol", &["show", "config"]).ok()?;
+    let after = |key: &str| {
+        let rest = config.split_once(key)?.1.trim_start_matches([' ', '=']);
+        rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<usize>().ok()
+    };
+    [after("MaxArraySize"), after("max_array_tasks")].into_iter().flatten().min()
 }
 
 fn parse(text: &str) -> HashMap<String, (QueueState, Option<u64>)> {

@@ -1,0 +1,41 @@
+//! The first command of each job of a chain. Stored batch scripts call it, so it must stay.
+
+use std::path::PathBuf;
+
+use crate::cluster::ProcessEnv;
+use crate::cluster::slurm::{SlurmJob, controller};
+use crate::error::{Result, exit};
+use crate::job::succession::{self, EarlierLink};
+use crate::record::RunDir;
+use crate::record::events::{self, RunEvent};
+use crate::record::submissions::Submission;
+
+/// Returns 75 if there is work for this job, and else the code to end it with.
+pub fn gate(run_dir: PathBuf) -> Result<u8> {
+    let run_dir = RunDir::new(run_dir);
+    let own = SlurmJob::read(&ProcessEnv::observe())?.map(|job| job.name());
+    let chain = Submission::current_job(&run_dir).map(|job| job.ids).unwrap_or_default();
+    let earlier = &chain[..chain.iter().position(|id| Some(id) == own.as_ref()).unwrap_or(0)];
+    // From the last of them that got to run ddpl.
+    let (mut first, mut is_of_chain, mut outcome) = (0, false, None);
+    for (_, _, event) in events::read(&run_dir)? {
+        match event {
+            RunEvent::RunStarted { job, element, .. } => {
+                let at =
+                    earlier.iter().position(|id| Some(id) == element.as_ref().or(job.as_ref()));
+                is_of_chain = at.is_some();
+                (first, outcome) = at.map_or((first, outcome), |at| (at, None));
+            }
+            RunEvent::RunEnded { outcome: ended, .. } if is_of_chain => outcome = Some(ended),
+            _ => {}
+        }
+    }
+    let links = earlier.iter().enumerate().skip(first).map(|(at, id)| EarlierLink {
+        outcome: outcome.filter(|_| at == first),
+        slurm_state: controller::final_state(id),
+    });
+    Ok(succession::end_of_chain(links).map_or(exit::UNFINISHED, |(code, how)| {
+        eprintln!("ddpl: nothing to do, since an earlier job of this chain {how}");
+        code
+    }))
+}

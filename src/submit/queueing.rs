@@ -1,0 +1,123 @@
+//! Handing a script to Slurm, and keeping in the run directory what was submitted.
+
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use super::options::SbatchOptions;
+use super::{SbatchAnswer, paths, quote, sbatch};
+use crate::cluster::slurm::controller;
+use crate::error::{Context, Error, Result, exit};
+use crate::record::RunDir;
+use crate::record::submissions::Submission;
+
+pub struct JobToQueue<'a> {
+    pub run_dir: &'a RunDir,
+    pub submission: &'a Submission,
+    pub options: SbatchOptions,
+    pub script: String,
+    /// How many jobs, one after another.
+    pub chain: u32,
+    /// Elements of the array that are to know their own job, each with its index.
+    pub members: Vec<(u32, RunDir)>,
+}
+
+fn record(submission: &Submission, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
+    cluster.map_or(Ok(()), |name| fs::write(submission.cluster(), format!("{name}\n")))?;
+    fs::write(submission.job(), ids.join("\n") + "\n")
+}
+
+impl JobToQueue<'_> {
+    /// Returns what to print for a script: the last job's id. `prepare` adds files that the job needs.
+    pub fn queue(mut self, here: &Path, prepare: impl FnOnce() -> Result<()>) -> Result<String> {
+        let (run_dir, submission) = (self.run_dir, self.submission);
+        let attempt = format!("cannot write to {run_dir}");
+        [run_dir.all_logs(), run_dir.submissions()]
+            .iter()
+            .try_for_each(fs::create_dir_all)
+            .or_input(&attempt)?;
+        // Only the job's nodes may be able to.
+        paths::output_directories(&self.options, here)
+            .iter()
+            .for_each(|it| drop(fs::create_dir_all(it)));
+        fs::create_dir(&submission.0).or_input(&attempt)?;
+        let submitted = prepare()
+            .and_then(|()| fs::write(submission.script(), &self.script).or_input(&attempt))
+            .and_then(|()| self.submit_all());
+        // An sbatch that gave no answer may still have queued the job, which needs its files.
+        if submitted.as_ref().map_or_else(|error| error.code == exit::BAD_INPUT, Vec::is_empty) {
+            let _ = fs::remove_dir_all(&submission.0);
+            let _ =
+                [&run_dir.all_logs(), &run_dir.submissions(), run_dir.path()].map(fs::remove_dir);
+        }
+        let answers = submitted?;
+        let Some(SbatchAnswer { id: last, cluster }) = answers.last() else {
+            eprintln!("sbatch takes the job, and has not submitted it");
+            return Ok(String::new());
+        };
+        let ids = Vec::from_iter(answers.iter().map(|it| it.id.clone()));
+        self.record_all(&ids, cluster.as_deref())
+            .or_failed(format_args!("job {last} was submitted, but ddpl {attempt}"))?;
+        self.announce(&ids);
+        // A person has just read it.
+        Ok(if io::stdout().is_terminal() { String::new() } else { format!("{last}\n") })
+    }
+
+    /// Half a chain is taken back.
+    fn submit_all(&mut self) -> Result<Vec<SbatchAnswer>> {
+        let mut answers = Vec::<SbatchAnswer>::new();
+        for link in 1..=self.chain {
+            let answer = sbatch(&self.options, &self.submission.script()).map_err(|error| {
+                let Some(first) = answers.first() else { return error };
+                let ids = Vec::from_iter(answers.iter().map(|it| &*it.id));
+                match controller::cancel(&ids, first.cluster.as_deref()) {
+                    Ok(()) => error.note(format_args!(
+                        "that was job {link} of the chain; the others are cancelled"
+                    )),
+                    Err(_) => Error::failed(error.text)
+                        .note(format_args!("jobs {} of the chain are queued", ids.join(", "))),
+                }
+            })?;
+            let Some(answer) = answer else { break };
+            self.options.remove("hold");
+            self.options.set("dependency", format!("afterany:{}", answer.id));
+            answers.push(answer);
+        }
+        Ok(answers)
+    }
+
+    fn record_all(&self, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
+        record(self.submission, ids, cluster)?;
+        self.members.iter().try_for_each(|(index, member)| {
+            let (own, script) = (Submission::next(member), self.submission.script());
+            fs::create_dir_all(&own.0)?;
+            // Relative, so that the directory can be moved.
+            symlink(
+                Path::new("../../..")
+                    .join(script.strip_prefix(self.run_dir.path()).unwrap_or(&script)),
+                own.script(),
+            )?;
+            record(&own, &Vec::from_iter(ids.iter().map(|id| format!("{id}_{index}"))), cluster)
+        })
+    }
+
+    fn announce(&self, ids: &[String]) {
+        let name = quote(&self.run_dir.name());
+        let jobs = match (ids, self.members.len()) {
+            ([only], 0) => format!("job {only}"),
+            ([only], count) => format!("job {only}, with {count} run(s)"),
+            _ => format!("a chain of jobs {}", ids.join(", ")),
+        };
+        let member = self.members.first().map(|(_, it)| quote(&it.name()));
+        let (follow, logs) = match member {
+            Some(member) => (format!("ls {name}"), member),
+            None if self.options.has("array") => (format!("ls {name}"), format!("{name}/INDEX")),
+            None => (format!("status {name}"), name.clone()),
+        };
+        eprintln!(
+            "submitted {jobs}, in {}\n  follow it:   ddpl {follow} --watch\n  its output:  ddpl logs {logs}\n  stop it:     ddpl cancel {name}",
+            self.run_dir
+        );
+    }
+}
