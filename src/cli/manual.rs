@@ -34,6 +34,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "ddpl status --watch\nddpl status config --html report.html\nddpl status first second third",
     ),
     ("cancel", "ddpl cancel first 4711"),
+    ("resume", "ddpl resume first --time=20:00:00"),
     ("ls", "ddpl ls --watch"),
     ("logs", "ddpl logs --follow\nddpl logs 4711 --rank 3"),
     ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),

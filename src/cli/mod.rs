@@ -12,6 +12,7 @@ mod ls;
 mod manual;
 mod options;
 mod plan;
+mod resume;
 mod run;
 mod status;
 mod submit;
@@ -70,6 +71,8 @@ enum Command {
     Logs(logs::LogsArgs),
     /// Have jobs save, stop, and stay stopped
     Cancel(cancel::CancelArgs),
+    /// Submit a stopped or failed job again
+    Resume(resume::ResumeArgs),
     /// Write a config to start from
     Init(init::InitArgs),
     /// Test an allocation before it is trusted with a long job
@@ -167,6 +170,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Status(arguments) => arguments.show(),
         Command::Logs(arguments) => arguments.show(),
         Command::Cancel(arguments) => arguments.run(),
+        Command::Resume(arguments) => arguments.run(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),

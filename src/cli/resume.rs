@@ -1,0 +1,123 @@
+//! `ddpl resume`
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use crate::cluster::slurm::queue::Queue;
+use crate::error::{Context, Error, Result, exit};
+use crate::record::submissions::{Submission, SubmittedJob};
+use crate::record::{RunDir, catalogue};
+use crate::status::{MetricsWanted, RunState, StatusReport};
+use crate::submit::queueing::JobToQueue;
+use crate::submit::{self, paths};
+use crate::text::inert;
+
+/// These were meant for the first submission.
+const ONE_TIME_OPTIONS: [&str; 4] = ["begin", "deadline", "dependency", "hold"];
+
+#[derive(clap::Args)]
+#[command(override_usage = "ddpl resume RUN [SBATCH OPTION]...")]
+pub struct ResumeArgs {
+    /// A name, a path or a job id. Of a sweep or an array, the unfinished runs are submitted
+    run: PathBuf,
+
+    /// Options of sbatch that replace the job's own, such as --time
+    #[arg(value_name = "SBATCH OPTION", allow_hyphen_values = true, trailing_var_arg = true)]
+    options: Vec<String>,
+}
+
+/// Of Slurm's `1-9:2,12%4`.
+fn indices(array: &str) -> impl Iterator<Item = u32> {
+    let ranges = array.split('%').next().unwrap_or_default().split(',').filter_map(|range| {
+        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((first.parse().ok()?..=last.parse().ok()?).step_by(step.parse::<usize>().ok()?.max(1)))
+    });
+    ranges.flatten()
+}
+
+fn read_script(job: &SubmittedJob) -> Result<String> {
+    fs::read_to_string(&job.script)
+        .or_input(format_args!("cannot read {}", job.script.display()))
+        .map_err(|error| error.help("run ddpl submit again, with this --run-dir"))
+}
+
+/// With the elements of an array that never started, and so have no directory.
+fn all_runs(named: RunDir) -> Result<Vec<RunDir>> {
+    let mut runs = catalogue::members(&named);
+    let is_sweep = runs.iter().any(|it| {
+        it.path().file_name().is_some_and(|it| it.to_string_lossy().parse::<u32>().is_err())
+    });
+    if let Some(job) = Submission::latest_job(&named).filter(|it| it.index().is_none() && !is_sweep)
+    {
+        let (options, _) = submit::take_apart(&read_script(&job)?)?;
+        let elements = options.value("array").into_iter().flat_map(indices);
+        let elements = elements.map(|index| RunDir::new(named.path().join(index.to_string())));
+        runs.extend(elements.filter(|it| !it.events().exists() && !it.submissions().exists()));
+    }
+    Ok(if runs.is_empty() { vec![named] } else { runs })
+}
+
+impl ResumeArgs {
+    pub fn run(self) -> Result<u8> {
+        let (named, queue) = (catalogue::find(&self.run)?, Queue::ask());
+        let (mut by_script, mut busy) = (BTreeMap::<_, Vec<_>>::new(), None);
+        for run_dir in all_runs(named.clone())? {
+            let status =
+                StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|it| queue.state(it))?;
+            if !status.state.is_over() {
+                busy = Some(run_dir);
+            } else if status.state != RunState::Finished {
+                let job = Submission::current_job(&run_dir).ok_or_else(|| {
+                    Error::input(format_args!("{run_dir} did not come from ddpl submit"))
+                        .help(format_args!("run its command again, with --run-dir {run_dir}"))
+                })?;
+                by_script.entry(read_script(&job)?).or_default().push((run_dir, job));
+            }
+        }
+        match busy.filter(|_| by_script.is_empty()) {
+            Some(busy) => {
+                Err(Error::input(format_args!("{} is still queued or running", busy.name()))
+                    .help("wait for it, or stop it with ddpl cancel"))
+            }
+            None if by_script.is_empty() => {
+                eprintln!("{} has finished", inert(&named.name()));
+                Ok(exit::FINISHED)
+            }
+            None => by_script
+                .iter()
+                .try_fold(exit::FINISHED, |_, (script, runs)| self.submit(script, runs)),
+        }
+    }
+
+    fn submit(&self, script: &str, runs: &[(RunDir, SubmittedJob)]) -> Result<u8> {
+        let here = env::current_dir().or_input("cannot find the working directory")?;
+        let (mut options, body) = submit::take_apart(script)?;
+        ONE_TIME_OPTIONS.iter().for_each(|name| options.remove(name));
+        let members = runs.iter().filter_map(|(run_dir, job)| {
+            Some((job.index()?, RunDir::new(here.join(run_dir.path()))))
+        });
+        let members = Vec::from_iter(members);
+        let limit = options
+            .value("array")
+            .and_then(|it| it.split_once('%'))
+            .map(|(_, most)| format!("%{most}"));
+        options.add_words(self.options.iter().cloned())?;
+        options.normalise()?;
+        paths::anchor_outputs(&mut options, &here)?;
+        let (first, job) = &runs[0];
+        let mut path = here.join(first.path());
+        if !members.is_empty() {
+            let list = Vec::from_iter(members.iter().map(|(index, _)| index.to_string())).join(",");
+            options.set("array", list + &limit.unwrap_or_default());
+            path.pop();
+        }
+        let (run_dir, script) = (&RunDir::new(path), submit::with_directives(&options, body)?);
+        let (submission, chain) = (&Submission::next(run_dir), job.ids.len() as u32);
+        super::print(
+            &JobToQueue { run_dir, submission, options, script, chain, members }
+                .queue(&here, || Ok(()))?,
+        )
+    }
+}
