@@ -15,6 +15,7 @@ pub mod node_fault;
 mod partition;
 mod procfs;
 pub mod record;
+mod source;
 mod status;
 mod submit;
 mod subprocess;

@@ -160,6 +160,8 @@ def install() -> None:
     with open("/proc/self/cmdline", "rb") as file:
         words = file.read()
     code = words.partition(b"\0-c\0")[2].partition(b"\0")[0]
+    if "_DDPL_FROZEN" in os.environ:
+        __import__("_ddpl_frozen").install([*map(os.fsdecode, words.split(b"\0")[:-1])])
     if any(helper in code for helper in HELPERS):
         # A child may import for seconds before it is known to be a DataLoader's.
         block()
@@ -173,3 +175,6 @@ def install() -> None:
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()
+        if os.environ.get("RANK") == "0":
+            with contextlib.suppress(KeyError, OSError):
+                __import__("_ddpl_versions").record()

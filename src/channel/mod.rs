@@ -19,7 +19,9 @@ pub mod env {
     pub const NOTICE_SIGNAL: &str = "DDPL_NOTICE_SIGNAL";
     /// Set by the Python client, and of no meaning to a new job.
     pub const OWNER: &str = "_DDPL_CHANNEL_OWNER";
-    /// The same, from the hook.
+    /// For the hook: the copy of the source to import from.
+    pub const FROZEN: &str = "_DDPL_FROZEN";
+    /// Set by the hook, and of no meaning to a new job.
     pub const BELOW_PYTHON: &str = "_DDPL_BELOW_PYTHON";
     /// A JSON object of what the agent has set, so that a worker's `ddpl submit` can leave it out.
     pub const ADDED: &str = "_DDPL_ADDED";

@@ -1,16 +1,18 @@
 //! `ddpl run` and `ddpl launch`
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::builder::FalseyValueParser;
 
 use super::options::{LaunchFlags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::launch::process::program::{Program, Python, WorkerOptions};
 use crate::launch::{Launch, LaunchOptions, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
+use crate::source::freeze;
 
 /// The launcher whose way of starting a script is followed.
 #[derive(PartialEq)]
@@ -36,6 +38,10 @@ pub struct RunArgs {
     /// Leave SLURM_PROCID and the like as they are, and do not make them describe the worker
     #[arg(long)]
     keep_slurm_env: bool,
+
+    /// From `ddpl submit --freeze`
+    #[arg(long, hide = true)]
+    frozen: Option<PathBuf>,
 
     /// The program and its arguments. A .py file, or a file that is not executable, runs under Python
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -82,11 +88,22 @@ impl RunArgs {
             _ => Python::Auto,
         };
         let own_arguments = self.command.len() - 1;
-        let mut program = Program::of_user(self.command, python);
+        let mut command = self.command;
+        if let Some(copy) = &self.frozen {
+            let attempt = format!("cannot read the frozen source in {}", copy.display());
+            std::fs::read_dir(copy.join("tree"))
+                .or_input(attempt)
+                .map_err(|it| it.help("submit it again"))?;
+            for (at, word) in command.iter_mut().enumerate() {
+                *word = freeze::redirect(copy, word, at == 0);
+            }
+        }
+        let mut program = Program::of_user(command, python);
         let takes_local_rank = peer == LauncherStyle::DistributedLaunch && !self.torchrun.use_env;
         program.options = WorkerOptions {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
+            frozen: self.frozen,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
             ..self.torchrun.worker_options()
         };

@@ -12,6 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
 use crate::record::{DEFAULT_ROOT, RunDir};
+use crate::source::freeze::FreezePlan;
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::queueing::JobToQueue;
 use crate::submit::sweep::{self, SweepAxis, SweepPoint};
@@ -40,6 +41,14 @@ pub struct SubmitArgs {
     /// Queue so many jobs, one after another, in place of requeues
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CHAIN))]
     chain: Option<u32>,
+
+    /// Have the job and all its requeues run a copy of the source as it is now
+    #[arg(long)]
+    freeze: bool,
+
+    /// Copy the source in this directory too
+    #[arg(long, value_name = "DIR", requires = "freeze")]
+    freeze_also: Vec<PathBuf>,
 
     /// Print the batch script, and submit nothing
     #[arg(long)]
@@ -271,11 +280,18 @@ impl SubmitArgs {
 
         let (submission, has_index) =
             (Submission::next(&run_dir), options.has("array") && !is_sweep);
+        // The trainer's config is copied in any case.
+        let freezes = self.freeze && config.is_none();
+        let program = Some(Path::new(launch.program.file()));
+        let frozen = freezes.then(|| FreezePlan::new(program, &self.freeze_also)).transpose()?;
+        if freezes && !launch.program.options.has_python_hook {
+            return Err(Error::input("--freeze needs the hook that --no-python-hook turns off"));
+        }
         let commands = match is_sweep {
-            true => {
-                JobCommands::Sweep(runs.iter().map(|run| run.command(&submission, false)).collect())
-            }
-            false => JobCommands::One(runs[0].command(&submission, has_index)),
+            true => JobCommands::Sweep(
+                runs.iter().map(|run| run.command(&submission, false, freezes)).collect(),
+            ),
+            false => JobCommands::One(runs[0].command(&submission, has_index, freezes)),
         };
         let (setup, is_chained) = (&[&setup[..], &self.setup].concat(), self.chain.is_some());
         let script = BatchScript {
@@ -296,6 +312,7 @@ impl SubmitArgs {
         let id = JobToQueue { run_dir, submission, options, script, chain, members }.queue(
             &here,
             || {
+                frozen.iter().try_for_each(|plan| plan.copy_to(&submission.source()))?;
                 let written =
                     config.iter().try_for_each(|(_, text)| fs::write(submission.config(), text));
                 written.or_input(format_args!("cannot write to {run_dir}"))
@@ -318,7 +335,7 @@ impl PlannedRun {
     }
 
     /// `has_index` in an array that is no sweep.
-    fn command(&self, submission: &Submission, has_index: bool) -> JobCommand {
+    fn command(&self, submission: &Submission, has_index: bool, is_frozen: bool) -> JobCommand {
         let path = |path: PathBuf| quote(&path.to_string_lossy());
         let mut words =
             Vec::from_iter(self.words.iter().map(|word| match has_index && word.contains(INDEX) {
@@ -328,7 +345,11 @@ impl PlannedRun {
         self.checked.config.iter().for_each(|&(at, _)| words[at] = path(submission.config()));
         let element = if has_index { format!("/{INDEX_IN_SHELL}") } else { String::new() };
         let run_dir = path(self.run_dir.path().into()) + &element;
-        words.insert(self.checked.flags_end, format!("--run-dir {run_dir}"));
+        let frozen = is_frozen.then(|| format!(" --frozen {}", path(submission.source())));
+        words.insert(
+            self.checked.flags_end,
+            format!("--run-dir {run_dir}{}", frozen.unwrap_or_default()),
+        );
         JobCommand { arguments: words.join(" "), run_dir }
     }
 }

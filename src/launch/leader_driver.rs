@@ -23,6 +23,7 @@ use crate::job::trace::Traced;
 use crate::record::cancel_request;
 use crate::record::events::{RunEvent, RunOutcome};
 use crate::record::submissions::{Submission, SubmittedJob};
+use crate::source::snapshot::name_files;
 
 pub(super) struct LeaderDriver<'a> {
     context: AgentContext<'a>,
@@ -77,6 +78,17 @@ impl<'a> LeaderDriver<'a> {
                 cancel_request::wait(&watched, run);
                 BackgroundResult::ForLeader(LeaderInput::Cancel)
             });
+        }
+        if let Some(lock) = lock.as_ref().filter(|lock| !lock.changed_files.is_empty()) {
+            let files = lock.changed_files.clone();
+            output.warn(&format!(
+                "the code has changed since the last run: {}\n  help: with ddpl submit --freeze, a job keeps the code that it was submitted with",
+                name_files(&files)
+            ));
+            output.append(
+                run_dir.events().into(),
+                RunEvent::CodeChanged { files }.into_line(lock.claim.run),
+            );
         }
         if lock.as_ref().is_some_and(|lock| lock.has_lost_experiment) {
             output.warn(&format!(

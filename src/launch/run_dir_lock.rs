@@ -1,12 +1,14 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
+use super::process::program::{Program, ProgramKind};
 use super::{AgentContext, RunDirLocation};
 use crate::cluster::slurm::controller;
 use crate::error::{Context, Result};
 use crate::record::claim::{self, Claim, ClaimHolder};
 use crate::record::events::History;
 use crate::record::experiment::ExperimentKind;
-use crate::record::files;
+use crate::record::{RunDir, files};
+use crate::source::snapshot::CodeSnapshot;
 
 pub struct RunDirLock {
     pub claim: Claim,
@@ -16,6 +18,8 @@ pub struct RunDirLock {
     pub owes_experiment: bool,
     /// It has checkpoints, and no longer says whose they are.
     pub has_lost_experiment: bool,
+    /// Of the source, since the run before.
+    pub changed_files: Vec<String>,
 }
 
 impl RunDirLock {
@@ -50,6 +54,24 @@ impl RunDirLock {
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
         std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
         let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
-        Ok(Self { claim, history, owes_experiment, has_lost_experiment })
+        let changed_files = match launch.location {
+            RunDirLocation::Temporary => Vec::new(),
+            _ => record_code(&launch.program, run_dir, claim.run).or_input(&attempt)?,
+        };
+        Ok(Self { claim, history, owes_experiment, has_lost_experiment, changed_files })
     }
+}
+
+/// Returns the files that have changed.
+fn record_code(program: &Program, run_dir: &RunDir, run: u32) -> std::io::Result<Vec<String>> {
+    let mut code = match &program.options.frozen {
+        _ if program.kind == ProgramKind::Trainer => CodeSnapshot::without_source(),
+        Some(copy) => CodeSnapshot::read(copy).unwrap_or_default(),
+        None => CodeSnapshot::observe(Some(program.file().as_ref())),
+    };
+    code.command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
+    code.write(&run_dir.logs(run))?;
+    Ok(CodeSnapshot::before(run_dir, run)
+        .map(|earlier| code.changed_since(&earlier))
+        .unwrap_or_default())
 }

@@ -19,6 +19,10 @@ pub enum RunEvent {
         requeues: u32,
         nodes: Vec<String>,
     },
+    /// Since the run before.
+    CodeChanged {
+        files: Vec<String>,
+    },
     WorkersStarted {
         world_size: u32,
         master_addr: String,

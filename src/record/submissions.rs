@@ -41,6 +41,10 @@ impl Submission {
         self.0.join("config.toml")
     }
 
+    pub fn source(&self) -> PathBuf {
+        self.0.join("source")
+    }
+
     pub fn job(&self) -> PathBuf {
         self.0.join("job")
     }

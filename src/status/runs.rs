@@ -37,6 +37,8 @@ pub struct RunSummary {
     /// Absent while it runs, and if it was killed.
     pub outcome: Option<RunOutcome>,
     pub cause: Option<String>,
+    /// Of the source, since the run before.
+    pub changed_files: Vec<String>,
     #[serde(skip)]
     pub is_requeue_delayed: bool,
     #[serde(skip)]
@@ -150,6 +152,7 @@ impl RunSummaryBuilder {
                     self.unsaved += 1;
                 }
             }
+            RunEvent::CodeChanged { files } => self.run.changed_files = files,
             RunEvent::SaveFailed { .. }
             | RunEvent::Verdict { .. }
             | RunEvent::AgentLost { .. }

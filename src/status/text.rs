@@ -6,6 +6,7 @@ use super::curves::Curve;
 use super::runs::RunSummary;
 use super::{RunState, StatusReport};
 use crate::duration::brief;
+use crate::source::snapshot::name_files;
 use crate::text::{inert, table};
 
 const MAX_RUNS_SHOWN: usize = 10;
@@ -111,6 +112,12 @@ impl StatusReport {
         ]
         .into_iter()
         .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))
+        .chain(self.runs.iter().rfind(|run| !run.changed_files.is_empty()).map(|run| {
+            [
+                "changed".into(),
+                format!("before run {}: {}", run.run, name_files(&run.changed_files)),
+            ]
+        }))
         .chain(self.bad_nodes.iter().map(|it| {
             let label = if it.excluded { "excluded" } else { "bad node" };
             [label.into(), format!("{}, in run {}: {}", it.node, it.run, it.reason)]

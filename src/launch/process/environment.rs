@@ -82,6 +82,7 @@ impl SpawnContext<'_> {
             .env(channel::env::SOCKET, socket)
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
+            .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
             .env_remove(TOKEN_VARIABLE);

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -60,6 +60,8 @@ pub struct WorkerOptions {
     pub sees_one_gpu: bool,
     pub keeps_slurm_env: bool,
     pub has_python_hook: bool,
+    /// The copy of the source that it runs.
+    pub frozen: Option<PathBuf>,
     /// Where in the command `--local-rank=N` goes, as under torch.distributed.launch.
     pub local_rank_at: Option<usize>,
 }
@@ -116,6 +118,11 @@ impl Program {
         }
     }
 
+    /// The script, or else the program.
+    pub fn file(&self) -> &OsString {
+        self.script().unwrap_or(&self.command[0])
+    }
+
     /// The Python that was found outside means nothing in there.
     pub fn put_in(&mut self, container: Container) {
         if self.command[0] == subprocess::python() {
@@ -128,8 +135,7 @@ impl Program {
     /// Whether a user's program is there and, if it is a Python script, parses. Unless this
     /// environment is the job's, only a script's presence can be known.
     pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
-        let (program, is_script) =
-            (self.script().unwrap_or(&self.command[0]), self.script().is_some());
+        let (program, is_script) = (self.file(), self.script().is_some());
         let path = Path::new(program);
         if !path.exists() && (is_script || (is_jobs_environment && !is_on_path(program))) {
             return Err(Error::input(format_args!("there is no {}", path.display()))

@@ -33,7 +33,8 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "huggingface.py",
     "lightning.py"
 );
-const HOOK: [(&str, &str); 2] = package!("_sitecustomize.py", "_hook.py");
+const HOOK: &[(&str, &str)] =
+    &package!("_sitecustomize.py", "_hook.py", "_frozen.py", "_versions.py");
 
 /// Writes them below `directory`, and returns their entries for `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
@@ -45,7 +46,8 @@ pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
     let mut path = vec![library];
     if with_hook {
         fs::create_dir(&hook)?;
-        for (name, (_, source)) in ["sitecustomize.py", "_ddpl_hook.py"].into_iter().zip(HOOK) {
+        for (index, (name, source)) in HOOK.iter().enumerate() {
+            let name = if index == 0 { "sitecustomize.py".into() } else { format!("_ddpl{name}") };
             fs::write(hook.join(name), source)?;
         }
         path.insert(0, hook);

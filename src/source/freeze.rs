@@ -1,0 +1,104 @@
+//! A copy of the source for `submit --freeze`. It has each file at its absolute path below `tree/`,
+//! and links for all that is around them, so that a path from `__file__` still leads to the data.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::snapshot::CodeSnapshot;
+use super::tree;
+use crate::error::{Context, Error, Result};
+
+const MAX_BYTES: u64 = 100 << 20;
+const MAX_FILES: usize = 20_000;
+const MAX_ENTRIES: usize = 500_000;
+const LARGE_FILES_SHOWN: usize = 5;
+/// How many directories above the source have links too, unless they are crowded.
+const LEVELS_ABOVE: usize = 2;
+const MAX_LINKS_ABOVE: usize = 200;
+
+pub struct FreezePlan {
+    program: Option<PathBuf>,
+    roots: Vec<PathBuf>,
+    files: Vec<(PathBuf, u64)>,
+}
+
+fn in_copy(copy: &Path, absolute: &Path) -> PathBuf {
+    copy.join("tree").join(absolute.strip_prefix("/").unwrap_or(absolute))
+}
+
+impl FreezePlan {
+    pub fn new(program: Option<&Path>, more: &[PathBuf]) -> Result<Self> {
+        for directory in more {
+            fs::read_dir(directory)
+                .or_input(format_args!("cannot freeze {}", directory.display()))?;
+        }
+        let roots = tree::roots(program, more);
+        let tree::SourceTree { mut files, is_whole } = tree::walk(&roots, MAX_ENTRIES);
+        let bytes: u64 = files.iter().map(|(_, size)| size).sum();
+        if is_whole && bytes <= MAX_BYTES && files.len() <= MAX_FILES {
+            return Ok(Self { program: program.map(Into::into), roots, files });
+        }
+        let roots = Vec::from_iter(roots.iter().map(|it| it.display().to_string())).join(" and ");
+        let error = Error::input(format_args!("the source in {roots} is too large to freeze")).note(format_args!(
+            "it has {} files of {} MiB; the limits are {MAX_FILES} files, {} MiB, and {MAX_ENTRIES} names to look at",
+            files.len(),
+            bytes >> 20,
+            MAX_BYTES >> 20
+        ));
+        files.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
+        let largest = files
+            .iter()
+            .take(LARGE_FILES_SHOWN)
+            .map(|(path, size)| format!("{} KiB: {}", size >> 10, path.display()));
+        Err(largest.fold(error, Error::note).help("submit from the project's own directory, or move what is no source elsewhere and link to its directory"))
+    }
+
+    pub fn copy_to(&self, copy: &Path) -> Result<()> {
+        self.write(copy).or_input(format_args!("cannot copy the source to {}", copy.display()))
+    }
+
+    fn write(&self, copy: &Path) -> io::Result<()> {
+        let is_inside = |path: &&Path| self.roots.iter().any(|root| path.starts_with(root));
+        let parents =
+            self.files.iter().flat_map(|(path, _)| path.ancestors().skip(1).take_while(is_inside));
+        let inside = BTreeSet::from_iter(parents.chain(self.roots.iter().map(PathBuf::as_path)));
+        inside.iter().try_for_each(|it| fs::create_dir_all(in_copy(copy, it)))?;
+        self.files
+            .iter()
+            .try_for_each(|(path, _)| fs::copy(path, in_copy(copy, path)).map(drop))?;
+        let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+        let above = self.roots.iter().flat_map(|root| root.ancestors().skip(1).take(LEVELS_ABOVE));
+        let above = above.filter(|it| entries(it).nth(MAX_LINKS_ABOVE).is_none());
+        for entry in inside.iter().copied().chain(above).flat_map(entries) {
+            let link = in_copy(copy, &entry.path());
+            if entry.file_name() != "__pycache__" && link.symlink_metadata().is_err() {
+                symlink(entry.path(), link)?;
+            }
+        }
+        let roots =
+            Vec::from_iter(self.roots.iter().map(|it| it.as_os_str())).join(OsStr::new("\0"));
+        fs::write(copy.join("roots"), roots.as_encoded_bytes())?;
+        CodeSnapshot::of(self.program.as_deref(), &self.files).write(copy)
+    }
+}
+
+/// A word of the command, or its copy if it names a file of code. Such a file may be gone by now.
+pub fn redirect(copy: &Path, word: &OsStr, is_program: bool) -> OsString {
+    let (flag, value) = word
+        .to_str()
+        .and_then(|it| it.split_once('='))
+        .filter(|_| !is_program)
+        .map_or((String::new(), word), |(flag, value)| (format!("{flag}="), value.as_ref()));
+    let path = Path::new(value);
+    let frozen = || {
+        let parent = std::path::absolute(path).ok()?.parent()?.to_owned();
+        let frozen =
+            in_copy(copy, &parent.canonicalize().unwrap_or(parent).join(path.file_name()?));
+        let is_wanted = tree::is_code(path) || (is_program && path.components().count() > 1);
+        (is_wanted && frozen.symlink_metadata().ok()?.is_file()).then_some(frozen)
+    };
+    frozen().map_or(word.into(), |path| [flag.as_ref(), path.as_os_str()].join(OsStr::new("")))
+}

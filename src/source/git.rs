@@ -1,0 +1,33 @@
+//! What git says of a directory, where there is a git and a repository.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::subprocess;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+fn git(directory: &Path, words: &[&str]) -> Option<String> {
+    let mut command = Command::new("git");
+    // Many jobs may ask at once, and must not lock the user's index.
+    command
+        .current_dir(directory)
+        .args(["--no-optional-locks", "-c", "diff.autoRefreshIndex=false"])
+        .args(words);
+    subprocess::output(command, TIMEOUT).ok()
+}
+
+/// Needs no git. A repository of the home directory is not a project's.
+pub fn top(directory: &Path) -> Option<PathBuf> {
+    let found = directory.ancestors().find(|it| it.join(".git").exists())?;
+    (Some(found) != std::env::home_dir().as_deref() || found == directory).then(|| found.into())
+}
+
+pub fn commit(top: &Path) -> Option<String> {
+    git(top, &["rev-parse", "HEAD"]).map(|text| text.trim().into())
+}
+
+pub fn uncommitted_diff(top: &Path) -> Option<String> {
+    git(top, &["diff", "--no-ext-diff", "--no-color", "HEAD"]).filter(|it| !it.is_empty())
+}
