@@ -175,6 +175,8 @@ def install() -> None:
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()
+        if "DDPL_RUN_DIR" in os.environ:
+            __import__("_ddpl_trackers").install()
         if os.environ.get("RANK") == "0":
             with contextlib.suppress(KeyError, OSError):
                 __import__("_ddpl_versions").record()

@@ -34,7 +34,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "lightning.py"
 );
 const HOOK: &[(&str, &str)] =
-    &package!("_sitecustomize.py", "_hook.py", "_frozen.py", "_versions.py");
+    &package!("_sitecustomize.py", "_hook.py", "_frozen.py", "_trackers.py", "_versions.py");
 
 /// Writes them below `directory`, and returns their entries for `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {

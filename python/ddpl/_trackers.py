@@ -1,0 +1,183 @@
+"""Keeps a job one run in Weights & Biases and MLflow, and one directory in Hydra, across its restarts.
+
+Each library is adjusted when the script imports it, and never imported from here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+_calls: dict[str, int] = {}
+
+
+def _path(name: str) -> str:
+    return os.path.join(os.environ["DDPL_RUN_DIR"], "logs", "trackers", name)
+
+
+def _recall(name: str) -> str | None:
+    try:
+        with open(_path(name)) as file:
+            return file.read().strip()
+    except FileNotFoundError:
+        return None
+
+
+def _remember(name: str, value: str) -> str:
+    """Returns the value of whichever rank was first."""
+    os.makedirs(_path(""), exist_ok=True)
+    partial = _path(f".{os.urandom(8).hex()}")
+    with open(partial, "w") as file:
+        file.write(f"{value}\n")
+    with contextlib.suppress(FileExistsError):
+        os.link(partial, _path(name))
+    os.unlink(partial)
+    return _recall(name) or value
+
+
+def _name_of_run(tracker: str, *identity: object) -> str:
+    """A script may have a run for each rank, and several one after another."""
+    import zlib
+
+    name = f"{tracker}-rank-{os.environ['RANK']}-{zlib.crc32(repr(identity).encode()):08x}"
+    _calls[name] = _calls.get(name, 0) + 1
+    return f"{name}-{_calls[name]}"
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function with one that gets the original as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(
+            owner, name, functools.wraps(original)(lambda *words, **named: wrapper(original, *words, **named))
+        )
+
+    return replace
+
+
+def _adjust_wandb(wandb: Any) -> None:
+    resumed: list[str] = []
+
+    @_wrap(wandb, "init")
+    def _(init: Any, *words: Any, **named: Any) -> Any:
+        settings = named.get("settings")
+        settings = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+        is_chosen = len(words) > 3 or any(
+            named.get(key) or settings.get(key) or os.environ.get(f"WANDB_{key.upper()}")
+            for key in ("id", "run_id", "resume_from", "fork_from", "sweep_id")
+        )
+        resume = named.get("resume") or settings.get("resume") or os.environ.get("WANDB_RESUME")
+        if is_chosen or resume not in (None, "allow"):
+            return init(*words, **named)
+        name = _name_of_run("wandb", named.get("project"), named.get("job_type"))
+        resumed.extend(filter(None, [_recall(name)]))
+        return init(*words, **{**named, "id": _remember(name, os.urandom(6).hex()), "resume": "allow"})
+
+    # A resumed run has its old config, in which the script would not be let change `--resume`.
+    @_wrap(wandb.sdk.wandb_config.Config, "_sanitize")
+    def _(sanitize: Any, config: Any, key: Any, value: Any, allow_val_change: Any = None) -> Any:
+        return sanitize(config, key, value, allow_val_change or bool(resumed))
+
+
+def _adjust_mlflow(module: Any) -> None:
+    """Both `mlflow.start_run` and the loggers of frameworks come through this class."""
+    kept_params: dict[str, Any] = {}
+
+    @_wrap(module.TrackingServiceClient, "create_run")
+    def _(create: Any, client: Any, experiment_id: Any, *words: Any, **named: Any) -> Any:
+        tags = named.get("tags") or next(iter(words[1:]), None) or {}
+        # A nested run is most likely a new piece of work.
+        if "mlflow.parentRunId" in tags:
+            return create(client, experiment_id, *words, **named)
+        name = _name_of_run("mlflow", str(experiment_id))
+        if known := _recall(name):
+            # It may have been deleted, or be in another store.
+            with contextlib.suppress(module.MlflowException):
+                client.update_run(known, status="RUNNING")
+                run = client.get_run(known)
+                kept_params[known] = run.data.params
+                return run
+            os.unlink(_path(name))
+        run = create(client, experiment_id, *words, **named)
+        _remember(name, run.info.run_id)
+        return run
+
+    # MLflow refuses to change a parameter, such as the checkpoint that a script has resumed from.
+    @_wrap(module.TrackingServiceClient, "log_param")
+    def _(log: Any, client: Any, run_id: str, key: str, value: Any, *words: Any, **named: Any) -> Any:
+        return log(client, run_id, key, kept_params.get(run_id, {}).get(key, value), *words, **named)
+
+    @_wrap(module.TrackingServiceClient, "log_batch")
+    def _(
+        log: Any, client: Any, run_id: str, metrics: Any = (), params: Any = (), *words: Any, **named: Any
+    ) -> Any:
+        params = [param for param in params if param.key not in kept_params.get(run_id, {})]
+        return log(client, run_id, metrics, params, *words, **named)
+
+
+def _free_second() -> int:
+    """The points of a sweep start together, and must not share a directory for good."""
+    second, taken = int(time.time()), os.path.join(os.path.dirname(os.environ["DDPL_RUN_DIR"]), ".hydra")
+    while True:
+        try:
+            os.makedirs(os.path.join(taken, str(second)))
+        except FileExistsError:
+            second += 1
+            continue
+        except OSError:
+            pass
+        return second
+
+
+def _adjust_hydra(utils: Any) -> None:
+    @_wrap(utils, "setup_globals")
+    def _(set_up: Any) -> None:
+        import datetime
+
+        set_up()
+        second = _recall("hydra-now") or _remember("hydra-now", str(_free_second()))
+        start = datetime.datetime.fromtimestamp(int(second))
+        utils.OmegaConf.register_new_resolver(
+            "now", lambda form: start.strftime(form), use_cache=True, replace=True
+        )
+
+
+ADJUSTMENTS = {
+    "wandb": _adjust_wandb,
+    "mlflow.tracking._tracking_service.client": _adjust_mlflow,
+    "hydra.core.utils": _adjust_hydra,
+}
+
+
+class AfterImport:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in ADJUSTMENTS:
+            return None
+        others = (
+            finder for finder in sys.meta_path if finder is not AfterImport and hasattr(finder, "find_spec")
+        )
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        # A directory of W&B's output has no code, and a loader that is not a file's may be shared.
+        if spec is None or not hasattr(spec.loader, "path"):
+            return spec
+
+        @_wrap(spec.loader, "exec_module")
+        def _(execute: Any, module: Any) -> None:
+            execute(module)
+            try:
+                ADJUSTMENTS[name](module)
+            except AttributeError as error:
+                print(f"ddpl: cannot keep this version of {name} on one run: {error}", file=sys.stderr)
+
+        return spec
+
+
+def install() -> None:
+    sys.meta_path.insert(0, AfterImport)
