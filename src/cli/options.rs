@@ -52,7 +52,7 @@ pub struct LaunchFlags {
 
     /// Whether to requeue an unfinished job: auto, always or never [default: auto, if the workers can save]
     #[arg(long, value_name = "WHEN", value_parser = RequeueMode::parse)]
-    requeue: Option<RequeueMode>,
+    pub requeue: Option<RequeueMode>,
 
     /// The most requeues of one job [default: 100, or 10 for programs that do not report steps]
     #[arg(long, value_name = "N")]

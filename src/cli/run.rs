@@ -9,6 +9,8 @@ use super::options::{LaunchFlags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
 use crate::error::{Context, Error, Result};
+use crate::job::options::RequeueMode;
+use crate::launch::on_resume::OnResume;
 use crate::launch::process::program::{Program, Python, WorkerOptions};
 use crate::launch::{Launch, LaunchOptions, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
@@ -39,6 +41,14 @@ pub struct RunArgs {
     #[arg(long)]
     keep_slurm_env: bool,
 
+    /// Arguments to add only when there is a checkpoint, as in '--resume {checkpoint}'
+    #[arg(long, value_name = "ARGS", allow_hyphen_values = true)]
+    on_resume: Option<String>,
+
+    /// Where --on-resume looks, as in 'out/*.pt' [default: in the run directory]
+    #[arg(long, value_name = "PATTERN", requires = "on_resume")]
+    checkpoints: Option<String>,
+
     /// From `ddpl submit --freeze`
     #[arg(long, hide = true)]
     frozen: Option<PathBuf>,
@@ -56,14 +66,29 @@ pub struct RunArgs {
 
 impl RunArgs {
     pub fn options(&self) -> LaunchOptions {
-        let mut options = self.flags.clone().with_defaults();
+        let mut flags = self.flags.clone();
+        // Such a script saves by itself.
+        flags.requeue = flags.requeue.or(self.on_resume.as_ref().map(|_| RequeueMode::Always));
+        let mut options = flags.with_defaults();
         self.torchrun.adjust(&mut options.endpoints);
         options
     }
 
+    fn on_resume(&self) -> Result<Option<OnResume>> {
+        let Some(text) = &self.on_resume else { return Ok(None) };
+        let words = shlex::split(text)
+            .ok_or("a quote is not closed")
+            .or_input("--on-resume is not valid")?;
+        self.checkpoints
+            .iter()
+            .try_for_each(|it| glob::Pattern::new(it).map(drop))
+            .or_input("--checkpoints is not valid")?;
+        Ok(Some(OnResume { words, pattern: self.checkpoints.clone() }))
+    }
+
     pub fn prepare(self, placement: &Placement, peer: LauncherStyle) -> Result<Launch> {
         self.torchrun.check(placement)?;
-        let mut options = self.options();
+        let (mut options, on_resume) = (self.options(), self.on_resume()?);
         let words = self
             .module
             .then_some("-m".into())
@@ -104,6 +129,7 @@ impl RunArgs {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
             frozen: self.frozen,
+            on_resume,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
             ..self.torchrun.worker_options()
         };

@@ -127,6 +127,8 @@ pub struct StartOrder {
     pub master_addr: String,
     pub master_port: u16,
     pub run: u32,
+    /// For `--on-resume`. The leader looks, so that all ranks get the same.
+    pub checkpoint: Option<String>,
 }
 
 impl StartOrder {

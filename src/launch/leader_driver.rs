@@ -214,6 +214,9 @@ impl<'a> LeaderDriver<'a> {
             let size = format!("{world_size} worker(s) on {} node(s)", counts.len());
             output.say(&format!("starting {size}, in {run_dir} (run {run})"));
         }
+        let on_resume = launch.program.options.on_resume.as_ref();
+        let checkpoint = on_resume.and_then(|it| it.newest_checkpoint(run_dir.path()));
+        checkpoint.iter().for_each(|path| output.say(&format!("resuming from {path}")));
         for (agent, assignments) in assignments.into_iter().enumerate() {
             let start = StartOrder {
                 assignments,
@@ -225,6 +228,7 @@ impl<'a> LeaderDriver<'a> {
                 master_addr: master_addr.clone(),
                 master_port,
                 run,
+                checkpoint: checkpoint.clone(),
             };
             self.tell(agent, Order::Start(start));
         }

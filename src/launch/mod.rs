@@ -10,6 +10,7 @@ mod leader_driver;
 pub mod master_addr;
 mod metrics_writer;
 pub mod node_check;
+pub mod on_resume;
 mod orphan;
 pub mod output;
 pub mod poll_source;

@@ -37,6 +37,7 @@ impl World {
                         master_addr: String::new(),
                         master_port: 1,
                         run: 1,
+                        checkpoint: None,
                     };
                     self.order(agent, Order::Start(start));
                 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::container::Container;
 use crate::error::{Context, Error, Result};
 use crate::job::signal::Signal;
+use crate::launch::on_resume::OnResume;
 use crate::subprocess::{self, OWN_BINARY, is_executable, is_on_path};
 
 const PARSE_SCRIPT: &str = "import sys, zipfile
@@ -60,6 +61,7 @@ pub struct WorkerOptions {
     pub sees_one_gpu: bool,
     pub keeps_slurm_env: bool,
     pub has_python_hook: bool,
+    pub on_resume: Option<OnResume>,
     /// The copy of the source that it runs.
     pub frozen: Option<PathBuf>,
     /// Where in the command `--local-rank=N` goes, as under torch.distributed.launch.

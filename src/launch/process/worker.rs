@@ -152,6 +152,9 @@ impl WorkerProcess {
         if let Some(at) = program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", context.local_rank(assignment)).into());
         }
+        if let Some(on_resume) = &program.options.on_resume {
+            on_resume.complete(&mut words, run_dir.path(), start.checkpoint.as_deref());
+        }
         if let Some(container) = &program.container {
             words = container.around(words, context, assignment);
         }

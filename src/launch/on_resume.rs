@@ -1,0 +1,68 @@
+//! `--on-resume`: arguments that a script gets only when it has a checkpoint.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::text::fill;
+
+const USUAL_PLACES: [&str; 5] = [
+    "{run_dir}/checkpoints/*",
+    "{run_dir}/checkpoint*",
+    "{run_dir}/*.pt",
+    "{run_dir}/*.pth",
+    "{run_dir}/*.ckpt",
+];
+const UNFINISHED_ENDINGS: [&str; 4] = ["tmp", "temp", "part", "partial"];
+
+#[derive(Clone, Debug)]
+pub struct OnResume {
+    pub words: Vec<String>,
+    /// `--checkpoints`
+    pub pattern: Option<String>,
+}
+
+fn may_be_whole(path: &Path) -> bool {
+    let has_content = match path.read_dir() {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(_) => path.metadata().is_ok_and(|it| it.len() > 0),
+    };
+    has_content
+        && !path.extension().is_some_and(|it| UNFINISHED_ENDINGS.iter().any(|ending| it == *ending))
+}
+
+impl OnResume {
+    /// The one that was written last. Where times are equal, `step-10` follows `step-9`.
+    pub fn newest_checkpoint(&self, run_dir: &Path) -> Option<String> {
+        let own = glob::Pattern::escape(run_dir.to_str()?);
+        let patterns = self.pattern.as_deref().map_or(USUAL_PLACES.to_vec(), |it| vec![it]);
+        let options =
+            glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let found = patterns
+            .into_iter()
+            .filter_map(|it| glob::glob_with(&fill(it, &[("run_dir", &own)]), options).ok());
+        let whole = found
+            .flatten()
+            .flatten()
+            .filter(|it| may_be_whole(it) && *it != run_dir.join("checkpoints"));
+        let dated = whole.filter_map(|it| {
+            let name = it.to_str()?.to_owned();
+            Some((it.metadata().ok()?.modified().ok()?, name.len(), name))
+        });
+        dated.max().map(|(_, _, name)| name)
+    }
+
+    /// Fills in `{run_dir}` in the command too, so that the script can be told where to save.
+    pub fn complete(&self, command: &mut Vec<OsString>, run_dir: &Path, checkpoint: Option<&str>) {
+        let run_dir = run_dir.to_string_lossy();
+        let values = [("run_dir", &*run_dir), ("checkpoint", checkpoint.unwrap_or_default())];
+        for word in command.iter_mut() {
+            *word = word.to_str().map_or(word.clone(), |text| fill(text, &values[..1]).into());
+        }
+        command.extend(
+            self.words
+                .iter()
+                .filter(|_| checkpoint.is_some())
+                .map(|word| fill(word, &values).into()),
+        );
+    }
+}
