@@ -85,8 +85,8 @@ impl<'a> EventLoop<'a> {
         let poll = Poll::new().or_failed(attempt)?;
         let (background, results) = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
-        let private =
-            PrivateDir::create(&launch.program).or_failed("cannot create a temporary directory")?;
+        let private = PrivateDir::create(&launch.program, placement.host())
+            .or_failed("cannot create a temporary directory")?;
         let failed_check = node_check::run(context).err();
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));

@@ -7,6 +7,7 @@ mod event_loop;
 mod job_controller;
 pub mod json_socket;
 mod leader_driver;
+mod local_disk;
 pub mod master_addr;
 mod metrics_writer;
 pub mod node_check;

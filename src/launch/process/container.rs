@@ -78,6 +78,7 @@ impl Container {
             script.as_deref().filter(|it| !it.starts_with(&self.here)),
             Some(run_dir.path()),
             Some(private.path()),
+            private.caches.as_deref(),
             launch.program.options.frozen.as_deref(),
         ];
         let shared = shared.into_iter().flatten().filter(|it| it.parent().is_some());

@@ -154,6 +154,15 @@ impl SpawnContext<'_> {
         // Gloo would offer the address of the host's name, which may be a loopback one.
         let interface = interface_facing(self.start.leader_address);
         defaults.extend(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
+        if let Some(caches) = self.private.caches.as_ref().and_then(|it| it.to_str()) {
+            // Their writes are atomic on a local disk, so a node's ranks can share what they compile.
+            defaults.push(("TORCHINDUCTOR_CACHE_DIR", format!("{caches}/inductor")));
+            let has_a_place = ["TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"]
+                .iter()
+                .any(|it| env::var_os(it).is_some());
+            defaults
+                .extend((!has_a_place).then(|| ("TRITON_CACHE_DIR", format!("{caches}/triton"))));
+        }
         defaults.extend_from_slice(&self.launch.program.defaults);
         if self.launch.program.kind == ProgramKind::Trainer {
             // Else NCCL connects inside a collective's call, which no deadline can end.

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::program::{Program, ProgramKind};
 use super::python;
+use crate::launch::local_disk;
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;
@@ -17,11 +18,13 @@ pub struct PrivateDir {
     directory: TempDir,
     /// ddpl's own entries, which go before the user's.
     pub python_path: Option<OsString>,
+    /// Beside it, and kept for later runs.
+    pub caches: Option<PathBuf>,
 }
 
 impl PrivateDir {
     /// Call it before the loop starts: peers would take a slow file system for silence.
-    pub fn create(program: &Program) -> io::Result<Self> {
+    pub fn create(program: &Program, host: &str) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("ddpl-").permissions(PermissionsExt::from_mode(0o700));
         // A job's TMPDIR can be too long for a socket, or exist only on the login node.
@@ -33,7 +36,8 @@ impl PrivateDir {
         let python_path = (program.kind != ProgramKind::Trainer)
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
-        Ok(Self { directory, python_path })
+        let caches = python_path.as_ref().and_then(|_| local_disk::for_caches(host));
+        Ok(Self { directory, python_path, caches })
     }
 
     pub fn path(&self) -> &Path {
