@@ -75,7 +75,7 @@ impl fmt::Display for NodeFault {
             Self::Storage => "it had an I/O error",
             Self::Fork => "it could not start a process or a thread",
             Self::Leftovers => "a process outlived SIGKILL",
-            Self::Check => "it failed --node-check",
+            Self::Check => "it failed --node-check or --stage",
             Self::Crashes => "it was the first to fail, again and again",
         })
     }

@@ -78,6 +78,10 @@ pub fn ignored_signals(pid: i32) -> SignalSet {
     signal_set(pid, "SigIgn:")
 }
 
+pub fn pending_signals(pid: i32) -> SignalSet {
+    signal_set(pid, "ShdPnd:")
+}
+
 fn signal_set(pid: i32, field: &str) -> SignalSet {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let mask = String::from_utf8_lossy(&status)

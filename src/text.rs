@@ -1,5 +1,7 @@
 //! Text for a terminal, and names in braces in users' arguments.
 
+use std::ffi::OsString;
+
 /// ddpl's messages quote workers and files, whose text must not steer the terminal.
 pub fn inert(text: &str) -> String {
     let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
@@ -36,6 +38,12 @@ pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
         let (value, rest) = known.unwrap_or(("{", part));
         filled + value + rest
     })
+}
+
+pub fn fill_word(word: &mut OsString, values: &[(&str, &str)]) {
+    if let Some(text) = word.to_str() {
+        *word = fill(text, values).into();
+    }
 }
 
 #[cfg(test)]

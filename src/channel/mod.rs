@@ -25,6 +25,9 @@ pub mod env {
     pub const BELOW_PYTHON: &str = "_DDPL_BELOW_PYTHON";
     /// A JSON object of what the agent has set, so that a worker's `ddpl submit` can leave it out.
     pub const ADDED: &str = "_DDPL_ADDED";
+    pub const STAGED: &str = "DDPL_STAGED";
+    /// For the trainer, whose config names the original.
+    pub const STAGED_FROM: &str = "_DDPL_STAGED_FROM";
     pub const GPU: &str = "DDPL_GPU";
 }
 

@@ -35,7 +35,7 @@ use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::container::Container;
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, signals};
-use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check};
+use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check, stage};
 use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
@@ -223,6 +223,7 @@ fn start(
 fn find_on_node(Launch { options, program, .. }: &mut Launch, placement: &Placement) -> Result<()> {
     options.job.nodes.iter().try_for_each(|wanted| placement.check_nodes(wanted))?;
     options.node_check = options.node_check.as_deref().map(node_check::find).transpose()?;
+    options.stage.as_deref().map_or(Ok(()), stage::check)?;
     let container = options.image.as_deref().map(Container::find).transpose()?;
     container.into_iter().for_each(|container| program.put_in(container));
     Ok(())

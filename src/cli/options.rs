@@ -74,7 +74,7 @@ pub struct LaunchFlags {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     exit_timeout: Option<Duration>,
 
-    /// How long to wait for all nodes to start [default: 5m]
+    /// How long to wait for all nodes to start [default: 5m, or 1h with --stage]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub join_timeout: Option<Duration>,
 
@@ -85,6 +85,10 @@ pub struct LaunchFlags {
     /// A program to run on each node before the workers. A node where it fails is left out
     #[arg(long, value_name = "PROGRAM")]
     node_check: Option<PathBuf>,
+
+    /// A directory, file or archive to copy or unpack to each node's local disk, at $DDPL_STAGED or {staged}
+    #[arg(long, value_name = "PATH")]
+    stage: Option<PathBuf>,
 
     /// An Apptainer or Singularity image to run the workers in
     #[arg(long, value_name = "IMAGE")]
@@ -145,7 +149,7 @@ impl LaunchFlags {
         fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
         fill!(notice_signal with |it| it.parsed(Signal::parse));
         fill!(requeue with |it| it.parsed(RequeueMode::parse));
-        fill!(node_check, container with |it| it.parsed(expand_path));
+        fill!(node_check, container, stage with |it| it.parsed(expand_path));
         fill!(master_addr with |it| it.parsed(parse_host));
         fill!(master_port, control_port with |it| it.parsed(parse_port));
         self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
@@ -167,17 +171,19 @@ impl LaunchFlags {
     }
 
     pub fn with_defaults(self) -> LaunchOptions {
+        let join_timeout = Duration::from_secs(if self.stage.is_some() { 3600 } else { 300 });
         LaunchOptions {
             endpoints: self.endpoints(),
             node_rank: self.node_rank.map(|rank| rank as usize),
             binds_cpus: !self.no_cpu_bind,
             node_check: self.node_check,
             image: self.container,
+            stage: self.stage,
             allow_changes: self.allow_changes,
             job: JobOptions {
                 nproc: self.nproc_per_node.unwrap_or(Nproc::Auto),
                 nodes: self.nnodes,
-                join_timeout: self.join_timeout.unwrap_or(Duration::from_secs(300)),
+                join_timeout: self.join_timeout.unwrap_or(join_timeout),
                 node_timeout: self.node_timeout.unwrap_or(Duration::from_secs(60)),
                 lead: self.lead,
                 checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),

@@ -11,7 +11,7 @@ use super::{Cli, Command};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Error, Result};
 use crate::launch::process::container;
-use crate::launch::{Launch, RunDirLocation};
+use crate::launch::{Launch, RunDirLocation, stage};
 use crate::submit::options::SbatchOptions;
 use crate::submit::sweep::SweepAxis;
 use crate::train::config::Config;
@@ -114,6 +114,12 @@ impl CommandChecker {
             container::find_image(image)?;
             (!self.has_setup && setup.is_empty()).then(container::find_runtime).transpose()?;
         }
+        launch
+            .options
+            .stage
+            .as_deref()
+            .filter(|_| !self.skips_files)
+            .map_or(Ok(()), stage::check)?;
         let run_dir = match &launch.location {
             RunDirLocation::Stable(path) => path.clone(),
             _ => default_run_dir(&name),

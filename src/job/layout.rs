@@ -45,8 +45,8 @@ pub struct TaskResources {
     pub devices: Devices,
     pub cpus: Cpus,
     pub topology: Topology,
-    /// How `--node-check` failed.
-    pub failed_check: Option<String>,
+    /// Which of `--node-check` and `--stage` has failed, and how.
+    pub failed_check: Option<(String, String)>,
 }
 
 /// One worker's place in the job.

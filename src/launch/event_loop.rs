@@ -19,6 +19,7 @@ use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
+use super::stage::StagedData;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
 use crate::cluster::{Cpus, Topology};
@@ -64,6 +65,7 @@ impl AgentRole<'_> {
 pub(super) struct EventLoop<'a> {
     context: AgentContext<'a>,
     private: PrivateDir,
+    staged: Option<StagedData>,
     clock: SuspendAwareClock,
     poll: Poll,
     signals: SignalReader,
@@ -87,7 +89,19 @@ impl<'a> EventLoop<'a> {
         let mut output = Output::new().or_failed(attempt)?;
         let private = PrivateDir::create(&launch.program, placement.host())
             .or_failed("cannot create a temporary directory")?;
-        let failed_check = node_check::run(context).err();
+        let mut staged =
+            options.stage.as_deref().map(|it| StagedData::locate(context, it)).transpose()?;
+        let failed_check =
+            node_check::run(context).err().map(|why| ("--node-check".into(), why)).or_else(|| {
+                let (staged, source) = staged
+                    .as_mut()
+                    .zip(options.stage.as_deref())
+                    .filter(|_| placement.local_task == 0)?;
+                if placement.agent() == 0 {
+                    output.say(&format!("staging {} on each node", source.display()));
+                }
+                staged.fill(source, placement.host()).err().map(|why| ("--stage".into(), why))
+            });
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
@@ -112,6 +126,7 @@ impl<'a> EventLoop<'a> {
             context,
             signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
             private,
+            staged,
             poll,
             results,
             traces: TraceFiles::new(context, &mut output),
@@ -301,7 +316,8 @@ impl<'a> EventLoop<'a> {
             AgentAction::Spawn(ref start) => {
                 let (AgentContext { placement, launch, run_dir }, private) =
                     (self.context, &self.private);
-                let context = SpawnContext { launch, placement, run_dir, private, start };
+                let staged = self.staged.as_ref().map(|it| &*it.path);
+                let context = SpawnContext { launch, placement, run_dir, private, staged, start };
                 match WorkerProcesses::spawn(&context, self.poll.registry()) {
                     Ok(workers) => self.workers = workers,
                     Err(why) => {

@@ -17,6 +17,7 @@ pub mod output;
 pub mod poll_source;
 pub mod process;
 mod run_dir_lock;
+pub mod stage;
 pub mod takeover;
 mod trace_file;
 
@@ -47,6 +48,7 @@ pub struct LaunchOptions {
     pub endpoints: Endpoints,
     pub binds_cpus: bool,
     pub node_check: Option<PathBuf>,
+    pub stage: Option<PathBuf>,
     pub image: Option<PathBuf>,
     pub allow_changes: bool,
 }

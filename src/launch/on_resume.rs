@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::text::fill;
+use crate::text::{fill, fill_word};
 
 const USUAL_PLACES: [&str; 5] = [
     "{run_dir}/checkpoints/*",
@@ -55,9 +55,7 @@ impl OnResume {
     pub fn complete(&self, command: &mut Vec<OsString>, run_dir: &Path, checkpoint: Option<&str>) {
         let run_dir = run_dir.to_string_lossy();
         let values = [("run_dir", &*run_dir), ("checkpoint", checkpoint.unwrap_or_default())];
-        for word in command.iter_mut() {
-            *word = word.to_str().map_or(word.clone(), |text| fill(text, &values[..1]).into());
-        }
+        command.iter_mut().for_each(|word| fill_word(word, &values[..1]));
         command.extend(
             self.words
                 .iter()

@@ -64,8 +64,8 @@ impl Membership {
     pub fn failed_checks(&mut self) -> Result<Vec<(usize, Error)>> {
         self.learn_nodes()?;
         let failures = self.tasks.iter().zip(&self.hosts.node_of).filter_map(|(task, &node)| {
-            let error = Error::failed(format_args!("{} failed --node-check", self.name(node)));
-            let error = error.note(task.failed_check.as_ref()?);
+            let (flag, why) = task.failed_check.as_ref()?;
+            let error = Error::failed(format_args!("{} failed {flag}", self.name(node))).note(why);
             (!self.lost_nodes.contains(&node)).then_some((node, error))
         });
         Ok(failures.collect())

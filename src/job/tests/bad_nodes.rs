@@ -92,7 +92,9 @@ fn no_worker_starts_on_a_node_that_fails_its_check() {
         let mut scenario = Scenario::default();
         (scenario.settings.options.nodes, scenario.settings.options.max_restarts) =
             (Some(least_nodes..=3), 3);
-        failing.iter().for_each(|&node| scenario.tasks[node].failed_check = Some(String::new()));
+        failing
+            .iter()
+            .for_each(|&node| scenario.tasks[node].failed_check = Some(Default::default()));
         assert_eq!(story(World::of(0, scenario).run(MINUTE)), expected);
     }
 }

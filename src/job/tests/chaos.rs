@@ -105,7 +105,7 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
     for node in 0..nodes {
         // Fewer workers than tasks leaves an agent with none.
         let nproc = [Nproc::Auto, Nproc::Count(1), Nproc::Count(2), Nproc::Count(4)];
-        let failed_check = (dice.below(60) == 0).then(String::new);
+        let failed_check = (dice.below(60) == 0).then(Default::default);
         let task =
             TaskResources { nproc: Some(dice.pick(&nproc)), failed_check, ..usual[0].clone() };
         tasks.resize(tasks.len() + 1 + dice.below(most_tasks), task);

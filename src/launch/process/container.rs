@@ -79,6 +79,7 @@ impl Container {
             Some(run_dir.path()),
             Some(private.path()),
             private.caches.as_deref(),
+            context.staged,
             launch.program.options.frozen.as_deref(),
         ];
         let shared = shared.into_iter().flatten().filter(|it| it.parent().is_some());

@@ -26,6 +26,7 @@ pub struct SpawnContext<'a> {
     pub start: &'a StartOrder,
     pub run_dir: &'a RunDir,
     pub private: &'a PrivateDir,
+    pub staged: Option<&'a Path>,
 }
 
 impl SpawnContext<'_> {
@@ -86,6 +87,9 @@ impl SpawnContext<'_> {
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
             .env_remove(TOKEN_VARIABLE);
+        if let Some((staged, source)) = self.staged.zip(self.launch.options.stage.as_ref()) {
+            command.env(channel::env::STAGED, staged).env(channel::env::STAGED_FROM, source);
+        }
         if self.placement.exports_devices {
             command.env("CUDA_VISIBLE_DEVICES", self.placement.devices.selectors.join(","));
         }

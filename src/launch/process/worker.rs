@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,7 @@ use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::PollSource;
 use crate::node_fault::{self, NodeFault};
 use crate::procfs::Stat;
+use crate::text::fill_word;
 
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -136,7 +138,7 @@ impl WorkerProcesses {
 
 impl WorkerProcess {
     fn spawn(context: &SpawnContext, index: usize, registry: &Registry) -> io::Result<Self> {
-        let SpawnContext { launch, placement, run_dir, start, private } = context;
+        let SpawnContext { launch, placement, run_dir, start, private, staged } = context;
         let (program, assignment) = (&launch.program, &start.assignments[index]);
         let socket = &private.socket(start.attempt(), index);
         let (mut listener, channel_token) =
@@ -154,6 +156,9 @@ impl WorkerProcess {
         }
         if let Some(on_resume) = &program.options.on_resume {
             on_resume.complete(&mut words, run_dir.path(), start.checkpoint.as_deref());
+        }
+        if let Some(staged) = staged.and_then(Path::to_str) {
+            words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
         }
         if let Some(container) = &program.container {
             words = container.around(words, context, assignment);

@@ -14,7 +14,7 @@ mod pickle;
 mod stl10;
 mod synthetic;
 
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
 
 pub use self::array::{Array, Element};
@@ -23,6 +23,7 @@ use self::folder::Files;
 use super::config::{self, Augment, DataSource, Loss};
 use super::model::{OutputSpec, Shape};
 use super::random::Random;
+use crate::channel;
 use crate::config::expand_path;
 use crate::error::{Error, Result};
 
@@ -217,6 +218,7 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
     let from =
         |path: &str, fetched: Option<&str>, read: &dyn Fn(&Path) -> Result<DatasetContents>| {
             let path = expand_path(path).map_err(Error::input)?;
+            let path = in_staged_copy(&path).unwrap_or(path);
             let shown = path.display().to_string();
             if let Err(why) = path.metadata() {
                 let error = Error::input(format_args!("cannot read the data {shown}: {why}"));
@@ -252,6 +254,14 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
             Ok(("synthetic data".into(), DatasetContents { splits, class_names: Vec::new() }))
         }
     }
+}
+
+/// If it is at or below the path of `--stage`.
+fn in_staged_copy(path: &Path) -> Option<PathBuf> {
+    let [copy, source] = [channel::env::STAGED, channel::env::STAGED_FROM].map(std::env::var_os);
+    let path = absolute(path).ok()?;
+    let inner = path.strip_prefix(absolute(source?).ok()?).ok()?;
+    Some(Path::new(&copy?).components().chain(inner.components()).collect())
 }
 
 /// The one directory that `is_wanted`: `path` itself, or one that is directly in it.
