@@ -118,8 +118,9 @@ def live(lab, seed, fate):
     return (state, shown, "some" if requeues and steps > SHORT else requeues), is_right
 
 
+# A step that ends while the controller is down lingers for a minute, and Slurm would drain its nodes.
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", ["SlurmdTimeout=300"])
+@pytest.mark.parametrize("settings", ["SlurmdTimeout=300 UnkillableStepTimeout=600"])
 def test_each_job_ends_as_the_table_says(lab):
     fates = [*EXPECTED] * (JOBS // len(EXPECTED) + 1)
     fates = random.Random(0).sample(fates[:JOBS], JOBS)
