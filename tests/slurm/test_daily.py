@@ -71,7 +71,8 @@ def test_spaces_quotes_and_dollars_survive(lab):
     words = [
         "ddpl",
         "submit",
-        "--export=NONE",
+        # On the lab, 26.05 cannot read the login environment that NONE asks for.
+        "--export=NONE" if lab.version() < (26, 5) else "--export=NIL",
         "-J",
         NASTY,
         "--setup",
