@@ -127,6 +127,7 @@ impl CancelArgs {
         cancel_jobs(
             jobs.chain(arrays.iter().flat_map(|it| it.ids.iter().map(|id| (&it.cluster, id)))),
         )?;
+        targets.iter().map(|it| &it.run_dir).chain(&named).for_each(Submission::note_cancel);
         match targets.iter().find(|it| it.is_live()) {
             Some(it) => Err(Error::failed(format_args!(
                 "waited {} for {} to stop",

@@ -17,6 +17,8 @@ pub struct SubmittedJob {
     pub time: SystemTime,
     pub is_this_users: bool,
     pub script: PathBuf,
+    /// By `ddpl cancel`. Slurm soon forgets that, and never knows it of an element that was waiting.
+    pub is_cancelled: bool,
 }
 
 fn numbered(directory: &Path) -> BTreeSet<u32> {
@@ -53,6 +55,19 @@ impl Submission {
         self.0.join("cluster")
     }
 
+    fn cancelled(&self) -> PathBuf {
+        self.0.join("cancelled")
+    }
+
+    fn latest(run_dir: &RunDir) -> Self {
+        Self(run_dir.submissions().join(Self::count(run_dir).to_string()))
+    }
+
+    /// Only `status` reads it, so a failure does not matter.
+    pub fn note_cancel(run_dir: &RunDir) {
+        let _ = fs::write(Self::latest(run_dir).cancelled(), "");
+    }
+
     pub fn job_of_element(run_dir: &RunDir) -> Option<SubmittedJob> {
         let index: u32 = run_dir.path().file_name()?.to_str()?.parse().ok()?;
         let array = Self::latest_job(&RunDir::new(run_dir.path().parent()?.into()))?;
@@ -68,11 +83,12 @@ impl Submission {
             time: self.job().metadata().ok()?.modified().ok()?,
             is_this_users: files::is_this_users(&self.job()),
             script: self.script(),
+            is_cancelled: self.cancelled().exists(),
         })
     }
 
     pub fn latest_job(run_dir: &RunDir) -> Option<SubmittedJob> {
-        Self(run_dir.submissions().join(Self::count(run_dir).to_string())).read()
+        Self::latest(run_dir).read()
     }
 
     /// Its own, or its array's.

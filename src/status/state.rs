@@ -52,6 +52,11 @@ pub(super) fn find(
         return Ok((RunState::Running, of_last, detail));
     }
     let submitted = Submission::current_job(run_dir);
+    let is_cancelled = submitted.as_ref().is_some_and(|job| job.is_cancelled);
+    let ask: AskSlurm = &|job| match ask(job) {
+        Some(QueueState::Over) if is_cancelled => Some(QueueState::Cancelled),
+        state => state,
+    };
     let ran = submitted
         .as_ref()
         .and_then(|job| job.ids.iter().position(|id| last.is_some_and(|it| it.is_of(id))));
