@@ -1,0 +1,96 @@
+"""What code a run had, and frozen copies of it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+# In place of Slurm, which tests/slurm has: it keeps the script for the test to run.
+SBATCH = '#!/bin/sh\nfor last; do :; done; ln -sf "$last" job; echo 1'
+SRUN = '#!/bin/sh\nshift 2; exec "$@"'
+MAIN = """
+    import pathlib, sys
+    sys.path.append(str(pathlib.Path(__file__).parents[2] / "beside"))
+    import editable, extra, helper, package.inner
+    paths = [pathlib.Path(__file__).parents[1] / "data/a.txt", "data/a.txt", sys.argv[1]]
+    print("old", editable.WORD, extra.WORD, helper.WORD, package.inner.WORD, *[open(p).read() for p in paths])
+"""
+FINDER = """
+    import importlib.util, os, sys
+    class Finder:
+        @staticmethod
+        def find_spec(name, path=None, target=None):
+            if name == "editable":
+                return importlib.util.spec_from_file_location(name, os.path.abspath("src/editable.py"))
+    sys.meta_path.append(Finder)
+"""
+MODULES = ["code/helper.py", "package/inner.py", "src/editable.py", "../beside/extra.py"]
+
+
+@pytest.fixture
+def project(desk):
+    for name, text in [("sbatch", SBATCH), ("srun", SRUN), ("sitecustomize.py", FINDER)]:
+        desk.write(text, f"site-packages/{name}")
+        (desk.home / "site-packages" / name).chmod(0o755)
+    tools = desk.home / "site-packages"
+    desk.env |= {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHONPATH": f"{tools}:."}
+    desk.home /= "project"
+    desk.home.mkdir()
+    for name in MODULES:
+        desk.write("WORD = 'old'", name)
+    for name, text in [("code/main.py", MAIN), ("data/a.txt", "old"), ("c.yaml", "old")]:
+        desk.write(text, name)
+    desk.write(f"#!/bin/sh\n{sys.executable} code/main.py $1", "wrapper.sh")
+    (desk.home / "wrapper.sh").chmod(0o755)
+    return desk
+
+
+def git(desk, *words):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+    return subprocess.check_output(["git", *identity, *words], cwd=desk.home, text=True)
+
+
+@pytest.mark.parametrize("program", ["code/main.py", "./wrapper.sh", "-m code.main"])
+def test_a_frozen_job_has_the_old_code_and_the_present_data(project, program):
+    if "-m" in program:
+        project.write("", "code/__init__.py")
+        project.env["PYTHONPATH"] += ":code"
+    submit = ["submit", "--freeze", "--freeze-also=../beside", "--name=r", "--", "run", *program.split()]
+    project.finish(project.spawn(project.ddpl, *submit, "c.yaml"))
+    for name in ["code/main.py", "data/a.txt", "c.yaml", "wrapper.sh", *MODULES[2:]]:
+        (project.home / name).write_text((project.home / name).read_text().replace("old", "new"))
+    for name in MODULES[:2]:
+        (project.home / name).unlink()
+    assert "[0] old old old old old new new old\n" in project.finish(project.spawn("bash", "job"))
+    assert not [*project.home.glob("ddpl-runs/r/submissions/1/source/tree/**/a.txt")]
+
+
+def test_a_tree_that_is_too_large_is_refused_with_its_large_files(project):
+    with open(project.home / "code/kernels.so", "wb") as file:
+        file.truncate(200 << 20)
+    submit = project.spawn(project.ddpl, "submit", "--freeze", "--", "run", "code/main.py")
+    assert f"204800 KiB: {project.home}/code/kernels.so" in project.finish(submit, 2)
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_a_run_records_its_code_and_the_next_names_what_has_changed(project, has_git):
+    if has_git:
+        for words in ["init -q", "add .", "commit -qm first"]:
+            git(project, *words.split())
+    assert "changed" not in project.run("code/main.py c.yaml", MY_TOKEN="a-secret")
+    project.write("WORD = 'new'", "code/helper.py")
+    project.write("{}", "results.json")
+    assert "has changed since the last run: code/helper.py\n" in project.run("code/main.py c.yaml")
+    assert [event["files"] for event in project.events("code_changed")] == [["code/helper.py"]]
+
+    logs = project.home / "run/logs/run-2"
+    record = json.loads((logs / "code.json").read_text())
+    assert record["command"][-2:] == ["code/main.py", "c.yaml"]
+    assert record["commit"] == (git(project, "rev-parse", "HEAD").strip() if has_git else None)
+    assert not has_git or "+WORD = 'new'" in (logs / "code.diff").read_text()
+    packages = (logs / "packages.txt").read_text()
+    assert packages.startswith(f"# Python {sys.version.split()[0]}")
+    assert f"\npytest=={pytest.__version__}\n" in packages
+    assert not any(b"a-secret" in it.read_bytes() for it in logs.parent.parent.rglob("*") if it.is_file())
