@@ -143,3 +143,15 @@ fn data_that_does_not_fit_in_memory_is_not_called_damaged() {
     file.set_len(16 + (600 << 20)).unwrap();
     assert!(refusal("-v").contains(&format!("mapping {path} needs 601 MiB of address space")));
 }
+
+#[test]
+fn the_trainer_reads_the_staged_copy() {
+    let sandbox = plain_data_set();
+    let said = sandbox.run("train c.toml --stage d").exits(0).stdout;
+    assert!(
+        said.lines()
+            .next()
+            .is_some_and(|it| it.contains("/stage-") && it.contains("/d: 20 training")),
+        "{said}"
+    );
+}

@@ -11,6 +11,7 @@ mod fetch;
 mod plan;
 mod purges;
 mod run;
+mod runs;
 mod step;
 mod strangers;
 mod support;
