@@ -99,7 +99,8 @@ def live(lab, seed, fate):
         with OUTAGE if needs_quiet else threading.Lock():
             strike(lab, fate, job, run)
         if fate.split()[0] in ["warning", "preemption", "controller"]:
-            lab.wait("the stop", lambda: lab.events("run_ended", run))
+            # In a second outage, Slurm may kill a requeued job before it has recorded its end.
+            lab.wait("the stop", lambda: lab.events("run_ended", run) or lab.events("run_started", run)[1:])
         if fate != "cancel":
             gate.touch()
 
