@@ -115,7 +115,7 @@ fn requeue(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
         }
         Some(_) if is_requeued_on_exit(slurm) => format!(
             "job {id} has used up Slurm's MaxBatchRequeue. It goes on, but Slurm will hold it when it has finished\n  \
-             help: then let it end, with: scontrol release {id}"
+             help: then remove it with scancel. Only an administrator can let it complete, with: scontrol release {id}"
         ),
         Some(_) => format!(
             "when job {id} has finished, this version of Slurm may record it as PREEMPTED, and then starts no job that waits for it with afterok\n  \
@@ -141,8 +141,9 @@ fn in_grace_time(id: &str, facts: &Facts, slurm: &JobStatus, verdict: Verdict) -
     let mut warning =
         format!("job {id} is being preempted, so Slurm will run it again all the same");
     if slurm.rules.is_some_and(|rules| rules.is_at_requeue_limit) {
-        warning +=
-            &format!("\n  help: MaxBatchRequeue holds it until you run: scontrol release {id}");
+        warning += &format!(
+            "\n  help: MaxBatchRequeue holds it until you cancel it, or an administrator runs: scontrol release {id}"
+        );
     }
     Verdict { action: Some(SlurmAction::Exit), warning: Some(warning), ..verdict }
 }

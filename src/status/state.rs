@@ -92,6 +92,10 @@ fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
     let on_cluster = job.cluster.map(|name| format!("-M {} ", quote(name))).unwrap_or_default();
     match state {
         Some(QueueState::Waiting(reason)) => Some(reason.clone()),
+        Some(QueueState::Held(reason)) if reason == "JobHoldMaxRequeue" => Some(format!(
+            "held: {reason}; run scancel {on_cluster}{0}, or have an administrator run: scontrol release {0}",
+            job.id
+        )),
         Some(QueueState::Held(reason)) => {
             Some(format!("held: {reason}; run: scontrol {on_cluster}release {}", job.id))
         }

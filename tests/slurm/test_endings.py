@@ -66,7 +66,8 @@ def test_a_job_outlives_more_preemptions_than_slurm_would_allow(lab):
     assert (f"scontrol release {job}" in lab.log("r")) == keeps_mark(lab)
     if keeps_mark(lab):
         lab.wait("the hold", lambda: f"scontrol release {job}" in (lab.status("r")["detail"] or ""))
-        lab.shell(f"scontrol release {job}")
+        assert "denied" in lab.shell(f"scontrol release {job}", check=False).stderr
+        lab.as_root(f"scontrol release {job}")
     lab.wait("the end", lambda: lab.field(job, "State") == "COMPLETED")
 
 
