@@ -13,40 +13,54 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_calls: dict[str, int] = {}
+# Read now, since the script may change them.
+RUN_DIR, RANK = os.environ["DDPL_RUN_DIR"], os.environ.get("RANK")
+START = f"{os.environ.get('DDPL_RUN_NUMBER')}.{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+RESUME_WORDS = os.environ.get("_DDPL_RESUME_WORDS", "").split("\n")
 
 
 def _path(name: str) -> str:
-    return os.path.join(os.environ["DDPL_RUN_DIR"], "logs", "trackers", name)
+    return os.path.join(RUN_DIR, "logs", "trackers", name)
 
 
 def _recall(name: str) -> str | None:
     try:
         with open(_path(name)) as file:
             return file.read().strip()
-    except FileNotFoundError:
+    except OSError:
         return None
 
 
 def _remember(name: str, value: str) -> str:
     """Returns the value of whichever rank was first."""
-    os.makedirs(_path(""), exist_ok=True)
     partial = _path(f".{os.urandom(8).hex()}")
-    with open(partial, "w") as file:
-        file.write(f"{value}\n")
-    with contextlib.suppress(FileExistsError):
-        os.link(partial, _path(name))
-    os.unlink(partial)
+    # A full disk is no reason to end the script.
+    with contextlib.suppress(OSError):
+        with open(partial, "w") as file:
+            file.write(f"{value}\n")
+        try:
+            os.link(partial, _path(name))
+        finally:
+            os.unlink(partial)
     return _recall(name) or value
 
 
 def _name_of_run(tracker: str, *identity: object) -> str:
-    """A script may have a run for each rank, and several one after another."""
+    """A rank may have several runs: in one process or in many, with the same arguments or others."""
     import zlib
 
-    name = f"{tracker}-rank-{os.environ['RANK']}-{zlib.crc32(repr(identity).encode()):08x}"
-    _calls[name] = _calls.get(name, 0) + 1
-    return f"{name}-{_calls[name]}"
+    # A frozen or staged file is in another directory each time.
+    words = [os.path.basename(word) for word in sys.argv if word not in RESUME_WORDS]
+    name, count = f"{tracker}-{zlib.crc32(ascii([words, identity]).encode()):08x}", 1
+    while True:
+        try:
+            os.makedirs(_path(f"starts/{START}-{RANK}-{name}-{count}"))
+        except FileExistsError:
+            count += 1
+        except OSError:
+            return f"{name}-{os.urandom(4).hex()}"
+        else:
+            return f"{name}-{count}"
 
 
 def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -75,7 +89,7 @@ def _adjust_wandb(wandb: Any) -> None:
         resume = named.get("resume") or settings.get("resume") or os.environ.get("WANDB_RESUME")
         if is_chosen or resume not in (None, "allow"):
             return init(*words, **named)
-        name = _name_of_run("wandb", named.get("project"), named.get("job_type"))
+        name = _name_of_run("wandb", RANK, named.get("project"), named.get("job_type"))
         resumed.extend(filter(None, [_recall(name)]))
         return init(*words, **{**named, "id": _remember(name, os.urandom(6).hex()), "resume": "allow"})
 
@@ -95,7 +109,7 @@ def _adjust_mlflow(module: Any) -> None:
         # A nested run is most likely a new piece of work.
         if "mlflow.parentRunId" in tags:
             return create(client, experiment_id, *words, **named)
-        name = _name_of_run("mlflow", str(experiment_id))
+        name = _name_of_run("mlflow", RANK, str(experiment_id))
         if known := _recall(name):
             # It may have been deleted, or be in another store.
             with contextlib.suppress(module.MlflowException):
@@ -123,7 +137,7 @@ def _adjust_mlflow(module: Any) -> None:
 
 def _free_second() -> int:
     """The points of a sweep start together, and must not share a directory for good."""
-    second, taken = int(time.time()), os.path.join(os.path.dirname(os.environ["DDPL_RUN_DIR"]), ".hydra")
+    second, taken = int(time.time()), os.path.join(os.path.dirname(RUN_DIR), ".hydra")
     while True:
         try:
             os.makedirs(os.path.join(taken, str(second)))
@@ -136,16 +150,19 @@ def _free_second() -> int:
 
 
 def _adjust_hydra(utils: Any) -> None:
-    @_wrap(utils, "setup_globals")
-    def _(set_up: Any) -> None:
+    register = utils.OmegaConf.register_new_resolver
+
+    @functools.cache
+    def start() -> Any:
         import datetime
 
+        name = _name_of_run("hydra")
+        return datetime.datetime.fromtimestamp(int(_recall(name) or _remember(name, str(_free_second()))))
+
+    @_wrap(utils, "setup_globals")
+    def _(set_up: Any) -> None:
         set_up()
-        second = _recall("hydra-now") or _remember("hydra-now", str(_free_second()))
-        start = datetime.datetime.fromtimestamp(int(second))
-        utils.OmegaConf.register_new_resolver(
-            "now", lambda form: start.strftime(form), use_cache=True, replace=True
-        )
+        register("now", lambda form: start().strftime(form), use_cache=True, replace=True)
 
 
 ADJUSTMENTS = {

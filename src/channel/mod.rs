@@ -28,6 +28,8 @@ pub mod env {
     pub const STAGED: &str = "DDPL_STAGED";
     /// For the trainer, whose config names the original.
     pub const STAGED_FROM: &str = "_DDPL_STAGED_FROM";
+    /// For the hook, to which they do not make the command another. One on each line.
+    pub const RESUME_WORDS: &str = "_DDPL_RESUME_WORDS";
     pub const GPU: &str = "DDPL_GPU";
 }
 

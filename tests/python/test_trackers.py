@@ -44,3 +44,15 @@ def test_a_job_stays_one_run_and_another_job_is_another(desk):
     other = desk.run("--run-dir=other main.py", code=1, WANDB_RUN_ID="mine", **OFFLINE)
     others = re.search(r"\] ids (.*)", other)[1].split()
     assert (others[0], set(others) & set(ids.split())) == ("mine", set())
+
+
+def test_programs_one_after_another_keep_their_own_directories(desk):
+    desk.write("import hydra, os\nhydra.main(version_base=None)(lambda _: None)()")
+    desk.write("for seed in $SEEDS; do $PYTHON_EXEC main.py +seed=$seed $@; done", "loop.sh")
+    desk.run("--on-resume=+resumed=1 sh loop.sh", SEEDS="1 2 2")
+    desk.write("1", "run/last.pt")
+    desk.run("--on-resume=+resumed=1 sh loop.sh", SEEDS="2")
+    overrides = [
+        path.read_text().split()[1::2] for path in sorted(desk.home.glob("outputs/*/*/*/overrides.yaml"))
+    ]
+    assert overrides == [["+seed=1"], ["+seed=2", "+resumed=1"], ["+seed=2"]]

@@ -155,7 +155,9 @@ impl WorkerProcess {
             words.insert(at, format!("--local-rank={}", context.local_rank(assignment)).into());
         }
         if let Some(on_resume) = &program.options.on_resume {
+            let usual = words.len();
             on_resume.complete(&mut words, run_dir.path(), start.checkpoint.as_deref());
+            command.env(channel::env::RESUME_WORDS, words[usual..].join("\n".as_ref()));
         }
         if let Some(staged) = staged.and_then(Path::to_str) {
             words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
