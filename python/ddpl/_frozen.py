@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from importlib.machinery import ModuleSpec
@@ -26,7 +27,9 @@ def in_copy(path: str) -> str | None:
 def find_in_copy(entry: str) -> Any:
     """For the entries of `sys.path` and of a package's `__path__`."""
     if copy := in_copy(entry):
-        return sys.path_hooks[-1](copy)
+        for hook in (hook for hook in sys.path_hooks if hook is not find_in_copy):
+            with contextlib.suppress(ImportError):
+                return hook(copy)
     raise ImportError
 
 

@@ -119,9 +119,7 @@ impl RunArgs {
             std::fs::read_dir(copy.join("tree"))
                 .or_input(attempt)
                 .map_err(|it| it.help("submit it again"))?;
-            for (at, word) in command.iter_mut().enumerate() {
-                *word = freeze::redirect(copy, word, at == 0);
-            }
+            freeze::redirect(copy, &mut command);
         }
         let mut program = Program::of_user(command, python);
         let takes_local_rank = peer == LauncherStyle::DistributedLaunch && !self.torchrun.use_env;

@@ -18,6 +18,11 @@ const LARGE_FILES_SHOWN: usize = 5;
 /// How many directories above the source have links too, unless they are crowded.
 const LEVELS_ABOVE: usize = 2;
 const MAX_LINKS_ABOVE: usize = 200;
+/// Words in a flag whose file is written, or is a name that Hydra looks up.
+const NO_INPUTS: [&str; 12] = [
+    "o", "out", "output", "outfile", "save", "dump", "write", "log", "result", "results", "name",
+    "cn",
+];
 
 pub struct FreezePlan {
     program: Option<PathBuf>,
@@ -85,20 +90,38 @@ impl FreezePlan {
     }
 }
 
-/// A word of the command, or its copy if it names a file of code. Such a file may be gone by now.
-pub fn redirect(copy: &Path, word: &OsStr, is_program: bool) -> OsString {
-    let (flag, value) = word
-        .to_str()
-        .and_then(|it| it.split_once('='))
-        .filter(|_| !is_program)
-        .map_or((String::new(), word), |(flag, value)| (format!("{flag}="), value.as_ref()));
-    let path = Path::new(value);
-    let frozen = || {
-        let parent = std::path::absolute(path).ok()?.parent()?.to_owned();
-        let frozen =
-            in_copy(copy, &parent.canonicalize().unwrap_or(parent).join(path.file_name()?));
-        let is_wanted = tree::is_code(path) || (is_program && path.components().count() > 1);
-        (is_wanted && frozen.symlink_metadata().ok()?.is_file()).then_some(frozen)
-    };
-    frozen().map_or(word.into(), |path| [flag.as_ref(), path.as_os_str()].join(OsStr::new("")))
+/// The copy of a file, which may itself be gone by now.
+fn find(copy: &Path, path: &Path) -> Option<PathBuf> {
+    let parent = std::path::absolute(path).ok()?.parent()?.to_owned();
+    let as_named = parent.canonicalize().unwrap_or(parent).join(path.file_name()?);
+    // Python looks for modules beside the target of a link.
+    let mut places = path.canonicalize().into_iter().chain([as_named]).map(|it| in_copy(copy, &it));
+    places.find(|it| {
+        it.canonicalize().is_ok_and(|real| {
+            real.is_file() && copy.canonicalize().is_ok_and(|it| real.starts_with(it))
+        })
+    })
+}
+
+/// Puts the copies in place of the program, and of the code and configs that its arguments name.
+pub fn redirect(copy: &Path, command: &mut [OsString]) {
+    let mut before = String::new();
+    for (at, word) in command.iter_mut().enumerate() {
+        let text = word.to_string_lossy().into_owned();
+        let (start, value) = text
+            .split_once('=')
+            .filter(|_| at > 0)
+            .map_or(("", &**word), |(flag, value)| (&text[..=flag.len()], value.as_ref()));
+        let flag = if start.is_empty() { &before } else { start };
+        let is_no_input =
+            flag.split(|c: char| !c.is_alphabetic()).any(|it| NO_INPUTS.contains(&it));
+        let path = Path::new(value);
+        let is_wanted = tree::is_code(path)
+            || path.extension().is_some_and(|it| it == "json")
+            || (at == 0 && path.components().count() > 1);
+        if let Some(frozen) = find(copy, path).filter(|_| is_wanted && !is_no_input) {
+            *word = [start.as_ref(), frozen.as_os_str()].join(OsStr::new(""));
+        }
+        before = if text.starts_with('-') && !text.contains('=') { text } else { String::new() };
+    }
 }

@@ -24,7 +24,10 @@ FINDER = """
         def find_spec(name, path=None, target=None):
             if name == "editable":
                 return importlib.util.spec_from_file_location(name, os.path.abspath("src/editable.py"))
+    def refuse(entry):
+        raise ImportError
     sys.meta_path.append(Finder)
+    sys.path_hooks.append(refuse)
 """
 MODULES = ["code/helper.py", "package/inner.py", "src/editable.py", "../beside/extra.py"]
 
@@ -65,6 +68,21 @@ def test_a_frozen_job_has_the_old_code_and_the_present_data(project, program):
         (project.home / name).unlink()
     assert "[0] old old old old old new new old\n" in project.finish(project.spawn("bash", "job"))
     assert not [*project.home.glob("ddpl-runs/r/submissions/1/source/tree/**/a.txt")]
+
+
+def test_a_frozen_job_reads_the_old_config_and_writes_to_the_real_output(project):
+    project.write(
+        "import helper, sys\nopen(sys.argv[3], 'w').write(open(sys.argv[1][9:]).read())", "code/convert.py"
+    )
+    (project.home / "link.py").symlink_to("code/convert.py")
+    for name in ["c.json", "o.json"]:
+        project.write("1", name)
+    command = ["run", "link.py", "--config=c.json", "--out-file", "o.json"]
+    project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", *command))
+    for name in ["c.json", "o.json"]:
+        project.write("2", name)
+    project.finish(project.spawn("bash", "job"))
+    assert (project.home / "o.json").read_text() == "1"
 
 
 def test_a_tree_that_is_too_large_is_refused_with_its_large_files(project):
