@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::cluster::slurm::controller;
+use crate::cluster::slurm::controller::{self, SlurmError};
 use crate::cluster::slurm::queue::Queue;
 use crate::duration::brief;
 use crate::error::{Context, Error, Result, exit};
 use crate::record::events::{self, RunEvent};
-use crate::record::submissions::Submission;
+use crate::record::submissions::{Submission, SubmittedJob};
 use crate::record::{RunDir, cancel_request, catalogue, claim};
 use crate::status::{MetricsWanted, StatusReport};
 use crate::text::inert;
@@ -32,12 +32,19 @@ struct Target {
     /// The run that is working.
     run: Option<u32>,
     job: Option<String>,
+    is_requeued: bool,
     /// From `ddpl submit`: all of a chain.
     submitted: Vec<String>,
     cluster: Option<String>,
 }
 
 impl Target {
+    /// A job that did not come from `ddpl submit` may have other work, unless ddpl has requeued it.
+    fn own_jobs(&self) -> impl Iterator<Item = (&Option<String>, &String)> {
+        let requeued = self.job.iter().filter(|_| self.is_requeued);
+        self.submitted.iter().chain(requeued).map(|id| (&self.cluster, id))
+    }
+
     fn is_live(&self) -> bool {
         self.run.is_some_and(|run| claim::seems_held(&self.run_dir, run))
     }
@@ -50,14 +57,22 @@ impl Target {
     }
 }
 
+type Scancel = fn(&[&str], Option<&str>) -> Result<(), SlurmError>;
+
 /// One call for each cluster.
-fn cancel_jobs<'a>(jobs: impl Iterator<Item = (&'a Option<String>, &'a String)>) -> Result<()> {
+fn cancel_jobs<'a>(
+    scancel: Scancel,
+    jobs: impl Iterator<Item = (&'a Option<String>, &'a String)>,
+) -> Result<()> {
     let mut by_cluster = BTreeMap::<_, BTreeSet<&str>>::new();
     jobs.for_each(|(cluster, id)| _ = by_cluster.entry(cluster).or_default().insert(id));
     by_cluster.into_iter().try_for_each(|(cluster, ids)| {
-        controller::cancel(&Vec::from_iter(ids), cluster.as_deref())
-            .map_err(|why| Error::failed(why.text()))
+        scancel(&Vec::from_iter(ids), cluster.as_deref()).map_err(|why| Error::failed(why.text()))
     })
+}
+
+fn jobs_of(arrays: &[SubmittedJob]) -> impl Iterator<Item = (&Option<String>, &String)> {
+    arrays.iter().flat_map(|it| it.ids.iter().map(|id| (&it.cluster, id)))
 }
 
 fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
@@ -78,54 +93,52 @@ impl CancelArgs {
             let (run, name) = (status.live_run(), inert(&run_dir.name()));
             let (submitted, cluster) =
                 Submission::current_job(&run_dir).map(|it| (it.ids, it.cluster)).unzip();
+            let (submitted, cluster) = (submitted.unwrap_or_default(), cluster.flatten());
             if status.state.is_over() {
                 eprintln!("{name} is over already");
-                continue;
+            } else {
+                let asked = run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run));
+                asked.or_failed(format_args!("cannot write to {run_dir}"))?;
+                eprintln!(
+                    "cancelling {name}{}",
+                    if run.is_some() { ", once it has saved" } else { "" }
+                );
             }
-            run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run))
-                .or_failed(format_args!("cannot write to {run_dir}"))?;
-            eprintln!(
-                "cancelling {name}{}",
-                if run.is_some() { ", once it has saved" } else { "" }
-            );
-            let (submitted, cluster) = (submitted.unwrap_or_default(), cluster.flatten());
-            targets.push(Target {
-                run_dir,
-                run,
-                job: status.job_name().cloned(),
-                submitted,
-                cluster,
-            });
+            // A chain that is over may still have jobs in the queue.
+            if !status.state.is_over() || submitted.len() > 1 {
+                let is_requeued = status.is_requeued();
+                targets.push(Target {
+                    run_dir,
+                    run,
+                    job: status.job_name().cloned(),
+                    is_requeued,
+                    submitted,
+                    cluster,
+                });
+            }
         }
+        // With the elements that are yet to start, and have no directory.
+        let arrays =
+            named.iter().filter(|it| !it.events().exists()).filter_map(Submission::latest_job);
+        let arrays = Vec::from_iter(arrays);
         // Those that wait must not start meanwhile.
-        cancel_jobs(targets.iter().flat_map(|it| {
-            let all = it.submitted.iter().chain(&it.job);
-            all.filter(|&id| it.run.is_none() || Some(id) != it.job.as_ref())
-                .map(|id| (&it.cluster, id))
-        }))?;
+        cancel_jobs(
+            controller::cancel_if_pending,
+            targets.iter().flat_map(Target::own_jobs).chain(jobs_of(&arrays)),
+        )?;
         let is_deaf = |it: &&Target| it.is_live() && !it.is_stopping();
         wait_while(REACTION_TIMEOUT, || targets.iter().any(|it| is_deaf(&it)));
-        cancel_jobs(
-            targets.iter().filter(is_deaf).filter_map(|it| Some((&it.cluster, it.job.as_ref()?))),
-        )?;
+        cancel_jobs(controller::cancel, targets.iter().filter(is_deaf).flat_map(Target::own_jobs))?;
         wait_while(SAVE_TIMEOUT, || targets.iter().any(Target::is_live));
 
-        // One may have been requeued just then, and an array may have elements that are yet to start.
-        let arrays = Vec::from_iter(
-            named.iter().filter(|it| !it.events().exists()).filter_map(Submission::latest_job),
-        );
-        let was_requeued = |it: &Target| {
-            let status =
-                StatusReport::read_with(&it.run_dir, MetricsWanted::Latest, &controller::queued);
-            it.run.is_some()
-                && (!it.submitted.is_empty() || status.is_ok_and(|it| !it.state.is_over()))
-        };
-        let jobs = targets
-            .iter()
-            .filter(|it| was_requeued(it))
-            .filter_map(|it| Some((&it.cluster, it.job.as_ref()?)));
+        // One may have been requeued just then.
+        for target in targets.iter_mut().filter(|it| it.run.is_some()) {
+            let status = StatusReport::read_with(&target.run_dir, MetricsWanted::Latest, &|_| None);
+            target.is_requeued = status.is_ok_and(|it| it.is_requeued());
+        }
         cancel_jobs(
-            jobs.chain(arrays.iter().flat_map(|it| it.ids.iter().map(|id| (&it.cluster, id)))),
+            controller::cancel,
+            targets.iter().flat_map(Target::own_jobs).chain(jobs_of(&arrays)),
         )?;
         targets.iter().map(|it| &it.run_dir).chain(&named).for_each(Submission::note_cancel);
         match targets.iter().find(|it| it.is_live()) {

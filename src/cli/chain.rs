@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::cluster::ProcessEnv;
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::error::{Result, exit};
+use crate::job::signal::Signal;
 use crate::job::succession::{self, EarlierLink};
 use crate::record::RunDir;
 use crate::record::events::{self, RunEvent};
@@ -15,6 +16,16 @@ pub fn gate(run_dir: PathBuf) -> Result<u8> {
     let run_dir = RunDir::new(run_dir);
     let own = SlurmJob::read(&ProcessEnv::observe())?.map(|job| job.name());
     let chain = Submission::current_job(&run_dir).map(|job| job.ids).unwrap_or_default();
+    let is_own = |id: &String| {
+        Some(id) == own.as_ref() || own.as_ref().is_some_and(|it| it.starts_with(&format!("{id}_")))
+    };
+    let places =
+        [run_dir.clone(), RunDir::new(run_dir.path().parent().unwrap_or(run_dir.path()).into())];
+    let older = places.iter().flat_map(|it| Submission::all_jobs(it).into_iter().rev().skip(1));
+    if !chain.iter().any(is_own) && older.flat_map(|job| job.ids).any(|id| is_own(&id)) {
+        eprintln!("ddpl: nothing to do, since a later submission has replaced this chain");
+        return Ok(exit::by_signal(Signal::TERM.0));
+    }
     let earlier = &chain[..chain.iter().position(|id| Some(id) == own.as_ref()).unwrap_or(0)];
     // From the last of them that got to run ddpl.
     let (mut first, mut is_of_chain, mut outcome) = (0, false, None);

@@ -59,6 +59,17 @@ fn all_runs(named: RunDir) -> Result<Vec<RunDir>> {
     Ok(if runs.is_empty() { vec![named] } else { runs })
 }
 
+/// Those that are not resumed would otherwise be taken for elements of the new job.
+fn keep_jobs_of_elements(array: RunDir) -> Result<()> {
+    for element in all_runs(array)?.iter().filter(|it| !it.submissions().exists()) {
+        if let Some(job) = Submission::job_of_element(element) {
+            Submission::add_to_member(element, &job.script, &job.ids, job.cluster.as_deref())
+                .or_input(format_args!("cannot write to {element}"))?;
+        }
+    }
+    Ok(())
+}
+
 impl ResumeArgs {
     pub fn run(self) -> Result<u8> {
         let (named, queue) = (catalogue::find(&self.run)?, Queue::ask());
@@ -109,9 +120,10 @@ impl ResumeArgs {
         let (first, job) = &runs[0];
         let mut path = here.join(first.path());
         if !members.is_empty() {
+            path.pop();
+            keep_jobs_of_elements(RunDir::new(path.clone()))?;
             let list = Vec::from_iter(members.iter().map(|(index, _)| index.to_string())).join(",");
             options.set("array", list + &limit.unwrap_or_default());
-            path.pop();
         }
         let (run_dir, script) = (&RunDir::new(path), submit::with_directives(&options, body)?);
         let (submission, chain) = (&Submission::next(run_dir), job.ids.len() as u32);

@@ -1,9 +1,10 @@
 //! `submissions/N/`: the batch script, the config and the job's id of each `ddpl submit`.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use super::{RunDir, files};
 
@@ -66,6 +67,26 @@ impl Submission {
     /// Only `status` reads it, so a failure does not matter.
     pub fn note_cancel(run_dir: &RunDir) {
         let _ = fs::write(Self::latest(run_dir).cancelled(), "");
+    }
+
+    pub fn record(&self, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
+        cluster.map_or(Ok(()), |name| fs::write(self.cluster(), format!("{name}\n")))?;
+        fs::write(self.job(), ids.join("\n") + "\n")
+    }
+
+    /// Tells an element of an array its own jobs. `script` is one of the array's.
+    pub fn add_to_member(
+        member: &RunDir,
+        script: &Path,
+        ids: &[String],
+        cluster: Option<&str>,
+    ) -> io::Result<()> {
+        let own = Self::next(member);
+        fs::create_dir_all(&own.0)?;
+        // Relative, so that the directory can be moved.
+        let in_array = script.iter().skip(script.iter().count().saturating_sub(3));
+        symlink(Path::new("../../..").join(PathBuf::from_iter(in_array)), own.script())?;
+        own.record(ids, cluster)
     }
 
     pub fn job_of_element(run_dir: &RunDir) -> Option<SubmittedJob> {

@@ -20,7 +20,7 @@ use self::runs::{RunSummary, RunSummaryBuilder, TimeUse};
 pub use self::state::{AskSlurm, RunState};
 use crate::cluster::slurm::controller;
 use crate::error::Result;
-use crate::record::events::{self, RunEvent};
+use crate::record::events::{self, RunEvent, RunOutcome};
 use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::record::progress::Progress;
 use crate::record::{RunDir, claim};
@@ -160,6 +160,10 @@ impl StatusReport {
     /// The number of the run that is working.
     pub fn live_run(&self) -> Option<u32> {
         self.runs.last().filter(|_| self.state == RunState::Running).map(|it| it.run)
+    }
+
+    pub fn is_requeued(&self) -> bool {
+        self.runs.last().is_some_and(|it| it.outcome == Some(RunOutcome::Requeued))
     }
 
     fn loss(&self) -> Option<&Curve> {

@@ -63,7 +63,16 @@ pub(super) fn find(
     let is_over = |run: &RunSummary| ![None, Some(RunOutcome::Unfinished)].contains(&run.outcome);
     // The next of a chain does no work once one has ended for good.
     let next = ran.map_or(Some(0), |at| (!last.is_some_and(is_over)).then_some(at + 1));
-    if let Some((job, id)) = submitted.as_ref().and_then(|job| Some((job, job.ids.get(next?)?)))
+    let to_come = submitted.as_ref().and_then(|job| {
+        let (cluster, is_this_users, ids) =
+            (job.cluster.as_deref(), job.is_this_users, &job.ids[next?..]);
+        let waits = |id: &&String| {
+            let state = ask(OtherJob { id, cluster, is_this_users });
+            matches!(state, Some(QueueState::Waiting(_) | QueueState::Held(_)))
+        };
+        Some((job, ids.iter().filter(|_| ids.len() > 1).find(waits).or(ids.first())?))
+    });
+    if let Some((job, id)) = to_come
         && let Some((state, detail)) = of_submission(job, id, last, ask)
     {
         return Ok((state, Some(id.clone()), Some(detail)));

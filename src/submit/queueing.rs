@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use super::options::SbatchOptions;
@@ -21,11 +20,6 @@ pub struct JobToQueue<'a> {
     pub chain: u32,
     /// Elements of the array that are to know their own job, each with its index.
     pub members: Vec<(u32, RunDir)>,
-}
-
-fn record(submission: &Submission, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
-    cluster.map_or(Ok(()), |name| fs::write(submission.cluster(), format!("{name}\n")))?;
-    fs::write(submission.job(), ids.join("\n") + "\n")
 }
 
 impl JobToQueue<'_> {
@@ -88,17 +82,10 @@ impl JobToQueue<'_> {
     }
 
     fn record_all(&self, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
-        record(self.submission, ids, cluster)?;
+        self.submission.record(ids, cluster)?;
         self.members.iter().try_for_each(|(index, member)| {
-            let (own, script) = (Submission::next(member), self.submission.script());
-            fs::create_dir_all(&own.0)?;
-            // Relative, so that the directory can be moved.
-            symlink(
-                Path::new("../../..")
-                    .join(script.strip_prefix(self.run_dir.path()).unwrap_or(&script)),
-                own.script(),
-            )?;
-            record(&own, &Vec::from_iter(ids.iter().map(|id| format!("{id}_{index}"))), cluster)
+            let own = Vec::from_iter(ids.iter().map(|id| format!("{id}_{index}")));
+            Submission::add_to_member(member, &self.submission.script(), &own, cluster)
         })
     }
 

@@ -84,8 +84,21 @@ def test_an_array_resumes_its_unfinished_elements_and_a_slow_save_outlasts_a_can
     lab.shell("ddpl cancel slow")
     assert (lab.wait_for_end(job), "saved" in lab.shell("ddpl logs slow").stdout) == ("CANCELLED", True)
     lab.wait("the array to end", lambda: not lab.queue())
-    lab.shell("touch go; ddpl resume array; ddpl ls array --watch")
+    lab.shell("touch go; ddpl resume array/1; ddpl resume array; ddpl ls array --watch")
     assert [len(lab.events("run_ended", f"array/{index}")) for index in [1, 3, 5]] == [2, 1, 2]
+
+
+def test_what_is_left_of_a_replaced_chain_or_a_resumed_array_is_known(lab):
+    last = int(lab.ddpl_submit("--chain 2 -H", "chain", "sh -c '[ -e go ]'"))
+    array = lab.ddpl_submit("--array=0-1 -H", "array", "false")
+    lab.shell(f"scontrol hold {last}; scontrol release {last - 1},{array}_0")
+    assert lab.wait_for_end(last - 1) == lab.wait_for_end(f"{array}_0") == "FAILED"
+    lab.shell(f"touch go; ddpl resume chain -H; ddpl resume array -H; scontrol release {last}")
+    assert (lab.wait_for_end(last), len(lab.events("run_started", "chain"))) == ("FAILED", 1)
+    assert lab.status("array/1")["job"] == f"{array}_1"
+    lab.shell("ddpl cancel chain array")
+    lab.wait("an empty queue", lambda: not lab.queue())
+    assert set(states(lab).values()) == {"cancelled"}
 
 
 def test_data_is_staged_once_for_each_node_and_again_after_a_requeue(lab):

@@ -190,6 +190,10 @@ pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     command::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
 }
 
+pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
+    cancel(&[&["--state=PENDING"], ids].concat(), cluster)
+}
+
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
     command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }
