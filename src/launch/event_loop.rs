@@ -89,19 +89,19 @@ impl<'a> EventLoop<'a> {
         let mut output = Output::new().or_failed(attempt)?;
         let private = PrivateDir::create(&launch.program, placement.host())
             .or_failed("cannot create a temporary directory")?;
+        let mut failed_check =
+            node_check::run(context).err().map(|why| ("--node-check".into(), why));
         let mut staged =
             options.stage.as_deref().map(|it| StagedData::locate(context, it)).transpose()?;
-        let failed_check =
-            node_check::run(context).err().map(|why| ("--node-check".into(), why)).or_else(|| {
-                let (staged, source) = staged
-                    .as_mut()
-                    .zip(options.stage.as_deref())
-                    .filter(|_| placement.local_task == 0)?;
-                if placement.agent() == 0 {
-                    output.say(&format!("staging {} on each node", source.display()));
-                }
-                staged.fill(source, placement.host()).err().map(|why| ("--stage".into(), why))
-            });
+        if let Some((staged, source)) = staged.as_mut().zip(options.stage.as_deref())
+            && (placement.local_task, &failed_check) == (0, &None)
+        {
+            if placement.agent() == 0 {
+                output.say(&format!("staging {} on each node", source.display()));
+            }
+            failed_check =
+                staged.fill(source, placement.host())?.map(|why| ("--stage".into(), why));
+        }
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {

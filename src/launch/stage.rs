@@ -1,7 +1,7 @@
 //! `--stage`: a data set on the node's own disk, for as long as the run lasts.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
@@ -38,9 +38,12 @@ struct Interruptible<R>(R, u32);
 
 fn check_signals() -> io::Result<()> {
     let pending = procfs::pending_signals(std::process::id() as i32);
-    match [Signal::TERM, Signal::INT].into_iter().find(|it| pending.contains(it.0)) {
-        Some(signal) => Err(io::Error::other(format!("stopped by {signal}"))),
-        None => Ok(()),
+    // Without a terminal, INT may be a mere warning.
+    match pending.contains(Signal::TERM.0)
+        || (pending.contains(Signal::INT.0) && io::stdin().is_terminal())
+    {
+        true => Err(io::Error::other("stopped")),
+        false => Ok(()),
     }
 }
 
@@ -173,37 +176,38 @@ impl StagedData {
         Ok(Self { path: directory.join(name.unwrap_or("data".as_ref())), directory, lock: None })
     }
 
-    /// For the first task of a node.
-    pub(super) fn fill(&mut self, source: &Path, host: &str) -> Result<(), String> {
+    /// For the first task of a node. Returns what is wrong with this node, and fails if the source
+    /// is at fault. After a signal that ends the job it returns nothing, and no worker will start.
+    pub(super) fn fill(&mut self, source: &Path, host: &str) -> Result<Option<String>> {
         let (kind, base) =
             (StageKind::of(source), self.directory.parent().unwrap_or(&self.directory).to_owned());
-        let no_room = |facts: String| {
-            format!(
-                "too little room in {}{facts}\nhelp: set TMPDIR to a larger local disk, or ask for one with --tmp",
-                base.display()
-            )
-        };
-        self.claim(&base, host)
-            .map_err(|why| format!("cannot make {}: {why}", self.directory.display()))?;
-        let needed = bytes_needed(source, kind).map_err(|why| why.to_string())?;
+        if let Err(why) = self.claim(&base, host) {
+            return Ok(Some(format!("cannot make {}: {why}", self.directory.display())));
+        }
         let free = statvfs(&base)
             .map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()));
-        if needed > free {
-            return Err(no_room(format!(
-                ": {} needs {} MiB, and {} are free",
+        let no_room = |needed: String| {
+            Some(format!(
+                "too little room in {}: {} needs {needed}, and {} MiB are free\n\
+                 help: set TMPDIR to a larger local disk, or ask for one with --tmp",
+                base.display(),
                 source.display(),
-                needed.div_ceil(1 << 20),
                 free >> 20
-            )));
+            ))
+        };
+        let copied = bytes_needed(source, kind).and_then(|needed| match needed > free {
+            true => Ok(no_room(format!("{} MiB", needed.div_ceil(1 << 20)))),
+            false => copy(source, kind, &self.path).map(|()| None),
+        });
+        match copied {
+            Err(_) if check_signals().is_err() => Ok(None),
+            Err(why)
+                if [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&why.kind()) =>
+            {
+                Ok(no_room("more".into()))
+            }
+            copied => copied.or_input(format_args!("cannot copy or unpack {}", source.display())),
         }
-        copy(source, kind, &self.path).map_err(|why| match why.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => no_room(format!(
-                ": {} needs more than the {} MiB that are free",
-                source.display(),
-                free >> 20
-            )),
-            _ => format!("cannot copy or unpack {}: {why}", source.display()),
-        })
     }
 
     /// Jobs on one node take turns, so that none finds a new directory unlocked.

@@ -144,7 +144,7 @@ fn staged_data_is_there_for_the_workers_and_gone_after_them() {
     std::fs::File::create(sandbox.path("d/huge")).unwrap().set_len(8 << 40).unwrap();
     for (source, code, complaint) in [
         ("d", 1, "too little room"),
-        ("cut.tgz", 1, "cannot copy or unpack"),
+        ("cut.tgz", 2, "cannot copy or unpack"),
         ("no", 2, "cannot stage no"),
     ] {
         sandbox
