@@ -6,16 +6,16 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::text::number;
-use super::{AskSlurm, MetricsWanted, StatusReport};
+use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
 use crate::error::Result;
 use crate::record::RunDir;
 use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::text::{inert, table};
 
 const MAX_METRICS_SHOWN: usize = 6;
-/// Parts of names, and whether more is better.
-const SCORES: [(&str, bool); 5] =
-    [("loss", false), ("err", false), ("acc", true), ("top", true), ("reward", true)];
+/// Words in the names of scores, of which less is better and more.
+const COSTS: &str = "loss err error mse rmse mae ppl perplexity wer cer fid nll";
+const MERITS: &str = "acc accuracy top f auc auroc map iou miou bleu dice psnr reward";
 const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "skipped_steps"];
 
 #[derive(Serialize)]
@@ -69,7 +69,11 @@ fn settings(run_dir: &RunDir) -> Option<BTreeMap<String, Value>> {
 }
 
 fn is_more_better(metric: &str) -> Option<bool> {
-    SCORES.iter().find(|(part, _)| metric.to_lowercase().contains(part)).map(|&(_, more)| more)
+    let name = metric.to_lowercase();
+    let has = |words: &str| {
+        name.split(|c: char| !c.is_alphabetic()).any(|it| words.split(' ').any(|word| word == it))
+    };
+    (has(COSTS) || has(MERITS)).then(|| !has(COSTS))
 }
 
 impl Comparison {
@@ -134,17 +138,34 @@ impl Comparison {
     /// The best run by each score's latest value, and what ended those that failed.
     pub(super) fn remarks(&self) -> Vec<String> {
         let all = || self.0.iter().map(|run| &run.status);
-        let best = self.results().into_iter().filter_map(|name| {
+        let has_finished = all().any(|it| it.state == RunState::Finished);
+        let rivals = || {
+            all().filter(|it| {
+                if has_finished {
+                    it.state == RunState::Finished
+                } else {
+                    it.state != RunState::Failed
+                }
+            })
+        };
+        let shown = self.results();
+        let best = shown.iter().filter_map(|&name| {
             let (word, sign) =
                 if is_more_better(name)? { ("highest", 1.0) } else { ("lowest", -1.0) };
-            let values = all()
+            let values = rivals()
                 .filter_map(|it| Some((it, *it.metrics.get(name).filter(|it| it.is_finite())?)));
             let (best, value) = values.max_by(|a, b| (sign * a.1).total_cmp(&(sign * b.1)))?;
-            Some(format!("{word} {name}: {}, in {}", number(value), best.name))
+            let among = if has_finished { "" } else { " so far" };
+            Some(format!("{word} {name}{among}: {}, in {}", number(value), best.name))
         });
+        let hidden =
+            self.metrics().into_iter().filter(|it| !NO_RESULTS.contains(it) && !shown.contains(it));
+        let hidden = Some(Vec::from_iter(hidden).join(", ")).filter(|it| !it.is_empty());
         let failures = all()
             .filter_map(|it| Some(format!("error in {}: {}", it.name, it.cause_of_failure()?)));
-        best.chain(failures).collect()
+        best.chain(failures)
+            .chain(hidden.map(|it| format!("not in the table, but in --json: {it}")))
+            .collect()
     }
 
     pub fn text(&self) -> String {

@@ -174,10 +174,15 @@ impl StatusReport {
 
     /// In one line. A traceback says most in its last.
     fn cause_of_failure(&self) -> Option<String> {
-        let failure = self.last_failure.as_ref().filter(|_| self.state == RunState::Failed)?;
-        let mut quoted = failure.message.lines().filter_map(|line| line.strip_prefix("  | "));
-        let line =
-            quoted.rfind(|line| line.contains("Error")).or(failure.message.lines().next())?;
+        // A job that ended before ddpl started has only a remark.
+        let recorded = self.last_failure.as_ref().map(|it| &it.message);
+        let text = self.detail.as_ref().or(recorded).filter(|_| self.state == RunState::Failed)?;
+        let mut quoted = text.lines().filter_map(|line| line.strip_prefix("  | "));
+        let names_an_error = |line: &&str| {
+            !line.starts_with(' ')
+                && ["Error", "Exception", "error:"].iter().any(|it| line.contains(it))
+        };
+        let line = quoted.rfind(names_an_error).or(text.lines().next())?;
         Some(format!("{line:.120}"))
     }
 
