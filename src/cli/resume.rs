@@ -46,9 +46,7 @@ fn read_script(job: &SubmittedJob) -> Result<String> {
 /// With the elements of an array that never started, and so have no directory.
 fn all_runs(named: RunDir) -> Result<Vec<RunDir>> {
     let mut runs = catalogue::members(&named);
-    let is_sweep = runs.iter().any(|it| {
-        it.path().file_name().is_some_and(|it| it.to_string_lossy().parse::<u32>().is_err())
-    });
+    let is_sweep = catalogue::is_sweep(&named);
     if let Some(job) = Submission::latest_job(&named).filter(|it| it.index().is_none() && !is_sweep)
     {
         let (options, _) = submit::take_apart(&read_script(&job)?)?;
@@ -124,6 +122,11 @@ impl ResumeArgs {
             keep_jobs_of_elements(RunDir::new(path.clone()))?;
             let list = Vec::from_iter(members.iter().map(|(index, _)| index.to_string())).join(",");
             options.set("array", list + &limit.unwrap_or_default());
+        }
+        if body.contains(" --frozen ") {
+            eprintln!(
+                "note: it runs the code that was frozen; for newer code, use ddpl submit again"
+            );
         }
         let (run_dir, script) = (&RunDir::new(path), submit::with_directives(&options, body)?);
         let (submission, chain) = (&Submission::next(run_dir), job.ids.len() as u32);

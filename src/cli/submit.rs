@@ -1,5 +1,6 @@
 //! `ddpl submit`
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -7,12 +8,13 @@ use clap::{Args, FromArgMatches};
 
 use super::options::{default_run_dir, short_hash};
 use super::submit_check::{CheckedCommand, CommandChecker, USAGE, config_key};
-use crate::cluster::slurm::queue;
+use crate::cluster::slurm::queue::{self, Queue};
 use crate::error::{Context, Error, Result};
 use crate::record::past_work::PastWork;
 use crate::record::submissions::Submission;
-use crate::record::{DEFAULT_ROOT, RunDir};
+use crate::record::{DEFAULT_ROOT, RunDir, catalogue};
 use crate::source::freeze::FreezePlan;
+use crate::status::{MetricsWanted, StatusReport};
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::queueing::JobToQueue;
 use crate::submit::sweep::{self, SweepAxis, SweepPoint};
@@ -116,6 +118,10 @@ impl SubmitArgs {
         if command.is_empty() {
             return Err(Error::input("there is nothing to submit")
                 .help(format_args!("put -- before train or run, {USAGE}")));
+        }
+        if !["train", "run", "launch"].contains(&command[0].as_str()) {
+            return Err(Error::input("only train and run can be submitted")
+                .help("for a program of your own, write: -- run train.py"));
         }
         if let Some(image) = &self.container {
             // sbatch has an option of the same name, for an OCI bundle.
@@ -259,6 +265,14 @@ impl SubmitArgs {
         let (count, is_sweep) = (runs.len(), !self.sweep.is_empty());
         let mut options = self.options(&mut runs[0], for_sbatch, count)?;
         let CheckedCommand { launch, config, setup, .. } = &runs[0].checked;
+        if !is_sweep && catalogue::is_sweep(&run_dir) {
+            return Err(Error::input(format_args!("{run_dir} holds a sweep"))
+                .help("give this run another --name"));
+        }
+        runs[0].warn_of_unfilled_names(is_sweep);
+        if !options.has("dependency") && !self.dry_run {
+            warn_of_busy_runs(&runs);
+        }
 
         let log = if options.has("array") { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         paths::anchor_outputs(&mut options, &here)?;
@@ -322,7 +336,49 @@ impl SubmitArgs {
     }
 }
 
+fn warn_of_busy_runs(runs: &[PlannedRun]) {
+    let queue = LazyCell::new(Queue::ask);
+    let is_busy = |run: &&PlannedRun| {
+        let status =
+            StatusReport::read_with(&run.run_dir, MetricsWanted::Latest, &|it| queue.state(it));
+        status.is_ok_and(|it| !it.state.is_over())
+    };
+    if let Some(busy) = runs.iter().find(is_busy) {
+        let name = quote(&busy.run_dir.name());
+        eprintln!(
+            "warning: {name} is queued or running already, and whichever job starts second may fail\n  help: for a second experiment, use another --name"
+        );
+    }
+}
+
 impl PlannedRun {
+    /// Braces are common enough in arguments, unless the user means to fill some in.
+    fn warn_of_unfilled_names(&self, is_sweep: bool) {
+        let launch = &self.checked.launch;
+        let (resumes, stages) =
+            (launch.program.options.on_resume.is_some(), launch.options.stage.is_some());
+        let is_unfilled = |name: &&str| match *name {
+            "staged" => !stages,
+            "run_dir" | "checkpoint" => !resumes,
+            _ => {
+                (is_sweep || resumes)
+                    && !name.is_empty()
+                    && name.chars().all(|c| c.is_alphabetic() || c == '_')
+            }
+        };
+        let words = self.words.iter().map(|word| word.replace("${", ""));
+        for word in words {
+            for name in word
+                .split('{')
+                .skip(1)
+                .filter_map(|it| Some(it.split_once('}')?.0))
+                .filter(is_unfilled)
+            {
+                eprintln!("warning: nothing fills in {{{name}}}, so the program gets it as it is");
+            }
+        }
+    }
+
     fn check_run_dir(&self) -> Result<()> {
         let (CheckedCommand { launch, config, .. }, run_dir) = (&self.checked, &self.run_dir);
         paths::as_text(run_dir.path())?;

@@ -81,8 +81,14 @@ impl<'a> LeaderDriver<'a> {
         }
         if let Some(lock) = lock.as_ref().filter(|lock| !lock.changed_files.is_empty()) {
             let files = lock.changed_files.clone();
+            let help = match launch.program.options.frozen {
+                Some(_) => "",
+                None => {
+                    "\n  help: with ddpl submit --freeze, a job keeps the code that it was submitted with"
+                }
+            };
             output.warn(&format!(
-                "the code has changed since the last run: {}\n  help: with ddpl submit --freeze, a job keeps the code that it was submitted with",
+                "the code has changed since the last run: {}{help}",
                 name_files(&files)
             ));
             output.append(

@@ -36,6 +36,14 @@ pub fn members(group: &RunDir) -> Vec<RunDir> {
     members
 }
 
+/// An array's elements have numbers for names.
+pub fn is_sweep(run_dir: &RunDir) -> bool {
+    let is_number = |it: &RunDir| {
+        it.path().file_name().is_some_and(|it| it.to_string_lossy().parse::<u32>().is_ok())
+    };
+    run_dir.submissions().exists() && !members(run_dir).iter().all(is_number)
+}
+
 /// Its members, or else itself.
 pub fn expand(run_dir: RunDir) -> Vec<RunDir> {
     Some(members(&run_dir)).filter(|it| !it.is_empty()).unwrap_or(vec![run_dir])
@@ -88,11 +96,10 @@ pub fn find(word: &Path) -> Result<RunDir> {
         [only] => Ok((*only).clone()),
         // An array's element has no directory until it starts.
         [] if Submission::job_of_element(&as_name).is_some() => Ok(as_name),
+        [] if word.join(DEFAULT_ROOT).is_dir() => Ok(RunDir::new(word.join(DEFAULT_ROOT))),
         [] if word.exists() || Submission::job_of_element(&as_path).is_some() => Ok(as_path),
-        [] => Err(Error::input(format_args!(
-            "no job has been in {text}, and no run has that name or job"
-        ))
-        .help("ddpl ls shows the runs in ddpl-runs/")),
+        [] => Err(Error::input(format_args!("no run has the path, name or job `{text}`"))
+            .help("ddpl ls shows the runs in ddpl-runs/")),
         several => {
             let error = Error::input(format_args!("`{text}` could mean {} runs:", several.len()));
             Err(several.iter().take(MAX_MATCHES_SHOWN).map(|it| it.name()).fold(error, Error::note))

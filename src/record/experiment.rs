@@ -87,7 +87,7 @@ impl Experiment {
         Err(differences
             .take(MAX_DIFFERENCES_SHOWN)
             .fold(error, Error::note)
-            .help("use another --run-dir for a new experiment, or pass --allow-changes to go on with this one"))
+            .help("use another --run-dir, or --name in ddpl submit, for a new experiment, or pass --allow-changes to go on with this one"))
     }
 
     /// Needs the claim.

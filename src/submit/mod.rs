@@ -153,8 +153,11 @@ fn sbatch(options: &SbatchOptions, script: &Path) -> Result<Option<SbatchAnswer>
         if why.kind() == ErrorKind::TimedOut || is_unanswered {
             return unknown(&why);
         }
-        Error::input(why)
-            .help("run this on a login node; --dry-run shows the script and its options")
+        let help = match why.kind() {
+            ErrorKind::NotFound => "run this on a login node",
+            _ => "--dry-run shows the script and its options; those of ddpl run or train go after that word",
+        };
+        Error::input(why).help(help)
     })?;
     // A site's wrapper may print more, before or after.
     let answer = printed.lines().rev().find_map(|line| {

@@ -57,7 +57,7 @@ impl SbatchOptions {
                 (_, Some((_, value @ None))) => *value = Some(word),
                 _ => {
                     return Err(Error::input(format_args!("`{word}` is no option of sbatch"))
-                        .help("put -- before train or run"));
+                        .help("put -- before train or run, and commas between the values of a --sweep"));
                 }
             }
         }

@@ -90,7 +90,10 @@ impl JobToQueue<'_> {
     }
 
     fn announce(&self, ids: &[String]) {
-        let name = quote(&self.run_dir.name());
+        let name = quote(&match &self.members[..] {
+            [(_, only)] => only.name(),
+            _ => self.run_dir.name(),
+        });
         let jobs = match (ids, self.members.len()) {
             ([only], 0) => format!("job {only}"),
             ([only], count) => format!("job {only}, with {count} run(s)"),

@@ -82,7 +82,15 @@ fn every_point_of_a_sweep_is_checked() {
     let script =
         script.says_once("--array=\"0-3%3\"").says_once("--set=optimizer.lr=0.2 --set=seed=1");
     assert_eq!(script.stdout.matches("/ddpl-runs/s/lr-0.2_seed-1").count(), 2);
+    sandbox
+        .run("submit --dry-run --sweep a=1 -- run true {a} {rundir} ${b}")
+        .exits(0)
+        .says_once("nothing fills in");
+    ["submissions/1/job", "a-1/events.jsonl"]
+        .iter()
+        .for_each(|it| sandbox.write(&format!("ddpl-runs/s/{it}"), ""));
     for (words, complaint) in [
+        ("--name s -- run true", "holds a sweep"),
         ("--sweep lr=0.1,-1 -- train c.toml", "in the point lr--1"),
         ("--sweep rate=1,2 -- train c.toml", "`rate`"),
         ("--sweep lr=1,2 -- run true", "no argument has {lr}"),
