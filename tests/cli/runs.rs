@@ -177,3 +177,14 @@ fn compilers_caches_are_local_unless_the_user_has_chosen() {
         "[0] /mine\n"
     );
 }
+
+#[test]
+fn the_first_format_of_the_code_record_is_still_compared() {
+    for (script, changes) in [("echo a\n", 0), ("echo b\n", 1)] {
+        let sandbox = Sandbox::new();
+        sandbox.write("r/logs/run-1/code.json", include_bytes!("../fixtures/code-1/code.json"));
+        sandbox.write("job.sh", script);
+        sandbox.run("run --run-dir r sh job.sh").exits(0);
+        assert_eq!(sandbox.events("r", "code_changed").len(), changes);
+    }
+}
