@@ -120,12 +120,13 @@ impl CancelArgs {
         // With the elements that are yet to start, and have no directory.
         let arrays =
             named.iter().filter(|it| !it.events().exists()).filter_map(Submission::latest_job);
-        let arrays = Vec::from_iter(arrays);
+        let arrays = Vec::from_iter(arrays.filter(|it| it.index().is_none()));
         // Those that wait must not start meanwhile.
-        cancel_jobs(
-            controller::cancel_if_pending,
-            targets.iter().flat_map(Target::own_jobs).chain(jobs_of(&arrays)),
-        )?;
+        cancel_jobs(controller::cancel_if_pending, jobs_of(&arrays))?;
+        let waiting = targets.iter().flat_map(|it| {
+            it.own_jobs().filter(|&(_, id)| it.run.is_none() || Some(id) != it.job.as_ref())
+        });
+        cancel_jobs(controller::cancel, waiting)?;
         let is_deaf = |it: &&Target| it.is_live() && !it.is_stopping();
         wait_while(REACTION_TIMEOUT, || targets.iter().any(|it| is_deaf(&it)));
         cancel_jobs(controller::cancel, targets.iter().filter(is_deaf).flat_map(Target::own_jobs))?;

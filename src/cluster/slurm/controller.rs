@@ -190,6 +190,7 @@ pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     command::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
 }
 
+/// Not for one element of an array: Slurm 22.05 would cancel all that wait with it.
 pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     cancel(&[&["--state=PENDING"], ids].concat(), cluster)
 }
