@@ -51,7 +51,8 @@ pub fn of_batch_script(
     was_step_cancelled: impl FnOnce() -> bool,
 ) -> Facts {
     let is_about = |ending: &&RunEnding| accounts_for(ending, status);
-    let is_cut_short = ending.is_some_and(|it| it.outcome.is_none());
+    // srun itself cancels a step that it cannot launch on every node.
+    let is_cut_short = ending.is_some_and(|it| it.outcome.is_none() && it.has_started_workers);
     let cause = match ending.filter(is_about).and_then(|it| recorded(it, requeues)) {
         Some(Facts { cause: Cause::Stopped, .. }) if is_cut_short && was_step_cancelled() => {
             Cause::Cancelled(Signal::KILL)

@@ -10,6 +10,7 @@ pub struct RunEnding {
     /// The latest: whether the job is to be requeued, and the exit code.
     pub verdict: Option<(bool, u8)>,
     pub outcome: Option<RunOutcome>,
+    pub has_started_workers: bool,
     pub has_lost_an_agent: bool,
     /// One of those never joined.
     pub has_missed_an_agent: bool,
@@ -37,6 +38,7 @@ impl RunEnding {
                 self.verdict = Some((requeue, exit_code));
                 self.is_taken_over |= by != Actor::Leader;
             }
+            RunEvent::WorkersStarted { .. } => self.has_started_workers = true,
             RunEvent::AgentLost { had_joined, .. } => {
                 self.has_lost_an_agent = true;
                 self.has_missed_an_agent |= !had_joined;

@@ -137,6 +137,20 @@ def test_a_killed_leader_costs_one_requeue_and_a_cancelled_step_none(lab):
         assert [it["outcome"] for it in lab.status(run)["runs"]] == ["requeued", "finished"]
 
 
+def test_a_launch_that_fails_on_one_node_is_tried_again(lab):
+    run = f"run --run-dir ddpl-runs/r {UNTIL_GO}"
+    wait = "touch begun; until [ -e unplugged ]; do sleep 0.1; done"
+    job = lab.submit("-N2 -w gpu01,gpu02 --requeue", f"{wait}; srun ddpl {run}; ddpl conclude $? {run}")
+    lab.wait("the batch script", (lab.home / "begun").exists)
+    lab.control("unplug-node", "gpu02")
+    (lab.home / "unplugged").touch()
+    output = lab.home / f"slurm-{job}.out"
+    lab.wait("the launch to fail", lambda: "Application launch failed" in output.read_text())
+    lab.control("plug-node", "gpu02")
+    let_finish(lab)
+    assert ending(lab, job) == ("COMPLETED", 1)
+
+
 def test_a_controller_that_is_down_at_the_stop_is_waited_for(lab):
     job = lab.ddpl_submit("-N2 -t10", "r", UNTIL_GO)
     lab.wait("Slurm's first answer", lambda: lab.events("time_limit", "r") and lab.events("working", "r"))
