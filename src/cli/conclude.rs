@@ -8,14 +8,15 @@ use clap::Parser;
 
 use super::options::default_run_dir;
 use super::{Cli, Command};
-use crate::cluster::slurm::SlurmJob;
+use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Error, Result, exit};
 use crate::job::signal::Signal;
 use crate::launch::process::signals;
 use crate::launch::takeover;
-use crate::record::RunDir;
 use crate::record::ending::RunEnding;
+use crate::record::submissions::Submission;
+use crate::record::{RunDir, cancel_request};
 
 #[derive(clap::Args)]
 pub struct ConcludeArgs {
@@ -51,8 +52,18 @@ impl ConcludeArgs {
             let ending = RunEnding::read(&run_dir, &job.exact_id(), job.requeues)?;
             Some((run_dir, ending))
         });
+        if record.as_ref().is_some_and(|(run_dir, it)| is_to_cancel(&job, run_dir, it.run)) {
+            // Slurm would call the job failed if it ended before `ddpl cancel` has noticed.
+            let _ = controller::cancel(&[&job.exact_id()], None);
+        }
         Ok(takeover::conclude(&job, self.status, self.chained, record))
     }
+}
+
+/// A job that did not come from `ddpl submit` may have other work.
+fn is_to_cancel(job: &SlurmJob, run_dir: &RunDir, run: u32) -> bool {
+    cancel_request::is_made(run_dir, run)
+        && Submission::current_job(run_dir).is_some_and(|it| it.ids.contains(&job.name()))
 }
 
 fn named_by(command: Vec<OsString>, job: &SlurmJob) -> Option<PathBuf> {
