@@ -53,6 +53,11 @@ def insist(lab, line):
     ).stdout.strip()
 
 
+def launches(lab, run):
+    """Without those that failed in another job's outage."""
+    return len({event["run"] for event in lab.events("workers_started", run)})
+
+
 def strike(lab, fate, job, run):
     match fate.split(",")[0]:
         case "warning signal":
@@ -69,7 +74,7 @@ def strike(lab, fate, job, run):
         case "follower killed":
             os.kill(lab.agent(run, 1), signal.SIGKILL)
         case "link paused":
-            node = lab.events("run_started", run)[0]["nodes"][1]
+            node = lab.events("run_started", run)[-1]["nodes"][1]
             lab.control("unplug-node", node)
             time.sleep(8)
             lab.control("plug-node", node)
@@ -91,16 +96,20 @@ def live(lab, seed, fate):
     # The job cannot finish before its fate has struck.
     gate = lab.home / f"struck{seed}"
     with GPUS if fate == "preemption" else threading.Lock():
+        # A launch fails during an outage, which is the end of a job that is never requeued.
         with OUTAGE:
             job = lab.ddpl_submit(f"-N2 {sbatch}", run, f"{options} chain.py {steps} {gate}")
+            if fate.endswith("never requeued"):
+                lab.wait_for_work(run)
         lab.wait_for_work(run)
+        ended = len(lab.events("run_ended", run))
         time.sleep(dice.uniform(0, 8))
         needs_quiet = fate.split()[0] in ["link", "controller", "preemption", "cancel"]
         with OUTAGE if needs_quiet else threading.Lock():
             strike(lab, fate, job, run)
         if fate.split()[0] in ["warning", "preemption", "controller"]:
             # In a second outage, Slurm may kill a requeued job before it has recorded its end.
-            lab.wait("the stop", lambda: lab.events("run_ended", run) or lab.events("run_started", run)[1:])
+            lab.wait("the stop", lambda: len(lab.events("run_ended", run)) > ended or launches(lab, run) > 1)
         if fate != "cancel":
             gate.touch()
 
@@ -110,7 +119,7 @@ def live(lab, seed, fate):
             return is_over and job not in insist(lab, "squeue -h -o %i").split() and state
 
         state = lab.wait(f"job {job} to end", lambda: time.sleep(3) or last_record(), 900)
-    requeues = len(lab.events("run_started", run)) - 1
+    requeues = launches(lab, run) - 1
     result = lab.home / f"ddpl-runs/{run}/result"
     has_shrunk = len({start["world_size"] for start in lab.events("workers_started", run)}) > 1
     assert has_shrunk == fate.endswith("may shrink")
