@@ -19,6 +19,9 @@ agent = Path(f"/proc/{os.getppid()}/stat").read_text().rsplit(")")[-1].split()[1
 saved = run_dir / "saved"
 start, state = saved.read_text().split() if saved.exists() else (0, "0")
 step = int(start)
+# In place of a collective: nothing is saved before every rank has loaded.
+loaded = [run_dir / f"loaded-{os.environ['MASTER_PORT']}-{each}" for each in range(size)]
+loaded[rank].touch()
 ddpl.begin(step)
 while step < steps or not gate.exists():
     step += 1
@@ -27,6 +30,8 @@ while step < steps or not gate.exists():
         state = hashlib.sha256(f"{state} {step} {size}".encode()).hexdigest()
     if ddpl.checkpoint_due(step):
         if rank == 0:
+            while not all(map(Path.exists, loaded)):
+                time.sleep(0.1)
             (run_dir / "saving").write_text(f"{step} {state}")
             (run_dir / "saving").replace(saved)
         ddpl.checkpoint_done(step)
