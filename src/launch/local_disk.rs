@@ -8,6 +8,11 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+/// `TMPDIR` may be inside a project, whose source this must not be taken for.
+pub fn mark_as_cache(directory: &Path) -> io::Result<()> {
+    std::fs::write(directory.join("CACHEDIR.TAG"), "Signature: 8a477f597d28d172789f06886806bc55\n")
+}
+
 /// Other users can write to /tmp, so a directory that is there already must prove to be private.
 fn own_directory(base: &Path) -> io::Result<PathBuf> {
     let user = Path::new("/proc/self").metadata()?.uid();
@@ -15,7 +20,7 @@ fn own_directory(base: &Path) -> io::Result<PathBuf> {
     let made = DirBuilder::new().mode(0o700).create(&path);
     let found = path.symlink_metadata().map_err(|missing| made.err().unwrap_or(missing))?;
     match found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
-        true => Ok(path),
+        true => mark_as_cache(&path).map(|()| path),
         false => Err(io::Error::other(format!("{} is not yours alone", path.display()))),
     }
 }

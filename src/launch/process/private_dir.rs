@@ -33,6 +33,7 @@ impl PrivateDir {
         let directory = preferred
             .and_then(|path| builder.tempdir_in(path).ok())
             .map_or_else(|| builder.tempdir_in("/tmp"), Ok)?;
+        local_disk::mark_as_cache(directory.path())?;
         let python_path = (program.kind != ProgramKind::Trainer)
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
