@@ -31,7 +31,10 @@ fn workers_get_torchruns_environment() {
             .all(|name| env.contains_key(name))
     );
     assert!(!done.stdout.contains("secret"));
-    assert_eq!(sandbox.names_in(""), ["bin", "c.toml"], "temporary directories are left");
+    let mut left = sandbox.names_in("");
+    // Compilers' caches are meant to stay.
+    left.retain(|it| !it.starts_with("ddpl-user-"));
+    assert_eq!(left, ["bin", "c.toml"], "temporary directories are left");
 }
 
 #[test]

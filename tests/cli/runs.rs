@@ -79,8 +79,7 @@ fn logs_follow_a_run_until_cancel_has_saved_and_stopped_it() {
 fn every_point_of_a_sweep_is_checked() {
     let sandbox = Sandbox::new();
     let script = sandbox.run("submit --dry-run --name s --sweep lr=0.1,0.2 -N2 --sweep seed=1,2 --max-parallel 3 -- train c.toml").exits(0);
-    let script =
-        script.says_once("--array=\"0-3%3\"").says_once("--set=optimizer.lr=0.2 --set=seed=1");
+    let script = script.says_once("--array=0-3%3").says_once("--set=optimizer.lr=0.2 --set=seed=1");
     assert_eq!(script.stdout.matches("/ddpl-runs/s/lr-0.2_seed-1").count(), 2);
     sandbox
         .run("submit --dry-run --sweep a=1 -- run true {a} {rundir} ${b}")
@@ -184,7 +183,7 @@ fn the_first_format_of_the_code_record_is_still_compared() {
         let sandbox = Sandbox::new();
         sandbox.write("r/logs/run-1/code.json", include_bytes!("../fixtures/code-1/code.json"));
         sandbox.write("job.sh", script);
-        sandbox.run("run --run-dir r sh job.sh").exits(0);
-        assert_eq!(sandbox.events("r", "code_changed").len(), changes);
+        let done = sandbox.run("run --run-dir r sh job.sh").exits(0);
+        assert_eq!(sandbox.events("r", "code_changed").len(), changes, "{}", done.stderr);
     }
 }
