@@ -203,9 +203,8 @@ def test_commands_that_talk_much_or_name_a_cluster(lab):
     chatter = r"head -c 70000 /dev/zero | tr '\0' x; echo"
     site = wrap(lab, ["sbatch", "squeue"], f"({chatter}) >&2", f"{chatter}; [ ! -e lost ] || exec sh lost")
     submit = f"{site} ddpl submit -c1 -t5 -M lab --hold -- run --run-dir ddpl-runs/r {UNTIL_GO}"
-    done = lab.shell(submit)
-    job = done.stdout.strip()
-    assert f"scancel -M lab {job}" in done.stderr
+    job = lab.shell(submit).stdout.strip()
+    assert (lab.home / "ddpl-runs/r/submissions/1/cluster").read_text().strip() == "lab"
     assert lab.status("r")["state"] == "queued"
     # A cluster that cannot be asked must not be mistaken for this one.
     (lab.home / "ddpl-runs/r/submissions/1/cluster").write_text("other\n")
