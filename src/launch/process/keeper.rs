@@ -136,9 +136,10 @@ impl Keeper {
 
     fn observe(&mut self) {
         let wrapper = self.worker.filter(|&pid| {
-            let is_zombie = procfs::stat(pid).is_none_or(|it| it.is_exiting);
+            // Asked last, since one that begins to exit meanwhile has no role either.
+            let is_zombie = || procfs::stat(pid).is_none_or(|it| it.is_exiting);
             wrappers::role(pid) != ProcessRole::Program
-                || (is_zombie && self.wrapper_name == Some(procfs::name(pid)))
+                || (is_zombie() && self.wrapper_name == Some(procfs::name(pid)))
         });
         (self.wrapper_name, self.wrapped) =
             wrapper.map(|pid| (procfs::name(pid), WrapperTree::observe())).unzip();
