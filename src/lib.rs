@@ -10,6 +10,7 @@ mod duration;
 pub mod error;
 mod fetch;
 pub mod job;
+mod job_memory;
 pub mod launch;
 pub mod node_fault;
 mod partition;

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
 
 /// One of the kernel's flags for a task.
 const PF_EXITING: u64 = 0x4;
@@ -90,27 +89,22 @@ fn signal_set(pid: i32, field: &str) -> SignalSet {
     SignalSet(mask.unwrap_or(0))
 }
 
+/// On the first line that starts with `name`, as in `status` and `meminfo`.
+pub fn number_after(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
 /// In bytes, without what it shares through files.
 pub fn own_memory() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kibibytes =
-        |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok();
-    status.lines().find_map(kibibytes).map_or(0, |count: u64| count << 10)
+    number_after(&status, "RssAnon:").unwrap_or(0) << 10
 }
 
-/// The tightest of this process's cgroups, in either version.
-pub fn memory_limit() -> Option<u64> {
-    let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let limits = groups.lines().filter_map(|line| {
-        let (mount, file, group) = match line.split_once(':')?.1.split_once(":/")? {
-            ("", group) => ("/sys/fs/cgroup", "memory.max", group),
-            ("memory", group) => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => return None,
-        };
-        let read = |it: &Path| fs::read_to_string(Path::new(mount).join(it).join(file)).ok();
-        Path::new(group).ancestors().filter_map(|it| read(it)?.trim().parse::<u64>().ok()).min()
-    });
-    limits.min()
+/// In bytes, with each shared page divided among its processes, and without files' pages.
+pub fn share_of_memory(pid: i32) -> u64 {
+    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let count = |name| number_after(&sums, name).unwrap_or(0);
+    count("Pss:").saturating_sub(count("Pss_File:")) << 10
 }
 
 /// Equal in two processes if a pid means the same to both.

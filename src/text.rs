@@ -11,6 +11,13 @@ pub fn inert(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
+pub fn byte_size(bytes: u64) -> String {
+    match bytes.div_ceil(1 << 20) {
+        mebibytes @ 0..10_240 => format!("{mebibytes} MiB"),
+        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
+    }
+}
+
 pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
     let width = |column: usize| {
         rows.iter()

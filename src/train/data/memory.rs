@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::procfs;
+use crate::{job_memory, procfs};
 
 /// Deflate packs no tighter, so a larger size is a damaged header's.
 const MAX_PACKING: u64 = 1032;
@@ -26,7 +26,7 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
     let workers: u64 =
         env::var("LOCAL_WORLD_SIZE").ok().and_then(|it| it.parse().ok()).unwrap_or(1);
     let on_node = (procfs::own_memory() + bytes).saturating_mul(workers);
-    let limit = procfs::memory_limit().filter(|&limit| on_node > limit);
+    let limit = job_memory::cgroup_limit().filter(|&limit| on_node > limit);
     if bytes / MAX_PACKING > packed
         || (limit.is_none() && room.try_reserve_exact(bytes as usize + 1).is_ok())
     {
