@@ -32,6 +32,11 @@ fn parse_clock(text: &str) -> Option<Duration> {
         .sum()
 }
 
+/// To the millisecond, for the record.
+pub fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1e3
+}
+
 /// The two largest units: `2h 05m`, `3m 20s`, `45s`, `0.3s`.
 pub fn brief(duration: Duration) -> String {
     match duration.as_secs() {

@@ -1,11 +1,13 @@
 //! The worker channel: JSON lines between a worker and its agent. See docs/workers.md.
 
 mod client;
+pub mod memory;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::client::Client;
+use self::memory::{MemoryReply, MemoryRequest};
 
 pub const VERSION: u32 = 1;
 pub const MAX_LINE_BYTES: usize = 64 << 10;
@@ -30,6 +32,8 @@ pub mod env {
     pub const STAGED_FROM: &str = "_DDPL_STAGED_FROM";
     /// For the hook, to which they do not make the command another. One on each line.
     pub const RESUME_WORDS: &str = "_DDPL_RESUME_WORDS";
+    /// For `ddpl.resume`: the run directory to which its agent would write saves from memory.
+    pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
     pub const GPU: &str = "DDPL_GPU";
 }
 
@@ -98,6 +102,7 @@ pub enum Request {
         #[serde(default)]
         transient: bool,
     },
+    Memory(MemoryRequest),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,4 +113,5 @@ pub enum Reply {
     Save,
     Stop,
     Value { value: String },
+    Memory(MemoryReply),
 }

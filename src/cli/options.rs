@@ -187,6 +187,7 @@ impl LaunchFlags {
                 node_timeout: self.node_timeout.unwrap_or(Duration::from_secs(60)),
                 lead: self.lead,
                 checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
+                copy_every: None,
                 exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
                 hang_timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
                 is_hang_fatal: self.hang_timeout.is_some(),

@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
 
 use super::options::{LaunchFlags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
+use crate::duration;
 use crate::error::{Context, Error, Result};
 use crate::job::options::RequeueMode;
 use crate::launch::on_resume::OnResume;
@@ -49,6 +51,14 @@ pub struct RunArgs {
     #[arg(long, value_name = "PATTERN", requires = "on_resume")]
     checkpoints: Option<String>,
 
+    /// Time between the copies in memory that ddpl.resume makes between checkpoints [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    copy_every: Option<Duration>,
+
+    /// Have ddpl.resume write its checkpoints itself, and keep no copy in memory
+    #[arg(long, conflicts_with = "copy_every")]
+    direct_saves: bool,
+
     /// From `ddpl submit --freeze`
     #[arg(long, hide = true)]
     frozen: Option<PathBuf>,
@@ -70,6 +80,7 @@ impl RunArgs {
         // Such a script saves by itself.
         flags.requeue = flags.requeue.or(self.on_resume.as_ref().map(|_| RequeueMode::Always));
         let mut options = flags.with_defaults();
+        options.job.copy_every = self.copy_every;
         self.torchrun.adjust(&mut options.endpoints);
         options
     }
@@ -126,6 +137,7 @@ impl RunArgs {
         program.options = WorkerOptions {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
+            saves_directly: self.direct_saves,
             frozen: self.frozen,
             on_resume,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),

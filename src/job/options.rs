@@ -18,6 +18,8 @@ pub struct JobOptions {
     pub node_timeout: Duration,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
+    /// Between copies that stay in memory.
+    pub copy_every: Option<Duration>,
     pub exit_timeout: Duration,
     pub hang_timeout: Duration,
     pub is_hang_fatal: bool,

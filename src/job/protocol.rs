@@ -10,6 +10,7 @@ use super::failure::Failure;
 use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
 use crate::channel::Request;
+use crate::channel::memory::MemoryReply;
 
 /// From an agent to the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,12 @@ pub enum Report {
     ForceStop,
     /// About the generation with this number.
     Workers(u32, WorkerReport),
+    /// A stage of the write with this number has ended.
+    Written(u32, WriteResult),
 }
+
+/// The ranks whose files were written, each with its checksum.
+pub type WriteResult = Result<Vec<(u32, u32)>, String>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WorkerReport {
@@ -84,6 +90,7 @@ pub enum Order {
     Start(StartOrder),
     /// For the generation with this number.
     Workers(u32, WorkerOrder),
+    Write(WriteOrder),
     /// The run is over, with this exit code. The leader has yet to print its last words, and
     /// answers no more pings.
     Ended(u8),
@@ -108,9 +115,33 @@ pub enum WorkerOrder {
     },
     /// What this rank asked for.
     Value(u32, String),
+    /// The answer that all workers wait for.
+    Memory(MemoryReply),
     /// Report where each worker is.
     Inspect,
     Abort,
+}
+
+/// Takes a copy in the workers' slots a stage closer to the disk. It may outlast those workers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WriteOrder {
+    /// Counts this run's writes.
+    pub number: u32,
+    pub slot: usize,
+    pub stage: WriteStage,
+}
+
+/// All but `Write` are for rank 0's agent alone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WriteStage {
+    /// Lists rank 0's tensors, so that the other ranks can leave out those that are the same.
+    Digest,
+    Write,
+    Publish {
+        step: u64,
+        checksums: Vec<u32>,
+    },
+    Discard,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +160,8 @@ pub struct StartOrder {
     pub run: u32,
     /// For `--on-resume`. The leader looks, so that all ranks get the same.
     pub checkpoint: Option<String>,
+    /// The slot in which the last workers have left the newest state.
+    pub copy: Option<usize>,
 }
 
 impl StartOrder {

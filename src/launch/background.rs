@@ -9,11 +9,12 @@ use mio::{Registry, Waker};
 
 use super::poll_source::PollSource;
 use crate::error::Result;
-use crate::job::leader;
+use crate::job::{agent, leader};
 
 pub enum BackgroundResult {
     Connected(Result<TcpStream>),
     ForLeader(leader::LeaderInput),
+    ForAgent(agent::AgentInput),
 }
 
 #[derive(Clone)]
@@ -35,12 +36,13 @@ impl BackgroundTasks {
         &self,
         work: impl FnOnce() -> BackgroundResult + Send + 'static,
     ) -> io::Result<()> {
-        let Self { waker, sender } = self.clone();
-        let thread = std::thread::Builder::new().spawn(move || {
-            // Either fails only when the loop has ended.
-            let _ = sender.send(work());
-            let _ = waker.wake();
-        });
-        thread.map(drop)
+        let this = self.clone();
+        std::thread::Builder::new().spawn(move || this.send(work())).map(drop)
+    }
+
+    pub fn send(&self, result: BackgroundResult) {
+        // Either fails only when the loop has ended.
+        let _ = self.sender.send(result);
+        let _ = self.waker.wake();
     }
 }

@@ -12,6 +12,7 @@ use super::control::server::ControlServer;
 use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
 use super::leader_driver::LeaderDriver;
+use super::memory_saves::MemorySlots;
 use super::output::Output;
 use super::poll_source::PollSource;
 use super::process::environment::SpawnContext;
@@ -22,6 +23,8 @@ use super::run_dir_lock::RunDirLock;
 use super::stage::StagedData;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
+use crate::channel::Reply;
+use crate::channel::memory::MemoryReply;
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
@@ -69,11 +72,13 @@ pub(super) struct EventLoop<'a> {
     clock: SuspendAwareClock,
     poll: Poll,
     signals: SignalReader,
+    background: BackgroundTasks,
     results: Receiver<BackgroundResult>,
     output: Output,
     agent: Traced<Agent>,
     traces: TraceFiles,
     workers: WorkerProcesses,
+    slots: MemorySlots,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
     done: Option<(Report, Instant)>,
@@ -128,12 +133,14 @@ impl<'a> EventLoop<'a> {
             private,
             staged,
             poll,
+            background,
             results,
             traces: TraceFiles::new(context, &mut output),
             output,
             agent: Traced::new(Instant::now(), options.job.clone(), trace_file::is_wanted()),
             clock: SuspendAwareClock::new(Instant::now()),
             workers: WorkerProcesses::default(),
+            slots: MemorySlots::default(),
             role,
             done: None,
             conclusion: None,
@@ -223,6 +230,7 @@ impl<'a> EventLoop<'a> {
                 while let Ok(result) = self.results.try_recv() {
                     match result {
                         BackgroundResult::ForLeader(input) => self.tell_leader(input),
+                        BackgroundResult::ForAgent(input) => self.tell_agent(input),
                         BackgroundResult::Connected(stream) => stream
                             .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
                             .unwrap_or_else(|error| self.exit(error.code, Some(error))),
@@ -316,6 +324,7 @@ impl<'a> EventLoop<'a> {
             AgentAction::Spawn(ref start) => {
                 let (AgentContext { placement, launch, run_dir }, private) =
                     (self.context, &self.private);
+                self.slots.workers_start(start);
                 let staged = self.staged.as_ref().map(|it| &*it.path);
                 let context = SpawnContext { launch, placement, run_dir, private, staged, start };
                 match WorkerProcesses::spawn(&context, self.poll.registry()) {
@@ -327,6 +336,16 @@ impl<'a> EventLoop<'a> {
                         self.tell_agent(AgentInput::NotSpawned(why, symptom))
                     }
                 }
+            }
+            AgentAction::Write(order) => {
+                let number = order.number;
+                if let Err(why) = self.slots.write(order, self.context.run_dir, &self.background) {
+                    self.tell_agent(AgentInput::Written(number, Err(why.to_string())));
+                }
+            }
+            AgentAction::OpenSlots(index, newest) => {
+                let reply = Reply::Memory(MemoryReply::Opened { newest });
+                self.workers.reply_with_files(index, &reply, self.slots.open(index))
             }
             AgentAction::Worker(index, command) => self.workers.perform(index, command),
             AgentAction::Warn(text) => self.output.warn(&text),

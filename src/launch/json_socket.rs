@@ -1,9 +1,11 @@
 //! JSON lines over a socket that never blocks.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use mio::{Interest, Registry, Token};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -29,6 +31,20 @@ pub enum Incoming<T> {
     Message(T),
     Invalid(String),
     Closed,
+}
+
+/// Sends `message` as one line, and these descriptors with it. Returns what is left of the line.
+pub fn send_with_files(
+    socket: impl AsFd,
+    message: &impl Serialize,
+    files: &[RawFd],
+) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    let (socket, rights) = (socket.as_fd().as_raw_fd(), [ControlMessage::ScmRights(files)]);
+    let sent =
+        sendmsg::<()>(socket, &[IoSlice::new(&line)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(line.split_off(sent))
 }
 
 impl<S: Read + Write + mio::event::Source> JsonSocket<S> {

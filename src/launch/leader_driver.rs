@@ -185,7 +185,7 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn start(&mut self, plan: StartPlan, output: &mut Output) -> Result<()> {
-        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes } = plan;
+        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes, copy } = plan;
         let AgentContext { launch, run_dir, .. } = self.context;
         self.close_server(output);
         self.metrics.workers_start(output);
@@ -235,6 +235,7 @@ impl<'a> LeaderDriver<'a> {
                 master_port,
                 run,
                 checkpoint: checkpoint.clone(),
+                copy,
             };
             self.tell(agent, Order::Start(start));
         }

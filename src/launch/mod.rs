@@ -9,6 +9,7 @@ pub mod json_socket;
 mod leader_driver;
 mod local_disk;
 pub mod master_addr;
+mod memory_saves;
 mod metrics_writer;
 pub mod node_check;
 pub mod on_resume;

@@ -43,9 +43,22 @@ pub enum RunEvent {
     Stopping {
         cause: String,
     },
+    /// A copy in memory, made `age` seconds ago, is to go to the disk.
+    Copied {
+        step: u64,
+        age: f64,
+        /// The copies since the last such event, and the workers' pauses for them.
+        count: u32,
+        paused: f64,
+        /// The workers wait for the disk.
+        is_awaited: bool,
+    },
     Saved {
         step: u64,
         seconds: f64,
+        /// The part of that in which ddpl wrote a copy from memory.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        writing: Option<f64>,
     },
     SaveFailed {
         step: u64,
@@ -176,7 +189,7 @@ impl History {
                     is_this_job = job.as_deref() == this_job;
                     history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
                 }
-                RunEvent::Saved { step, seconds } => {
+                RunEvent::Saved { step, seconds, .. } => {
                     let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
                     saves.push((time, took));
                     if is_this_job && Some(step) > history.highest_saved {
@@ -218,7 +231,7 @@ mod tests {
             requeues: 0,
             nodes: vec![],
         };
-        let saved = |step, seconds| RunEvent::Saved { step, seconds };
+        let saved = |step, seconds| RunEvent::Saved { step, seconds, writing: None };
         let events = [
             run("1"),
             saved(50, 9.0),
@@ -239,8 +252,9 @@ mod tests {
 
     #[test]
     fn a_slow_save_long_ago_is_forgotten() {
-        let saves = [1700, 1, 2, 3, 4, 5]
-            .map(|seconds| (UNIX_EPOCH, RunEvent::Saved { step: 1, seconds: f64::from(seconds) }));
+        let saves = [1700, 1, 2, 3, 4, 5].map(|seconds| {
+            (UNIX_EPOCH, RunEvent::Saved { step: 1, seconds: f64::from(seconds), writing: None })
+        });
         let recent = History::of(saves.into_iter(), None).recent_saves;
         assert_eq!(recent, [1, 2, 3, 4, 5].map(Duration::from_secs));
     }

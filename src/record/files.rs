@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
-const PARTIAL_PREFIX: &str = ".ddpl-partial-";
+pub const PARTIAL_PREFIX: &str = ".ddpl-partial-";
 /// Narrowed by the umask, as for any new file.
 pub const ORDINARY_MODE: u32 = 0o666;
 
@@ -43,7 +43,11 @@ pub fn publish_if(
     writer.into_inner()?.sync_all()?;
     may_publish()?;
     file.persist(path)?;
-    match File::open(parent(path)?)?.sync_all() {
+    sync_directory(parent(path)?)
+}
+
+pub fn sync_directory(path: &Path) -> io::Result<()> {
+    match File::open(path)?.sync_all() {
         // Some network file systems cannot sync a directory.
         Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
         synced => synced,

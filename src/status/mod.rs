@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use self::curves::Curve;
 pub use self::curves::MetricsWanted;
-use self::runs::{RunSummary, RunSummaryBuilder, TimeUse};
+use self::runs::{MemorySaveTimes, RunSummary, RunSummaryBuilder, TimeUse};
 pub use self::state::{AskSlurm, RunState};
 use crate::cluster::slurm::controller;
 use crate::error::Result;
@@ -44,6 +44,7 @@ pub struct StatusReport {
     last_failure: Option<FailureSummary>,
     bad_nodes: Vec<BadNode>,
     seconds: BTreeMap<TimeUse, f64>,
+    memory_saves: MemorySaveTimes,
     metrics: BTreeMap<String, f64>,
     #[serde(skip)]
     curves: Vec<Curve>,
@@ -145,6 +146,7 @@ impl StatusReport {
             steps_per_s: progress.and_then(|it| it.steps_per_s),
             seconds_left: None,
             requeues_left: None,
+            memory_saves: MemorySaveTimes::of(&runs),
             runs,
             last_failure,
             bad_nodes,

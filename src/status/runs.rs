@@ -40,11 +40,32 @@ pub struct RunSummary {
     /// Of the source, since the run before.
     pub changed_files: Vec<String>,
     #[serde(skip)]
+    pub memory_saves: MemorySaveTimes,
+    #[serde(skip)]
     pub is_requeue_delayed: bool,
     #[serde(skip)]
     pub spans: Vec<TimeSpan>,
     #[serde(skip)]
     pub limit: Option<RunTimeLimit>,
+}
+
+/// The pauses are part of the time spent saving. The writes run beside the steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct MemorySaveTimes {
+    pub copies: u32,
+    pub pause_seconds: f64,
+    pub write_seconds: f64,
+}
+
+impl MemorySaveTimes {
+    pub fn of(runs: &[RunSummary]) -> Self {
+        let all = || runs.iter().map(|run| run.memory_saves);
+        Self {
+            copies: all().map(|it| it.copies).fold(0, u32::saturating_add),
+            pause_seconds: all().fold(0.0, |sum, it| sum + it.pause_seconds),
+            write_seconds: all().fold(0.0, |sum, it| sum + it.write_seconds),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +101,8 @@ pub struct RunSummaryBuilder {
     now: TimeUse,
     /// The first stretch that no checkpoint holds yet.
     unsaved: usize,
+    /// Those in memory, each with its step and the first stretch that it does not hold.
+    copies: Vec<(u64, usize)>,
     reports_steps: bool,
     is_stopping: bool,
     has_failed: bool,
@@ -92,6 +115,7 @@ impl RunSummaryBuilder {
             saves_block,
             now: TimeUse::StartUp,
             unsaved: 0,
+            copies: Vec::new(),
             reports_steps: false,
             is_stopping: false,
             has_failed: false,
@@ -140,6 +164,24 @@ impl RunSummaryBuilder {
             RunEvent::Stopping { cause } => {
                 (self.run.cause, self.is_stopping) = (Some(cause), true)
             }
+            RunEvent::Copied { step, age, count, paused, is_awaited } => {
+                let doing = self.now;
+                self.pass(time - age - paused, TimeUse::Saving);
+                let is_last = self.is_stopping && age == 0.0;
+                self.pass(time - age, if is_awaited || is_last { TimeUse::Saving } else { doing });
+                self.copies.push((step, self.run.spans.len()));
+                self.run.memory_saves.copies = self.run.memory_saves.copies.saturating_add(count);
+                self.run.memory_saves.pause_seconds += paused;
+            }
+            RunEvent::Saved { step, writing: Some(writing), .. } => {
+                let copy = self.copies.iter().rfind(|it| it.0 == step);
+                self.unsaved = self.unsaved.max(copy.map_or(0, |it| it.1));
+                self.run.memory_saves.write_seconds += writing;
+                if self.now == TimeUse::Saving && !self.is_stopping {
+                    self.pass(time, TimeUse::KeptSteps);
+                    self.unsaved = self.run.spans.len();
+                }
+            }
             RunEvent::Saved { seconds, .. } => {
                 let doing = self.now;
                 self.pass(
@@ -159,7 +201,9 @@ impl RunSummaryBuilder {
             | RunEvent::BadNode { .. }
             | RunEvent::Excluded { .. } => {}
             RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,
-            RunEvent::Restarting { .. } => {
+            RunEvent::Restarting { lost_nodes, .. } => {
+                let in_memory = self.copies.last().filter(|_| lost_nodes.is_empty());
+                self.unsaved = self.unsaved.max(in_memory.map_or(0, |it| it.1));
                 self.run.restarts += 1;
                 self.pass(time, TimeUse::StartUp);
                 self.lose_unsaved();
@@ -207,14 +251,14 @@ mod tests {
         for (time, event) in [
             (1, started()),
             (10, RunEvent::Working { step: 0 }),
-            (42, RunEvent::Saved { step: 30, seconds: 2.0 }),
+            (42, RunEvent::Saved { step: 30, seconds: 2.0, writing: None }),
             (50, RunEvent::Restarting { cause: String::new(), lost_nodes: Vec::new() }),
             (51, started()),
             (55, RunEvent::Working { step: 30 }),
             (60, RunEvent::Phase { name: Some("evaluation".into()) }),
             (67, RunEvent::Phase { name: None }),
             (80, RunEvent::Stopping { cause: "time".into() }),
-            (84, RunEvent::Saved { step: 48, seconds: 3.0 }),
+            (84, RunEvent::Saved { step: 48, seconds: 3.0, writing: None }),
             (85, RunEvent::RunEnded { outcome: RunOutcome::Requeued, exit_code: 75, steps: None }),
         ] {
             builder.hear(time.into(), event);

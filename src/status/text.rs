@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::curves::Curve;
-use super::runs::RunSummary;
+use super::runs::{MemorySaveTimes, RunSummary};
 use super::{RunState, StatusReport};
 use crate::duration::brief;
 use crate::source::snapshot::name_files;
@@ -90,6 +90,11 @@ impl StatusReport {
         let shares = Vec::from_iter(
             shares.map(|(on, it)| Some(format!("{:.1}% {}", 100.0 * it / all, on.name()))),
         );
+        let MemorySaveTimes { copies, pause_seconds, write_seconds } = self.memory_saves;
+        let saves = (copies > 0).then(|| {
+            let (pause, writing) = (number(pause_seconds / f64::from(copies)), span(write_seconds));
+            format!("{copies} through memory, with a pause of {pause}s each; {writing} of writing in all")
+        });
         [
             ("step", joined(&[step, saved])),
             (
@@ -109,6 +114,7 @@ impl StatusReport {
                     String::new()
                 },
             ),
+            ("saves", saves.unwrap_or_default()),
         ]
         .into_iter()
         .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))

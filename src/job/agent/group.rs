@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
+use crate::channel::memory::MemoryRequest;
 use crate::channel::{self, Reply, Request};
 use crate::job::failure::{Failure, Symptom, WorkerStatus};
 use crate::job::options::JobOptions;
@@ -22,6 +23,8 @@ pub struct WorkerGroup {
     workers: Vec<Worker>,
     uses_channel: Vec<bool>,
     saves: SaveParticipant,
+    /// The slot that the workers are to load.
+    copy: Option<usize>,
     signal_deaths: Vec<SignalDeath>,
     next_probe: Option<Instant>,
     forward: Option<Signal>,
@@ -33,7 +36,12 @@ pub struct WorkerGroup {
 
 impl WorkerGroup {
     /// Generation 0 stands for the time before the first start.
-    pub fn new(generation: u32, ranks: Vec<u32>, options: &JobOptions) -> Self {
+    pub fn new(
+        generation: u32,
+        ranks: Vec<u32>,
+        copy: Option<usize>,
+        options: &JobOptions,
+    ) -> Self {
         Self {
             generation,
             notice: options.notice,
@@ -41,6 +49,7 @@ impl WorkerGroup {
             uses_channel: vec![options.expects_channel; ranks.len()],
             saves: SaveParticipant::new(ranks.len()),
             ranks,
+            copy,
             signal_deaths: Vec::new(),
             next_probe: None,
             forward: None,
@@ -118,6 +127,11 @@ impl WorkerGroup {
                 let asker = self.ranks.iter().position(|&own| own == rank);
                 replies.extend(asker.zip(Some(Reply::Value { value })));
             }
+            WorkerOrder::Memory(reply) => {
+                // A second program of this worker's must not load what is then no longer the newest.
+                self.copy = None;
+                replies.extend((0..self.ranks.len()).map(|index| (index, Reply::Memory(reply))))
+            }
             WorkerOrder::Inspect => {
                 for index in 0..self.workers.len() {
                     if self.workers[index].running().is_some() {
@@ -191,8 +205,12 @@ impl WorkerGroup {
                 }
                 return Ok(());
             }
+            Request::Memory(MemoryRequest::Open) => {
+                self.actions.push(AgentAction::OpenSlots(index, self.copy))
+            }
             // These are for the leader alone.
-            Request::Log { .. }
+            Request::Memory(_)
+            | Request::Log { .. }
             | Request::Phase { .. }
             | Request::Put { .. }
             | Request::Get { .. } => {}

@@ -13,7 +13,9 @@ use super::Machine;
 use super::failure::{Symptom, WorkerStatus};
 use super::liveness::Lease;
 use super::options::JobOptions;
-use super::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder};
+use super::protocol::{
+    Order, ProcessState, Report, StartOrder, WorkerOrder, WriteOrder, WriteResult,
+};
 use super::signal::Signal;
 use crate::channel::{Reply, Request};
 use crate::duration::brief;
@@ -35,6 +37,8 @@ pub enum AgentInput {
     /// [`AgentAction::Spawn`] could not be carried out.
     NotSpawned(String, Symptom),
     Worker(usize, WorkerEvent),
+    /// The end of an [`AgentAction::Write`] with this number.
+    Written(u32, WriteResult),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +104,9 @@ pub enum AgentAction {
     Report(Report),
     Spawn(StartOrder),
     Worker(usize, WorkerCommand),
+    /// Give this worker its slots, and tell it which one to load.
+    OpenSlots(usize, Option<usize>),
+    Write(WriteOrder),
     Warn(String),
     Exit(u8, Option<Error>),
 }
@@ -146,7 +153,7 @@ impl Machine for Agent {
 
     fn new(_: Instant, options: JobOptions) -> Self {
         Self {
-            workers: WorkerGroup::new(0, Vec::new(), &options),
+            workers: WorkerGroup::new(0, Vec::new(), None, &options),
             options,
             leader: LeaderConnection::None,
             is_stopping: false,
@@ -164,6 +171,9 @@ impl Machine for Agent {
             }
             AgentInput::LeaderLost => self.cut_off(now, "the connection to the leader was lost"),
             AgentInput::NotSpawned(why, symptom) => self.workers.not_spawned(now, why, symptom),
+            AgentInput::Written(number, result) => {
+                self.actions.push(AgentAction::Report(Report::Written(number, result)))
+            }
             AgentInput::Worker(index, event) => {
                 // The agent nearly always gets it too, but `pkill -f` may match only the worker.
                 if let WorkerEvent::Observed(Observation::SignalledDirectly { signal, .. }) = event
@@ -229,7 +239,7 @@ impl Agent {
             (Order::Pong, _) => {}
             (Order::Start(start), _) => {
                 let ranks = start.assignments.iter().map(|it| it.rank).collect();
-                self.workers = WorkerGroup::new(start.generation, ranks, &self.options);
+                self.workers = WorkerGroup::new(start.generation, ranks, start.copy, &self.options);
                 self.actions.push(AgentAction::Spawn(start));
             }
             (Order::Workers(generation, _), _) if generation != self.workers.generation => {}
@@ -237,6 +247,7 @@ impl Agent {
                 self.is_stopping |= order == WorkerOrder::Stop;
                 self.workers.obey(now, order);
             }
+            (Order::Write(order), _) => self.actions.push(AgentAction::Write(order)),
             (Order::Ended(code), leader) => {
                 *leader = LeaderConnection::Ended { code, until: now + EXIT_ORDER_TIMEOUT }
             }

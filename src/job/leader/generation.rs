@@ -70,6 +70,16 @@ impl Generation {
         self.busy.is_empty()
     }
 
+    /// Whether the workers will take no more steps.
+    pub fn is_over(&self) -> bool {
+        self.aborted_at.is_some() || self.is_gone()
+    }
+
+    /// Saves through memory outlast a generation, so the leader ties the two together.
+    pub fn saves(&mut self) -> &mut SaveCoordinator {
+        &mut self.saves
+    }
+
     pub fn leftovers(&self) -> &BTreeSet<usize> {
         &self.leftovers
     }
@@ -170,7 +180,10 @@ impl Generation {
             Request::Get { key } => {
                 out.extend(self.store.get(rank, key).map(|it| answer(rank, it)))
             }
-            Request::Hello { .. } | Request::Saved { .. } | Request::Fail { .. } => {}
+            Request::Hello { .. }
+            | Request::Saved { .. }
+            | Request::Fail { .. }
+            | Request::Memory(_) => {}
         }
         Ok(())
     }

@@ -80,6 +80,7 @@ pub struct StartPlan {
     pub assignments: Vec<Vec<RankAssignment>>,
     pub agent_nodes: Vec<usize>,
     pub lost_nodes: Vec<usize>,
+    pub copy: Option<usize>,
 }
 
 /// How a run ends.

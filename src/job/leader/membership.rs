@@ -143,6 +143,11 @@ impl Membership {
         self.lost_nodes.extend(nodes);
     }
 
+    /// Whether the next workers would have the same ranks in the same places.
+    pub fn is_unchanged(&self) -> bool {
+        self.left_out == self.lost_nodes
+    }
+
     /// Returns the names of those that are new.
     pub fn leave_out_lost_nodes(&mut self) -> Vec<String> {
         let earlier = std::mem::replace(&mut self.left_out, self.lost_nodes.clone());
@@ -170,7 +175,12 @@ impl Membership {
     }
 
     /// The workers that follow `last`. Agents that are left out get no ranks.
-    pub fn start(&mut self, last: &WorkerSet, out: &mut Vec<LeaderAction>) -> Result<WorkerSet> {
+    pub fn start(
+        &mut self,
+        last: &WorkerSet,
+        copy: Option<usize>,
+        out: &mut Vec<LeaderAction>,
+    ) -> Result<WorkerSet> {
         self.learn_nodes()?;
         let mut rest = &self.tasks[..];
         let nodes = self.hosts.node_of.chunk_by(PartialEq::eq).filter_map(|agents| {
@@ -194,6 +204,7 @@ impl Membership {
             assignments,
             agent_nodes,
             lost_nodes,
+            copy,
         }));
         let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
         Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })

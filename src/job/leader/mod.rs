@@ -4,7 +4,9 @@
 //! Each part keeps its fields to itself. This file and `generation` pass facts between them.
 
 mod bad_nodes;
+mod copy_round;
 mod diagnosis;
+mod disk_write;
 mod exit_barrier;
 mod generation;
 mod hangs;
@@ -12,6 +14,7 @@ mod hosts;
 mod interface;
 mod kv_store;
 mod membership;
+mod memory_saves;
 mod recovery;
 mod requeue;
 mod saves;
@@ -28,17 +31,20 @@ use self::bad_nodes::BadNodes;
 use self::generation::Generation;
 pub use self::interface::*;
 use self::membership::Membership;
+use self::memory_saves::MemorySaves;
 use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
 use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
-use self::worker_set::WorkerSet;
+use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
 use super::failure::Failure;
 use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
-use super::protocol::{Order, Report, WorkerReport};
+use super::protocol::{Order, Report, WorkerOrder, WorkerReport};
 use super::verdict::{Cause, Facts};
+use crate::channel::Request;
+use crate::channel::memory::MemoryReply;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::duration::brief;
 use crate::error::{Error, exit};
@@ -67,6 +73,7 @@ pub struct Leader {
     membership: Membership,
     heartbeats: HeartbeatMonitor,
     generation: Generation,
+    memory: MemorySaves,
     recovery: Recovery,
     bad_nodes: BadNodes,
     stop: StopState,
@@ -91,6 +98,7 @@ impl Machine for Leader {
             membership: Membership::new(now, &settings),
             heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len(), options.node_timeout),
             generation: Generation::new(now, no_workers, options),
+            memory: MemorySaves::new(now, options),
             recovery: Recovery::new(options.max_restarts),
             bad_nodes: BadNodes::new(history),
             stop: StopState::new(now, &settings),
@@ -155,6 +163,7 @@ impl Machine for Leader {
         }
         self.requeuer.advance(now);
         self.requeue_in_time(now);
+        self.follow_memory_saves(now);
         if self.phase == Phase::Working {
             self.supervise(now);
         }
@@ -165,7 +174,7 @@ impl Machine for Leader {
         let if_lost = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
         let facts = self.cause().map_or(if_lost, |cause| self.facts(cause));
         self.requeuer.keep_record(facts, &mut self.actions);
-        if self.phase == Phase::Concluding {
+        if self.phase == Phase::Concluding && self.memory.is_settled() {
             self.conclude();
         }
         std::mem::take(&mut self.actions)
@@ -176,18 +185,25 @@ impl Machine for Leader {
             Phase::Joining(until) if self.is_refused() => Some(until),
             Phase::Joining(_) => Some(self.membership.join_deadline()),
             Phase::Working => self.generation.deadline(self.stop.is_stopping()),
+            Phase::Recovering if self.waits_for_disk() => None,
             Phase::Recovering => self.recovery_deadline(),
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
-        let of_parts = [self.stop.deadline(), self.heartbeats.deadline(), self.requeuer.deadline()];
+        let of_parts = [
+            self.stop.deadline(),
+            self.heartbeats.deadline(),
+            self.requeuer.deadline(),
+            self.memory.deadline(),
+        ];
         [of_phase, self.requeue_deadline()].into_iter().chain(of_parts).flatten().min()
     }
 
     fn assert_invariants(&self) {
         let (is_working, has_failed) = (self.phase == Phase::Working, self.recovery.has_failed());
         assert!(!is_working || !self.generation.is_gone(), "waiting for workers that are gone");
-        assert!(self.phase != Phase::Recovering || has_failed, "recovering from nothing");
+        let has_a_reason = has_failed || !self.memory.is_settled();
+        assert!(self.phase != Phase::Recovering || has_a_reason, "recovering from nothing");
         let is_decided = self.stop_cause().is_some() || self.stop.is_urgent();
         assert!(is_decided || !self.stop.is_stopping(), "a reason to stop leads to no verdict");
         self.generation.assert_invariants(is_working && has_failed);
@@ -210,11 +226,19 @@ impl Leader {
             Report::ForceStop => {
                 self.warn("killing the workers, whether or not they have saved".into());
                 self.generation.abort(now, Duration::ZERO);
+                self.memory.give_up();
+            }
+            Report::Written(number, result) => {
+                self.memory.written(agent, &self.membership.host(agent), number, result)
             }
             // An agent with no workers left can answer a hold so late that a restart has begun.
             Report::Workers(number, _) if number != self.generation.workers().generation => {}
             Report::Workers(_, WorkerReport::Failed(failure)) => {
                 self.worker_failed(now, agent, &failure)
+            }
+            Report::Workers(_, WorkerReport::Request(rank, Request::Memory(request))) => {
+                let asked_at = self.generation.saves().asked_at();
+                self.memory.hear(rank, self.membership.node(agent), request, asked_at)
             }
             Report::Workers(_, report) => {
                 let result = self.generation.hear(now, agent, report);
@@ -255,12 +279,16 @@ impl Leader {
             self.bad_nodes.suspect(node, NodeFault::Check);
             self.fail(now, JobFailure(error, FailureKind::Certain));
         }
-        if self.recovery.has_failed() { self.phase = Phase::Recovering } else { self.start(now) }
+        if self.recovery.has_failed() {
+            self.phase = Phase::Recovering
+        } else {
+            self.start(now, None)
+        }
     }
 
-    fn start(&mut self, now: Instant) {
+    fn start(&mut self, now: Instant, copy: Option<usize>) {
         let options = &self.settings.options;
-        match self.membership.start(self.generation.workers(), &mut self.actions) {
+        match self.membership.start(self.generation.workers(), copy, &mut self.actions) {
             Ok(workers) => {
                 (self.generation, self.phase) =
                     (Generation::new(now, workers, options), Phase::Working)
@@ -282,18 +310,39 @@ impl Leader {
         }
     }
 
-    /// Takes over what the generation has decided, and learns from its saves.
+    fn follow_memory_saves(&mut self, now: Instant) {
+        let (workers, options, mut out) =
+            (self.generation.workers(), &self.settings.options, Vec::new());
+        let is_ending = self.stop.is_stopping() || self.generation.is_over();
+        self.memory.advance(&mut PartContext { now, workers, options, out: &mut out }, is_ending);
+        self.generation.saves().set_period(self.memory.save_period());
+        self.pass_on(out);
+    }
+
+    /// Takes over what the generation has decided.
     fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
-        for action in self.generation.take_actions() {
-            if let LeaderAction::Record(RunEvent::Saved { step, seconds }) = action {
-                self.stop.note_save(Duration::from_secs_f64(seconds));
-                if self.requeuer.note_save(step) {
-                    self.bad_nodes.note_progress();
+        let actions = self.generation.take_actions();
+        self.pass_on(actions);
+        result.unwrap_or_else(|failure| self.fail(now, failure));
+    }
+
+    /// And learns from the saves among them.
+    fn pass_on(&mut self, actions: Vec<LeaderAction>) {
+        for action in actions {
+            match action {
+                LeaderAction::Record(RunEvent::Saved { step, seconds, .. }) => {
+                    self.stop.note_save(Duration::from_secs_f64(seconds));
+                    if self.requeuer.note_save(step) {
+                        self.bad_nodes.note_progress();
+                    }
                 }
+                LeaderAction::Broadcast(Order::Workers(_, WorkerOrder::Memory(reply))) => {
+                    self.generation.saves().mark_in_memory(reply == MemoryReply::Kept)
+                }
+                _ => {}
             }
             self.actions.push(action);
         }
-        result.unwrap_or_else(|failure| self.fail(now, failure));
     }
 
     fn fail(&mut self, now: Instant, failure: JobFailure) {
@@ -359,6 +408,9 @@ impl Leader {
         let (node, had_joined) = (self.membership.host(agent), self.membership.lose(agent));
         self.actions.push(LeaderAction::Record(RunEvent::AgentLost { node, had_joined }));
         self.generation.lose(agent);
+        if self.generation.workers().agent_of.contains(&agent) {
+            self.memory.lose(agent);
+        }
         self.actions.push(LeaderAction::HangUp(agent));
         let fenced = self.heartbeats.forget(now, agent);
         let is_done = self.generation.workers().is_finished();
@@ -389,10 +441,22 @@ impl Leader {
     }
 
     /// A stop wins over any remedy, and finished work needs none.
+    fn next_remedy(&self) -> Option<Remedy> {
+        let is_over = self.stop.is_stopping() || self.generation.workers().is_finished();
+        self.remedy().filter(|_| !is_over)
+    }
+
+    /// Only workers in the same places can go on from memory.
+    fn waits_for_disk(&self) -> bool {
+        let is_in_place =
+            self.next_remedy() == Some(Remedy::Restart) && self.membership.is_unchanged();
+        !is_in_place && !self.memory.is_settled()
+    }
+
     fn recover(&mut self, now: Instant) {
         self.leave_bad_nodes();
-        let is_over = self.stop.is_stopping() || self.generation.workers().is_finished();
-        match self.remedy().filter(|_| !is_over) {
+        match self.next_remedy() {
+            _ if self.waits_for_disk() => {}
             None => self.phase = Phase::Concluding,
             Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
             Some(Remedy::Requeue) => {
@@ -400,8 +464,9 @@ impl Leader {
                 self.phase = Phase::Concluding;
             }
             Some(Remedy::Restart | Remedy::Shrink) => {
+                let copy = self.memory.workers_start(self.membership.is_unchanged());
                 self.recovery.go_on(self.membership.leave_out_lost_nodes(), &mut self.actions);
-                self.start(now);
+                self.start(now, copy);
             }
         }
     }
@@ -471,7 +536,11 @@ impl Leader {
         let Some(facts) = self.cause().map(|cause| self.facts(cause)) else { return };
         if is_due && self.requeuer.would_requeue(&facts) {
             let wait = self.generation.still_saving().map(|it| format!(" for the save of {it}"));
-            let wait = wait.unwrap_or_default();
+            let write = self
+                .memory
+                .step_being_written()
+                .map(|it| format!(" for step {it} to reach the disk"));
+            let wait = wait.or(write).unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
         }
         self.requeuer.requeue_early(facts, self.stop.last_status(), &mut self.actions);

@@ -5,17 +5,18 @@ use std::time::{Duration, Instant};
 
 use super::LeaderAction::{Record, Say};
 use super::worker_set::{PartContext, WorkerSet};
-use crate::duration::brief;
+use crate::duration::{brief, seconds};
 use crate::error::{Error, Result};
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::WorkerOrder;
 use crate::record::events::RunEvent;
 
 /// How long ranks that have saved wait for the others.
-const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+pub const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct SaveCoordinator {
-    period: Duration,
+    /// Nothing while no save is to begin but for a stop.
+    period: Option<Duration>,
     state: SaveState,
 }
 
@@ -42,6 +43,8 @@ struct PendingSave {
     first: Option<FirstSaver>,
     all_wait: bool,
     is_whole: bool,
+    /// It is recorded when it has reached the disk, which is not known here.
+    is_in_memory: bool,
     /// Of the first rank that could not write.
     error: Option<(u32, String)>,
 }
@@ -56,7 +59,22 @@ struct FirstSaver {
 
 impl SaveCoordinator {
     pub fn new(now: Instant, period: Duration) -> Self {
-        Self { period, state: SaveState::Idle { since: now } }
+        Self { period: Some(period), state: SaveState::Idle { since: now } }
+    }
+
+    pub fn set_period(&mut self, period: Option<Duration>) {
+        self.period = period;
+    }
+
+    pub fn mark_in_memory(&mut self, is_in_memory: bool) {
+        if let SaveState::Saving(save) = &mut self.state {
+            save.is_in_memory = is_in_memory;
+        }
+    }
+
+    /// Of the save that is under way.
+    pub fn asked_at(&self) -> Option<Instant> {
+        if let SaveState::Saving(save) = &self.state { Some(save.since) } else { None }
     }
 
     pub fn held(&mut self, agent: usize, answered: Option<u64>) {
@@ -115,7 +133,9 @@ impl SaveCoordinator {
     pub fn deadline(&self, workers: &WorkerSet) -> Option<Instant> {
         match &self.state {
             SaveState::Idle { since } => {
-                (workers.uses_channel && !workers.live.is_empty()).then(|| *since + self.period)
+                let period =
+                    self.period.filter(|_| workers.uses_channel && !workers.live.is_empty());
+                period.map(|period| *since + period)
             }
             // A write in the background that stalls is no reason to end the training.
             SaveState::Saving(save) if save.all_wait => {
@@ -151,6 +171,7 @@ impl SaveCoordinator {
                         first: None,
                         all_wait: true,
                         is_whole: true,
+                        is_in_memory: false,
                         error: None,
                     })
                 }
@@ -161,10 +182,15 @@ impl SaveCoordinator {
                             cx.warn(format!("{rank} could not save step {step}: {message}\n  earlier checkpoints are unharmed"));
                             cx.out.push(Record(RunEvent::SaveFailed { step, message }));
                         }
-                        (Some(FirstSaver { step, .. }), None) if save.is_whole => {
+                        (Some(FirstSaver { step, .. }), None)
+                            if save.is_whole && !save.is_in_memory =>
+                        {
                             let took = cx.now - save.since;
-                            let seconds = took.as_millis() as f64 / 1e3;
-                            cx.out.push(Record(RunEvent::Saved { step, seconds }));
+                            cx.out.push(Record(RunEvent::Saved {
+                                step,
+                                seconds: seconds(took),
+                                writing: None,
+                            }));
                             cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
                         }
                         _ => {}

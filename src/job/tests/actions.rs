@@ -12,7 +12,9 @@ use crate::record::events::RunEvent;
 impl World {
     pub fn lead(&mut self, action: LeaderAction) {
         match action {
-            LeaderAction::Start(StartPlan { assignments, generation, lost_nodes, .. }) => {
+            LeaderAction::Start(StartPlan {
+                assignments, generation, lost_nodes, copy, ..
+            }) => {
                 let is_stopping = !self.heard.is_empty() && !self.starts.is_empty();
                 self.check(!is_stopping, "restarted after a stop");
                 // One that is stuck in the kernel trains no more, and cannot be known of if it is cut off.
@@ -25,6 +27,9 @@ impl World {
                 self.check(self.nodes - lost_nodes.len() >= least, "started on too few nodes");
                 let spares_unfit = self.unfit.iter().all(|&agent| assignments[agent].is_empty());
                 self.check(spares_unfit, "started on a node that failed its check");
+                if copy.is_none() {
+                    self.memory.kept = 0;
+                }
                 self.starts.push((self.elapsed(), assignments.iter().map(Vec::len).sum()));
                 for (agent, assignments) in assignments.into_iter().enumerate() {
                     let start = StartOrder {
@@ -38,6 +43,7 @@ impl World {
                         master_port: 1,
                         run: 1,
                         checkpoint: None,
+                        copy,
                     };
                     self.order(agent, Order::Start(start));
                 }
@@ -66,6 +72,10 @@ impl World {
                 if self.bug == Some(Bug::RequeuesTwice) && self.requeues.iter().any(|it| it.1) {
                     let _ = self.requeue();
                 }
+            }
+            LeaderAction::Record(RunEvent::Saved { step, writing: Some(_), .. }) => {
+                self.check(self.memory.published.contains(&step), "a copy was recorded as saved");
+                self.checkpoint = step;
             }
             LeaderAction::Record(RunEvent::Saved { step, .. }) => {
                 let attempt = self.starts.len() as u32 - 1;
@@ -109,6 +119,8 @@ impl World {
             (AgentAction::Report(report), _) => self.report(agent, report),
             (AgentAction::Worker(index, command), _) => self.work(agent, index, command),
             (AgentAction::Spawn(start), _) => self.spawn(agent, &start),
+            (AgentAction::OpenSlots(..), _) => {}
+            (AgentAction::Write(order), _) => self.write(agent, order),
             (AgentAction::Warn(text), _) => self.warnings.push(text),
             (AgentAction::Exit(code, _), _) => {
                 let is_left = |worker: &ScriptedWorker| {

@@ -43,7 +43,7 @@ fn disturb(world: &mut World) -> bool {
         .len()
         .checked_sub(1 + world.network.below(world.starts.last().map_or(1, |start| start.1)));
     let is_running = world.slurm.phase == JobState::Running;
-    let kind = world.network.below(29);
+    let kind = world.network.below(30);
     match (kind, victim) {
         (0, _) => world.signal(agent, Signal::USR1),
         (1, _) => world.signal_all(Signal::USR1),
@@ -89,6 +89,7 @@ fn disturb(world: &mut World) -> bool {
             world.exit_with(worker, failure::WorkerStatus::Code(1), Some(fault));
         }
         (28, _) => world.deliver(Message::Leader(LeaderInput::Cancel)),
+        (29, _) => world.memory.is_short = true,
         (24, _) => world.is_controller_down = !world.is_controller_down,
         (25, _) => world.cancels_before_scontrol = true,
         _ => {}
@@ -120,6 +121,7 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         node_timeout: seconds(dice.pick(&[6, 6, 60])),
         lead: dice.pick(&[None, None, Some(seconds(20)), Some(seconds(600))]),
         checkpoint_every: seconds(dice.pick(&[1, 5, 600])),
+        copy_every: dice.pick(&[None, Some(seconds(1))]),
         exit_timeout: seconds(dice.pick(&[60, 120])),
         hang_timeout: seconds(dice.pick(&[20, 90])),
         is_hang_fatal: dice.below(4) > 0,
@@ -154,6 +156,7 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     world.end = seconds(dice.pick(&[60, 240]));
     world.total_steps = dice.pick(&[10, 60, u64::MAX]);
     world.saves_in_background = dice.pick(&[false, true]);
+    world.memory.is_used = world.options.expects_channel && dice.pick(&[false, true]);
     world.waits_for_kill = dice.pick(&[false, true]);
     world.network.longest_delay = Duration::from_millis(dice.pick(&[1, 50, 900]));
     world.rules = PreemptRules {
@@ -248,6 +251,7 @@ fn each_planted_bug_is_caught() {
         (Bug::NeverKills, "an agent exited before its workers"),
         (Bug::WaitsForScontrolForEver, "the job neither ended nor went on"),
         (Bug::IgnoresSlurmsVersion, "a finished job will run again"),
+        (Bug::HasOneSlot, "a torn copy was published"),
         (Bug::TrustsSrunsStatus, "a job that could go on was lost"),
     ] {
         let is_caught = |seed| play(seed, Some(bug), false).violations.contains(&violation);

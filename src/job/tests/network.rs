@@ -19,6 +19,7 @@ pub enum Route {
 
 pub enum WorkerTimer {
     FinishStep,
+    FillSlot { slot: usize },
     FinishSave { step: u64, background: bool },
 }
 

@@ -25,6 +25,7 @@ impl Default for Scenario {
             options: JobOptions {
                 nproc: Nproc::Count(2),
                 lead: None,
+                copy_every: None,
                 checkpoint_every: Duration::from_secs(600),
                 join_timeout: Duration::from_secs(300),
                 node_timeout: Duration::from_secs(60),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::network::{Message, Route, WorkerTimer};
 use super::world::{ScriptedWorker, World};
+use crate::channel::memory::MemoryRequest;
 use crate::channel::{Reply, Request};
 use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
@@ -16,12 +17,13 @@ use crate::procfs::SignalSet;
 impl World {
     pub fn spawn(&mut self, agent: usize, start: &StartOrder) {
         for (index, assignment) in start.assignments.iter().enumerate() {
+            let step = self.load(agent, index, start.copy);
             self.workers.push(ScriptedWorker {
                 agent,
                 index,
                 rank: assignment.rank,
                 attempt: start.attempt(),
-                step: self.checkpoint,
+                step,
                 asked: Vec::new(),
                 written: Vec::new(),
                 is_alive: true,
@@ -30,7 +32,10 @@ impl World {
             });
             let (worker, total) = (self.workers.len() - 1, Some(self.total_steps));
             if self.options.expects_channel {
-                self.ask(worker, Request::Begin { step: self.checkpoint, total });
+                self.ask(worker, Request::Begin { step, total });
+            }
+            if self.memory.is_used {
+                self.ask(worker, Request::Memory(MemoryRequest::Open));
             }
             self.begin_step(worker);
         }
@@ -104,6 +109,7 @@ impl World {
                     (false, false) => self.begin_step(worker),
                 }
             }
+            WorkerTimer::FillSlot { slot } => self.finish_copy(worker, slot),
             WorkerTimer::FinishSave { .. } if own.has_notice => {
                 self.exit(worker, WorkerStatus::Code(0))
             }
@@ -138,6 +144,11 @@ impl World {
             WorkerCommand::Reply(Reply::Continue) => self.begin_step(worker),
             WorkerCommand::Reply(Reply::Stop) if asked.last() == Some(&step) => {
                 self.exit(worker, WorkerStatus::Code(0))
+            }
+            WorkerCommand::Reply(Reply::Memory(reply)) => self.hear_of_memory(worker, reply),
+            WorkerCommand::Reply(_) if self.memory.is_used => {
+                asked.push(step);
+                self.ask_for_slot(worker);
             }
             WorkerCommand::Reply(reply) => {
                 asked.push(step);

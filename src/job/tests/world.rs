@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::memory::ScriptedMemory;
 use super::network::{Message, Route, SimulatedNetwork};
 use super::scenario::Scenario;
 use super::slurm::{BatchScript, VERSIONS};
@@ -42,6 +43,7 @@ pub enum Bug {
     WaitsForScontrolForEver,
     IgnoresSlurmsVersion,
     TrustsSrunsStatus,
+    HasOneSlot,
 }
 
 pub struct ScriptedWorker {
@@ -101,6 +103,7 @@ pub struct World {
     pub total_steps: u64,
     pub save_time: Duration,
     pub saves_in_background: bool,
+    pub memory: ScriptedMemory,
     pub is_disk_full: bool,
     pub waits_for_kill: bool,
 
@@ -166,6 +169,7 @@ impl World {
             total_steps: u64::MAX,
             save_time: Duration::from_secs(1),
             saves_in_background: false,
+            memory: ScriptedMemory::default(),
             is_disk_full: false,
             waits_for_kill: false,
             heard: Vec::new(),

@@ -90,6 +90,10 @@ impl SpawnContext<'_> {
         if let Some((staged, source)) = self.staged.zip(self.launch.options.stage.as_ref()) {
             command.env(channel::env::STAGED, staged).env(channel::env::STAGED_FROM, source);
         }
+        match options.saves_directly {
+            true => command.env_remove(channel::env::MEMORY_SAVES),
+            false => command.env(channel::env::MEMORY_SAVES, self.run_dir.path()),
+        };
         if self.placement.exports_devices {
             command.env("CUDA_VISIBLE_DEVICES", self.placement.devices.selectors.join(","));
         }

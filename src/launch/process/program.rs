@@ -61,6 +61,7 @@ pub struct WorkerOptions {
     pub sees_one_gpu: bool,
     pub keeps_slurm_env: bool,
     pub has_python_hook: bool,
+    pub saves_directly: bool,
     pub on_resume: Option<OnResume>,
     /// The copy of the source that it runs.
     pub frozen: Option<PathBuf>,

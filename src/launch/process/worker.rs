@@ -1,10 +1,13 @@
 //! The agent's handles on its workers: for each a keeper, two pipes and a channel.
 
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
@@ -14,11 +17,13 @@ use mio::{Interest, Registry, Token};
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
 use super::{sys, tree};
-use crate::channel::{self, MAX_VALUE_DEPTH, Request};
+use crate::channel::memory::MemoryRequest;
+use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
-use crate::launch::json_socket::{Incoming, JsonSocket};
+use crate::job_memory::MemoryUse;
+use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
 use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::PollSource;
@@ -74,6 +79,18 @@ impl WorkerProcesses {
             }
             WorkerCommand::CloseChannel => (*channel, *channel_listener) = (None, None),
             command => keeper.send(&command),
+        }
+    }
+
+    pub fn reply_with_files(&mut self, index: usize, reply: &Reply, files: &[Arc<File>]) {
+        let Some(channel) = self.0.get_mut(index).and_then(|it| it.channel.as_mut()) else {
+            return;
+        };
+        let files = Vec::from_iter(files.iter().map(AsRawFd::as_raw_fd));
+        match send_with_files(channel.stream(), reply, &files) {
+            Ok(rest) => channel.send_bytes(&rest),
+            // Without them it saves directly.
+            Err(_) => channel.send(reply),
         }
     }
 
@@ -269,6 +286,9 @@ impl WorkerProcess {
                         Request::Fail { message, .. } => self.explanation = Some(message.clone()),
                         Request::Log { values, .. } => {
                             values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
+                        }
+                        Request::Memory(MemoryRequest::Copy { room, .. }) => {
+                            *room = MemoryUse::observe().map_or(0, MemoryUse::room)
                         }
                         _ => {}
                     }

@@ -1,0 +1,294 @@
+//! Saves through memory: which slot the workers may fill, and when a copy goes to the disk.
+//!
+//! A slot is never given out while it is being written, or while it alone has the newest state.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::LeaderAction::{Record, Say};
+use super::copy_round::{CopyRound, NodeNeed};
+use super::disk_write::DiskWrite;
+use super::worker_set::PartContext;
+use crate::channel::memory::{MemoryReply, MemoryRequest, SLOTS};
+use crate::duration::{brief, seconds};
+use crate::job::options::JobOptions;
+use crate::job::protocol::{WorkerOrder, WriteResult};
+use crate::record::events::RunEvent;
+use crate::text::byte_size;
+
+/// A write that takes less is never called slow.
+const SLOW_WRITE: Duration = Duration::from_secs(5);
+
+#[derive(PartialEq)]
+enum Route {
+    Unknown,
+    Memory,
+    /// For the rest of the run.
+    Direct,
+}
+
+/// One that is whole on all ranks.
+#[derive(Clone, Copy)]
+struct WholeCopy {
+    slot: usize,
+    step: u64,
+    made: Instant,
+    /// From the request for the save until then.
+    took: Duration,
+    disk: DiskState,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum DiskState {
+    NotDue,
+    Due,
+    Writing,
+    Written,
+    Failed,
+}
+
+pub struct MemorySaves {
+    disk_period: Duration,
+    copy_period: Option<Duration>,
+    route: Route,
+    round: CopyRound,
+    /// The workers wait to hear that the newest copy is on the disk.
+    is_awaited: bool,
+    newest: Option<WholeCopy>,
+    write: Option<(DiskWrite, WholeCopy)>,
+    writes: u32,
+    next_disk_save: Instant,
+    /// The bytes in each node's slots.
+    held: BTreeMap<usize, [u64; SLOTS]>,
+    /// Those that no event has counted yet.
+    pauses: (u32, Duration),
+    has_reported_slow_disk: bool,
+}
+
+impl MemorySaves {
+    pub fn new(now: Instant, options: &JobOptions) -> Self {
+        Self {
+            disk_period: options.checkpoint_every,
+            copy_period: options.copy_every.filter(|&it| it < options.checkpoint_every),
+            route: Route::Unknown,
+            round: CopyRound::default(),
+            is_awaited: false,
+            newest: None,
+            write: None,
+            writes: 0,
+            next_disk_save: now + options.checkpoint_every,
+            held: BTreeMap::new(),
+            pauses: Default::default(),
+            has_reported_slow_disk: false,
+        }
+    }
+
+    /// Between the saves that the workers are asked for. Nothing while the disk is behind.
+    pub fn save_period(&self) -> Option<Duration> {
+        match self.copy_period.filter(|_| self.route == Route::Memory) {
+            Some(period) => self.free_slot().and(Some(period)),
+            None => self.is_settled().then_some(self.disk_period),
+        }
+    }
+
+    /// Whether nothing is on its way to the disk.
+    pub fn is_settled(&self) -> bool {
+        self.write.is_none()
+    }
+
+    pub fn step_being_written(&self) -> Option<u64> {
+        self.write.as_ref().map(|(_, copy)| copy.step)
+    }
+
+    /// Returns the slot that the new workers are to load.
+    pub fn workers_start(&mut self, has_same_ranks: bool) -> Option<usize> {
+        (self.round, self.is_awaited) = Default::default();
+        self.newest = self.newest.filter(|_| has_same_ranks);
+        self.newest.map(|it| it.slot)
+    }
+
+    pub fn hear(
+        &mut self,
+        rank: u32,
+        node: usize,
+        request: MemoryRequest,
+        asked_at: Option<Instant>,
+    ) {
+        if self.route == Route::Unknown {
+            self.route = Route::Memory;
+        }
+        self.round.asked_at = asked_at;
+        self.round.hear(rank, node, request);
+    }
+
+    pub fn written(&mut self, agent: usize, host: &str, number: u32, result: WriteResult) {
+        if let Some((write, _)) = &mut self.write {
+            write.hear(agent, host, number, result);
+        }
+    }
+
+    /// Its part of the copies has gone with it.
+    pub fn lose(&mut self, agent: usize) {
+        self.write.take_if(|(write, _)| write.needs(agent));
+        (self.newest, self.round) = Default::default();
+    }
+
+    pub fn give_up(&mut self) {
+        (self.newest, self.write, self.round) = Default::default();
+    }
+
+    fn slow_at(&self) -> Option<Instant> {
+        let (write, _) = self.write.as_ref().filter(|_| !self.has_reported_slow_disk)?;
+        Some(write.since + self.disk_period.max(SLOW_WRITE))
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.write.iter().map(|(write, _)| write.deadline()).chain(self.slow_at()).min()
+    }
+
+    fn free_slot(&self) -> Option<usize> {
+        let only_copy = self.newest.filter(|it| it.disk != DiskState::Written).map(|it| it.slot);
+        let taken = [only_copy, self.write.as_ref().map(|(write, _)| write.slot())];
+        (0..SLOTS).find(|&slot| !taken.contains(&Some(slot)))
+    }
+
+    /// `is_ending` says that these workers will make few more copies, if any.
+    pub fn advance(&mut self, cx: &mut PartContext, is_ending: bool) {
+        self.follow_write(cx);
+        let ranks = cx.workers.agent_of.len();
+        if let Some(slot) = self.round.slot.filter(|_| self.round.is_waiting_with(ranks)) {
+            self.take_copy(cx, slot);
+        }
+        let is_asked = self.round.is_waiting_with(ranks);
+        let slot = self.free_slot().filter(|_| is_asked && self.route == Route::Memory);
+        if let Some(why) = slot.and_then(|slot| self.lack_of_room(cx, slot)) {
+            self.refuse(cx, &why);
+        } else if let Some(slot) = slot {
+            self.grant(cx, slot);
+        }
+        if is_ending || self.is_awaited || self.route == Route::Direct {
+            self.send_to_disk(cx);
+        }
+        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Due)
+            && self.write.is_none()
+        {
+            (copy.disk, self.writes) = (DiskState::Writing, self.writes + 1);
+            self.write = Some((DiskWrite::begin(cx, self.writes, copy.slot), *copy));
+        }
+        if self.is_settled() {
+            self.answer_those_that_wait(cx, is_asked);
+        }
+    }
+
+    fn answer_those_that_wait(&mut self, cx: &mut PartContext, is_asked: bool) {
+        let is_awaited = std::mem::take(&mut self.is_awaited);
+        if is_awaited && self.newest.is_some_and(|it| it.disk == DiskState::Written) {
+            cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
+        } else if is_awaited || (is_asked && self.route == Route::Direct) {
+            (self.newest, self.round, self.held) = Default::default();
+            cx.broadcast(WorkerOrder::Memory(MemoryReply::SaveDirectly));
+        }
+    }
+
+    /// A quarter of what is free stays so, for what the script has yet to do.
+    fn lack_of_room(&self, cx: &PartContext, slot: usize) -> Option<String> {
+        self.round.needs.iter().find_map(|(&node, &NodeNeed { copy, headroom, room })| {
+            let mut held = self.held.get(&node).copied().unwrap_or_default();
+            let sum = |held: [u64; SLOTS]| held.into_iter().fold(0, u64::saturating_add);
+            let spare = room.saturating_add(sum(held)).saturating_sub(headroom) / 4 * 3;
+            held[slot] = held[slot].max(copy);
+            (sum(held) > spare).then(|| {
+                let (host, needed) = (&cx.workers.hosts.names[node], byte_size(sum(held)));
+                format!(
+                    "its copies need {needed} on {host}, where {} can be spared",
+                    byte_size(spare)
+                )
+            })
+        })
+    }
+
+    fn refuse(&mut self, cx: &mut PartContext, why: &str) {
+        self.route = Route::Direct;
+        cx.warn(format!(
+            "ddpl.resume will write its saves directly, and pause for the disk: {why}\n  help: ask for more memory, or pass --direct-saves"
+        ));
+    }
+
+    fn grant(&mut self, cx: &mut PartContext, slot: usize) {
+        for (&node, need) in &self.round.needs {
+            let held = &mut self.held.entry(node).or_default()[slot];
+            *held = need.copy.max(*held);
+        }
+        self.newest.take_if(|it| it.slot == slot);
+        self.round.grant(slot);
+        cx.broadcast(WorkerOrder::Memory(MemoryReply::CopyInto { slot }));
+    }
+
+    fn take_copy(&mut self, cx: &mut PartContext, slot: usize) {
+        if let Some(why) = self.round.error.take() {
+            // The ranks go on waiting, as if they had only asked.
+            self.round.slot = None;
+            return self.refuse(cx, &why);
+        }
+        let CopyRound { step, asked_at, pause, waits_for_disk, .. } =
+            std::mem::take(&mut self.round);
+        let took = asked_at.filter(|_| !waits_for_disk).map_or(pause, |at| cx.now - at);
+        self.newest = Some(WholeCopy { slot, step, made: cx.now, took, disk: DiskState::NotDue });
+        self.pauses = (self.pauses.0 + 1, self.pauses.1 + pause);
+        self.is_awaited = waits_for_disk;
+        if !waits_for_disk {
+            cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
+        }
+        if self.copy_period.is_none() || cx.now >= self.next_disk_save {
+            self.send_to_disk(cx);
+        }
+    }
+
+    fn send_to_disk(&mut self, cx: &mut PartContext) {
+        let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::NotDue) else {
+            return;
+        };
+        (copy.disk, self.next_disk_save) = (DiskState::Due, cx.now + self.disk_period);
+        let (count, paused) = std::mem::take(&mut self.pauses);
+        cx.out.push(Record(RunEvent::Copied {
+            step: copy.step,
+            age: seconds(cx.now - copy.made),
+            count,
+            paused: seconds(paused),
+            is_awaited: self.is_awaited,
+        }));
+    }
+
+    fn follow_write(&mut self, cx: &mut PartContext) {
+        let is_slow = cx.is_due(self.slow_at());
+        let Some((write, WholeCopy { step, took, .. })) = &mut self.write else { return };
+        let (step, writing) = (*step, cx.now - write.since);
+        if is_slow {
+            self.has_reported_slow_disk = true;
+            cx.warn(format!(
+                "the disk is slow: step {step} is still not written after {}. Training goes on, and further saves wait for it",
+                brief(writing)
+            ));
+        }
+        let disk = match write.advance(cx, step) {
+            None => return,
+            Some(Ok(())) => {
+                let (all, writing) = (*took + writing, Some(seconds(writing)));
+                cx.out.push(Record(RunEvent::Saved { step, seconds: seconds(all), writing }));
+                cx.out.push(Say(format!("saved step {step} in {}", brief(all))));
+                DiskState::Written
+            }
+            Some(Err(message)) => {
+                cx.warn(format!(
+                    "could not save step {step}: {message}\n  earlier checkpoints are unharmed"
+                ));
+                cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                DiskState::Failed
+            }
+        };
+        self.write = None;
+        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Writing) {
+            copy.disk = disk;
+        }
+    }
+}

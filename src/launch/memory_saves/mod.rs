@@ -1,0 +1,74 @@
+//! An agent's side of saves through memory: it holds its workers' slots, and writes them out.
+
+mod rank_file;
+mod write;
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use self::write::WriteJob;
+use super::background::{BackgroundResult, BackgroundTasks};
+use crate::channel::memory::SLOTS;
+use crate::job::agent::AgentInput;
+use crate::job::protocol::{StartOrder, WriteOrder};
+use crate::record::RunDir;
+
+/// A slot has no name, so no other user can open it, and it goes with the last process that has it.
+#[derive(Default)]
+pub struct MemorySlots {
+    /// By the worker's index. They outlast the workers.
+    slots: Vec<Vec<Arc<File>>>,
+    run: u32,
+    ranks: Vec<u32>,
+    /// One thread, so that a disk that hangs collects no more of them.
+    writer: Option<Sender<WriteJob>>,
+}
+
+impl MemorySlots {
+    pub fn workers_start(&mut self, start: &StartOrder) {
+        (self.run, self.ranks) = (start.run, start.assignments.iter().map(|it| it.rank).collect());
+        self.slots.resize_with(self.ranks.len(), Vec::new);
+    }
+
+    /// Fewer if the system refuses, and then the worker saves directly.
+    pub fn open(&mut self, worker: usize) -> &[Arc<File>] {
+        let Some(slots) = self.slots.get_mut(worker) else { return &[] };
+        let new =
+            (slots.len()..SLOTS).flat_map(|_| memfd_create("ddpl-copy", MFdFlags::MFD_CLOEXEC));
+        slots.extend(new.map(|descriptor| Arc::new(descriptor.into())));
+        slots
+    }
+
+    /// The result goes to the agent.
+    pub fn write(
+        &mut self,
+        order: WriteOrder,
+        run_dir: &RunDir,
+        background: &BackgroundTasks,
+    ) -> io::Result<()> {
+        let copies = self.ranks.iter().zip(&self.slots);
+        let copies = copies.map(|(&rank, slots)| Some((rank, slots.get(order.slot)?.clone())));
+        let copies = copies.collect::<Option<_>>().ok_or(io::ErrorKind::NotFound)?;
+        let job = WriteJob::new(order, self.run, run_dir, copies);
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            none => none.insert(start_writer(background.clone())?),
+        };
+        writer.send(job).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+fn start_writer(background: BackgroundTasks) -> io::Result<Sender<WriteJob>> {
+    let (sender, jobs) = channel::<WriteJob>();
+    std::thread::Builder::new().spawn(move || {
+        for job in jobs {
+            let result = job.run().map_err(|why| why.to_string());
+            background.send(BackgroundResult::ForAgent(AgentInput::Written(job.number(), result)));
+        }
+    })?;
+    Ok(sender)
+}
