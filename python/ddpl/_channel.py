@@ -10,6 +10,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 from ._signals import survive
 from ._trial import trial
@@ -154,6 +155,19 @@ class Channel:
         if reply != CONTINUE and json.loads(reply)["type"] in ("save", "stop"):
             self._owed_step = step
         return self._owed_step is not None
+
+    def open_slots(self) -> tuple[int | None, list[int]]:
+        """Which slot has a copy to go on from, and the descriptors of all."""
+        assert self._socket
+        with self._lock:
+            self.tell({"type": "memory", "action": "open"})
+            reply, descriptors, *_ = socket.recv_fds(self._socket, 4096, 8)
+        if not reply:
+            raise SystemExit(1)
+        return json.loads(reply)["newest"], descriptors
+
+    def ask_about_memory(self, action: str, fields: Mapping[str, object]) -> Any:
+        return json.loads(self._exchange(_encode({"type": "memory", "action": action, **fields})))
 
     def owes_a_save(self) -> bool:
         return self._owed_step is not None

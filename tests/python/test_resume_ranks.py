@@ -155,10 +155,10 @@ def test_accelerate_needs_no_more_than_the_loops(desk):
 
 def test_a_save_that_fails_on_one_rank_publishes_nothing_and_training_goes_on(desk):
     fail = """import ddpl._resume.tensor_file as file
-    write, full = file.write, open("/dev/full", "wb", 0)
-    file.write = lambda *all: full.write(b"x") if rank and run.step < 24 else write(*all)"""
+    write, full = file.Layout.write, open("/dev/full", "wb", 0)
+    file.Layout.write = lambda *all: full.write(b"x") if rank and run.step < 24 else write(*all)"""
     desk.write(DDP.replace("    for epoch", f"    {fail}\n    for epoch"))
-    assert "rank 1: [Errno 28]" in desk.run("--checkpoint-every=50ms main.py", workers=2)
+    assert "rank 1: [Errno 28]" in desk.run("--direct-saves --checkpoint-every=50ms main.py", workers=2)
     assert {path.name.partition(".")[0] for path in desk.home.glob("run/checkpoints/*")} == {"step-24"}
 
 

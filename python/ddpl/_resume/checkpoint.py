@@ -61,11 +61,16 @@ def _on_all(ranks: Ranks, work: Callable[[], T]) -> list[T]:
     return [*results]
 
 
-def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> None:
-    """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
+def encode(state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors and the metadata of a rank's file."""
     encoder = Encoder()
     tree = {name: encoder.encode(value, name) for name, value in state.items()}
-    tensors = encoder.tensors
+    return encoder.tensors, {"format": "pt", "state": json.dumps(tree)}
+
+
+def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> None:
+    """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
+    tensors, metadata = encode(state)
     digests = {name: _digest(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
     first, name = ranks.of_first((digests, PARTIAL_PREFIX + uuid.uuid4().hex))
     if ranks.rank > 0:
@@ -74,8 +79,7 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
 
     def write() -> int:
         partial.mkdir(parents=True, exist_ok=True)
-        metadata = {"format": "pt", "state": json.dumps(tree)}
-        return tensor_file.write(_rank_file(partial, ranks.rank), tensors, metadata)
+        return tensor_file.Layout(tensors, metadata).write(_rank_file(partial, ranks.rank))
 
     def publish(checksums: list[int]) -> None:
         if not all(_rank_file(partial, rank).exists() for rank in range(ranks.count)):
@@ -100,28 +104,11 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            if manifest["ddpl_resume_format"] > FORMAT:
-                raise RuntimeError(f"{path} was written by a newer ddpl; upgrade ddpl")
-            self._checksums = [int(checksum) for checksum in manifest["crc32"]]
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"its {MANIFEST} is missing or unreadable ({error})") from None
-        self.ranks = len(self._checksums)
-        self._file = functools.cache(lambda rank: TensorFile(_rank_file(path, rank)))
+    def __init__(self, place: object, ranks: int, open_file: Callable[[int], TensorFile]) -> None:
+        """`place` is for messages."""
+        self.place, self.ranks, self._file = place, ranks, functools.cache(open_file)
         self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
         self._shards = functools.cache(self._shards_of)
-
-    def check(self, ranks: Sequence[int]) -> None:
-        """An error in reading is no damage: the file may be fine from another node, or later."""
-        for rank in ranks:
-            path = _rank_file(self.path, rank)
-            if not path.exists() or tensor_file.checksum_of(path) != self._checksums[rank]:
-                raise DamagedCheckpoint(
-                    f"{path.name} {'has the wrong checksum' if path.exists() else 'is missing'}"
-                )
 
     def view(self, rank: int, name: str) -> torch.Tensor:
         return self._file(rank if name in self._file(rank) else 0).view(name)
@@ -149,8 +136,26 @@ class Checkpoint:
                 target = target.narrow(axis, low - offset if count else 0, count)
             missing -= target.copy_(piece).numel()
         if missing:
-            raise ValueError(f"{self.path} lacks some shards of `{name}`")
+            raise ValueError(f"{self.place} lacks some shards of `{name}`")
         return region
+
+
+def checked(path: Path, first: int = 0, stride: int = 1) -> Checkpoint:
+    """Checks those ranks' files. An error in reading is no damage: it may be this node's alone."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["ddpl_resume_format"] > FORMAT:
+            raise RuntimeError(f"{path} was written by a newer ddpl; upgrade ddpl")
+        checksums = [int(checksum) for checksum in manifest["crc32"]]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"its {MANIFEST} is missing or unreadable ({error})") from None
+    for rank in range(first, len(checksums), stride):
+        file = _rank_file(path, rank)
+        if not file.exists() or tensor_file.checksum_of(file) != checksums[rank]:
+            raise DamagedCheckpoint(
+                f"{file.name} {'has the wrong checksum' if file.exists() else 'is missing'}"
+            )
+    return Checkpoint(path, len(checksums), lambda rank: TensorFile(_rank_file(path, rank)))
 
 
 def saved_by_the_record(run_dir: Path) -> int:
@@ -179,8 +184,7 @@ def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
                 raise OSError(
                     f"rank {rank} does not see {path}. Keep it on a file system that all nodes share"
                 )
-            checkpoint = Checkpoint(path)
-            checkpoint.check(range(rank, checkpoint.ranks, count))
+            checkpoint = checked(path, rank, count)
         except DamagedCheckpoint as error:
             damage = str(error)
         damage = next(filter(None, ranks.gather(damage)), None) if ranks else damage

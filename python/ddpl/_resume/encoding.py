@@ -72,6 +72,8 @@ class Encoder:
         )
 
     def _keep(self, tensor: torch.Tensor, name: str) -> str:
+        # A key may be a file's name with bytes that are not UTF-8.
+        name = name.encode(errors="backslashreplace").decode()
         while name in self.tensors:
             name += "'"
         self.tensors[name] = tensor

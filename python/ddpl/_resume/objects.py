@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -148,6 +149,8 @@ class Restorer:
                 name, {bare: own[key] for bare, key in keys.items()}, on_host=True, copies=False
             )
             compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in keys))
+            # A module may keep its extra state, and the next save may overwrite the original.
+            saved |= {bare: copy.deepcopy(it) for bare, it in saved.items() if bare.endswith("_extra_state")}
             state = OrderedDict((keys[bare], item) for bare, item in saved.items())
             # The versions of the layers.
             vars(state).update(getattr(own, "__dict__", {}))

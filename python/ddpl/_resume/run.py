@@ -21,6 +21,7 @@ from .._trial import trial
 from . import checkpoint, loader, objects
 from .encoding import Encoder
 from .generators import Generators, Snapshot, is_generator
+from .memory import MemorySaves
 from .objects import Restorer
 from .ranks import Ranks
 from .timer import Timer
@@ -96,6 +97,8 @@ class Run:
         if not channel.join_saves() and "DDPL_SOCKET" in os.environ:
             raise RuntimeError("call ddpl.resume in the process that ddpl started, and not in a child of it")
         self._timer = None if channel.join_saves() else Timer(self._ranks)
+        has_memory = not self._timer and MemorySaves.are_offered(self._directory.parent, self._ranks)
+        self._memory = MemorySaves(self._ranks) if has_memory else None
         self._updates = Updates(filter(None, map(objects.optimizer_of, given.values())), given.values())
         self._at, self._next_outer, self._next_inner = Position(), 0, 0
         self._epochs: int | None = None
@@ -139,7 +142,8 @@ class Run:
         return self._innermost(None, operator.index(count))
 
     def _load(self) -> None:
-        found = checkpoint.newest(self._directory, self._ranks)
+        in_memory = self._memory.newest() if self._memory else None
+        found = in_memory or checkpoint.newest(self._directory, self._ranks)
         if found is None:
             if any(self._directory.glob("step-*")):
                 self._ranks.say(
@@ -154,7 +158,7 @@ class Run:
         self._restorer = Restorer(found, self._ranks.rank % found.ranks, self._gpu)
         self._saved = self._restorer.read("run.position")
         self._saved_at, self.step = Position(**self._saved["at"]), self._saved["step"]
-        self._ranks.say(f"resuming after step {self.step}, from {found.path}")
+        self._ranks.say(f"resuming after step {self.step}, from {found.place}")
         if found.ranks != self._ranks.count:
             self._ranks.say(
                 f"that is from {found.ranks} rank(s), and this job has {self._ranks.count}. It goes on from"
@@ -173,8 +177,8 @@ class Run:
             self._load_objects(self._restorer)
         except ValueError as error:
             raise ValueError(
-                f"{found.path} does not fit this script: {error}. Undo the change, or start afresh in another"
-                " run directory"
+                f"{found.place} does not fit this script: {error}. Undo the change, or start afresh in"
+                " another run directory"
             ) from None
 
     def _load_objects(self, restorer: Restorer) -> None:
@@ -363,9 +367,6 @@ class Run:
             "arguments": sys.argv[1:],
         }
         state = {name: objects.state_of(value) for name, value in self._objects.items()}
-        checkpoint.save(
-            self._directory,
-            self.step,
-            {**state, "run.state": self.state, "run.position": position},
-            self._ranks,
-        )
+        state |= {"run.state": self.state, "run.position": position}
+        if not (self._memory and self._memory.save(self.step, state)):
+            checkpoint.save(self._directory, self.step, state, self._ranks)

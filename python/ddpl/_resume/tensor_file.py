@@ -31,31 +31,46 @@ def raw_bytes(tensor: torch.Tensor) -> bytearray:
     return copy
 
 
-def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> int:
-    """Syncs the file, and returns its CRC-32. The host holds one tensor at a time."""
-    # The widest come first, so that each is aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.numel() * tensor.element_size()
-        header[name] = {
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": [*tensor.shape],
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(first := struct.pack("<Q", len(text)) + text)
-        checksum = zlib.crc32(first)
-        for name in names:
-            file.write(data := raw_bytes(tensors[name]))
-            checksum = zlib.crc32(data, checksum)
-        file.flush()
-        os.fsync(file.fileno())
-    return checksum
+class Layout:
+    """Where in its file each tensor goes."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+        # The widest come first, so that each is aligned.
+        self._tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+        entries: dict[str, object] = {"__metadata__": metadata}
+        end = 0
+        for name, tensor in self._tensors.items():
+            start, end = end, end + tensor.numel() * tensor.element_size()
+            entries[name] = {
+                "dtype": DTYPE_NAMES[tensor.dtype],
+                "shape": [*tensor.shape],
+                "data_offsets": [start, end],
+            }
+        # Spelled as the agent spells it.
+        text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = struct.pack("<Q", len(text)) + text
+        self.size = len(self._header) + end
+
+    def write(self, path: Path) -> int:
+        """Syncs the file, and returns its CRC-32. The host holds one tensor at a time."""
+        with path.open("wb") as file:
+            file.write(self._header)
+            checksum = zlib.crc32(self._header)
+            for tensor in self._tensors.values():
+                file.write(data := raw_bytes(tensor))
+                checksum = zlib.crc32(data, checksum)
+            file.flush()
+            os.fsync(file.fileno())
+        return checksum
+
+    def copy_into(self, memory: mmap.mmap) -> None:
+        memory[: (at := len(self._header))] = self._header
+        for tensor in self._tensors.values():
+            if count := tensor.numel():
+                place = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=at)
+                place.view(tensor.shape).copy_(tensor.detach())
+                at += count * tensor.element_size()
 
 
 def checksum_of(path: Path) -> int:
@@ -67,10 +82,10 @@ def checksum_of(path: Path) -> int:
 
 
 class TensorFile:
-    """One whose checksum has been found right."""
+    """One that is known to be whole, by its path or its descriptor."""
 
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
+    def __init__(self, source: Path | int) -> None:
+        with open(source, "rb", closefd=isinstance(source, Path)) as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._start = 8 + struct.unpack_from("<Q", self._map)[0]
         self._entries: dict[str, Any] = json.loads(self._map[8 : self._start])

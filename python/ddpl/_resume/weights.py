@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, newest
+from .checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, checked, newest
 from .objects import Restorer, some_of
 
 
@@ -13,8 +13,7 @@ def load_weights(path: Path, name: str) -> dict[str, Any]:
     checkpoint: Checkpoint | None
     if (path / MANIFEST).exists():
         try:
-            checkpoint = Checkpoint(path)
-            checkpoint.check(range(checkpoint.ranks))
+            checkpoint = checked(path)
         except DamagedCheckpoint as error:
             raise RuntimeError(f"{path} is damaged: {error}") from None
     else:
@@ -25,6 +24,6 @@ def load_weights(path: Path, name: str) -> dict[str, Any]:
         )
     names = [it for it in checkpoint.tree(0) if not it.startswith("run.")]
     if name not in names:
-        raise KeyError(f"{checkpoint.path} has no `{name}`, only {some_of(names)}")
+        raise KeyError(f"{checkpoint.place} has no `{name}`, only {some_of(names)}")
     state: dict[str, Any] = Restorer(checkpoint, 0).read(name, on_host=True)
     return state

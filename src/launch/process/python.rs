@@ -20,6 +20,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_resume/fingerprints.py",
     "_resume/generators.py",
     "_resume/loader.py",
+    "_resume/memory.py",
     "_resume/objects.py",
     "_resume/ranks.py",
     "_resume/run.py",
