@@ -19,7 +19,7 @@ from .ranks import Ranks
 from .tensor_file import Layout, TensorFile
 
 # So that a header that grows a little needs no new mapping.
-_SPARE_BYTES = 1 << 20
+_SPARE_BYTES = 64 << 10
 _PINNED_FOR_ALL_GPUS = 1
 
 
