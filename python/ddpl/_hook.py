@@ -177,6 +177,8 @@ def install() -> None:
         wait_for_the_notice_instead_of_term()
         if "DDPL_RUN_DIR" in os.environ:
             __import__("_ddpl_trackers").install()
+        if "_DDPL_IMPORTS" in os.environ:
+            __import__("_ddpl_preload").list_imports(os.environ.pop("_DDPL_IMPORTS"))
         if os.environ.get("RANK") == "0":
             with contextlib.suppress(KeyError, OSError):
                 __import__("_ddpl_versions").record()

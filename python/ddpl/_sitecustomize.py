@@ -5,6 +5,8 @@ import sys
 
 if __name__ == "sitecustomize":
     if sys.hexversion >= 0x03090000:
+        if "_DDPL_WARM" in os.environ:
+            __import__("_ddpl_warm").serve(int(os.environ.pop("_DDPL_WARM")), os.environ.pop("_DDPL_IMPORTS"))
         __import__("_ddpl_hook").install()
 
     # Python imports only the first module of this name on its path.

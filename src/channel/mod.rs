@@ -34,6 +34,9 @@ pub mod env {
     pub const RESUME_WORDS: &str = "_DDPL_RESUME_WORDS";
     /// For `ddpl.resume`: the run directory to which its agent would write saves from memory.
     pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
+    /// For the hook: the socket of a warm Python, and the list of imports that it follows.
+    pub const WARM: &str = "_DDPL_WARM";
+    pub const IMPORTS: &str = "_DDPL_IMPORTS";
     pub const GPU: &str = "DDPL_GPU";
 }
 

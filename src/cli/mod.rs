@@ -125,9 +125,10 @@ pub fn main() -> ExitCode {
 /// There is a keeper for each worker, and it stays small by not building the command line's parser.
 fn keep() -> Option<Result<u8>> {
     let words: Vec<OsString> = std::env::args_os().collect();
-    let [_, name, socket, kind, _, command @ ..] = &words[..] else { return None };
+    let [_, name, socket, kind, forked, command @ ..] = &words[..] else { return None };
     let socket = socket.to_str()?.parse().ok().filter(|_| name == "internal-keep")?;
-    let kept = keeper::keep(socket, ProgramKind::from_str(kind.to_str()?, false).ok()?, command);
+    let kind = ProgramKind::from_str(kind.to_str()?, false).ok()?;
+    let kept = keeper::keep(socket, kind, forked.to_str()?.parse().ok(), command);
     Some(kept.map(|()| exit::FINISHED).or_failed("cannot watch a worker"))
 }
 

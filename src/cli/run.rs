@@ -59,6 +59,10 @@ pub struct RunArgs {
     #[arg(long, conflicts_with = "copy_every")]
     direct_saves: bool,
 
+    /// Keep a Python that has imported PyTorch and the like, and restart the workers from it
+    #[arg(long)]
+    warm_restart: bool,
+
     /// From `ddpl submit --freeze`
     #[arg(long, hide = true)]
     frozen: Option<PathBuf>,
@@ -138,6 +142,7 @@ impl RunArgs {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
             saves_directly: self.direct_saves,
+            restarts_warm: self.warm_restart,
             frozen: self.frozen,
             on_resume,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),

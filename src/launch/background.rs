@@ -15,6 +15,7 @@ pub enum BackgroundResult {
     Connected(Result<TcpStream>),
     ForLeader(leader::LeaderInput),
     ForAgent(agent::AgentInput),
+    Warning(String),
 }
 
 #[derive(Clone)]

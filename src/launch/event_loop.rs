@@ -18,6 +18,7 @@ use super::poll_source::PollSource;
 use super::process::environment::SpawnContext;
 use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
+use super::process::warm::{self, WarmPython};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
 use super::stage::StagedData;
@@ -28,11 +29,11 @@ use crate::channel::memory::MemoryReply;
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
-use crate::job::agent::{Agent, AgentAction, AgentInput};
+use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerCommand};
 use crate::job::failure::Symptom;
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
-use crate::job::protocol::{Order, Report, WorkerReport};
+use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
 use crate::node_fault::NodeFault;
@@ -79,6 +80,7 @@ pub(super) struct EventLoop<'a> {
     traces: TraceFiles,
     workers: WorkerProcesses,
     slots: MemorySlots,
+    warm: Option<WarmPython>,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
     done: Option<(Report, Instant)>,
@@ -141,6 +143,7 @@ impl<'a> EventLoop<'a> {
             clock: SuspendAwareClock::new(Instant::now()),
             workers: WorkerProcesses::default(),
             slots: MemorySlots::default(),
+            warm: None,
             role,
             done: None,
             conclusion: None,
@@ -231,6 +234,7 @@ impl<'a> EventLoop<'a> {
                     match result {
                         BackgroundResult::ForLeader(input) => self.tell_leader(input),
                         BackgroundResult::ForAgent(input) => self.tell_agent(input),
+                        BackgroundResult::Warning(text) => self.output.warn(&text),
                         BackgroundResult::Connected(stream) => stream
                             .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
                             .unwrap_or_else(|error| self.exit(error.code, Some(error))),
@@ -321,22 +325,7 @@ impl<'a> EventLoop<'a> {
                 self.done = Some((done, self.clock.now() + DONE_TIMEOUT))
             }
             AgentAction::Report(report) => self.report(report),
-            AgentAction::Spawn(ref start) => {
-                let (AgentContext { placement, launch, run_dir }, private) =
-                    (self.context, &self.private);
-                self.slots.workers_start(start);
-                let staged = self.staged.as_ref().map(|it| &*it.path);
-                let context = SpawnContext { launch, placement, run_dir, private, staged, start };
-                match WorkerProcesses::spawn(&context, self.poll.registry()) {
-                    Ok(workers) => self.workers = workers,
-                    Err(why) => {
-                        let why = format!("its keeper: {why}");
-                        let symptom =
-                            Symptom { node_fault: NodeFault::shown_by(&why), gist: why.clone() };
-                        self.tell_agent(AgentInput::NotSpawned(why, symptom))
-                    }
-                }
-            }
+            AgentAction::Spawn(start) => self.spawn(&start),
             AgentAction::Write(order) => {
                 let number = order.number;
                 if let Err(why) = self.slots.write(order, self.context.run_dir, &self.background) {
@@ -347,9 +336,36 @@ impl<'a> EventLoop<'a> {
                 let reply = Reply::Memory(MemoryReply::Opened { newest });
                 self.workers.reply_with_files(index, &reply, self.slots.open(index))
             }
+            // One that hangs would hold the worker's socket for ever.
+            AgentAction::Worker(index, WorkerCommand::Kill) if self.workers.is_pending(index) => {
+                self.warm = None;
+                self.workers.perform(index, WorkerCommand::Kill)
+            }
             AgentAction::Worker(index, command) => self.workers.perform(index, command),
             AgentAction::Warn(text) => self.output.warn(&text),
             AgentAction::Exit(code, error) => self.exit(code, error),
+        }
+    }
+
+    fn spawn(&mut self, start: &StartOrder) {
+        let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
+        let staged = self.staged.as_ref().map(|it| &*it.path);
+        let context = SpawnContext { launch, placement, run_dir, private, staged, start };
+        self.slots.workers_start(start);
+        let spawned = WorkerProcesses::spawn(&context, self.warm.as_ref(), self.poll.registry());
+        if start.generation == 1 && launch.program.options.restarts_warm {
+            self.warm = WarmPython::start(&context, &self.background).unwrap_or_else(|why| {
+                self.output.warn(&warm::cold_start_warning(why));
+                None
+            });
+        }
+        match spawned {
+            Ok(workers) => self.workers = workers,
+            Err(why) => {
+                let why = format!("its keeper: {why}");
+                let symptom = Symptom { node_fault: NodeFault::shown_by(&why), gist: why.clone() };
+                self.tell_agent(AgentInput::NotSpawned(why, symptom))
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
+use std::ffi::OsString;
 use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 use std::process::Command;
@@ -16,6 +17,7 @@ use crate::job::protocol::StartOrder;
 use crate::launch::Launch;
 use crate::launch::control::TOKEN_VARIABLE;
 use crate::record::RunDir;
+use crate::text::fill_word;
 
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
@@ -42,6 +44,34 @@ impl SpawnContext<'_> {
 
     pub(super) fn local_rank(&self, assignment: &RankAssignment) -> u32 {
         if self.launch.program.options.sees_one_gpu { 0 } else { assignment.local_rank }
+    }
+
+    /// What `--on-resume` adds to the command.
+    fn resume_words(&self) -> Option<Vec<OsString>> {
+        let (on_resume, mut words) =
+            (self.launch.program.options.on_resume.as_ref()?, self.launch.program.command.clone());
+        let usual = words.len();
+        on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
+        Some(words.split_off(usual))
+    }
+
+    /// The worker's command.
+    pub(super) fn words(&self, assignment: &RankAssignment) -> Vec<OsString> {
+        let program = &self.launch.program;
+        let mut words = program.command.clone();
+        if let Some(at) = program.options.local_rank_at {
+            words.insert(at, format!("--local-rank={}", self.local_rank(assignment)).into());
+        }
+        if let Some(on_resume) = &program.options.on_resume {
+            on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
+        }
+        if let Some(staged) = self.staged.and_then(Path::to_str) {
+            words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
+        }
+        match &program.container {
+            Some(container) => container.around(words, self, assignment),
+            None => words,
+        }
     }
 
     /// Sets all that torchrun sets, and the channel's variables.
@@ -84,6 +114,9 @@ impl SpawnContext<'_> {
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
+            .envs(
+                self.resume_words().map(|it| (channel::env::RESUME_WORDS, it.join("\n".as_ref()))),
+            )
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
             .env_remove(TOKEN_VARIABLE);

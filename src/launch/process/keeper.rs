@@ -41,6 +41,8 @@ const OWN_SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 /// To the agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum KeeperReport {
+    /// With its own pid.
+    Started(i32),
     Observed(Observation),
     Exited(WorkerExit),
 }
@@ -65,7 +67,13 @@ struct Keeper {
     signalled_with: Vec<Signal>,
 }
 
-pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
+/// A warm Python has started the worker already, and gives its pid as `forked`.
+pub fn keep(
+    socket: i32,
+    kind: ProgramKind,
+    forked: Option<i32>,
+    command: &[OsString],
+) -> io::Result<()> {
     let socket = sys::adopt(socket)?;
     socket.set_nonblocking(true)?;
     nix::sys::prctl::set_child_subreaper(true)?;
@@ -92,7 +100,8 @@ pub fn keep(socket: i32, kind: ProgramKind, command: &[OsString]) -> io::Result<
         notice,
         signalled_with: Vec::new(),
     };
-    match spawn(kind, notice, command) {
+    keeper.agent.send(&KeeperReport::Started(std::process::id() as i32));
+    match forked.map_or_else(|| spawn(kind, notice, command), Ok) {
         Ok(pid) => keeper.worker = Some(pid),
         Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
     }

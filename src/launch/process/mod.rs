@@ -12,5 +12,6 @@ pub mod signals;
 mod spare_readers;
 pub(super) mod sys;
 mod tree;
+pub(super) mod warm;
 pub(super) mod worker;
 mod wrappers;

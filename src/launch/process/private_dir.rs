@@ -45,6 +45,10 @@ impl PrivateDir {
         self.directory.path()
     }
 
+    pub fn imports(&self) -> PathBuf {
+        self.directory.path().join("imports")
+    }
+
     pub fn socket(&self, attempt: u32, worker: usize) -> PathBuf {
         self.directory.path().join(format!("{attempt}-{worker}"))
     }

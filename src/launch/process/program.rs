@@ -62,6 +62,7 @@ pub struct WorkerOptions {
     pub keeps_slurm_env: bool,
     pub has_python_hook: bool,
     pub saves_directly: bool,
+    pub restarts_warm: bool,
     pub on_resume: Option<OnResume>,
     /// The copy of the source that it runs.
     pub frozen: Option<PathBuf>,

@@ -34,8 +34,15 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "huggingface.py",
     "lightning.py"
 );
-const HOOK: &[(&str, &str)] =
-    &package!("_sitecustomize.py", "_hook.py", "_frozen.py", "_trackers.py", "_versions.py");
+const HOOK: &[(&str, &str)] = &package!(
+    "_sitecustomize.py",
+    "_hook.py",
+    "_frozen.py",
+    "_preload.py",
+    "_trackers.py",
+    "_versions.py",
+    "_warm.py"
+);
 
 /// Writes them below `directory`, and returns their entries for `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {

@@ -15,16 +15,21 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Pid, setsid};
 
 /// Starts the child in a session of its own, out of reach of the terminal's signals and of those
-/// for the agent's group, and lets it inherit `socket`. Returns the socket's number.
-pub fn detach(command: &mut Command, socket: &UnixStream) -> RawFd {
+/// for the agent's group.
+pub fn detach(command: &mut Command) {
+    // SAFETY: the closure makes only a system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
+}
+
+/// Lets the child inherit `socket`, and returns its number.
+pub fn pass_on(command: &mut Command, socket: &UnixStream) -> RawFd {
     let fd = socket.as_raw_fd();
     let prepare = move || {
-        setsid()?;
         // SAFETY: F_SETFD takes an integer and touches no memory.
         Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, 0) })?;
         Ok(())
     };
-    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    // SAFETY: the closure makes only a system call, which is safe between fork and exec.
     unsafe { command.pre_exec(prepare) };
     fd
 }
@@ -41,7 +46,7 @@ pub fn bind(command: &mut Command, cpus: &[usize]) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Takes the socket that [`detach`] passed on, and keeps it from our own children.
+/// Takes the socket that [`pass_on`] left open, and keeps it from our own children.
 pub fn adopt(fd: RawFd) -> io::Result<UnixStream> {
     // SAFETY: F_SETFD takes an integer and touches no memory. It also shows that `fd` is open.
     Errno::result(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;

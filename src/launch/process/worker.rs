@@ -3,19 +3,21 @@
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry, Token};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::Pid;
 
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
+use super::warm::WarmPython;
 use super::{sys, tree};
 use crate::channel::memory::MemoryRequest;
 use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
@@ -29,7 +31,6 @@ use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::PollSource;
 use crate::node_fault::{self, NodeFault};
 use crate::procfs::Stat;
-use crate::text::fill_word;
 
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -37,7 +38,8 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct WorkerProcesses(Vec<WorkerProcess>);
 
 struct WorkerProcess {
-    process: Child,
+    /// Unknown until the keeper speaks, if a warm Python has started it.
+    keeper_pid: Option<i32>,
     /// Until the worker's whole tree is gone.
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
@@ -54,16 +56,20 @@ struct WorkerProcess {
 }
 
 impl WorkerProcesses {
-    pub fn spawn(context: &SpawnContext, registry: &Registry) -> io::Result<Self> {
+    pub fn spawn(
+        context: &SpawnContext,
+        warm: Option<&WarmPython>,
+        registry: &Registry,
+    ) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
-        let spawn = |index| WorkerProcess::spawn(context, index, registry);
+        let spawn = |index| WorkerProcess::spawn(context, index, warm, registry);
         (0..context.start.assignments.len()).map(spawn).collect::<Result<_, _>>().map(Self)
     }
 
     pub fn perform(&mut self, index: usize, command: WorkerCommand) {
         let Some(WorkerProcess {
-            keeper: Some(keeper), process, channel, channel_listener, ..
+            keeper: Some(keeper), keeper_pid, channel, channel_listener, ..
         }) = self.0.get_mut(index)
         else {
             return;
@@ -72,7 +78,7 @@ impl WorkerProcesses {
             WorkerCommand::Kill => {
                 let _ = keeper.stream().shutdown(Shutdown::Write);
                 // It may have been stopped along with its worker.
-                sys::send(process.id() as i32, Signal::CONT.0);
+                keeper_pid.iter().for_each(|&pid| sys::send(pid, Signal::CONT.0));
             }
             WorkerCommand::Reply(reply) => {
                 channel.iter_mut().for_each(|channel| channel.send(&reply))
@@ -94,6 +100,11 @@ impl WorkerProcesses {
         }
     }
 
+    /// Whether a warm Python has yet to start this worker's keeper.
+    pub fn is_pending(&self, index: usize) -> bool {
+        self.0.get(index).is_some_and(|it| it.keeper.is_some() && it.keeper_pid.is_none())
+    }
+
     /// What happened to a worker, now that the poll says that something did.
     pub fn poll(
         &mut self,
@@ -113,7 +124,8 @@ impl WorkerProcesses {
         }
         if matches!(events.last(), Some(WorkerEvent::Gone)) {
             // The keeper has closed its socket by exiting, so this does not wait.
-            if !worker.process.wait().is_ok_and(|status| status.success()) {
+            let status = worker.keeper_pid.map(|pid| waitpid(Pid::from_raw(pid), None));
+            if !matches!(status, Some(Ok(WaitStatus::Exited(_, 0)))) {
                 self.kill_orphans();
             }
             self.0[index].stdout.finish(output);
@@ -124,9 +136,9 @@ impl WorkerProcesses {
 
     /// Children in the agent's own session are not workers': a shell may have left them to it.
     fn kill_orphans(&self) {
-        let session = nix::unistd::getsid(None).map_or(0, nix::unistd::Pid::as_raw);
+        let session = nix::unistd::getsid(None).map_or(0, Pid::as_raw);
         let keepers = self.0.iter().filter(|worker| worker.keeper.is_some());
-        let keepers = Vec::from_iter(keepers.map(|worker| worker.process.id() as i32));
+        let keepers = Vec::from_iter(keepers.filter_map(|worker| worker.keeper_pid));
         let is_orphan = |child: &Stat| child.session != session && !keepers.contains(&child.pid);
         tree::kill_children(is_orphan, ORPHAN_TIMEOUT, drop);
     }
@@ -154,8 +166,13 @@ impl WorkerProcesses {
 }
 
 impl WorkerProcess {
-    fn spawn(context: &SpawnContext, index: usize, registry: &Registry) -> io::Result<Self> {
-        let SpawnContext { launch, placement, run_dir, start, private, staged } = context;
+    fn spawn(
+        context: &SpawnContext,
+        index: usize,
+        warm: Option<&WarmPython>,
+        registry: &Registry,
+    ) -> io::Result<Self> {
+        let SpawnContext { launch, placement, run_dir, start, private, .. } = context;
         let (program, assignment) = (&launch.program, &start.assignments[index]);
         let socket = &private.socket(start.attempt(), index);
         let (mut listener, channel_token) =
@@ -165,37 +182,37 @@ impl WorkerProcess {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let mut command = Command::new(crate::subprocess::OWN_BINARY);
-        let fd = sys::detach(&mut command, &theirs);
+        sys::detach(&mut command);
         sys::bind(&mut command, &assignment.cpus);
-        let mut words = program.command.clone();
-        if let Some(at) = program.options.local_rank_at {
-            words.insert(at, format!("--local-rank={}", context.local_rank(assignment)).into());
-        }
-        if let Some(on_resume) = &program.options.on_resume {
-            let usual = words.len();
-            on_resume.complete(&mut words, run_dir.path(), start.checkpoint.as_deref());
-            command.env(channel::env::RESUME_WORDS, words[usual..].join("\n".as_ref()));
-        }
-        if let Some(staged) = staged.and_then(Path::to_str) {
-            words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
-        }
-        if let Some(container) = &program.container {
-            words = container.around(words, context, assignment);
-        }
+        let (fd, words) = (sys::pass_on(&mut command, &theirs), context.words(assignment));
         let kind = program.kind.to_possible_value().ok_or(io::ErrorKind::InvalidInput)?;
         command
             .arg0(&*keeper::NAME.to_string_lossy())
             .args(["internal-keep", &fd.to_string(), kind.get_name(), "--"])
-            .args(words);
+            .args(&words);
         context.export(&mut command, assignment, socket);
+        if index == 0 && program.options.restarts_warm {
+            command.env(channel::env::IMPORTS, private.imports());
+        }
         // Any rank may stop in a debugger, but data that is piped in must not be split.
         let is_interactive = io::stdin().is_terminal();
-        let has_input = assignment.rank == 0 || is_interactive;
-        command.stdin(if has_input { Stdio::inherit() } else { Stdio::null() });
-        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let stdin = match assignment.rank == 0 || is_interactive {
+            true => io::stdin().as_fd().try_clone_to_owned()?,
+            false => File::open("/dev/null")?.into(),
+        };
+        let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+        let descriptors =
+            [stdin.as_raw_fd(), their_stdout.as_raw_fd(), their_stderr.as_raw_fd(), fd];
+        let request = socket.with_extension("start");
+        let mut keeper_pid = None;
+        // A warm Python that refuses has said why.
+        if warm.is_none_or(|it| {
+            it.fork(&command, &words, &assignment.cpus, &request, descriptors).is_err()
+        }) {
+            let process = command.stdin(stdin).stdout(their_stdout).stderr(their_stderr).spawn()?;
+            keeper_pid = Some(process.id() as i32);
+        }
 
-        let (stdout, stderr) =
-            process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let labels = WorkerLabels {
             assignment,
             own_log: &run_dir.rank_log(start.run, assignment.rank),
@@ -214,14 +231,14 @@ impl WorkerProcess {
         };
         let ours = UnixStream::from_std(ours);
         Ok(Self {
-            process,
+            keeper_pid,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
             has_gpu: assignment.gpu.is_some(),
             has_sent_invalid_log: false,
             explanation: None,
-            stdout: pipe(stdout.into(), StdStream::Stdout, PollSource::Stdout)?,
-            stderr: pipe(stderr.into(), StdStream::Stderr, PollSource::Stderr)?,
+            stdout: pipe(OwnedFd::from(stdout).into(), StdStream::Stdout, PollSource::Stdout)?,
+            stderr: pipe(OwnedFd::from(stderr).into(), StdStream::Stderr, PollSource::Stderr)?,
             channel_listener: Some(listener),
             channel: None,
             channel_token,
@@ -234,6 +251,10 @@ impl WorkerProcess {
             let exit = match incoming {
                 Incoming::Message(KeeperReport::Observed(observation)) => {
                     events.push(WorkerEvent::Observed(observation));
+                    continue;
+                }
+                Incoming::Message(KeeperReport::Started(pid)) => {
+                    self.keeper_pid = Some(pid);
                     continue;
                 }
                 Incoming::Message(KeeperReport::Exited(exit)) => exit,
