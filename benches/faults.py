@@ -97,10 +97,12 @@ def ddpl_new_step() -> float:
         return 1e3 * (min(at for at in times(home / "metrics.jsonl") if at > restart) - crash)
 
 
-def torchrun_new_step() -> float:
+def script_new_step(*launcher: object) -> float:
     flags = ["--nproc-per-node=2", "--max-restarts=1", HERE / "torch_victim.py"]
-    with running(([*TORCHRUN, *flags], {})) as (home, _):
+    with running(([*launcher, *flags], {"PYTHON_EXEC": sys.executable})) as (home, _):
         victim = wait_for("a step", partial(lines, home / "attempt-0-rank-1"))[0]["pid"]
+        # A warm Python follows the first workers' imports.
+        time.sleep(8)
         crash = time.time()
         os.kill(victim, signal.SIGKILL)
         [step] = wait_for("a new step", partial(lines, home / "attempt-1-rank-0"))
@@ -121,7 +123,11 @@ def all_gone(nodes: Callable[..., list[Launcher]], *arguments: object, victims: 
 
 
 def crashes() -> Iterator[Row]:
-    yield "crash to first new step; torchrun", "ms", False, ddpl_new_step, torchrun_new_step
+    theirs = partial(script_new_step, *TORCHRUN)
+    yield "crash to first new step; torchrun", "ms", False, ddpl_new_step, theirs
+    for name, flags in [("cold", []), ("warm", ["--warm-restart"])]:
+        ours = partial(script_new_step, DDPL, "run", "--run-dir=run", *flags)
+        yield f"the same for a DDP script, {name}; torchrun", "ms", False, ours, theirs
     for name, flags in [
         ("", []),
         (", with a DataLoader child", ["--loader-child"]),
@@ -159,11 +165,13 @@ def print_idling(seconds: int = 30) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="run the crashes whose names have this text")
     arguments = parser.parse_args()
     build()
-    print_ratios(crashes(), arguments.rounds)
-    print_scaling(arguments.rounds)
-    print_idling()
+    print_ratios((row for row in crashes() if arguments.only in row[0]), arguments.rounds)
+    if not arguments.only:
+        print_scaling(arguments.rounds)
+        print_idling()
 
 
 if __name__ == "__main__":
