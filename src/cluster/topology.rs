@@ -8,8 +8,10 @@ use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use super::{Devices, cpus};
+use crate::procfs;
 
-const DRIVER_GPUS: &str = "/proc/driver/nvidia/gpus";
+const NVIDIA_GPUS: &str = "/proc/driver/nvidia/gpus";
+const AMD_NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 
 /// The hardware threads of one core.
 pub type Core = Vec<usize>;
@@ -22,7 +24,8 @@ pub struct Topology {
 }
 
 struct GpuLocation {
-    pci_address: String,
+    /// Its device's, in sysfs.
+    directory: String,
     uuid: String,
 }
 
@@ -31,16 +34,14 @@ impl Topology {
         if devices.visible.is_empty() {
             return Self::default();
         }
-        let (gpus, allowed) = (usable_gpus(), cpus::allowed());
+        let gpus = if devices.is_rocm { usable_amd_gpus() } else { usable_nvidia_gpus() };
+        let allowed = cpus::allowed();
         let near = devices.visible.iter().map(|name| {
             let gpu = match name.parse::<usize>() {
                 Ok(index) => gpus.get(index),
                 Err(_) => gpus.iter().find(|gpu| gpu.uuid.starts_with(name)),
             }?;
-            let local = read_list(
-                &format!("/sys/bus/pci/devices/{}/local_cpulist", gpu.pci_address),
-                &allowed,
-            )?;
+            let local = read_list(&format!("{}/local_cpulist", gpu.directory), &allowed)?;
             let core_of = |&cpu: &usize| {
                 let siblings =
                     format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
@@ -56,27 +57,50 @@ impl Topology {
 }
 
 /// In the order of the bus, which is CUDA's for GPUs of one kind, and without those that a cgroup hides.
-fn usable_gpus() -> Vec<GpuLocation> {
-    let entries = fs::read_dir(DRIVER_GPUS).into_iter().flatten().flatten();
+fn usable_nvidia_gpus() -> Vec<GpuLocation> {
+    let entries = fs::read_dir(NVIDIA_GPUS).into_iter().flatten().flatten();
     let mut gpus: Vec<_> = entries
         .filter_map(|entry| {
             let text = fs::read_to_string(entry.path().join("information")).ok()?;
             let field =
                 |name: &str| text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
-            let file = Path::new("/dev").join(format!("nvidia{}", field("Device Minor:")?));
-            let is_hidden = matches!(
-                access(&file, AccessFlags::R_OK),
-                Err(Errno::EPERM | Errno::EACCES | Errno::ENOENT)
-            );
+            let is_hidden = is_hidden(&format!("/dev/nvidia{}", field("Device Minor:")?));
             let pci_address = entry.file_name().to_str()?.to_lowercase();
             (!is_hidden).then(|| GpuLocation {
-                pci_address,
+                directory: format!("/sys/bus/pci/devices/{pci_address}"),
                 uuid: field("GPU UUID:").unwrap_or_default().into(),
             })
         })
         .collect();
-    gpus.sort_by(|a, b| a.pci_address.cmp(&b.pci_address));
+    gpus.sort_by(|a, b| a.directory.cmp(&b.directory));
     gpus
+}
+
+/// In the order of the driver's nodes, which is ROCm's and need not be the bus's.
+fn usable_amd_gpus() -> Vec<GpuLocation> {
+    let nodes =
+        (0..).map(|node| format!("{AMD_NODES}/{node}")).take_while(|it| Path::new(it).exists());
+    let gpus = nodes.filter_map(|node| {
+        // A cgroup that hides the GPU refuses this too.
+        let properties = fs::read_to_string(format!("{node}/properties")).ok()?;
+        let number = |name| procfs::number_after(&properties, name).filter(|&it| it > 0);
+        // A CPU is a node too.
+        let minor = number("simd_count ").and(number("drm_render_minor "))?;
+        // The partitions of one GPU differ in the function, and only the first is on the bus.
+        let (domain, place) = (number("domain ").unwrap_or(0), number("location_id ")?);
+        let directory = format!(
+            "/sys/bus/pci/devices/{domain:04x}:{:02x}:{:02x}.0",
+            place >> 8 & 0xff,
+            place >> 3 & 0x1f
+        );
+        let uuid = format!("GPU-{:016x}", number("unique_id ").unwrap_or(0));
+        (!is_hidden(&format!("/dev/dri/renderD{minor}"))).then_some(GpuLocation { directory, uuid })
+    });
+    gpus.collect()
+}
+
+fn is_hidden(device: &str) -> bool {
+    matches!(access(device, AccessFlags::R_OK), Err(Errno::EPERM | Errno::EACCES | Errno::ENOENT))
 }
 
 /// Those of `cpus` that are in a list such as `0-19,40-59`.

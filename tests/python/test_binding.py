@@ -25,11 +25,31 @@ MACHINE = f"""
     gpu 0000:d8:00.0 3 {FIRST}-{FIRST}
     exec taskset -c {FIRST},{SECOND} "$@"
 """
+# The same GPUs from AMD. Its driver has the CPU first, and them against the order of the bus.
+AMD_MACHINE = MACHINE.replace(
+    "exec taskset",
+    """mount -t tmpfs none /sys/class
+    rm -r /proc/driver/nvidia
+    mkdir /dev/dri
+    touch /dev/kfd /dev/dri/renderD128 /dev/dri/renderD130
+    node() {
+        d=/sys/class/kfd/kfd/topology/nodes/$1
+        mkdir -p $d
+        printf '%s %d\\n' simd_count $2 location_id $3 drm_render_minor $4 unique_id $5 >$d/properties
+    }
+    node 0 0 0 0 0
+    node 1 440 0xd800 130 0x33
+    node 2 440 0x3b00 129 0x44
+    node 3 440 0x1a01 128 0x55
+    exec taskset""",
+)
 
 
 @pytest.mark.parametrize(
     ("devices", "flags", "expected"),
     [
+        ({"ROCR_VISIBLE_DEVICES": "0,1"}, [], [[FIRST], [SECOND]]),
+        ({"ROCR_VISIBLE_DEVICES": "GPU-0000000000000055"}, [], [[SECOND]]),
         ("0,1", [], [[SECOND], [FIRST]]),
         ("GPU-33,GPU-555", [], [[FIRST], [SECOND]]),
         ("1", [], [[FIRST]]),
@@ -39,9 +59,11 @@ MACHINE = f"""
 )
 def test_a_worker_runs_near_its_gpu(desk, devices, flags, expected):
     desk.write("import os; print(sorted(os.sched_getaffinity(0)), os.environ['OMP_NUM_THREADS'])")
-    del desk.env["OMP_NUM_THREADS"]
-    command = ["unshare", "--mount", "sh", "-ec", MACHINE, "sh", desk.ddpl, "run", *flags, "main.py"]
-    output = desk.finish(desk.spawn(*command, CUDA_VISIBLE_DEVICES=devices))
+    del desk.env["OMP_NUM_THREADS"], desk.env["CUDA_VISIBLE_DEVICES"]
+    is_amd = isinstance(devices, dict)
+    machine, env = (AMD_MACHINE, devices) if is_amd else (MACHINE, {"CUDA_VISIBLE_DEVICES": devices})
+    command = ["unshare", "--mount", "sh", "-ec", machine, "sh", desk.ddpl, "run", *flags, "main.py"]
+    output = desk.finish(desk.spawn(*command, **env))
     assert sorted(output.splitlines()) == [
         f"[{rank}] {cpus} {len(cpus)}" for rank, cpus in enumerate(expected)
     ]
