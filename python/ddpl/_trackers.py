@@ -1,7 +1,4 @@
-"""Keeps a job one run in Weights & Biases and MLflow, and one directory in Hydra, across its restarts.
-
-Each library is adjusted when the script imports it, and never imported from here.
-"""
+"""Keeps a job one run in Weights & Biases and MLflow, and one directory in Hydra, across its restarts."""
 
 from __future__ import annotations
 
@@ -165,36 +162,8 @@ def _adjust_hydra(utils: Any) -> None:
         register("now", lambda form: start().strftime(form), use_cache=True, replace=True)
 
 
-ADJUSTMENTS = {
-    "wandb": _adjust_wandb,
-    "mlflow.tracking._tracking_service.client": _adjust_mlflow,
-    "hydra.core.utils": _adjust_hydra,
-}
-
-
-class AfterImport:
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in ADJUSTMENTS:
-            return None
-        others = (
-            finder for finder in sys.meta_path if finder is not AfterImport and hasattr(finder, "find_spec")
-        )
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        # A directory of W&B's output has no code, and a loader that is not a file's may be shared.
-        if spec is None or not hasattr(spec.loader, "path"):
-            return spec
-
-        @_wrap(spec.loader, "exec_module")
-        def _(execute: Any, module: Any) -> None:
-            execute(module)
-            try:
-                ADJUSTMENTS[name](module)
-            except AttributeError as error:
-                print(f"ddpl: cannot keep this version of {name} on one run: {error}", file=sys.stderr)
-
-        return spec
-
-
 def install() -> None:
-    sys.meta_path.insert(0, AfterImport)
+    after_import = __import__("_ddpl_after_import").after_import
+    after_import("wandb", _adjust_wandb)
+    after_import("mlflow.tracking._tracking_service.client", _adjust_mlflow)
+    after_import("hydra.core.utils", _adjust_hydra)

@@ -37,6 +37,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
 const HOOK: &[(&str, &str)] = &package!(
     "_sitecustomize.py",
     "_hook.py",
+    "_after_import.py",
     "_frozen.py",
     "_preload.py",
     "_trackers.py",
