@@ -1,8 +1,8 @@
 """Keeps Slurm's signals from ruining the save of a script that knows nothing of ddpl.
 
 Some clusters signal every process of a job. A DataLoader's child would then die of TERM, or run a
-handler that it has inherited and save its stale copy of the model. It also lets ddpl see the stack
-of a worker that hangs.
+handler that it has inherited and save its stale copy of the model. It also lets ddpl see a
+worker's stack and its steps.
 """
 
 from __future__ import annotations
@@ -172,6 +172,7 @@ def install() -> None:
         return
     with contextlib.suppress(KeyError, OSError):
         offer_stack()
+    __import__("_ddpl_steps").install()
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()

@@ -39,6 +39,7 @@ const HOOK: &[(&str, &str)] = &package!(
     "_hook.py",
     "_after_import.py",
     "_frozen.py",
+    "_steps.py",
     "_preload.py",
     "_trackers.py",
     "_versions.py",
