@@ -16,6 +16,7 @@ pub mod node_fault;
 mod partition;
 mod procfs;
 pub mod record;
+mod shared_library;
 mod source;
 mod status;
 mod submit;

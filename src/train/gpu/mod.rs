@@ -1,4 +1,4 @@
-//! NVIDIA's libraries, loaded at run time. This is the only code that calls them.
+//! NVIDIA's libraries for computing, loaded at run time. This is the only code that calls them.
 //!
 //! Memory, streams and handles last until the worker exits. Freeing them would wait for the GPU,
 //! which may itself be waiting for a rank that has died.
@@ -9,7 +9,6 @@ pub mod cudnn;
 mod device;
 mod driver;
 mod kernel;
-mod library;
 mod library_search;
 mod memory;
 pub mod nccl;
@@ -32,6 +31,7 @@ use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
 pub use self::stream::{Event, Graph, Stream};
 use crate::error::Result;
+use crate::shared_library as library;
 
 /// One GPU, and the libraries that run on it. cuDNN and NCCL load when they are first needed.
 pub struct Gpu {

@@ -1,4 +1,5 @@
 //! Binding a shared library's functions, all at once, so that none can turn out to be missing later.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -8,13 +9,13 @@ pub type Handle = *mut c_void;
 macro_rules! functions {
     ($table:ident { $(fn $name:ident($($argument:ty),*) -> $result:ty;)* }) => {
         #[allow(non_snake_case)]
-        pub(in crate::train::gpu) struct $table {
+        pub(crate) struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
         impl $table {
             /// The library must stay loaded for as long as the table is used.
-            pub(in crate::train::gpu) fn bind(library: &libloading::Library) -> Result<Self, String> {
+            pub(crate) fn bind(library: &libloading::Library) -> Result<Self, String> {
                 Ok(Self {$(
                     // SAFETY: the signature is the one in NVIDIA's header.
                     $name: *unsafe { library.get(stringify!($name)) }
@@ -24,7 +25,7 @@ macro_rules! functions {
         }
     };
 }
-pub(super) use functions;
+pub(crate) use functions;
 
 /// Calls a function from the table of a library, and has the library's `check` judge the status.
 /// Needs an `unsafe` block.
@@ -33,7 +34,7 @@ macro_rules! call {
         $library.check(stringify!($name), ($library.functions.$name)($($argument),*))
     };
 }
-pub(super) use call;
+pub(crate) use call;
 
 /// # Safety
 /// `pointer` is null, or points to a C string.
