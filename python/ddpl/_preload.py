@@ -13,9 +13,10 @@ import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
+# Not Lightning or torchmetrics, which read the rank as they are imported. They find PyTorch there.
 LIBRARIES = {
-    "accelerate", "lightning", "lightning_fabric", "numpy", "pandas", "PIL", "pytorch_lightning", "scipy",
-    "sklearn", "sympy", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers",
+    "accelerate", "numpy", "pandas", "PIL", "scipy", "sklearn", "sympy", "timm", "torch", "torchaudio",
+    "torchvision", "transformers",
 }  # fmt: skip
 # Native code reads these as it is loaded, unseen by Python.
 NATIVE = (
@@ -67,20 +68,27 @@ _IMPORT = sys.modules["_frozen_importlib"]._find_and_load_unlocked.__code__
 
 @contextlib.contextmanager
 def _noting_reads(names: set[str]) -> Iterator[None]:
+    """A copy of the whole environment does not count, since it is nearly always for a child process."""
     kind: Any = type(os.environ)
-    read = kind.__getitem__
+    read, go_through = kind.__getitem__, kind.__iter__
+    being_copied: list[Any] = []
 
-    def noting(environment: Any, name: Any) -> Any:
-        # A copy of the whole environment is nearly always for a child process.
-        if sys._getframe(1).f_code.co_name not in ("copy", "__iter__"):
+    def noting_iter(environment: Any) -> Any:
+        being_copied[:] = [*go_through(environment)][::-1]
+        return go_through(environment)
+
+    def noting_read(environment: Any, name: Any) -> Any:
+        if being_copied[-1:] == [name]:
+            being_copied.pop()
+        else:
             names.add(os.fsdecode(name))
         return read(environment, name)
 
-    kind.__getitem__ = noting
+    kind.__getitem__, kind.__iter__ = noting_read, noting_iter
     try:
         yield
     finally:
-        kind.__getitem__ = read
+        kind.__getitem__, kind.__iter__ = read, go_through
 
 
 class Preloader:

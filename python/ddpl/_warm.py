@@ -6,6 +6,7 @@ there, so Python goes on to read and run the script as it would have anyway.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -68,6 +69,8 @@ def _become_worker(request: Request, changes: dict[str, str | None]) -> None:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
+    # Else Triton would report what is frozen as leaks.
+    atexit.register(gc.unfreeze)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 

@@ -171,6 +171,10 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
         is_agent = count % 8 == 0 or count == kills
         pid = agents[victim].pid if is_agent else int((desk.home / f"pid-{victim}").read_text())
         assert pid in [agents[victim].pid, *descendants(agents[victim].pid)]
+        # Most of the time goes to the writes.
+        deadline = time.monotonic() + 60
+        while count % 3 == 0 and not any(desk.home.glob("copying-*")):
+            assert time.monotonic() < deadline, "waited a minute for a copy"
         hits["copy"] += any(desk.home.glob("copying-*"))
         hits["write"] += any(desk.home.glob("run/checkpoints/.ddpl-partial-*/rank-*"))
         remove("pid-*")

@@ -76,6 +76,13 @@ def fake_library(desk, source):
     return {"first": "import timm", "PYTHONPATH": str(desk.home / "site-packages")}
 
 
+def test_a_library_may_copy_the_whole_environment(desk):
+    output, seen = describe(
+        desk, **fake_library(desk, "import os; dict(os.environ), os.environ.copy()\nimport numpy")
+    )
+    assert [it["is_warm"] for it in seen] == [False, True, True], output
+
+
 @pytest.mark.parametrize(
     ("library", "why"),
     [
