@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 
+const MAX_LISTED: usize = 16;
+
 /// ddpl's messages quote workers and files, whose text must not steer the terminal.
 pub fn inert(text: &str) -> String {
     let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
@@ -9,6 +11,22 @@ pub fn inert(text: &str) -> String {
         false => c.to_string(),
     };
     text.chars().map(spell).collect()
+}
+
+pub fn list(items: Vec<String>) -> String {
+    match items.split_at_checked(MAX_LISTED) {
+        Some((shown, more @ [_, ..])) => format!("{} and {} more", shown.join(", "), more.len()),
+        _ => items.join(", "),
+    }
+}
+
+/// As in "ranks 0-2, 5". They must be in order.
+pub fn name_ranks(ranks: &[u32]) -> String {
+    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, list(runs.collect()))
 }
 
 pub fn byte_size(bytes: u64) -> String {

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::cluster::slurm::controller;
-use crate::error::{Error, Result, exit};
+use crate::error::{Result, exit};
 use crate::record::{RunDir, catalogue};
 use crate::status::logs::{self, LogFile};
 use crate::status::{MetricsWanted, StatusReport};
@@ -65,11 +65,7 @@ fn is_over(run_dir: &RunDir) -> Result<bool> {
 
 impl LogsArgs {
     pub fn show(self) -> Result<u8> {
-        let run_dir = self.run.as_deref().map_or_else(catalogue::newest, catalogue::find)?;
-        if let [first, ..] = &catalogue::members(&run_dir)[..] {
-            return Err(Error::input(format_args!("{} holds several runs", run_dir.name()))
-                .help(format_args!("name one, such as {}", first.name())));
-        }
+        let run_dir = catalogue::one(self.run.as_deref())?;
         let mut printer = LogPrinter::default();
         for round in 0.. {
             let is_last = !self.follow || (round % READS_PER_STATUS == 0 && is_over(&run_dir)?);

@@ -106,3 +106,13 @@ pub fn find(word: &Path) -> Result<RunDir> {
         }
     }
 }
+
+/// The run that `word` names, or else the newest. It must be no sweep.
+pub fn one(word: Option<&Path>) -> Result<RunDir> {
+    let run_dir = word.map_or_else(newest, find)?;
+    match members(&run_dir).first() {
+        None => Ok(run_dir),
+        Some(first) => Err(Error::input(format_args!("{} holds several runs", run_dir.name()))
+            .help(format_args!("name one, such as {}", first.name()))),
+    }
+}

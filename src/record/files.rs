@@ -27,6 +27,11 @@ pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> 
     Ok(file)
 }
 
+/// Not synced, for a file on which nothing depends.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    Ok(stage(path, bytes, ORDINARY_MODE)?.persist(path).map(drop)?)
+}
+
 pub fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
     publish_if(path, |file| file.write_all(bytes), || Ok(()))
 }

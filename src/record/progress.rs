@@ -20,9 +20,7 @@ impl Progress {
         serde_json::from_slice(&std::fs::read(run_dir.progress()).ok()?).ok()
     }
 
-    /// Not synced, since nothing depends on it.
     pub fn write(self, run_dir: &RunDir) -> io::Result<()> {
-        let (path, text) = (run_dir.progress(), format!("{}\n", serde_json::json!(self)));
-        Ok(files::stage(&path, text.as_bytes(), files::ORDINARY_MODE)?.persist(path).map(drop)?)
+        files::replace(&run_dir.progress(), format!("{}\n", serde_json::json!(self)).as_bytes())
     }
 }

@@ -2,20 +2,13 @@
 
 use std::collections::BTreeSet;
 
-const MAX_SHOWN: usize = 16;
+use crate::text::list;
 
 #[derive(Clone, Default)]
 pub struct Hosts {
     pub names: Vec<String>,
     /// For each agent.
     pub node_of: Vec<usize>,
-}
-
-pub fn list(items: Vec<String>) -> String {
-    match items.split_at_checked(MAX_SHOWN) {
-        Some((shown, more @ [_, ..])) => format!("{} and {} more", shown.join(", "), more.len()),
-        _ => items.join(", "),
-    }
 }
 
 impl Hosts {

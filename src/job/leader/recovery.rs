@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::bad_nodes::Aftermath;
-use super::hosts::list;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::error::Error;
 use crate::job::failure::Failure;
 use crate::record::events::RunEvent;
+use crate::text::list;
 
 /// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
 /// requeue the job for having lost the others.

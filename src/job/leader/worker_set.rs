@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::LeaderAction;
-use super::hosts::{Hosts, list};
+use super::hosts::Hosts;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, WorkerOrder};
+use crate::text;
 
 #[derive(Default)]
 pub struct WorkerSet {
@@ -54,12 +55,7 @@ impl WorkerSet {
     /// As in "ranks 0-2, 5 on n1, n2". They must be in order.
     pub fn name_ranks<'a>(&self, ranks: impl IntoIterator<Item = &'a u32>) -> String {
         let ranks = Vec::from_iter(ranks.into_iter().copied());
-        let runs = ranks.chunk_by(|rank, next| rank + 1 == *next).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
         let agents = ranks.iter().map(|&rank| &self.agent_of[rank as usize]);
-        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-        format!("{noun} {} on {}", list(runs.collect()), self.hosts.of_agents(agents))
+        format!("{} on {}", text::name_ranks(&ranks), self.hosts.of_agents(agents))
     }
 }
