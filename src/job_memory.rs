@@ -17,24 +17,31 @@ struct CgroupVersion {
     mount: &'static str,
     limit: &'static str,
     used: [&'static str; 2],
+    events: &'static str,
 }
 
 const V1: CgroupVersion = CgroupVersion {
     mount: "/sys/fs/cgroup/memory",
     limit: "memory.limit_in_bytes",
     used: ["total_rss ", "total_shmem "],
+    events: "memory.oom_control",
 };
-const V2: CgroupVersion =
-    CgroupVersion { mount: "/sys/fs/cgroup", limit: "memory.max", used: ["anon ", "shmem "] };
+const V2: CgroupVersion = CgroupVersion {
+    mount: "/sys/fs/cgroup",
+    limit: "memory.max",
+    used: ["anon ", "shmem "],
+    events: "memory.events",
+};
 
 impl MemoryUse {
     /// Under whichever limit leaves the least room: a cgroup's, Slurm's or the node's.
     pub fn observe() -> Option<Self> {
-        let of_cgroups = Vec::from_iter(of_cgroups());
+        let (of_cgroups, used) = (Vec::from_iter(of_cgroups()), used_by_tasks());
         // Slurm may enforce its limit by polling, with no cgroup.
         let of_slurm = slurms_limit().filter(|&it| of_cgroups.iter().all(|group| group.limit > it));
-        let of_slurm = of_slurm.map(|limit| Self { used: used_by_tasks(), limit });
-        of_cgroups.into_iter().chain(of_slurm).chain(of_node()).min_by_key(|it| it.room())
+        let others = [of_slurm, free_on_node().map(|free| used + free)];
+        let others = others.into_iter().flatten().map(|limit| Self { used, limit });
+        of_cgroups.into_iter().chain(others).min_by_key(|it| it.room())
     }
 
     pub fn room(self) -> u64 {
@@ -78,15 +85,20 @@ fn slurms_limit() -> Option<u64> {
     number("SLURM_MEM_PER_NODE").or_else(for_cpus)?.checked_mul(1 << 20)
 }
 
-/// Slurm starts all of a node's tasks from one process.
+/// As Slurm's polling counts it. It starts all of a node's tasks from one process.
 fn used_by_tasks() -> u64 {
     let is_task = env::var_os("SLURM_STEP_TASKS_PER_NODE").is_some_and(|it| it != "1");
     let root = if is_task { nix::unistd::getppid() } else { nix::unistd::getpid() };
-    procfs::descendants(root.as_raw()).iter().map(|it| procfs::share_of_memory(it.pid)).sum()
+    procfs::tree(root.as_raw()).iter().map(|it| procfs::resident_memory(it.pid)).sum()
 }
 
-fn of_node() -> Option<MemoryUse> {
-    let counts = fs::read_to_string("/proc/meminfo").ok()?;
-    let [limit, free] = ["MemTotal:", "MemAvailable:"].map(|it| procfs::number_after(&counts, it));
-    Some(MemoryUse { used: limit?.saturating_sub(free?) << 10, limit: limit? << 10 })
+fn free_on_node() -> Option<u64> {
+    Some(procfs::number_after(&fs::read_to_string("/proc/meminfo").ok()?, "MemAvailable:")? << 10)
+}
+
+/// How many processes the OOM killer has ended in this process's cgroup, or else on the node.
+pub fn oom_kills() -> u64 {
+    let files = cgroups().into_iter().map(|(group, version)| group.join(version.events));
+    let count = |file| procfs::number_after(&fs::read_to_string(file).ok()?, "oom_kill ");
+    files.chain(["/proc/vmstat".into()]).find_map(count).unwrap_or(0)
 }

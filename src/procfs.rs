@@ -2,6 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 /// One of the kernel's flags for a task.
 const PF_EXITING: u64 = 0x4;
@@ -100,11 +104,58 @@ pub fn own_memory() -> u64 {
     number_after(&status, "RssAnon:").unwrap_or(0) << 10
 }
 
-/// In bytes, with each shared page divided among its processes, and without files' pages.
-pub fn share_of_memory(pid: i32) -> u64 {
-    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
-    let count = |name| number_after(&sums, name).unwrap_or(0);
-    count("Pss:").saturating_sub(count("Pss_File:")) << 10
+/// In bytes.
+pub fn resident_memory(pid: i32) -> u64 {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    number_after(&String::from_utf8_lossy(&status), "VmRSS:").unwrap_or(0) << 10
+}
+
+pub struct Process {
+    pub pid: i32,
+    pub threads: Vec<i32>,
+    pub has_children: bool,
+}
+
+pub fn thread_directory(pid: i32, thread: i32) -> PathBuf {
+    format!("/proc/{pid}/task/{thread}").into()
+}
+
+/// A process and its descendants. Unlike [`descendants`] it reads nothing of other processes, but
+/// may miss one that starts or ends meanwhile.
+pub fn tree(root: i32) -> Vec<Process> {
+    let (mut found, mut unseen) = (Vec::new(), vec![root]);
+    while let Some(pid) = unseen.pop() {
+        let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let threads =
+            Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
+        let known = unseen.len();
+        for &thread in &threads {
+            let children = fs::read_to_string(thread_directory(pid, thread).join("children"));
+            unseen.extend(
+                children.unwrap_or_default().split_whitespace().flat_map(str::parse::<i32>),
+            );
+        }
+        found.push(Process { pid, threads, has_children: unseen.len() > known });
+    }
+    found
+}
+
+/// In seconds since a thread's start.
+#[derive(Clone, Copy, Default)]
+pub struct ThreadTimes {
+    pub running: f64,
+    /// For a free CPU.
+    pub waiting: f64,
+}
+
+pub fn thread_times(directory: &Path) -> ThreadTimes {
+    let counts = fs::read_to_string(directory.join("schedstat")).unwrap_or_default();
+    let mut counts = counts.split_whitespace().map(|it| it.parse().unwrap_or(0.0) / 1e9);
+    ThreadTimes { running: counts.next().unwrap_or(0.0), waiting: counts.next().unwrap_or(0.0) }
+}
+
+pub fn cpu_time(clock: ClockId) -> Duration {
+    clock.now().map(Duration::from).unwrap_or_default()
 }
 
 /// Equal in two processes if a pid means the same to both.

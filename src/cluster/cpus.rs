@@ -12,7 +12,11 @@ pub struct Cpus {
 }
 
 pub(super) fn allowed() -> Vec<usize> {
-    let allowed = sched_getaffinity(Pid::this()).unwrap_or_default();
+    allowed_for(Pid::this().as_raw())
+}
+
+pub fn allowed_for(pid: i32) -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(pid)).unwrap_or_default();
     (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect()
 }
 

@@ -1,6 +1,6 @@
 //! Where am I? What one process can tell from its environment, without asking anyone.
 
-mod cpus;
+pub mod cpus;
 mod devices;
 mod kubeflow;
 mod manual;

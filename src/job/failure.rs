@@ -41,6 +41,8 @@ pub struct Symptom {
     pub node_fault: Option<NodeFault>,
     /// The same for the same error on another rank.
     pub gist: String,
+    /// The OOM killer has struck while it ran, and it or a child of it was killed.
+    pub is_out_of_memory: bool,
 }
 
 impl WorkerStatus {
@@ -103,7 +105,11 @@ impl Failure {
                 Error::failed(what).quote(source, &self.last_lines)
             }
         };
-        if self.status == WorkerStatus::Signal(Signal::KILL) {
+        if self.symptom.is_out_of_memory {
+            error = error
+                .note("the kernel's OOM killer ended it, or a child of it")
+                .help("raise --mem, or use smaller batches or fewer loader workers");
+        } else if self.status == WorkerStatus::Signal(Signal::KILL) {
             error = error.help(
                 "if nobody killed it, it ran out of memory: ask for more, or use smaller batches",
             );

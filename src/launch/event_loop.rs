@@ -363,7 +363,11 @@ impl<'a> EventLoop<'a> {
             Ok(workers) => self.workers = workers,
             Err(why) => {
                 let why = format!("its keeper: {why}");
-                let symptom = Symptom { node_fault: NodeFault::shown_by(&why), gist: why.clone() };
+                let symptom = Symptom {
+                    node_fault: NodeFault::shown_by(&why),
+                    gist: why.clone(),
+                    ..Symptom::default()
+                };
                 self.tell_agent(AgentInput::NotSpawned(why, symptom))
             }
         }

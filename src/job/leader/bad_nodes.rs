@@ -54,7 +54,7 @@ impl BadNodes {
 
     /// Returns whether to let the other nodes run on a little, to see if they fail alike.
     pub fn hear(&mut self, node: usize, failure: &Failure, may_restart: bool) -> bool {
-        let Symptom { node_fault, gist } = &failure.symptom;
+        let Symptom { node_fault, gist, .. } = &failure.symptom;
         self.failures.entry(node).or_insert_with(|| (failure.status.clone(), gist.clone()));
         node_fault.iter().for_each(|&fault| self.suspect(node, fault));
         let are_all_faults = self.failures.keys().all(|node| self.faults.contains_key(node));

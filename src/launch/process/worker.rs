@@ -24,7 +24,7 @@ use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
-use crate::job_memory::MemoryUse;
+use crate::job_memory::{self, MemoryUse};
 use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
 use crate::launch::output::{Output, Pipe, StdStream};
@@ -44,6 +44,7 @@ struct WorkerProcess {
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
     has_gpu: bool,
+    earlier_oom_kills: u64,
     has_sent_invalid_log: bool,
     /// Why it said on the channel that it would fail.
     explanation: Option<String>,
@@ -98,6 +99,11 @@ impl WorkerProcesses {
             // Without them it saves directly.
             Err(_) => channel.send(reply),
         }
+    }
+
+    /// Nothing for one that has not started, or is gone.
+    pub fn keepers(&self) -> impl Iterator<Item = Option<i32>> {
+        self.0.iter().map(|it| it.keeper_pid.filter(|_| it.keeper.is_some()))
     }
 
     /// Whether a warm Python has yet to start this worker's keeper.
@@ -234,6 +240,7 @@ impl WorkerProcess {
             keeper_pid,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
+            earlier_oom_kills: job_memory::oom_kills(),
             has_gpu: assignment.gpu.is_some(),
             has_sent_invalid_log: false,
             explanation: None,
@@ -286,7 +293,15 @@ impl WorkerProcess {
         };
         let node_fault = NodeFault::shown_by(&lines.join("\n"));
         let node_fault = node_fault.filter(|&it| it != NodeFault::Gpu || self.has_gpu);
-        Symptom { node_fault, gist: node_fault::gist(lines) }
+        // A shell passes on the signal as 128 + N, and a DataLoader names it.
+        let killed = [WorkerStatus::Signal(Signal::KILL), WorkerStatus::Code(128 + Signal::KILL.0)];
+        let was_killed = !exit.was_provoked
+            && (killed.contains(&exit.status)
+                || lines
+                    .iter()
+                    .any(|it| it.contains("signal: Killed") || it.contains("exited unexpectedly")));
+        let is_out_of_memory = was_killed && job_memory::oom_kills() > self.earlier_oom_kills;
+        Symptom { node_fault, gist: node_fault::gist(lines), is_out_of_memory }
     }
 
     /// One connection at a time; a second waits until the first has closed.
