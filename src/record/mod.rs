@@ -9,6 +9,7 @@ pub mod experiment;
 pub mod files;
 pub mod metrics;
 pub mod past_work;
+pub mod performance;
 pub mod progress;
 pub mod submissions;
 pub mod tensorboard;
@@ -106,6 +107,10 @@ impl RunDir {
 
     pub fn traces(&self) -> PathBuf {
         self.all_logs().join("trace")
+    }
+
+    pub fn performance(&self) -> PathBuf {
+        self.all_logs().join("performance.json")
     }
 
     pub fn progress(&self) -> PathBuf {
