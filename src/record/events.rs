@@ -37,6 +37,10 @@ pub enum RunEvent {
     Working {
         step: u64,
     },
+    /// The same for a script that reports no steps: its first was seen `age` seconds ago.
+    StepsSeen {
+        age: f64,
+    },
     Phase {
         name: Option<String>,
     },

@@ -1,9 +1,9 @@
 //! A status as one page that needs no other file and has no script.
 
-use super::StatusReport;
 use super::comparison::Comparison;
 use super::curves::Curve;
 use super::text::{RUN_HEADINGS, number, span};
+use super::{StatusReport, performance_charts};
 use crate::text::inert;
 
 const STYLE: &str = include_str!("page.css");
@@ -130,13 +130,22 @@ pub fn render(status: &StatusReport) -> String {
         }));
     let charts =
         (!charts.is_empty()).then(|| format!("<h2>curves</h2><div class=charts>{charts}</div>"));
+    let findings = status
+        .findings
+        .iter()
+        .map(|it| format!("<li>{}<span>{}</span></li>", escape(&it.evidence), escape(&it.remedy)));
+    let findings = (!status.findings.is_empty()).then(|| {
+        format!("<h2>findings</h2><ul class=findings>{}</ul>", String::from_iter(findings))
+    });
     let body = format!(
-        "<p class='state {:?}'>{}</p><dl>{}</dl>\n{}\n<h2>runs</h2>{}\n\
+        "<p class='state {:?}'>{}</p><dl>{}</dl>\n{}{}{}\n<h2>runs</h2>{}\n\
          <div class=scroll><table><tr>{}</tr>\n{}</table></div>{}",
         status.state,
         escape(&status.headline()),
         String::from_iter(facts),
+        findings.unwrap_or_default(),
         charts.unwrap_or_default(),
+        performance_charts::render(&status.performance),
         timeline(status),
         cells("th", &RUN_HEADINGS.map(String::from)),
         String::from_iter(runs),

@@ -2,9 +2,11 @@
 
 pub mod comparison;
 mod curves;
+mod findings;
 pub mod html;
 pub mod listing;
 pub mod logs;
+mod performance_charts;
 mod runs;
 mod state;
 pub mod text;
@@ -22,6 +24,7 @@ use crate::cluster::slurm::controller;
 use crate::error::Result;
 use crate::record::events::{self, RunEvent, RunOutcome};
 use crate::record::experiment::{Experiment, ExperimentKind};
+use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
 use crate::record::{RunDir, claim};
 
@@ -46,6 +49,10 @@ pub struct StatusReport {
     seconds: BTreeMap<TimeUse, f64>,
     memory_saves: MemorySaveTimes,
     metrics: BTreeMap<String, f64>,
+    findings: Vec<Finding>,
+    slow_ranks: Vec<u32>,
+    #[serde(skip)]
+    performance: PerformanceRecord,
     #[serde(skip)]
     curves: Vec<Curve>,
     #[serde(skip)]
@@ -134,18 +141,24 @@ impl StatusReport {
         for span in runs.iter().flat_map(|run| &run.spans) {
             *seconds.entry(span.spent_on).or_default() += span.to - span.from;
         }
+        let performance = PerformanceRecord::read(run_dir).unwrap_or_default();
+        let step =
+            progress.map(|it| it.step).max(logged.filter(|_| is_alive || progress.is_none()));
         let mut status = Self {
             run_dir: run_dir.to_string(),
             name: run_dir.name(),
             state,
             detail,
             job,
-            step: progress.map(|it| it.step).max(logged.filter(|_| is_alive || progress.is_none())),
+            step: step.or(Some(performance.steps).filter(|&it| it > 0)),
             total: progress.and_then(|it| it.total),
             saved_step,
-            steps_per_s: progress.and_then(|it| it.steps_per_s),
+            steps_per_s: progress.map_or(performance.steps_per_s, |it| it.steps_per_s),
             seconds_left: None,
             requeues_left: None,
+            findings: [performance.findings.clone(), findings::of_times(&seconds, &runs)].concat(),
+            slow_ranks: performance.slow_ranks.clone(),
+            performance,
             memory_saves: MemorySaveTimes::of(&runs),
             runs,
             last_failure,
@@ -157,6 +170,12 @@ impl StatusReport {
         };
         (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
         Ok(status)
+    }
+
+    pub fn findings_of(run_dir: &RunDir) -> Vec<Finding> {
+        Self::read_with(run_dir, MetricsWanted::Latest, &|_| None)
+            .map(|it| it.findings)
+            .unwrap_or_default()
     }
 
     /// The number of the run that is working.

@@ -158,6 +158,10 @@ impl RunSummaryBuilder {
                 (self.now, self.reports_steps) = (TimeUse::StartUp, true);
                 self.pass(time, TimeUse::KeptSteps);
             }
+            RunEvent::StepsSeen { age } => {
+                self.now = TimeUse::StartUp;
+                self.pass(time - age, TimeUse::KeptSteps);
+            }
             RunEvent::Phase { name } => {
                 self.pass(time, name.map_or(TimeUse::KeptSteps, |_| TimeUse::Phases))
             }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::curves::Curve;
 use super::runs::{MemorySaveTimes, RunSummary};
-use super::{RunState, StatusReport};
+use super::{RunState, StatusReport, findings};
 use crate::duration::brief;
 use crate::source::snapshot::name_files;
 use crate::text::{inert, table};
@@ -118,6 +118,7 @@ impl StatusReport {
         ]
         .into_iter()
         .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))
+        .chain(findings::facts(&self.performance))
         .chain(self.runs.iter().rfind(|run| !run.changed_files.is_empty()).map(|run| {
             [
                 "changed".into(),
@@ -202,6 +203,7 @@ fn plot(curve: &Curve) -> String {
 
 pub fn render(status: &StatusReport, has_colour: bool) -> String {
     let mut parts = vec![table(status.facts())];
+    parts.push(status.findings.iter().map(|it| format!("finding: {it}\n")).collect());
     let hidden = status.runs.len().saturating_sub(MAX_RUNS_SHOWN);
     if !status.runs.is_empty() {
         let rows = status.runs[hidden..].iter().map(|run| status.row(run));
