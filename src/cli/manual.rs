@@ -37,6 +37,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("resume", "ddpl resume first --time=20:00:00"),
     ("ls", "ddpl ls --watch"),
     ("logs", "ddpl logs --follow\nddpl logs 4711 --rank 3"),
+    ("stacks", "ddpl stacks\nddpl stacks 4711"),
     ("doctor", "srun --nodes=2 --gres=gpu:4 ddpl doctor"),
     ("init", "ddpl init\nddpl init cifar10 --output cifar10.toml"),
     ("fetch", "ddpl fetch cifar10 $SCRATCH/cifar10"),

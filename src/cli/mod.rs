@@ -14,6 +14,7 @@ mod options;
 mod plan;
 mod resume;
 mod run;
+mod stacks;
 mod status;
 mod submit;
 mod submit_check;
@@ -69,6 +70,8 @@ enum Command {
     Status(status::StatusArgs),
     /// Print a job's output, across its requeues
     Logs(logs::LogsArgs),
+    /// Show what every rank of a running job is doing now
+    Stacks(stacks::StacksArgs),
     /// Have jobs save, stop, and stay stopped
     Cancel(cancel::CancelArgs),
     /// Submit a stopped or failed job again
@@ -169,6 +172,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Conclude(arguments) => arguments.run(),
         Command::Ls(arguments) => arguments.show(),
         Command::Status(arguments) => arguments.show(),
+        Command::Stacks(args) => args.show(),
         Command::Logs(arguments) => arguments.show(),
         Command::Cancel(arguments) => arguments.run(),
         Command::Resume(arguments) => arguments.run(),

@@ -11,6 +11,7 @@ use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
 use crate::channel::Request;
 use crate::channel::memory::MemoryReply;
+use crate::performance::sample::Sample;
 
 /// From an agent to the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub enum Report {
     Workers(u32, WorkerReport),
     /// A stage of the write with this number has ended.
     Written(u32, WriteResult),
+    /// No state machine sends it or sees it.
+    Sample(Box<Sample>),
 }
 
 /// The ranks whose files were written, each with its checksum.

@@ -10,12 +10,14 @@ use mio::{Registry, Waker};
 use super::poll_source::PollSource;
 use crate::error::Result;
 use crate::job::{agent, leader};
+use crate::performance::sample::Sample;
 
 pub enum BackgroundResult {
     Connected(Result<TcpStream>),
     ForLeader(leader::LeaderInput),
     ForAgent(agent::AgentInput),
     Warning(String),
+    Sampled(Sample),
 }
 
 #[derive(Clone)]

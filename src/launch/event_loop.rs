@@ -1,7 +1,7 @@
 //! The loop of one agent: events in, state machines, actions out.
 
 use std::io::{self, ErrorKind};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
@@ -21,6 +21,7 @@ use super::process::signals::{self, SignalReader};
 use super::process::warm::{self, WarmPython};
 use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
+use super::sampler::Sampler;
 use super::stage::StagedData;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
@@ -37,7 +38,9 @@ use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
 use crate::node_fault::NodeFault;
+use crate::performance::sample::Sample;
 use crate::record::events::RunOutcome::{Finished, Requeued};
+use crate::status::StatusReport;
 use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
 /// How often to look again while waiting for a writing thread.
@@ -81,6 +84,7 @@ pub(super) struct EventLoop<'a> {
     workers: WorkerProcesses,
     slots: MemorySlots,
     warm: Option<WarmPython>,
+    sampler: Sampler,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
     done: Option<(Report, Instant)>,
@@ -132,6 +136,7 @@ impl<'a> EventLoop<'a> {
         let mut this = Self {
             context,
             signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
+            sampler: Sampler::start(placement.host(), &background).or_failed(attempt)?,
             private,
             staged,
             poll,
@@ -220,8 +225,15 @@ impl<'a> EventLoop<'a> {
     }
 
     fn tell_leader(&mut self, input: LeaderInput) {
-        if let Some(leader) = self.role.leader() {
-            leader.handle(self.clock.now(), input);
+        if let AgentRole::Leader(driver) = &mut self.role {
+            driver.handle(self.clock.now(), input, &mut self.output);
+        }
+    }
+
+    fn report_sample(&mut self, found: Option<Sample>) {
+        if !matches!(self.role, AgentRole::Connecting(_)) {
+            let sample = self.sampler.complete(found);
+            self.report(Report::Sample(Box::new(sample)));
         }
     }
 
@@ -235,6 +247,7 @@ impl<'a> EventLoop<'a> {
                         BackgroundResult::ForLeader(input) => self.tell_leader(input),
                         BackgroundResult::ForAgent(input) => self.tell_agent(input),
                         BackgroundResult::Warning(text) => self.output.warn(&text),
+                        BackgroundResult::Sampled(sample) => self.report_sample(Some(sample)),
                         BackgroundResult::Connected(stream) => stream
                             .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
                             .unwrap_or_else(|error| self.exit(error.code, Some(error))),
@@ -245,11 +258,14 @@ impl<'a> EventLoop<'a> {
                 for event in self.workers.poll(token, registry, &mut self.output) {
                     self.tell_agent(AgentInput::Worker(index, event));
                 }
+                if matches!(source, Keeper) {
+                    self.sampler.watch(self.workers.keepers());
+                }
             }
             (ControlListener, AgentRole::Leader(driver)) => driver.server.accept(registry),
             (Peer, AgentRole::Leader(driver)) => {
                 while let Some(input) = driver.server.receive(index) {
-                    driver.machine.handle(self.clock.now(), input);
+                    driver.handle(self.clock.now(), input, &mut self.output);
                 }
             }
             _ => self.read_orders(),
@@ -320,6 +336,9 @@ impl<'a> EventLoop<'a> {
 
     fn perform(&mut self, action: AgentAction) {
         let is_follower = matches!(self.role, AgentRole::Follower(_));
+        if matches!(action, AgentAction::Report(Report::Workers(_, WorkerReport::Done))) {
+            self.report_sample(None);
+        }
         match action {
             AgentAction::Report(done @ Report::Workers(_, WorkerReport::Done)) if is_follower => {
                 self.done = Some((done, self.clock.now() + DONE_TIMEOUT))
@@ -352,6 +371,7 @@ impl<'a> EventLoop<'a> {
         let staged = self.staged.as_ref().map(|it| &*it.path);
         let context = SpawnContext { launch, placement, run_dir, private, staged, start };
         self.slots.workers_start(start);
+        self.sampler.workers_start(start, placement, private);
         let spawned = WorkerProcesses::spawn(&context, self.warm.as_ref(), self.poll.registry());
         if start.generation == 1 && launch.program.options.restarts_warm {
             self.warm = WarmPython::start(&context, &self.background).unwrap_or_else(|why| {
@@ -376,6 +396,20 @@ impl<'a> EventLoop<'a> {
     fn exit(&mut self, code: u8, error: Option<Error>) {
         let error = error.map(|it| it.note(format_args!("(on {})", self.context.placement.host())));
         self.conclusion.get_or_insert(Conclusion { outcome: Finished, code, remark: None, error });
+    }
+
+    /// They are read back from the record, on a thread in case its file system hangs.
+    fn say_findings(&mut self) {
+        if matches!(&self.role, AgentRole::Leader(driver) if driver.has_a_record())
+            && self.output.are_files_idle()
+        {
+            let ((sender, found), run_dir) = (mpsc::channel(), self.context.run_dir.clone());
+            let _ = std::thread::Builder::new()
+                .spawn(move || sender.send(StatusReport::findings_of(&run_dir)));
+            for finding in found.recv_timeout(FINAL_OUTPUT_TIMEOUT).unwrap_or_default() {
+                self.output.say(&format!("finding: {finding}"));
+            }
+        }
     }
 
     /// For a directory that the same command would not find again.
@@ -412,6 +446,7 @@ impl<'a> EventLoop<'a> {
         {
             std::thread::sleep(FORWARDING_TIME);
         }
+        self.say_findings();
         self.point_to_files(conclusion);
         conclusion.remark.iter().for_each(|remark| self.output.say(remark));
         conclusion.error.iter().for_each(|error| self.output.error(error));

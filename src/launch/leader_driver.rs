@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
-use std::time::{Instant, SystemTime};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
@@ -10,6 +11,7 @@ use super::control::server::ControlServer;
 use super::job_controller::JobController;
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
+use super::performance_writer::PerformanceWriter;
 use super::run_dir_lock::RunDirLock;
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
@@ -18,12 +20,14 @@ use crate::error::{Context, Result};
 use crate::job::attempt::{Attempt, Obstacle};
 use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput};
 use crate::job::leader::{LeaderSettings, StartPlan};
-use crate::job::protocol::{Order, StartOrder};
+use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::trace::Traced;
-use crate::record::cancel_request;
 use crate::record::events::{RunEvent, RunOutcome};
 use crate::record::submissions::{Submission, SubmittedJob};
+use crate::record::{RunDir, cancel_request, stack_request};
 use crate::source::snapshot::name_files;
+
+const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct LeaderDriver<'a> {
     context: AgentContext<'a>,
@@ -33,6 +37,7 @@ pub(super) struct LeaderDriver<'a> {
     /// Absent if the directory was refused, and then only a trace is written to it.
     lock: Option<RunDirLock>,
     metrics: MetricsWriter<'a>,
+    performance: Option<PerformanceWriter<'a>>,
     last_port: Option<u16>,
     /// All of this job's.
     bad_nodes: Vec<String>,
@@ -72,12 +77,10 @@ impl<'a> LeaderDriver<'a> {
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.append(run_dir.events().into(), event.into_line(run));
             placement.warnings.iter().for_each(|warning| output.warn(warning));
-            let watched = run_dir.clone();
+            let (watched, background) = (run_dir.clone(), background.clone());
             // Without it, `ddpl cancel` falls back on `scancel`.
-            let _ = background.spawn(move || {
-                cancel_request::wait(&watched, run);
-                BackgroundResult::ForLeader(LeaderInput::Cancel)
-            });
+            let _ =
+                thread::Builder::new().spawn(move || pass_on_requests(&watched, run, &background));
         }
         if let Some(lock) = lock.as_ref().filter(|lock| !lock.changed_files.is_empty()) {
             let files = lock.changed_files.clone();
@@ -103,13 +106,50 @@ impl<'a> LeaderDriver<'a> {
         }
         let metrics = MetricsWriter::new(run_dir, lock.as_ref().map_or(0, |lock| lock.claim.run));
         let (last_port, orders) = Default::default();
-        Self { context, machine, server, background, lock, metrics, last_port, bad_nodes, orders }
+        let performance = lock.as_ref().map(|_| PerformanceWriter::new(run_dir));
+        Self {
+            context,
+            machine,
+            server,
+            background,
+            lock,
+            metrics,
+            performance,
+            last_port,
+            bad_nodes,
+            orders,
+        }
+    }
+
+    /// Samples only inform, so they go past the machine.
+    pub fn handle(&mut self, now: Instant, input: LeaderInput, output: &mut Output) {
+        match input {
+            LeaderInput::Report(agent, Report::Sample(sample)) => {
+                let first_step =
+                    self.performance.as_mut().and_then(|it| it.hear(now, agent, *sample, output));
+                if let Some(age) = first_step.filter(|_| !self.metrics.has_begun()) {
+                    self.record(RunEvent::StepsSeen { age: (age * 1e3).round() / 1e3 }, output);
+                }
+            }
+            input => {
+                if let LeaderInput::Report(_, Report::Workers(_, WorkerReport::Failed(failure))) =
+                    &input
+                    && failure.symptom.is_out_of_memory
+                {
+                    self.performance
+                        .iter_mut()
+                        .for_each(|it| it.killed_for_memory(now, failure.rank));
+                }
+                self.machine.handle(now, input)
+            }
+        }
     }
 
     /// Carries out the leader's next action. Returns the conclusion if that ends the run.
     pub fn perform(&mut self, now: Instant, output: &mut Output) -> Option<Conclusion> {
         match self.machine.actions.pop_front()? {
             LeaderAction::Start(plan) => {
+                self.performance.iter_mut().for_each(|it| it.workers_start(now, plan.generation));
                 if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
@@ -138,8 +178,10 @@ impl<'a> LeaderDriver<'a> {
                 }
             }
             LeaderAction::Record(event) => {
-                if let RunEvent::BadNode { node, .. } = &event {
-                    self.bad_nodes.push(node.clone());
+                match (&event, &mut self.performance) {
+                    (RunEvent::BadNode { node, .. }, _) => self.bad_nodes.push(node.clone()),
+                    (RunEvent::TimeLimit { left, .. }, Some(it)) => it.set_time_left(now, *left),
+                    _ => {}
                 }
                 self.record(event, output)
             }
@@ -155,7 +197,14 @@ impl<'a> LeaderDriver<'a> {
             }
             LeaderAction::Stepped(step) => self.metrics.stepped(now, step, output),
             LeaderAction::Log { step, values } => self.metrics.log(step, &values, output),
-            LeaderAction::End(conclusion) => return Some(self.end(conclusion, output)),
+            LeaderAction::ShowStacks(text) => {
+                let (run_dir, run) = (self.context.run_dir.clone(), self.lock.as_ref()?.claim.run);
+                output.then(move || stack_request::answer_all(&run_dir, run, &text));
+            }
+            LeaderAction::End(conclusion) => {
+                self.performance.iter_mut().for_each(|it| it.write(now, output));
+                return Some(self.end(conclusion, output));
+            }
         }
         None
     }
@@ -243,6 +292,11 @@ impl<'a> LeaderDriver<'a> {
         Ok(())
     }
 
+    /// Whether this run has written to the run directory.
+    pub fn has_a_record(&self) -> bool {
+        self.performance.is_some()
+    }
+
     /// So that Slurm records a cancel, and not a failure. Any other job is not just this run's.
     fn cancel_job_if_asked(&self, run: u32, conclusion: &Conclusion, output: &mut Output) {
         let job = self.context.placement.job.as_ref();
@@ -280,6 +334,21 @@ impl<'a> LeaderDriver<'a> {
         self.close_server(output);
         self.broadcast(Order::Ended(exit_code));
         conclusion
+    }
+}
+
+/// For a thread, which ends with the run.
+fn pass_on_requests(run_dir: &RunDir, run: u32, background: &BackgroundTasks) {
+    let mut is_cancelled = false;
+    loop {
+        if !is_cancelled && cancel_request::is_made(run_dir, run) {
+            is_cancelled = true;
+            background.send(BackgroundResult::ForLeader(LeaderInput::Cancel));
+        }
+        if !stack_request::pending(run_dir, run).is_empty() {
+            background.send(BackgroundResult::ForLeader(LeaderInput::AskForStacks));
+        }
+        thread::sleep(REQUEST_INTERVAL);
     }
 }
 

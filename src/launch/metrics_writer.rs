@@ -82,6 +82,11 @@ impl<'a> MetricsWriter<'a> {
         self.steps
     }
 
+    /// Whether the present workers have said where they start.
+    pub fn has_begun(&self) -> bool {
+        self.earlier_bytes.is_none()
+    }
+
     /// Only the first call after the workers' start counts.
     fn work_goes_on_from(&mut self, step: u64, output: &mut Output) {
         let Some(length) = self.earlier_bytes.take() else { return };
@@ -95,7 +100,7 @@ impl<'a> MetricsWriter<'a> {
 
     pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {
         self.display.note(values);
-        self.has_earlier_reports |= self.earlier_bytes.is_none();
+        self.has_earlier_reports |= self.has_begun();
         output.append(self.run_dir.metrics().into(), metrics::line(step, values));
         let bytes = self.tensorboard.scalars(step, values);
         self.chart(bytes, output);

@@ -2,12 +2,8 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::thread;
-use std::time::Duration;
 
 use super::{RunDir, files};
-
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 fn path(run_dir: &RunDir, run: u32) -> PathBuf {
     run_dir.claims().join(format!("cancel-{run}"))
@@ -19,11 +15,4 @@ pub fn make(run_dir: &RunDir, run: u32) -> io::Result<()> {
 
 pub fn is_made(run_dir: &RunDir, run: u32) -> bool {
     path(run_dir, run).exists()
-}
-
-/// For a thread, which ends with the run if no request comes.
-pub fn wait(run_dir: &RunDir, run: u32) {
-    while !is_made(run_dir, run) {
-        thread::sleep(CHECK_INTERVAL);
-    }
 }

@@ -11,6 +11,7 @@ pub mod metrics;
 pub mod past_work;
 pub mod performance;
 pub mod progress;
+pub mod stack_request;
 pub mod submissions;
 pub mod tensorboard;
 

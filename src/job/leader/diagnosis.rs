@@ -8,8 +8,13 @@ use crate::job::protocol::{ProcessState, WorkerSnapshot};
 
 const MAX_STACKS_SHOWN: usize = 4;
 /// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
-const WAITING_FRAMES: [&str; 4] =
-    ["/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/ddpl/_channel.py"];
+const WAITING_FRAMES: [&str; 5] = [
+    "/torch/distributed/",
+    "/_ddpl_steps.py",
+    "/torch/nn/parallel/",
+    "/torch/autograd/",
+    "/ddpl/_channel.py",
+];
 
 pub struct HangDiagnosis {
     unheard: BTreeSet<u32>,
@@ -18,7 +23,7 @@ pub struct HangDiagnosis {
 }
 
 fn is_waiting(snapshot: &WorkerSnapshot) -> bool {
-    let innermost = snapshot.stack.last();
+    let innermost = snapshot.stack.last().filter(|it| !it.ends_with(" in wait_for_data"));
     innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
 }
 
@@ -95,6 +100,31 @@ impl HangDiagnosis {
             ),
         ];
         signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
+    }
+
+    /// Every rank, with equal stacks folded.
+    pub fn list_all(&self, workers: &WorkerSet) -> String {
+        let stacks = self.stacks().into_iter().map(|(stack, ranks)| {
+            format!(
+                "{}, innermost frame last:\n  {}\n",
+                workers.name_ranks(&ranks),
+                stack.join("\n  ")
+            )
+        });
+        let remarks = [
+            (self.ranks(|seen| seen.stack.is_empty()), "no Python stack"),
+            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal"),
+            (
+                self.ranks(|seen| seen.state == ProcessState::InKernel),
+                "in the kernel, as on a file system or a driver",
+            ),
+            (Vec::from_iter(self.unheard.clone()), "no answer"),
+            (Vec::from_iter(workers.finished.clone()), "finished"),
+        ];
+        let remarks = remarks.into_iter().filter(|(ranks, _)| !ranks.is_empty());
+        let remarks =
+            remarks.map(|(ranks, remark)| format!("{}: {remark}\n", workers.name_ranks(&ranks)));
+        Vec::from_iter(stacks.chain(remarks)).join("\n")
     }
 
     pub fn report(&self, symptom: &str, workers: &WorkerSet) -> Error {

@@ -9,6 +9,7 @@ use super::hangs::HangDetector;
 use super::kv_store::KvStore;
 use super::recovery::{FailureKind, JobFailure};
 use super::saves::SaveCoordinator;
+use super::stack_survey::StackSurvey;
 use super::worker_set::{PartContext, WorkerSet};
 use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
 use crate::channel::Request;
@@ -37,6 +38,7 @@ pub struct Generation {
     leftovers: BTreeSet<usize>,
     saves: SaveCoordinator,
     hangs: HangDetector,
+    survey: StackSurvey,
     stop: WorkerStop,
     exit_barrier: ExitBarrier,
     store: KvStore,
@@ -54,6 +56,7 @@ impl Generation {
             leftovers: BTreeSet::new(),
             saves: SaveCoordinator::new(now, options.checkpoint_every),
             hangs: HangDetector::new(now, options.hang_timeout),
+            survey: StackSurvey::default(),
             stop: WorkerStop::default(),
             exit_barrier: ExitBarrier::new(now, options.exit_timeout),
             store: KvStore::default(),
@@ -102,6 +105,10 @@ impl Generation {
         assert!(self.saves.owing().is_none_or(|it| it.is_subset(live)), "a dead rank owes a save");
     }
 
+    pub fn ask_for_stacks(&mut self) {
+        self.survey.ask();
+    }
+
     pub fn lose(&mut self, agent: usize) {
         self.busy.remove(&agent);
     }
@@ -140,7 +147,10 @@ impl Generation {
             WorkerReport::Failed(_) => {}
             WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
             WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
-            WorkerReport::Snapshot(rank, snapshot) => self.hangs.add_snapshot(rank, snapshot),
+            WorkerReport::Snapshot(rank, snapshot) => {
+                self.survey.add_snapshot(rank, snapshot.clone());
+                self.hangs.add_snapshot(rank, snapshot)
+            }
             WorkerReport::Leftovers => _ = self.leftovers.insert(agent),
             WorkerReport::Done => self.lose(agent),
         }
@@ -203,6 +213,7 @@ impl Generation {
         let of_parts = [
             self.stop.deadline(workers),
             self.saves.deadline(workers),
+            self.survey.deadline(),
             // A stop has deadlines of its own.
             self.exit_barrier.deadline(workers).filter(|_| !is_stopping),
             self.hangs.deadline(workers, &self.saves),
@@ -230,6 +241,7 @@ impl Generation {
             }
             return Ok(());
         }
+        self.survey.advance(cx);
         stop.into_iter().for_each(|stop| self.stop.tell(cx, stop));
         if self.stop.advance(cx) {
             return Err(Error::failed(waited(STOP_TIMEOUT, "stop")));

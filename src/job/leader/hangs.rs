@@ -16,7 +16,7 @@ const SAVE_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
 const PHASE_ALLOWANCE: Duration = Duration::from_secs(60 * 60);
 /// Slurm stops the workers of a job that it suspends 2 s before it stops their agents.
 const PAUSE_REMINDER: Duration = Duration::from_secs(10);
-const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
+pub const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct HangDetector {
     timeout: Duration,

@@ -42,6 +42,8 @@ pub enum LeaderInput {
     Woke,
     /// The user has run `ddpl cancel`.
     Cancel,
+    /// The user has run `ddpl stacks`.
+    AskForStacks,
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`LeaderAction::Start`] could not be carried out.
@@ -65,6 +67,7 @@ pub enum LeaderAction {
     /// Work goes on after this step, up to that total.
     Began(u64, Option<u64>),
     Stepped(u64),
+    ShowStacks(String),
     Log {
         step: u64,
         values: Metrics,

@@ -19,6 +19,7 @@ mod recovery;
 mod requeue;
 mod saves;
 mod slurm_notices;
+mod stack_survey;
 mod stop_state;
 mod time_limit;
 mod worker_set;
@@ -124,6 +125,7 @@ impl Machine for Leader {
                 self.lose(now, agent, Error::failed(error));
             }
             LeaderInput::Woke => self.stop.ask_again(now),
+            LeaderInput::AskForStacks => self.generation.ask_for_stacks(),
             LeaderInput::Cancel => self.stop.cancel(),
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
@@ -221,6 +223,8 @@ impl Leader {
         }
         match report {
             Report::Join { task, .. } => self.membership.join(agent, task),
+            // The driver keeps those.
+            Report::Sample(_) => {}
             Report::Ping => self.actions.push(LeaderAction::Tell(agent, Order::Pong)),
             Report::Signalled(signal) => self.stop.signalled(now, signal),
             Report::ForceStop => {

@@ -130,7 +130,11 @@ impl Output {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.console.queues().all(WriteQueue::is_idle) && self.files.is_idle()
+        self.console.queues().all(WriteQueue::is_idle) && self.are_files_idle()
+    }
+
+    pub fn are_files_idle(&self) -> bool {
+        self.files.is_idle()
     }
 
     pub fn report_trouble(&mut self) {

@@ -1,0 +1,162 @@
+//! What NVIDIA's management library says of the GPUs. It makes no CUDA context.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_int, c_uint};
+use std::ptr;
+
+use crate::job_memory::MemoryUse;
+use crate::performance::sample::{GpuSample, Throttle};
+use crate::shared_library::{self, Handle, functions};
+
+const SM_CLOCK: c_int = 1;
+const UNCORRECTED: c_int = 1;
+const SINCE_THE_DRIVER_LOADED: c_int = 0;
+const XID_EVENT: u64 = 0x8;
+/// The bits of the reasons for a lower clock. The hardware's is set for heat as well.
+const THROTTLES: [(u64, Throttle); 3] =
+    [(0x20 | 0x40, Throttle::Heat), (0x8 | 0x80, Throttle::Hardware), (0x4, Throttle::PowerCap)];
+const MAX_EVENTS: usize = 64;
+
+#[repr(C)]
+pub struct Event {
+    device: Handle,
+    kind: u64,
+    data: u64,
+    instances: [c_uint; 2],
+}
+
+functions!(Functions {
+    fn nvmlInit_v2() -> c_int;
+    fn nvmlDeviceGetCount_v2(*mut c_uint) -> c_int;
+    fn nvmlDeviceGetHandleByIndex_v2(c_uint, *mut Handle) -> c_int;
+    fn nvmlDeviceGetUUID(Handle, *mut c_char, c_uint) -> c_int;
+    fn nvmlDeviceGetUtilizationRates(Handle, *mut [c_uint; 2]) -> c_int;
+    fn nvmlDeviceGetMemoryInfo(Handle, *mut [u64; 3]) -> c_int;
+    fn nvmlDeviceGetPowerUsage(Handle, *mut c_uint) -> c_int;
+    fn nvmlDeviceGetClockInfo(Handle, c_int, *mut c_uint) -> c_int;
+    fn nvmlDeviceGetMaxClockInfo(Handle, c_int, *mut c_uint) -> c_int;
+    fn nvmlDeviceGetCurrentClocksThrottleReasons(Handle, *mut u64) -> c_int;
+    fn nvmlDeviceGetTotalEccErrors(Handle, c_int, c_int, *mut u64) -> c_int;
+    fn nvmlDeviceGetComputeRunningProcesses_v3(Handle, *mut c_uint, Handle) -> c_int;
+    fn nvmlEventSetCreate(*mut Handle) -> c_int;
+    fn nvmlDeviceRegisterEvents(Handle, u64, Handle) -> c_int;
+    fn nvmlEventSetWait_v2(Handle, *mut Event, c_uint) -> c_int;
+});
+
+pub struct Gpus {
+    functions: Functions,
+    /// Those that this process may open, in the order of the bus.
+    devices: Vec<Device>,
+    events: Handle,
+    _library: libloading::Library,
+}
+
+struct Device {
+    handle: Handle,
+    uuid: String,
+    /// At its first sample.
+    earlier_ecc_errors: Option<u64>,
+}
+
+/// What `call` writes to its argument, if it succeeds.
+fn ask<T: Default>(call: impl FnOnce(*mut T) -> c_int) -> Option<T> {
+    let mut value = T::default();
+    (call(&mut value) == 0).then_some(value)
+}
+
+impl Gpus {
+    pub fn open() -> Option<Self> {
+        let library = shared_library::open("libnvidia-ml.so.1".as_ref()).ok()?;
+        let functions = Functions::bind(&library).ok()?;
+        // SAFETY: the pointers are to live locals, and the text's length is its buffer's.
+        unsafe {
+            ask(|_: *mut ()| (functions.nvmlInit_v2)())?;
+            let device = |index| {
+                let (handle, mut uuid) =
+                    (ask(|it| (functions.nvmlDeviceGetHandleByIndex_v2)(index, it))?, [0; 96]);
+                (functions.nvmlDeviceGetUUID)(
+                    handle,
+                    uuid.as_mut_ptr().cast(),
+                    uuid.len() as c_uint,
+                );
+                Some(Device {
+                    handle,
+                    uuid: shared_library::text_in(&uuid),
+                    earlier_ecc_errors: None,
+                })
+            };
+            let devices =
+                (0..ask(|it| (functions.nvmlDeviceGetCount_v2)(it))?).filter_map(device).collect();
+            let events = ask(|it| (functions.nvmlEventSetCreate)(it)).unwrap_or(ptr::null_mut());
+            Some(Self { functions, devices, events, _library: library })
+        }
+    }
+
+    fn take_xids(&self) -> Vec<(Handle, u64)> {
+        let next = || {
+            let mut event = Event { device: ptr::null_mut(), kind: 0, data: 0, instances: [0; 2] };
+            // SAFETY: the set is NVML's own, and the event a live local.
+            let is_there = !self.events.is_null()
+                && unsafe { (self.functions.nvmlEventSetWait_v2)(self.events, &mut event, 0) } == 0;
+            is_there.then_some((event.device, event.data))
+        };
+        std::iter::from_fn(next).take(MAX_EVENTS).collect()
+    }
+
+    /// `names` are as in `CUDA_VISIBLE_DEVICES`.
+    pub fn sample(&mut self, names: &[String]) -> Vec<GpuSample> {
+        let (xids, nvml) = (self.take_xids(), &self.functions);
+        let sample = |name: &String| {
+            let Device { handle, uuid, earlier_ecc_errors } = match name.parse::<usize>() {
+                Ok(index) => self.devices.get_mut(index),
+                Err(_) => self.devices.iter_mut().find(|it| it.uuid.starts_with(name)),
+            }?;
+            let (gpu, mut processes) = (*handle, 0);
+            // SAFETY: the handles are NVML's own, and the pointers are to live locals with the
+            // layout of its structures. With room for no process, it only counts them.
+            unsafe {
+                if earlier_ecc_errors.is_none() && !self.events.is_null() {
+                    (nvml.nvmlDeviceRegisterEvents)(gpu, XID_EVENT, self.events);
+                }
+                (nvml.nvmlDeviceGetComputeRunningProcesses_v3)(
+                    gpu,
+                    &mut processes,
+                    ptr::null_mut(),
+                );
+                let [limit, _, used] =
+                    ask(|it| (nvml.nvmlDeviceGetMemoryInfo)(gpu, it)).unwrap_or_default();
+                let clock = ask(|it| (nvml.nvmlDeviceGetClockInfo)(gpu, SM_CLOCK, it));
+                let highest = ask(|it| (nvml.nvmlDeviceGetMaxClockInfo)(gpu, SM_CLOCK, it));
+                let reasons = ask(|it| (nvml.nvmlDeviceGetCurrentClocksThrottleReasons)(gpu, it))
+                    .unwrap_or(0);
+                let ecc = ask(|it| {
+                    (nvml.nvmlDeviceGetTotalEccErrors)(
+                        gpu,
+                        UNCORRECTED,
+                        SINCE_THE_DRIVER_LOADED,
+                        it,
+                    )
+                })
+                .unwrap_or(0);
+                Some(GpuSample {
+                    name: name.clone(),
+                    uuid: uuid.clone(),
+                    busy: ask(|it| (nvml.nvmlDeviceGetUtilizationRates)(gpu, it))
+                        .map(|it| f64::from(it[0]) / 100.0),
+                    memory: MemoryUse { used, limit },
+                    watts: f64::from(
+                        ask(|it| (nvml.nvmlDeviceGetPowerUsage)(gpu, it)).unwrap_or(0),
+                    ) / 1e3,
+                    processes,
+                    speed: clock
+                        .zip(highest)
+                        .map(|(clock, highest)| f64::from(clock) / f64::from(highest.max(1))),
+                    throttle: THROTTLES.iter().find(|it| reasons & it.0 != 0).map(|it| it.1),
+                    ecc_errors: ecc.saturating_sub(*earlier_ecc_errors.get_or_insert(ecc)),
+                    xids: xids.iter().filter(|it| it.0 == gpu).map(|it| it.1).collect(),
+                })
+            }
+        };
+        names.iter().filter_map(sample).collect()
+    }
+}
