@@ -20,6 +20,7 @@ mod session;
 mod setup;
 mod start;
 mod store;
+mod timed_collective;
 mod tuning;
 
 use std::env;

@@ -1,5 +1,6 @@
 //! The training loop: steps, reports and saves, on any backend and collective.
 
+use std::path::PathBuf;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
@@ -14,10 +15,12 @@ use super::data::order::SampleOrder;
 use super::micro_batches::{self, MicroBatch};
 use super::report::{Score, log};
 use super::setup::SessionSetup;
-use crate::channel::{Client, Metrics, Reply, Request};
+use super::timed_collective::TimedCollective;
+use crate::channel::{self, Client, Metrics, Reply, Request};
 use crate::duration::brief;
 use crate::error::{Context, Error, Result};
 use crate::partition::partition_range;
+use crate::performance::step_log::StepWriter;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -28,6 +31,7 @@ pub struct Session<'scope, 'a, B: Backend> {
     collective: &'a mut dyn Collective<Gradients = B::Gradients>,
     channel: &'a mut Client,
     micro_batches: Box<dyn Iterator<Item = LoadedBatch<MicroBatch>> + 'scope>,
+    times: StepWriter,
     position: Position,
     lr: f64,
     /// Only rank 0 has one.
@@ -49,6 +53,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         position: Position,
     ) -> Result<(), TrainError> {
         channel.tell(&Request::Begin { step: position.step, total: Some(setup.last_step) })?;
+        let socket = std::env::var_os(channel::env::SOCKET).map(PathBuf::from);
         thread::scope(|scope| {
             let (reported, data) = ((Instant::now(), position), setup.data);
             let is_resident = backend.holds(&data.train);
@@ -67,6 +72,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                     is_resident,
                     micro_batches::of_training(setup, order, position),
                 )?,
+                times: StepWriter::new(socket.as_deref()),
                 position,
                 lr: 0.0,
                 best,
@@ -132,13 +138,16 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     fn step(&mut self) -> Result<(), TrainError> {
-        for loaded in &mut self.micro_batches {
+        while let Some(loaded) = self.times.wait_for_data(|| self.micro_batches.next()) {
             let (loader::BatchRequest { samples, note: MicroBatch { training, seen }, .. }, inputs) =
                 &loaded.map_err(TrainError::Data)?;
             let batch =
                 Batch { split: &self.setup.data.train, samples, inputs, training: Some(*training) };
-            self.backend.run(&batch, self.collective)?;
+            let collective =
+                &mut TimedCollective { inner: self.collective, times: &mut self.times };
+            self.backend.run(&batch, collective)?;
             if training.ends_step {
+                self.times.end_step();
                 (self.position.step, self.position.samples, self.lr) =
                     (training.step, *seen, training.lr);
                 return Ok(());
