@@ -63,3 +63,12 @@ def disk():
         Path(path).chmod(0o777)
         yield Path(path)
         subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@pytest.fixture(scope="session")
+def nvml(wheels, tmp_path_factory):
+    """A directory with a stand-in for NVIDIA's management library."""
+    directory, source = tmp_path_factory.mktemp("nvml"), ROOT / "tests/findings/nvml.c"
+    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-isystem{wheels}/cu13/include"]
+    subprocess.run(["gcc", *flags, source, "-o", directory / "libnvidia-ml.so.1"], check=True, timeout=100)
+    return directory
