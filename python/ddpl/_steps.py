@@ -29,6 +29,21 @@ BURST_STEPS, BURST_EVERY_S = 16, 0.7
 MAX_GPU_WAITS = 1024
 
 
+def harmless(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For all that PyTorch calls: it does nothing while code is traced, and an error ends the timing."""
+
+    @functools.wraps(method)
+    def guarded(timer: StepTimer, *arguments: Any) -> Any:
+        if timer.is_compiling():
+            return None
+        try:
+            return method(timer, *arguments)
+        except Exception:
+            return timer.give_up()
+
+    return guarded
+
+
 class StepTimer:
     def __init__(self, torch: Any) -> None:
         self.torch, self.is_compiling = torch, torch.compiler.is_compiling
@@ -43,15 +58,18 @@ class StepTimer:
         self.gpu: int | None = None
         self.gpu_waits: deque[list[Any]] = deque(maxlen=MAX_GPU_WAITS)
         self.file = self.scheduler = -1
+        self.gradient_hook: Any = None
 
     def clocks(self) -> tuple[float, float, float]:
         """The time, and how long the thread has run and has waited for a CPU."""
-        counts = os.pread(self.scheduler, 64, 0).split() if self.scheduler >= 0 else (b"0", b"0")
-        return time.monotonic(), int(counts[0]) / 1e9, int(counts[1]) / 1e9
+        try:
+            running, waiting, _ = os.pread(self.scheduler, 64, 0).split()
+        except (OSError, ValueError):
+            return time.monotonic(), 0.0, 0.0
+        return time.monotonic(), int(running) / 1e9, int(waiting) / 1e9
 
+    @harmless
     def stepped(self, optimizer: Any, *_: object) -> None:
-        if self.is_compiling():
-            return
         if self.thread is None:
             self.begin(optimizer)
         if self.thread != get_ident():
@@ -83,11 +101,9 @@ class StepTimer:
     def write(self, *times: float) -> None:
         record = RECORD.pack(self.number, time.monotonic() - self.start, *times, self.loader_workers)
         self.written = self.number
-        try:
-            os.pwrite(self.file, record, self.number % RECORDS * RECORD.size)
-        except OSError:
-            self.thread = 0
+        os.pwrite(self.file, record, self.number % RECORDS * RECORD.size)
 
+    @harmless
     def write_count(self) -> None:
         """The last step may have been one that is not timed."""
         if self.thread and self.number != self.written:
@@ -109,8 +125,8 @@ class StepTimer:
                 with contextlib.suppress(AttributeError):
                     watch()
 
-    def leave_to_parent(self) -> None:
-        self.thread = 0
+    def give_up(self) -> None:
+        self.thread = self.left_to_time = 0
 
     def watch_loaders(self) -> None:
         loaders = self.torch.utils.data.dataloader
@@ -145,19 +161,24 @@ class StepTimer:
         self.optimizer = id(optimizer)
         parameters = (it for group in optimizer.param_groups for it in group["params"])
         first = next((it for it in parameters if it.requires_grad and it.is_leaf), None)
-        if (
-            first is not None
-            and self.torch.distributed.is_available()
-            and self.torch.distributed.is_initialized()
+        if first is None or not (
+            self.torch.distributed.is_available() and self.torch.distributed.is_initialized()
         ):
-            self.gpu = first.device.index if first.is_cuda else None
-            first.register_post_accumulate_grad_hook(self.in_backward)
+            return
+        self.gpu = first.device.index if first.is_cuda else None
+        if self.gradient_hook:
+            self.gradient_hook.remove()
+        # FSDP2 treats one of its parameters differently if it has such a hook.
+        if type(first) is self.torch.nn.Parameter:
+            self.gradient_hook = first.register_post_accumulate_grad_hook(self.in_backward)
 
+    @harmless
     def in_backward(self, _: object) -> None:
         """DDP queues its wait for the others after this, to run when all gradients are computed."""
-        if not self.is_compiling() and self.left_to_time:
+        if self.left_to_time:
             self.torch.autograd.Variable._execution_engine.queue_callback(self.before_ddps_wait)
 
+    @harmless
     def before_ddps_wait(self) -> None:
         if self.start_waiting():
             self.torch.autograd.Variable._execution_engine.queue_callback(self.stop_waiting)
@@ -172,6 +193,7 @@ class StepTimer:
         event.record()
         return event
 
+    @harmless
     def start_waiting(self) -> bool:
         if self.gpu is None and self.thread == get_ident():
             self.waiting_since = self.clocks()
@@ -181,6 +203,7 @@ class StepTimer:
             return False
         return True
 
+    @harmless
     def stop_waiting(self) -> None:
         if self.gpu is None:
             start, end = self.waiting_since, self.clocks()
@@ -208,7 +231,8 @@ def as_wait_for_peers(timer: StepTimer, method: Callable[..., Any]) -> Callable[
 
 def hide_from_dynamo(eval_frame: Any) -> None:
     """It would compile these functions when it meets them between two graphs."""
-    functions = [as_wait_for_peers, *vars(StepTimer).values()]
+    methods = [getattr(it, "__wrapped__", it) for it in vars(StepTimer).values()]
+    functions = [harmless, as_wait_for_peers, *methods]
     codes = [it.__code__ for it in functions if hasattr(it, "__code__")]
     for code in codes:
         codes += [it for it in code.co_consts if isinstance(it, type(code))]
@@ -219,7 +243,7 @@ def watch_optimizers(torch: Any) -> None:
     # Older than 2.3.
     if hasattr(getattr(torch, "compiler", None), "is_compiling"):
         timer = StepTimer(torch)
-        os.register_at_fork(after_in_child=timer.leave_to_parent)
+        os.register_at_fork(after_in_child=timer.give_up)
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(timer.stepped)
         after_import("torch._dynamo.eval_frame", hide_from_dynamo)
 

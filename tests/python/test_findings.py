@@ -108,6 +108,34 @@ def test_compiled_steps_are_counted_and_compiled_as_without_the_hook(desk):
     assert "_ddpl" not in with_hook
 
 
+def test_threads_pipelines_and_optimisers_that_take_turns_come_to_no_harm(desk):
+    desk.write("""
+        import threading, torch
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        torch.distributed.init_process_group("gloo")
+        sharded, plain = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.ones(1))
+        fully_shard(sharded, mesh=torch.distributed.init_device_mesh("cpu", [1]))
+        stage = PipelineStage(sharded, 0, 1, torch.device("cpu"))
+        schedule = ScheduleGPipe(stage, 2, loss_fn=lambda a, b: (a - b).sum())
+        optimizers = [torch.optim.SGD(it, 0.1) for it in [sharded.parameters(), [plain], [plain]]]
+
+        def train(optimizer):
+            for _ in range(25):
+                schedule.step(torch.ones(4, 4), target=torch.ones(4, 4))
+                optimizer.step()
+
+        for optimizer in optimizers:
+            (thread := threading.Thread(target=train, args=[optimizer])).start()
+            thread.join()
+        print("hooks:", len(plain._post_accumulate_grad_hooks or "1"))
+    """)
+    output = desk.run()
+    assert "Traceback" not in output
+    assert "hooks: 1" in output
+    assert json.loads(command(desk, "status", "--json", "run"))["step"] >= 25
+
+
 def test_the_hook_imports_no_pytorch(desk):
     desk.write("import sys; print([it for it in sys.modules if it.startswith(('torch', 'numpy'))])")
     assert desk.run().endswith("[0] []\n")
