@@ -6,6 +6,7 @@ A worker lists the heavy libraries' modules as it imports them, and the warm Pyt
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -43,10 +44,10 @@ class NotSafe(Exception):
 
 
 def list_imports(path: str) -> None:
-    """In a worker. Each line has a module, and the variables that the script had set by then."""
+    """In a worker. Each line has a module, and what the script had by then added to environment and path."""
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     worker, environment = os.getpid(), vars(os.environ)["_data"]
-    at_start = dict(environment)
+    at_start, path_at_start = dict(environment), set(sys.path)
 
     class Lister:
         @staticmethod
@@ -57,8 +58,9 @@ def list_imports(path: str) -> None:
                 changed = {
                     os.fsdecode(key): os.fsdecode(it) for key, it in environment.items() - at_start.items()
                 }
+                first = [*map(str, itertools.takewhile(lambda it: it not in path_at_start, sys.path))]
                 with contextlib.suppress(OSError):
-                    os.write(file, f"{json.dumps([name, changed])}\n".encode())
+                    os.write(file, f"{json.dumps([name, changed, first])}\n".encode())
 
     sys.meta_path.insert(0, Lister)
 
@@ -98,6 +100,8 @@ class Preloader:
         self._at_start, self._modules_at_start = dict(os.environ), set(sys.modules)
         # The variables that the imports have read.
         self._read: set[str] = set()
+        # Where a cold worker would look for a module first.
+        self._directories: set[str] = set()
         for name in set(BINDING) & self._at_start.keys():
             raise NotSafe(f"{name} is set, so PyTorch takes its CPUs when it is imported")
 
@@ -107,7 +111,8 @@ class Preloader:
     def catch_up(self) -> None:
         *lines, self._unread = (self._unread + self._list.read()).split("\n")
         count = len(sys.modules)
-        for name, changed in map(json.loads, lines):
+        for name, changed, first in map(json.loads, lines):
+            self._directories.update(first)
             if name not in sys.modules:
                 self._import(name, changed)
         if len(sys.modules) != count:
@@ -151,15 +156,14 @@ class Preloader:
         }
         return {name: it.origin for name, it in specs.items() if getattr(it, "has_location", False)}
 
-    def check_worker(self, changes: dict[str, str | None], directory: str) -> None:
-        """`directory` is the one that Python puts first on the worker's path."""
+    def check_worker(self, changes: dict[str, str | None]) -> None:
         for key in changes:
             if key in self._read or key.startswith(NATIVE):
                 raise NotSafe(f"a library reads {key} when it is imported, and that differs between workers")
-        for name in self._files():
+        for directory, name in itertools.product(self._directories, self._files()):
             for own in (f"{name}.py", f"{name}/__init__.py"):
                 if os.path.exists(os.path.join(directory, own)):
-                    raise NotSafe(f"your {own} has the name of a module that a library imports")
+                    raise NotSafe(f"your {own} has the name of a module that is imported with the libraries")
 
     def changes_for(self, environment: dict[str, str | None]) -> dict[str, str | None]:
         """What the imports have set stays, as it would in a cold worker."""

@@ -40,12 +40,7 @@ class Request:
         self.words = [*map(_text, fields["words"])]
         self.environment = {_text(name): value and _text(value) for name, value in fields["environment"]}
         # What follows `python -u`, which is a script or `-m` and a module.
-        self.is_module = self.words[2] == "-m"
-        self.argv = ["-m", *self.words[4:]] if self.is_module else self.words[2:]
-
-    def first_on_path(self) -> str:
-        script = os.getcwd() if self.is_module else os.path.realpath(self.argv[0])
-        return script if os.path.isdir(script) else os.path.dirname(script)
+        self.argv = ["-m", *self.words[4:]] if self.words[2] == "-m" else self.words[2:]
 
 
 def _set_environment(changes: dict[str, str | None]) -> None:
@@ -81,28 +76,24 @@ def _fork(request: Request, at_start: dict[str, str], changes: dict[str, str | N
         for descriptor in request.descriptors:
             os.close(descriptor)
         return False
-    try:
-        # Its child, the keeper, then falls to the agent.
-        if os.fork():
-            os._exit(0)
-        os.setsid()
-        prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, request.cpus)
-        for stream, descriptor in enumerate(request.descriptors[:3]):
-            os.dup2(descriptor, stream)
-            os.close(descriptor)
-        worker = "--" if changes is None else str(os.fork())
-        if changes is not None and worker == "0":
-            _become_worker(request, changes)
-            return True
-        os.set_inheritable(request.descriptors[3], True)
-        environment = {key: it for key, it in (at_start | request.environment).items() if it is not None}
-        keeper = [request.keeper_name, "internal-keep", str(request.descriptors[3]), "python", worker]
-        os.execve(request.binary, keeper + request.words, environment)
-    except OSError as error:
-        print(f"ddpl: cannot start a warm worker: {error}", file=sys.stderr)
-        os._exit(1)
+    # Its child, the keeper, then falls to the agent.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, request.cpus)
+    for stream, descriptor in enumerate(request.descriptors[:3]):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    worker = "--" if changes is None else str(os.fork())
+    if changes is not None and worker == "0":
+        _become_worker(request, changes)
+        return True
+    os.set_inheritable(request.descriptors[3], True)
+    environment = {key: it for key, it in (at_start | request.environment).items() if it is not None}
+    keeper = [request.keeper_name, "internal-keep", str(request.descriptors[3]), "python", worker]
+    os.execve(request.binary, keeper + request.words, environment)
 
 
 def _receive(agent: socket.socket) -> Request:
@@ -113,7 +104,19 @@ def _receive(agent: socket.socket) -> Request:
 
 
 def serve(descriptor: int, imports: str) -> None:
-    """Returns only in a worker."""
+    """Returns only in a worker. After an exception, Python itself would go on to run the script."""
+    try:
+        # Python has made its stream objects for pipes, as a worker's are. Nobody reads these.
+        with open(os.devnull, "wb") as nowhere:
+            for stream in (1, 2):
+                os.dup2(nowhere.fileno(), stream)
+        _serve(descriptor, imports)
+    except BaseException as error:
+        print(f"ddpl: cannot start a warm worker: {error!r}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _serve(descriptor: int, imports: str) -> None:
     at_start, request = dict(os.environ), None
     with socket.socket(fileno=descriptor) as agent:
         agent.set_inheritable(False)
@@ -124,7 +127,7 @@ def serve(descriptor: int, imports: str) -> None:
                     preloader.catch_up()
                     if request:
                         changes = preloader.changes_for(request.environment)
-                        preloader.check_worker(changes, request.first_on_path())
+                        preloader.check_worker(changes)
                         # Else a worker's first collection would copy every page.
                         gc.freeze()
                         if _fork(request, at_start, changes):

@@ -19,6 +19,7 @@ DESCRIBE = """
     from pathlib import Path
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     status = dict(line.split(":") for line in open("/proc/self/status"))
+    sys.stdout.reconfigure(encoding="utf-8"), sys.stderr.reconfigure(encoding="utf-8")
     print("out", attempt), print("err", attempt, file=sys.stderr)
     Path(f"{attempt}-{own.RANK}.json").write_text(json.dumps({
         "is_warm": was_imported,
@@ -120,6 +121,19 @@ def test_other_reasons_for_a_cold_start(desk, options, why):
     output, seen = describe(desk, **options)
     assert [it["is_warm"] for it in seen] == [False] * 3
     assert [why in line for line in output.splitlines() if "will start cold" in line] == [True], output
+
+
+def test_a_library_of_the_users_own_means_a_cold_start(desk):
+    desk.write("", "vendor/timm.py")
+    options = fake_library(desk, "") | {"first": "sys.path.insert(0, 'vendor'); import timm"}
+    assert "your timm.py has the name" in describe(desk, **options)[0]
+
+
+def test_a_warm_python_that_fails_does_not_run_the_script(desk):
+    spoil = "open(os.path.dirname(os.environ['DDPL_SOCKET']) + '/imports', 'a').write('[\\n'); time.sleep(1)"
+    output, _ = describe(desk, first=f"open('starts', 'a').write('x'); {spoil}")
+    assert "warm Python has ended" in output
+    assert (desk.home / "starts").read_text() == "xxx"
 
 
 def test_a_warm_worker_takes_the_notice_and_a_dead_warm_python_is_no_harm(desk):

@@ -73,7 +73,7 @@ impl WarmPython {
         let ignored = signals::set_of(ProgramKind::Python.muted_signals(notice).1);
         sys::set_signals(&mut command, signals::set_of(Signal::stops(notice)), ignored);
         let process =
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
 
         let (answers, host) = (socket.try_clone()?, placement.host().to_owned());
         // This wait ends with the warm Python, and nothing waits for it.
