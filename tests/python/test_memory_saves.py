@@ -25,6 +25,9 @@ SCRIPT = """
     model = torch.nn.Module()
     for name in ["shared", "own é", "also shared"]:
         model.register_buffer(name, torch.zeros(int(os.environ.get("NUMBERS", 1000))))
+    # As some modules do, it keeps the tensors that it is given.
+    model.load_state_dict = lambda state: torch.nn.Module.load_state_dict(model, state, assign=True)
+    model.table = torch.nn.Parameter(torch.arange(2000.0))
     torch.manual_seed(rank), random.seed(0), numpy.random.seed(0)
     run = ddpl.resume(model=model)
     run.state["half"] = torch.ones(3, 2, dtype=torch.half).t()

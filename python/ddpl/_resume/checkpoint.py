@@ -104,8 +104,8 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
 
 
 class Checkpoint:
-    def __init__(self, place: object, ranks: int, open_file: Callable[[int], TensorFile]) -> None:
-        """`place` is for messages."""
+    def __init__(self, place: Path | str, ranks: int, open_file: Callable[[int], TensorFile]) -> None:
+        """`place` is its directory, or words for where else it is."""
         self.place, self.ranks, self._file = place, ranks, functools.cache(open_file)
         self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
         self._shards = functools.cache(self._shards_of)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -145,12 +145,10 @@ class Restorer:
         if isinstance(value, nn.Module):
             own = value.state_dict()
             keys = {_bare_name(value, key): key for key in own}
-            saved = self.read(
-                name, {bare: own[key] for bare, key in keys.items()}, on_host=True, copies=False
-            )
+            like = {bare: own[key] for bare, key in keys.items()}
+            # A module may keep a tensor that it is given, and the next save overwrites a slot.
+            saved = self.read(name, like, on_host=True, copies=not isinstance(self._checkpoint.place, Path))
             compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in keys))
-            # A module may keep its extra state, and the next save may overwrite the original.
-            saved |= {bare: copy.deepcopy(it) for bare, it in saved.items() if bare.endswith("_extra_state")}
             state = OrderedDict((keys[bare], item) for bare, item in saved.items())
             # The versions of the layers.
             vars(state).update(getattr(own, "__dict__", {}))
