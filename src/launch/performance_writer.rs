@@ -17,16 +17,14 @@ pub struct PerformanceWriter<'a> {
     monitor: Monitor,
     start: Instant,
     job_ends: Option<Instant>,
-    /// Absent while there is nothing new.
+    /// Absent until a sample has shown a worker.
     next_write: Option<Instant>,
 }
 
 impl<'a> PerformanceWriter<'a> {
     pub fn new(run_dir: &'a RunDir) -> Self {
-        let earlier = PerformanceRecord::read(run_dir);
-        // What was found in the last run must not be taken for this one's.
-        let (start, next_write) = (Instant::now(), earlier.as_ref().map(|_| Instant::now()));
-        Self { run_dir, monitor: Monitor::new(earlier), start, job_ends: None, next_write }
+        let monitor = Monitor::new(PerformanceRecord::read(run_dir));
+        Self { run_dir, monitor, start: Instant::now(), job_ends: None, next_write: None }
     }
 
     fn seconds(&self, now: Instant) -> f64 {

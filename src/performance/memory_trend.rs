@@ -11,6 +11,8 @@ use crate::text::byte_size;
 const MAX_POINTS: usize = 64;
 /// Less than this is an allocator settling in.
 const LEAST_GROWTH: f64 = (32 << 20) as f64;
+/// As a multiple of the time watched. A cache that fills in the first epoch is no leak.
+const LONGEST_FORECAST: f64 = 50.0;
 
 /// Of one node.
 #[derive(Default)]
@@ -64,7 +66,7 @@ impl MemoryTrend {
         let (rate, MemoryUse { used, limit }) = (self.growth()?, self.latest);
         let left = Duration::try_from_secs_f64(self.latest.room() as f64 / rate)
             .ok()
-            .filter(|&it| it < time_left)?;
+            .filter(|&it| it < time_left && it.as_secs_f64() < LONGEST_FORECAST * self.seconds())?;
         let [rate, used, limit] = [(60.0 * rate) as u64, used, limit].map(byte_size);
         let evidence = format!(
             "memory on {host} grows by {rate} a minute, and will go from {used} to its limit of {limit} in {}",
@@ -89,7 +91,8 @@ mod tests {
             assert!(trend.floors.len() < MAX_POINTS);
             trend.finding("n1", Duration::from_secs(60 * minutes_left)).is_some()
         };
-        for seconds in [20, 600, 9000] {
+        assert!(!is_found(|at| 10 * at, 20, 1200));
+        for seconds in [300, 9000] {
             assert!(is_found(|at| 10 * at, seconds, 1200));
             assert!(is_found(|at| 10 * at + at % 2 * 5000, seconds, 1200));
             assert!(!is_found(|at| 10 * at, seconds, 1));

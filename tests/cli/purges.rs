@@ -41,7 +41,8 @@ fn whichever_files_are_gone_the_rest_is_kept() {
                 false => done.exits(2).says_once("are missing").says_once("another --run-dir"),
             };
         }
-        for (path, bytes) in left {
+        // Like progress.json, it is replaced by any run that lasts.
+        for (path, bytes) in left.into_iter().filter(|it| !it.0.ends_with("performance.json")) {
             assert!(fs::read(path).unwrap().starts_with(bytes), "{gone:b}: {}", path.display());
         }
         let runs = sandbox.events("r", "run_started").into_iter().map(|it| it["run"].as_u64());

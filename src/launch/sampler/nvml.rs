@@ -47,6 +47,8 @@ pub struct Gpus {
     functions: Functions,
     /// Those that this process may open, in the order of the bus.
     devices: Vec<Device>,
+    /// CUDA puts the fastest first, so among unequal GPUs an index says nothing.
+    has_cudas_order: bool,
     events: Handle,
     _library: libloading::Library,
 }
@@ -85,10 +87,15 @@ impl Gpus {
                     earlier_ecc_errors: None,
                 })
             };
-            let devices =
+            let devices: Vec<_> =
                 (0..ask(|it| (functions.nvmlDeviceGetCount_v2)(it))?).filter_map(device).collect();
             let events = ask(|it| (functions.nvmlEventSetCreate)(it)).unwrap_or(ptr::null_mut());
-            Some(Self { functions, devices, events, _library: library })
+            let size = |it: &Device| {
+                ask(|to| (functions.nvmlDeviceGetMemoryInfo)(it.handle, to)).map(|it| it[0])
+            };
+            let has_cudas_order = devices.iter().all(|it| size(it) == size(&devices[0]))
+                || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|it| it == "PCI_BUS_ID");
+            Some(Self { functions, devices, has_cudas_order, events, _library: library })
         }
     }
 
@@ -108,7 +115,7 @@ impl Gpus {
         let (xids, nvml) = (self.take_xids(), &self.functions);
         let sample = |name: &String| {
             let Device { handle, uuid, earlier_ecc_errors } = match name.parse::<usize>() {
-                Ok(index) => self.devices.get_mut(index),
+                Ok(index) => self.devices.get_mut(index).filter(|_| self.has_cudas_order),
                 Err(_) => self.devices.iter_mut().find(|it| it.uuid.starts_with(name)),
             }?;
             let (gpu, mut processes) = (*handle, 0);
