@@ -13,9 +13,7 @@ pub enum MemoryRequest {
     Copy {
         step: u64,
         bytes: u64,
-        /// How far the worker is below its peak, to which it may return.
-        headroom: u64,
-        /// What the job may still take on this node. The agent fills it in.
+        /// What the job could still take on this node at its peak. The agent fills it in.
         #[serde(default)]
         room: u64,
     },

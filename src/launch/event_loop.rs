@@ -25,12 +25,12 @@ use super::sampler::Sampler;
 use super::stage::StagedData;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
-use crate::channel::Reply;
-use crate::channel::memory::MemoryReply;
+use crate::channel::memory::{MemoryReply, MemoryRequest};
+use crate::channel::{Reply, Request};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
-use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerCommand};
+use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerCommand, WorkerEvent};
 use crate::job::failure::Symptom;
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
@@ -233,6 +233,7 @@ impl<'a> EventLoop<'a> {
     fn report_sample(&mut self, found: Option<Sample>) {
         if !matches!(self.role, AgentRole::Connecting(_)) {
             let sample = self.sampler.complete(found);
+            sample.memory.into_iter().for_each(|it| self.slots.note_use(it));
             self.report(Report::Sample(Box::new(sample)));
         }
     }
@@ -255,7 +256,13 @@ impl<'a> EventLoop<'a> {
                 }
             }
             (Keeper | Stdout | Stderr | Channel, _) => {
-                for event in self.workers.poll(token, registry, &mut self.output) {
+                for mut event in self.workers.poll(token, registry, &mut self.output) {
+                    if let WorkerEvent::Request(Request::Memory(MemoryRequest::Copy {
+                        room, ..
+                    })) = &mut event
+                    {
+                        *room = self.slots.room();
+                    }
                     self.tell_agent(AgentInput::Worker(index, event));
                 }
                 if matches!(source, Keeper) {

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import resource
 import time
 from pathlib import Path
 from typing import Any
@@ -57,11 +56,6 @@ class _Slot:
         os.ftruncate(self.descriptor, 0)
 
 
-def _below_the_peak() -> int:
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return max(0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident)
-
-
 class MemorySaves:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -91,8 +85,7 @@ class MemorySaves:
         start = time.monotonic()
         tensors, metadata = encode(state)
         layout = Layout(tensors, metadata)
-        request = {"step": step, "bytes": layout.size, "headroom": _below_the_peak()}
-        reply = channel.ask_about_memory("copy", request)
+        reply = channel.ask_about_memory("copy", {"step": step, "bytes": layout.size})
         if reply["action"] == "copy_into":
             pins = torch.version.hip is None and any(it.is_cuda for it in tensors.values())
             error = None

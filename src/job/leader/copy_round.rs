@@ -25,18 +25,15 @@ pub struct CopyRound {
 #[derive(Clone, Copy)]
 pub struct NodeNeed {
     pub copy: u64,
-    pub headroom: u64,
     pub room: u64,
 }
 
 impl CopyRound {
     pub fn hear(&mut self, rank: u32, node: usize, request: MemoryRequest) {
         match request {
-            MemoryRequest::Copy { step, bytes, headroom, room } => {
-                let need =
-                    self.needs.entry(node).or_insert(NodeNeed { copy: 0, headroom: 0, room });
+            MemoryRequest::Copy { step, bytes, room } => {
+                let need = self.needs.entry(node).or_insert(NodeNeed { copy: 0, room });
                 need.copy = need.copy.saturating_add(bytes);
-                need.headroom = need.headroom.saturating_add(headroom);
                 (need.room, self.step) = (need.room.min(room), step);
             }
             MemoryRequest::Copied { seconds, waits, error } => {

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::LeaderAction::{Record, Say};
+use super::LeaderAction::{self, Record, Say, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
 use super::worker_set::PartContext;
@@ -18,6 +18,7 @@ use crate::text::byte_size;
 
 /// A write that takes less is never called slow.
 const SLOW_WRITE: Duration = Duration::from_secs(5);
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(PartialEq)]
 enum Route {
@@ -63,6 +64,7 @@ pub struct MemorySaves {
     /// Those that no event has counted yet.
     pauses: (u32, Duration),
     has_reported_slow_disk: bool,
+    stopping_since: Option<Instant>,
 }
 
 impl MemorySaves {
@@ -80,12 +82,13 @@ impl MemorySaves {
             held: BTreeMap::new(),
             pauses: Default::default(),
             has_reported_slow_disk: false,
+            stopping_since: None,
         }
     }
 
     /// Between the saves that the workers are asked for. Nothing while the disk is behind.
     pub fn save_period(&self) -> Option<Duration> {
-        match self.copy_period.filter(|_| self.route == Route::Memory) {
+        match self.copy_period.filter(|_| self.is_in_use()) {
             Some(period) => self.free_slot().and(Some(period)),
             None => self.is_settled().then_some(self.disk_period),
         }
@@ -100,10 +103,18 @@ impl MemorySaves {
         self.write.as_ref().map(|(_, copy)| copy.step)
     }
 
-    /// Returns the slot that the new workers are to load.
+    /// Whether the slots are to be kept for the next workers.
+    pub fn is_in_use(&self) -> bool {
+        self.route == Route::Memory
+    }
+
+    /// Returns the slot that the new workers are to load. With none, the agents empty all slots.
     pub fn workers_start(&mut self, has_same_ranks: bool) -> Option<usize> {
         (self.round, self.is_awaited) = Default::default();
-        self.newest = self.newest.filter(|_| has_same_ranks);
+        self.newest = self.newest.filter(|_| has_same_ranks && self.is_in_use());
+        if self.newest.is_none() {
+            self.held.clear();
+        }
         self.newest.map(|it| it.slot)
     }
 
@@ -133,6 +144,13 @@ impl MemorySaves {
         (self.newest, self.round) = Default::default();
     }
 
+    /// The slots may have been what was too much.
+    pub fn ran_out_of_memory(&mut self, out: &mut Vec<LeaderAction>) {
+        if self.is_in_use() && !self.held.is_empty() {
+            self.refuse(out, "the OOM killer has struck");
+        }
+    }
+
     pub fn give_up(&mut self) {
         (self.newest, self.write, self.round) = Default::default();
     }
@@ -143,7 +161,12 @@ impl MemorySaves {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.write.iter().map(|(write, _)| write.deadline()).chain(self.slow_at()).min()
+        self.write
+            .iter()
+            .map(|(write, _)| write.deadline())
+            .chain(self.slow_at())
+            .chain(self.stop_is_late_at())
+            .min()
     }
 
     fn free_slot(&self) -> Option<usize> {
@@ -152,20 +175,28 @@ impl MemorySaves {
         (0..SLOTS).find(|&slot| !taken.contains(&Some(slot)))
     }
 
-    /// `is_ending` says that these workers will make few more copies, if any.
-    pub fn advance(&mut self, cx: &mut PartContext, is_ending: bool) {
+    /// A stop's own copy should not have to wait for the write of an older one, unless it is late.
+    fn stop_is_late_at(&self) -> Option<Instant> {
+        let has_older = self.newest.is_some_and(|it| it.disk == DiskState::NotDue);
+        self.stopping_since.filter(|_| has_older).map(|since| since + STOP_PATIENCE)
+    }
+
+    /// `are_workers_over` says that they will make no more copies.
+    pub fn advance(&mut self, cx: &mut PartContext, is_stopping: bool, are_workers_over: bool) {
+        self.stopping_since = self.stopping_since.or(is_stopping.then_some(cx.now));
         self.follow_write(cx);
         let ranks = cx.workers.agent_of.len();
         if let Some(slot) = self.round.slot.filter(|_| self.round.is_waiting_with(ranks)) {
             self.take_copy(cx, slot);
         }
         let is_asked = self.round.is_waiting_with(ranks);
-        let slot = self.free_slot().filter(|_| is_asked && self.route == Route::Memory);
+        let slot = self.free_slot().filter(|_| is_asked && self.is_in_use());
         if let Some(why) = slot.and_then(|slot| self.lack_of_room(cx, slot)) {
-            self.refuse(cx, &why);
+            self.refuse(cx.out, &why);
         } else if let Some(slot) = slot {
             self.grant(cx, slot);
         }
+        let is_ending = are_workers_over || cx.is_due(self.stop_is_late_at());
         if is_ending || self.is_awaited || self.route == Route::Direct {
             self.send_to_disk(cx);
         }
@@ -192,10 +223,10 @@ impl MemorySaves {
 
     /// A quarter of what is free stays so, for what the script has yet to do.
     fn lack_of_room(&self, cx: &PartContext, slot: usize) -> Option<String> {
-        self.round.needs.iter().find_map(|(&node, &NodeNeed { copy, headroom, room })| {
+        self.round.needs.iter().find_map(|(&node, &NodeNeed { copy, room })| {
             let mut held = self.held.get(&node).copied().unwrap_or_default();
             let sum = |held: [u64; SLOTS]| held.into_iter().fold(0, u64::saturating_add);
-            let spare = room.saturating_add(sum(held)).saturating_sub(headroom) / 4 * 3;
+            let spare = room.saturating_add(sum(held)) / 4 * 3;
             held[slot] = held[slot].max(copy);
             (sum(held) > spare).then(|| {
                 let (host, needed) = (&cx.workers.hosts.names[node], byte_size(sum(held)));
@@ -207,11 +238,11 @@ impl MemorySaves {
         })
     }
 
-    fn refuse(&mut self, cx: &mut PartContext, why: &str) {
+    fn refuse(&mut self, out: &mut Vec<LeaderAction>, why: &str) {
         self.route = Route::Direct;
-        cx.warn(format!(
+        out.push(Warn(format!(
             "ddpl.resume will write its saves directly, and pause for the disk: {why}\n  help: ask for more memory, or pass --direct-saves"
-        ));
+        )));
     }
 
     fn grant(&mut self, cx: &mut PartContext, slot: usize) {
@@ -228,7 +259,7 @@ impl MemorySaves {
         if let Some(why) = self.round.error.take() {
             // The ranks go on waiting, as if they had only asked.
             self.round.slot = None;
-            return self.refuse(cx, &why);
+            return self.refuse(cx.out, &why);
         }
         let CopyRound { step, asked_at, pause, waits_for_disk, .. } =
             std::mem::take(&mut self.round);
@@ -239,7 +270,10 @@ impl MemorySaves {
         if !waits_for_disk {
             cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
         }
-        if self.copy_period.is_none() || cx.now >= self.next_disk_save {
+        if self.copy_period.is_none()
+            || self.stopping_since.is_some()
+            || cx.now >= self.next_disk_save
+        {
             self.send_to_disk(cx);
         }
     }

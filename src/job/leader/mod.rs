@@ -317,8 +317,8 @@ impl Leader {
     fn follow_memory_saves(&mut self, now: Instant) {
         let (workers, options, mut out) =
             (self.generation.workers(), &self.settings.options, Vec::new());
-        let is_ending = self.stop.is_stopping() || self.generation.is_over();
-        self.memory.advance(&mut PartContext { now, workers, options, out: &mut out }, is_ending);
+        let cx = &mut PartContext { now, workers, options, out: &mut out };
+        self.memory.advance(cx, self.stop.is_stopping(), self.generation.is_over());
         self.generation.saves().set_period(self.memory.save_period());
         self.pass_on(out);
     }
@@ -356,6 +356,9 @@ impl Leader {
 
     fn worker_failed(&mut self, now: Instant, agent: usize, failure: &Failure) {
         let node = self.membership.node(agent);
+        if failure.symptom.is_out_of_memory {
+            self.memory.ran_out_of_memory(&mut self.actions);
+        }
         let is_in_doubt = self.bad_nodes.hear(node, failure, self.recovery.may_restart());
         let waits = is_in_doubt
             && self.membership.node_count() > 1
@@ -452,8 +455,9 @@ impl Leader {
 
     /// Only workers in the same places can go on from memory.
     fn waits_for_disk(&self) -> bool {
-        let is_in_place =
-            self.next_remedy() == Some(Remedy::Restart) && self.membership.is_unchanged();
+        let is_in_place = self.next_remedy() == Some(Remedy::Restart)
+            && self.membership.is_unchanged()
+            && self.memory.is_in_use();
         !is_in_place && !self.memory.is_settled()
     }
 

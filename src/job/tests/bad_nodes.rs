@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::scenario::Scenario;
 use super::world::{MINUTE, World};
-use crate::job::failure::WorkerStatus;
+use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::leader::LeaderSettings;
 use crate::job::options::RequeueMode;
 use crate::job::protocol::ProcessState;
@@ -15,7 +15,11 @@ const SECOND: Duration = Duration::from_secs(1);
 /// The ranks fail a few seconds apart.
 fn strike(world: &mut World, ranks: &[u32], fault: Option<NodeFault>) {
     for &rank in ranks {
-        world.exit_with(world.of_rank(rank), WorkerStatus::Code(1), fault);
+        world.exit_with(
+            world.of_rank(rank),
+            WorkerStatus::Code(1),
+            Symptom { node_fault: fault, ..Symptom::default() },
+        );
         world.run(4 * SECOND);
     }
     world.run(MINUTE);

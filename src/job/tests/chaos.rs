@@ -86,7 +86,11 @@ fn disturb(world: &mut World) -> bool {
         (23, _) => world.save_time = world.network.up_to(seconds(100)),
         (26 | 27, Some(worker)) => {
             let fault = world.network.pick(&[NodeFault::Gpu, NodeFault::Storage]);
-            world.exit_with(worker, failure::WorkerStatus::Code(1), Some(fault));
+            world.exit_with(
+                worker,
+                failure::WorkerStatus::Code(1),
+                failure::Symptom { node_fault: Some(fault), ..Default::default() },
+            );
         }
         (28, _) => world.deliver(Message::Leader(LeaderInput::Cancel)),
         (29, _) => world.memory.is_short = true,

@@ -8,8 +8,8 @@ use super::world::{Bug, MINUTE, ScriptedWorker, World};
 use crate::channel::Request;
 use crate::channel::memory::{MemoryReply, MemoryRequest};
 use crate::job::agent::AgentInput;
-use crate::job::failure::WorkerStatus;
-use crate::job::protocol::{WriteOrder, WriteStage};
+use crate::job::failure::{Symptom, WorkerStatus};
+use crate::job::protocol::{ProcessState, WriteOrder, WriteStage};
 use crate::job::signal::Signal;
 
 const STATE_BYTES: u64 = 1 << 30;
@@ -41,10 +41,7 @@ impl World {
     pub fn ask_for_slot(&mut self, worker: usize) {
         let room = if self.memory.is_short { 0 } else { 64 * STATE_BYTES };
         let step = self.workers[worker].step;
-        self.ask(
-            worker,
-            Request::Memory(MemoryRequest::Copy { step, bytes: STATE_BYTES, headroom: 0, room }),
-        );
+        self.ask(worker, Request::Memory(MemoryRequest::Copy { step, bytes: STATE_BYTES, room }));
     }
 
     pub fn hear_of_memory(&mut self, worker: usize, reply: MemoryReply) {
@@ -180,4 +177,37 @@ fn without_room_the_workers_save_directly_and_are_told_once() {
     assert!(world.has_lost_no_step() && world.memory.published.is_empty());
     assert!(world.workers[0].asked.len() <= 7, "{:?}", world.workers[0].asked);
     assert_eq!(world.warnings.iter().filter(|it| it.contains("directly")).count(), 1);
+}
+
+#[test]
+fn a_stop_writes_only_its_own_copy() {
+    let mut world = with_copies(5, 0);
+    world.run(MINUTE / 2).signal_all(Signal::USR1);
+    assert_eq!((world.finish(), world.memory.published.len()), ((75, 1), 1));
+    assert!(world.has_lost_no_step());
+}
+
+#[test]
+fn a_stop_that_finds_no_next_step_still_writes_the_last_copy() {
+    let mut world = with_copies(6, 0);
+    let stuck = world.run(MINUTE / 2).of_rank(1);
+    world.freeze(stuck, ProcessState::Ordinary);
+    world.run(Duration::from_secs(3)).signal_all(Signal::USR1);
+    world.run(MINUTE / 2);
+    assert!(world.checkpoint >= world.memory.kept.max(1));
+}
+
+#[test]
+fn after_the_oom_killer_the_workers_go_on_from_the_disk_and_save_directly() {
+    let mut world = with_copies(7, 1);
+    let victim = world.run(MINUTE / 2).of_rank(1);
+    let kept = world.memory.kept;
+    world.exit_with(
+        victim,
+        WorkerStatus::Signal(Signal::KILL),
+        Symptom { is_out_of_memory: true, ..Symptom::default() },
+    );
+    world.run(3 * MINUTE).signal_all(Signal::USR1);
+    assert_eq!((world.finish(), world.memory.published.len()), ((75, 1), 1));
+    assert!(world.memory.published[0] >= kept && world.starts[1].0 > MINUTE / 2 + world.save_time);
 }

@@ -11,7 +11,6 @@ use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent, WorkerExi
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::protocol::{ProcessState, StartOrder};
 use crate::job::signal::Signal;
-use crate::node_fault::NodeFault;
 use crate::procfs::SignalSet;
 
 impl World {
@@ -57,20 +56,14 @@ impl World {
     }
 
     pub fn exit(&mut self, worker: usize, status: WorkerStatus) {
-        self.exit_with(worker, status, None);
+        self.exit_with(worker, status, Symptom::default());
     }
 
-    pub fn exit_with(
-        &mut self,
-        worker: usize,
-        status: WorkerStatus,
-        node_fault: Option<NodeFault>,
-    ) {
+    pub fn exit_with(&mut self, worker: usize, status: WorkerStatus, symptom: Symptom) {
         if self.workers[worker].is_alive
             && self.workers[worker].frozen != Some(ProcessState::InKernel)
         {
             self.workers[worker].is_alive = false;
-            let symptom = Symptom { node_fault, ..Symptom::default() };
             self.event(worker, WorkerEvent::Exited(WorkerExit { symptom, ..status.into() }));
             self.event(worker, WorkerEvent::Gone);
         }

@@ -15,6 +15,7 @@ use super::background::{BackgroundResult, BackgroundTasks};
 use crate::channel::memory::SLOTS;
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StartOrder, WriteOrder};
+use crate::job_memory::MemoryUse;
 use crate::record::RunDir;
 
 /// A slot has no name, so no other user can open it, and it goes with the last process that has it.
@@ -22,6 +23,8 @@ use crate::record::RunDir;
 pub struct MemorySlots {
     /// By the worker's index. They outlast the workers.
     slots: Vec<Vec<Arc<File>>>,
+    /// The lowest that was seen, had the slots been empty.
+    least_room: Option<u64>,
     run: u32,
     ranks: Vec<u32>,
     /// One thread, so that a disk that hangs collects no more of them.
@@ -32,6 +35,24 @@ impl MemorySlots {
     pub fn workers_start(&mut self, start: &StartOrder) {
         (self.run, self.ranks) = (start.run, start.assignments.iter().map(|it| it.rank).collect());
         self.slots.resize_with(self.ranks.len(), Vec::new);
+        if start.copy.is_none() {
+            self.slots.iter().flatten().for_each(|slot| _ = slot.set_len(0));
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.slots.iter().flatten().flat_map(|slot| slot.metadata()).map(|it| it.len()).sum()
+    }
+
+    pub fn note_use(&mut self, memory: MemoryUse) {
+        let room = memory.room().saturating_add(self.bytes());
+        self.least_room = Some(self.least_room.unwrap_or(room).min(room));
+    }
+
+    /// What would be left if the job went back to its peak, as at an evaluation or a restart.
+    pub fn room(&mut self) -> u64 {
+        MemoryUse::observe().into_iter().for_each(|now| self.note_use(now));
+        self.least_room.unwrap_or(0).saturating_sub(self.bytes())
     }
 
     /// Fewer if the system refuses, and then the worker saves directly.

@@ -19,12 +19,11 @@ use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
 use super::warm::WarmPython;
 use super::{sys, tree};
-use crate::channel::memory::MemoryRequest;
 use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
-use crate::job_memory::{self, MemoryUse};
+use crate::job_memory;
 use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
 use crate::launch::output::{Output, Pipe, StdStream};
@@ -322,9 +321,6 @@ impl WorkerProcess {
                         Request::Fail { message, .. } => self.explanation = Some(message.clone()),
                         Request::Log { values, .. } => {
                             values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
-                        }
-                        Request::Memory(MemoryRequest::Copy { room, .. }) => {
-                            *room = MemoryUse::observe().map_or(0, MemoryUse::room)
                         }
                         _ => {}
                     }
