@@ -82,40 +82,33 @@ fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
     }
 }
 
+/// Asks its job to stop. Returns nothing if there is nothing left to cancel.
+fn ask_to_stop(run_dir: RunDir, queue: &Queue) -> Result<Option<Target>> {
+    let status = StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|it| queue.state(it))?;
+    let (run, name) = (status.live_run(), inert(&run_dir.name()));
+    let (submitted, cluster) =
+        Submission::current_job(&run_dir).map(|it| (it.ids, it.cluster)).unzip();
+    let (submitted, cluster) = (submitted.unwrap_or_default(), cluster.flatten());
+    if status.state.is_over() {
+        eprintln!("{name} is over already");
+    } else {
+        let asked = run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run));
+        asked.or_failed(format_args!("cannot write to {run_dir}"))?;
+        eprintln!("cancelling {name}{}", if run.is_some() { ", once it has saved" } else { "" });
+    }
+    let (job, is_requeued) = (status.job_name().cloned(), status.is_requeued());
+    // A chain that is over may still have jobs in the queue.
+    let has_jobs = !status.state.is_over() || submitted.len() > 1;
+    Ok(has_jobs.then_some(Target { run_dir, run, job, is_requeued, submitted, cluster }))
+}
+
 impl CancelArgs {
     pub fn run(self) -> Result<u8> {
         let named =
             self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<Vec<_>>>()?;
         let (queue, mut targets) = (Queue::ask(), Vec::new());
         for run_dir in named.iter().cloned().flat_map(catalogue::expand) {
-            let status =
-                StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|it| queue.state(it))?;
-            let (run, name) = (status.live_run(), inert(&run_dir.name()));
-            let (submitted, cluster) =
-                Submission::current_job(&run_dir).map(|it| (it.ids, it.cluster)).unzip();
-            let (submitted, cluster) = (submitted.unwrap_or_default(), cluster.flatten());
-            if status.state.is_over() {
-                eprintln!("{name} is over already");
-            } else {
-                let asked = run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run));
-                asked.or_failed(format_args!("cannot write to {run_dir}"))?;
-                eprintln!(
-                    "cancelling {name}{}",
-                    if run.is_some() { ", once it has saved" } else { "" }
-                );
-            }
-            // A chain that is over may still have jobs in the queue.
-            if !status.state.is_over() || submitted.len() > 1 {
-                let is_requeued = status.is_requeued();
-                targets.push(Target {
-                    run_dir,
-                    run,
-                    job: status.job_name().cloned(),
-                    is_requeued,
-                    submitted,
-                    cluster,
-                });
-            }
+            targets.extend(ask_to_stop(run_dir, &queue)?);
         }
         // With the elements that are yet to start, and have no directory.
         let arrays =
