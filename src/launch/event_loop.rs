@@ -12,25 +12,19 @@ use super::control::server::ControlServer;
 use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
 use super::leader_driver::LeaderDriver;
-use super::memory_saves::MemorySlots;
+use super::local_workers::LocalWorkers;
 use super::output::Output;
 use super::poll_source::PollSource;
-use super::process::environment::SpawnContext;
 use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
-use super::process::warm::{self, WarmPython};
-use super::process::worker::WorkerProcesses;
 use super::run_dir_lock::RunDirLock;
-use super::sampler::Sampler;
 use super::stage::StagedData;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
-use crate::channel::memory::{MemoryReply, MemoryRequest};
-use crate::channel::{Reply, Request};
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
-use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerCommand, WorkerEvent};
+use crate::job::agent::{Agent, AgentAction, AgentInput};
 use crate::job::failure::Symptom;
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
@@ -71,20 +65,14 @@ impl AgentRole<'_> {
 
 pub(super) struct EventLoop<'a> {
     context: AgentContext<'a>,
-    private: PrivateDir,
-    staged: Option<StagedData>,
     clock: SuspendAwareClock,
     poll: Poll,
     signals: SignalReader,
-    background: BackgroundTasks,
     results: Receiver<BackgroundResult>,
     output: Output,
     agent: Traced<Agent>,
     traces: TraceFiles,
-    workers: WorkerProcesses,
-    slots: MemorySlots,
-    warm: Option<WarmPython>,
-    sampler: Sampler,
+    workers: LocalWorkers<'a>,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
     done: Option<(Report, Instant)>,
@@ -136,19 +124,13 @@ impl<'a> EventLoop<'a> {
         let mut this = Self {
             context,
             signals: SignalReader::watch(&stops, poll.registry()).or_failed(attempt)?,
-            sampler: Sampler::start(placement.host(), &background).or_failed(attempt)?,
-            private,
-            staged,
             poll,
-            background,
             results,
             traces: TraceFiles::new(context, &mut output),
             output,
             agent: Traced::new(Instant::now(), options.job.clone(), trace_file::is_wanted()),
             clock: SuspendAwareClock::new(Instant::now()),
-            workers: WorkerProcesses::default(),
-            slots: MemorySlots::default(),
-            warm: None,
+            workers: LocalWorkers::new(context, private, staged, background).or_failed(attempt)?,
             role,
             done: None,
             conclusion: None,
@@ -187,7 +169,7 @@ impl<'a> EventLoop<'a> {
             self.read_signals();
             events.iter().for_each(|event| self.dispatch(event.token()));
             if !self.is_output_paused() {
-                self.workers.pump(&mut self.output);
+                self.workers.processes.pump(&mut self.output);
             }
             self.output.report_trouble();
         }
@@ -198,12 +180,12 @@ impl<'a> EventLoop<'a> {
     }
 
     fn timeout(&mut self) -> Duration {
-        let (now, has_output) = (self.clock.now(), self.workers.has_output_waiting());
+        let (now, has_output) = (self.clock.now(), self.workers.processes.has_output_waiting());
         let of_leader = self.role.leader().and_then(|leader| leader.deadline());
         let recheck = (has_output || self.done.is_some()).then_some(now + RECHECK_INTERVAL);
         let pump = (has_output && !self.is_output_paused()).then_some(now);
         let all = [self.agent.deadline(), of_leader, recheck, pump].into_iter().flatten();
-        let prompt = self.workers.prompt_due().filter(|_| !self.is_output_paused());
+        let prompt = self.workers.processes.prompt_due().filter(|_| !self.is_output_paused());
         let longest = prompt.map_or(TICK, |at| at.saturating_duration_since(Instant::now()));
         all.map(|at| at.saturating_duration_since(now)).fold(longest, Duration::min)
     }
@@ -232,8 +214,7 @@ impl<'a> EventLoop<'a> {
 
     fn report_sample(&mut self, found: Option<Sample>) {
         if !matches!(self.role, AgentRole::Connecting(_)) {
-            let sample = self.sampler.complete(found);
-            sample.memory.into_iter().for_each(|it| self.slots.note_use(it));
+            let sample = self.workers.sample(found);
             self.report(Report::Sample(Box::new(sample)));
         }
     }
@@ -256,17 +237,8 @@ impl<'a> EventLoop<'a> {
                 }
             }
             (Keeper | Stdout | Stderr | Channel, _) => {
-                for mut event in self.workers.poll(token, registry, &mut self.output) {
-                    if let WorkerEvent::Request(Request::Memory(MemoryRequest::Copy {
-                        room, ..
-                    })) = &mut event
-                    {
-                        *room = self.slots.room();
-                    }
+                for event in self.workers.poll(token, registry, &mut self.output) {
                     self.tell_agent(AgentInput::Worker(index, event));
-                }
-                if matches!(source, Keeper) {
-                    self.sampler.watch(self.workers.keepers());
                 }
             }
             (ControlListener, AgentRole::Leader(driver)) => driver.server.accept(registry),
@@ -354,19 +326,11 @@ impl<'a> EventLoop<'a> {
             AgentAction::Spawn(start) => self.spawn(&start),
             AgentAction::Write(order) => {
                 let number = order.number;
-                if let Err(why) = self.slots.write(order, self.context.run_dir, &self.background) {
+                if let Err(why) = self.workers.write(order) {
                     self.tell_agent(AgentInput::Written(number, Err(why.to_string())));
                 }
             }
-            AgentAction::OpenSlots(index, newest) => {
-                let reply = Reply::Memory(MemoryReply::Opened { newest });
-                self.workers.reply_with_files(index, &reply, self.slots.open(index))
-            }
-            // One that hangs would hold the worker's socket for ever.
-            AgentAction::Worker(index, WorkerCommand::Kill) if self.workers.is_pending(index) => {
-                self.warm = None;
-                self.workers.perform(index, WorkerCommand::Kill)
-            }
+            AgentAction::OpenSlots(index, newest) => self.workers.open_slots(index, newest),
             AgentAction::Worker(index, command) => self.workers.perform(index, command),
             AgentAction::Warn(text) => self.output.warn(&text),
             AgentAction::Exit(code, error) => self.exit(code, error),
@@ -374,29 +338,13 @@ impl<'a> EventLoop<'a> {
     }
 
     fn spawn(&mut self, start: &StartOrder) {
-        let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
-        let staged = self.staged.as_ref().map(|it| &*it.path);
-        let context = SpawnContext { launch, placement, run_dir, private, staged, start };
-        self.slots.workers_start(start);
-        self.sampler.workers_start(start, placement, private);
-        let spawned = WorkerProcesses::spawn(&context, self.warm.as_ref(), self.poll.registry());
-        if start.generation == 1 && launch.program.options.restarts_warm {
-            self.warm = WarmPython::start(&context, &self.background).unwrap_or_else(|why| {
-                self.output.warn(&warm::cold_start_warning(why));
-                None
-            });
-        }
-        match spawned {
-            Ok(workers) => self.workers = workers,
-            Err(why) => {
-                let why = format!("its keeper: {why}");
-                let symptom = Symptom {
-                    node_fault: NodeFault::shown_by(&why),
-                    gist: why.clone(),
-                    ..Symptom::default()
-                };
-                self.tell_agent(AgentInput::NotSpawned(why, symptom))
-            }
+        if let Err(why) = self.workers.spawn(start, self.poll.registry(), &mut self.output) {
+            let why = format!("its keeper: {why}");
+            let (node_fault, gist) = (NodeFault::shown_by(&why), why.clone());
+            self.tell_agent(AgentInput::NotSpawned(
+                why,
+                Symptom { node_fault, gist, ..Symptom::default() },
+            ))
         }
     }
 

@@ -8,6 +8,7 @@ mod job_controller;
 pub mod json_socket;
 mod leader_driver;
 mod local_disk;
+mod local_workers;
 pub mod master_addr;
 mod memory_saves;
 mod metrics_writer;

@@ -1,0 +1,109 @@
+//! An agent's workers, and what it keeps for them from one generation to the next.
+
+use std::io;
+
+use mio::{Registry, Token};
+
+use super::AgentContext;
+use super::background::BackgroundTasks;
+use super::memory_saves::MemorySlots;
+use super::output::Output;
+use super::poll_source::PollSource;
+use super::process::environment::SpawnContext;
+use super::process::private_dir::PrivateDir;
+use super::process::warm::{self, WarmPython};
+use super::process::worker::WorkerProcesses;
+use super::sampler::Sampler;
+use super::stage::StagedData;
+use crate::channel::memory::{MemoryReply, MemoryRequest};
+use crate::channel::{Reply, Request};
+use crate::job::agent::{WorkerCommand, WorkerEvent};
+use crate::job::protocol::{StartOrder, WriteOrder};
+use crate::performance::sample::Sample;
+
+pub(super) struct LocalWorkers<'a> {
+    context: AgentContext<'a>,
+    background: BackgroundTasks,
+    pub processes: WorkerProcesses,
+    slots: MemorySlots,
+    warm: Option<WarmPython>,
+    sampler: Sampler,
+    private: PrivateDir,
+    staged: Option<StagedData>,
+}
+
+impl<'a> LocalWorkers<'a> {
+    pub fn new(
+        context: AgentContext<'a>,
+        private: PrivateDir,
+        staged: Option<StagedData>,
+        background: BackgroundTasks,
+    ) -> io::Result<Self> {
+        let sampler = Sampler::start(context.placement.host(), &background)?;
+        let (processes, slots, warm) = Default::default();
+        Ok(Self { context, background, processes, slots, warm, sampler, private, staged })
+    }
+
+    pub fn spawn(
+        &mut self,
+        start: &StartOrder,
+        registry: &Registry,
+        output: &mut Output,
+    ) -> io::Result<()> {
+        let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
+        let staged = self.staged.as_ref().map(|it| &*it.path);
+        let context = SpawnContext { launch, placement, run_dir, private, staged, start };
+        self.slots.workers_start(start);
+        self.sampler.workers_start(start, placement, private);
+        self.processes = WorkerProcesses::spawn(&context, self.warm.as_ref(), registry)?;
+        if start.generation == 1 && launch.program.options.restarts_warm {
+            match WarmPython::start(&context, &self.background) {
+                Ok(warm) => self.warm = warm,
+                Err(why) => output.warn(&warm::cold_start_warning(why)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn poll(
+        &mut self,
+        token: Token,
+        registry: &Registry,
+        output: &mut Output,
+    ) -> Vec<WorkerEvent> {
+        let mut events = self.processes.poll(token, registry, output);
+        for event in &mut events {
+            if let WorkerEvent::Request(Request::Memory(MemoryRequest::Copy { room, .. })) = event {
+                *room = self.slots.room();
+            }
+        }
+        if matches!(PollSource::of(token).0, PollSource::Keeper) {
+            self.sampler.watch(self.processes.keepers());
+        }
+        events
+    }
+
+    pub fn perform(&mut self, index: usize, command: WorkerCommand) {
+        // A warm Python that hangs would hold the worker's socket for ever.
+        if command == WorkerCommand::Kill && self.processes.is_pending(index) {
+            self.warm = None;
+        }
+        self.processes.perform(index, command);
+    }
+
+    pub fn open_slots(&mut self, index: usize, newest: Option<usize>) {
+        let reply = Reply::Memory(MemoryReply::Opened { newest });
+        self.processes.reply_with_files(index, &reply, self.slots.open(index));
+    }
+
+    pub fn write(&mut self, order: WriteOrder) -> io::Result<()> {
+        self.slots.write(order, self.context.run_dir, &self.background)
+    }
+
+    /// `found` is from the sampler's thread.
+    pub fn sample(&mut self, found: Option<Sample>) -> Sample {
+        let sample = self.sampler.complete(found);
+        sample.memory.into_iter().for_each(|it| self.slots.note_use(it));
+        sample
+    }
+}
