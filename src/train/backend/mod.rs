@@ -5,6 +5,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod step;
 
 use super::TrainError;
 use super::collective::Collective;

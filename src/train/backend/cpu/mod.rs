@@ -16,6 +16,8 @@ mod sums;
 mod tests;
 mod tiled;
 
+use std::mem::take;
+
 use rayon::prelude::*;
 
 use self::buffer::{Buffer, zeros};
@@ -24,6 +26,7 @@ use self::isa::vectorised;
 use self::optimizer::Update;
 use self::pointwise::add;
 use self::tiled::Workspace;
+use super::step::{self, Operations, Summand};
 use super::{Backend, Batch, Totals, Training, TrainingState, Workload};
 use crate::error::Result;
 use crate::train::TrainError;
@@ -105,7 +108,10 @@ impl<'a> CpuBackend<'a> {
         })
     }
 
-    fn gather(&mut self, batch: &Batch) {
+    /// Makes the batch the model's input.
+    pub fn load(&mut self, batch: &Batch) {
+        self.samples = batch.samples.len();
+        self.flows.sort_unstable_by_key(|&(place, _)| place);
         let (isa, data @ Dataset { shape, scale, offset, .. }) = (self.isa, self.workload.data);
         let images =
             self.activations[0][..self.samples * shape.size()].par_chunks_mut(shape.size());
@@ -130,8 +136,50 @@ impl<'a> CpuBackend<'a> {
         });
     }
 
-    /// Adds to the totals, and leaves the gradient of the outputs in the first flow.
-    fn score(&mut self, Batch { split, samples, training, .. }: &Batch) {
+    /// `scale` is for the gradients.
+    fn update_bucket(&mut self, bucket: usize, step: Training, scale: f32) {
+        let range = &self.workload.model.buckets[bucket].parameters;
+        let TrainingState { weights, moments, scaler } = &mut self.state;
+        let number = step.step.saturating_sub(scaler.map_or(0, |scaler| scaler.skipped));
+        optimizer::update(
+            self.isa,
+            &self.workload.optimizer,
+            Update { number, lr: step.lr, scale },
+            &self.gradients[bucket],
+            &mut weights[range.clone()],
+            moments,
+            range.start,
+        );
+    }
+}
+
+impl Operations for CpuBackend<'_> {
+    type Gradients = Vec<f32>;
+
+    fn forward(&mut self, index: usize, batch: &Batch) -> Result<()> {
+        if self.samples == 0 {
+            return Ok(());
+        }
+        let (model, weights) = (self.workload.model, &self.state.weights);
+        let (stage, (before, after)) =
+            (&model.stages[index], self.activations.split_at_mut(index + 1));
+        let (statistics, outputs) = (stage.statistics.clone(), self.samples * stage.output.size());
+        self.kernels[index].forward(Forward {
+            batch,
+            parameters: &weights[stage.parameters.clone()],
+            statistics: (
+                &weights[model.trainable..][statistics.clone()],
+                &mut self.observed[statistics],
+            ),
+            x: &before[stage.from][..self.samples * stage.input.size()],
+            skip: stage.skip.map(|skip| &before[skip][..outputs]),
+            y: &mut after[0][..outputs],
+            workspace: &mut self.workspace,
+        });
+        Ok(())
+    }
+
+    fn loss(&mut self, Batch { split, samples, training, .. }: &Batch) -> Result<()> {
         let Workload { model, data, label_smoothing, .. } = self.workload;
         let (weight, smoothing) =
             training.map_or((0.0, 0.0), |it| (it.loss_weight, label_smoothing));
@@ -155,123 +203,84 @@ impl<'a> CpuBackend<'a> {
             }
             totals.samples += 1;
         }
+        Ok(())
     }
 
-    fn forward(&mut self, batch: &Batch) {
-        self.samples = batch.samples.len();
-        if self.samples == 0 {
-            return;
-        }
-        self.gather(batch);
-        self.flows.sort_unstable_by_key(|&(worker, _)| worker);
-        let (model, weights) = (self.workload.model, &self.state.weights);
-        for (index, (kernel, stage)) in self.kernels.iter_mut().zip(&model.stages).enumerate() {
-            let (before, after) = self.activations.split_at_mut(index + 1);
-            let (statistics, outputs) =
-                (stage.statistics.clone(), self.samples * stage.output.size());
-            kernel.forward(Forward {
-                batch,
-                parameters: &weights[stage.parameters.clone()],
-                statistics: (
-                    &weights[model.trainable..][statistics.clone()],
-                    &mut self.observed[statistics],
-                ),
-                x: &before[stage.from][..self.samples * stage.input.size()],
-                skip: stage.skip.map(|skip| &before[skip][..outputs]),
-                y: &mut after[0][..outputs],
-                workspace: &mut self.workspace,
-            });
-        }
-        self.score(batch);
-    }
-
-    fn backward(&mut self, bucket: usize) -> Vec<f32> {
-        let mut gradients = std::mem::take(&mut self.gradients[bucket]);
+    fn backward(&mut self, index: usize) -> Result<()> {
+        let (isa, model) = (self.isa, self.workload.model);
+        let stage @ Stage { input, output, parameters, .. } = &model.stages[index];
+        let bucket = model.buckets.partition_point(|bucket| bucket.stages.start > index);
+        let first = parameters.start - model.buckets[bucket].parameters.start;
+        let gradients = &mut self.gradients[bucket][first..][..parameters.len()];
         if self.samples == 0 {
             gradients.fill(0.0);
-            return gradients;
+            return Ok(());
         }
-        let (isa, model) = (self.isa, self.workload.model);
-        let bucket = &model.buckets[bucket];
-        for index in bucket.stages.clone().rev() {
-            let stage @ Stage { input, output, parameters, .. } = &model.stages[index];
-            let (inputs, outputs) = (self.samples * input.size(), self.samples * output.size());
-            let [(_, dy), (_, dx), _] = &mut self.flows;
-            self.kernels[index].backward(Backward {
-                parameters: &self.state.weights[parameters.clone()],
-                x: &self.activations[stage.from][..inputs],
-                y: &self.activations[index + 1][..outputs],
-                dy: &mut dy[..outputs],
-                dx: (stage.needs_input_gradient() && !stage.works_in_place())
-                    .then(|| &mut dx[..inputs]),
-                gradients: &mut gradients[parameters.start - bucket.parameters.start..]
-                    [..parameters.len()],
-                workspace: &mut self.workspace,
-            });
-            if stage.pass_on(index, &mut self.flows) {
-                let [(_, dy), _, (_, waiting)] = &mut self.flows;
-                let images =
-                    dy[..inputs].par_chunks_mut(input.size()).zip(waiting.par_chunks(input.size()));
-                images.for_each(|(dy, waiting)| vectorised!(isa, add(waiting, dy)));
-            }
-        }
-        gradients
-    }
-
-    fn update(&mut self, bucket: usize, update: Update) {
-        let range = &self.workload.model.buckets[bucket].parameters;
-        let TrainingState { weights, moments, .. } = &mut self.state;
-        let (rule, gradients) = (&self.workload.optimizer, &self.gradients[bucket]);
-        optimizer::update(
-            self.isa,
-            rule,
-            update,
+        let (inputs, outputs) = (self.samples * input.size(), self.samples * output.size());
+        let [(_, dy), (_, dx), _] = &mut self.flows;
+        self.kernels[index].backward(Backward {
+            parameters: &self.state.weights[parameters.clone()],
+            x: &self.activations[stage.from][..inputs],
+            y: &self.activations[index + 1][..outputs],
+            dy: &mut dy[..outputs],
+            dx: (stage.needs_input_gradient() && !stage.works_in_place())
+                .then(|| &mut dx[..inputs]),
             gradients,
-            &mut weights[range.clone()],
-            moments,
-            range.start,
-        );
+            workspace: &mut self.workspace,
+        });
+        if stage.pass_on(index, &mut self.flows) {
+            let [(_, dy), _, (_, waiting)] = &mut self.flows;
+            let images =
+                dy[..inputs].par_chunks_mut(input.size()).zip(waiting.par_chunks(input.size()));
+            images.for_each(|(dy, waiting)| vectorised!(isa, add(waiting, dy)));
+        }
+        Ok(())
     }
 
-    fn learn(
-        &mut self,
-        training: Training,
-        collective: &mut dyn Collective<Gradients = Vec<f32>>,
-    ) -> Result<(), TrainError> {
-        let Workload { model, clip_norm, .. } = self.workload;
-        let has_statistics = !self.observed.is_empty();
-        if has_statistics {
-            collective.start(std::mem::take(&mut self.observed))?;
+    /// The norms themselves add to the statistics.
+    fn accumulate(&mut self, summand: Summand) -> Result<()> {
+        if let Summand::Bucket(bucket) = summand {
+            let range = self.workload.model.buckets[bucket].parameters.clone();
+            add(&self.gradients[bucket], &mut self.earlier[range]);
         }
-        for (index, bucket) in model.buckets.iter().enumerate() {
-            let mut gradients = self.backward(index);
-            if let Some(earlier) = self.earlier.get_mut(bucket.parameters.clone()) {
-                add(earlier, &mut gradients);
-                earlier.fill(0.0);
+        Ok(())
+    }
+
+    fn hand_over(&mut self, summand: Summand) -> Result<Vec<f32>> {
+        let Summand::Bucket(bucket) = summand else { return Ok(take(&mut self.observed)) };
+        let range = self.workload.model.buckets[bucket].parameters.clone();
+        if let Some(earlier) = self.earlier.get_mut(range) {
+            add(earlier, &mut self.gradients[bucket]);
+            earlier.fill(0.0);
+        }
+        Ok(take(&mut self.gradients[bucket]))
+    }
+
+    fn take_back(&mut self, summand: Summand, sum: Vec<f32>, step: Training) -> Result<()> {
+        match summand {
+            Summand::Statistics => {
+                self.observed = sum;
+                let running = &mut self.state.weights[self.workload.model.trainable..];
+                for (running, observed) in running.iter_mut().zip(&mut self.observed) {
+                    *running += NORM_MOMENTUM * (take(observed) - *running);
+                }
             }
-            collective.start(gradients)?;
-        }
-        if has_statistics {
-            self.observed = collective.finish()?;
-            for (running, observed) in
-                self.state.weights[model.trainable..].iter_mut().zip(&mut self.observed)
-            {
-                *running += NORM_MOMENTUM * (std::mem::take(observed) - *running);
+            Summand::Bucket(bucket) => {
+                self.gradients[bucket] = sum;
+                // While the sum is in the cache, unless clipping needs all buckets first.
+                if self.workload.clip_norm.is_none() {
+                    self.update_bucket(bucket, step, 1.0);
+                }
             }
         }
-        let skipped = self.state.scaler.map_or(0, |scaler| scaler.skipped);
-        let mut update =
-            Update { number: training.step.saturating_sub(skipped), lr: training.lr, scale: 1.0 };
-        for bucket in 0..model.buckets.len() {
-            self.gradients[bucket] = collective.finish()?;
-            if clip_norm.is_none() {
-                self.update(bucket, update);
-            }
-        }
-        if let Some(most) = clip_norm {
+        Ok(())
+    }
+
+    fn update(&mut self, step: Training) -> Result<()> {
+        if let Some(most) = self.workload.clip_norm {
             let squares = self.gradients.iter().map(|it| optimizer::sum_of_squares(self.isa, it));
-            update.scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
-            (0..model.buckets.len()).for_each(|bucket| self.update(bucket, update));
+            let scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
+            (0..self.gradients.len()).for_each(|bucket| self.update_bucket(bucket, step, scale));
         }
         Ok(())
     }
@@ -314,20 +323,12 @@ impl Backend for CpuBackend<'_> {
         batch: &Batch,
         collective: &mut dyn Collective<Gradients = Vec<f32>>,
     ) -> Result<(), TrainError> {
-        self.forward(batch);
-        let Some(training) = batch.training else { return Ok(()) };
-        if training.ends_step {
-            return self.learn(training, collective);
-        }
-        for (index, bucket) in self.workload.model.buckets.iter().enumerate() {
-            self.gradients[index] = self.backward(index);
-            add(&self.gradients[index], &mut self.earlier[bucket.parameters.clone()]);
-        }
-        Ok(())
+        self.load(batch);
+        step::run(self, self.workload.model, batch, collective)
     }
 
     fn take_totals(&mut self) -> Result<Totals, TrainError> {
-        Ok(std::mem::take(&mut self.totals))
+        Ok(take(&mut self.totals))
     }
 
     fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError> {

@@ -21,7 +21,7 @@ use self::feed::Feed;
 pub use self::kernels::Kernels;
 use self::kernels::RowTotals;
 use self::network::Network;
-use super::{Backend, Batch, Totals, TrainingState, Workload};
+use super::{Backend, Batch, Totals, TrainingState, Workload, step};
 use crate::train::TrainError;
 use crate::train::collective::{Collective, GpuGradients};
 use crate::train::data::Split;
@@ -89,10 +89,7 @@ impl Backend for CudaBackend<'_> {
         collective: &mut dyn Collective<Gradients = GpuGradients>,
     ) -> Result<(), TrainError> {
         let Self { kernels, network, feed, .. } = self;
-        let mut queue = || match batch.training {
-            Some(training) => network.train(training.ends_step, collective),
-            None => Ok(network.forward(false)?),
-        };
+        let mut queue = || step::run(network, network.model, batch, collective);
         let graph = &mut self.graphs[batch.training.map_or(0, |it| 1 + usize::from(it.ends_step))];
         if self.uses_graphs && graph.is_none() {
             // The libraries load code and connect ranks at their first calls, which capture forbids.

@@ -1,5 +1,5 @@
-//! The work of one batch, from the model's input to new weights. It is the same for every batch,
-//! whatever its size, so that it can be captured once.
+//! The operations of a step on a GPU. They are the same for every batch, whatever its size, so that
+//! they can be captured once.
 
 use super::feed::CurrentBatch;
 use super::kernels::{Kernels, RowTotals, threads};
@@ -10,8 +10,8 @@ use super::weighted::Workspaces;
 use super::wiring::{self, Wired};
 use crate::error::Result;
 use crate::train::TrainError;
-use crate::train::backend::{TrainingState, Workload};
-use crate::train::collective::Collective;
+use crate::train::backend::step::{Operations, Summand};
+use crate::train::backend::{Batch, Training, TrainingState, Workload};
 use crate::train::collective::GpuGradients;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
@@ -20,7 +20,7 @@ use crate::train::precision::Precision;
 
 pub struct Network<'a> {
     kernels: &'a Kernels<'a>,
-    model: &'a Model,
+    pub model: &'a Model,
     pub layout: ModelLayout,
     pub parameters: Parameters,
     pub wired: Wired,
@@ -55,13 +55,28 @@ impl<'a> Network<'a> {
         Ok(Self { kernels, model, layout, parameters, wired, current, totals, workspaces })
     }
 
-    /// Adds to the totals, and leaves the gradient of the outputs.
-    pub fn forward(&self, is_training: bool) -> Result<()> {
-        let Self { kernels, current, workspaces, wired: Wired { outputs, d_outputs, .. }, .. } =
-            *self;
-        for stage in self.wired.stages.iter().flatten() {
-            stage.forward(kernels, current, workspaces, is_training)?;
-        }
+    /// On the side lane, so that the backward pass goes on meanwhile.
+    fn collect(&self, summand: Summand, ends_step: bool) -> Result<GpuGradients> {
+        let Self { kernels, model, ref layout, current, .. } = *self;
+        let values = match summand {
+            Summand::Statistics => layout.trainable()..layout.trainable() + layout.statistics(),
+            Summand::Bucket(bucket) => layout.parameters(&model.buckets[bucket]),
+        };
+        kernels.gpu.side.stream.follow(kernels.gpu.main.stream)?;
+        self.parameters.gradients.collect(kernels, &values, current.step, ends_step)
+    }
+}
+
+impl Operations for Network<'_> {
+    type Gradients = GpuGradients;
+
+    fn forward(&mut self, stage: usize, batch: &Batch) -> Result<()> {
+        let Some(stage) = &self.wired.stages[stage] else { return Ok(()) };
+        stage.forward(self.kernels, self.current, self.workspaces, batch.training.is_some())
+    }
+
+    fn loss(&mut self, _: &Batch) -> Result<()> {
+        let Self { kernels, current, wired: Wired { outputs, d_outputs, .. }, .. } = *self;
         let (loss, targets) = match current.targets.bytes {
             0 => (kernels.cross_entropy, current.samples),
             _ => (kernels.squared_error, current.targets),
@@ -82,40 +97,31 @@ impl<'a> Network<'a> {
         )
     }
 
-    pub fn train(
-        &self,
-        ends_step: bool,
-        collective: &mut dyn Collective<Gradients = GpuGradients>,
-    ) -> Result<(), TrainError> {
-        let Self { kernels, model, current, workspaces, .. } = *self;
-        let (main, side, mut started) = (kernels.gpu.main.stream, kernels.gpu.side.stream, 0);
-        let mut hand_over = |range| {
-            side.follow(main)?;
-            let bucket =
-                self.parameters.gradients.collect(kernels, &range, current.step, ends_step)?;
-            if ends_step {
-                started += 1;
-                collective.start(bucket)?;
+    fn backward(&mut self, stage: usize) -> Result<()> {
+        let Some(stage) = &self.wired.stages[stage] else { return Ok(()) };
+        stage.backward(self.kernels, self.current, self.workspaces)
+    }
+
+    fn accumulate(&mut self, summand: Summand) -> Result<()> {
+        let side = self.collect(summand, false)?.ready_on;
+        // The next batch must not overwrite what the side lane still reads.
+        match summand {
+            Summand::Bucket(bucket) if bucket + 1 == self.model.buckets.len() => {
+                self.kernels.gpu.main.stream.follow(side)
             }
-            Ok::<_, TrainError>(())
-        };
-        self.forward(true)?;
-        let (trainable, statistics) = (self.layout.trainable(), self.layout.statistics());
-        if statistics > 0 {
-            hand_over(trainable..trainable + statistics)?;
+            _ => Ok(()),
         }
-        for bucket in &model.buckets {
-            for stage in self.wired.stages[bucket.stages.clone()].iter().flatten().rev() {
-                stage.backward(kernels, current, workspaces)?;
-            }
-            hand_over(self.layout.parameters(bucket))?;
-        }
-        if !ends_step {
-            return Ok(main.follow(side)?);
-        }
-        for _ in 0..started {
-            main.follow(collective.finish()?.ready_on)?;
-        }
-        Ok(self.parameters.update(kernels, current)?)
+    }
+
+    fn hand_over(&mut self, summand: Summand) -> Result<GpuGradients> {
+        self.collect(summand, true)
+    }
+
+    fn take_back(&mut self, _: Summand, sum: GpuGradients, _: Training) -> Result<()> {
+        self.kernels.gpu.main.stream.follow(sum.ready_on)
+    }
+
+    fn update(&mut self, _: Training) -> Result<()> {
+        self.parameters.update(self.kernels, self.current)
     }
 }
