@@ -5,7 +5,7 @@
 pub mod channel;
 pub mod cli;
 pub mod cluster;
-mod config;
+pub mod config;
 mod duration;
 pub mod error;
 mod fetch;

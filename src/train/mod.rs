@@ -1,19 +1,19 @@
 //! The trainer: a worker like any other, which knows its rank and its channel and nothing of Slurm.
 
-mod backend;
+pub mod backend;
 mod best;
 mod checkpoint;
 pub mod collective;
 mod compute_device;
 pub mod config;
-mod data;
+pub mod data;
 mod doctor;
 mod eval;
 mod gpu;
 mod micro_batches;
-mod model;
+pub mod model;
 mod precision;
-mod random;
+pub mod random;
 mod report;
 mod schedule;
 mod session;
