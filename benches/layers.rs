@@ -18,7 +18,7 @@ use ddpl::train::model::{Model, Op, Stage};
 use ddpl::train::random::{Purpose, Random};
 use pulp::{Simd, WithSimd};
 
-const MEASURING_TIME: Duration = Duration::from_secs(4);
+const MEASURING_TIME: Duration = Duration::from_secs(3);
 const FEWEST_STEPS: u64 = 6;
 
 /// Keeps the shortest time of each operation, in seconds.
@@ -138,16 +138,17 @@ fn main() -> Result<()> {
         buckets: vec![f64::MAX; model.buckets.len()],
     };
 
-    let (start, samples) = (Instant::now(), Vec::from_iter(0..size as u32));
+    let (start, mut order) = (Instant::now(), (0..data.train.samples() as u32).cycle());
     for step in (1..).take_while(|&step| step <= FEWEST_STEPS || start.elapsed() < MEASURING_TIME) {
         let training = Some(Training {
             step,
             ends_step: true,
-            lr: 0.0,
+            lr: optimizer.lr(),
             dropout: Random::new(0, Purpose::Dropout),
             augment: Random::new(0, Purpose::Augment),
             loss_weight: 1.0 / size as f32,
         });
+        let samples = Vec::from_iter(order.by_ref().take(size));
         let batch = Batch { split: &data.train, samples: &samples, inputs: &[], training };
         device.backend.load(&batch);
         step::run(&mut device, &model, &batch, &mut SingleRank::default()).unwrap();

@@ -278,7 +278,7 @@ impl Case {
             }
         }
         // Fused pooling takes another path for each sign of a norm's weight.
-        for stage in self.model.stages.iter().filter(|it| matches!(it.op, Op::Norm { .. })) {
+        for stage in self.model.stages.iter().filter(|it| matches!(it.op, Op::Norm(_))) {
             let (scales, biases) =
                 weights[stage.parameters.clone()].split_at_mut(stage.input.channels);
             scales

@@ -55,7 +55,9 @@ impl Model {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::train::model::Bucket;
+    use crate::train::config::Layer::{BatchNorm, GlobalPool, Relu};
+    use crate::train::config::Preset;
+    use crate::train::model::{Bucket, FusedNorm, Op};
 
     const MNIST: Shape = Shape { height: 28, width: 28, channels: 1 };
     const POOL: Layer = Layer::MaxPool { kernel: 2, stride: 2, padding: 0 };
@@ -94,6 +96,37 @@ mod tests {
                 Bucket { stages: 0..2, parameters: 0..18_816 }
             ]
         );
+    }
+
+    #[test]
+    fn the_norms_of_a_resnet_take_all_its_relus_sums_and_max_pooling() {
+        for (preset, shortcuts) in
+            [(Preset::ResNet9, 0), (Preset::ResNet18, 3), (Preset::ResNet20, 2)]
+        {
+            let architecture = Architecture::Preset { preset, outputs: None };
+            let model = Model::new(&architecture, MNIST, OutputSpec::Classes(2)).unwrap();
+            for stage in &model.stages {
+                let is_left = matches!(stage.op, Op::Relu | Op::Add { .. } | Op::MaxPool(_));
+                assert!(!is_left, "{stage:?}");
+            }
+            assert_eq!(
+                model.stages.iter().filter_map(|it| model.shortcut_norm(it)).count(),
+                shortcuts
+            );
+        }
+    }
+
+    #[test]
+    fn an_output_that_a_block_reads_twice_is_kept() {
+        let pool = Layer::MaxPool { kernel: 3, stride: 1, padding: 1 };
+        let block = Layer::Residual { layers: vec![pool, BatchNorm], shortcut: Vec::new() };
+        let layers = [BatchNorm, block, Relu, GlobalPool];
+        let model = Model::of_layers(&layers, MNIST, OutputSpec::Classes(1)).unwrap();
+        let [first, pool, last, _] = &model.stages[..] else { panic!("{:?}", model.stages) };
+        assert_eq!(first.op, Op::Norm(FusedNorm::default()));
+        assert!(matches!(pool.op, Op::MaxPool(_)));
+        assert_eq!(last.op, Op::Norm(FusedNorm { outer_relu: true, ..FusedNorm::default() }));
+        assert_eq!((last.skip, model.shortcut_norm(last)), (Some(1), None));
     }
 
     #[test]

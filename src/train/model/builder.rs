@@ -1,6 +1,6 @@
 //! Adding layers one by one: checking that each fits its input, and fusing them into stages.
 
-use super::{Bucket, Initializer, Model, Op, Parameter, Shape, Stage, Window};
+use super::{Bucket, FusedNorm, Initializer, Model, Op, Parameter, Shape, Stage, Window};
 use crate::error::{Error, Result};
 use crate::train::config::Layer;
 
@@ -8,6 +8,8 @@ use crate::train::config::Layer;
 const MAX_VALUES: usize = 1 << 31;
 /// Enough for a reduction to be limited by bandwidth and not by latency.
 const BUCKET_VALUES: usize = 1 << 18;
+/// A GPU keeps a position in a norm's pooling window in 8 bits.
+const MAX_NORM_POOL_KERNEL: usize = 16;
 
 /// A layer with its name in PyTorch.
 pub type NamedLayer = (String, Layer);
@@ -98,7 +100,10 @@ impl Builder {
             let why = format!("would add {} to {skip_shape}", self.shape);
             return Err(self.blame(name, (why, "give it a `shortcut` of the same shape")));
         }
-        if !matches!(self.open_stage(), Some(Stage { op: Op::Norm { relu: false }, .. })) {
+        if !matches!(
+            self.open_stage(),
+            Some(Stage { op: Op::Norm(FusedNorm { pool: None, .. }), .. })
+        ) {
             self.push(Op::Add { relu: false }, self.shape);
         }
         self.model.stages[self.from - 1].skip = Some(skip);
@@ -140,12 +145,21 @@ impl Builder {
             Layer::MaxPool { kernel, stride, padding } => {
                 let window = Window { kernel, stride, padding };
                 let pooled = self.slide(window, inputs)?;
-                match self.open_stage().filter(|_| padding == 0) {
-                    Some(Stage { op: Op::Conv { pool: pool @ None, .. }, output, .. }) => {
+                let fused = self.open_stage().and_then(|Stage { op, output, skip, .. }| match op {
+                    Op::Conv { pool: pool @ None, .. } if padding == 0 => Some((pool, output)),
+                    Op::Norm(FusedNorm { pool: pool @ None, .. })
+                        if skip.is_none() && kernel <= MAX_NORM_POOL_KERNEL =>
+                    {
+                        Some((pool, output))
+                    }
+                    _ => None,
+                });
+                match fused {
+                    Some((pool, output)) => {
                         (*pool, *output) = (Some(window), pooled);
                         self.shape = pooled;
                     }
-                    _ => self.push(Op::MaxPool(window), pooled),
+                    None => self.push(Op::MaxPool(window), pooled),
                 }
             }
             Layer::AvgPool { kernel, stride } => {
@@ -153,16 +167,15 @@ impl Builder {
                 self.push(Op::AvgPool { kernel: [kernel; 2], stride }, pooled);
             }
             Layer::GlobalPool => {
-                self.slide(Window { kernel: 1, stride: 1, padding: 0 }, inputs)?;
+                self.slide(Window::PIXEL, inputs)?;
                 self.push(Op::AvgPool { kernel: [height, width], stride: 1 }, Shape::row(inputs));
             }
             // ReLU and max pooling commute, so either order fuses.
-            Layer::Relu => match self.open_stage().map(|stage| &mut stage.op) {
+            Layer::Relu => match self.open_stage().map(|stage| (&mut stage.op, stage.skip)) {
                 Some(
-                    Op::Conv { relu, .. }
-                    | Op::Linear { relu }
-                    | Op::Norm { relu }
-                    | Op::Add { relu },
+                    (Op::Conv { relu, .. } | Op::Linear { relu } | Op::Add { relu }, _)
+                    | (Op::Norm(FusedNorm { inner_relu: relu, .. }), None)
+                    | (Op::Norm(FusedNorm { outer_relu: relu, .. }), Some(_)),
                 ) => *relu = true,
                 _ => self.push(Op::Relu, self.shape),
             },
@@ -262,7 +275,7 @@ impl Builder {
 
     fn add_norm(&mut self, name: &str) -> Result<(), LayerError> {
         let (channels, receptive) = (self.shape.channels, Shape::row(1));
-        self.push(Op::Norm { relu: false }, self.shape);
+        self.push(Op::Norm(FusedNorm::default()), self.shape);
         for (part, value) in [("weight", 1.0), ("bias", 0.0)] {
             self.add_parameter(
                 format!("{name}.{part}"),

@@ -52,11 +52,22 @@ pub struct Window {
 }
 
 impl Window {
+    pub const PIXEL: Self = Self { kernel: 1, stride: 1, padding: 0 };
+
     /// The shape of the result. The window must fit in the padded input.
     pub fn slide(self, input: Shape, channels: usize) -> Shape {
         let positions = |extent: usize| (extent + 2 * self.padding - self.kernel) / self.stride + 1;
         Shape { height: positions(input.height), width: positions(input.width), channels }
     }
+}
+
+/// What follows a batch norm in its stage: `pool(relu(norm(x)))`, or `relu(relu(norm(x)) + skip)`, with any
+/// part left out.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct FusedNorm {
+    pub inner_relu: bool,
+    pub pool: Option<Window>,
+    pub outer_relu: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,10 +81,7 @@ pub enum Op {
     Linear {
         relu: bool,
     },
-    /// Batch norm; then the skip, if there is one; then ReLU.
-    Norm {
-        relu: bool,
-    },
+    Norm(FusedNorm),
     /// Adds the skip.
     Add {
         relu: bool,
@@ -114,7 +122,7 @@ impl Stage {
 
     /// Whether its backward pass leaves its result where the gradient entered.
     pub fn works_in_place(&self) -> bool {
-        matches!(self.op, Op::Norm { .. }) && self.skip.is_none()
+        matches!(self.op, Op::Norm(FusedNorm { pool: None, .. })) && self.skip.is_none()
     }
 
     /// A backend has three buffers for gradients: what enters a stage, what leaves it, and what
@@ -175,6 +183,21 @@ pub struct Model {
 impl Model {
     pub fn parameter_count(&self) -> usize {
         self.parameters.last().map_or(0, |last| last.range.end)
+    }
+
+    pub fn has_one_reader(&self, activation: usize) -> bool {
+        let reads = self.stages.iter().flat_map(|stage| [Some(stage.from), stage.skip]);
+        reads.filter(|&read| read == Some(activation)).count() == 1
+    }
+
+    /// If a block ends in a norm with no inner ReLU, and its shortcut in a bare one: the latter's stage.
+    /// A device may apply both at once.
+    pub fn shortcut_norm(&self, end: &Stage) -> Option<usize> {
+        let (index, skip) = (end.skip?.checked_sub(1)?, end.skip?);
+        let Stage { op, skip: its_skip, .. } = self.stages[index];
+        let is_bare = op == Op::Norm(FusedNorm::default()) && its_skip.is_none();
+        let is_norm = matches!(end.op, Op::Norm(FusedNorm { inner_relu: false, .. }));
+        (is_norm && is_bare && self.has_one_reader(skip)).then_some(index)
     }
 
     /// The most that each of the three buffers of [`Stage::pass_on`] has to hold.

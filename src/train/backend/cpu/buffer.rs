@@ -3,42 +3,39 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use memmap2::{Advice, MmapMut};
+
 use crate::error::{Error, Result};
 
-const CACHE_LINE_FLOATS: usize = 16;
+fn out_of_memory(bytes: usize) -> Error {
+    Error::input(format_args!("out of memory: cannot allocate {} MiB", bytes >> 20))
+        .help("lower `train.batch_size`, or make the model smaller")
+}
 
 pub fn zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| {
-        Error::input(format_args!(
-            "out of memory: cannot allocate {} MiB",
-            len.saturating_mul(size_of::<T>()) >> 20
-        ))
-        .help("lower `train.batch_size`, or make the model smaller")
-    })?;
+    values.try_reserve_exact(len).map_err(|_| out_of_memory(len.saturating_mul(size_of::<T>())))?;
     values.resize(len, T::default());
     Ok(values)
 }
 
-/// Floats that start on a cache line, so that vector loads do not straddle two.
+/// Floats in pages of their own, so that no vector straddles two cache lines. A page that is never
+/// touched takes no memory.
 #[derive(Default)]
-pub struct Buffer {
-    storage: Vec<f32>,
-    start: usize,
-}
+pub struct Buffer(Option<MmapMut>);
 
 impl Buffer {
     pub fn zeros(len: usize) -> Result<Self> {
-        let mut storage: Vec<f32> = zeros(len + CACHE_LINE_FLOATS)?;
-        let start = storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % CACHE_LINE_FLOATS;
-        storage.truncate(start + len);
-        Ok(Self { storage, start })
+        let bytes = len.saturating_mul(size_of::<f32>());
+        let pages = MmapMut::map_anon(bytes).map_err(|_| out_of_memory(bytes))?;
+        // Kernels stride through megabytes, and small pages would overflow the TLB.
+        let _ = pages.advise(Advice::HugePage);
+        Ok(Self(Some(pages)))
     }
 
     /// To at least that length. The values are lost.
     pub fn grow(&mut self, len: usize) -> Result<()> {
         if self.len() < len {
-            *self = Self::default();
             *self = Self::zeros(len)?;
         }
         Ok(())
@@ -50,30 +47,30 @@ impl Deref for Buffer {
 
     #[inline(always)]
     fn deref(&self) -> &[f32] {
-        &self.storage[self.start..]
+        self.0.as_deref().map_or(&[], bytemuck::cast_slice)
     }
 }
 
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.storage[self.start..]
+        self.0.as_deref_mut().map_or(&mut [], bytemuck::cast_slice_mut)
     }
 }
 
-/// One value for each thread of the pool.
-pub struct PerThread<T>(Vec<Mutex<T>>);
+/// A buffer for each thread of the pool.
+#[derive(Default)]
+pub struct PerThread(Vec<Mutex<Buffer>>);
 
-impl<T> PerThread<T> {
-    pub fn new(make: impl Fn() -> Result<T>) -> Result<Self> {
-        (0..rayon::current_num_threads())
-            .map(|_| make().map(Mutex::new))
-            .collect::<Result<_>>()
-            .map(Self)
+impl PerThread {
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        self.0.resize_with(rayon::current_num_threads(), Mutex::default);
+        (self.0.iter_mut())
+            .try_for_each(|it| it.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len))
     }
 
-    /// Do not start parallel work while holding it: the thread may pick up a task that wants it.
-    pub fn mine(&self) -> MutexGuard<'_, T> {
+    /// While a thread holds it, no task that wants it may be waiting: the thread could pick that up.
+    pub fn mine(&self) -> MutexGuard<'_, Buffer> {
         self.0[rayon::current_thread_index().unwrap_or(0)]
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

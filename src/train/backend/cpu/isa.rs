@@ -88,3 +88,15 @@ pub fn multiply_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, c: S::f32s) -> S::
         simd.mul_add_e_f32s(a, b, c)
     }
 }
+
+/// Asks for a value to be brought into the cache. It may be past the end.
+#[inline(always)]
+#[allow(unsafe_code, reason = "Rust has no safe way to do this")]
+pub fn prefetch<T>(values: &[T], index: usize) {
+    let _address = values.as_ptr().wrapping_add(index);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch neither faults nor changes anything.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    }
+}

@@ -3,36 +3,32 @@
 mod buffer;
 mod conv;
 mod isa;
-mod linear;
 mod loss;
 mod norm;
 mod optimizer;
-mod panels;
 mod pointwise;
 mod pool;
-mod product;
 mod sums;
 #[cfg(test)]
 mod tests;
-mod tiled;
 
 use std::mem::take;
 
 use rayon::prelude::*;
 
 use self::buffer::{Buffer, zeros};
+use self::conv::{Conv, Geometry, Workspace};
 pub use self::isa::Isa;
 use self::isa::vectorised;
 use self::optimizer::Update;
 use self::pointwise::add;
-use self::tiled::Workspace;
 use super::step::{self, Operations, Summand};
 use super::{Backend, Batch, Totals, Training, TrainingState, Workload};
 use crate::error::Result;
 use crate::train::TrainError;
 use crate::train::collective::Collective;
 use crate::train::data::{Dataset, Element};
-use crate::train::model::{NORM_MOMENTUM, Op, OutputSpec, Stage};
+use crate::train::model::{NORM_MOMENTUM, Op, OutputSpec, Shape, Stage, Window};
 
 /// One stage of the model. It is never given an empty batch.
 trait CpuStage: Send {
@@ -57,7 +53,7 @@ struct Backward<'a> {
     y: &'a [f32],
     /// May be overwritten. A stage with a skip leaves the gradient of that in it.
     dy: &'a mut [f32],
-    /// Absent when no earlier stage has weights, or the stage works in place.
+    /// Absent for a norm that works in place, and for any other stage with no weights before it.
     dx: Option<&'a mut [f32]>,
     gradients: &'a mut [f32],
     workspace: &'a mut Workspace,
@@ -218,13 +214,16 @@ impl Operations for CpuBackend<'_> {
         }
         let (inputs, outputs) = (self.samples * input.size(), self.samples * output.size());
         let [(_, dy), (_, dx), _] = &mut self.flows;
+        let needs_dx = match stage.op {
+            Op::Norm(_) => !stage.works_in_place(),
+            _ => stage.needs_input_gradient(),
+        };
         self.kernels[index].backward(Backward {
             parameters: &self.state.weights[parameters.clone()],
             x: &self.activations[stage.from][..inputs],
             y: &self.activations[index + 1][..outputs],
             dy: &mut dy[..outputs],
-            dx: (stage.needs_input_gradient() && !stage.works_in_place())
-                .then(|| &mut dx[..inputs]),
+            dx: needs_dx.then(|| &mut dx[..inputs]),
             gradients,
             workspace: &mut self.workspace,
         });
@@ -294,17 +293,16 @@ fn kernel(
 ) -> Result<Box<dyn CpuStage>> {
     let Stage { input, output, .. } = *stage;
     Ok(match stage.op {
-        Op::Conv { window, bias, relu, pool: None } if tiled::suits(output) => {
-            let geometry = tiled::TileGeometry { isa, input, output, window };
-            Box::new(tiled::Tiled::new(geometry, bias, relu, capacity, workspace)?)
-        }
         Op::Conv { window, relu, pool, .. } => {
-            Box::new(conv::Conv::new(isa, input, output.channels, window, relu, pool, capacity)?)
+            let geometry = Geometry::new(isa, input, window, output.channels);
+            Box::new(Conv::new(geometry, relu, pool, capacity, workspace)?)
         }
         Op::Linear { relu } => {
-            Box::new(linear::Linear::new(isa, input.size(), output.size(), relu, capacity)?)
+            let geometry =
+                Geometry::new(isa, Shape::row(input.size()), Window::PIXEL, output.channels);
+            Box::new(Conv::new(geometry, relu, None, capacity, workspace)?)
         }
-        Op::Norm { relu } => Box::new(norm::CpuNorm::new(isa, input, relu, capacity)?),
+        Op::Norm(fused) => Box::new(norm::CpuNorm::new(isa, input, fused, capacity, workspace)?),
         Op::MaxPool(window) => Box::new(pool::MaxPool::new(isa, window, input, capacity)?),
         Op::AvgPool { kernel, stride } => Box::new(pool::AvgPool::new(isa, kernel, stride, input)),
         Op::Add { relu } => Box::new(pointwise::ResidualSum { isa, relu }),

@@ -8,18 +8,25 @@ use super::{Backward, CpuStage, Forward};
 use crate::error::Result;
 use crate::train::random::{DropoutThreshold, element_bits};
 
+/// Otherwise zero. If the value were left as it is, a loop that works in place would be compiled to masked
+/// stores, which are many times slower on AMD's processors.
+#[inline(always)]
+pub fn kept_if(is_kept: bool, value: f32) -> f32 {
+    if is_kept { value + 0.0 } else { 0.0 }
+}
+
 /// Keeps NaN, as PyTorch does: a diverged model must show in the loss.
 #[inline(always)]
 pub fn relu(values: &mut [f32]) {
     for value in values {
-        *value = if *value < 0.0 { 0.0 } else { *value };
+        *value = kept_if(value.is_nan() | (*value > 0.0), *value);
     }
 }
 
 #[inline(always)]
 pub fn relu_backward(y: &[f32], dy: &mut [f32]) {
     for (dy, &y) in dy.iter_mut().zip(y) {
-        *dy = if y > 0.0 { *dy } else { 0.0 };
+        *dy = kept_if(y > 0.0, *dy);
     }
 }
 

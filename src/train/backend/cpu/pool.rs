@@ -1,7 +1,6 @@
 //! Max pooling, alone or at the end of a convolution, and average pooling.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -43,6 +42,11 @@ impl Pool {
             }
         }
         Self { channels: input.channels, windows }
+    }
+
+    /// Of the result.
+    pub fn size(&self) -> usize {
+        self.windows.len() * self.channels
     }
 
     /// The pixels of each window.
@@ -89,23 +93,13 @@ impl Pool {
         winners[..N].copy_from_slice(&from);
     }
 
-    /// Sends the gradients of some channels back to their winners, in `dx` as `[pixel][stride]`.
-    #[inline(always)]
-    pub fn backward(
-        &self,
-        dy: &[f32],
-        winners: &[u32],
-        channels: Range<usize>,
-        dx: &mut [f32],
-        stride: usize,
-    ) {
+    /// Sends each gradient back to its winner.
+    pub fn backward(&self, dy: &[f32], winners: &[u32], dx: &mut [f32]) {
         dx.fill(0.0);
         for (dy, winners) in dy.chunks_exact(self.channels).zip(winners.chunks_exact(self.channels))
         {
-            for (column, (dy, &pixel)) in
-                dy[channels.clone()].iter().zip(&winners[channels.clone()]).enumerate()
-            {
-                dx[pixel as usize * stride + column] += dy;
+            for (channel, (dy, &pixel)) in dy.iter().zip(winners).enumerate() {
+                dx[pixel as usize * self.channels + channel] += dy;
             }
         }
     }
@@ -116,20 +110,13 @@ pub struct MaxPool {
     isa: Isa,
     pool: Pool,
     input_size: usize,
-    output_size: usize,
     winners: Vec<u32>,
 }
 
 impl MaxPool {
     pub fn new(isa: Isa, window: Window, input: Shape, capacity: usize) -> Result<Self> {
-        let output_size = window.slide(input, input.channels).size();
-        Ok(Self {
-            isa,
-            pool: Pool::new(window, input),
-            input_size: input.size(),
-            output_size,
-            winners: zeros(capacity * output_size)?,
-        })
+        let pool = Pool::new(window, input);
+        Ok(Self { isa, input_size: input.size(), winners: zeros(capacity * pool.size())?, pool })
     }
 }
 
@@ -137,8 +124,8 @@ impl CpuStage for MaxPool {
     fn forward(&mut self, Forward { x, y, .. }: Forward) {
         (
             x.par_chunks(self.input_size),
-            y.par_chunks_mut(self.output_size),
-            self.winners.par_chunks_mut(self.output_size),
+            y.par_chunks_mut(self.pool.size()),
+            self.winners.par_chunks_mut(self.pool.size()),
         )
             .into_par_iter()
             .for_each(|(x, y, winners)| vectorised!(self.isa, self.pool.forward(x, y, winners)));
@@ -146,16 +133,13 @@ impl CpuStage for MaxPool {
 
     fn backward(&mut self, Backward { dy, dx, .. }: Backward) {
         let Some(dx) = dx else { return };
-        let channels = self.pool.channels;
         (
             dx.par_chunks_mut(self.input_size),
-            dy.par_chunks(self.output_size),
-            self.winners.par_chunks(self.output_size),
+            dy.par_chunks(self.pool.size()),
+            self.winners.par_chunks(self.pool.size()),
         )
             .into_par_iter()
-            .for_each(|(dx, dy, winners)| {
-                self.pool.backward(dy, winners, 0..channels, dx, channels)
-            });
+            .for_each(|(dx, dy, winners)| self.pool.backward(dy, winners, dx));
     }
 }
 
@@ -177,8 +161,7 @@ impl AvgPool {
 impl CpuStage for AvgPool {
     fn forward(&mut self, Forward { x, y, .. }: Forward) {
         let Self { isa, ref pool, input_size, share } = *self;
-        let images =
-            y.par_chunks_mut(pool.windows.len() * pool.channels).zip(x.par_chunks(input_size));
+        let images = y.par_chunks_mut(pool.size()).zip(x.par_chunks(input_size));
         images.for_each(|(y, x)| {
             y.fill(0.0);
             vectorised!(isa, {
@@ -192,9 +175,7 @@ impl CpuStage for AvgPool {
 
     fn backward(&mut self, Backward { dy, dx, .. }: Backward) {
         let (Self { isa, pool, input_size, share }, Some(dx)) = (&*self, dx) else { return };
-        let images = dy
-            .par_chunks_mut(pool.windows.len() * pool.channels)
-            .zip(dx.par_chunks_mut(*input_size));
+        let images = dy.par_chunks_mut(pool.size()).zip(dx.par_chunks_mut(*input_size));
         images.for_each(|(dy, dx)| {
             dx.fill(0.0);
             vectorised!(isa, {

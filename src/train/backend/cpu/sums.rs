@@ -35,23 +35,19 @@ impl ChannelSums {
         Ok(Self { isa, partial, totals: zeros(shape.channels)? })
     }
 
-    /// `add` is given each row's place among `length` values, and two rows of sums to add to.
-    pub fn of(
+    /// `add` is given each task, and two rows of sums to add to. Only the last may be below [`task_length`].
+    pub fn of<T>(
         &mut self,
-        length: usize,
-        add: impl Fn(std::ops::Range<usize>, &mut [f32], &mut [f32]) + Sync,
+        tasks: impl IndexedParallelIterator<Item = T>,
+        add: impl Fn(T, &mut [f32], &mut [f32]) + Sync,
     ) -> &[[f64; 2]] {
         let (isa, channels) = (self.isa, self.totals.len());
-        let (row, task) = (row_length(channels), task_length(channels));
-        let partial = &mut self.partial[..length.div_ceil(task) * 2 * row];
-        partial.par_chunks_mut(2 * row).enumerate().for_each(|(index, sums)| {
+        let row = row_length(channels);
+        let partial = &mut self.partial[..tasks.len() * 2 * row];
+        partial.par_chunks_mut(2 * row).zip(tasks).for_each(|(sums, task)| {
             sums.fill(0.0);
             let (first, second) = sums.split_at_mut(row);
-            vectorised!(isa, {
-                for start in (index * task..length.min((index + 1) * task)).step_by(row) {
-                    add(start..length.min(start + row), first, second);
-                }
-            });
+            vectorised!(isa, add(task, first, second));
         });
         self.totals.fill([0.0; 2]);
         for (index, sums) in partial.chunks_exact(row).enumerate() {

@@ -31,7 +31,7 @@ impl ModelLayout {
         // Padding each pixel of a grey image would make a first linear layer 8 times as large.
         let is_spatial = model.stages.iter().any(|stage| match stage.op {
             Op::Conv { .. } | Op::MaxPool(_) | Op::AvgPool { .. } => true,
-            Op::Norm { .. } => stage.input.pixels() > 1,
+            Op::Norm(_) => stage.input.pixels() > 1,
             _ => false,
         });
         let first = if is_spatial { image } else { Shape::row(image.size()) };
@@ -44,7 +44,7 @@ impl ModelLayout {
                     (stage.output, outputs * kernel * kernel * inputs, outputs * usize::from(bias))
                 }
                 Op::Linear { .. } => (stage.output, outputs * padded(input).size(), outputs),
-                Op::Norm { .. } => (stage.output, outputs, outputs),
+                Op::Norm(_) => (stage.output, outputs, outputs),
                 Op::MaxPool(_) | Op::AvgPool { .. } => (stage.output, 0, 0),
                 Op::Relu | Op::Add { .. } | Op::Dropout { .. } => (input, 0, 0),
             };
@@ -86,7 +86,7 @@ impl ModelLayout {
         let trainable = self.stages.iter().flat_map(
             move |StageLayout { op, input, output, weights, biases, .. }| {
                 let taps = weights.len() / (padded(*output).channels * padded(*input).channels);
-                let count = if let Op::Norm { .. } = op { 1 } else { output.channels * taps };
+                let count = if let Op::Norm(_) = op { 1 } else { output.channels * taps };
                 runs(weights, count, input.channels).chain(runs(biases, 1, output.channels))
             },
         );

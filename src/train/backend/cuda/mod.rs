@@ -2,7 +2,6 @@
 
 mod activation;
 mod feed;
-mod fusion;
 mod gradient;
 mod kernels;
 mod layout;

@@ -1,7 +1,6 @@
 //! Batch norm, with the pooling, ReLUs and residual sum that are [fused](FusedNorm) with it.
 
 use super::activation::geometry;
-use super::fusion::FusedNorm;
 use super::gradient::Gradient;
 use super::kernels::{self, Kernels, PACK, Tiling, over_pixels};
 use super::layout::StageLayout;
@@ -9,7 +8,7 @@ use super::parameters::Parameters;
 use super::tensor::GpuTensor;
 use crate::error::Result;
 use crate::train::gpu::{Grid, Memory};
-use crate::train::model::NORM_EPSILON;
+use crate::train::model::{FusedNorm, NORM_EPSILON};
 
 /// The values of `Line` in the kernels.
 const LINES: usize = 6;
@@ -99,7 +98,7 @@ impl NormStage {
         Ok(Self {
             own,
             of_skip,
-            skip: if fused.skip_norm.is_some() { of_skip.x } else { skip },
+            skip: if of_skip.x.bytes > 0 { of_skip.x } else { skip },
             y,
             dy,
             pooled: match fused.pool {

@@ -5,7 +5,6 @@
 
 use super::activation::ActivationStage;
 use super::feed::CurrentBatch;
-use super::fusion::{self, FusedNorm, FusionRole};
 use super::gradient::Gradient;
 use super::kernels::{Average, Kernels};
 use super::layout::ModelLayout;
@@ -19,14 +18,14 @@ use crate::train::TrainError;
 use crate::train::backend::Workload;
 use crate::train::gpu::Memory;
 use crate::train::gpu::cudnn::Planner;
-use crate::train::model::{Model, Op};
+use crate::train::model::{FusedNorm, Model, Op};
 use crate::train::random::DropoutThreshold;
 
 pub struct Wired {
     pub input: GpuTensor,
     pub outputs: GpuTensor,
     pub d_outputs: Memory,
-    /// One for each of the model's. Those that a norm has absorbed are absent.
+    /// One for each of the model's. A shortcut's norm is absent if the block's last does its work.
     pub stages: Vec<Option<GpuStage>>,
 }
 
@@ -50,18 +49,15 @@ pub fn wire(
     current: CurrentBatch,
     planner: &mut Planner,
 ) -> Result<Wired, TrainError> {
-    let (roles, count) = (fusion::roles(model), model.stages.len());
+    let count = model.stages.len();
+    let absorbed = Vec::from_iter(model.stages.iter().filter_map(|end| model.shortcut_norm(end)));
     let shapes = [layout.input].into_iter().chain(layout.stages.iter().map(|stage| stage.output));
     let mut activations = Vec::from_iter(shapes.map(|shape| GpuTensor {
         memory: Memory::NONE,
         rows: capacity,
         shape,
     }));
-    let made = roles.iter().zip(1..).filter_map(|(role, own)| match role {
-        FusionRole::Plain => Some(own),
-        FusionRole::Norm(fused) => Some(fused.output),
-        FusionRole::Absorbed => None,
-    });
+    let made = (0..count).filter(|index| !absorbed.contains(index)).map(|index| index + 1);
     for at in [0].into_iter().chain(made) {
         activations[at] = GpuTensor::new(kernels, capacity, activations[at].shape)?;
     }
@@ -77,10 +73,8 @@ pub fn wire(
     let d_outputs = outputs.twin(kernels)?;
     wiring.give(count, d_outputs);
     // From the back, so that each stage knows where its gradient will be.
-    let stages = roles.into_iter().enumerate().rev().map(|(index, role)| match role {
-        FusionRole::Plain => wiring.plain(index, planner).map(Some),
-        FusionRole::Norm(fused) => Ok(Some(wiring.norm(index, fused)?)),
-        FusionRole::Absorbed => Ok(None),
+    let stages = (0..count).rev().map(|index| {
+        (!absorbed.contains(&index)).then(|| wiring.stage(index, planner)).transpose()
     });
     let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
     stages.reverse();
@@ -94,7 +88,7 @@ impl Wiring<'_> {
         }
     }
 
-    fn plain(&mut self, index: usize, planner: &mut Planner) -> Result<GpuStage, TrainError> {
+    fn stage(&mut self, index: usize, planner: &mut Planner) -> Result<GpuStage, TrainError> {
         let (kernels, links, placed) =
             (self.kernels, &self.model.stages[index], &self.layout.stages[index]);
         let (x, y) = (self.activations[links.from], self.activations[index + 1]);
@@ -118,7 +112,7 @@ impl Wiring<'_> {
                     dx: Memory::NONE,
                 });
             }
-            Op::Norm { .. } => unreachable!("a norm's role is never plain"),
+            Op::Norm(fused) => return Ok(self.norm(index, fused, [x, y], dy)?),
             Op::Add { relu } => StageKind::Add {
                 skip: self.added(links.skip, dy),
                 relu,
@@ -153,12 +147,16 @@ impl Wiring<'_> {
         })
     }
 
-    fn norm(&mut self, index: usize, fused: FusedNorm) -> Result<GpuStage> {
-        let (x, y) =
-            (self.activations[self.model.stages[index].from], self.activations[fused.output]);
-        let dy = self.gradients[fused.output].unwrap_or_default();
-        let skip = self.added(fused.skip, dy);
-        let of_skip = fused.skip_norm.map(|index| self.norm_layer(index)).transpose()?;
+    fn norm(
+        &mut self,
+        index: usize,
+        fused: FusedNorm,
+        [x, y]: [GpuTensor; 2],
+        dy: Gradient,
+    ) -> Result<GpuStage> {
+        let stage = &self.model.stages[index];
+        let skip = self.added(stage.skip, dy);
+        let of_skip = self.model.shortcut_norm(stage).map(|it| self.norm_layer(it)).transpose()?;
         let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
         let norm =
             NormStage::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
@@ -172,7 +170,7 @@ impl Wiring<'_> {
         // Without a ReLU, such a layer does not read its output on the way back.
         let is_spent =
             matches!(maker, Some(Op::Conv { relu: false, .. } | Op::Linear { relu: false }))
-                && fusion::has_one_reader(self.model, from);
+                && self.model.has_one_reader(from);
         let dx = if is_spent { x.memory } else { x.twin(self.kernels)? };
         self.give(from, dx);
         NormLayer::new(self.kernels, &self.layout.stages[index], self.parameters, x.memory, dx)

@@ -1,305 +1,163 @@
-//! Convolution, fused with the ReLU and max pooling that follow it. Each image passes through
-//! all three while it is in the cache. It also serves channels that `tiled` does not take.
+//! Convolutions and linear layers, with the bias, max pooling and ReLU that follow them.
+//!
+//! A [`Tiling`] spreads each tile of the input into values at one or more *points*. At each point
+//! those are multiplied by a matrix of filters, and the products are collected into a tile of the
+//! output. The backward pass is the transpose of each of these steps.
 
-mod dense;
+mod filters;
+mod matrices;
+mod patches;
+mod plan;
 mod sparse;
+mod tiling;
+mod transform;
 mod winograd;
-
-use std::ops::Range;
 
 use rayon::prelude::*;
 
-use self::winograd::FusedWinograd;
-use super::buffer::{Buffer, PerThread, zeros};
-use super::isa::{Isa, vectorised};
-use super::panels::Panels;
+use self::plan::Plan;
+pub use self::plan::Workspace;
+use self::sparse::Sparse;
+pub use self::tiling::Geometry;
+use self::tiling::Side;
+use super::buffer::zeros;
+use super::isa::vectorised;
 use super::pointwise::{add, relu, relu_backward};
 use super::pool::Pool;
-use super::product::{Offsets, panel_width};
+use super::sums::{ChannelSums, task_length};
 use super::{Backward, CpuStage, Forward};
-use crate::error::Result;
-use crate::partition::partition_range;
+use crate::error::{Error, Result};
 use crate::train::model::{Shape, Window};
 
-/// The weight gradient is cut into about this many tasks whatever the threads and vectors at
-/// hand, so that its rounding depends on neither.
-const GRADIENT_TASKS: usize = 32;
-
 pub struct Conv {
-    geometry: ConvGeometry,
-    relu: bool,
-    /// Zeros, for a layer that has no bias.
-    no_bias: Vec<f32>,
-    filters: Filters,
-    /// The batch with its border of zeros, kept for the backward pass.
-    padded_inputs: Buffer,
-    winners: Vec<u32>,
-    /// One image before pooling.
-    unpooled: PerThread<Buffer>,
-    method: Box<dyn Method>,
-    /// `[slice of the batch][panel of channels]`, each the weight sums and then the bias sums.
-    partial_sums: Buffer,
-    slices: usize,
-}
-
-/// The weights, as the forward pass wants them.
-enum Filters {
-    Transposed(Panels),
-    Winograd(FusedWinograd),
-}
-
-struct ConvGeometry {
-    isa: Isa,
-    window: Window,
-    input: Shape,
-    padded: Shape,
-    /// Before pooling, and after.
-    convolved: Shape,
+    plan: Plan,
+    /// After any pooling.
     output: Shape,
-    pool: Option<Pool>,
-    /// In a padded image: where each patch starts, and each of its values from there.
-    patches: Offsets,
-    taps: Offsets,
-    /// Output channels in a panel.
-    width: usize,
-}
-
-/// What the backward pass knows of one image.
-#[derive(Clone, Copy)]
-struct Image<'a> {
-    padded_input: &'a [f32],
-    dy: &'a [f32],
-    /// Empty without pooling.
-    winners: &'a [u32],
-}
-
-/// A way to compute the two gradients.
-trait Method: Send + Sync {
-    /// Adds to the weight sums of one panel of output channels.
-    fn add_weight_sums(
-        &self,
-        geometry: &ConvGeometry,
-        image: Image,
-        channels: Range<usize>,
-        sums: &mut [f32],
-    );
-
-    /// How far apart those sums are: from channel to channel, and from tap to tap.
-    fn sum_strides(&self, geometry: &ConvGeometry) -> (usize, usize);
-
-    /// Called once a step, before `input_gradient`.
-    fn prepare(&mut self, geometry: &ConvGeometry, weights: &[f32]);
-
-    fn input_gradient(&self, geometry: &ConvGeometry, image: Image, dx: &mut [f32]);
-}
-
-impl ConvGeometry {
-    fn patch_size(&self) -> usize {
-        self.taps.as_slice().len()
-    }
-
-    /// Values in one row of a patch. They lie side by side in an image.
-    #[inline(always)]
-    fn patch_row(&self) -> usize {
-        self.window.kernel * self.input.channels
-    }
-
-    #[inline(always)]
-    fn padded_row(&self) -> usize {
-        self.padded.width * self.input.channels
-    }
-
-    /// Where each row of the input lies in a padded image.
-    fn interior(&self) -> impl Iterator<Item = Range<usize>> {
-        let (padding, Shape { height, width, channels }) = (self.window.padding, self.input);
-        let starts = (padding..padding + height)
-            .map(move |row| (row * self.padded.width + padding) * channels);
-        starts.map(move |start| start..start + width * channels)
-    }
-}
-
-/// The offsets of a window's positions in `image`, and of the values under it.
-fn patch_offsets(
-    image: Shape,
-    kernel: usize,
-    stride: usize,
-    positions: Shape,
-) -> (Offsets, Offsets) {
-    let row = image.width * image.channels;
-    (
-        Offsets::grid(positions.height, stride * row, positions.width, stride * image.channels),
-        Offsets::grid(kernel, row, kernel * image.channels, 1),
-    )
+    pooling: Option<(Pool, Sparse)>,
+    /// For each image. Empty without pooling.
+    winners: Vec<Vec<u32>>,
+    relu: bool,
+    bias_sums: ChannelSums,
 }
 
 impl Conv {
     pub fn new(
-        isa: Isa,
-        input: Shape,
-        channels: usize,
-        window: Window,
+        g: Geometry,
         relu: bool,
         pool: Option<Window>,
         capacity: usize,
+        workspace: &mut Workspace,
     ) -> Result<Self> {
-        let padded = Shape {
-            height: input.height + 2 * window.padding,
-            width: input.width + 2 * window.padding,
-            ..input
-        };
-        let convolved = window.slide(input, channels);
-        let output = pool.map_or(convolved, |pool| pool.slide(convolved, channels));
-        let (patches, taps) = patch_offsets(padded, window.kernel, window.stride, convolved);
-        let width = panel_width(isa);
-        let geometry = ConvGeometry {
-            isa,
-            window,
-            input,
-            padded,
-            convolved,
-            output,
-            pool: pool.map(|pool| Pool::new(pool, convolved)),
-            patches,
-            taps,
-            width,
-        };
-        let panels = channels.div_ceil(width);
-        let slices = GRADIENT_TASKS.div_ceil(channels.div_ceil(16));
+        let output = pool.map_or(g.output, |pool| pool.slide(g.output, g.output.channels));
+        let winners = (0..capacity).map(|_| zeros(pool.map_or(0, |_| output.size())));
         Ok(Self {
+            plan: Plan::new(g, capacity, workspace)?,
+            output,
+            pooling: pool
+                .map(|pool| Ok::<_, Error>((Pool::new(pool, g.output), Sparse::new(g)?)))
+                .transpose()?,
+            winners: winners.collect::<Result<_>>()?,
             relu,
-            no_bias: zeros(channels)?,
-            filters: if winograd::suits(&geometry) {
-                Filters::Winograd(FusedWinograd::new(&geometry)?)
-            } else {
-                Filters::Transposed(Panels::new(isa, geometry.patch_size(), channels)?)
-            },
-            padded_inputs: Buffer::zeros(capacity * padded.size())?,
-            winners: zeros(if geometry.pool.is_some() { capacity * output.size() } else { 0 })?,
-            unpooled: PerThread::new(|| Buffer::zeros(convolved.size()))?,
-            method: if sparse::suits(&geometry) {
-                Box::new(sparse::Sparse::new(&geometry)?)
-            } else {
-                Box::new(dense::Dense::new(&geometry)?)
-            },
-            partial_sums: Buffer::zeros(slices * panels * (geometry.patch_size() + 1) * width)?,
-            slices,
-            geometry,
+            bias_sums: ChannelSums::new(g.isa, output, capacity)?,
         })
     }
 }
 
 impl CpuStage for Conv {
-    fn forward(&mut self, Forward { parameters, x, y, .. }: Forward) {
-        let g = &self.geometry;
-        let (weights, bias) = parameters.split_at(g.patch_size() * g.output.channels);
-        let bias = if bias.is_empty() { &self.no_bias } else { bias };
-        match &mut self.filters {
-            Filters::Transposed(panels) => panels.pack_transposed(weights),
-            Filters::Winograd(winograd) => winograd.prepare(g, weights),
-        }
-        let convolve = |x: &[f32], padded: &mut [f32], out: &mut [f32]| {
-            g.interior()
-                .zip(x.chunks_exact(g.input.width * g.input.channels))
-                .for_each(|(at, row)| padded[at].copy_from_slice(row));
-            match &self.filters {
-                Filters::Transposed(panels) => {
-                    panels.multiply(padded, g.patches.all(), g.taps.all(), Some(bias), out)
-                }
-                Filters::Winograd(winograd) => winograd.convolve(g, padded, bias, out),
+    fn forward(&mut self, Forward { parameters, x, y, workspace, .. }: Forward) {
+        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let (weights, bias) = parameters.split_at(g.weights());
+        let (_, each) = plan.cut(y.len() / size);
+        let chunks = (
+            x.par_chunks(each * g.input.size()),
+            y.par_chunks_mut(each * size),
+            self.winners.par_chunks_mut(each),
+        );
+        chunks.into_par_iter().with_min_len(plan.slice_grain).for_each(|(x, y, winners)| {
+            let (images, mut scratch) = (y.len() / size, workspace.scratch.mine());
+            let (inputs, outputs, unpooled) = plan.divide(&mut scratch, images);
+            let convolved = if self.pooling.is_some() { &mut *unpooled } else { &mut *y };
+            for block in plan.blocks(images) {
+                plan.spread(Side::Input, x, &block, inputs);
+                plan.multiply(Side::Output, inputs, weights, &block, outputs, &workspace.panels);
+                plan.collect(Side::Output, outputs, &block, convolved);
             }
-        };
-        let activate = |y: &mut [f32]| {
-            if self.relu {
-                vectorised!(g.isa, relu(y));
-            }
-        };
-        let images = (
-            x.par_chunks(g.input.size()),
-            self.padded_inputs.par_chunks_mut(g.padded.size()),
-            y.par_chunks_mut(g.output.size()),
-        )
-            .into_par_iter();
-        match &g.pool {
-            Some(pool) => images.zip(self.winners.par_chunks_mut(g.output.size())).for_each(
-                |((x, padded, y), winners)| {
-                    let unpooled = &mut **self.unpooled.mine();
-                    convolve(x, padded, unpooled);
-                    vectorised!(g.isa, pool.forward(unpooled, y, winners));
-                    activate(y);
+            let images = (y.par_chunks_mut(size), unpooled.par_chunks(g.output.size()), winners);
+            images.into_par_iter().with_min_len(plan.block_grain).for_each(
+                |(y, unpooled, winners)| {
+                    vectorised!(g.isa, {
+                        if let Some((pool, _)) = &self.pooling {
+                            pool.forward(unpooled, y, winners);
+                        }
+                        if !bias.is_empty() {
+                            y.chunks_exact_mut(bias.len()).for_each(|pixel| add(bias, pixel));
+                        }
+                        if self.relu {
+                            relu(y);
+                        }
+                    })
                 },
-            ),
-            None => images.for_each(|(x, padded, y)| {
-                convolve(x, padded, y);
-                activate(y);
-            }),
-        }
+            );
+        });
     }
 
-    fn backward(&mut self, Backward { parameters, y, dy, dx, gradients, .. }: Backward) {
-        let g = &self.geometry;
-        let (size, channels, patch_size) = (g.output.size(), g.output.channels, g.patch_size());
-        if self.relu {
-            dy.par_chunks_mut(size)
-                .zip(y.par_chunks(size))
-                .for_each(|(dy, y)| vectorised!(g.isa, relu_backward(y, dy)));
+    fn backward(&mut self, Backward { parameters, x, y, dy, dx, gradients, workspace }: Backward) {
+        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let (gradients, bias_gradients) = gradients.split_at_mut(g.weights());
+        if self.relu || !bias_gradients.is_empty() {
+            let task = task_length(self.output.channels);
+            let totals = self.bias_sums.of(
+                dy.par_chunks_mut(task).zip(y.par_chunks(task)),
+                #[inline(always)]
+                |(dy, y), sums, _| {
+                    if self.relu {
+                        relu_backward(y, dy);
+                    }
+                    dy.chunks(sums.len()).for_each(|row| add(row, sums));
+                },
+            );
+            bias_gradients.iter_mut().zip(totals).for_each(|(to, [sum, _])| *to = *sum as f32);
         }
-        let image = |index: usize| Image {
-            padded_input: &self.padded_inputs[index * g.padded.size()..][..g.padded.size()],
-            dy: &dy[index * size..][..size],
-            winners: self.winners.get(index * size..(index + 1) * size).unwrap_or_default(),
-        };
 
-        let (samples, panels, task_size) =
-            (dy.len() / size, channels.div_ceil(g.width), (patch_size + 1) * g.width);
-        let slices = self.slices.min(samples);
-        let sums = &mut self.partial_sums[..slices * panels * task_size];
-        sums.par_chunks_mut(task_size).enumerate().for_each(|(task, sums)| {
-            let first = task % panels * g.width;
-            let panel = first..channels.min(first + g.width);
-            sums.fill(0.0);
-            let (weight_sums, bias_sums) = sums.split_at_mut(patch_size * g.width);
-            for image in partition_range(samples, task / panels, slices).map(image) {
-                self.method.add_weight_sums(g, image, panel.clone(), weight_sums);
-                vectorised!(g.isa, add_bias_sums(image.dy, channels, panel.clone(), bias_sums));
+        // Each slice has sums of its own for the weights, and those of the first are the result.
+        let (Workspace { scratch, panels, sums }, samples) = (workspace, y.len() / size);
+        let ((in_slice, each), weights) = (plan.cut(samples), &parameters[..g.weights()]);
+        self.pooling.iter_mut().for_each(|(_, sparse)| sparse.prepare(weights));
+        let others = &mut sums[..(samples.div_ceil(in_slice) - 1) * g.weights()];
+        let mut dx = dx.unwrap_or_default().chunks_mut(in_slice * g.input.size());
+        let slices = [&mut *gradients].into_iter().chain(others.chunks_mut(g.weights()));
+        let slices = Vec::from_iter(slices.map(|sums| (sums, dx.next()))).into_par_iter();
+        slices.enumerate().with_min_len(plan.slice_grain).for_each(|(slice, (sums, dx))| {
+            let (slice, dx) =
+                (slice * in_slice..samples.min((slice + 1) * in_slice), dx.unwrap_or_default());
+            let input_size = g.input.size();
+            if let Some((pool, sparse)) = &self.pooling {
+                let mut dx = dx.chunks_mut(input_size);
+                sums.fill(0.0);
+                return slice.for_each(|image| {
+                    let (dy, winners) = (&dy[image * size..][..size], &self.winners[image]);
+                    sparse.add_gradients(&x[image * input_size..], dy, winners, sums);
+                    dx.next()
+                        .into_iter()
+                        .for_each(|dx| sparse.input_gradient(pool, dy, winners, dx));
+                });
+            }
+            let (mut dx, mut scratch) = (dx.chunks_mut(each * input_size), scratch.mine());
+            for first in slice.clone().step_by(each) {
+                let (images, mut dx) = (each.min(samples - first), dx.next());
+                let (inputs, outputs, _) = plan.divide(&mut scratch, images);
+                for block in plan.blocks(images) {
+                    let is_first = first == slice.start && block.rows.start == 0;
+                    plan.spread(Side::Input, &x[first * input_size..], &block, inputs);
+                    plan.spread(Side::Output, &dy[first * size..], &block, outputs);
+                    plan.add_gradients(outputs, inputs, &block, is_first, sums, panels);
+                    if let Some(dx) = &mut dx {
+                        plan.multiply(Side::Input, outputs, weights, &block, inputs, panels);
+                        plan.collect(Side::Input, inputs, &block, dx);
+                    }
+                }
             }
         });
-        let (total, others) = sums.split_at_mut(panels * task_size);
-        total.par_chunks_mut(task_size).enumerate().for_each(|(panel, total)| {
-            for slice in others.chunks_exact(panels * task_size) {
-                vectorised!(g.isa, add(&slice[panel * task_size..], total));
-            }
-        });
-        let (channel_stride, tap_stride) = self.method.sum_strides(g);
-        let (weight_gradients, bias_gradients) = gradients.split_at_mut(patch_size * channels);
-        for (channel, filter) in weight_gradients.chunks_exact_mut(patch_size).enumerate() {
-            let (sums, column) = (&total[channel / g.width * task_size..], channel % g.width);
-            filter
-                .iter_mut()
-                .zip(sums[column * channel_stride..].iter().step_by(tap_stride))
-                .for_each(|(to, &sum)| *to = sum);
-            if let Some(bias) = bias_gradients.get_mut(channel) {
-                *bias = sums[patch_size * g.width + column];
-            }
-        }
-
-        if let Some(dx) = dx {
-            self.method.prepare(g, parameters);
-            let images = dx.par_chunks_mut(g.input.size()).enumerate();
-            images.for_each(|(index, dx)| self.method.input_gradient(g, image(index), dx));
-        }
-    }
-}
-
-#[inline(always)]
-fn add_bias_sums(dy: &[f32], channels: usize, panel: Range<usize>, sums: &mut [f32]) {
-    for (first, sums) in panel.clone().step_by(16).zip(sums.as_chunks_mut::<16>().0) {
-        if first + 16 <= panel.end {
-            // A fixed length keeps the sums in registers.
-            let mut local = [0.0; 16];
-            dy.chunks_exact(channels).for_each(|pixel| add(&pixel[first..first + 16], &mut local));
-            add(&local, sums);
-        } else {
-            dy.chunks_exact(channels).for_each(|pixel| add(&pixel[first..panel.end], sums));
-        }
+        vectorised!(g.isa, others.chunks(g.weights()).for_each(|other| add(other, gradients)));
     }
 }

@@ -7,187 +7,148 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::{ConvGeometry, Image, Method};
+use super::matrices::Sums;
+use super::tiling::{GROUP, Geometry, Line};
 use crate::error::Result;
-use crate::train::backend::cpu::buffer::{Buffer, PerThread, zeros};
-use crate::train::backend::cpu::product::{Term, add_sparse};
+use crate::train::backend::cpu::buffer::{Buffer, PerThread};
+use crate::train::backend::cpu::isa::vectorised;
+use crate::train::backend::cpu::pointwise::add;
+use crate::train::backend::cpu::pool::Pool;
+use crate::train::model::{Shape, Window};
 
-/// Output channels taken at once for the input gradient: one bit for each.
+/// Terms in a list: one bit for each.
 const WORD: usize = u64::BITS as usize;
-
-/// Whether pooling thins the gradient enough, and a row of a patch is a few of the widest vectors.
-pub fn suits(g: &ConvGeometry) -> bool {
-    let run = g.patch_row();
-    4 * g.output.pixels() <= g.convolved.pixels() && run.is_multiple_of(16) && run >= 48
-}
+/// Lines that the registers can sum at once, if they lie side by side.
+const WIDE: usize = 6;
+const PATCH: usize = 0;
+const FILTER: usize = 1;
 
 pub struct Sparse {
-    /// The filters as `[row][channel][rest of the row]`.
-    rows: Buffer,
-    scratch: PerThread<SparseScratch>,
+    g: Geometry,
+    /// The input with its border of zeros.
+    padded: Shape,
+    /// Where each output's patch starts in that.
+    patches: Vec<u32>,
+    segments: Vec<Segment>,
+    /// With a line to spare.
+    weights: Buffer,
+    /// A padded image and its gradient, each with a line to spare.
+    scratch: PerThread,
 }
 
-struct SparseScratch {
-    /// An equally long list for each channel of a panel, of which `lengths` entries are in use.
-    terms: Vec<Term>,
-    lengths: Vec<usize>,
-    wins: Vec<PoolArgmax>,
-    padded_dx: Buffer,
+/// Up to a line of values that lie side by side, both in a patch and in a filter.
+struct Segment {
+    starts: [usize; 2],
+    length: usize,
 }
 
-/// The channels in which one pixel won one window and has a gradient.
-#[derive(Clone, Default)]
-struct PoolArgmax {
-    channels: u64,
-    /// Where the window's gradients are, and where the pixel's patch is.
-    dy: usize,
-    patch: usize,
+/// Some of the gradients from `first` on, each the factor of a term.
+#[derive(Clone, Copy, Default)]
+struct List {
+    bits: u64,
+    first: usize,
+    /// Where the sum goes.
+    place: usize,
 }
 
 impl Sparse {
-    pub fn new(g: &ConvGeometry) -> Result<Self> {
-        let scratch = || {
-            Ok(SparseScratch {
-                terms: zeros(g.output.pixels() * g.width)?,
-                lengths: zeros(g.width)?,
-                wins: zeros(g.pool.iter().flat_map(|pool| pool.windows().flatten()).count())?,
-                padded_dx: Buffer::zeros(g.padded.size())?,
+    pub fn new(g: Geometry) -> Result<Self> {
+        let Geometry { input, output, window: Window { kernel, stride, padding }, .. } = g;
+        let padded =
+            Shape { height: input.height + 2 * padding, width: input.width + 2 * padding, ..input };
+        let (row, run) = (padded.width * input.channels, kernel * input.channels);
+        let patch = |at| stride * (at / output.width * row + at % output.width * input.channels);
+        let segments = (0..kernel).flat_map(|down| {
+            (0..run).step_by(GROUP).map(move |first| Segment {
+                starts: [down * row + first, down * run + first],
+                length: GROUP.min(run - first),
             })
-        };
+        });
+        let mut scratch = PerThread::default();
+        scratch.grow(2 * (padded.size() + GROUP))?;
         Ok(Self {
-            rows: Buffer::zeros(g.patch_size() * g.output.channels)?,
-            scratch: PerThread::new(scratch)?,
+            g,
+            padded,
+            patches: (0..output.pixels()).map(|at| patch(at) as u32).collect(),
+            segments: segments.collect(),
+            weights: Buffer::zeros(g.weights() + GROUP)?,
+            scratch,
         })
     }
-}
 
-impl Method for Sparse {
-    fn add_weight_sums(
-        &self,
-        g: &ConvGeometry,
-        image: Image,
-        channels: Range<usize>,
-        sums: &mut [f32],
-    ) {
-        g.isa.dispatch(WeightSums { g, image, channels, sums, scratch: &mut self.scratch.mine() });
+    /// Once a step, before `input_gradient`.
+    pub fn prepare(&mut self, weights: &[f32]) {
+        self.weights[..weights.len()].copy_from_slice(weights);
     }
 
-    fn sum_strides(&self, g: &ConvGeometry) -> (usize, usize) {
-        (g.patch_size(), 1)
+    /// Where each row of the input lies in a padded image.
+    fn interior(&self) -> impl Iterator<Item = Range<usize>> {
+        let (padding, Shape { height, width, channels }) = (self.g.window.padding, self.g.input);
+        let starts = (padding..padding + height).map(move |row| row * self.padded.width + padding);
+        starts.map(move |start| start * channels..(start + width) * channels)
     }
 
-    fn prepare(&mut self, g: &ConvGeometry, weights: &[f32]) {
-        let (kernel, channels) = (g.window.kernel, g.output.channels);
-        let run = g.patch_row();
-        for (index, to) in self.rows.chunks_exact_mut(run).enumerate() {
-            to.copy_from_slice(
-                &weights[(index % channels * kernel + index / channels) * run..][..run],
-            );
-        }
-    }
-
-    fn input_gradient(&self, g: &ConvGeometry, image: Image, dx: &mut [f32]) {
-        let scratch = &mut *self.scratch.mine();
-        g.isa.dispatch(InputGradient { g, image, rows: &self.rows, scratch });
-        let rows = dx.chunks_exact_mut(g.input.width * g.input.channels);
-        g.interior().zip(rows).for_each(|(at, row)| row.copy_from_slice(&scratch.padded_dx[at]));
-    }
-}
-
-/// For each channel: its filter's gradient is the weighted sum of the patches that won.
-struct WeightSums<'a> {
-    g: &'a ConvGeometry,
-    image: Image<'a>,
-    channels: Range<usize>,
-    sums: &'a mut [f32],
-    scratch: &'a mut SparseScratch,
-}
-
-impl WithSimd for WeightSums<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { g, image, channels, sums, scratch: SparseScratch { terms, lengths, .. } } = self;
-        let (patches, capacity) = (g.patches.as_slice(), g.output.pixels());
-        for ((channel, terms), length) in
-            channels.clone().zip(terms.chunks_exact_mut(capacity)).zip(lengths.iter_mut())
-        {
-            let mut count = 0;
-            for (dy, winners) in image
-                .dy
-                .chunks_exact(g.output.channels)
-                .zip(image.winners.chunks_exact(g.output.channels))
-            {
-                // Written always and kept if not zero: a branch here would be unpredictable.
-                terms[count] =
-                    Term { offset: patches[winners[channel] as usize] as u32, weight: dy[channel] };
-                count += usize::from(dy[channel] != 0.0);
-            }
-            *length = count;
-        }
-        let (run, image_row) = (g.patch_row(), g.padded_row());
-        let lists = terms.chunks_exact(capacity).zip(lengths.iter());
-        for (filter, (terms, &length)) in
-            sums.chunks_exact_mut(g.patch_size()).zip(lists).take(channels.len())
-        {
-            for (row, sums) in filter.chunks_exact_mut(run).enumerate() {
-                add_sparse(
-                    simd,
-                    terms[..length].iter().copied(),
-                    &image.padded_input[row * image_row..],
-                    sums,
-                );
-            }
-        }
-    }
-}
-
-/// For each pixel: its patch gets the weighted sum of the filters that won there.
-struct InputGradient<'a> {
-    g: &'a ConvGeometry,
-    image: Image<'a>,
-    rows: &'a [f32],
-    scratch: &'a mut SparseScratch,
-}
-
-impl WithSimd for InputGradient<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { g, image, rows, scratch: SparseScratch { wins, padded_dx, .. } } = self;
-        let (channels, run, image_row) = (g.output.channels, g.patch_row(), g.padded_row());
-        padded_dx.fill(0.0);
-        for first in (0..channels).step_by(WORD) {
-            let (len, mut count) = (WORD.min(channels - first), 0);
-            for (window, pixels) in g.pool.iter().flat_map(|pool| pool.windows()).enumerate() {
-                let dy = window * channels + first;
-                let flowing = bits(&image.dy[dy..dy + len], |dy| dy != 0.0);
-                for pixel in pixels {
-                    let channels = flowing
-                        & bits(&image.winners[dy..dy + len], |winner| winner == pixel as u32);
-                    wins[count] = PoolArgmax { channels, dy, patch: g.patches.as_slice()[pixel] };
-                    count += usize::from(channels != 0);
+    /// For one image. A filter's gradient is the weighted sum of the patches that won in its channel.
+    pub fn add_gradients(&self, x: &[f32], dy: &[f32], winners: &[u32], sums: &mut [f32]) {
+        let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
+            (self.g, self.g.filter_size());
+        let (from, patches) =
+            (&mut self.scratch.mine()[..self.padded.size() + GROUP], &self.patches[..]);
+        let rows = x.chunks(input.width * input.channels);
+        self.interior().zip(rows).for_each(|(at, row)| from[at].copy_from_slice(row));
+        for (dy, winners) in dy.chunks(WORD * channels).zip(winners.chunks(WORD * channels)) {
+            let winners = &winners[..dy.len()];
+            let mut words = vec![0; channels];
+            vectorised!(isa, {
+                for (window, dy) in dy.chunks(channels).enumerate() {
+                    words
+                        .iter_mut()
+                        .zip(dy)
+                        .for_each(|(word, &dy)| *word |= u64::from(dy != 0.0) << window);
                 }
-            }
-            // One row of a word's filters at a time, which stays in the first-level cache.
-            for row in 0..g.window.kernel {
-                let (filters, dx) =
-                    (&rows[(row * channels + first) * run..], &mut padded_dx[row * image_row..]);
-                for &PoolArgmax { channels: mut left, dy, patch } in &wins[..count] {
-                    let terms = std::iter::from_fn(move || {
-                        let channel = (left != 0).then(|| left.trailing_zeros() as usize)?;
-                        left &= left - 1;
-                        Some(Term {
-                            offset: (channel * run) as u32,
-                            weight: image.dy[dy + channel],
-                        })
-                    });
-                    add_sparse(simd, terms, filters, &mut dx[patch..patch + run]);
-                }
-            }
+            });
+            let lists = words.into_iter().zip(0..).map(|(bits, first)| List {
+                bits,
+                first,
+                place: first * size,
+            });
+            let term = move |first: usize, window: usize| {
+                let at = first + window * channels;
+                (dy[at], patches[winners[at] as usize])
+            };
+            let (segments, lists) = (&self.segments, &Vec::from_iter(lists));
+            isa.dispatch(WeightedSums::<_, PATCH> { segments, lists, term, from, to: sums });
         }
+    }
+
+    /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
+    pub fn input_gradient(&self, pool: &Pool, dy: &[f32], winners: &[u32], dx: &mut [f32]) {
+        let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
+            (self.g, self.g.filter_size());
+        let to = &mut self.scratch.mine()[self.padded.size() + GROUP..];
+        to.fill(0.0);
+        let mut lists = Vec::with_capacity(self.patches.len());
+        for channel in (0..channels).step_by(WORD) {
+            lists.clear();
+            vectorised!(isa, {
+                for (first, pixels) in (channel..).step_by(channels).zip(pool.windows()) {
+                    let word = first..first + WORD.min(channels - channel);
+                    let flowing = bits(&dy[word.clone()], |dy| dy != 0.0);
+                    for pixel in pixels {
+                        let bits =
+                            flowing & bits(&winners[word.clone()], |winner| winner == pixel as u32);
+                        lists.push(List { bits, first, place: self.patches[pixel] as usize });
+                    }
+                }
+            });
+            lists.retain(|list| list.bits != 0);
+            let term =
+                move |first: usize, filter: usize| (dy[first + filter], (filter * size) as u32);
+            let (segments, from) = (&self.segments, &self.weights[channel * size..]);
+            isa.dispatch(WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to });
+        }
+        let rows = dx.chunks_mut(input.width * input.channels);
+        self.interior().zip(rows).for_each(|(at, row)| row.copy_from_slice(&to[at]));
     }
 }
 
@@ -205,4 +166,69 @@ fn bits<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> u64 {
         word = word << 32 | u64::from(bits);
     }
     word
+}
+
+/// Adds the sum of each list to its place in `to`. The terms are patches and that place is a filter, or
+/// the other way round.
+struct WeightedSums<'a, F, const TERMS: usize> {
+    segments: &'a [Segment],
+    lists: &'a [List],
+    /// From a list's `first` and one of its bits, to a factor and a place in `from`.
+    term: F,
+    from: &'a [f32],
+    to: &'a mut [f32],
+}
+
+impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WithSimd
+    for WeightedSums<'_, F, TERMS>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        // One part serves all lists while its values are in the first-level cache.
+        while let Some(first) = self.segments.first() {
+            let last = self.segments.get(WIDE - 1).map(|it| it.starts[PATCH]);
+            match last == Some(first.starts[PATCH] + (WIDE - 1) * GROUP) {
+                true => self.add::<S, WIDE>(simd),
+                false => self.add::<S, 3>(simd),
+            }
+        }
+    }
+}
+
+impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, TERMS> {
+    #[inline(always)]
+    fn add<S: Simd, const N: usize>(&mut self, simd: S) {
+        let segments;
+        (segments, self.segments) = self.segments.split_at(N.min(self.segments.len()));
+        let mut sources = [self.from; N];
+        sources
+            .iter_mut()
+            .zip(segments)
+            .for_each(|(it, segment)| *it = &it[segment.starts[TERMS]..]);
+        for &List { mut bits, first, place } in self.lists {
+            let mut sums = Sums::<S, 1, N>::zeros(simd);
+            while bits != 0 {
+                let (factor, start) = (self.term)(first, bits.trailing_zeros() as usize);
+                let lines = |index: usize, count: usize| {
+                    sources[index][start as usize..start as usize + count * GROUP].as_chunks().0
+                };
+                sums.add(
+                    |_| factor,
+                    |at| if N == WIDE { &lines(0, N)[at] } else { &lines(at, 1)[0] },
+                );
+                bits &= bits - 1;
+            }
+            let mut lines = [Line::default(); N];
+            sums.store(&mut lines, 1);
+            for (line, segment) in lines.iter().zip(segments) {
+                let to = &mut self.to[place + segment.starts[1 - TERMS]..];
+                match segment.length {
+                    GROUP => add(line, &mut to[..GROUP]),
+                    length => add(line, &mut to[..length]),
+                }
+            }
+        }
+    }
 }

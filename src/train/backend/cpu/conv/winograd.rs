@@ -1,194 +1,223 @@
-//! The forward pass of a 3x3 convolution by Winograd's F(2x2, 3x3): a tile of four outputs takes
-//! 16 multiplications for each pair of channels, and not 36.
+//! Winograd's F(MxM, 3x3): a tile of M x M outputs takes N x N multiplications for each pair of
+//! channels, where N is M + 2. For M = 4 that is a quarter of the plain number.
 
-use super::ConvGeometry;
-use crate::error::Result;
-use crate::train::backend::cpu::buffer::{Buffer, PerThread};
-use crate::train::backend::cpu::isa::vectorised;
-use crate::train::backend::cpu::panels::Panels;
-use crate::train::backend::cpu::product::Offsets;
+use pulp::{Simd, WithSimd};
 
-/// Values of a transformed tile.
-const POINTS: usize = 16;
-/// Channels transformed at once.
-const LANES: usize = 8;
-/// Tiles in the cache at once; a multiple of every height of a product's tile.
-const BLOCK: usize = 24;
+use super::matrices::{load, store};
+use super::tiling::{Block, GROUP, Geometry, Line, Side, Square, Tiling};
+use super::transform::{FILTER, INPUT, OUTPUT, Transform};
+use crate::train::backend::cpu::isa::prefetch;
+use crate::train::model::Shape;
 
-type LaneArray = [f32; LANES];
-
-/// With few channels the transforms cost more than they save.
-pub fn suits(g: &ConvGeometry) -> bool {
-    let is_wide = |channels: usize| channels >= 16 && channels.is_multiple_of(LANES);
-    let has_whole_tiles =
-        g.convolved.height.is_multiple_of(2) && g.convolved.width.is_multiple_of(2);
-    (g.window.kernel, g.window.stride) == (3, 1)
-        && has_whole_tiles
-        && is_wide(g.input.channels)
-        && is_wide(g.output.channels)
+/// The cheapest tiling of this kind, if any beats the plain one.
+pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
+    let Geometry { input, output, window, .. } = g;
+    let applies = (window.kernel, window.stride) == (3, 1)
+        && [input, output].iter().all(|it| it.channels.is_multiple_of(GROUP));
+    let products = |tiling: &dyn Tiling| {
+        let side = tiling.tile_side();
+        output.height.div_ceil(side) * output.width.div_ceil(side) * tiling.points()
+    };
+    let tilings: [Box<dyn Tiling>; 2] =
+        [Box::new(Winograd::<3, 5>(g)), Box::new(Winograd::<4, 6>(g))];
+    let cheapest = tilings.into_iter().min_by_key(|tiling| products(&**tiling));
+    cheapest.filter(|tiling| applies && products(&**tiling) < 6 * output.pixels())
 }
 
-pub struct FusedWinograd {
-    /// `[point][output channel][input channel]`, and the same packed.
-    filters: Buffer,
-    panels: Vec<Panels>,
-    rows: Offsets,
-    depth: Offsets,
-    /// A block's transformed inputs and its products, each `[point][tile][channel]`.
-    scratch: PerThread<(Buffer, Buffer)>,
+struct Winograd<const M: usize, const N: usize>(Geometry);
+
+/// The squares of one side under a block's tiles.
+struct Squares<'a, const WHICH: usize, const SIDE: usize, const N: usize> {
+    g: &'a Geometry,
+    block: &'a Block,
 }
 
-/// How far apart the points of a block are. The extra cache line spreads them over the cache's sets.
-fn point_stride(channels: usize) -> usize {
-    BLOCK * channels + 16
-}
-
-impl FusedWinograd {
-    pub fn new(g: &ConvGeometry) -> Result<Self> {
-        let (inputs, outputs) = (g.input.channels, g.output.channels);
-        Ok(Self {
-            filters: Buffer::zeros(POINTS * outputs * inputs)?,
-            panels: (0..POINTS)
-                .map(|_| Panels::new(g.isa, inputs, outputs))
-                .collect::<Result<_>>()?,
-            rows: Offsets::line(BLOCK, inputs),
-            depth: Offsets::line(inputs, 1),
-            scratch: PerThread::new(|| {
-                Ok((
-                    Buffer::zeros(POINTS * point_stride(inputs))?,
-                    Buffer::zeros(POINTS * point_stride(outputs))?,
-                ))
-            })?,
-        })
+impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, SIDE, N> {
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        if WHICH == INPUT { self.g.input } else { self.g.output }
     }
 
-    pub fn prepare(&mut self, g: &ConvGeometry, weights: &[f32]) {
-        let (inputs, pairs) = (g.input.channels, g.input.channels * g.output.channels);
-        let filters = &mut *self.filters;
-        vectorised!(g.isa, {
-            for (output, filter) in weights.chunks_exact(9 * inputs).enumerate() {
-                for first in (0..inputs).step_by(LANES) {
-                    let points = transform(&filter[first..], g.patch_row(), inputs, filter_points);
-                    store(points, &mut filters[output * inputs + first..], 4 * pairs, pairs);
+    /// For each row or column of a square, how far along the image's lines it is. Outside the image,
+    /// that is further than any image goes.
+    #[inline(always)]
+    fn offsets(&self, tile: usize, extent: usize, pixels: usize) -> [usize; SIDE] {
+        let padding = if WHICH == INPUT { self.g.window.padding } else { 0 };
+        let (mut offsets, stride) = ([0; SIDE], pixels * self.shape().channels / GROUP);
+        for (step, offset) in offsets.iter_mut().enumerate() {
+            let at = (tile * (N - 2) + step).wrapping_sub(padding);
+            *offset = if at < extent { at * stride } else { usize::MAX / 4 };
+        }
+        offsets
+    }
+
+    /// Each tile fetches its share of the pixels that the next row of tiles adds. The processor does not
+    /// foresee those, and would wait for memory half of the time.
+    #[inline(always)]
+    fn fetch_ahead(&self, image: &[Line], down: usize, across: usize) {
+        let (Shape { width, channels, .. }, side) = (self.shape(), N - 2);
+        let first = (down * side + SIDE) * width + across * side * side;
+        (0..side * side).for_each(|pixel| prefetch(image, (first + pixel) * (channels / GROUP)));
+    }
+}
+
+/// The images, a group, and that group's lines.
+struct Spread<'a, T>(T, &'a [Line], usize, &'a mut [Line]);
+
+impl<const WHICH: usize, const SIDE: usize, const N: usize> WithSimd
+    for Spread<'_, Squares<'_, WHICH, SIDE, N>>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(squares, images, group, lines) = self;
+        let (block, shape, mut slot) = (squares.block, squares.shape(), 0);
+        let (stride, mut transform) = (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+        for image in images.chunks(shape.size() / GROUP).take(block.images) {
+            let image = &image[group..];
+            for down in block.rows.clone() {
+                let rows = squares.offsets(down, shape.height, shape.width);
+                for across in 0..block.across {
+                    let (columns, lines) =
+                        (squares.offsets(across, shape.width, 1), &mut lines[slot..]);
+                    squares.fetch_ahead(image, down, across);
+                    transform.square::<S, false>(
+                        simd,
+                        #[inline(always)]
+                        |y, x, part| {
+                            load::<S>(
+                                image.get(rows[y] + columns[x]).unwrap_or(&[0.0; GROUP]),
+                                part,
+                            )
+                        },
+                        #[inline(always)]
+                        |y, x, part, value| {
+                            store::<S>(value, &mut lines[(y * N + x) * stride], part)
+                        },
+                    );
+                    slot += 1;
                 }
             }
-        });
-        self.panels
-            .iter_mut()
-            .zip(filters.chunks_exact(pairs))
-            .for_each(|(panels, point)| panels.pack_transposed(point));
+        }
     }
+}
 
-    pub fn convolve(&self, g: &ConvGeometry, padded: &[f32], bias: &[f32], out: &mut [f32]) {
-        let (inputs, outputs) = (g.input.channels, g.output.channels);
-        let (input_stride, output_stride) = (point_stride(inputs), point_stride(outputs));
-        let (across, tiles) = (g.convolved.width / 2, g.convolved.pixels() / 4);
-        let corner = |tile: usize, width: usize| 2 * (tile / across * width + tile % across);
-        let (transformed, products) = &mut *self.scratch.mine();
-        let (transformed, products) = (&mut **transformed, &mut **products);
-        for block in (0..tiles).step_by(BLOCK).map(|start| start..tiles.min(start + BLOCK)) {
-            vectorised!(g.isa, {
-                for (slot, tile) in block.clone().enumerate() {
-                    let patch = &padded[corner(tile, g.padded.width) * inputs..];
-                    for first in (0..inputs).step_by(LANES) {
-                        let points =
-                            transform(&patch[first..], g.padded_row(), inputs, input_points);
-                        store(
-                            points,
-                            &mut transformed[slot * inputs + first..],
-                            4 * input_stride,
-                            input_stride,
-                        );
+/// All groups' lines, and an image.
+struct Collect<'a, T>(T, &'a [Line], &'a mut [Line]);
+
+impl<const WHICH: usize, const SIDE: usize, const N: usize> WithSimd
+    for Collect<'_, Squares<'_, WHICH, SIDE, N>>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(squares, lines, image) = self;
+        let (block, shape) = (squares.block, squares.shape());
+        let (stride, mut transform) = (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+        for group in 0..shape.channels / GROUP {
+            let (image, mut slot) = (&mut image[group..], group * block.group_stride);
+            for down in block.rows.clone() {
+                let rows = squares.offsets(down, shape.height, shape.width);
+                for across in 0..block.across {
+                    let (columns, lines) =
+                        (squares.offsets(across, shape.width, 1), &lines[slot..]);
+                    if WHICH == OUTPUT {
+                        squares.fetch_ahead(image, down, across);
                     }
+                    transform.square::<S, true>(
+                        simd,
+                        #[inline(always)]
+                        |y, x, part| load::<S>(&lines[(y * N + x) * stride], part),
+                        #[inline(always)]
+                        |y, x, part, value| match image.get_mut(rows[y] + columns[x]) {
+                            Some(line) if WHICH == OUTPUT => store::<S>(value, line, part),
+                            Some(line) => {
+                                store::<S>(simd.add_f32s(load::<S>(line, part), value), line, part)
+                            }
+                            None => {}
+                        },
+                    );
+                    slot += 1;
                 }
-            });
-            for (point, panels) in self.panels.iter().enumerate() {
-                // This point is in each of a tile's four outputs once, with a plus.
-                let bias = (point == 5).then_some(bias);
-                let (left, rows) =
-                    (&transformed[point * input_stride..], self.rows.part(0..block.len()));
-                panels.multiply(
-                    left,
-                    rows,
-                    self.depth.all(),
-                    bias,
-                    &mut products[point * output_stride..],
-                );
-            }
-            vectorised!(g.isa, {
-                for (slot, tile) in block.enumerate() {
-                    let out = &mut out[corner(tile, g.convolved.width) * outputs..];
-                    for first in (0..outputs).step_by(LANES) {
-                        let values = transform(
-                            &products[slot * outputs + first..],
-                            4 * output_stride,
-                            output_stride,
-                            output_values,
-                        );
-                        store(values, &mut out[first..], g.convolved.width * outputs, outputs);
-                    }
-                }
-            });
-        }
-    }
-}
-
-#[inline(always)]
-fn filter_points([a, b, c]: [f32; 3]) -> [f32; 4] {
-    [a, 0.5 * (a + c + b), 0.5 * (a + c - b), c]
-}
-
-#[inline(always)]
-fn input_points([a, b, c, d]: [f32; 4]) -> [f32; 4] {
-    [a - c, b + c, c - b, b - d]
-}
-
-#[inline(always)]
-fn output_values([a, b, c, d]: [f32; 4]) -> [f32; 2] {
-    [a + b + c, b - c - d]
-}
-
-/// Applies `line` along the rows and then the columns of a square in `from`, for several channels.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant indices let the loop over lanes vectorise")]
-fn transform<const N: usize, const M: usize>(
-    from: &[f32],
-    row_stride: usize,
-    column_stride: usize,
-    line: impl Fn([f32; N]) -> [f32; M],
-) -> [[LaneArray; M]; M] {
-    let mut square = [[[0.0; LANES]; N]; N];
-    for row in 0..N {
-        for column in 0..N {
-            square[row][column]
-                .copy_from_slice(&from[row * row_stride + column * column_stride..][..LANES]);
-        }
-    }
-    let mut result = [[[0.0; LANES]; M]; M];
-    for lane in 0..LANES {
-        let rows: [_; N] = std::array::from_fn(|row| {
-            line(std::array::from_fn(|column| square[row][column][lane]))
-        });
-        for column in 0..M {
-            let values = line(std::array::from_fn(|row| rows[row][column]));
-            for row in 0..M {
-                result[row][column][lane] = values[row];
             }
         }
     }
-    result
 }
 
-#[inline(always)]
-fn store<const M: usize>(
-    square: [[LaneArray; M]; M],
-    to: &mut [f32],
-    row_stride: usize,
-    column_stride: usize,
-) {
-    for (row, values) in square.iter().enumerate() {
-        for (column, lanes) in values.iter().enumerate() {
-            to[row * row_stride + column * column_stride..][..LANES].copy_from_slice(lanes);
+/// From taps to points, or back. Each side is lines, and how far apart its taps or points are.
+struct FilterTransform<'a, const N: usize, const BACK: bool> {
+    from: (&'a [Line], usize),
+    to: (&'a mut [Line], usize),
+}
+
+impl<const N: usize, const BACK: bool> WithSimd for FilterTransform<'_, N, BACK> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { from: (from, from_stride), to: (to, to_stride) } = self;
+        let (from_side, to_side) = if BACK { (N, 3) } else { (3, N) };
+        let mut transform = Transform::<FILTER, 3, N>::default();
+        for line in 0..GROUP {
+            transform.square::<S, BACK>(
+                simd,
+                #[inline(always)]
+                |y, x, part| load::<S>(&from[(y * from_side + x) * from_stride + line], part),
+                #[inline(always)]
+                |y, x, part, value| {
+                    store::<S>(value, &mut to[(y * to_side + x) * to_stride + line], part)
+                },
+            );
         }
+    }
+}
+
+impl<const M: usize, const N: usize> Tiling for Winograd<M, N> {
+    fn tile_side(&self) -> usize {
+        M
+    }
+
+    fn points(&self) -> usize {
+        N * N
+    }
+
+    fn taps(&self) -> usize {
+        9
+    }
+
+    fn spread(&self, side: Side, images: &[f32], block: &Block, group: usize, lines: &mut [Line]) {
+        let (g, images) = (&self.0, images.as_chunks().0);
+        match side {
+            Side::Input => {
+                g.isa.dispatch(Spread(Squares::<INPUT, N, N> { g, block }, images, group, lines))
+            }
+            Side::Output => {
+                g.isa.dispatch(Spread(Squares::<OUTPUT, M, N> { g, block }, images, group, lines))
+            }
+        }
+    }
+
+    fn collect(&self, side: Side, lines: &[Line], block: &Block, image: &mut [f32]) {
+        let (g, image) = (&self.0, image.as_chunks_mut().0);
+        match side {
+            Side::Input => {
+                g.isa.dispatch(Collect(Squares::<INPUT, N, N> { g, block }, lines, image))
+            }
+            Side::Output => {
+                g.isa.dispatch(Collect(Squares::<OUTPUT, M, N> { g, block }, lines, image))
+            }
+        }
+    }
+
+    fn spread_filters(&self, taps: &[Square], lines: &mut [Line], stride: usize) {
+        let (from, to) = ((taps.as_flattened(), GROUP), (lines, stride));
+        self.0.isa.dispatch(FilterTransform::<N, false> { from, to })
+    }
+
+    fn collect_filters(&self, lines: &[Line], stride: usize, taps: &mut [Square]) {
+        let (from, to) = ((lines, stride), (taps.as_flattened_mut(), GROUP));
+        self.0.isa.dispatch(FilterTransform::<N, true> { from, to })
     }
 }

@@ -2,7 +2,8 @@
 
 use pulp::Simd;
 
-use super::GROUP;
+use super::matrices::{load, store};
+use super::tiling::{GROUP, Line};
 use crate::train::backend::cpu::isa::multiply_add;
 
 const MAX_SIDE: usize = 6;
@@ -60,8 +61,13 @@ pub const INPUT: usize = 0;
 pub const FILTER: usize = 1;
 pub const OUTPUT: usize = 2;
 
-/// One of the three matrices of a tiling with `N` points a side, for squares of side `SIDE`.
-pub struct Transform<const WHICH: usize, const SIDE: usize, const N: usize>;
+/// One of the three matrices of a tiling with `N` points a side, for squares of side `SIDE`. It
+/// holds a square whose rows are transformed, and whose columns are not yet.
+#[derive(Default)]
+#[repr(align(64))]
+pub struct Transform<const WHICH: usize, const SIDE: usize, const N: usize>(
+    [[Line; MAX_SIDE]; MAX_SIDE],
+);
 
 impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SIDE, N> {
     /// These points round less than the usual 1 and 2.
@@ -93,30 +99,27 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SID
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "the same indices go to `read` and `write`")]
     pub fn square<S: Simd, const BACK: bool>(
-        &self,
+        &mut self,
         simd: S,
         read: impl Fn(usize, usize, usize) -> S::f32s,
         mut write: impl FnMut(usize, usize, usize, S::f32s),
     ) {
         let (from, to) = if BACK { (N, SIDE) } else { (SIDE, N) };
-        for part in 0..GROUP / S::F32_LANES {
-            let mut half = [[simd.splat_f32s(0.0); MAX_SIDE]; MAX_SIDE];
-            for row in 0..from {
-                let mut values = half[row];
-                for column in 0..from {
-                    values[column] = read(row, column, part);
-                }
-                half[row] = Self::line::<S, BACK>(simd, values);
-            }
-            for column in 0..to {
-                let mut values = [simd.splat_f32s(0.0); MAX_SIDE];
-                for row in 0..from {
-                    values[row] = half[row][column];
-                }
+        let mut values = [simd.splat_f32s(0.0); MAX_SIDE];
+        for row in 0..from {
+            for part in 0..GROUP / S::F32_LANES {
+                unrolled!(column < from, { values[column] = read(row, column, part) });
                 let values = Self::line::<S, BACK>(simd, values);
-                for row in 0..to {
-                    write(row, column, part, values[row]);
-                }
+                unrolled!(column < to, {
+                    store::<S>(values[column], &mut self.0[row][column], part)
+                });
+            }
+        }
+        for column in 0..to {
+            for part in 0..GROUP / S::F32_LANES {
+                unrolled!(row < from, { values[row] = load::<S>(&self.0[row][column], part) });
+                let values = Self::line::<S, BACK>(simd, values);
+                unrolled!(row < to, { write(row, column, part, values[row]) });
             }
         }
     }
