@@ -1,4 +1,4 @@
-//! A worker for `compare.py` that times the trainer's all-reduce, thread hand-over included.
+//! A worker for `compare.py` that times the trainer's all-reduce, as a step calls it.
 //!
 //! Usage: ddpl run --nproc-per-node 2 all_reduce BYTES REPEATS
 

@@ -20,6 +20,9 @@ from models import BATCH, WORKLOADS
 PEAK = ["/usr/bin/time", "--output=/dev/stdout", "--format=peak %M"]
 # glibc otherwise hands PyTorch's activations back to the kernel at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# Through shared memory, and with no socket beyond loopback.
+MPIRUN = ["mpirun", "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+MPIRUN += ["--mca", "oob_tcp_if_include", "lo"]
 
 
 def result(output: str) -> float:
@@ -98,12 +101,20 @@ def microseconds(*command: object) -> float:
     return 1e6 * result(run(2, *command, env=TUNED_MALLOC))
 
 
+def mpi_microseconds(*arguments: object) -> float:
+    with tempfile.TemporaryDirectory() as directory:
+        program = Path(directory, "all_reduce")
+        run(2, "mpicc", "-O3", HERE / "mpi_all_reduce.c", "-o", program)
+        return microseconds(*MPIRUN, "-n", 2, program, *arguments)
+
+
 def all_reduce() -> Iterator[Row]:
-    ours = [DDPL, "run", "--nproc-per-node=2", BUILD / "examples" / "all_reduce"]
-    theirs = [*TORCHRUN, "--nproc-per-node=2", HERE / "torch_all_reduce.py"]
+    ours = partial(microseconds, DDPL, "run", "--nproc-per-node=2", BUILD / "examples" / "all_reduce")
+    gloo = partial(microseconds, *TORCHRUN, "--nproc-per-node=2", HERE / "torch_all_reduce.py")
     for name, size, repeats in [("4 KiB", 4 << 10, 1000), ("1 MiB", 1 << 20, 300), ("16 MiB", 16 << 20, 50)]:
-        measures = (partial(microseconds, *command, size, repeats) for command in (ours, theirs))
-        yield f"all-reduce of {name}; Gloo", "µs", False, next(measures), next(measures)
+        for peer, theirs in [("Open MPI", partial(mpi_microseconds)), ("Gloo", gloo)]:
+            title = f"all-reduce of {name}; {peer}"
+            yield title, "µs", False, partial(ours, size, repeats), partial(theirs, size, repeats)
 
 
 def asking() -> Iterator[Row]:

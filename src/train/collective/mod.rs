@@ -1,7 +1,7 @@
 //! Sums across ranks. Every rank must make the same calls in the same order.
 
 mod nccl;
-mod tcp;
+mod ring;
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,6 @@ pub use self::nccl::GpuGradients;
 use super::gpu::Gpu;
 use super::{TrainError, WorkerEnv};
 use crate::channel::Client;
-use crate::error::Context;
 
 const NOTHING_STARTED: &str = "a backend finishes only the buckets that it has started";
 
@@ -46,8 +45,8 @@ pub fn among_cpus(
     if worker.ranks == 1 {
         return Ok(Box::new(SingleRank::default()));
     }
-    let ring = tcp::connect(channel, worker.rank, worker.ranks, &worker.master_addr)?;
-    Ok(Box::new(tcp::TcpCollective::new(ring, buckets).or_failed("cannot start threads")?))
+    let ring = ring::connect(channel, worker.rank, worker.ranks, &worker.master_addr)?;
+    Ok(Box::new(ring::RingCollective::new(ring, buckets)?))
 }
 
 pub(super) fn among_gpus(

@@ -14,7 +14,7 @@ const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];
 const TIMED_BYTES: usize = 32 << 20;
 
 /// Returns bytes a second.
-pub fn through_tcp(
+pub fn through_ring(
     worker: &WorkerEnv,
     channel: &mut Client,
     faults: &mut Vec<String>,

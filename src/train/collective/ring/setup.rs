@@ -1,5 +1,6 @@
 //! Forming the ring. Each rank publishes an address and a one-time password on the worker
-//! channel, and admits only the connection that presents that password.
+//! channel, and admits only the connection that presents that password. It also offers a pipe,
+//! and a byte after the password says whether the caller could open that.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{
@@ -12,6 +13,8 @@ use nix::sys::socket::{Backlog, listen};
 use subtle::ConstantTimeEq;
 
 use super::Ring;
+use super::link::Link;
+use super::pipe::{Pipe, PipeAddress};
 use crate::channel::Client;
 use crate::duration::brief;
 use crate::error::{Context, Result};
@@ -23,6 +26,7 @@ const ACCEPT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const MAX_PENDING: usize = 256;
 
 type Password = [u8; 32];
+type Greeting = [u8; size_of::<Password>() + 1];
 
 pub fn connect(channel: &mut Client, rank: usize, ranks: usize, master_addr: &str) -> Result<Ring> {
     let attempt = format!("cannot listen on the network of {master_addr}");
@@ -31,21 +35,32 @@ pub fn connect(channel: &mut Client, rank: usize, ranks: usize, master_addr: &st
         .or_failed(&attempt)?;
     let mut password = Password::default();
     getrandom::fill(&mut password).or_failed("cannot make a password")?;
-    channel.put(format!("ring/{rank}"), &(listener.local_addr().or_failed(&attempt)?, password))?;
+    let own = listener.local_addr().or_failed(&attempt)?;
+    // TCP serves wherever memory cannot be shared.
+    let (reader, offer) = Pipe::create().ok().map(|(pipe, at, file)| ((pipe, file), at)).unzip();
+    channel.put(format!("ring/{rank}"), &(own, password, offer))?;
     // From the start, or strangers could fill the backlog of every rank while each is still calling.
     let doorman = thread::Builder::new().spawn(move || admit(&listener, password));
     let doorman = doorman.or_failed("cannot start a thread")?;
 
-    let following = (rank + 1) % ranks;
-    let (address, theirs): (SocketAddr, Password) = channel.get(format!("ring/{following}"))?;
+    let (following, preceding) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+    let (address, theirs, offer): (SocketAddr, Password, Option<PipeAddress>) =
+        channel.get(format!("ring/{following}"))?;
+    let writer = offer.filter(|_| address.ip() == own.ip()).and_then(|it| Pipe::open(&it).ok());
+    let greeting = [&theirs[..], &[writer.is_some().into()]].concat();
     let next = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
-        .and_then(|mut next| next.write_all(&theirs).map(|()| next))
+        .and_then(|mut next| {
+            next.write_all(&greeting).and_then(|()| Link::new(following, next, writer))
+        })
         .or_failed(format_args!("cannot reach rank {following} at {address}"))?;
     let previous = doorman
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        .or_failed(format_args!("no connection from rank {}", (rank + ranks - 1) % ranks))?;
-    Ring::new(rank, ranks, next, previous).or_failed("cannot set up the ring")
+        .and_then(|(socket, is_shared)| {
+            Link::new(preceding, socket, reader.filter(|_| is_shared).map(|(pipe, _)| pipe))
+        })
+        .or_failed(format_args!("no connection from rank {preceding}"))?;
+    Ok(Ring::new(rank, ranks, next, previous))
 }
 
 /// This host's address on its route to `host`. Connecting a UDP socket sends nothing.
@@ -59,7 +74,7 @@ fn address_facing(host: &str) -> io::Result<IpAddr> {
 }
 
 /// Never blocks on one caller, who may be a stranger that says nothing.
-fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
+fn admit(listener: &TcpListener, password: Password) -> io::Result<(TcpStream, bool)> {
     let start = Instant::now();
     let (mut clock, mut pending) = (SuspendAwareClock::new(start), Vec::new());
     listener.set_nonblocking(true)?;
@@ -71,14 +86,17 @@ fn admit(listener: &TcpListener, password: Password) -> io::Result<TcpStream> {
         if pending.len() == before {
             thread::sleep(Duration::from_millis(1));
         }
-        let mut offered = Password::default();
+        let mut greeting: Greeting = [0; _];
         let is_whole = |stream: &mut TcpStream| {
-            stream.peek(&mut Password::default()).is_ok_and(|len| len == password.len())
+            stream
+                .peek(&mut [0; size_of::<Greeting>()])
+                .is_ok_and(|len| len == size_of::<Greeting>())
         };
         for mut stream in pending.extract_if(.., is_whole) {
-            let is_read = stream.read_exact(&mut offered).is_ok();
+            let is_read = stream.read_exact(&mut greeting).is_ok();
+            let [offered @ .., is_shared] = greeting;
             if is_read && offered.ct_eq(&password).into() {
-                return Ok(stream);
+                return Ok((stream, is_shared == 1));
             }
         }
         pending.drain(..pending.len().saturating_sub(MAX_PENDING));
@@ -93,13 +111,13 @@ mod tests {
     #[test]
     fn only_the_password_gets_in() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let _callers = [&[][..], &[7; 5], &[8; 32], &[[7; 32], [1; 32]].concat()].map(|bytes| {
+        let _callers = [&[][..], &[7; 5], &[8; 33], &[[7; 32], [1; 32]].concat()].map(|bytes| {
             let mut caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             caller.write_all(bytes).unwrap();
             caller
         });
-        let mut rest = [0; 32];
-        admit(&listener, [7; 32]).unwrap().read_exact(&mut rest).unwrap();
-        assert_eq!(rest, [1; 32]);
+        let (mut rest, (mut stream, is_shared)) = ([0; 31], admit(&listener, [7; 32]).unwrap());
+        stream.read_exact(&mut rest).unwrap();
+        assert_eq!((is_shared, rest), (true, [1; 31]));
     }
 }
