@@ -20,6 +20,8 @@ from models import BATCH, WORKLOADS
 PEAK = ["/usr/bin/time", "--output=/dev/stdout", "--format=peak %M"]
 # glibc otherwise hands PyTorch's activations back to the kernel at every step.
 TUNED_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+AVX2 = {"DDPL_AVX2": "1", "ATEN_CPU_CAPABILITY": "avx2"}
+AVX2 |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 # Through shared memory, and with no socket beyond loopback.
 MPIRUN = ["mpirun", "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 MPIRUN += ["--mca", "oob_tcp_if_include", "lo"]
@@ -166,7 +168,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the rows whose name matches this pattern")
+    parser.add_argument("--avx2", action="store_true", help="holds both sides to AVX2")
     arguments = parser.parse_args()
+    os.environ.update(AVX2 if arguments.avx2 else {})
     build()
     rows = [*training(), *growth(), *all_reduce(), *asking(), *launching()]
     print_ratios((row for row in rows if re.search(arguments.only, row[0])), arguments.rounds)

@@ -220,7 +220,7 @@ fn the_doctor_tests_the_all_reduce_without_gpus_too() {
     sandbox
         .run("doctor --nproc-per-node 3")
         .exits(0)
-        .says_once("right through TCP among 3 workers");
+        .says_once("right through the ring among 3 workers");
 }
 
 /// The fixture ends in the middle of its second epoch.

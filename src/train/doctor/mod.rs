@@ -185,7 +185,7 @@ fn test_together(
                     .unwrap_or(0.0),
             )
         }
-        None => ("TCP", together::through_ring(worker, channel, &mut faults)?),
+        None => ("the ring", together::through_ring(worker, channel, &mut faults)?),
     };
     let faults = gather("sums", &faults, worker, channel)?;
     if worker.rank > 0 {

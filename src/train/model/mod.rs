@@ -200,15 +200,13 @@ impl Model {
         (is_norm && is_bare && self.has_one_reader(skip)).then_some(index)
     }
 
-    /// The most that each of the three buffers of [`Stage::pass_on`] has to hold.
-    pub fn flow_sizes(&self, size_of_activation: impl Fn(usize) -> usize) -> [usize; 3] {
-        let (mut flows, mut sizes) = ([0, 1, 2], [size_of_activation(self.stages.len()), 0, 0]);
-        for (index, stage) in self.stages.iter().enumerate().rev() {
-            let result = flows[usize::from(!stage.works_in_place())];
-            sizes[result] = size_of_activation(stage.from).max(sizes[result]);
-            stage.pass_on(index, &mut flows);
-        }
-        sizes
+    /// Whether a stage is a norm with no skip or pooling, and only the convolution after it reads its
+    /// output. A device may leave it to that one to apply the norm, and never store the output.
+    pub fn feeds_only_a_convolution(&self, index: usize) -> bool {
+        let is_reader = |next: &Stage| next.from == index + 1 && matches!(next.op, Op::Conv { .. });
+        self.stages[index].works_in_place()
+            && self.stages.get(index + 1).is_some_and(is_reader)
+            && self.has_one_reader(index + 1)
     }
 
     /// Those in a buffer of that many values: all, or the trainable ones.

@@ -14,9 +14,14 @@ pub enum Isa {
 }
 
 impl Isa {
+    /// The widest there is, unless a benchmark holds it to AVX2.
     pub fn detect() -> Self {
         match Arch::new() {
             Arch::Scalar => Self::Portable,
+            #[cfg(target_arch = "x86_64")]
+            Arch::V4(simd) if std::env::var_os("DDPL_AVX2").is_some() => {
+                Self::Native(Arch::V3(*simd))
+            }
             arch => Self::Native(arch),
         }
     }

@@ -20,6 +20,7 @@ use self::buffer::{Buffer, zeros};
 use self::conv::{Conv, Geometry, Workspace};
 pub use self::isa::Isa;
 use self::isa::vectorised;
+use self::norm::Normaliser;
 use self::optimizer::Update;
 use self::pointwise::add;
 use super::step::{self, Operations, Summand};
@@ -28,12 +29,17 @@ use crate::error::Result;
 use crate::train::TrainError;
 use crate::train::collective::Collective;
 use crate::train::data::{Dataset, Element};
-use crate::train::model::{NORM_MOMENTUM, Op, OutputSpec, Shape, Stage, Window};
+use crate::train::model::{Model, NORM_MOMENTUM, Op, OutputSpec, Shape, Stage, Window};
 
 /// One stage of the model. It is never given an empty batch.
 trait CpuStage: Send {
     fn forward(&mut self, pass: Forward);
     fn backward(&mut self, pass: Backward);
+
+    /// A norm's, once its forward pass has run.
+    fn normaliser(&self) -> Option<&Normaliser> {
+        None
+    }
 }
 
 struct Forward<'a> {
@@ -42,7 +48,10 @@ struct Forward<'a> {
     /// The running ones, and the sums of those that this step has observed.
     statistics: (&'a [f32], &'a mut [f32]),
     x: &'a [f32],
+    /// For a convolution to apply to `x`. See [`Model::feeds_only_a_convolution`].
+    norm: Option<&'a Normaliser>,
     skip: Option<&'a [f32]>,
+    /// Empty for such a norm.
     y: &'a mut [f32],
     workspace: &'a mut Workspace,
 }
@@ -50,11 +59,14 @@ struct Forward<'a> {
 struct Backward<'a> {
     parameters: &'a [f32],
     x: &'a [f32],
+    norm: Option<&'a Normaliser>,
     y: &'a [f32],
     /// May be overwritten. A stage with a skip leaves the gradient of that in it.
     dy: &'a mut [f32],
     /// Absent for a norm that works in place, and for any other stage with no weights before it.
     dx: Option<&'a mut [f32]>,
+    /// Only for a convolution: `dx` holds the gradient from a block's other branch.
+    adds_to_dx: bool,
     gradients: &'a mut [f32],
     workspace: &'a mut Workspace,
 }
@@ -67,7 +79,7 @@ pub struct CpuBackend<'a> {
     workspace: Workspace,
     /// The input, then each stage's output.
     activations: Vec<Buffer>,
-    /// Each with the place that it starts a pass in. See [`Stage::pass_on`].
+    /// Each with the place that it starts a pass in, so that it touches the same pages. See [`Stage::pass_on`].
     flows: [(u8, Buffer); 3],
     /// One for each bucket; empty while the collective has it.
     gradients: Vec<Vec<f32>>,
@@ -81,10 +93,12 @@ pub struct CpuBackend<'a> {
 impl<'a> CpuBackend<'a> {
     pub fn new(isa: Isa, workload: Workload<'a>, state: TrainingState) -> Result<Self> {
         let Workload { model, data, capacity, accumulates, .. } = workload;
-        let shapes = [data.shape].into_iter().chain(model.stages.iter().map(|stage| stage.output));
-        let sizes = Vec::from_iter(shapes.map(|shape| capacity * shape.size()));
-        let [first, second, third] =
-            model.flow_sizes(|activation| sizes[activation]).map(Buffer::zeros);
+        let outputs = model.stages.iter().enumerate().map(|(index, stage)| {
+            if model.feeds_only_a_convolution(index) { 0 } else { stage.output.size() }
+        });
+        let sizes = Vec::from_iter([data.shape.size()].into_iter().chain(outputs));
+        let largest = model.stages.iter().map(|it| it.input.size().max(it.output.size())).max();
+        let flow = || Buffer::zeros(capacity * largest.unwrap_or(0));
         let mut workspace = Workspace::default();
         let kernels = model.stages.iter().map(|stage| kernel(isa, stage, capacity, &mut workspace));
         let buckets = model.buckets.iter().map(|bucket| zeros(bucket.parameters.len()));
@@ -92,8 +106,11 @@ impl<'a> CpuBackend<'a> {
             isa,
             workload,
             state,
-            flows: [(0, first?), (1, second?), (2, third?)],
-            activations: sizes.into_iter().map(Buffer::zeros).collect::<Result<_>>()?,
+            flows: [(0, flow()?), (1, flow()?), (2, flow()?)],
+            activations: sizes
+                .into_iter()
+                .map(|size| Buffer::zeros(capacity * size))
+                .collect::<Result<_>>()?,
             kernels: kernels.collect::<Result<_>>()?,
             workspace,
             gradients: buckets.collect::<Result<_>>()?,
@@ -160,16 +177,18 @@ impl Operations for CpuBackend<'_> {
         let (stage, (before, after)) =
             (&model.stages[index], self.activations.split_at_mut(index + 1));
         let (statistics, outputs) = (stage.statistics.clone(), self.samples * stage.output.size());
-        self.kernels[index].forward(Forward {
+        let (kernel, norm, from) = with_input(&mut self.kernels, model, index);
+        kernel.forward(Forward {
             batch,
             parameters: &weights[stage.parameters.clone()],
             statistics: (
                 &weights[model.trainable..][statistics.clone()],
                 &mut self.observed[statistics],
             ),
-            x: &before[stage.from][..self.samples * stage.input.size()],
+            x: &before[from][..self.samples * stage.input.size()],
+            norm,
             skip: stage.skip.map(|skip| &before[skip][..outputs]),
-            y: &mut after[0][..outputs],
+            y: after[0].get_mut(..outputs).unwrap_or_default(),
             workspace: &mut self.workspace,
         });
         Ok(())
@@ -213,21 +232,28 @@ impl Operations for CpuBackend<'_> {
             return Ok(());
         }
         let (inputs, outputs) = (self.samples * input.size(), self.samples * output.size());
+        let adds_to_dx = stage.opens_a_block && matches!(stage.op, Op::Conv { .. });
+        if adds_to_dx {
+            self.flows.swap(1, 2);
+        }
         let [(_, dy), (_, dx), _] = &mut self.flows;
         let needs_dx = match stage.op {
             Op::Norm(_) => !stage.works_in_place(),
             _ => stage.needs_input_gradient(),
         };
-        self.kernels[index].backward(Backward {
+        let (kernel, norm, from) = with_input(&mut self.kernels, model, index);
+        kernel.backward(Backward {
             parameters: &self.state.weights[parameters.clone()],
-            x: &self.activations[stage.from][..inputs],
-            y: &self.activations[index + 1][..outputs],
+            x: &self.activations[from][..inputs],
+            norm,
+            y: self.activations[index + 1].get(..outputs).unwrap_or_default(),
             dy: &mut dy[..outputs],
             dx: needs_dx.then(|| &mut dx[..inputs]),
+            adds_to_dx,
             gradients,
             workspace: &mut self.workspace,
         });
-        if stage.pass_on(index, &mut self.flows) {
+        if stage.pass_on(index, &mut self.flows) && !adds_to_dx {
             let [(_, dy), _, (_, waiting)] = &mut self.flows;
             let images =
                 dy[..inputs].par_chunks_mut(input.size()).zip(waiting.par_chunks(input.size()));
@@ -283,6 +309,18 @@ impl Operations for CpuBackend<'_> {
         }
         Ok(())
     }
+}
+
+/// A stage's kernel, the norm that it has to apply, and the activation that it reads.
+fn with_input<'a>(
+    kernels: &'a mut [Box<dyn CpuStage>],
+    model: &Model,
+    index: usize,
+) -> (&'a mut dyn CpuStage, Option<&'a Normaliser>, usize) {
+    let (before, after) = kernels.split_at_mut(index);
+    let norm = index.checked_sub(1).filter(|&norm| model.feeds_only_a_convolution(norm));
+    let from = model.stages[norm.unwrap_or(index)].from;
+    (&mut *after[0], norm.and_then(|norm| before[norm].normaliser()), from)
 }
 
 fn kernel(

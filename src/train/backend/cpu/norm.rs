@@ -22,11 +22,11 @@ pub struct CpuNorm {
     winners: Vec<u32>,
     sums: ChannelSums,
     inverse_deviation: Vec<f32>,
-    rows: Rows,
+    normaliser: Normaliser,
 }
 
 /// Each channel's values, repeated to the length of a row.
-struct Rows {
+pub struct Normaliser {
     /// What the inner ReLU lets through is above this, which is minus infinity if there is none.
     floor: f32,
     /// `y = (x - mean) * scale + shift`
@@ -42,18 +42,22 @@ fn repeat(row: &mut [f32], channels: usize) {
     (channels..row.len()).step_by(channels).for_each(|at| row.copy_within(..channels, at));
 }
 
-/// These take one row or less.
-impl Rows {
+impl Normaliser {
+    /// Without the skip or the pooling.
     #[inline(always)]
-    fn normalise(&self, x: &[f32], y: &mut [f32]) {
-        let rows = self.mean.iter().zip(&*self.scale).zip(&*self.shift);
-        for ((y, x), ((mean, scale), shift)) in y.iter_mut().zip(x).zip(rows) {
-            let value = (x - mean) * scale + shift;
-            *y = if value < self.floor { self.floor } else { value };
+    pub fn apply(&self, x: &[f32], y: &mut [f32]) {
+        let (floor, mean, scale, shift) = (self.floor, &*self.mean, &*self.scale, &*self.shift);
+        for (x, y) in x.chunks(mean.len()).zip(y.chunks_mut(mean.len())) {
+            for ((y, x), ((mean, scale), shift)) in
+                y.iter_mut().zip(x).zip(mean.iter().zip(scale).zip(shift))
+            {
+                let value = (x - mean) * scale + shift;
+                *y = if value < floor { floor } else { value };
+            }
         }
     }
 
-    /// For each value: how far it is from the mean, and whether it passed the inner ReLU. Working that
+    /// For each value of a row: how far it is from the mean, and whether it passed the inner ReLU. Working that
     /// out again costs less than reading the output.
     #[inline(always)]
     fn recall(&self, x: &[f32]) -> impl Iterator<Item = (f32, bool)> {
@@ -103,7 +107,7 @@ impl CpuNorm {
             winners: zeros(capacity * pooled)?,
             sums: ChannelSums::new(isa, shape, capacity)?,
             inverse_deviation: zeros(shape.channels)?,
-            rows: Rows {
+            normaliser: Normaliser {
                 floor: if fused.inner_relu { 0.0 } else { f32::NEG_INFINITY },
                 mean: row()?,
                 scale: row()?,
@@ -122,7 +126,7 @@ impl CpuNorm {
     /// Sets the mean and the deviation, and adds `weight` times the statistics to `observed`.
     fn observe(&mut self, x: &[f32], running: &[f32], weight: f32, observed: &mut [f32]) {
         let ((row, task), mean, channels) =
-            (self.lengths(), &mut *self.rows.mean, self.shape.channels);
+            (self.lengths(), &mut *self.normaliser.mean, self.shape.channels);
         let count = (x.len() / channels) as f64;
         // Measured from any one value, the squares cannot drown the variance.
         mean[..channels].copy_from_slice(&x[x.len() / channels / 2 * channels..][..channels]);
@@ -156,17 +160,21 @@ impl CpuNorm {
 }
 
 impl CpuStage for CpuNorm {
+    fn normaliser(&self) -> Option<&Normaliser> {
+        Some(&self.normaliser)
+    }
+
     fn forward(&mut self, pass: Forward) {
         let Forward { batch, parameters, statistics: (running, observed), x, skip, y, .. } = pass;
         let ((row, task), channels) = (self.lengths(), self.shape.channels);
         if let Some(training) = batch.training {
             self.observe(x, running, training.loss_weight * batch.samples.len() as f32, observed);
         } else {
-            self.rows.mean[..channels].copy_from_slice(&running[..channels]);
+            self.normaliser.mean[..channels].copy_from_slice(&running[..channels]);
             let pairs = self.inverse_deviation.iter_mut().zip(&running[channels..]);
             pairs.for_each(|(to, variance)| *to = (variance + NORM_EPSILON).sqrt().recip());
         }
-        let Rows { mean, scale, shift, .. } = &mut self.rows;
+        let Normaliser { mean, scale, shift, .. } = &mut self.normaliser;
         for (channel, inverse) in self.inverse_deviation.iter().enumerate() {
             scale[channel] = parameters[channel] * inverse;
             shift[channel] = parameters[channels + channel];
@@ -176,7 +184,7 @@ impl CpuStage for CpuNorm {
         let normalise = |first: usize, y: &mut [f32]| {
             vectorised!(self.isa, {
                 for (at, y) in (first..).step_by(row).zip(y.chunks_mut(row)) {
-                    self.rows.normalise(&x[at..], y);
+                    self.normaliser.apply(&x[at..], y);
                     if let Some(skip) = skip {
                         add(&skip[at..], y);
                     }
@@ -221,11 +229,11 @@ impl CpuStage for CpuNorm {
                     if self.outer_relu {
                         relu_backward(&y[at..], dy);
                     }
-                    self.rows.add_sums(&x[at..], dy, sums, products);
+                    self.normaliser.add_sums(&x[at..], dy, sums, products);
                 }
             },
         );
-        let Rows { scale, slope, offset, .. } = &mut self.rows;
+        let Normaliser { scale, slope, offset, .. } = &mut self.normaliser;
         for (channel, [sum, product]) in totals.iter().enumerate() {
             let (inverse, scale) =
                 (f64::from(self.inverse_deviation[channel]), f64::from(scale[channel]));
@@ -247,7 +255,7 @@ impl CpuStage for CpuNorm {
                     if let Some(dy) = from {
                         values.copy_from_slice(&dy[at..][..values.len()]);
                     }
-                    self.rows.go_back(&x[at..], values);
+                    self.normaliser.go_back(&x[at..], values);
                 }
             })
         });

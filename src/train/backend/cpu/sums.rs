@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::buffer::zeros;
+use super::buffer::{Buffer, zeros};
 use super::isa::{Isa, vectorised};
 use crate::error::Result;
 use crate::train::model::Shape;
@@ -24,14 +24,14 @@ pub fn task_length(channels: usize) -> usize {
 pub struct ChannelSums {
     isa: Isa,
     /// Two rows for each task.
-    partial: Vec<f32>,
+    partial: Buffer,
     totals: Vec<[f64; 2]>,
 }
 
 impl ChannelSums {
     pub fn new(isa: Isa, shape: Shape, capacity: usize) -> Result<Self> {
         let tasks = (capacity * shape.size()).div_ceil(task_length(shape.channels));
-        let partial = zeros(tasks * 2 * row_length(shape.channels))?;
+        let partial = Buffer::zeros(tasks * 2 * row_length(shape.channels))?;
         Ok(Self { isa, partial, totals: zeros(shape.channels)? })
     }
 

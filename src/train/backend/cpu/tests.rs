@@ -243,7 +243,7 @@ fn winograd_convolutions_match_the_reference() {
 }
 
 #[test]
-fn tiled_convolutions_match_the_reference() {
+fn strided_and_bare_convolutions_match_the_reference() {
     let bare = Layer::bare_conv;
     check(
         &classifier(&[bare(16, 7, 2), Layer::Relu, bare(48, 3, 1), bare(32, 3, 2)]),
@@ -254,6 +254,12 @@ fn tiled_convolutions_match_the_reference() {
         &classifier(&[bare(32, 1, 1), conv(16, 3, 1, 0), conv(16, 3, 1, 2), bare(16, 1, 2)]),
         [1, 5, 5],
         40,
+    );
+    // Deeper than a panel, with more channels than a list has bits.
+    check(
+        &classifier(&[bare(144, 1, 1), bare(144, 3, 1), bare(70, 3, 1), pool(2, 2)]),
+        [1, 3, 3],
+        2,
     );
     // One image has more tiles than a block.
     let padded_pool = Layer::MaxPool { kernel: 3, stride: 2, padding: 1 };
@@ -305,6 +311,43 @@ fn random_convolutions_match_the_reference() {
 }
 
 #[test]
+fn fusing_layers_with_a_norm_changes_nothing() {
+    use Layer::{BatchNorm, Relu};
+    let data = dataset([2, 9, 10]);
+    let [fused, apart] = [&[][..], &[Layer::Dropout { p: 0.0 }]].map(|gap| {
+        let chain = |layers: &[Layer]| {
+            Vec::from_iter(layers.iter().flat_map(|layer| [layer].into_iter().chain(gap)).cloned())
+        };
+        let block =
+            |layers, shortcut| Layer::Residual { layers: chain(layers), shortcut: chain(shortcut) };
+        let (wide, narrow) = (Layer::bare_conv(16, 3, 1), Layer::bare_conv(5, 3, 1));
+        let body = chain(&[
+            BatchNorm,
+            Relu,
+            Layer::MaxPool { kernel: 3, stride: 1, padding: 1 },
+            block(&[wide.clone(), BatchNorm, Relu, wide.clone(), BatchNorm], &[wide, BatchNorm]),
+            Relu,
+            block(&[conv(16, 3, 1, 2), pool(3, 1), BatchNorm, Relu], &[]),
+            narrow.clone(),
+            BatchNorm,
+            narrow,
+            BatchNorm,
+            pool(2, 2),
+            Relu,
+        ]);
+        let model = Model::of_layers(&classifier(&body), data.shape, data.goal).unwrap();
+        (model.stages.len(), loss_and_gradients(Isa::detect(), &model, &data, &[0, 1, 2, 3, 4]))
+    });
+    let ((stages, (loss, gradients)), (more_stages, (expected_loss, expected))) = (fused, apart);
+    assert!(2 * stages < more_stages);
+    assert!((loss - expected_loss).abs() < 1e-6 * expected_loss, "{loss} against {expected_loss}");
+    let scale = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    for (at, (found, expected)) in gradients.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() < 1e-5 * scale, "{at}: {found} against {expected}");
+    }
+}
+
+#[test]
 fn results_depend_on_neither_threads_nor_vector_width() {
     let data = dataset([1, 12, 12]);
     let layers = classifier(&[
@@ -316,18 +359,21 @@ fn results_depend_on_neither_threads_nor_vector_width() {
         },
         Layer::bare_conv(48, 3, 2),
         Layer::bare_conv(48, 3, 1),
+        Layer::BatchNorm,
         conv(32, 3, 1, 1),
         Layer::Relu,
         pool(2, 2),
+        Layer::BatchNorm,
+        pool(2, 1),
     ]);
     let model = Model::of_layers(&layers, data.shape, data.goal).unwrap();
-    let [one, three] = [1, 3].map(|threads| {
+    let [one, three, nine] = [1, 3, 9].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
         pool.install(|| {
             loss_and_gradients(Isa::detect(), &model, &data, &(0..37).collect::<Vec<_>>())
         })
     });
-    assert!(one == three);
+    assert!(one == three && one == nine);
     // Without fused multiply-add, the portable kernels round differently.
     let wide = loss_and_gradients(Isa::Wide, &model, &data, &(0..37).collect::<Vec<_>>());
     assert!(matches!(Isa::detect(), Isa::Portable) || one == wide);

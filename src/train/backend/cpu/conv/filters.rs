@@ -2,26 +2,23 @@
 
 use std::ops::Range;
 
-use super::matrices::PANEL_STRIDE;
+use super::matrices::{PANEL_DEPTH, PANEL_STRIDE};
 use super::tiling::{GROUP, Geometry, Line, Side, Square, Tiling};
-use crate::train::backend::cpu::isa::vectorised;
+use crate::train::backend::cpu::isa::{prefetch, vectorised};
 use crate::train::backend::cpu::pointwise::add;
-
-const MAX_TAPS: usize = 9;
 
 pub struct Filters<'a> {
     g: Geometry,
     tiling: &'a dyn Tiling,
     /// For each tap, a group of outputs by a group of inputs.
-    squares: Squares,
+    squares: &'a mut [Square],
 }
 
-#[repr(align(64))]
-struct Squares([Square; MAX_TAPS]);
-
 impl<'a> Filters<'a> {
-    pub fn new(g: Geometry, tiling: &'a dyn Tiling) -> Self {
-        Self { g, tiling, squares: Squares(Default::default()) }
+    /// Takes its squares from `room`, and returns the rest for panels.
+    pub fn new(g: Geometry, tiling: &'a dyn Tiling, room: &'a mut [f32]) -> (Self, &'a mut [Line]) {
+        let (squares, panels) = room.as_chunks_mut().0.split_at_mut(tiling.taps() * GROUP);
+        (Self { g, tiling, squares: squares.as_chunks_mut().0 }, panels)
     }
 
     /// Along a line are the values of `side` from `first` on. `depth` has those of the other side.
@@ -33,23 +30,24 @@ impl<'a> Filters<'a> {
         depth: Range<usize>,
         panel: &mut [Line],
     ) {
-        let (squares, size) = (&mut self.squares.0[..self.tiling.taps()], self.g.filter_size());
+        let (squares, size) = (&mut *self.squares, self.g.filter_size());
         let tap_size = size / squares.len();
+        let ahead = if side == Side::Output { 2 * GROUP } else { GROUP * size };
         for other in depth.clone().step_by(GROUP) {
             let (output, input) =
                 if side == Side::Output { (first, other) } else { (other, first) };
             vectorised!(self.g.isa, {
-                for (row, filter) in (0..GROUP).zip(weights[output * size..].chunks(size)) {
-                    for (tap, square) in squares.iter_mut().enumerate() {
-                        let values = &filter[tap * tap_size + input..];
+                for (tap, square) in squares.iter_mut().enumerate() {
+                    let rows = square.iter_mut().take(self.g.output.channels - output);
+                    for (row, line) in rows.enumerate() {
+                        let values = &weights[(output + row) * size + tap * tap_size + input..];
+                        prefetch(values, ahead);
                         match values.first_chunk() {
-                            Some(line) => square[row] = *line,
-                            None => square[row][..values.len()].copy_from_slice(values),
+                            Some(values) => *line = *values,
+                            None => line[..values.len()].copy_from_slice(values),
                         }
                     }
-                }
-                if side == Side::Output {
-                    for square in &mut *squares {
+                    if side == Side::Output {
                         transpose(square);
                     }
                 }
@@ -60,7 +58,7 @@ impl<'a> Filters<'a> {
 
     /// Adds to the sums of a group of filters, or sets them. The panel has a square for each group of `inputs`.
     pub fn collect(&mut self, panel: &[Line], inputs: Range<usize>, sets: bool, sums: &mut [f32]) {
-        let (squares, size) = (&mut self.squares.0[..self.tiling.taps()], self.g.filter_size());
+        let (squares, size) = (&mut *self.squares, self.g.filter_size());
         let tap_size = size / squares.len();
         for input in inputs.clone().step_by(GROUP) {
             self.tiling.collect_filters(&panel[input - inputs.start..], PANEL_STRIDE, squares);
@@ -68,6 +66,7 @@ impl<'a> Filters<'a> {
                 for (row, filter) in (0..GROUP).zip(sums.chunks_mut(size)) {
                     for (tap, square) in squares.iter().enumerate() {
                         let (line, sums) = (square[row], &mut filter[tap * tap_size + input..]);
+                        prefetch(sums, PANEL_DEPTH);
                         match (sums.first_chunk_mut(), sets) {
                             (Some(sums), true) => *sums = line,
                             (Some(sums), false) => add(&line, sums),
@@ -84,18 +83,10 @@ impl<'a> Filters<'a> {
 /// Four perfect shuffles, which the compiler turns into a few instructions for each vector.
 #[inline(always)]
 fn transpose(square: &mut Square) {
-    #[inline(always)]
-    fn shuffle(from: &Square, to: &mut Square) {
-        let (low, high) = from.as_flattened().split_at(GROUP * GROUP / 2);
-        for (pair, (low, high)) in
-            to.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(low.iter().zip(high))
-        {
-            *pair = [*low, *high];
-        }
-    }
-    let mut other = Square::default();
-    for _ in 0..2 {
-        shuffle(square, &mut other);
-        shuffle(&other, square);
+    for _ in 0..GROUP.ilog2() {
+        let old = *square;
+        let (low, high) = old.as_flattened().split_at(GROUP * GROUP / 2);
+        let pairs = square.as_flattened_mut().as_chunks_mut().0.iter_mut();
+        pairs.zip(low.iter().zip(high)).for_each(|(pair, (&low, &high))| *pair = [low, high]);
     }
 }

@@ -41,7 +41,7 @@ impl<S: Simd, const R: usize, const G: usize> Sums<S, R, G> {
     }
 
     #[inline(always)]
-    fn load(&mut self, lines: &[Line], group_stride: usize) {
+    pub fn load(&mut self, lines: &[Line], group_stride: usize) {
         for g in 0..G {
             let lines = &lines[g * group_stride..][..R];
             for r in 0..R {

@@ -6,6 +6,7 @@ use pulp::{Simd, WithSimd};
 
 use super::matrices::{load, store};
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Square, Tiling};
+use crate::train::backend::cpu::isa::prefetch;
 
 pub struct Patches {
     g: Geometry,
@@ -93,15 +94,15 @@ impl WithSimd for Spread<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { patches, side, block, images, group, lines } = self;
         let (size, runs) = (patches.g.side(side).0.size(), &patches.runs[side as usize][group]);
-        let mut rows = lines.chunks_mut(block.across);
+        let (mut rows, mut spare) = (lines.chunks_mut(block.across), Line::default());
         for image in 0..block.images {
             for (row, lines) in block.rows.clone().zip(&mut rows) {
                 let mut is_stale = true;
                 for run in runs {
                     let Some((first, step)) = patches.place(side, run, row) else { continue };
                     let mut at = first.wrapping_add(image * size);
+                    prefetch(images, at.wrapping_add(2 * GROUP));
                     for (line, mask) in lines.iter_mut().zip(&run.masks) {
-                        let mut spare = Line::default();
                         let values =
                             images.get(at..).and_then(<[_]>::first_chunk).unwrap_or_else(|| {
                                 mask.places(at).for_each(|(lane, at)| spare[lane] = images[at]);

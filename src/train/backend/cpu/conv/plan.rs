@@ -15,9 +15,9 @@ use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
 
 /// A block should stay in the second-level cache.
-const BLOCK_BYTES: usize = 400 << 10;
+const BLOCK_BYTES: usize = 200 << 10;
 /// Each block transforms the filters anew. The more groups a layer has, the more tiles must pay for that.
-const TILES_FOR_A_GROUP: usize = 96;
+const TILES_FOR_A_GROUP: usize = 64;
 const MAX_PAYING_TILES: usize = 288;
 const MAX_SLICES: usize = 16;
 /// Adding up more of the slices' sums would cost more than the slices gain.
@@ -26,12 +26,21 @@ const MAX_SUMS: usize = 1 << 20;
 /// Memory that all such layers share.
 #[derive(Default)]
 pub struct Workspace {
-    /// A block's inputs and outputs, and a chunk's output before pooling.
+    /// See [`Scratch`].
     pub scratch: PerThread,
     /// Some filters, or their gradients, at all points.
     pub panels: PerThread,
     /// For each slice but the first.
     pub sums: Buffer,
+}
+
+pub struct Scratch<'a> {
+    /// Of a block.
+    pub inputs: &'a mut [Line],
+    pub outputs: &'a mut [Line],
+    /// A chunk's input and output.
+    pub normalising: &'a mut [f32],
+    pub unpooled: &'a mut [f32],
 }
 
 pub struct Plan {
@@ -74,8 +83,9 @@ impl Plan {
             false => plan.slice_grain = usize::MAX,
         }
         let block = (groups[0] + groups[1]) * points * plan.point_stride() * GROUP;
-        workspace.scratch.grow(block + plan.images * g.output.size())?;
-        workspace.panels.grow(matrices::span(g.isa) * points * PANEL_STRIDE * GROUP)?;
+        workspace.scratch.grow(block + plan.images * (g.input.size() + g.output.size()))?;
+        let panels = matrices::span(g.isa) * points * PANEL_STRIDE;
+        workspace.panels.grow((plan.tiling.taps() * GROUP + panels) * GROUP)?;
         workspace.sums.grow((plan.slices - 1) * g.weights())?;
         Ok(plan)
     }
@@ -105,16 +115,13 @@ impl Plan {
         (in_slice.next_multiple_of(in_chunk), in_chunk)
     }
 
-    /// Into a block's inputs, its outputs, and so many images of the output.
-    pub fn divide<'a>(
-        &self,
-        scratch: &'a mut [f32],
-        images: usize,
-    ) -> (&'a mut [Line], &'a mut [Line], &'a mut [f32]) {
+    pub fn divide<'a>(&self, scratch: &'a mut [f32], images: usize) -> Scratch<'a> {
         let group = self.tiling.points() * self.point_stride() * GROUP;
         let (inputs, rest) = scratch.split_at_mut(self.values(Side::Input).div_ceil(GROUP) * group);
         let (outputs, rest) = rest.split_at_mut(self.values(Side::Output).div_ceil(GROUP) * group);
-        (lines(inputs), lines(outputs), &mut rest[..images * self.g.output.size()])
+        let (normalising, rest) = rest.split_at_mut(images * self.g.input.size());
+        let unpooled = &mut rest[..images * self.g.output.size()];
+        Scratch { inputs: lines(inputs), outputs: lines(outputs), normalising, unpooled }
     }
 
     /// Of a chunk.
@@ -134,11 +141,18 @@ impl Plan {
             .for_each(|(group, lines)| self.tiling.spread(side, images, block, group, lines));
     }
 
-    pub fn collect(&self, side: Side, lines: &[Line], block: &Block, images: &mut [f32]) {
+    pub fn collect(
+        &self,
+        side: Side,
+        lines: &[Line],
+        block: &Block,
+        clears: bool,
+        images: &mut [f32],
+    ) {
         let images =
             images.par_chunks_mut(self.g.side(side).0.size()).with_min_len(self.block_grain);
         images.enumerate().for_each(|(index, image)| {
-            if side == Side::Input && block.rows.start == 0 {
+            if clears {
                 image.fill(0.0);
             }
             let lines = &lines[index * block.rows.len() * block.across..];
@@ -161,8 +175,8 @@ impl Plan {
         let depth = self.values(if side == Side::Input { Side::Output } else { Side::Input });
         let tasks = out.par_chunks_mut(span * block.group_stride).with_min_len(self.block_grain);
         tasks.enumerate().for_each(|(task, out)| {
-            let (mut panel, mut filters) = (panels.mine(), Filters::new(self.g, &*self.tiling));
-            let (right, groups) = (lines(&mut panel), out.len() / block.group_stride);
+            let (mut room, groups) = (panels.mine(), out.len() / block.group_stride);
+            let (mut filters, right) = Filters::new(self.g, &*self.tiling, &mut room);
             for first in (0..depth).step_by(PANEL_DEPTH) {
                 let (values, is_first) = (first..depth.min(first + PANEL_DEPTH), first == 0);
                 for (group, panel) in
@@ -196,8 +210,8 @@ impl Plan {
         let tasks = (sums.par_chunks_mut(GROUP * self.g.filter_size()))
             .zip(outputs.par_chunks(block.group_stride));
         tasks.with_min_len(self.block_grain).for_each(|(sums, left)| {
-            let (mut panel, mut filters) = (panels.mine(), Filters::new(self.g, &*self.tiling));
-            let out = lines(&mut panel);
+            let mut room = panels.mine();
+            let (mut filters, out) = Filters::new(self.g, &*self.tiling, &mut room);
             for (index, right) in inputs.chunks(groups * block.group_stride).enumerate() {
                 self.g.isa.dispatch(Outer { block, points, left, right, out });
                 let values =

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
 
 use super::matrices::Sums;
 use super::tiling::{GROUP, Geometry, Line};
@@ -25,6 +26,7 @@ const FILTER: usize = 1;
 
 pub struct Sparse {
     g: Geometry,
+    pub pool: Pool,
     /// The input with its border of zeros.
     padded: Shape,
     /// Where each output's patch starts in that.
@@ -52,7 +54,7 @@ struct List {
 }
 
 impl Sparse {
-    pub fn new(g: Geometry) -> Result<Self> {
+    pub fn new(g: Geometry, pool: Window) -> Result<Self> {
         let Geometry { input, output, window: Window { kernel, stride, padding }, .. } = g;
         let padded =
             Shape { height: input.height + 2 * padding, width: input.width + 2 * padding, ..input };
@@ -68,6 +70,7 @@ impl Sparse {
         scratch.grow(2 * (padded.size() + GROUP))?;
         Ok(Self {
             g,
+            pool: Pool::new(pool, output),
             padded,
             patches: (0..output.pixels()).map(|at| patch(at) as u32).collect(),
             segments: segments.collect(),
@@ -88,41 +91,63 @@ impl Sparse {
         starts.map(move |start| start * channels..(start + width) * channels)
     }
 
-    /// For one image. A filter's gradient is the weighted sum of the patches that won in its channel.
-    pub fn add_gradients(&self, x: &[f32], dy: &[f32], winners: &[u32], sums: &mut [f32]) {
-        let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
-            (self.g, self.g.filter_size());
-        let (from, patches) =
-            (&mut self.scratch.mine()[..self.padded.size() + GROUP], &self.patches[..]);
-        let rows = x.chunks(input.width * input.channels);
-        self.interior().zip(rows).for_each(|(at, row)| from[at].copy_from_slice(row));
-        for (dy, winners) in dy.chunks(WORD * channels).zip(winners.chunks(WORD * channels)) {
-            let winners = &winners[..dy.len()];
-            let mut words = vec![0; channels];
-            vectorised!(isa, {
-                for (window, dy) in dy.chunks(channels).enumerate() {
-                    words
-                        .iter_mut()
-                        .zip(dy)
-                        .for_each(|(word, &dy)| *word |= u64::from(dy != 0.0) << window);
+    /// For some images. A task takes `grain` groups of filters.
+    pub fn add_gradients(
+        &self,
+        x: &[f32],
+        dy: &[f32],
+        winners: &[Vec<u32>],
+        sums: &mut [f32],
+        grain: usize,
+    ) {
+        let (Geometry { input, output, .. }, size) = (self.g, self.g.filter_size());
+        let in_task = grain.saturating_mul(GROUP).min(output.channels);
+        sums.par_chunks_mut(in_task * size).enumerate().for_each(|(task, sums)| {
+            let padded = &mut self.scratch.mine()[..self.padded.size() + GROUP];
+            for ((x, dy), winners) in
+                x.chunks(input.size()).zip(dy.chunks(self.pool.size())).zip(winners)
+            {
+                let rows = x.chunks(input.width * input.channels);
+                self.interior().zip(rows).for_each(|(at, row)| padded[at].copy_from_slice(row));
+                for first in (task * in_task..dy.len()).step_by(WORD * output.channels) {
+                    self.add_windows(padded, &dy[first..], &winners[first..dy.len()], sums);
                 }
-            });
-            let lists = words.into_iter().zip(0..).map(|(bits, first)| List {
-                bits,
-                first,
-                place: first * size,
-            });
-            let term = move |first: usize, window: usize| {
-                let at = first + window * channels;
-                (dy[at], patches[winners[at] as usize])
-            };
-            let (segments, lists) = (&self.segments, &Vec::from_iter(lists));
-            isa.dispatch(WeightedSums::<_, PATCH> { segments, lists, term, from, to: sums });
-        }
+            }
+        });
+    }
+
+    /// Up to a word of them. A filter's gradient is the weighted sum of the patches that won in its channel.
+    fn add_windows(&self, from: &[f32], dy: &[f32], winners: &[u32], to: &mut [f32]) {
+        let (isa, channels, size) = (self.g.isa, self.g.output.channels, self.g.filter_size());
+        let (mut words, patches, segments) =
+            (vec![0; to.len() / size], &self.patches[..], &self.segments);
+        vectorised!(isa, {
+            for (window, dy) in (0..WORD).zip(dy.chunks(channels)) {
+                for (word, &dy) in words.iter_mut().zip(dy) {
+                    *word |= u64::from(dy != 0.0) << window;
+                }
+            }
+        });
+        let lists = words.into_iter().zip(0..).map(|(bits, first)| List {
+            bits,
+            first,
+            place: first * size,
+        });
+        let term = move |first: usize, window: usize| {
+            let at = first + window * channels;
+            (dy[at], patches[winners[at] as usize])
+        };
+        isa.dispatch(WeightedSums::<_, PATCH> {
+            segments,
+            lists: &Vec::from_iter(lists),
+            term,
+            from,
+            to,
+        });
     }
 
     /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
-    pub fn input_gradient(&self, pool: &Pool, dy: &[f32], winners: &[u32], dx: &mut [f32]) {
+    pub fn input_gradient(&self, dy: &[f32], winners: &[u32], adds: bool, dx: &mut [f32]) {
         let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
             (self.g, self.g.filter_size());
         let to = &mut self.scratch.mine()[self.padded.size() + GROUP..];
@@ -131,7 +156,7 @@ impl Sparse {
         for channel in (0..channels).step_by(WORD) {
             lists.clear();
             vectorised!(isa, {
-                for (first, pixels) in (channel..).step_by(channels).zip(pool.windows()) {
+                for (first, pixels) in (channel..).step_by(channels).zip(self.pool.windows()) {
                     let word = first..first + WORD.min(channels - channel);
                     let flowing = bits(&dy[word.clone()], |dy| dy != 0.0);
                     for pixel in pixels {
@@ -148,7 +173,9 @@ impl Sparse {
             isa.dispatch(WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to });
         }
         let rows = dx.chunks_mut(input.width * input.channels);
-        self.interior().zip(rows).for_each(|(at, row)| row.copy_from_slice(&to[at]));
+        self.interior().zip(rows).for_each(|(at, row)| {
+            if adds { add(&to[at], row) } else { row.copy_from_slice(&to[at]) }
+        });
     }
 }
 
@@ -188,8 +215,8 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WithSimd
     fn with_simd<S: Simd>(mut self, simd: S) {
         // One part serves all lists while its values are in the first-level cache.
         while let Some(first) = self.segments.first() {
-            let last = self.segments.get(WIDE - 1).map(|it| it.starts[PATCH]);
-            match last == Some(first.starts[PATCH] + (WIDE - 1) * GROUP) {
+            let last = self.segments.get(WIDE - 1).map(|it| it.starts[PATCH] + it.length);
+            match last == Some(first.starts[PATCH] + WIDE * GROUP) {
                 true => self.add::<S, WIDE>(simd),
                 false => self.add::<S, 3>(simd),
             }
@@ -209,6 +236,10 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, 
             .for_each(|(it, segment)| *it = &it[segment.starts[TERMS]..]);
         for &List { mut bits, first, place } in self.lists {
             let mut sums = Sums::<S, 1, N>::zeros(simd);
+            let first_line = place + segments[0].starts[1 - TERMS];
+            if N == WIDE {
+                sums.load(self.to[first_line..].as_chunks().0, 1);
+            }
             while bits != 0 {
                 let (factor, start) = (self.term)(first, bits.trailing_zeros() as usize);
                 let lines = |index: usize, count: usize| {
@@ -219,6 +250,10 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, 
                     |at| if N == WIDE { &lines(0, N)[at] } else { &lines(at, 1)[0] },
                 );
                 bits &= bits - 1;
+            }
+            if N == WIDE {
+                sums.store(self.to[first_line..].as_chunks_mut().0, 1);
+                continue;
             }
             let mut lines = [Line::default(); N];
             sums.store(&mut lines, 1);

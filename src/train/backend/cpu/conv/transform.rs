@@ -73,16 +73,45 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SID
     /// These points round less than the usual 1 and 2.
     const MATRIX: TransformMatrix = match N {
         5 => matrices(&[0.0, 1.0, -1.0, 0.5]),
-        _ => matrices(&[0.0, 0.625, -0.625, 1.5, -1.5]),
+        _ => matrices(&[0.625, -0.625, 1.5, -1.5, 0.0]),
     }[WHICH];
 
+    /// So many of the first points are pairs of opposites. The rows of a pair are the sum and the
+    /// difference of two others that are half zeros, which take half the work.
+    const PAIRED: usize = if N == 6 { 4 } else { 0 };
+
     #[inline(always)]
-    fn line<S: Simd, const BACK: bool>(simd: S, from: [S::f32s; MAX_SIDE]) -> [S::f32s; MAX_SIDE] {
+    fn factor(point: usize, position: usize) -> f32 {
+        let of = |point: usize| Self::MATRIX[point][position];
+        match point {
+            _ if point >= Self::PAIRED => of(point),
+            0 | 2 => (of(point) + of(point + 1)) / 2.0,
+            _ => (of(point - 1) - of(point)) / 2.0,
+        }
+    }
+
+    #[inline(always)]
+    fn sums_and_differences<S: Simd>(simd: S, points: &mut [S::f32s; MAX_SIDE]) {
+        for [a, b] in points[..Self::PAIRED].as_chunks_mut().0 {
+            (*a, *b) = (simd.add_f32s(*a, *b), simd.sub_f32s(*a, *b));
+        }
+    }
+
+    #[inline(always)]
+    fn line<S: Simd, const BACK: bool>(
+        simd: S,
+        mut from: [S::f32s; MAX_SIDE],
+    ) -> [S::f32s; MAX_SIDE] {
+        if BACK {
+            Self::sums_and_differences(simd, &mut from);
+        }
         let mut to = from;
         unrolled!(i < (if BACK { SIDE } else { N }), {
             let mut sum = None;
-            unrolled!(j < (if BACK { N } else { SIDE }), {
-                let factor = if BACK { Self::MATRIX[j][i] } else { Self::MATRIX[i][j] };
+            unrolled!(step < (if BACK { N } else { SIDE }), {
+                // Backwards, since the last factor is often 1.
+                let j = (if BACK { N } else { SIDE } - 1).wrapping_sub(step);
+                let factor = if BACK { Self::factor(j, i) } else { Self::factor(i, j) };
                 sum = match sum {
                     _ if factor == 0.0 => sum,
                     None => Some(simd.mul_f32s(simd.splat_f32s(factor), from[j])),
@@ -92,6 +121,9 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Transform<WHICH, SID
             });
             to[i] = sum.unwrap_or(from[0]);
         });
+        if !BACK {
+            Self::sums_and_differences(simd, &mut to);
+        }
         to
     }
 

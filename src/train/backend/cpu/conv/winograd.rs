@@ -20,8 +20,8 @@ pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
     };
     let tilings: [Box<dyn Tiling>; 2] =
         [Box::new(Winograd::<3, 5>(g)), Box::new(Winograd::<4, 6>(g))];
-    let cheapest = tilings.into_iter().min_by_key(|tiling| products(&**tiling));
-    cheapest.filter(|tiling| applies && products(&**tiling) < 6 * output.pixels())
+    let cheapest = tilings.into_iter().min_by_key(|tiling| products(&**tiling))?;
+    (applies && products(&*cheapest) < 6 * output.pixels()).then_some(cheapest)
 }
 
 struct Winograd<const M: usize, const N: usize>(Geometry);
