@@ -16,7 +16,7 @@ use ddpl::train::config::Config;
 use ddpl::train::data::Dataset;
 use ddpl::train::model::{Model, Op, Stage};
 use ddpl::train::random::{Purpose, Random};
-use pulp::{Simd, WithSimd};
+use pulp::{Arch, Simd, WithSimd};
 
 const MEASURING_TIME: Duration = Duration::from_secs(3);
 const FEWEST_STEPS: u64 = 6;
@@ -175,7 +175,8 @@ fn main() -> Result<()> {
     let values = (3 + 2 * optimizer.moment_names().len()) * model.trainable;
     rows.push(("optimiser".into(), 1, [0.0, device.buckets.iter().sum()], 0, values));
 
-    let (peak, bandwidth) = (isa.dispatch(PeakRate), bandwidth());
+    let arch = if let Isa::Native(arch) = isa { arch } else { Arch::Scalar };
+    let (peak, bandwidth) = (arch.dispatch(PeakRate), bandwidth());
     let total: f64 = rows.iter().flat_map(|row| row.2).sum();
     println!("{}: {:.0} GFLOP/s, {:.1} GB/s", isa.name(), peak / 1e9, bandwidth / 1e9);
     println!("A step: {:.2} ms, {:.0} images/s\n", total * 1e3, size as f64 / total);

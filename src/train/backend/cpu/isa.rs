@@ -1,6 +1,6 @@
 //! The instruction set, chosen at run time.
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Arch, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
@@ -11,6 +11,45 @@ pub enum Isa {
     /// The tile shapes of AVX-512, on any processor.
     #[cfg(test)]
     Wide,
+}
+
+/// Compiles a kernel for each instruction set, and runs the chosen one. Only inlined code is compiled so,
+/// hence the `#[inline(always)]` on everything that a kernel calls.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident: $S:ident| $body:expr) => {{
+        use pulp::Arch;
+        use $crate::train::backend::cpu::isa::{Isa, enable};
+        macro_rules! on {
+            ($value:expr, $type:ty) => {{
+                type $S = $type;
+                let $simd: $S = $value;
+                enable(
+                    $simd,
+                    #[inline(always)]
+                    move || $body,
+                )
+            }};
+        }
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Native(Arch::V4(simd)) => on!(simd, pulp::x86::V4),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Native(Arch::V3(simd)) => on!(simd, pulp::x86::V3),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Native(Arch::Neon(simd)) => on!(simd, pulp::aarch64::Neon),
+            #[cfg(test)]
+            Isa::Wide => on!(pulp::Scalar512b, pulp::Scalar512b),
+            _ => on!(pulp::Scalar128b, pulp::Scalar128b),
+        }
+    }};
+}
+pub(super) use with_simd;
+
+/// The bound makes the closure `FnOnce` itself. Any other kind is called through a shim that
+/// is not inlined, and so runs without the wider vectors.
+#[inline(always)]
+pub fn enable<T>(simd: impl Simd, body: impl FnOnce() -> T) -> T {
+    simd.vectorize(body)
 }
 
 impl Isa {
@@ -26,41 +65,15 @@ impl Isa {
         }
     }
 
-    /// Runs `kernel` compiled for this instruction set. Only inlined code is, hence the
-    /// `#[inline(always)]` on everything that a kernel calls.
+    /// Runs a closure that is compiled for this instruction set, if it is inlined.
     #[inline(always)]
-    pub fn dispatch<K: WithSimd>(self, kernel: K) -> K::Output {
-        match self {
-            // `Arch::dispatch` would also compile each kernel for single floats.
-            #[cfg(target_arch = "x86_64")]
-            Self::Native(Arch::V4(simd)) => Simd::vectorize(simd, kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::Native(Arch::V3(simd)) => Simd::vectorize(simd, kernel),
-            #[cfg(target_arch = "aarch64")]
-            Self::Native(Arch::Neon(simd)) => Simd::vectorize(simd, kernel),
-            #[cfg(test)]
-            Self::Wide => kernel.with_simd(pulp::Scalar512b),
-            _ => kernel.with_simd(pulp::Scalar128b),
-        }
-    }
-
-    /// The bound makes the closure `FnOnce` itself. Any other kind is called through a shim that
-    /// is not inlined, and so runs without the wider vectors.
-    #[inline(always)]
-    pub fn dispatch_closure<T>(self, body: impl FnOnce() -> T) -> T {
-        self.dispatch(body)
+    pub fn run<T>(self, body: impl FnOnce() -> T) -> T {
+        with_simd!(self, |_simd: _S| body())
     }
 
     /// Floats in a vector.
     pub fn lanes(self) -> usize {
-        struct Lanes;
-        impl WithSimd for Lanes {
-            type Output = usize;
-            fn with_simd<S: Simd>(self, _: S) -> usize {
-                S::F32_LANES
-            }
-        }
-        self.dispatch(Lanes)
+        with_simd!(self, |_simd: S| S::F32_LANES)
     }
 
     pub fn name(self) -> &'static str {
@@ -76,7 +89,7 @@ impl Isa {
 /// Runs plain loops that the compiler vectorises for the chosen instruction set.
 macro_rules! vectorised {
     ($isa:expr, $body:expr) => {
-        $isa.dispatch_closure(
+        $isa.run(
             #[inline(always)]
             || $body,
         )

@@ -224,6 +224,8 @@ fn pooled_convolutions_match_the_reference() {
         [1, 10, 9],
         11,
     );
+    // Six rows of this patch span as many values as six whole lines.
+    check(&classifier(&[conv(4, 6, 1, 0), pool(2, 2)]), [1, 8, 18], 2);
     check(&classifier(&[conv(16, 1, 1, 0), conv(7, 5, 2, 2), pool(2, 3)]), [3, 9, 11], 3);
     check(
         &classifier(&[conv(16, 1, 1, 0), conv(17, 3, 1, 0), pool(3, 1), Layer::Relu]),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::matrices::{PANEL_DEPTH, PANEL_STRIDE};
+use super::matrices::PANEL_STRIDE;
 use super::tiling::{GROUP, Geometry, Line, Side, Square, Tiling};
 use crate::train::backend::cpu::isa::{prefetch, vectorised};
 use crate::train::backend::cpu::pointwise::add;
@@ -56,8 +56,8 @@ impl<'a> Filters<'a> {
         }
     }
 
-    /// Adds to the sums of a group of filters, or sets them. The panel has a square for each group of `inputs`.
-    pub fn collect(&mut self, panel: &[Line], inputs: Range<usize>, sets: bool, sums: &mut [f32]) {
+    /// Adds to the sums of a group of filters. The panel has a square for each group of `inputs`.
+    pub fn collect(&mut self, panel: &[Line], inputs: Range<usize>, sums: &mut [f32]) {
         let (squares, size) = (&mut *self.squares, self.g.filter_size());
         let tap_size = size / squares.len();
         for input in inputs.clone().step_by(GROUP) {
@@ -66,12 +66,9 @@ impl<'a> Filters<'a> {
                 for (row, filter) in (0..GROUP).zip(sums.chunks_mut(size)) {
                     for (tap, square) in squares.iter().enumerate() {
                         let (line, sums) = (square[row], &mut filter[tap * tap_size + input..]);
-                        prefetch(sums, PANEL_DEPTH);
-                        match (sums.first_chunk_mut(), sets) {
-                            (Some(sums), true) => *sums = line,
-                            (Some(sums), false) => add(&line, sums),
-                            (None, true) => sums.copy_from_slice(&line[..sums.len()]),
-                            (None, false) => add(&line, sums),
+                        match sums.first_chunk_mut::<GROUP>() {
+                            Some(sums) => add(&line, sums),
+                            None => add(&line, sums),
                         }
                     }
                 }

@@ -1,10 +1,10 @@
 //! The two matrix products at each point of a block, which do nearly all the arithmetic.
 #![allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
 use super::tiling::{Block, GROUP, Line};
-use crate::train::backend::cpu::isa::{Isa, multiply_add};
+use crate::train::backend::cpu::isa::{Isa, multiply_add, with_simd};
 
 /// That any processor takes at once.
 pub const MAX_ROWS: usize = 8;
@@ -29,6 +29,11 @@ pub fn load<S: Simd>(line: &Line, part: usize) -> S::f32s {
 #[inline(always)]
 pub fn store<S: Simd>(vector: S::f32s, line: &mut Line, part: usize) {
     line[part * S::F32_LANES..][..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector]));
+}
+
+#[inline(always)]
+pub fn add_to<S: Simd>(simd: S, vector: S::f32s, line: &mut Line, part: usize) {
+    store::<S>(simd.add_f32s(load::<S>(line, part), vector), line, part);
 }
 
 /// What the registers hold of a product: `R` rows by `G` groups.
@@ -79,7 +84,10 @@ impl<S: Simd, const R: usize, const G: usize> Sums<S, R, G> {
     }
 }
 
-trait Product {
+pub trait Product {
+    /// Points, groups of columns, and rows.
+    fn extent(&self) -> [usize; 3];
+
     /// Computes the part that starts at a point, a group of columns and a row.
     fn part<S: Simd, const R: usize, const G: usize>(
         &mut self,
@@ -89,32 +97,34 @@ trait Product {
 }
 
 /// With as many sums at once as leave registers for one row of the right side, and a broadcast.
-#[inline(always)]
-fn run<S: Simd>(simd: S, mut product: impl Product, [points, groups, rows]: [usize; 3]) {
-    for point in 0..points {
-        let mut group = 0;
-        while group < groups {
-            let (mut row, is_pair) = (0, S::F32_LANES == GROUP && group + 1 < groups);
-            while row < rows {
-                macro_rules! part {
-                    ($rows:literal, $groups:literal) => {{
-                        let sums = Sums::<S, $rows, $groups>::zeros(simd);
-                        product.part(sums, [point, group, row]);
-                        $rows
-                    }};
+pub fn compute(isa: Isa, mut product: impl Product) {
+    let [points, groups, rows] = product.extent();
+    with_simd!(isa, |simd: S| {
+        for point in 0..points {
+            let mut group = 0;
+            while group < groups {
+                let (mut row, is_pair) = (0, S::F32_LANES == GROUP && group + 1 < groups);
+                while row < rows {
+                    macro_rules! part {
+                        ($rows:literal, $groups:literal) => {{
+                            let sums = Sums::<S, $rows, $groups>::zeros(simd);
+                            product.part(sums, [point, group, row]);
+                            $rows
+                        }};
+                    }
+                    row += match S::F32_LANES {
+                        16 if is_pair => part!(8, 2),
+                        16 => part!(8, 1),
+                        8 if rows - row > 4 => part!(6, 1),
+                        8 => part!(4, 1),
+                        _ if cfg!(target_arch = "aarch64") => part!(4, 1),
+                        _ => part!(2, 1),
+                    };
                 }
-                row += match S::F32_LANES {
-                    16 if is_pair => part!(8, 2),
-                    16 => part!(8, 1),
-                    8 if rows - row > 4 => part!(6, 1),
-                    8 => part!(4, 1),
-                    _ if cfg!(target_arch = "aarch64") => part!(4, 1),
-                    _ => part!(2, 1),
-                };
+                group += 1 + usize::from(is_pair);
             }
-            group += 1 + usize::from(is_pair);
         }
-    }
+    })
 }
 
 /// Sums over `depth` values. `left` and `out` are blocks, and `right` is a panel. Tiles past the last
@@ -131,6 +141,10 @@ pub struct Inner<'a> {
 }
 
 impl Product for Inner<'_> {
+    fn extent(&self) -> [usize; 3] {
+        [self.points, self.out.len() / self.block.group_stride, self.block.tiles()]
+    }
+
     #[inline(always)]
     fn part<S: Simd, const R: usize, const G: usize>(
         &mut self,
@@ -158,16 +172,6 @@ impl Product for Inner<'_> {
     }
 }
 
-impl WithSimd for Inner<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let extent = [self.points, self.out.len() / self.block.group_stride, self.block.tiles()];
-        run(simd, self, extent)
-    }
-}
-
 /// Sums over tiles. `left` is one group of a block and `right` is several. `out` is a panel, with a square
 /// for each of those.
 pub struct Outer<'a> {
@@ -179,6 +183,10 @@ pub struct Outer<'a> {
 }
 
 impl Product for Outer<'_> {
+    fn extent(&self) -> [usize; 3] {
+        [self.points, self.right.len() / self.block.group_stride, GROUP]
+    }
+
     #[inline(always)]
     fn part<S: Simd, const R: usize, const G: usize>(
         &mut self,
@@ -196,15 +204,5 @@ impl Product for Outer<'_> {
             sums.add(|r| left[tile][first + r], |g| &right[g][tile]);
         }
         sums.store(&mut self.out[point * PANEL_STRIDE + group * GROUP + first..], GROUP);
-    }
-}
-
-impl WithSimd for Outer<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let extent = [self.points, self.right.len() / self.block.group_stride, GROUP];
-        run(simd, self, extent)
     }
 }

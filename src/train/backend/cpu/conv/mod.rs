@@ -146,6 +146,9 @@ impl CpuStage for Conv {
         slices.enumerate().with_min_len(plan.slice_grain).for_each(|(slice, (sums, dx))| {
             let mut dx = dx.unwrap_or_default().chunks_mut(in_chunk * g.input.size());
             let (start, mut scratch) = (slice * in_slice, scratch.mine());
+            sums.par_chunks_mut(g.filter_size())
+                .with_min_len(plan.block_grain)
+                .for_each(|it| it.fill(0.0));
             for first in (start..samples.min(start + in_slice)).step_by(in_chunk) {
                 let (images, mut dx) = (in_chunk.min(samples - first), dx.next());
                 let Scratch { inputs, outputs, normalising, .. } =
@@ -153,9 +156,6 @@ impl CpuStage for Conv {
                 let x = normalised(plan, norm, &x[first * g.input.size()..], normalising);
                 let dy = &dy[first * size..];
                 if let Some(sparse) = &self.pooling {
-                    if first == start {
-                        sums.fill(0.0);
-                    }
                     let winners = &self.winners[first..][..images];
                     sparse.add_gradients(x, dy, winners, sums, plan.block_grain);
                     let dx = dx.unwrap_or_default().par_chunks_mut(g.input.size());
@@ -166,20 +166,13 @@ impl CpuStage for Conv {
                     continue;
                 }
                 for block in plan.blocks(images) {
-                    let starts_chunk = block.rows.start == 0;
                     plan.spread(Side::Input, x, &block, inputs);
                     plan.spread(Side::Output, dy, &block, outputs);
-                    plan.add_gradients(
-                        outputs,
-                        inputs,
-                        &block,
-                        starts_chunk && first == start,
-                        sums,
-                        panels,
-                    );
+                    plan.add_gradients(outputs, inputs, &block, sums, panels);
                     if let Some(dx) = &mut dx {
                         plan.multiply(Side::Input, outputs, weights, &block, inputs, panels);
-                        plan.collect(Side::Input, inputs, &block, starts_chunk && !adds_to_dx, dx);
+                        let clears = block.rows.start == 0 && !adds_to_dx;
+                        plan.collect(Side::Input, inputs, &block, clears, dx);
                     }
                 }
             }

@@ -2,11 +2,11 @@
 
 use std::array::from_fn;
 
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
-use super::matrices::{load, store};
+use super::matrices::{add_to, load, store};
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Square, Tiling};
-use crate::train::backend::cpu::isa::prefetch;
+use crate::train::backend::cpu::isa::{prefetch, with_simd};
 
 pub struct Patches {
     g: Geometry,
@@ -78,103 +78,6 @@ impl Patches {
     }
 }
 
-struct Spread<'a> {
-    patches: &'a Patches,
-    side: Side,
-    block: &'a Block,
-    images: &'a [f32],
-    group: usize,
-    lines: &'a mut [Line],
-}
-
-impl WithSimd for Spread<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { patches, side, block, images, group, lines } = self;
-        let (size, runs) = (patches.g.side(side).0.size(), &patches.runs[side as usize][group]);
-        let (mut rows, mut spare) = (lines.chunks_mut(block.across), Line::default());
-        for image in 0..block.images {
-            for (row, lines) in block.rows.clone().zip(&mut rows) {
-                let mut is_stale = true;
-                for run in runs {
-                    let Some((first, step)) = patches.place(side, run, row) else { continue };
-                    let mut at = first.wrapping_add(image * size);
-                    prefetch(images, at.wrapping_add(2 * GROUP));
-                    for (line, mask) in lines.iter_mut().zip(&run.masks) {
-                        let values =
-                            images.get(at..).and_then(<[_]>::first_chunk).unwrap_or_else(|| {
-                                mask.places(at).for_each(|(lane, at)| spare[lane] = images[at]);
-                                &spare
-                            });
-                        for part in 0..GROUP / S::F32_LANES {
-                            let (old, new) = (load::<S>(line, part), mask.of(simd, values, part));
-                            store::<S>(
-                                if is_stale { new } else { simd.or_f32s(old, new) },
-                                line,
-                                part,
-                            );
-                        }
-                        at = at.wrapping_add(step);
-                    }
-                    is_stale = false;
-                }
-                if is_stale {
-                    lines.fill(Line::default());
-                }
-            }
-        }
-    }
-}
-
-struct Collect<'a> {
-    patches: &'a Patches,
-    side: Side,
-    block: &'a Block,
-    lines: &'a [Line],
-    image: &'a mut [f32],
-}
-
-impl WithSimd for Collect<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { patches, side, block, lines, image } = self;
-        for (index, row) in block.rows.clone().enumerate() {
-            // The last group's line may spill into later pixels of the output, so it goes first.
-            for (group, runs) in patches.runs[side as usize].iter().enumerate().rev() {
-                let lines = &lines[group * block.group_stride + index * block.across..];
-                for run in runs {
-                    let Some((mut at, step)) = patches.place(side, run, row) else { continue };
-                    for (line, mask) in lines.iter().zip(&run.masks) {
-                        match (image.get_mut(at..).and_then(<[_]>::first_chunk_mut), side) {
-                            (Some(values), Side::Output) => *values = *line,
-                            (Some(values), Side::Input) => {
-                                for part in 0..GROUP / S::F32_LANES {
-                                    let sum = simd.add_f32s(
-                                        load::<S>(values, part),
-                                        mask.of(simd, line, part),
-                                    );
-                                    store::<S>(sum, values, part);
-                                }
-                            }
-                            (None, Side::Output) => {
-                                mask.places(at).for_each(|(lane, at)| image[at] = line[lane])
-                            }
-                            (None, Side::Input) => {
-                                mask.places(at).for_each(|(lane, at)| image[at] += line[lane])
-                            }
-                        }
-                        at = at.wrapping_add(step);
-                    }
-                }
-            }
-        }
-    }
-}
-
 impl Tiling for Patches {
     fn tile_side(&self) -> usize {
         1
@@ -189,11 +92,69 @@ impl Tiling for Patches {
     }
 
     fn spread(&self, side: Side, images: &[f32], block: &Block, group: usize, lines: &mut [Line]) {
-        self.g.isa.dispatch(Spread { patches: self, side, block, images, group, lines })
+        with_simd!(self.g.isa, |simd: S| {
+            let (size, runs) = (self.g.side(side).0.size(), &self.runs[side as usize][group]);
+            let (mut rows, mut spare) = (lines.chunks_mut(block.across), Line::default());
+            for image in 0..block.images {
+                for (row, lines) in block.rows.clone().zip(&mut rows) {
+                    let mut is_stale = true;
+                    for run in runs {
+                        let Some((first, step)) = self.place(side, run, row) else { continue };
+                        let mut at = first.wrapping_add(image * size);
+                        prefetch(images, at.wrapping_add(2 * GROUP));
+                        for (line, mask) in lines.iter_mut().zip(&run.masks) {
+                            let values = images.get(at..).and_then(<[_]>::first_chunk);
+                            let values = values.unwrap_or_else(|| {
+                                mask.places(at).for_each(|(lane, at)| spare[lane] = images[at]);
+                                &spare
+                            });
+                            for part in 0..GROUP / S::F32_LANES {
+                                match mask.of(simd, values, part) {
+                                    new if is_stale => store::<S>(new, line, part),
+                                    new => add_to(simd, new, line, part),
+                                }
+                            }
+                            at = at.wrapping_add(step);
+                        }
+                        is_stale = false;
+                    }
+                    if is_stale {
+                        lines.fill(Line::default());
+                    }
+                }
+            }
+        })
     }
 
     fn collect(&self, side: Side, lines: &[Line], block: &Block, image: &mut [f32]) {
-        self.g.isa.dispatch(Collect { patches: self, side, block, lines, image })
+        with_simd!(self.g.isa, |simd: S| {
+            for (index, row) in block.rows.clone().enumerate() {
+                // The last group's line may spill into later pixels of the output, so it goes first.
+                for (group, runs) in self.runs[side as usize].iter().enumerate().rev() {
+                    let lines = &lines[group * block.group_stride + index * block.across..];
+                    for run in runs {
+                        let Some((mut at, step)) = self.place(side, run, row) else { continue };
+                        for (line, mask) in lines.iter().zip(&run.masks) {
+                            match (image.get_mut(at..).and_then(<[_]>::first_chunk_mut), side) {
+                                (Some(values), Side::Output) => *values = *line,
+                                (Some(values), Side::Input) => {
+                                    for part in 0..GROUP / S::F32_LANES {
+                                        add_to(simd, mask.of(simd, line, part), values, part);
+                                    }
+                                }
+                                (None, Side::Output) => {
+                                    mask.places(at).for_each(|(lane, at)| image[at] = line[lane])
+                                }
+                                (None, Side::Input) => {
+                                    mask.places(at).for_each(|(lane, at)| image[at] += line[lane])
+                                }
+                            }
+                            at = at.wrapping_add(step);
+                        }
+                    }
+                }
+            }
+        })
     }
 
     fn spread_filters(&self, taps: &[Square], lines: &mut [Line], _: usize) {

@@ -191,18 +191,20 @@ impl Plan {
                     );
                 }
                 let (left, depth) = (&left[first / GROUP * block.group_stride..], values.len());
-                self.g.isa.dispatch(Inner { block, points, left, right, depth, out, is_first });
+                matrices::compute(
+                    self.g.isa,
+                    Inner { block, points, left, right, depth, out, is_first },
+                );
             }
         });
     }
 
-    /// To `sums`, which are laid out like the weights. The first block sets them.
+    /// To `sums`, which are laid out like the weights.
     pub fn add_gradients(
         &self,
         outputs: &[Line],
         inputs: &[Line],
         block: &Block,
-        is_first: bool,
         sums: &mut [f32],
         panels: &PerThread,
     ) {
@@ -213,10 +215,10 @@ impl Plan {
             let mut room = panels.mine();
             let (mut filters, out) = Filters::new(self.g, &*self.tiling, &mut room);
             for (index, right) in inputs.chunks(groups * block.group_stride).enumerate() {
-                self.g.isa.dispatch(Outer { block, points, left, right, out });
+                matrices::compute(self.g.isa, Outer { block, points, left, right, out });
                 let values =
                     index * PANEL_DEPTH..self.values(Side::Input).min((index + 1) * PANEL_DEPTH);
-                filters.collect(out, values, is_first, sums);
+                filters.collect(out, values, sums);
             }
         });
     }

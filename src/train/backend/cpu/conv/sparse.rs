@@ -5,22 +5,23 @@
 
 use std::ops::Range;
 
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::matrices::Sums;
 use super::tiling::{GROUP, Geometry, Line};
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
-use crate::train::backend::cpu::isa::vectorised;
+use crate::train::backend::cpu::isa::{Isa, vectorised, with_simd};
 use crate::train::backend::cpu::pointwise::add;
 use crate::train::backend::cpu::pool::Pool;
 use crate::train::model::{Shape, Window};
 
 /// Terms in a list: one bit for each.
 const WORD: usize = u64::BITS as usize;
-/// Lines that the registers can sum at once, if they lie side by side.
+/// Lines that the registers can sum at once: if they lie side by side, and if each needs an address.
 const WIDE: usize = 6;
+const NARROW: usize = 3;
 const PATCH: usize = 0;
 const FILTER: usize = 1;
 
@@ -45,7 +46,6 @@ struct Segment {
 }
 
 /// Some of the gradients from `first` on, each the factor of a term.
-#[derive(Clone, Copy, Default)]
 struct List {
     bits: u64,
     first: usize,
@@ -119,8 +119,8 @@ impl Sparse {
     /// Up to a word of them. A filter's gradient is the weighted sum of the patches that won in its channel.
     fn add_windows(&self, from: &[f32], dy: &[f32], winners: &[u32], to: &mut [f32]) {
         let (isa, channels, size) = (self.g.isa, self.g.output.channels, self.g.filter_size());
-        let (mut words, patches, segments) =
-            (vec![0; to.len() / size], &self.patches[..], &self.segments);
+        let (patches, segments) = (&self.patches[..], &self.segments);
+        let mut words = vec![0; to.len() / size];
         vectorised!(isa, {
             for (window, dy) in (0..WORD).zip(dy.chunks(channels)) {
                 for (word, &dy) in words.iter_mut().zip(dy) {
@@ -128,22 +128,13 @@ impl Sparse {
                 }
             }
         });
-        let lists = words.into_iter().zip(0..).map(|(bits, first)| List {
-            bits,
-            first,
-            place: first * size,
-        });
+        let list = |(first, bits)| List { bits, first, place: first * size };
+        let lists = &Vec::from_iter(words.into_iter().enumerate().map(list));
         let term = move |first: usize, window: usize| {
             let at = first + window * channels;
             (dy[at], patches[winners[at] as usize])
         };
-        isa.dispatch(WeightedSums::<_, PATCH> {
-            segments,
-            lists: &Vec::from_iter(lists),
-            term,
-            from,
-            to,
-        });
+        WeightedSums::<_, PATCH> { segments, lists, term, from, to }.run(isa);
     }
 
     /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
@@ -170,7 +161,7 @@ impl Sparse {
             let term =
                 move |first: usize, filter: usize| (dy[first + filter], (filter * size) as u32);
             let (segments, from) = (&self.segments, &self.weights[channel * size..]);
-            isa.dispatch(WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to });
+            WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to }.run(isa);
         }
         let rows = dx.chunks_mut(input.width * input.channels);
         self.interior().zip(rows).for_each(|(at, row)| {
@@ -206,34 +197,31 @@ struct WeightedSums<'a, F, const TERMS: usize> {
     to: &'a mut [f32],
 }
 
-impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WithSimd
-    for WeightedSums<'_, F, TERMS>
-{
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
-        // One part serves all lists while its values are in the first-level cache.
-        while let Some(first) = self.segments.first() {
-            let last = self.segments.get(WIDE - 1).map(|it| it.starts[PATCH] + it.length);
-            match last == Some(first.starts[PATCH] + WIDE * GROUP) {
-                true => self.add::<S, WIDE>(simd),
-                false => self.add::<S, 3>(simd),
-            }
-        }
-    }
-}
-
 impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, TERMS> {
+    fn run(mut self, isa: Isa) {
+        // One part serves all lists while its values are in the first-level cache.
+        with_simd!(isa, |simd: S| {
+            while let Some(first) = self.segments.first() {
+                let is_whole = |last: &Segment, side: usize| {
+                    last.starts[side] + last.length == first.starts[side] + WIDE * GROUP
+                };
+                let last = self.segments.get(WIDE - 1);
+                match last.is_some_and(|last| is_whole(last, PATCH) && is_whole(last, FILTER)) {
+                    true => self.add::<S, WIDE>(simd),
+                    false => self.add::<S, NARROW>(simd),
+                }
+            }
+        })
+    }
+
     #[inline(always)]
     fn add<S: Simd, const N: usize>(&mut self, simd: S) {
         let segments;
         (segments, self.segments) = self.segments.split_at(N.min(self.segments.len()));
         let mut sources = [self.from; N];
-        sources
-            .iter_mut()
-            .zip(segments)
-            .for_each(|(it, segment)| *it = &it[segment.starts[TERMS]..]);
+        for (source, segment) in sources.iter_mut().zip(segments) {
+            *source = &source[segment.starts[TERMS]..];
+        }
         for &List { mut bits, first, place } in self.lists {
             let mut sums = Sums::<S, 1, N>::zeros(simd);
             let first_line = place + segments[0].starts[1 - TERMS];
@@ -245,10 +233,8 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, 
                 let lines = |index: usize, count: usize| {
                     sources[index][start as usize..start as usize + count * GROUP].as_chunks().0
                 };
-                sums.add(
-                    |_| factor,
-                    |at| if N == WIDE { &lines(0, N)[at] } else { &lines(at, 1)[0] },
-                );
+                let line = |at| if N == WIDE { &lines(0, N)[at] } else { &lines(at, 1)[0] };
+                sums.add(|_| factor, line);
                 bits &= bits - 1;
             }
             if N == WIDE {

@@ -1,12 +1,10 @@
 //! Winograd's F(MxM, 3x3): a tile of M x M outputs takes N x N multiplications for each pair of
 //! channels, where N is M + 2. For M = 4 that is a quarter of the plain number.
 
-use pulp::{Simd, WithSimd};
-
-use super::matrices::{load, store};
+use super::matrices::{add_to, load, store};
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Square, Tiling};
 use super::transform::{FILTER, INPUT, OUTPUT, Transform};
-use crate::train::backend::cpu::isa::prefetch;
+use crate::train::backend::cpu::isa::{prefetch, with_simd};
 use crate::train::model::Shape;
 
 /// The cheapest tiling of this kind, if any beats the plain one.
@@ -27,6 +25,7 @@ pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
 struct Winograd<const M: usize, const N: usize>(Geometry);
 
 /// The squares of one side under a block's tiles.
+#[derive(Clone, Copy)]
 struct Squares<'a, const WHICH: usize, const SIDE: usize, const N: usize> {
     g: &'a Geometry,
     block: &'a Block,
@@ -59,118 +58,95 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
         let first = (down * side + SIDE) * width + across * side * side;
         (0..side * side).for_each(|pixel| prefetch(image, (first + pixel) * (channels / GROUP)));
     }
-}
 
-/// The images, a group, and that group's lines.
-struct Spread<'a, T>(T, &'a [Line], usize, &'a mut [Line]);
-
-impl<const WHICH: usize, const SIDE: usize, const N: usize> WithSimd
-    for Spread<'_, Squares<'_, WHICH, SIDE, N>>
-{
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self(squares, images, group, lines) = self;
-        let (block, shape, mut slot) = (squares.block, squares.shape(), 0);
-        let (stride, mut transform) = (block.point_stride, Transform::<WHICH, SIDE, N>::default());
-        for image in images.chunks(shape.size() / GROUP).take(block.images) {
-            let image = &image[group..];
-            for down in block.rows.clone() {
-                let rows = squares.offsets(down, shape.height, shape.width);
-                for across in 0..block.across {
-                    let (columns, lines) =
-                        (squares.offsets(across, shape.width, 1), &mut lines[slot..]);
-                    squares.fetch_ahead(image, down, across);
-                    transform.square::<S, false>(
-                        simd,
-                        #[inline(always)]
-                        |y, x, part| {
-                            load::<S>(
-                                image.get(rows[y] + columns[x]).unwrap_or(&[0.0; GROUP]),
-                                part,
-                            )
-                        },
-                        #[inline(always)]
-                        |y, x, part, value| {
-                            store::<S>(value, &mut lines[(y * N + x) * stride], part)
-                        },
-                    );
-                    slot += 1;
-                }
-            }
-        }
-    }
-}
-
-/// All groups' lines, and an image.
-struct Collect<'a, T>(T, &'a [Line], &'a mut [Line]);
-
-impl<const WHICH: usize, const SIDE: usize, const N: usize> WithSimd
-    for Collect<'_, Squares<'_, WHICH, SIDE, N>>
-{
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self(squares, lines, image) = self;
-        let (block, shape) = (squares.block, squares.shape());
-        let (stride, mut transform) = (block.point_stride, Transform::<WHICH, SIDE, N>::default());
-        for group in 0..shape.channels / GROUP {
-            let (image, mut slot) = (&mut image[group..], group * block.group_stride);
-            for down in block.rows.clone() {
-                let rows = squares.offsets(down, shape.height, shape.width);
-                for across in 0..block.across {
-                    let (columns, lines) =
-                        (squares.offsets(across, shape.width, 1), &lines[slot..]);
-                    if WHICH == OUTPUT {
-                        squares.fetch_ahead(image, down, across);
+    fn spread(self, images: &[Line], group: usize, lines: &mut [Line]) {
+        with_simd!(self.g.isa, |simd: S| {
+            let (block, shape, mut slot) = (self.block, self.shape(), 0);
+            let (stride, mut transform) =
+                (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+            for image in images.chunks(shape.size() / GROUP).take(block.images) {
+                let image = &image[group..];
+                for down in block.rows.clone() {
+                    let rows = self.offsets(down, shape.height, shape.width);
+                    for across in 0..block.across {
+                        let (columns, lines) =
+                            (self.offsets(across, shape.width, 1), &mut lines[slot..]);
+                        self.fetch_ahead(image, down, across);
+                        transform.square::<S, false>(
+                            simd,
+                            #[inline(always)]
+                            |y, x, part| {
+                                let line = image.get(rows[y] + columns[x]);
+                                load::<S>(line.unwrap_or(&[0.0; GROUP]), part)
+                            },
+                            #[inline(always)]
+                            |y, x, part, value| {
+                                store::<S>(value, &mut lines[(y * N + x) * stride], part)
+                            },
+                        );
+                        slot += 1;
                     }
-                    transform.square::<S, true>(
-                        simd,
-                        #[inline(always)]
-                        |y, x, part| load::<S>(&lines[(y * N + x) * stride], part),
-                        #[inline(always)]
-                        |y, x, part, value| match image.get_mut(rows[y] + columns[x]) {
-                            Some(line) if WHICH == OUTPUT => store::<S>(value, line, part),
-                            Some(line) => {
-                                store::<S>(simd.add_f32s(load::<S>(line, part), value), line, part)
-                            }
-                            None => {}
-                        },
-                    );
-                    slot += 1;
                 }
             }
-        }
+        })
+    }
+
+    fn collect(self, lines: &[Line], image: &mut [Line]) {
+        with_simd!(self.g.isa, |simd: S| {
+            let (block, shape) = (self.block, self.shape());
+            let (stride, mut transform) =
+                (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+            for group in 0..shape.channels / GROUP {
+                let (image, mut slot) = (&mut image[group..], group * block.group_stride);
+                for down in block.rows.clone() {
+                    let rows = self.offsets(down, shape.height, shape.width);
+                    for across in 0..block.across {
+                        let (columns, lines) =
+                            (self.offsets(across, shape.width, 1), &lines[slot..]);
+                        if WHICH == OUTPUT {
+                            self.fetch_ahead(image, down, across);
+                        }
+                        transform.square::<S, true>(
+                            simd,
+                            #[inline(always)]
+                            |y, x, part| load::<S>(&lines[(y * N + x) * stride], part),
+                            #[inline(always)]
+                            |y, x, part, value| match image.get_mut(rows[y] + columns[x]) {
+                                Some(line) if WHICH == OUTPUT => store::<S>(value, line, part),
+                                Some(line) => add_to(simd, value, line, part),
+                                None => {}
+                            },
+                        );
+                        slot += 1;
+                    }
+                }
+            }
+        })
     }
 }
 
-/// From taps to points, or back. Each side is lines, and how far apart its taps or points are.
-struct FilterTransform<'a, const N: usize, const BACK: bool> {
-    from: (&'a [Line], usize),
-    to: (&'a mut [Line], usize),
-}
-
-impl<const N: usize, const BACK: bool> WithSimd for FilterTransform<'_, N, BACK> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { from: (from, from_stride), to: (to, to_stride) } = self;
-        let (from_side, to_side) = if BACK { (N, 3) } else { (3, N) };
-        let mut transform = Transform::<FILTER, 3, N>::default();
-        for line in 0..GROUP {
-            transform.square::<S, BACK>(
-                simd,
-                #[inline(always)]
-                |y, x, part| load::<S>(&from[(y * from_side + x) * from_stride + line], part),
-                #[inline(always)]
-                |y, x, part, value| {
-                    store::<S>(value, &mut to[(y * to_side + x) * to_stride + line], part)
-                },
-            );
-        }
+impl<const M: usize, const N: usize> Winograd<M, N> {
+    /// From taps to points, or back. Each side is lines, and how far apart its taps or points are.
+    fn transform_filters<const BACK: bool>(
+        &self,
+        (from, from_stride): (&[Line], usize),
+        (to, to_stride): (&mut [Line], usize),
+    ) {
+        with_simd!(self.0.isa, |simd: S| {
+            let (from_side, to_side) = if BACK { (N, 3) } else { (3, N) };
+            let mut transform = Transform::<FILTER, 3, N>::default();
+            for line in 0..GROUP {
+                transform.square::<S, BACK>(
+                    simd,
+                    #[inline(always)]
+                    |y, x, part| load::<S>(&from[(y * from_side + x) * from_stride + line], part),
+                    #[inline(always)]
+                    |y, x, part, value| {
+                        store::<S>(value, &mut to[(y * to_side + x) * to_stride + line], part)
+                    },
+                );
+            }
+        })
     }
 }
 
@@ -190,34 +166,24 @@ impl<const M: usize, const N: usize> Tiling for Winograd<M, N> {
     fn spread(&self, side: Side, images: &[f32], block: &Block, group: usize, lines: &mut [Line]) {
         let (g, images) = (&self.0, images.as_chunks().0);
         match side {
-            Side::Input => {
-                g.isa.dispatch(Spread(Squares::<INPUT, N, N> { g, block }, images, group, lines))
-            }
-            Side::Output => {
-                g.isa.dispatch(Spread(Squares::<OUTPUT, M, N> { g, block }, images, group, lines))
-            }
+            Side::Input => Squares::<INPUT, N, N> { g, block }.spread(images, group, lines),
+            Side::Output => Squares::<OUTPUT, M, N> { g, block }.spread(images, group, lines),
         }
     }
 
     fn collect(&self, side: Side, lines: &[Line], block: &Block, image: &mut [f32]) {
         let (g, image) = (&self.0, image.as_chunks_mut().0);
         match side {
-            Side::Input => {
-                g.isa.dispatch(Collect(Squares::<INPUT, N, N> { g, block }, lines, image))
-            }
-            Side::Output => {
-                g.isa.dispatch(Collect(Squares::<OUTPUT, M, N> { g, block }, lines, image))
-            }
+            Side::Input => Squares::<INPUT, N, N> { g, block }.collect(lines, image),
+            Side::Output => Squares::<OUTPUT, M, N> { g, block }.collect(lines, image),
         }
     }
 
     fn spread_filters(&self, taps: &[Square], lines: &mut [Line], stride: usize) {
-        let (from, to) = ((taps.as_flattened(), GROUP), (lines, stride));
-        self.0.isa.dispatch(FilterTransform::<N, false> { from, to })
+        self.transform_filters::<false>((taps.as_flattened(), GROUP), (lines, stride))
     }
 
     fn collect_filters(&self, lines: &[Line], stride: usize, taps: &mut [Square]) {
-        let (from, to) = ((lines, stride), (taps.as_flattened_mut(), GROUP));
-        self.0.isa.dispatch(FilterTransform::<N, true> { from, to })
+        self.transform_filters::<true>((lines, stride), (taps.as_flattened_mut(), GROUP))
     }
 }
