@@ -52,7 +52,7 @@ impl Conv {
         let output = pool.map_or(g.output, |pool| pool.slide(g.output, g.output.channels));
         let winners = (0..capacity).map(|_| zeros(pool.map_or(0, |_| output.size())));
         Ok(Self {
-            plan: Plan::new(g, capacity, workspace)?,
+            plan: Plan::new(g, pool.is_some(), capacity, workspace)?,
             output,
             pooling: pool.map(|pool| Sparse::new(g, pool)).transpose()?,
             winners: winners.collect::<Result<_>>()?,

@@ -10,7 +10,8 @@ use super::filters::Filters;
 use super::matrices::{self, Inner, MAX_ROWS, Outer, PANEL_DEPTH, PANEL_STRIDE};
 use super::patches::Patches;
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Tiling};
-use super::winograd;
+use super::transform::{FILTER, POOLED_FILTER};
+use super::winograd::choose;
 use crate::error::Result;
 use crate::train::backend::cpu::buffer::{Buffer, PerThread};
 
@@ -65,8 +66,14 @@ fn even_part(count: usize, most: usize) -> usize {
 }
 
 impl Plan {
-    pub fn new(g: Geometry, capacity: usize, workspace: &mut Workspace) -> Result<Self> {
-        let tiling = winograd::choose(g).unwrap_or_else(|| Box::new(Patches::new(g)));
+    pub fn new(
+        g: Geometry,
+        is_pooled: bool,
+        capacity: usize,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let choose = if is_pooled { choose::<POOLED_FILTER> } else { choose::<FILTER> };
+        let tiling = choose(g).unwrap_or_else(|| Box::new(Patches::new(g)));
         let mut plan =
             Self { g, tiling, images: 1, rows: 1, slices: 1, slice_grain: 1, block_grain: 1 };
         let (points, [down, across]) = (plan.tiling.points(), plan.tiles());

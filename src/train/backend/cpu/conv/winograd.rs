@@ -3,12 +3,12 @@
 
 use super::matrices::{add_to, load, store};
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Square, Tiling};
-use super::transform::{FILTER, INPUT, OUTPUT, Transform};
+use super::transform::{INPUT, OUTPUT, Transform};
 use crate::train::backend::cpu::isa::{prefetch, with_simd};
 use crate::train::model::Shape;
 
 /// The cheapest tiling of this kind, if any beats the plain one.
-pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
+pub fn choose<const FILTER: usize>(g: Geometry) -> Option<Box<dyn Tiling>> {
     let Geometry { input, output, window, .. } = g;
     let applies = (window.kernel, window.stride) == (3, 1)
         && [input, output].iter().all(|it| it.channels.is_multiple_of(GROUP));
@@ -17,12 +17,12 @@ pub fn choose(g: Geometry) -> Option<Box<dyn Tiling>> {
         output.height.div_ceil(side) * output.width.div_ceil(side) * tiling.points()
     };
     let tilings: [Box<dyn Tiling>; 2] =
-        [Box::new(Winograd::<3, 5>(g)), Box::new(Winograd::<4, 6>(g))];
+        [Box::new(Winograd::<3, 5, FILTER>(g)), Box::new(Winograd::<4, 6, FILTER>(g))];
     let cheapest = tilings.into_iter().min_by_key(|tiling| products(&**tiling))?;
     (applies && products(&*cheapest) < 6 * output.pixels()).then_some(cheapest)
 }
 
-struct Winograd<const M: usize, const N: usize>(Geometry);
+struct Winograd<const M: usize, const N: usize, const FILTER: usize>(Geometry);
 
 /// The squares of one side under a block's tiles.
 #[derive(Clone, Copy)]
@@ -125,7 +125,7 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
     }
 }
 
-impl<const M: usize, const N: usize> Winograd<M, N> {
+impl<const M: usize, const N: usize, const FILTER: usize> Winograd<M, N, FILTER> {
     /// From taps to points, or back. Each side is lines, and how far apart its taps or points are.
     fn transform_filters<const BACK: bool>(
         &self,
@@ -150,7 +150,7 @@ impl<const M: usize, const N: usize> Winograd<M, N> {
     }
 }
 
-impl<const M: usize, const N: usize> Tiling for Winograd<M, N> {
+impl<const M: usize, const N: usize, const FILTER: usize> Tiling for Winograd<M, N, FILTER> {
     fn tile_side(&self) -> usize {
         M
     }
