@@ -112,9 +112,10 @@ def mpi_microseconds(*arguments: object) -> float:
 
 def all_reduce() -> Iterator[Row]:
     ours = partial(microseconds, DDPL, "run", "--nproc-per-node=2", BUILD / "examples" / "all_reduce")
+    mpi = partial(mpi_microseconds)
     gloo = partial(microseconds, *TORCHRUN, "--nproc-per-node=2", HERE / "torch_all_reduce.py")
     for name, size, repeats in [("4 KiB", 4 << 10, 1000), ("1 MiB", 1 << 20, 300), ("16 MiB", 16 << 20, 50)]:
-        for peer, theirs in [("Open MPI", partial(mpi_microseconds)), ("Gloo", gloo)]:
+        for peer, theirs in [("Open MPI", mpi), ("Gloo", gloo)]:
             title = f"all-reduce of {name}; {peer}"
             yield title, "µs", False, partial(ours, size, repeats), partial(theirs, size, repeats)
 

@@ -18,7 +18,7 @@ use ddpl::train::model::{Model, Op, Stage};
 use ddpl::train::random::{Purpose, Random};
 use pulp::{Arch, Simd, WithSimd};
 
-const MEASURING_TIME: Duration = Duration::from_secs(3);
+const MEASURING_TIME: Duration = Duration::from_secs(4);
 const FEWEST_STEPS: u64 = 6;
 
 /// Keeps the shortest time of each operation, in seconds.
