@@ -50,7 +50,9 @@ def results(machine):
     return path.read_text() if path.exists() else ""
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize(
+    "part", [pytest.param(it, marks=[pytest.mark.slow] * (it in ["more-speed", "compile"])) for it in PARTS]
+)
 def test_each_part_runs(machine, start, part):
     # The doctor takes half as long on a GPU with two precisions.
     capability = "75" if part in ["doctor", "ranks"] else "90"

@@ -70,7 +70,7 @@ def run_unbroken(desk, source, ranks):
 
 @pytest.mark.parametrize(
     ("source", "ranks"),
-    [(DDP, 1), pytest.param(DDP, 2, marks=pytest.mark.slow), (DDP, 3), (FSDP, 2)],
+    [*(pytest.param(DDP, ranks, marks=pytest.mark.slow) for ranks in (1, 2)), (DDP, 3), (FSDP, 2)],
     ids=["1", "2", "3", "FSDP2"],
 )
 def test_random_stops_change_no_bit(desk, source, ranks):

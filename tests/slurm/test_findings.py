@@ -8,7 +8,7 @@ import pytest
 
 TRAIN = Path(__file__).parents[1] / "findings/train.py"
 # They time real work, so they need the machine's two cores to themselves.
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("findings")]
+pytestmark = pytest.mark.slow
 # A name, the job's options, the script's flags, the GPUs, and the finding's kind and evidence.
 CASES = [
     ("healthy", "-N2", "", "", None, None),
