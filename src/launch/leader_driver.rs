@@ -1,6 +1,7 @@
 //! The leader's I/O: the run directory, the followers, and Slurm's commands.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -27,6 +28,7 @@ use crate::record::submissions::{Submission, SubmittedJob};
 use crate::record::{RunDir, cancel_request, stack_request};
 use crate::source::snapshot::name_files;
 
+const PORT_TRIES: usize = 32;
 const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct LeaderDriver<'a> {
@@ -352,16 +354,21 @@ fn pass_on_requests(run_dir: &RunDir, run: u32, background: &BackgroundTasks) {
     }
 }
 
-/// For another node, where only a server could have it.
+/// Below those that the kernel gives out, so only a server could have it.
 fn unlikely_port() -> Result<u16> {
     let draw = getrandom::u32().or_failed("cannot choose a port for the workers")?;
     Ok(PORTS.start + draw as u16 % PORTS.len() as u16)
 }
 
-/// PyTorch's store listens on every address, so the port must be free on all of them.
+/// PyTorch's store listens on every address, so the port must be free on all of them. One that the
+/// kernel chose could be its choice for another program too, while the workers start.
 fn free_port(address: IpAddr, last: Option<u16>) -> Result<u16> {
-    let bind = |port| TcpListener::bind((any_address_like(address), port));
-    let _not_again = last.map(bind);
-    let bound = bind(0).and_then(|listener| listener.local_addr());
-    bound.map(|bound| bound.port()).or_failed("cannot find a free port for the workers")
+    let mut outcome = Err(io::ErrorKind::AddrInUse.into());
+    for _ in 0..PORT_TRIES {
+        let port = unlikely_port()?;
+        if outcome.is_err() && Some(port) != last {
+            outcome = TcpListener::bind((any_address_like(address), port)).map(|_| port);
+        }
+    }
+    outcome.or_failed("cannot find a free port for the workers")
 }
