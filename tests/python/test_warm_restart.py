@@ -108,7 +108,7 @@ def test_a_library_that_cannot_be_shared_means_a_cold_start(desk, library, why):
     ("options", "why"),
     [
         (
-            {"first": "os.environ['OPENBLAS_NUM_THREADS'] = '1'"},
+            {"first": "os.environ['OPENBLAS_NUM_THREADS'] = '3'"},
             "the script sets OPENBLAS_NUM_THREADS before it imports numpy",
         ),
         ({"OMP_PROC_BIND": "true"}, "OMP_PROC_BIND is set"),

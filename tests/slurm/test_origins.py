@@ -8,7 +8,8 @@ import pytest
 SHOW = "#!/bin/bash\nenv; grep Cpus_allowed_list /proc/self/status | tr : =\n"
 # These differ between any two jobs.
 VARYING = re.compile(
-    r"PORT|JOB_?ID|SLUID|_TIME|_PID|RUN_(ID|DIR)|ERROR_FILE|SOCKET$|_ADDED|SUBMIT_HOST|JOB_NAME|SHLVL|PWD|^_$"
+    r"PORT|JOB_?ID|SLUID|_TIME|_PID|RUN_(ID|DIR)|ERROR_FILE|SOCKET$|_ADDED|_SAVES"
+    r"|SUBMIT_HOST|JOB_NAME|SHLVL|PWD|^_$"
 )
 
 
