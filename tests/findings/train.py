@@ -56,4 +56,6 @@ for step, batch in enumerate(itertools.islice(loader, flags.steps)):
     if flags.evaluations is not None and step % (10 + flags.evaluations) == 0:
         compute(chance.uniform(200, 500) if rank == 0 else chance.uniform(0, 100))
         dist.barrier()
+# A thread of Gloo's that is still tidying up when Python ends aborts the process.
+time.sleep(0.2)
 dist.destroy_process_group()
