@@ -17,14 +17,16 @@ pub struct PerformanceWriter<'a> {
     monitor: Monitor,
     start: Instant,
     job_ends: Option<Instant>,
-    /// Absent until a sample has shown a worker.
+    /// Absent while there is nothing new.
     next_write: Option<Instant>,
 }
 
 impl<'a> PerformanceWriter<'a> {
     pub fn new(run_dir: &'a RunDir) -> Self {
-        let monitor = Monitor::new(PerformanceRecord::read(run_dir));
-        Self { run_dir, monitor, start: Instant::now(), job_ends: None, next_write: None }
+        let (start, earlier) = (Instant::now(), PerformanceRecord::read(run_dir));
+        // The last run's findings must not be taken for this one's, however short it is.
+        let next_write = earlier.as_ref().filter(|it| !it.findings.is_empty()).map(|_| start);
+        Self { run_dir, monitor: Monitor::new(earlier), start, job_ends: None, next_write }
     }
 
     fn seconds(&self, now: Instant) -> f64 {
