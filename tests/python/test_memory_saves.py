@@ -40,7 +40,7 @@ SCRIPT = """
             Path("torn").write_text(str(run.step))
             os.kill(os.getpid(), signal.SIGKILL)
         copy_into(layout, memory)
-        Path(f"copying-{rank}").unlink()
+        Path(f"copying-{rank}").unlink(missing_ok=True)
         Path(f"copied-{attempt}-{rank}").write_text(str(run.step))
 
     Layout.copy_into = copy_or_tear
@@ -164,7 +164,7 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
 
     def remove(pattern):
         for path in desk.home.glob(pattern):
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     agents = start(10**9)
     for count in range(1, kills + 1):
@@ -185,7 +185,7 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
         remove("copying-*")
         if is_agent:
             outputs = [agent.communicate(timeout=100)[0] for agent in agents]
-            assert not re.search("start cold|damaged|could not save", "".join(outputs)), outputs
+            assert not re.search("start cold|damaged|could not save|directly", "".join(outputs)), outputs
             deadline = time.monotonic() + 10
             while left := processes_in(desk.home):
                 assert time.monotonic() < deadline, f"{left} are still there"
