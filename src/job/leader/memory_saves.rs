@@ -5,9 +5,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::LeaderAction::{self, Record, Say, Warn};
+use super::LeaderAction::{self, Record, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
+use super::saves::report_saved;
 use super::worker_set::PartContext;
 use crate::channel::memory::{MemoryReply, MemoryRequest, SLOTS};
 use crate::duration::{brief, seconds};
@@ -307,9 +308,7 @@ impl MemorySaves {
         let disk = match write.advance(cx, step) {
             None => return,
             Some(Ok(())) => {
-                let (all, writing) = (*took + writing, Some(seconds(writing)));
-                cx.out.push(Record(RunEvent::Saved { step, seconds: seconds(all), writing }));
-                cx.out.push(Say(format!("saved step {step} in {}", brief(all))));
+                report_saved(cx, step, *took + writing, Some(writing));
                 DiskState::Written
             }
             Some(Err(message)) => {

@@ -57,6 +57,13 @@ struct FirstSaver {
     at: Instant,
 }
 
+/// `writing` is the part of `took` in which ddpl wrote a copy from memory.
+pub fn report_saved(cx: &mut PartContext, step: u64, took: Duration, writing: Option<Duration>) {
+    let writing = writing.map(seconds);
+    cx.out.push(Record(RunEvent::Saved { step, seconds: seconds(took), writing }));
+    cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
+}
+
 impl SaveCoordinator {
     pub fn new(now: Instant, period: Duration) -> Self {
         Self { period: Some(period), state: SaveState::Idle { since: now } }
@@ -185,13 +192,7 @@ impl SaveCoordinator {
                         (Some(FirstSaver { step, .. }), None)
                             if save.is_whole && !save.is_in_memory =>
                         {
-                            let took = cx.now - save.since;
-                            cx.out.push(Record(RunEvent::Saved {
-                                step,
-                                seconds: seconds(took),
-                                writing: None,
-                            }));
-                            cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
+                            report_saved(cx, step, cx.now - save.since, None)
                         }
                         _ => {}
                     }
