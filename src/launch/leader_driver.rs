@@ -366,8 +366,11 @@ fn free_port(address: IpAddr, last: Option<u16>) -> Result<u16> {
     let mut outcome = Err(io::ErrorKind::AddrInUse.into());
     for _ in 0..PORT_TRIES {
         let port = unlikely_port()?;
-        if outcome.is_err() && Some(port) != last {
+        if Some(port) != last {
             outcome = TcpListener::bind((any_address_like(address), port)).map(|_| port);
+        }
+        if outcome.is_ok() {
+            break;
         }
     }
     outcome.or_failed("cannot find a free port for the workers")
