@@ -23,9 +23,8 @@
 trap : TERM USR1 USR2
 
 # Slurm 22.05 does not pass --cpus-per-task on to srun by itself, and does pass on --export=NONE.
-srun --kill-on-bad-exit --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@"
-
-# Requeues the job if that is still due, and exits with 0 only if the work is finished.
-ddpl conclude $? "$@" || exit
+srun --kill-on-bad-exit --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" ddpl "$@" ||
+    # Requeues the job if that is still due, and exits with 0 only if the work is finished.
+    ddpl conclude $? "$@" || exit
 
 # Commands added here run once, when the work is finished.

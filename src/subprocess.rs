@@ -25,10 +25,15 @@ pub fn is_executable(path: &Path) -> bool {
     path.is_file() && access(path, AccessFlags::X_OK).is_ok()
 }
 
-pub fn is_on_path(name: &OsStr) -> bool {
+pub fn find_on_path(name: &OsStr) -> Option<PathBuf> {
     // As for execvp. A job submitted with `--export=NONE` may have no PATH.
     env::split_paths(&env::var_os("PATH").unwrap_or("/bin:/usr/bin".into()))
-        .any(|directory| is_executable(&directory.join(name)))
+        .map(|directory| directory.join(name))
+        .find(|path| is_executable(path))
+}
+
+pub fn is_on_path(name: &OsStr) -> bool {
+    find_on_path(name).is_some()
 }
 
 /// The user's Python. As with torchrun, `venv/bin/ddpl` means that environment's, active or not.

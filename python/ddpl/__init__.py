@@ -12,7 +12,6 @@ not start, that is never true and nothing is logged.
 from __future__ import annotations
 
 import math
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +20,9 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 from . import _logged
 from ._channel import channel
-from ._files import Checkpoints, publish_shared, rank, run_dir
+from ._channel import count as _count
+from ._checkpoints import Checkpoints
+from ._files import rank, run_dir
 from ._trial import trial
 
 if TYPE_CHECKING:
@@ -63,13 +64,6 @@ def load_weights(path: str | os.PathLike[str], name: str = "model") -> dict[str,
     return weights.load_weights(Path(path), name)
 
 
-def _count(step: SupportsIndex) -> int:
-    count = operator.index(step)
-    if not 0 <= count < 2**64:
-        raise ValueError(f"ddpl counts steps from 0 up, so {count} cannot be one")
-    return count
-
-
 def begin(step: SupportsIndex = 0, total: SupportsIndex | None = None) -> None:
     """Says that work goes on after `step`, up to `total`.
 
@@ -95,7 +89,6 @@ def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = 
     is_stopping = channel.confirm_save(
         _count(step), None if error is None else str(error)[:_ERROR_CHARACTERS]
     )
-    publish_shared()
     if is_stopping:
         raise SystemExit(0)
 

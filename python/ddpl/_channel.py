@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ._signals import survive
 from ._trial import trial
@@ -27,6 +28,30 @@ CONTINUE = b'{"type":"continue"}\n'
 def _encode(message: Mapping[str, object]) -> bytes:
     """A file's name may hold bytes that are not UTF-8, which JSON cannot carry."""
     return json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def count(step: SupportsIndex) -> int:
+    number = operator.index(step)
+    if not 0 <= number < 2**64:
+        raise ValueError(f"ddpl counts steps from 0 up, so {number} cannot be one")
+    return number
+
+
+def connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)
+    # Unlike Python's own timeout, this one starts afresh after a suspension of the job.
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", TIMEOUT_S, 0))
+    try:
+        connection.connect(path)
+    except OSError as error:
+        connection.close()
+        raise ConnectionError(
+            f"cannot reach ddpl at {path}: {error}. In a container, mount that directory;"
+            " in a job that a worker has submitted, unset DDPL_SOCKET"
+        ) from None
+    return connection
 
 
 def _is_helper() -> bool:
@@ -79,20 +104,7 @@ class Channel:
         return self._socket is not None
 
     def _connect(self, path: str) -> None:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(None)
-        # Unlike Python's own timeout, this one starts afresh after a suspension of the job.
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", TIMEOUT_S, 0))
-        try:
-            connection.connect(path)
-        except OSError as error:
-            connection.close()
-            raise ConnectionError(
-                f"cannot reach ddpl at {path}: {error}. In a container, mount that directory;"
-                " in a job that a worker has submitted, unset DDPL_SOCKET"
-            ) from None
-        self._socket = connection
+        self._socket = connect(path)
         os.environ[OWNER] = str(os.getpid())
         self._exchange(b'{"type":"hello","version":%d}\n' % VERSION)
 

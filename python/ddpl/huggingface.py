@@ -15,6 +15,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import ddpl
+from ddpl import _names
 from ddpl._channel import channel
 
 __all__ = ["Callback", "newest"]
@@ -25,14 +26,16 @@ INCOMPLETE = "checkpoint-is-incomplete.txt"
 
 def newest(output_dir: str | os.PathLike[str]) -> str | None:
     """The newest whole checkpoint, for `Trainer.train(resume_from_checkpoint=...)`."""
-    whole = [
-        (int(match[1]), str(path))
-        for path in Path(output_dir).glob("checkpoint-*")
-        if (match := re.fullmatch("checkpoint-([0-9]+)", path.name))
-        and (path / "trainer_state.json").exists()
-        and not (path / INCOMPLETE).exists()
-    ]
-    return max(whole)[1] if whole else None
+    found = filter(
+        None, (re.fullmatch("checkpoint-([0-9]+)", name) for name in _names.listed(Path(output_dir)))
+    )
+    for name in sorted(found, key=lambda name: int(name[1]), reverse=True):
+        path = Path(output_dir, name[0])
+        # Unlike a look for a name, a listing is not answered from this node's cache.
+        files = _names.listed(path) if _names.exists(path) and path.is_dir() else []
+        if "trainer_state.json" in files and INCOMPLETE not in files:
+            return str(path)
+    return None
 
 
 def _mark(args: TrainingArguments, state: TrainerState) -> Path:
@@ -64,7 +67,7 @@ class Callback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if control.should_save and args.should_save:
-            _mark(args, state).parent.mkdir(parents=True, exist_ok=True)
+            _names.make_directories(_mark(args, state).parent)
             _mark(args, state).touch()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:

@@ -204,7 +204,7 @@ class Callback(pl.Callback):
             torch.distributed.all_gather_object(positions, own)
         self._saving = positions if own else []
         if trainer.is_global_zero:
-            with self._checkpoints.write(trainer.global_step) as path:
+            with self._checkpoints.write(trainer.global_step, alone=True) as path:
                 trainer.save_checkpoint(trainer.strategy.broadcast(str(path)), weights_only=False)
         else:
             trainer.save_checkpoint(trainer.strategy.broadcast(""), weights_only=False)

@@ -2,6 +2,7 @@
 
 mod client;
 pub mod memory;
+pub mod store;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -34,6 +35,8 @@ pub mod env {
     pub const RESUME_WORDS: &str = "_DDPL_RESUME_WORDS";
     /// For `ddpl.resume`: the run directory to which its agent would write saves from memory.
     pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
+    /// For the Python package: where to have its checkpoints published, as JSON.
+    pub const STORE: &str = "_DDPL_STORE";
     /// For the hook: the socket of a warm Python, and the list of imports that it follows.
     pub const WARM: &str = "_DDPL_WARM";
     pub const IMPORTS: &str = "_DDPL_IMPORTS";

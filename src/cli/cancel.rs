@@ -11,7 +11,7 @@ use crate::duration::brief;
 use crate::error::{Context, Error, Result, exit};
 use crate::record::events::{self, RunEvent};
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, cancel_request, catalogue, claim};
+use crate::record::{RunDir, cancel_request, catalogue, claim, files};
 use crate::status::{MetricsWanted, StatusReport};
 use crate::text::inert;
 
@@ -93,7 +93,14 @@ fn ask_to_stop(run_dir: RunDir, queue: &Queue) -> Result<Option<Target>> {
         eprintln!("{name} is over already");
     } else {
         let asked = run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run));
-        asked.or_failed(format_args!("cannot write to {run_dir}"))?;
+        if let Err(why) = &asked
+            && files::is_lack_of_room(why)
+            && !submitted.is_empty()
+        {
+            eprintln!("warning: cannot write to {run_dir}, so scancel will stop the job: {why}");
+        } else {
+            asked.or_failed(format_args!("cannot write to {run_dir}"))?;
+        }
         eprintln!("cancelling {name}{}", if run.is_some() { ", once it has saved" } else { "" });
     }
     let (job, is_requeued) = (status.job_name().cloned(), status.is_requeued());

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use crate::cluster::ProcessEnv;
+use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::error::{Result, exit};
 use crate::job::signal::Signal;
 use crate::job::succession::{self, EarlierLink};
-use crate::record::RunDir;
-use crate::record::events::{self, RunEvent};
+use crate::record::events::{self, RunEvent, RunOutcome};
 use crate::record::submissions::Submission;
+use crate::record::{RunDir, ending};
 
 /// Returns 75 if there is work for this job, and else the code to end it with.
 pub fn gate(run_dir: PathBuf) -> Result<u8> {
@@ -29,17 +30,23 @@ pub fn gate(run_dir: PathBuf) -> Result<u8> {
     let earlier = &chain[..chain.iter().position(|id| Some(id) == own.as_ref()).unwrap_or(0)];
     // From the last of them that got to run ddpl.
     let (mut first, mut is_of_chain, mut outcome) = (0, false, None);
-    for (_, _, event) in events::read(&run_dir)? {
+    let mut last_run = None;
+    for (_, run, event) in events::read(&run_dir)? {
         match event {
             RunEvent::RunStarted { job, element, .. } => {
                 let at =
                     earlier.iter().position(|id| Some(id) == element.as_ref().or(job.as_ref()));
                 is_of_chain = at.is_some();
+                last_run = at.map(|_| run).or(last_run);
                 (first, outcome) = at.map_or((first, outcome), |at| (at, None));
             }
             RunEvent::RunEnded { outcome: ended, .. } if is_of_chain => outcome = Some(ended),
             _ => {}
         }
+    }
+    let unended = last_run.filter(|_| outcome.is_none());
+    if unended.is_some() && own.is_some_and(|own| EndingNote::Finished.is_on(&own)) {
+        outcome = Some(RunOutcome::Finished);
     }
     let links = earlier.iter().enumerate().skip(first).map(|(at, id)| EarlierLink {
         outcome: outcome.filter(|_| at == first),
@@ -47,6 +54,9 @@ pub fn gate(run_dir: PathBuf) -> Result<u8> {
     });
     Ok(succession::end_of_chain(links).map_or(exit::UNFINISHED, |(code, how)| {
         eprintln!("ddpl: nothing to do, since an earlier job of this chain {how}");
+        if let Some(run) = unended.filter(|_| code == exit::FINISHED) {
+            let _ = ending::record_as_finished(&run_dir, run);
+        }
         code
     }))
 }

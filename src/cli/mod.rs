@@ -31,11 +31,12 @@ use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
 
 use self::options::{default_run_dir, short_hash};
 use self::run::LauncherStyle;
+use crate::cluster::slurm::caller;
 use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::container::Container;
 use crate::launch::process::program::ProgramKind;
-use crate::launch::process::{self, keeper, signals};
+use crate::launch::process::{self, keeper, own_binary, signals};
 use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check, stage};
 use crate::text::inert;
 
@@ -107,6 +108,10 @@ pub fn main() -> ExitCode {
     };
     if let Some(kept) = keep() {
         return kept.unwrap_or_else(report).into();
+    }
+    // Like a keeper, it lasts as long as the job and has no use for the parser.
+    if std::env::args_os().nth(1).is_some_and(|word| word == caller::SUBCOMMAND) {
+        return caller::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let code = match manual::command().try_get_matches().and_then(|it| Cli::from_arg_matches(&it)) {
         Ok(cli) => execute(cli.command).unwrap_or_else(report),
@@ -196,11 +201,19 @@ fn start(
     prepare: impl FnOnce(&Placement) -> Result<Launch>,
 ) -> Result<u8> {
     signals::hold_stops(of_flags.job.notice);
+    let not_copied = own_binary::leave_shared_disk().err();
     if std::process::id() == 1 {
         return process::init::supervise().or_failed("cannot start the launcher");
     }
     let process_env = ProcessEnv::observe();
-    let placement = Placement::derive(&process_env)?;
+    let mut placement = Placement::derive(&process_env)?;
+    placement.warnings.extend(not_copied.map(|why| {
+        format!("ddpl runs from a shared disk, since it cannot run from memory: {why}\n  help: do not replace that file while the job runs")
+    }));
+    if placement.job.is_some() {
+        // Without it the agent runs the commands itself.
+        let _ = caller::start();
+    }
     let mut launch = match prepare(&placement) {
         Ok(launch) => launch,
         Err(error) => return launch::refuse(&placement, &of_flags, error),

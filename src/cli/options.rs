@@ -197,6 +197,7 @@ impl LaunchFlags {
                 max_requeues: self.max_requeues,
                 is_chained: self.chained,
                 expects_channel: false,
+                finds_checkpoint: false,
             },
         }
     }

@@ -85,6 +85,7 @@ impl RunArgs {
         flags.requeue = flags.requeue.or(self.on_resume.as_ref().map(|_| RequeueMode::Always));
         let mut options = flags.with_defaults();
         options.job.copy_every = self.copy_every;
+        options.job.finds_checkpoint = self.on_resume.is_some();
         self.torchrun.adjust(&mut options.endpoints);
         options
     }

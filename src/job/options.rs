@@ -30,6 +30,8 @@ pub struct JobOptions {
     pub is_chained: bool,
     /// Known in advance for the trainer.
     pub expects_channel: bool,
+    /// For `--on-resume`.
+    pub finds_checkpoint: bool,
 }
 
 impl JobOptions {

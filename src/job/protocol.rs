@@ -11,6 +11,7 @@ use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
 use crate::channel::Request;
 use crate::channel::memory::MemoryReply;
+use crate::channel::store::{SeriesName, StoreReply, StoreRequest};
 use crate::performance::sample::Sample;
 
 /// From an agent to the leader.
@@ -28,6 +29,8 @@ pub enum Report {
     Workers(u32, WorkerReport),
     /// A stage of the write with this number has ended.
     Written(u32, WriteResult),
+    /// The [`StoreOrder`] with this number has been carried out.
+    Stored(u32, StoreReply),
     /// No state machine sends it or sees it.
     Sample(Box<Sample>),
 }
@@ -41,6 +44,11 @@ pub enum WorkerReport {
     UsesChannel,
     /// What this rank said on the channel. Only rank 0's `Begin` and `Step` are passed on.
     Request(u32, Request),
+    Store(StoreCall),
+    /// Where a rank has started, once it has taken a step or has ended without any.
+    Started(RankStart),
+    /// This rank has finished that step. Only after [`WorkerOrder::ReportSteps`].
+    Reached(u32, u64),
     /// Whether this rank, without the channel, has shown that it handles the notice.
     CanSave(u32, bool),
     /// Steps wait for their answers now; this is the highest that has had one.
@@ -54,6 +62,23 @@ pub enum WorkerReport {
     Leftovers,
     /// Every process that this agent started is gone.
     Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoreCall {
+    /// Tells the agent whom to answer.
+    pub ticket: u64,
+    /// The last step that the rank has reported.
+    pub position: Option<u64>,
+    pub request: StoreRequest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankStart {
+    pub rank: u32,
+    /// From its last `begin`.
+    pub after: Option<u64>,
+    pub first_step: Option<u64>,
 }
 
 /// Where a worker of a hung job is.
@@ -94,6 +119,9 @@ pub enum Order {
     /// For the generation with this number.
     Workers(u32, WorkerOrder),
     Write(WriteOrder),
+    Store(StoreOrder),
+    /// The answer to the [`StoreCall`] with this ticket.
+    StoreReply(u64, StoreReply),
     /// The run is over, with this exit code. The leader has yet to print its last words, and
     /// answers no more pings.
     Ended(u8),
@@ -120,6 +148,8 @@ pub enum WorkerOrder {
     Value(u32, String),
     /// The answer that all workers wait for.
     Memory(MemoryReply),
+    /// Whether to report the steps of all ranks.
+    ReportSteps(bool),
     /// Report where each worker is.
     Inspect,
     Abort,
@@ -145,6 +175,34 @@ pub enum WriteStage {
         checksums: Vec<u32>,
     },
     Discard,
+}
+
+/// Work on the checkpoints that a script writes itself. It may outlast the workers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoreOrder {
+    /// Counts this run's orders.
+    pub number: u32,
+    pub series: SeriesName,
+    pub work: StoreWork,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "action")]
+pub enum StoreWork {
+    FindNewest,
+    /// Several parts are directories, and are put together.
+    Publish {
+        step: u64,
+        parts: Vec<String>,
+    },
+    /// To a directory that is published already.
+    Add {
+        step: u64,
+        parts: Vec<String>,
+    },
+    Discard {
+        parts: Vec<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

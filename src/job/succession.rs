@@ -74,7 +74,10 @@ pub struct EarlierLink {
 /// If later jobs are to do no work: their exit code, and why.
 pub fn end_of_chain(mut links: impl Iterator<Item = EarlierLink>) -> Option<(u8, &'static str)> {
     links.find_map(|link| match (link.outcome, link.slurm_state.as_deref()) {
-        (Some(RunOutcome::Finished), _) => Some((exit::FINISHED, "has finished the work")),
+        // The record may lack its end. The job's script exits with 0 only when the work is finished.
+        (Some(RunOutcome::Finished), _) | (_, Some("COMPLETED")) => {
+            Some((exit::FINISHED, "has finished the work"))
+        }
         // Without a requeue, their TERM looks like a cancel's.
         (_, Some("PREEMPTED" | "NODE_FAIL")) => None,
         (Some(RunOutcome::Failed), _) => Some((exit::FAILED, "has failed")),

@@ -2,12 +2,15 @@
 
 use std::io;
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
 
 use mio::{Registry, Waker};
 
 use super::poll_source::PollSource;
+use crate::channel::store::StoreRequest;
 use crate::error::Result;
 use crate::job::{agent, leader};
 use crate::performance::sample::Sample;
@@ -18,6 +21,18 @@ pub enum BackgroundResult {
     ForAgent(agent::AgentInput),
     Warning(String),
     Sampled(Sample),
+    /// With the connection on which to answer.
+    StoreRequest(StoreRequest, UnixStream),
+}
+
+/// For a look at the shared disk where there is no loop to wake. Nothing if it takes too long.
+pub fn within<T: Send + 'static>(
+    timeout: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, result) = channel();
+    std::thread::Builder::new().spawn(move || sender.send(work())).ok()?;
+    result.recv_timeout(timeout).ok()
 }
 
 #[derive(Clone)]

@@ -1,13 +1,13 @@
 //! The loop of one agent: events in, state machines, actions out.
 
 use std::io::{self, ErrorKind};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
 
-use super::background::{BackgroundResult, BackgroundTasks};
+use super::background::{self, BackgroundResult, BackgroundTasks};
 use super::control::server::ControlServer;
 use super::control::{NO_KEY_WARNING, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
@@ -19,8 +19,10 @@ use super::process::private_dir::PrivateDir;
 use super::process::signals::{self, SignalReader};
 use super::run_dir_lock::RunDirLock;
 use super::stage::StagedData;
+use super::store::StoreClients;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
+use crate::channel::store::StoreReply;
 use crate::cluster::{Cpus, Topology};
 use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
@@ -73,6 +75,7 @@ pub(super) struct EventLoop<'a> {
     agent: Traced<Agent>,
     traces: TraceFiles,
     workers: LocalWorkers<'a>,
+    store_clients: StoreClients,
     role: AgentRole<'a>,
     /// A "done", and when to report it even if the output is still not written.
     done: Option<(Report, Instant)>,
@@ -86,7 +89,7 @@ impl<'a> EventLoop<'a> {
         let poll = Poll::new().or_failed(attempt)?;
         let (background, results) = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
-        let private = PrivateDir::create(&launch.program, placement.host())
+        let private = PrivateDir::create(&launch.program, placement.host(), run_dir)
             .or_failed("cannot create a temporary directory")?;
         let mut failed_check =
             node_check::run(context).err().map(|why| ("--node-check".into(), why));
@@ -131,6 +134,7 @@ impl<'a> EventLoop<'a> {
             agent: Traced::new(Instant::now(), options.job.clone(), trace_file::is_wanted()),
             clock: SuspendAwareClock::new(Instant::now()),
             workers: LocalWorkers::new(context, private, staged, background).or_failed(attempt)?,
+            store_clients: StoreClients::default(),
             role,
             done: None,
             conclusion: None,
@@ -230,6 +234,10 @@ impl<'a> EventLoop<'a> {
                         BackgroundResult::ForAgent(input) => self.tell_agent(input),
                         BackgroundResult::Warning(text) => self.output.warn(&text),
                         BackgroundResult::Sampled(sample) => self.report_sample(Some(sample)),
+                        BackgroundResult::StoreRequest(request, client) => {
+                            let ticket = self.store_clients.admit(client);
+                            self.tell_agent(AgentInput::StoreRequest(ticket, request));
+                        }
                         BackgroundResult::Connected(stream) => stream
                             .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
                             .unwrap_or_else(|error| self.exit(error.code, Some(error))),
@@ -330,6 +338,16 @@ impl<'a> EventLoop<'a> {
                     self.tell_agent(AgentInput::Written(number, Err(why.to_string())));
                 }
             }
+            AgentAction::Store(order) => {
+                let number = order.number;
+                if let Err(why) = self.workers.store(order) {
+                    self.tell_agent(AgentInput::Stored(
+                        number,
+                        StoreReply::failed(why.to_string()),
+                    ));
+                }
+            }
+            AgentAction::StoreReply(ticket, reply) => self.store_clients.answer(ticket, &reply),
             AgentAction::OpenSlots(index, newest) => self.workers.open_slots(index, newest),
             AgentAction::Worker(index, command) => self.workers.perform(index, command),
             AgentAction::Warn(text) => self.output.warn(&text),
@@ -358,10 +376,9 @@ impl<'a> EventLoop<'a> {
         if matches!(&self.role, AgentRole::Leader(driver) if driver.has_a_record())
             && self.output.are_files_idle()
         {
-            let ((sender, found), run_dir) = (mpsc::channel(), self.context.run_dir.clone());
-            let _ = std::thread::Builder::new()
-                .spawn(move || sender.send(StatusReport::findings_of(&run_dir)));
-            for finding in found.recv_timeout(FINAL_OUTPUT_TIMEOUT).unwrap_or_default() {
+            let run_dir = self.context.run_dir.clone();
+            let read = move || StatusReport::findings_of(&run_dir);
+            for finding in background::within(FINAL_OUTPUT_TIMEOUT, read).unwrap_or_default() {
                 self.output.say(&format!("finding: {finding}"));
             }
         }
@@ -375,11 +392,34 @@ impl<'a> EventLoop<'a> {
             RunDirLocation::OfJob(_) => ![Finished, Requeued].contains(&conclusion.outcome),
             _ => is_temporary,
         };
-        if is_at_risk && placement.agent() == 0 && run_dir.has_files_from_workers() {
+        let has_files = || {
+            let run_dir = run_dir.clone();
+            background::within(FINAL_OUTPUT_TIMEOUT, move || run_dir.has_files_from_workers())
+        };
+        if is_at_risk && placement.agent() == 0 && has_files() == Some(true) {
             let advice = format!("to go on with them, pass --run-dir {run_dir}");
             self.output.say(&format!("the workers left files; {advice}"));
         } else if is_temporary && launch.routing.leaves_output_only_in_the_run_dir() {
             self.output.say(&format!("the redirected output is in {}", run_dir.logs(1).display()));
+        }
+    }
+
+    fn flush_last_words(&mut self) {
+        let (start, timeout) = (Instant::now(), FINAL_OUTPUT_TIMEOUT);
+        self.output.flush(timeout, timeout, || start.elapsed() > timeout);
+    }
+
+    fn await_record(&mut self, conclusion: &Conclusion) {
+        let AgentContext { placement, run_dir, .. } = self.context;
+        // Slurm's TERM is followed by a KILL, and the disk may be back before that.
+        let cuts_short =
+            |signal| signal == Signal::INT || (signal == Signal::TERM && placement.job.is_none());
+        let is_interrupted = || self.signals.take().is_some_and(cuts_short);
+        if let AgentRole::Leader(driver) = &self.role
+            && let Some(record) = driver.last_record(self.clock.now(), conclusion.outcome)
+            && record.await_disk(run_dir, &mut self.output, is_interrupted)
+        {
+            self.flush_last_words();
         }
     }
 
@@ -395,7 +435,10 @@ impl<'a> EventLoop<'a> {
                 || (!is_finished && start.elapsed() > FINAL_OUTPUT_TIMEOUT)
         };
         self.output.clear_bars();
-        self.output.flush(READER_TIMEOUT, is_interrupted);
+        // The leader waits for the disk below, once it has had its say.
+        let is_leader = matches!(self.role, AgentRole::Leader(_));
+        let disk_timeout = if is_leader { FINAL_OUTPUT_TIMEOUT } else { READER_TIMEOUT };
+        self.output.flush(READER_TIMEOUT, disk_timeout, is_interrupted);
         if conclusion.error.is_some()
             && matches!(&self.role, AgentRole::Leader(driver) if !driver.server.has_no_peers())
         {
@@ -409,8 +452,8 @@ impl<'a> EventLoop<'a> {
         if is_unexplained && placement.scheduler.keeps_nodes_apart() {
             self.output.say("the job has ended unfinished; the output of node 0 says why");
         }
-        let start = Instant::now();
-        self.output.flush(FINAL_OUTPUT_TIMEOUT, || start.elapsed() > FINAL_OUTPUT_TIMEOUT);
+        self.flush_last_words();
+        self.await_record(conclusion);
         match std::mem::replace(&mut self.role, AgentRole::Dismissed) {
             AgentRole::Leader(mut driver) => {
                 driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT)

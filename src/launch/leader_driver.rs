@@ -3,21 +3,24 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
-use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::{Instant, SystemTime};
 
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
 use super::control::server::ControlServer;
 use super::job_controller::JobController;
+use super::last_record::LastRecord;
 use super::metrics_writer::MetricsWriter;
 use super::output::Output;
 use super::performance_writer::PerformanceWriter;
 use super::run_dir_lock::RunDirLock;
+use super::run_dir_watch::RunDirWatch;
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
+use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::cluster::slurm::{SlurmJob, hostlist};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::job::attempt::{Attempt, Obstacle};
 use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput};
 use crate::job::leader::{LeaderSettings, StartPlan};
@@ -25,11 +28,10 @@ use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::trace::Traced;
 use crate::record::events::{RunEvent, RunOutcome};
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, cancel_request, stack_request};
+use crate::record::{cancel_request, stack_request};
 use crate::source::snapshot::name_files;
 
 const PORT_TRIES: usize = 32;
-const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct LeaderDriver<'a> {
     context: AgentContext<'a>,
@@ -43,6 +45,7 @@ pub(super) struct LeaderDriver<'a> {
     last_port: Option<u16>,
     /// All of this job's.
     bad_nodes: Vec<String>,
+    next_link: Arc<OnceLock<Option<String>>>,
     /// For the agent in this process.
     pub orders: VecDeque<Order>,
 }
@@ -72,17 +75,17 @@ impl<'a> LeaderDriver<'a> {
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
         let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
+        let next_link = Arc::default();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
             let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
             let element = job.filter(|job| job.array.is_some()).map(SlurmJob::name);
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
-            output.append(run_dir.events().into(), event.into_line(run));
+            output.record(run_dir, run, event);
             placement.warnings.iter().for_each(|warning| output.warn(warning));
-            let (watched, background) = (run_dir.clone(), background.clone());
-            // Without it, `ddpl cancel` falls back on `scancel`.
-            let _ =
-                thread::Builder::new().spawn(move || pass_on_requests(&watched, run, &background));
+            let link = job.filter(|_| launch.options.job.is_chained).map(SlurmJob::name);
+            let (run_dir, next_link) = (run_dir.clone(), Arc::clone(&next_link));
+            RunDirWatch { run_dir, run, link, next_link, background: background.clone() }.start();
         }
         if let Some(lock) = lock.as_ref().filter(|lock| !lock.changed_files.is_empty()) {
             let files = lock.changed_files.clone();
@@ -96,10 +99,7 @@ impl<'a> LeaderDriver<'a> {
                 "the code has changed since the last run: {}{help}",
                 name_files(&files)
             ));
-            output.append(
-                run_dir.events().into(),
-                RunEvent::CodeChanged { files }.into_line(lock.claim.run),
-            );
+            output.record(run_dir, lock.claim.run, RunEvent::CodeChanged { files });
         }
         if lock.as_ref().is_some_and(|lock| lock.has_lost_experiment) {
             output.warn(&format!(
@@ -119,6 +119,7 @@ impl<'a> LeaderDriver<'a> {
             performance,
             last_port,
             bad_nodes,
+            next_link,
             orders,
         }
     }
@@ -153,6 +154,19 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Start(plan) => {
                 self.performance.iter_mut().for_each(|it| it.workers_start(now, plan.generation));
                 if let Err(error) = self.start(plan, output) {
+                    self.machine.handle(now, LeaderInput::NotStarted(error));
+                }
+            }
+            LeaderAction::FindCheckpoint => {
+                let AgentContext { launch, run_dir, .. } = self.context;
+                let (on_resume, run_dir) =
+                    (launch.program.options.on_resume.clone(), run_dir.clone());
+                let search = move || {
+                    let found = on_resume.and_then(|flag| flag.newest_checkpoint(run_dir.path()));
+                    BackgroundResult::ForLeader(LeaderInput::FoundCheckpoint(found))
+                };
+                if let Err(why) = self.background.spawn(search) {
+                    let error = Error::failed(format_args!("cannot start a thread: {why}"));
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
             }
@@ -222,7 +236,7 @@ impl<'a> LeaderDriver<'a> {
 
     fn record(&self, event: RunEvent, output: &mut Output) {
         if let Some(RunDirLock { claim, .. }) = &self.lock {
-            output.append(self.context.run_dir.events().into(), event.into_line(claim.run));
+            output.record(self.context.run_dir, claim.run, event);
         }
     }
 
@@ -236,7 +250,8 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn start(&mut self, plan: StartPlan, output: &mut Output) -> Result<()> {
-        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes, copy } = plan;
+        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes, copy, checkpoint } =
+            plan;
         let AgentContext { launch, run_dir, .. } = self.context;
         self.close_server(output);
         self.metrics.workers_start(output);
@@ -271,8 +286,6 @@ impl<'a> LeaderDriver<'a> {
             let size = format!("{world_size} worker(s) on {} node(s)", counts.len());
             output.say(&format!("starting {size}, in {run_dir} (run {run})"));
         }
-        let on_resume = launch.program.options.on_resume.as_ref();
-        let checkpoint = on_resume.and_then(|it| it.newest_checkpoint(run_dir.path()));
         checkpoint.iter().for_each(|path| output.say(&format!("resuming from {path}")));
         for (agent, assignments) in assignments.into_iter().enumerate() {
             let start = StartOrder {
@@ -297,6 +310,22 @@ impl<'a> LeaderDriver<'a> {
     /// Whether this run has written to the run directory.
     pub fn has_a_record(&self) -> bool {
         self.performance.is_some()
+    }
+
+    /// Nothing if the run directory was refused.
+    pub fn last_record(&self, now: Instant, outcome: RunOutcome) -> Option<LastRecord> {
+        let job = self.context.placement.job.as_ref().filter(|job| !job.is_login);
+        let note = match outcome {
+            RunOutcome::Finished => {
+                Some(EndingNote::Finished).zip(self.next_link.get().cloned().flatten())
+            }
+            // By the record so far, the batch script would requeue the job.
+            RunOutcome::Failed => job.map(|job| (EndingNote::Failed(job.requeues), job.exact_id())),
+            _ => None,
+        };
+        let end = self.machine.last_moment().filter(|_| outcome != RunOutcome::Requeued);
+        let time_left = end.map(|end| end.saturating_duration_since(now));
+        self.has_a_record().then_some(LastRecord { time_left, note })
     }
 
     /// So that Slurm records a cancel, and not a failure. Any other job is not just this run's.
@@ -325,6 +354,8 @@ impl<'a> LeaderDriver<'a> {
     fn end(&mut self, conclusion: Conclusion, output: &mut Output) -> Conclusion {
         let Conclusion { outcome, code: exit_code, .. } = conclusion;
         let steps = self.metrics.write_progress(output);
+        // Whoever sees the end must find the last metrics too.
+        output.write_back();
         if let Some(error) = &conclusion.error {
             self.record(RunEvent::Failed { message: error.text.clone() }, output);
         }
@@ -336,21 +367,6 @@ impl<'a> LeaderDriver<'a> {
         self.close_server(output);
         self.broadcast(Order::Ended(exit_code));
         conclusion
-    }
-}
-
-/// For a thread, which ends with the run.
-fn pass_on_requests(run_dir: &RunDir, run: u32, background: &BackgroundTasks) {
-    let mut is_cancelled = false;
-    loop {
-        if !is_cancelled && cancel_request::is_made(run_dir, run) {
-            is_cancelled = true;
-            background.send(BackgroundResult::ForLeader(LeaderInput::Cancel));
-        }
-        if !stack_request::pending(run_dir, run).is_empty() {
-            background.send(BackgroundResult::ForLeader(LeaderInput::AskForStacks));
-        }
-        thread::sleep(REQUEST_INTERVAL);
     }
 }
 

@@ -6,7 +6,27 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::sys::statfs::{self, FsType, statfs};
 use nix::sys::statvfs::{FsFlags, statvfs};
+
+const ZFS: FsType = FsType(0x2fc1_2fc1);
+
+/// Whether the kernel knows it for a file system that needs no server. Any other counts as shared.
+pub fn is_local(path: &Path) -> bool {
+    let local = [
+        statfs::EXT4_SUPER_MAGIC,
+        statfs::XFS_SUPER_MAGIC,
+        statfs::BTRFS_SUPER_MAGIC,
+        statfs::TMPFS_MAGIC,
+        statfs::OVERLAYFS_SUPER_MAGIC,
+        ZFS,
+    ];
+    statfs(path).is_ok_and(|found| local.contains(&found.filesystem_type()))
+}
+
+pub fn allows_programs(path: &Path) -> bool {
+    statvfs(path).is_ok_and(|found| !found.flags().contains(FsFlags::ST_NOEXEC))
+}
 
 /// `TMPDIR` may be inside a project, whose source this must not be taken for.
 pub fn mark_as_cache(directory: &Path) -> io::Result<()> {
@@ -34,9 +54,7 @@ pub fn find() -> io::Result<PathBuf> {
 
 /// By host, in case the disk is a shared one. Triton loads libraries from its cache.
 pub fn for_caches(host: &str) -> Option<PathBuf> {
-    let own = find()
-        .ok()
-        .filter(|it| statvfs(it).is_ok_and(|it| !it.flags().contains(FsFlags::ST_NOEXEC)))?;
+    let own = find().ok().filter(|own| allows_programs(own))?;
     let path = own.join(format!("cache-{host}"));
     std::fs::create_dir_all(&path).ok().map(|()| path)
 }

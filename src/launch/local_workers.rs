@@ -15,11 +15,13 @@ use super::process::warm::{self, WarmPython};
 use super::process::worker::WorkerProcesses;
 use super::sampler::Sampler;
 use super::stage::StagedData;
+use super::store;
 use crate::channel::memory::{MemoryReply, MemoryRequest};
 use crate::channel::{Reply, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent};
-use crate::job::protocol::{StartOrder, WriteOrder};
+use crate::job::protocol::{StartOrder, StoreOrder, WriteOrder};
 use crate::performance::sample::Sample;
+use crate::record::checkpoints::Publisher;
 
 pub(super) struct LocalWorkers<'a> {
     context: AgentContext<'a>,
@@ -30,6 +32,8 @@ pub(super) struct LocalWorkers<'a> {
     sampler: Sampler,
     private: PrivateDir,
     staged: Option<StagedData>,
+    /// Known from the first start on.
+    run: u32,
 }
 
 impl<'a> LocalWorkers<'a> {
@@ -40,8 +44,11 @@ impl<'a> LocalWorkers<'a> {
         background: BackgroundTasks,
     ) -> io::Result<Self> {
         let sampler = Sampler::start(context.placement.host(), &background)?;
-        let (processes, slots, warm) = Default::default();
-        Ok(Self { context, background, processes, slots, warm, sampler, private, staged })
+        if private.python_path.is_some() {
+            store::listen(&private.store_socket(), background.clone())?;
+        }
+        let (processes, slots, warm, run) = Default::default();
+        Ok(Self { context, background, processes, slots, warm, sampler, private, staged, run })
     }
 
     pub fn spawn(
@@ -53,6 +60,7 @@ impl<'a> LocalWorkers<'a> {
         let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
         let staged = self.staged.as_ref().map(|it| &*it.path);
         let context = SpawnContext { launch, placement, run_dir, private, staged, start };
+        self.run = start.run;
         self.slots.workers_start(start);
         self.sampler.workers_start(start, placement, private);
         self.processes = WorkerProcesses::spawn(&context, self.warm.as_ref(), registry)?;
@@ -97,7 +105,15 @@ impl<'a> LocalWorkers<'a> {
     }
 
     pub fn write(&mut self, order: WriteOrder) -> io::Result<()> {
-        self.slots.write(order, self.context.run_dir, &self.background)
+        self.slots.write(order, self.publisher(), &self.background)
+    }
+
+    pub fn store(&self, order: StoreOrder) -> io::Result<()> {
+        store::perform(order, self.publisher(), &self.background)
+    }
+
+    fn publisher(&self) -> Publisher {
+        Publisher { run_dir: self.context.run_dir.clone(), run: self.run }
     }
 
     /// `found` is from the sampler's thread.

@@ -95,7 +95,7 @@ impl<'a> MetricsWriter<'a> {
         let path = self.run_dir.metrics();
         let aside = self.run_dir.replaced(self.run, &path);
         output.then(move || metrics::rewind(&path, length.load(Ordering::Relaxed), step, &aside));
-        output.append(self.run_dir.events().into(), RunEvent::Working { step }.into_line(self.run));
+        output.record(self.run_dir, self.run, RunEvent::Working { step });
     }
 
     pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {

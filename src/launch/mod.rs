@@ -6,6 +6,7 @@ pub mod control;
 mod event_loop;
 mod job_controller;
 pub mod json_socket;
+mod last_record;
 mod leader_driver;
 mod local_disk;
 mod local_workers;
@@ -19,9 +20,12 @@ pub mod output;
 mod performance_writer;
 pub mod poll_source;
 pub mod process;
+mod room;
 mod run_dir_lock;
+mod run_dir_watch;
 mod sampler;
 pub mod stage;
+mod store;
 pub mod takeover;
 mod trace_file;
 
@@ -39,8 +43,8 @@ use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
 use crate::error::{Context, Error, Result};
 use crate::job::options::JobOptions;
 use crate::node_fault::{self, NodeFault};
-use crate::record::RunDir;
 use crate::record::experiment::Experiment;
+use crate::record::{RunDir, files, names};
 
 /// How long an agent with an error of its own looks for a leader that does not have it.
 const LEADER_SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -136,8 +140,14 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
         }
         return code;
     };
-    let created = std::fs::create_dir_all(path)
+    let is_leader = placement.agent() == 0;
+    if is_leader {
+        room::await_room(placement, &launch.options.job, &RunDir::new(path.clone()))?;
+    }
+    let created = names::create_directories(path)
         .and_then(|()| Ok(access(path, AccessFlags::W_OK)?))
+        // The leader makes it once there is room.
+        .or_else(|why| if files::is_lack_of_room(&why) && !is_leader { Ok(()) } else { Err(why) })
         .and_then(|()| absolute(path))
         .or_input(format_args!("cannot write to the run directory {}", path.display()))
         .map_err(|error| error.help("choose another with --run-dir"));

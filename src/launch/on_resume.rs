@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use crate::record::names;
 use crate::text::{fill, fill_word};
 
 const USUAL_PLACES: [&str; 5] = [
@@ -35,6 +36,13 @@ impl OnResume {
     pub fn newest_checkpoint(&self, run_dir: &Path) -> Option<String> {
         let own = glob::Pattern::escape(run_dir.to_str()?);
         let patterns = self.pattern.as_deref().map_or(USUAL_PLACES.to_vec(), |it| vec![it]);
+        for pattern in &patterns {
+            // This node may remember that the place was missing, and a glob would believe it.
+            let is_plain = |path: &&str| glob::Pattern::escape(path) == *path;
+            let mut places = Path::new(pattern).ancestors().filter_map(Path::to_str);
+            let place = fill(places.find(is_plain)?, &[("run_dir", run_dir.to_str()?)]);
+            let _ = names::exists(place.as_ref());
+        }
         let options =
             glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         let found = patterns

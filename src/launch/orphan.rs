@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::AgentContext;
 use super::takeover::{carry_out, say};
+use super::{AgentContext, background};
 use crate::cluster::Scheduler;
 use crate::cluster::slurm::SlurmJob;
 use crate::cluster::slurm::controller::{self, JobState, NODE_DOWN_TIMEOUT};
@@ -15,13 +15,15 @@ use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::decide;
 use crate::record::ending::RunEnding;
-use crate::record::events::Actor;
+use crate::record::events::{self, Actor};
 use crate::record::{RunDir, claim};
 
 /// More than one, since nodes fail together.
 const DEPUTY_NODES: usize = 3;
 /// Time for the deputy before to leave its mark in the record.
 const DEPUTY_TURN: Duration = Duration::from_secs(1);
+/// How long the record is waited for, where the requeue can do without it.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 const NODE_POLL_INTERVAL: Duration = Duration::from_secs(5);
 const SIGNAL_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -81,6 +83,16 @@ impl Orphan {
             succession::of_follower(ending, &self.options, self.job.requeues)
         };
         let is_open = |it: &RunEnding| it.outcome.is_none() && !it.is_taken_over;
+        // A job of fixed size is over, whether its leader is dead or alive. One that was killed in
+        // a stall is only silent: its sockets close after its files, which wait for the disk.
+        if !may_shrink && !self.does_disk_answer() {
+            let verdict = decide(&id, &facts(None), None);
+            if !(verdict.needs_requeue() && self.await_turn(&id)) {
+                return verdict.code;
+            }
+            say(&format!("the leader is gone, and the disk of {} does not answer", self.run_dir));
+            return carry_out(Actor::Follower, &id, facts(None), None).code;
+        }
         let has_a_part = may_shrink || (self.was_closed && self.turn.is_some());
         if let Some(RunEnding { run, .. }) = read().filter(|it| has_a_part && is_open(it)) {
             // This wait also outlasts `scancel JOB.STEP`, which kills the tasks one by one.
@@ -90,6 +102,8 @@ impl Orphan {
                 say("the job goes on without this task");
                 return exit::FINISHED;
             } else if !is_leader_alive
+                && self.turn.is_some()
+                && (self.was_closed || self.await_node_failure(&id))
                 && self.await_turn(&id)
                 && let Some(ending) = read().filter(is_open)
                 && let facts = facts(Some(&ending))
@@ -101,11 +115,13 @@ impl Orphan {
         decide(&id, &facts(read().as_ref()), None).code
     }
 
+    fn does_disk_answer(&self) -> bool {
+        let run_dir = self.run_dir.clone();
+        background::within(RECORD_TIMEOUT, move || events::read(&run_dir)).is_some()
+    }
+
     fn await_turn(&self, id: &str) -> bool {
-        let Some(turn) = self.turn.filter(|_| self.was_closed || self.await_node_failure(id))
-        else {
-            return false;
-        };
+        let Some(turn) = self.turn else { return false };
         thread::sleep(DEPUTY_TURN * turn);
         let status = controller::status(id);
         status.is_ok_and(|it| it.phase == JobState::Running && it.requeues <= self.job.requeues)

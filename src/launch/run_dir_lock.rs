@@ -7,7 +7,7 @@ use crate::error::{Context, Result};
 use crate::record::claim::{self, Claim, ClaimHolder};
 use crate::record::events::History;
 use crate::record::experiment::ExperimentKind;
-use crate::record::{RunDir, files};
+use crate::record::{RunDir, files, names};
 use crate::source::snapshot::CodeSnapshot;
 
 pub struct RunDirLock {
@@ -52,7 +52,7 @@ impl RunDirLock {
             launch.experiment.record(run_dir, is_kept).or_input(&attempt)?;
         }
         [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
-        std::fs::create_dir_all(run_dir.logs(claim.run)).or_input(&attempt)?;
+        names::create_directories(&run_dir.logs(claim.run)).or_input(&attempt)?;
         let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
         let changed_files = match launch.location {
             RunDirLocation::Temporary => Vec::new(),

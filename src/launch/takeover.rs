@@ -5,6 +5,7 @@ use std::io::Write;
 use std::thread;
 
 use super::job_controller::JobController;
+use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, Scheduler};
@@ -14,9 +15,9 @@ use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::{Facts, Verdict, decide};
 use crate::node_fault::{NodeFault, absolve_input};
+use crate::record::RunDir;
 use crate::record::ending::RunEnding;
-use crate::record::events::{Actor, History, RunEvent, RunOutcome};
-use crate::record::{RunDir, files};
+use crate::record::events::{self, Actor, History, RunEvent, RunOutcome};
 use crate::text::inert;
 
 pub(super) fn say(text: &str) {
@@ -31,6 +32,10 @@ pub fn conclude(
     record: Option<(RunDir, RunEnding)>,
 ) -> u8 {
     let (id, ending) = (job.exact_id(), record.as_ref().map(|(_, ending)| ending));
+    let lacks_its_end = ending.is_some_and(|ending| ending.outcome.is_none());
+    if lacks_its_end && EndingNote::Failed(job.requeues).is_on(&id) {
+        return status;
+    }
     let was_cancelled = || controller::was_step_cancelled(&id);
     let facts = succession::of_batch_script(ending, status, job.requeues, was_cancelled);
     let facts = Facts { is_chained, ..facts };
@@ -39,6 +44,11 @@ pub fn conclude(
         verdict = carry_out(Actor::BatchScript, &id, facts, record.as_ref());
     } else if verdict.code == exit::FINISHED && status != exit::FINISHED {
         say(&format!("the work is finished; srun's status {status} comes from a lost node"));
+    } else if let Some((run_dir, ending)) = record.filter(|_| lacks_its_end) {
+        // It shows that the disk was there, and that it was the leader which was not.
+        let (by, exit_code) = (Actor::BatchScript, verdict.code);
+        let requeue = exit_code == exit::UNFINISHED;
+        let _ = events::append(&run_dir, ending.run, RunEvent::Verdict { by, requeue, exit_code });
     }
     verdict.code
 }
@@ -52,8 +62,7 @@ pub(super) fn carry_out(
     let note = |event: RunEvent| {
         let Some((run_dir, ending)) = record else { return };
         // The requeue matters more than its record.
-        let file = files::append_lines(&run_dir.events());
-        let _ = file.and_then(|mut file| file.write_all(&event.into_line(ending.run)));
+        let _ = events::append(run_dir, ending.run, event);
     };
     note(RunEvent::Verdict { by, requeue: true, exit_code: exit::UNFINISHED });
     let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());

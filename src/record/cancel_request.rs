@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::{RunDir, files};
+use super::{RunDir, files, names};
 
 fn path(run_dir: &RunDir, run: u32) -> PathBuf {
     run_dir.claims().join(format!("cancel-{run}"))
@@ -14,5 +14,5 @@ pub fn make(run_dir: &RunDir, run: u32) -> io::Result<()> {
 }
 
 pub fn is_made(run_dir: &RunDir, run: u32) -> bool {
-    path(run_dir, run).exists()
+    names::exists(&path(run_dir, run)).unwrap_or(false)
 }

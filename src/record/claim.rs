@@ -1,25 +1,26 @@
 //! One job at a time holds a run directory.
 //!
-//! `flock` cannot be trusted on Lustre and NFS, but `link` is atomic there. Run N holds the
-//! directory from when it links `claims/N` until it marks that released or `claims/N+1` appears.
+//! `flock` cannot be trusted on Lustre and NFS, and some file systems have no links, but an
+//! exclusive create is atomic on all. Run N holds the directory from when it creates `claims/N`
+//! until it marks that released or a higher claim appears.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::gethostname;
 use serde::{Deserialize, Serialize};
 
-use super::{RunDir, events, files};
+use super::{RunDir, events, files, names};
 use crate::error::{Context, Error, Result};
 use crate::procfs;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
 /// A holder that cannot be checked in any other way is dead after this long without a heartbeat.
 const SILENCE: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClaimHolder {
@@ -68,20 +69,11 @@ impl Claim {
         ask_scheduler: impl Fn(&HolderJob, bool) -> Option<bool>,
     ) -> Result<Self> {
         let attempt = format!("cannot claim {run_dir}");
-        let staged = files::stage(
-            &path(run_dir, 0),
-            format!("{}\n", serde_json::json!(me)).as_bytes(),
-            files::ORDINARY_MODE,
-        )
-        .or_input(&attempt)?;
-        let highest = |directory: PathBuf, prefix: &str| {
-            let names = fs::read_dir(directory).into_iter().flatten().flatten();
-            names.filter_map(|it| it.file_name().to_str()?.strip_prefix(prefix)?.parse().ok()).max()
-        };
+        names::create_directories(&run_dir.claims()).or_input(&attempt)?;
         // After a purge of the claims, a run must still not take the number of an earlier one.
         let recorded = events::read(run_dir)?.into_iter().map(|(_, run, _)| run).max();
-        let used = recorded.max(highest(run_dir.all_logs(), "run-")).unwrap_or(0);
-        let mut newest = highest(run_dir.claims(), "").unwrap_or(0);
+        let used = recorded.unwrap_or(0).max(highest(&run_dir.all_logs(), "run-").unwrap_or(0));
+        let mut newest = highest(&run_dir.claims(), "").or_input(&attempt)?;
         loop {
             if let Some(holder) = live_holder(path(run_dir, newest), me, &ask_scheduler) {
                 let job = holder.job.map(|job| format!("job {}, ", job.id)).unwrap_or_default();
@@ -97,10 +89,8 @@ impl Claim {
                 .ok_or("no run number is left")
                 .or_input(&attempt)?;
             let path = path(run_dir, newest);
-            match fs::hard_link(staged.path(), &path) {
+            match create(&path, me) {
                 Ok(()) => {}
-                // Over NFS a link can succeed and report failure, when its reply is lost.
-                Err(_) if fs::metadata(staged.path()).is_ok_and(|file| file.nlink() == 2) => {}
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
                 Err(error) => return Err(error).or_input(&attempt),
             }
@@ -115,16 +105,34 @@ impl Claim {
 
     /// What to call when the run is over. It does I/O, so the caller picks the thread.
     pub fn into_release(self) -> impl FnOnce() -> io::Result<()> + Send {
-        move || files::append_lines(&self.path)?.write_all(b"released\n")
+        move || files::append_line(&self.path, b"released\n")
     }
+}
+
+fn create(path: &Path, me: &ClaimHolder) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(format!("{}\n", serde_json::json!(me)).as_bytes())
+        .and_then(|()| files::write_back(&file))
+        .inspect_err(|_| _ = fs::remove_file(path))
+}
+
+/// Of the numbers that follow `prefix` in a directory's names, or 0.
+fn highest(directory: &Path, prefix: &str) -> io::Result<u32> {
+    let names = names::list(directory)?;
+    let numbers = names.iter().filter_map(|name| name.to_str()?.strip_prefix(prefix)?.parse().ok());
+    Ok(numbers.max().unwrap_or(0))
+}
+
+pub const LOST: &str = "another job has taken over the run directory";
+
+/// By a listing, since this node may remember that the next claim was not there.
+pub fn is_lost(run_dir: &RunDir, run: u32) -> io::Result<bool> {
+    Ok(highest(&run_dir.claims(), "")? > run)
 }
 
 /// Fails if a later run has taken the directory over.
 pub fn check(run_dir: &RunDir, run: u32) -> io::Result<()> {
-    if path(run_dir, run.saturating_add(1)).try_exists()? {
-        return Err(io::Error::other("another job has taken over the run directory"));
-    }
-    Ok(())
+    if is_lost(run_dir, run)? { Err(io::Error::other(LOST)) } else { Ok(()) }
 }
 
 fn path(run_dir: &RunDir, run: u32) -> PathBuf {
@@ -143,7 +151,7 @@ fn beat(path: &PathBuf) {
 
 /// A released claim has a second line, and so is not a JSON value.
 fn read(path: &Path) -> Option<ClaimHolder> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
+    serde_json::from_slice(&files::read_if_present(path).ok()??).ok()
 }
 
 /// Opening the file makes NFS ask the server.
@@ -182,6 +190,9 @@ fn live_holder(
     me: &ClaimHolder,
     ask_scheduler: impl Fn(&HolderJob, bool) -> Option<bool>,
 ) -> Option<ClaimHolder> {
+    // Its holder may have created it, and be about to fill it in.
+    let is_empty = || files::read_if_present(&path).is_ok_and(|read| read == Some(Vec::new()));
+    happens_within(SILENCE, || !is_empty());
     let holder = read(&path)?;
     let by_scheduler = || ask_scheduler(holder.job.as_ref()?, files::is_this_users(&path));
     let known = is_running_beside(&holder, me).or_else(by_scheduler);
@@ -199,11 +210,19 @@ pub fn has_heartbeat(run_dir: &RunDir, run: u32) -> bool {
 
 /// Only a change counts, since clocks differ.
 fn changes_within(path: &Path, timeout: Duration) -> bool {
-    let (first, deadline) = (modified(path), Instant::now() + timeout);
-    while Instant::now() < deadline && modified(path) == first {
-        thread::sleep(Duration::from_millis(200));
+    let first = modified(path);
+    happens_within(timeout, || modified(path) != first)
+}
+
+/// It counts the looks and not the time, since a stall of the disk holds up the holder too.
+fn happens_within(timeout: Duration, has_happened: impl Fn() -> bool) -> bool {
+    for _ in 0..timeout.as_millis() / POLL_INTERVAL.as_millis() {
+        if has_happened() {
+            return true;
+        }
+        thread::sleep(POLL_INTERVAL);
     }
-    modified(path) != first
+    has_happened()
 }
 
 #[cfg(test)]

@@ -1,7 +1,10 @@
 //! How one run of a job stands in events.jsonl, for whoever outlives its leader.
 
-use super::RunDir;
+use std::io;
+use std::time::SystemTime;
+
 use super::events::{self, Actor, RunEvent, RunOutcome};
+use super::{RunDir, claim, files};
 use crate::error::exit;
 
 #[derive(Default)]
@@ -16,6 +19,15 @@ pub struct RunEnding {
     pub has_missed_an_agent: bool,
     /// Someone other than the leader has set out to act.
     pub is_taken_over: bool,
+}
+
+/// For a run that could not write its own end, and that Slurm knows to have finished. Slurm forgets.
+pub fn record_as_finished(run_dir: &RunDir, run: u32) -> io::Result<()> {
+    let (outcome, exit_code) = (RunOutcome::Finished, exit::FINISHED);
+    let time = claim::last_heartbeat(run_dir, run).filter(|&time| time >= SystemTime::UNIX_EPOCH);
+    let time = time.unwrap_or(SystemTime::now()).min(SystemTime::now());
+    let line = RunEvent::RunEnded { outcome, exit_code, steps: None }.into_line_at(time, run);
+    files::append_line(&run_dir.events(), &line)
 }
 
 impl RunEnding {

@@ -139,9 +139,17 @@ struct EventLine {
 
 impl RunEvent {
     pub fn into_line(self, run: u32) -> Vec<u8> {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        self.into_line_at(SystemTime::now(), run)
+    }
+
+    pub(super) fn into_line_at(self, time: SystemTime, run: u32) -> Vec<u8> {
+        let time = humantime::format_rfc3339_millis(time).to_string();
         format!("{}\n", serde_json::json!(EventLine { time, run, event: self })).into_bytes()
     }
+}
+
+pub fn append(run_dir: &RunDir, run: u32, event: RunEvent) -> std::io::Result<()> {
+    files::append_line(&run_dir.events(), &event.into_line(run))
 }
 
 /// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know

@@ -7,13 +7,15 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
+use super::names;
+
 pub const PARTIAL_PREFIX: &str = ".ddpl-partial-";
 /// Narrowed by the umask, as for any new file.
 pub const ORDINARY_MODE: u32 = 0o666;
 
 fn parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
-    fs::create_dir_all(parent)?;
+    names::create_directories(parent)?;
     Ok(parent)
 }
 
@@ -24,6 +26,29 @@ pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> 
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(parent(path)?)?;
     file.as_file_mut().write_all(bytes)?;
+    write_back(file.as_file())?;
+    Ok(file)
+}
+
+/// NFS takes a write into its cache, and tells of a full disk only when a descriptor is closed.
+/// Unlike a sync, this costs a local disk nothing.
+pub fn write_back(file: &File) -> io::Result<()> {
+    Ok(nix::unistd::close(file.try_clone()?)?)
+}
+
+pub fn is_lack_of_room(error: &io::Error) -> bool {
+    [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind())
+}
+
+/// A hidden file beside `path`, which is on the disk.
+pub fn stage_synced(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<NamedTempFile> {
+    let file = stage(path, &[], ORDINARY_MODE)?;
+    let mut writer = BufWriter::with_capacity(1 << 20, file.as_file());
+    write(&mut writer)?;
+    writer.into_inner()?.sync_all()?;
     Ok(file)
 }
 
@@ -42,10 +67,7 @@ pub fn publish_if(
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     may_publish: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<()> {
-    let file = stage(path, &[], ORDINARY_MODE)?;
-    let mut writer = BufWriter::with_capacity(1 << 20, file.as_file());
-    write(&mut writer)?;
-    writer.into_inner()?.sync_all()?;
+    let file = stage_synced(path, write)?;
     may_publish()?;
     file.persist(path)?;
     sync_directory(parent(path)?)
@@ -59,11 +81,20 @@ pub fn sync_directory(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes a file or a directory. One that is not there is no error.
+pub fn remove(path: &Path) -> io::Result<()> {
+    let removed = match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        _ => fs::remove_file(path),
+    };
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
 /// Removes what killed writers left in `directory`.
 pub fn remove_partial(directory: &Path) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()) {
-            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    for name in names::list(directory).unwrap_or_default() {
+        if name.as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()) {
+            let _ = remove(&directory.join(name));
         }
     }
 }
@@ -86,6 +117,13 @@ pub fn append_lines(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// When it succeeds, other nodes can read the line.
+pub fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
+    let mut file = append_lines(path)?;
+    file.write_all(line)?;
+    write_back(&file)
+}
+
 pub fn is_this_users(path: &Path) -> bool {
     let owner = |path: &Path| path.metadata().ok().map(|it| it.uid());
     owner(path).is_some_and(|it| Some(it) == owner("/proc/self".as_ref()))
@@ -94,7 +132,9 @@ pub fn is_this_users(path: &Path) -> bool {
 /// The contents, or nothing if there is no such file.
 pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            names::exists(path)?.then(|| fs::read(path)).transpose()
+        }
         read => read.map(Some),
     }
 }

@@ -2,12 +2,14 @@
 
 pub mod cancel_request;
 pub mod catalogue;
+pub mod checkpoints;
 pub mod claim;
 pub mod ending;
 pub mod events;
 pub mod experiment;
 pub mod files;
 pub mod metrics;
+pub mod names;
 pub mod past_work;
 pub mod performance;
 pub mod progress;
@@ -137,7 +139,7 @@ impl RunDir {
 
     pub fn has_trained_weights(&self) -> bool {
         self.model().exists()
-            || fs::read_dir(self.checkpoints()).is_ok_and(|mut entries| entries.next().is_some())
+            || names::list(&self.checkpoints()).is_ok_and(|names| !names.is_empty())
     }
 }
 

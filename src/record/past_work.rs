@@ -1,9 +1,7 @@
 //! What a run directory says of earlier work, whichever of its files a purge has removed.
 
-use std::fs;
-
-use super::RunDir;
 use super::events::{self, RunEvent, RunOutcome};
+use super::{RunDir, names};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -43,9 +41,8 @@ impl PastWork {
         let step = self.saved.max(self.finished);
         let had_some =
             step.is_some() || run_dir.model().exists() || (!self.has_worked && !left.is_empty());
-        let entries = fs::read_dir(run_dir.checkpoints()).into_iter().flatten().flatten();
-        let mut names = entries.map(|entry| entry.file_name());
-        if !had_some || names.any(|name| name.as_encoded_bytes().starts_with(b"step-")) {
+        let names = names::list(&run_dir.checkpoints()).unwrap_or_default();
+        if !had_some || names.iter().any(|name| name.as_encoded_bytes().starts_with(b"step-")) {
             return Ok(());
         }
         let reached = step.map(|step| format!(", which had reached step {step}"));

@@ -1,12 +1,11 @@
 //! `submissions/N/`: the batch script, the config and the job's id of each `ddpl submit`.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use super::{RunDir, files};
+use super::{RunDir, files, names};
 
 pub struct Submission(pub PathBuf);
 
@@ -23,8 +22,8 @@ pub struct SubmittedJob {
 }
 
 fn numbered(directory: &Path) -> BTreeSet<u32> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    let names = names::list(directory).unwrap_or_default();
+    names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect()
 }
 
 impl Submission {
@@ -38,6 +37,11 @@ impl Submission {
 
     pub fn script(&self) -> PathBuf {
         self.0.join("job.sbatch")
+    }
+
+    /// In place of a script, an element of an array has the number of the submission that holds it.
+    fn of_array(&self) -> PathBuf {
+        self.0.join("array-submission")
     }
 
     pub fn config(&self) -> PathBuf {
@@ -83,9 +87,8 @@ impl Submission {
     ) -> io::Result<()> {
         let own = Self::next(member);
         fs::create_dir_all(&own.0)?;
-        // Relative, so that the directory can be moved.
-        let in_array = script.iter().skip(script.iter().count().saturating_sub(3));
-        symlink(Path::new("../../..").join(PathBuf::from_iter(in_array)), own.script())?;
+        let number = script.parent().and_then(Path::file_name).unwrap_or_default();
+        fs::write(own.of_array(), format!("{}\n", number.display()))?;
         own.record(ids, cluster)
     }
 
@@ -98,12 +101,16 @@ impl Submission {
 
     fn read(&self) -> Option<SubmittedJob> {
         let read = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+        let script = match read(self.of_array()) {
+            Some(number) => Self(self.0.join("../../../submissions").join(number)).script(),
+            None => self.script(),
+        };
         Some(SubmittedJob {
             ids: read(self.job()).filter(|it| !it.is_empty())?.lines().map(String::from).collect(),
             cluster: read(self.cluster()),
             time: self.job().metadata().ok()?.modified().ok()?,
             is_this_users: files::is_this_users(&self.job()),
-            script: self.script(),
+            script,
             is_cancelled: self.cancelled().exists(),
         })
     }

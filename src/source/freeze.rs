@@ -80,7 +80,12 @@ impl FreezePlan {
         for entry in inside.iter().copied().chain(above).flat_map(entries) {
             let link = in_copy(copy, &entry.path());
             if entry.file_name() != "__pycache__" && link.symlink_metadata().is_err() {
-                symlink(entry.path(), link)?;
+                symlink(entry.path(), link).map_err(|why| {
+                    io::Error::other(format!(
+                        "--freeze needs symbolic links there, and cannot make one: {why}\n  \
+                         help: put the run directory on another file system, or leave out --freeze"
+                    ))
+                })?;
             }
         }
         let roots =

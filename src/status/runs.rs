@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::record::events::{RunEvent, RunOutcome, Steps};
+use crate::record::events::{Actor, RunEvent, RunOutcome, Steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +43,9 @@ pub struct RunSummary {
     pub memory_saves: MemorySaveTimes,
     #[serde(skip)]
     pub is_requeue_delayed: bool,
+    /// Another has written to the record in the place of its leader, which was gone.
+    #[serde(skip)]
+    pub has_lost_its_leader: bool,
     #[serde(skip)]
     pub spans: Vec<TimeSpan>,
     #[serde(skip)]
@@ -199,8 +202,8 @@ impl RunSummaryBuilder {
                 }
             }
             RunEvent::CodeChanged { files } => self.run.changed_files = files,
+            RunEvent::Verdict { by, .. } => self.run.has_lost_its_leader |= by != Actor::Leader,
             RunEvent::SaveFailed { .. }
-            | RunEvent::Verdict { .. }
             | RunEvent::AgentLost { .. }
             | RunEvent::BadNode { .. }
             | RunEvent::Excluded { .. } => {}

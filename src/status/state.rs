@@ -4,16 +4,17 @@ use serde::Serialize;
 
 use super::runs::RunSummary;
 use super::unix;
-use crate::cluster::slurm::controller::{OtherJob, QueueState};
+use crate::cluster::slurm::controller::{self, OtherJob, QueueState};
 use crate::error::{Error, Result};
 use crate::record::events::RunOutcome;
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, claim};
+use crate::record::{RunDir, claim, ending};
 use crate::submit::quote;
 
 pub type AskSlurm<'a> = &'a dyn Fn(OtherJob) -> Option<QueueState>;
 
 const NO_ANSWER: &str = "Slurm cannot be asked from here, or does not show this job";
+const UNRECORDED: &str = "its end is not in the record, and Slurm says";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -92,7 +93,21 @@ pub(super) fn find(
         }
         None => "start it again to go on".into(),
     };
-    let (state, detail) = of_run(last, job, go_on, ask);
+    let (state, detail) = of_run(last, job, go_on.clone(), ask);
+    let is_unrecorded = state == RunState::Killed && !last.has_lost_its_leader;
+    let job = job.filter(|&job| is_unrecorded && job.cluster.is_none() && ask(job).is_some());
+    let (state, detail) = match job.and_then(|job| controller::final_state(job.id)).as_deref() {
+        // Another script may exit with 0 whatever has become of ddpl.
+        Some("COMPLETED") if submitted.is_some() => {
+            if is_this_users {
+                let _ = ending::record_as_finished(run_dir, last.run);
+            }
+            (RunState::Finished, None)
+        }
+        Some("FAILED") => (RunState::Failed, Some(format!("{UNRECORDED} FAILED; {go_on}"))),
+        Some(other) => (state, Some(format!("{UNRECORDED} {other}; {go_on}"))),
+        None => (state, detail),
+    };
     Ok((state, of_last, detail))
 }
 

@@ -119,8 +119,8 @@ impl BatchScript<'_> {
             "cd {directory} || exit\n{setup}\n{choice}{gate}\
              # Outlive Slurm's signals, so that srun can pass on ddpl's last lines.\n\
              trap : TERM USR1 USR2\n\n\
-             srun {on_loss} --export=ALL ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {ddpl} {arguments}\n\n\
-             # Requeues the job if that is still due, and exits with 0 only if the work is finished.\n\
+             srun {on_loss} --export=ALL ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=\"$SLURM_CPUS_PER_TASK\"}} \\\n    {ddpl} {arguments} ||\n    \
+             # Requeues the job if that is still due, and exits with 0 only if the work is finished.\n    \
              {ddpl} conclude $?{chained} --run-dir {run_dir} || exit\n\n\
              # Commands added here run once, when the work is finished.\n"
         )

@@ -1,7 +1,7 @@
 //! Rank 0's files in the run directory: checkpoints and the final weights.
 
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use safetensors::SafeTensors;
@@ -11,6 +11,7 @@ use super::checkpoint::{Checkpoint, CheckpointError};
 use super::config::Config;
 use super::model::{Model, weights};
 use crate::error::{Context, Error, Result};
+use crate::record::checkpoints::{CheckpointSeries, ListedCheckpoint, Publisher};
 use crate::record::past_work::PastWork;
 use crate::record::{self, RunDir};
 
@@ -34,30 +35,23 @@ pub struct Best {
 }
 
 impl CheckpointStore<'_> {
-    /// Oldest first.
-    fn list(&self) -> Result<Vec<(u64, PathBuf)>> {
-        let directory = self.run_dir.checkpoints();
-        let mut found = Vec::new();
-        let entries = match fs::read_dir(&directory) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(found),
-            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
-        };
-        for entry in entries.or_failed(format_args!("cannot list {}", directory.display()))? {
-            let name = entry.file_name();
-            let step = name.to_str().and_then(|name| {
-                name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()
-            });
-            found.extend(step.map(|step| (step, entry.path())));
+    fn series(&self) -> CheckpointSeries {
+        CheckpointSeries {
+            directory: self.run_dir.checkpoints(),
+            suffix: ".safetensors".into(),
+            keep: self.config.train.keep_checkpoints,
+            numbers_repeats: false,
         }
-        found.sort();
-        Ok(found)
     }
 
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
-        let found = self.list()?;
-        for (_, path) in found.iter().rev() {
+        let series = self.series();
+        let found =
+            series.list().or_failed(format_args!("cannot list {}", series.directory.display()))?;
+        for ListedCheckpoint { path, .. } in found.iter().rev() {
             let shown = path.display();
-            let bytes = fs::read(path).or_failed(format_args!("cannot read {shown}"))?;
+            let bytes = record::names::await_path(path).and_then(|()| fs::read(path));
+            let bytes = bytes.or_failed(format_args!("cannot read {shown}"))?;
             match Checkpoint::decode(&bytes, self.model, &self.config.optimizer) {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
                 Err(CheckpointError::Damaged(why)) => {
@@ -80,16 +74,15 @@ impl CheckpointStore<'_> {
     }
 
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let step = checkpoint.position.step;
-        self.publish(self.run_dir.checkpoints().join(format!("step-{step}.safetensors")), |out| {
-            checkpoint.write(self.model, &self.config.optimizer, out)
-        })?;
-        // A later step can only be a damaged file, which must not push out a whole one.
-        let older = self.list()?.into_iter().rev().filter(|&(other, _)| other < step);
-        for (_, path) in older.skip(self.config.train.keep_checkpoints - 1) {
-            if let Err(error) = fs::remove_file(&path) {
-                eprintln!("warning: cannot remove the old checkpoint {}: {error}", path.display());
-            }
+        let (step, series) = (checkpoint.position.step, self.series());
+        let publisher = Publisher { run_dir: self.run_dir.clone(), run: self.run_number };
+        let path = series.path(step, 0);
+        let write = |out: &mut dyn Write| checkpoint.write(self.model, &self.config.optimizer, out);
+        let warning = record::files::stage_synced(&path, write)
+            .and_then(|staged| series.publish(&staged.into_temp_path(), step, &publisher))
+            .or_failed(format_args!("cannot write {}", path.display()))?;
+        if let Some(warning) = warning {
+            eprintln!("warning: {warning}");
         }
         Ok(())
     }
@@ -139,8 +132,7 @@ impl CheckpointStore<'_> {
 
     /// A run whose directory another job has taken over has no reason to go on.
     pub fn is_lost(&self) -> bool {
-        let claim = record::claim::check(self.run_dir, self.run_number);
-        claim.is_err_and(|error| error.raw_os_error().is_none())
+        record::claim::is_lost(self.run_dir, self.run_number).unwrap_or(false)
     }
 
     pub fn publish(

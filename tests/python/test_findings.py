@@ -225,3 +225,24 @@ def test_a_save_that_would_not_fit_in_the_cgroup_is_direct(desk, small_cgroup):
     output = desk.finish(desk.spawn(*small_cgroup, desk.ddpl, "run", "--run-dir=run", "main.py"))
     assert "will write its saves directly" in output
     assert (desk.home / "run/checkpoints/step-2/rank-0.safetensors").stat().st_size > 320 << 20
+
+
+@pytest.mark.slow
+def test_a_restart_with_no_room_to_load_from_memory_loads_from_the_disk(desk, small_cgroup):
+    """The state fits three times less a little: in the script, in the slot, and not in a load too."""
+    desk.write("""
+        import ddpl, os, time, torch
+        class State:
+            tensors = {"a": torch.ones(175 << 18)}
+            def state_dict(self): return State.tensors
+            def load_state_dict(self, tensors): State.tensors = tensors
+        run = ddpl.resume(state=State())
+        for step in run.steps(9):
+            time.sleep(0.5)
+            assert step < 6 or os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+    """)
+    line = ["run", "--run-dir=run", "--checkpoint-every=2s", "--max-restarts=1", "main.py"]
+    output = desk.finish(desk.spawn(*small_cgroup, desk.ddpl, *line))
+    assert re.search(r"resuming after step \d, from /", output), output
+    assert desk.events("copied")[0]["step"] < 7
+    assert "OOM" not in output

@@ -30,7 +30,7 @@ while step < steps or not gate.exists():
         state = hashlib.sha256(f"{state} {step} {size}".encode()).hexdigest()
     if ddpl.checkpoint_due(step):
         if rank == 0:
-            while not all(map(Path.exists, loaded)):
+            while not {*loaded} <= {*run_dir.iterdir()}:
                 time.sleep(0.1)
             (run_dir / "saving").write_text(f"{step} {state}")
             (run_dir / "saving").replace(saved)

@@ -23,7 +23,7 @@ PREFIX = os.environ.get("SLURMLAB_PREFIX", "")
 
 
 class Lab:
-    def __init__(self, tracker, user, settings):
+    def __init__(self, tracker, user, settings, nfs):
         name = next(NAMES)
         self.directory = Path(f"/tmp/slurm-{name}")
         self.home = self.directory / "home/alice"
@@ -34,17 +34,32 @@ class Lab:
             "SLURMLAB_NAME": name,
             "SLURMLAB_USER": user,
             "SLURMLAB_CGROUP": str(int(tracker == "cgroup")),
+            "SLURMLAB_NFS": nfs.partition(" ")[0],
+            "SLURMLAB_NFS_QUIRK": nfs.partition(" ")[2],
         }
 
     def control(self, *words):
-        subprocess.run([HERE / "lab", *words], env=self.env, check=True, timeout=300)
+        # The home is not on this PATH, since it may be on NFS and be about to appear or to go.
+        env = self.env | {"PATH": self.env["PATH"].partition(":")[2]}
+        return subprocess.check_output([HERE / "lab", *words], env=env, text=True, timeout=300)
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Meanwhile the NFS server answers no host. `home` still shows its disk."""
+        self.control("stall")
+        try:
+            yield
+        finally:
+            self.control("unstall")
 
     def install(self, binary):
         (self.home / "bin").mkdir()
+        (self.home / "bin").chmod(0o777)
         shutil.copy(binary, self.home / "bin/ddpl")
         for file in [
             HERE / "train.toml",
             HERE / "chain.py",
+            HERE / "saver.py",
             *(HERE.parent.parent / "slurm").glob("*.sbatch"),
         ]:
             shutil.copy(file, self.home)
@@ -118,7 +133,7 @@ class Lab:
     def lines(self, name, run="train"):
         path = self.home / "ddpl-runs" / run / name
         text = path.read_text() if path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return [json.loads(line) for line in text.split("\n")[:-1] if line]
 
     def events(self, kind, run="train"):
         return [event for event in self.lines("events.jsonl", run) if event["event"] == kind]
@@ -181,8 +196,14 @@ def settings():
 
 
 @pytest.fixture
-def lab(ddpl, unpacked_data, tracker, user, settings):
-    lab = Lab(tracker, user, settings)
+def nfs():
+    """The version of NFS for the user's home, and after a space a quirk. Empty for the local disk."""
+    return ""
+
+
+@pytest.fixture
+def lab(ddpl, unpacked_data, tracker, user, settings, nfs):
+    lab = Lab(tracker, user, settings, nfs)
     try:
         lab.control("up")
         lab.install(ddpl)

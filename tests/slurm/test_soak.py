@@ -30,6 +30,11 @@ EXPECTED = {
     "link paused": ("COMPLETED", "finished", 0),
     "controller restarted at the stop": ("COMPLETED", "finished", 1),
 }
+ON_NFS = {
+    "disk stalled": ("COMPLETED", "finished", 0),
+    "disk stalled at the stop": ("COMPLETED", "finished", 1),
+    "disk stalled at the end": ("COMPLETED", "finished", 0),
+}
 OPTIONS = {
     "never requeued": "--requeue never",
     "with restarts": "--max-restarts 1",
@@ -58,7 +63,7 @@ def launches(lab, run):
     return len({event["run"] for event in lab.events("workers_started", run)})
 
 
-def strike(lab, fate, job, run):
+def strike(lab, fate, job, run, gate):
     match fate.split(",")[0]:
         case "warning signal":
             os.kill(lab.agent(run, 1), signal.SIGUSR1)
@@ -85,6 +90,16 @@ def strike(lab, fate, job, run):
             os.kill(lab.agent(run, 0), signal.SIGUSR1)
             time.sleep(15)
             lab.control("start-controller")
+        case "disk stalled" | "disk stalled at the stop" | "disk stalled at the end":
+            leader = lab.agent(run, 0)
+            with lab.stalled():
+                if fate.endswith("stop"):
+                    os.kill(leader, signal.SIGUSR1)
+                elif fate.endswith("end"):
+                    gate.touch()
+                time.sleep(12)
+            # As after a pause of a link.
+            time.sleep(8)
 
 
 def live(lab, seed, fate):
@@ -94,7 +109,7 @@ def live(lab, seed, fate):
     sbatch = {"time limit": "-t1", "preemption": "--qos=low --gres=gpu:1"}.get(fate.split(",")[0], "-t20")
     options = f"--checkpoint-every {dice.choice([1, 3, 600])}s {OPTIONS.get(fate.split(', ')[-1], '')}"
     # The job cannot finish before its fate has struck.
-    gate = lab.home / f"struck{seed}"
+    gate = lab.directory / f"struck{seed}"
     with GPUS if fate == "preemption" else threading.Lock():
         # A launch fails during an outage, which is the end of a job that is never requeued.
         with OUTAGE:
@@ -104,10 +119,13 @@ def live(lab, seed, fate):
         lab.wait_for_work(run)
         ended = len(lab.events("run_ended", run))
         time.sleep(dice.uniform(0, 8))
-        needs_quiet = fate.split()[0] in ["link", "controller", "preemption", "cancel"]
+        if fate.endswith("at the end"):
+            # Its steps are over by then, and it only waits for its gate.
+            time.sleep(steps / 4)
+        needs_quiet = fate.split()[0] in ["link", "controller", "disk", "preemption", "cancel"]
         with OUTAGE if needs_quiet else threading.Lock():
-            strike(lab, fate, job, run)
-        if fate.split()[0] in ["warning", "preemption", "controller"]:
+            strike(lab, fate, job, run, gate)
+        if fate.split()[0] in ["warning", "preemption"] or fate.endswith("at the stop"):
             # In a second outage, Slurm may kill a requeued job before it has recorded its end.
             lab.wait("the stop", lambda: len(lab.events("run_ended", run)) > ended or launches(lab, run) > 1)
         if fate != "cancel":
@@ -131,14 +149,17 @@ def live(lab, seed, fate):
 # A step that ends while the controller is down lingers for a minute, and Slurm would drain its nodes.
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", ["SlurmdTimeout=300 UnkillableStepTimeout=600"])
-def test_each_job_ends_as_the_table_says(lab):
-    fates = [*EXPECTED] * (JOBS // len(EXPECTED) + 1)
+@pytest.mark.parametrize("nfs", ["", "3"], ids=["local disk", "NFS"])
+def test_each_job_ends_as_the_table_says(lab, nfs):
+    expected = EXPECTED | (ON_NFS if nfs else {})
+    fates = [*expected] * (JOBS // len(expected) + 1)
     fates = random.Random(0).sample(fates[:JOBS], JOBS)
     with concurrent.futures.ThreadPoolExecutor(AT_ONCE) as pool:
         found = list(pool.map(lambda each: live(lab, *each), enumerate(fates)))
     print(*sorted(collections.Counter(zip(fates, found, strict=True)).items(), key=str), sep="\n")
     wrong = [
-        (seed, fate, found[seed]) for seed, fate in enumerate(fates) if found[seed] != (EXPECTED[fate], True)
+        (seed, fate, found[seed]) for seed, fate in enumerate(fates) if found[seed] != (expected[fate], True)
     ]
     assert not wrong
-    assert not [process for name in ["ddpl", "worker-keeper", "python3"] for process in lab.processes(name)]
+    names = ["ddpl", "slurm-caller", "worker-keeper", "python3"]
+    assert not [process for name in names for process in lab.processes(name)]

@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import re
 import sys
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +13,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._files import PARTIAL_PREFIX, remove, sync
+from .. import _names
+from .._files import Series, remove, sync
+from .._store import Store
 from . import tensor_file
 from .encoding import Encoder, leaves
 from .ranks import Ranks
@@ -31,12 +31,8 @@ class DamagedCheckpoint(Exception):
     pass
 
 
-def listed(directory: Path) -> list[tuple[tuple[int, int], Path]]:
-    """Oldest first, each with its step. A second save of a step has a number, and replaces nothing."""
-    found = (
-        (re.fullmatch(r"step-([0-9]+)(?:\.([0-9]+))?", path.name), path) for path in directory.glob("step-*")
-    )
-    return sorted(((int(name[1]), int(name[2] or 0)), path) for name, path in found if name)
+def series_in(directory: Path) -> Series:
+    return Series(directory, suffix="", keep=KEEP, numbers_repeats=True)
 
 
 def _rank_file(checkpoint: Path, rank: int) -> Path:
@@ -72,43 +68,52 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
     """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
     tensors, metadata = encode(state)
     digests = {name: _digest(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
-    first, name = ranks.of_first((digests, PARTIAL_PREFIX + uuid.uuid4().hex))
+    first, name = ranks.of_first((digests, series_in(directory).hidden_path().name))
     if ranks.rank > 0:
         tensors = {name: tensor for name, tensor in tensors.items() if digests[name] != first.get(name)}
     partial = directory / name
 
     def write() -> int:
-        partial.mkdir(parents=True, exist_ok=True)
+        _names.make_directories(partial)
         return tensor_file.Layout(tensors, metadata).write(_rank_file(partial, ranks.rank))
 
-    def publish(checksums: list[int]) -> None:
-        if not all(_rank_file(partial, rank).exists() for rank in range(ranks.count)):
+    def complete(checksums: list[int]) -> None:
+        if not all(_names.exists(_rank_file(partial, rank)) for rank in range(ranks.count)):
             raise OSError(f"the ranks do not all see the same {directory}")
         (partial / MANIFEST).write_text(json.dumps({"ddpl_resume_format": FORMAT, "crc32": checksums}) + "\n")
         sync(partial / MANIFEST)
         sync(partial)
-        earlier = [(key, path) for key, path in listed(directory) if key[0] <= step]
-        again = [key[1] + 1 for key, _ in earlier if key[0] == step]
-        partial.rename(directory / (f"step-{step}.{again[-1]}" if again else f"step-{step}"))
-        sync(directory)
-        for _, path in earlier[: 1 - KEEP]:
-            remove(path)
 
     try:
         checksums = _on_all(ranks, write)
-        _on_all(ranks, lambda: publish(checksums) if ranks.rank == 0 else None)
+        _on_all(ranks, lambda: complete(checksums) if ranks.rank == 0 else None)
     except OSError:
         if ranks.rank == 0:
             remove(partial)
         raise
+    _on_all(ranks, lambda: Store(series_in(directory)).publish(partial, step) if ranks.rank == 0 else None)
 
 
 class Checkpoint:
     def __init__(self, place: Path | str, ranks: int, open_file: Callable[[int], TensorFile]) -> None:
         """`place` is its directory, or words for where else it is."""
-        self.place, self.ranks, self._file = place, ranks, functools.cache(open_file)
+        self.place, self.ranks, self._open_file = place, ranks, open_file
+        self._files: dict[int, TensorFile] = {}
         self.tree = functools.cache(lambda rank: json.loads(self._file(rank).metadata["state"]))
         self._shards = functools.cache(self._shards_of)
+
+    def _file(self, rank: int) -> TensorFile:
+        if rank not in self._files:
+            self._files[rank] = self._open_file(rank)
+        return self._files[rank]
+
+    def count_views(self) -> int:
+        """Those that are still in use."""
+        return sum(file.count_views() for file in self._files.values())
+
+    def close(self) -> None:
+        """Unmaps the files until they are next read. NFS cannot remove one that is mapped."""
+        self._files.clear()
 
     def view(self, rank: int, name: str) -> torch.Tensor:
         return self._file(rank if name in self._file(rank) else 0).view(name)
@@ -151,17 +156,17 @@ def checked(path: Path, first: int = 0, stride: int = 1) -> Checkpoint:
         raise DamagedCheckpoint(f"its {MANIFEST} is missing or unreadable ({error})") from None
     for rank in range(first, len(checksums), stride):
         file = _rank_file(path, rank)
-        if not file.exists() or tensor_file.checksum_of(file) != checksums[rank]:
-            raise DamagedCheckpoint(
-                f"{file.name} {'has the wrong checksum' if file.exists() else 'is missing'}"
-            )
+        if not _names.exists(file):
+            raise DamagedCheckpoint(f"{file.name} is missing")
+        if tensor_file.checksum_of(file) != checksums[rank]:
+            raise DamagedCheckpoint(f"{file.name} has the wrong checksum")
     return Checkpoint(path, len(checksums), lambda rank: TensorFile(_rank_file(path, rank)))
 
 
 def saved_by_the_record(run_dir: Path) -> int:
     """The highest step that events.jsonl says was saved, or was the last of finished work."""
     path, highest = run_dir / "events.jsonl", 0
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines() if _names.exists(path) else ():
         with suppress(ValueError, KeyError, TypeError):
             event = json.loads(line)
             if event["event"] == "saved":
@@ -173,17 +178,14 @@ def saved_by_the_record(run_dir: Path) -> int:
 
 def newest(directory: Path, ranks: Ranks | None = None) -> Checkpoint | None:
     """The newest whole one. The ranks share the checking."""
-    paths = [path for _, path in reversed(listed(directory))]
+    paths = [path for *_, path in reversed(series_in(directory).listed())]
     rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
     if ranks:
         paths = [directory / name for name in ranks.of_first([path.name for path in paths])]
     for path in paths:
         damage = None
         try:
-            if not path.exists():
-                raise OSError(
-                    f"rank {rank} does not see {path}. Keep it on a file system that all nodes share"
-                )
+            _names.await_sight(path, functools.partial(_names.exists, path))
             checkpoint = checked(path, rank, count)
         except DamagedCheckpoint as error:
             damage = str(error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -143,16 +142,11 @@ class Restorer:
 
     def load(self, name: str, value: Any, notes: Mapping[str, Any]) -> None:
         if isinstance(value, nn.Module):
-            own = value.state_dict()
-            keys = {_bare_name(value, key): key for key in own}
-            like = {bare: own[key] for bare, key in keys.items()}
-            # A module may keep a tensor that it is given, and the next save overwrites a slot.
-            saved = self.read(name, like, on_host=True, copies=not isinstance(self._checkpoint.place, Path))
-            compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in keys))
-            state = OrderedDict((keys[bare], item) for bare, item in saved.items())
-            # The versions of the layers.
-            vars(state).update(getattr(own, "__dict__", {}))
-            value.load_state_dict(state)
+            views = self._checkpoint.count_views()
+            self._load_module(name, value, copies=False)
+            # It has kept a tensor that it was given, and the file or slot behind that will go.
+            if self._checkpoint.count_views() > views:
+                self._load_module(name, value, copies=True)
         elif optimizer := optimizer_of(value):
             if notes.get("optimizer") != type(optimizer).__name__:
                 raise ValueError(
@@ -164,6 +158,19 @@ class Restorer:
             vars(optimizer)["_opt_called"] = True
         else:
             value.load_state_dict(self.read(name, only_sharded(value.state_dict())))
+
+    def _load_module(self, name: str, module: nn.Module, *, copies: bool) -> None:
+        own = module.state_dict()
+        keys = {_bare_name(module, key): key for key in own}
+        saved = self.read(name, {bare: own[key] for bare, key in keys.items()}, on_host=True, copies=copies)
+        compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in keys))
+        state = OrderedDict((keys[bare], item) for bare, item in saved.items())
+        # The versions of the layers.
+        vars(state).update(getattr(own, "__dict__", {}))
+        module.load_state_dict(state)
+
+    def close(self) -> None:
+        self._checkpoint.close()
 
     def _like_its_parameters(self, name: str, optimizer: Optimizer) -> Any:
         """A fresh optimiser has no state whose sharding could be copied."""

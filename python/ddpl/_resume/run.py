@@ -190,6 +190,7 @@ class Run:
                     str(error) if f"`{name}" in str(error) else f"`{name}` cannot be loaded ({error})"
                 ) from error
         objects.update_in_place(self.state, restorer.read("run.state", objects.only_sharded(self.state)))
+        restorer.close()
 
     def _catch_up(self) -> None:
         """The code before this point has run a second time, and must leave no mark."""

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -90,6 +91,11 @@ class TensorFile:
         self._start = 8 + struct.unpack_from("<Q", self._map)[0]
         self._entries: dict[str, Any] = json.loads(self._map[8 : self._start])
         self.metadata: dict[str, str] = self._entries.pop("__metadata__")
+        # A tensor holds the memoryview that it was made from.
+        self._views: list[weakref.ref[memoryview]] = []
+
+    def count_views(self) -> int:
+        return sum(view() is not None for view in self._views)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -101,4 +107,5 @@ class TensorFile:
         if start == end:
             return torch.empty(entry["shape"], dtype=dtype, device="cpu")
         data = memoryview(self._map)[self._start + start : self._start + end]
+        self._views.append(weakref.ref(data))
         return torch.frombuffer(data, dtype=dtype).view(entry["shape"])

@@ -26,4 +26,5 @@ def load_weights(path: Path, name: str) -> dict[str, Any]:
     if name not in names:
         raise KeyError(f"{checkpoint.place} has no `{name}`, only {some_of(names)}")
     state: dict[str, Any] = Restorer(checkpoint, 0).read(name, on_host=True)
+    checkpoint.close()
     return state

@@ -1,15 +1,18 @@
 //! Running Slurm's commands. These calls block, so the launcher runs them on threads. The commands
 //! inherit its blocked signals and so survive the TERM that ends a job.
 
+use std::ffi::OsStr;
 use std::io::ErrorKind;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{caller, controller};
 use crate::subprocess;
 
-const TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 /// Options that the user has set in the environment could filter a job out, or change the format.
 const OPTION_PREFIXES: [&str; 5] = ["SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_"];
 
@@ -26,6 +29,10 @@ impl SlurmError {
         text
     }
 
+    pub(super) fn is_controller_down(&self) -> bool {
+        controller::seems_down(self.text())
+    }
+
     /// Slurm has forgotten the job, or `PrivateData=jobs` hides it from other users.
     pub(super) fn is_unknown_job(&self) -> bool {
         self.text().contains("Invalid job id")
@@ -33,6 +40,10 @@ impl SlurmError {
 }
 
 pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmError> {
+    caller::run(program, arguments).unwrap_or_else(|| output(prepare(program.as_ref(), arguments)))
+}
+
+pub(super) fn prepare(program: &Path, arguments: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).env("SLURM_TIME_FORMAT", "%s");
     for (name, _) in std::env::vars_os() {
@@ -40,6 +51,10 @@ pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmErro
             command.env_remove(name);
         }
     }
+    command
+}
+
+pub(super) fn output(command: Command) -> Result<String, SlurmError> {
     subprocess::output(command, TIMEOUT).map_err(|error| match error.kind() {
         ErrorKind::NotFound => SlurmError::Unavailable(error.to_string()),
         _ => SlurmError::Failed(error.to_string()),

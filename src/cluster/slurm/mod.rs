@@ -1,6 +1,8 @@
 //! Slurm: its environment, its host lists and its controller.
 
+pub mod caller;
 mod command;
+pub mod comment;
 pub mod controller;
 mod env;
 pub mod exclusion;

@@ -6,10 +6,13 @@ use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
 use crate::channel::memory::MemoryRequest;
+use crate::channel::store::{StoreReply, StoreRequest};
 use crate::channel::{self, Reply, Request};
 use crate::job::failure::{Failure, Symptom, WorkerStatus};
 use crate::job::options::JobOptions;
-use crate::job::protocol::{ExitKind, Report, WorkerOrder, WorkerReport, WorkerSnapshot};
+use crate::job::protocol::{
+    ExitKind, RankStart, Report, StoreCall, WorkerOrder, WorkerReport, WorkerSnapshot,
+};
 use crate::job::signal::Signal;
 use crate::procfs::SignalSet;
 
@@ -22,6 +25,9 @@ pub struct WorkerGroup {
     ranks: Vec<u32>,
     workers: Vec<Worker>,
     uses_channel: Vec<bool>,
+    /// Until the leader has been told.
+    starts: Vec<Option<RankStart>>,
+    reports_steps: bool,
     saves: SaveParticipant,
     /// The slot that the workers are to load.
     copy: Option<usize>,
@@ -42,11 +48,14 @@ impl WorkerGroup {
         copy: Option<usize>,
         options: &JobOptions,
     ) -> Self {
+        let start = |&rank| Some(RankStart { rank, after: None, first_step: None });
         Self {
             generation,
             notice: options.notice,
             workers: ranks.iter().map(|_| Worker::Running(RunningWorker::default())).collect(),
             uses_channel: vec![options.expects_channel; ranks.len()],
+            starts: ranks.iter().map(start).collect(),
+            reports_steps: false,
             saves: SaveParticipant::new(ranks.len()),
             ranks,
             copy,
@@ -132,6 +141,10 @@ impl WorkerGroup {
                 self.copy = None;
                 replies.extend((0..self.ranks.len()).map(|index| (index, Reply::Memory(reply))))
             }
+            WorkerOrder::ReportSteps(is_wanted) => {
+                self.reports_steps = is_wanted;
+                (0..self.ranks.len()).for_each(|index| self.report_step(index));
+            }
             WorkerOrder::Inspect => {
                 for index in 0..self.workers.len() {
                     if self.workers[index].running().is_some() {
@@ -178,6 +191,28 @@ impl WorkerGroup {
         }
     }
 
+    pub fn ask_store(&mut self, ticket: u64, request: StoreRequest) {
+        let index = self.ranks.iter().position(|&rank| rank == request.rank);
+        let Some(index) = index.filter(|_| request.generation == self.generation) else {
+            let reply = StoreReply::failed("ddpl has ended the worker of this process".into());
+            return self.actions.push(AgentAction::StoreReply(ticket, reply));
+        };
+        let position = self.saves.last_step(index);
+        self.report(WorkerReport::Store(StoreCall { ticket, position, request }));
+    }
+
+    fn report_step(&mut self, index: usize) {
+        if let Some(step) = self.saves.last_step(index).filter(|_| self.reports_steps) {
+            self.report(WorkerReport::Reached(self.ranks[index], step));
+        }
+    }
+
+    fn report_start(&mut self, index: usize, first_step: Option<u64>) {
+        if let Some(start) = self.starts[index].take() {
+            self.report(WorkerReport::Started(RankStart { first_step, ..start }));
+        }
+    }
+
     /// Fails with the rule that the worker broke.
     fn serve(&mut self, now: Instant, index: usize, request: Request) -> Result<(), String> {
         let rank = self.ranks[index];
@@ -189,12 +224,19 @@ impl WorkerGroup {
             Request::Hello { .. } => {
                 self.reply(index, Reply::Welcome { version: channel::VERSION })
             }
-            Request::Begin { total, .. } => self.saves.set_total(index, total),
+            Request::Begin { step, total } => {
+                self.saves.set_total(index, total);
+                if let Some(start) = &mut self.starts[index] {
+                    start.after = Some(step);
+                }
+            }
             Request::Step { step } => {
                 if let Some(step) = self.saves.overdue_save(now, index) {
                     self.warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved"));
                 }
                 self.saves.step(index, step)?.into_iter().for_each(|it| self.reply(index, it));
+                self.report_start(index, Some(step));
+                self.report_step(index);
             }
             Request::Saved { step, background, .. } => {
                 self.saves.saved(index, step, !background)?
@@ -279,6 +321,9 @@ impl WorkerGroup {
             ExitVerdict::Clean(kind) => {
                 if let Some(step) = self.saves.unconfirmed_save(index).filter(|_| !is_aborting) {
                     self.warn(format!("rank {rank} never said that it saved step {step}"));
+                }
+                if kind == ExitKind::Finished {
+                    self.report_start(index, None);
                 }
                 self.report(WorkerReport::Exited(rank, kind));
             }

@@ -14,9 +14,10 @@ use super::failure::{Symptom, WorkerStatus};
 use super::liveness::Lease;
 use super::options::JobOptions;
 use super::protocol::{
-    Order, ProcessState, Report, StartOrder, WorkerOrder, WriteOrder, WriteResult,
+    Order, ProcessState, Report, StartOrder, StoreOrder, WorkerOrder, WriteOrder, WriteResult,
 };
 use super::signal::Signal;
+use crate::channel::store::{StoreReply, StoreRequest};
 use crate::channel::{Reply, Request};
 use crate::duration::brief;
 use crate::error::{Error, exit};
@@ -24,7 +25,9 @@ use crate::procfs::SignalSet;
 
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);
-/// How long the leader may take to print its last words.
+/// How long a leader whose run has ended waits for a disk that does not answer.
+pub const RECORD_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// How long it may then take to print its last words.
 const EXIT_ORDER_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +42,10 @@ pub enum AgentInput {
     Worker(usize, WorkerEvent),
     /// The end of an [`AgentAction::Write`] with this number.
     Written(u32, WriteResult),
+    /// With a ticket for the answer.
+    StoreRequest(u64, StoreRequest),
+    /// The end of an [`AgentAction::Store`] with this number.
+    Stored(u32, StoreReply),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,6 +114,8 @@ pub enum AgentAction {
     /// Give this worker its slots, and tell it which one to load.
     OpenSlots(usize, Option<usize>),
     Write(WriteOrder),
+    Store(StoreOrder),
+    StoreReply(u64, StoreReply),
     Warn(String),
     Exit(u8, Option<Error>),
 }
@@ -173,6 +182,10 @@ impl Machine for Agent {
             AgentInput::NotSpawned(why, symptom) => self.workers.not_spawned(now, why, symptom),
             AgentInput::Written(number, result) => {
                 self.actions.push(AgentAction::Report(Report::Written(number, result)))
+            }
+            AgentInput::StoreRequest(ticket, request) => self.workers.ask_store(ticket, request),
+            AgentInput::Stored(number, reply) => {
+                self.actions.push(AgentAction::Report(Report::Stored(number, reply)))
             }
             AgentInput::Worker(index, event) => {
                 // The agent nearly always gets it too, but `pkill -f` may match only the worker.
@@ -248,8 +261,15 @@ impl Agent {
                 self.workers.obey(now, order);
             }
             (Order::Write(order), _) => self.actions.push(AgentAction::Write(order)),
+            (Order::Store(order), _) => self.actions.push(AgentAction::Store(order)),
+            (Order::StoreReply(ticket, reply), _) => {
+                self.actions.push(AgentAction::StoreReply(ticket, reply))
+            }
             (Order::Ended(code), leader) => {
-                *leader = LeaderConnection::Ended { code, until: now + EXIT_ORDER_TIMEOUT }
+                *leader = LeaderConnection::Ended {
+                    code,
+                    until: now + RECORD_TIMEOUT + EXIT_ORDER_TIMEOUT,
+                }
             }
             (Order::Exit, _) => self.leave(),
         }

@@ -10,6 +10,7 @@ use super::kv_store::KvStore;
 use super::recovery::{FailureKind, JobFailure};
 use super::saves::SaveCoordinator;
 use super::stack_survey::StackSurvey;
+use super::start_steps::StartSteps;
 use super::worker_set::{PartContext, WorkerSet};
 use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
 use crate::channel::Request;
@@ -42,6 +43,7 @@ pub struct Generation {
     stop: WorkerStop,
     exit_barrier: ExitBarrier,
     store: KvStore,
+    starts: StartSteps,
     options: JobOptions,
     actions: Vec<LeaderAction>,
 }
@@ -60,6 +62,7 @@ impl Generation {
             stop: WorkerStop::default(),
             exit_barrier: ExitBarrier::new(now, options.exit_timeout),
             store: KvStore::default(),
+            starts: StartSteps::default(),
             options: options.clone(),
             actions: Vec::new(),
         }
@@ -81,6 +84,11 @@ impl Generation {
     /// Saves through memory outlast a generation, so the leader ties the two together.
     pub fn saves(&mut self) -> &mut SaveCoordinator {
         &mut self.saves
+    }
+
+    /// For a part that is to read the one and change the other.
+    pub fn workers_and_saves(&mut self) -> (&WorkerSet, &mut SaveCoordinator) {
+        (&self.workers, &mut self.saves)
     }
 
     pub fn leftovers(&self) -> &BTreeSet<usize> {
@@ -143,8 +151,12 @@ impl Generation {
                     self.actions.extend(self.stop.killed_unsaved(rank, signal));
                 }
             }
-            // The leader weighs it against those of earlier generations.
-            WorkerReport::Failed(_) => {}
+            WorkerReport::Started(start) => {
+                let agreement = self.starts.hear(&self.workers, start);
+                agreement.map_err(|error| JobFailure(error, FailureKind::Permanent))?
+            }
+            // These are for the parts that outlast a generation.
+            WorkerReport::Failed(_) | WorkerReport::Store(_) | WorkerReport::Reached(..) => {}
             WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
             WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
             WorkerReport::Snapshot(rank, snapshot) => {

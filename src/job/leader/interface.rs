@@ -44,6 +44,8 @@ pub enum LeaderInput {
     Cancel,
     /// The user has run `ddpl stacks`.
     AskForStacks,
+    /// The end of [`LeaderAction::FindCheckpoint`].
+    FoundCheckpoint(Option<String>),
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`LeaderAction::Start`] could not be carried out.
@@ -54,6 +56,8 @@ pub enum LeaderInput {
 pub enum LeaderAction {
     /// Find the workers' address and port, and send each agent its ranks.
     Start(StartPlan),
+    /// For `--on-resume`.
+    FindCheckpoint,
     HangUp(usize),
     Tell(usize, Order),
     Broadcast(Order),
@@ -84,6 +88,7 @@ pub struct StartPlan {
     pub agent_nodes: Vec<usize>,
     pub lost_nodes: Vec<usize>,
     pub copy: Option<usize>,
+    pub checkpoint: Option<String>,
 }
 
 /// How a run ends.

@@ -179,6 +179,7 @@ impl Membership {
         &mut self,
         last: &WorkerSet,
         copy: Option<usize>,
+        checkpoint: Option<String>,
         out: &mut Vec<LeaderAction>,
     ) -> Result<WorkerSet> {
         self.learn_nodes()?;
@@ -205,6 +206,7 @@ impl Membership {
             agent_nodes,
             lost_nodes,
             copy,
+            checkpoint,
         }));
         let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
         Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })

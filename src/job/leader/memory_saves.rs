@@ -62,6 +62,8 @@ pub struct MemorySaves {
     next_disk_save: Instant,
     /// The bytes in each node's slots.
     held: BTreeMap<usize, [u64; SLOTS]>,
+    /// Whether the nodes have room for one more copy, which a load makes while the slots are held.
+    has_room_to_load: bool,
     /// Those that no event has counted yet.
     pauses: (u32, Duration),
     has_reported_slow_disk: bool,
@@ -81,6 +83,7 @@ impl MemorySaves {
             writes: 0,
             next_disk_save: now + options.checkpoint_every,
             held: BTreeMap::new(),
+            has_room_to_load: true,
             pauses: Default::default(),
             has_reported_slow_disk: false,
             stopping_since: None,
@@ -104,15 +107,19 @@ impl MemorySaves {
         self.write.as_ref().map(|(_, copy)| copy.step)
     }
 
-    /// Whether the slots are to be kept for the next workers.
-    pub fn is_in_use(&self) -> bool {
+    fn is_in_use(&self) -> bool {
         self.route == Route::Memory
+    }
+
+    /// Whether the slots are to be kept for the next workers. Otherwise those load from the disk.
+    pub fn serves_a_restart(&self) -> bool {
+        self.is_in_use() && self.has_room_to_load
     }
 
     /// Returns the slot that the new workers are to load. With none, the agents empty all slots.
     pub fn workers_start(&mut self, has_same_ranks: bool) -> Option<usize> {
         (self.round, self.is_awaited) = Default::default();
-        self.newest = self.newest.filter(|_| has_same_ranks && self.is_in_use());
+        self.newest = self.newest.filter(|_| has_same_ranks && self.serves_a_restart());
         if self.newest.is_none() {
             self.held.clear();
         }
@@ -192,7 +199,7 @@ impl MemorySaves {
         }
         let is_asked = self.round.is_waiting_with(ranks);
         let slot = self.free_slot().filter(|_| is_asked && self.is_in_use());
-        if let Some(why) = slot.and_then(|slot| self.lack_of_room(cx, slot)) {
+        if let Some(why) = slot.and_then(|slot| self.lack_of_room(cx, slot, 0)) {
             self.refuse(cx.out, &why);
         } else if let Some(slot) = slot {
             self.grant(cx, slot);
@@ -222,14 +229,15 @@ impl MemorySaves {
         }
     }
 
-    /// A quarter of what is free stays so, for what the script has yet to do.
-    fn lack_of_room(&self, cx: &PartContext, slot: usize) -> Option<String> {
+    /// A quarter of what is free stays so, for what the script has yet to do. `loads` counts the
+    /// copies that are needed beside those in the slots.
+    fn lack_of_room(&self, cx: &PartContext, slot: usize, loads: u64) -> Option<String> {
         self.round.needs.iter().find_map(|(&node, &NodeNeed { copy, room })| {
             let mut held = self.held.get(&node).copied().unwrap_or_default();
             let sum = |held: [u64; SLOTS]| held.into_iter().fold(0, u64::saturating_add);
             let spare = room.saturating_add(sum(held)) / 4 * 3;
             held[slot] = held[slot].max(copy);
-            (sum(held) > spare).then(|| {
+            (sum(held).saturating_add(loads * copy) > spare).then(|| {
                 let (host, needed) = (&cx.workers.hosts.names[node], byte_size(sum(held)));
                 format!(
                     "its copies need {needed} on {host}, where {} can be spared",
@@ -247,6 +255,7 @@ impl MemorySaves {
     }
 
     fn grant(&mut self, cx: &mut PartContext, slot: usize) {
+        self.has_room_to_load = self.lack_of_room(cx, slot, 1).is_none();
         for (&node, need) in &self.round.needs {
             let held = &mut self.held.entry(node).or_default()[slot];
             *held = need.copy.max(*held);

@@ -4,6 +4,7 @@
 //! Each part keeps its fields to itself. This file and `generation` pass facts between them.
 
 mod bad_nodes;
+mod checkpoint_search;
 mod copy_round;
 mod diagnosis;
 mod disk_write;
@@ -20,7 +21,9 @@ mod requeue;
 mod saves;
 mod slurm_notices;
 mod stack_survey;
+mod start_steps;
 mod stop_state;
+mod store;
 mod time_limit;
 mod worker_set;
 mod worker_stop;
@@ -29,6 +32,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use self::bad_nodes::BadNodes;
+use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
 pub use self::interface::*;
 use self::membership::Membership;
@@ -37,6 +41,7 @@ use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
 use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
+use self::store::Store;
 use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
 use super::failure::Failure;
@@ -75,6 +80,8 @@ pub struct Leader {
     heartbeats: HeartbeatMonitor,
     generation: Generation,
     memory: MemorySaves,
+    store: Store,
+    search: CheckpointSearch,
     recovery: Recovery,
     bad_nodes: BadNodes,
     stop: StopState,
@@ -100,6 +107,8 @@ impl Machine for Leader {
             heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len(), options.node_timeout),
             generation: Generation::new(now, no_workers, options),
             memory: MemorySaves::new(now, options),
+            store: Store::default(),
+            search: CheckpointSearch::default(),
             recovery: Recovery::new(options.max_restarts),
             bad_nodes: BadNodes::new(history),
             stop: StopState::new(now, &settings),
@@ -143,6 +152,7 @@ impl Machine for Leader {
                 let has_answered = self.stop.last_status().is_some();
                 self.requeuer.attempted(now, attempt, has_answered, &mut self.actions)
             }
+            LeaderInput::FoundCheckpoint(found) => self.search = CheckpointSearch::Found(found),
             LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
@@ -166,6 +176,7 @@ impl Machine for Leader {
         self.requeuer.advance(now);
         self.requeue_in_time(now);
         self.follow_memory_saves(now);
+        self.follow_store(now);
         if self.phase == Phase::Working {
             self.supervise(now);
         }
@@ -176,7 +187,7 @@ impl Machine for Leader {
         let if_lost = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
         let facts = self.cause().map_or(if_lost, |cause| self.facts(cause));
         self.requeuer.keep_record(facts, &mut self.actions);
-        if self.phase == Phase::Concluding && self.memory.is_settled() {
+        if self.phase == Phase::Concluding && self.is_disk_settled() {
             self.conclude();
         }
         std::mem::take(&mut self.actions)
@@ -185,10 +196,11 @@ impl Machine for Leader {
     fn deadline(&self) -> Option<Instant> {
         let of_phase = match self.phase {
             Phase::Joining(until) if self.is_refused() => Some(until),
-            Phase::Joining(_) => Some(self.membership.join_deadline()),
+            Phase::Joining(_) => self.search.deadline().or(Some(self.membership.join_deadline())),
             Phase::Working => self.generation.deadline(self.stop.is_stopping()),
             Phase::Recovering if self.waits_for_disk() => None,
-            Phase::Recovering => self.recovery_deadline(),
+            Phase::Recovering if self.remedy() == Some(Remedy::Requeue) => self.recovery_deadline(),
+            Phase::Recovering => self.search.deadline().or(self.recovery_deadline()),
             Phase::Concluding => None,
             Phase::Ended => return None,
         };
@@ -197,6 +209,7 @@ impl Machine for Leader {
             self.heartbeats.deadline(),
             self.requeuer.deadline(),
             self.memory.deadline(),
+            self.store.deadline(),
         ];
         [of_phase, self.requeue_deadline()].into_iter().chain(of_parts).flatten().min()
     }
@@ -204,7 +217,7 @@ impl Machine for Leader {
     fn assert_invariants(&self) {
         let (is_working, has_failed) = (self.phase == Phase::Working, self.recovery.has_failed());
         assert!(!is_working || !self.generation.is_gone(), "waiting for workers that are gone");
-        let has_a_reason = has_failed || !self.memory.is_settled();
+        let has_a_reason = has_failed || !self.is_disk_settled();
         assert!(self.phase != Phase::Recovering || has_a_reason, "recovering from nothing");
         let is_decided = self.stop_cause().is_some() || self.stop.is_urgent();
         assert!(is_decided || !self.stop.is_stopping(), "a reason to stop leads to no verdict");
@@ -231,10 +244,12 @@ impl Leader {
                 self.warn("killing the workers, whether or not they have saved".into());
                 self.generation.abort(now, Duration::ZERO);
                 self.memory.give_up();
+                self.store.give_up();
             }
             Report::Written(number, result) => {
                 self.memory.written(agent, &self.membership.host(agent), number, result)
             }
+            Report::Stored(number, reply) => self.store.stored(number, reply),
             // An agent with no workers left can answer a hold so late that a restart has begun.
             Report::Workers(number, _) if number != self.generation.workers().generation => {}
             Report::Workers(_, WorkerReport::Failed(failure)) => {
@@ -244,11 +259,25 @@ impl Leader {
                 let asked_at = self.generation.saves().asked_at();
                 self.memory.hear(rank, self.membership.node(agent), request, asked_at)
             }
+            Report::Workers(_, WorkerReport::Store(call)) => {
+                self.store.hear(agent, call, &mut self.actions)
+            }
+            Report::Workers(_, WorkerReport::Reached(rank, step)) => self.store.reached(rank, step),
             Report::Workers(_, report) => {
+                if let WorkerReport::Exited(rank, kind) = report
+                    && !self.generation.is_over()
+                {
+                    self.store.exited(rank, kind);
+                }
                 let result = self.generation.hear(now, agent, report);
                 self.collect(now, result);
             }
         }
+    }
+
+    /// The last moment at which the job can still act before its time is up.
+    pub fn last_moment(&self) -> Option<Instant> {
+        self.stop.timer().requeue_deadline()
     }
 
     fn is_refused(&self) -> bool {
@@ -285,15 +314,26 @@ impl Leader {
         }
         if self.recovery.has_failed() {
             self.phase = Phase::Recovering
-        } else {
+        } else if self.has_searched(now) {
             self.start(now, None)
         }
     }
 
+    fn has_searched(&mut self, now: Instant) -> bool {
+        let is_over = self.search.is_over(now, &self.settings.options, &mut self.actions);
+        is_over.unwrap_or_else(|error| {
+            self.recovery = Recovery::default();
+            self.give_up(now, error);
+            false
+        })
+    }
+
     fn start(&mut self, now: Instant, copy: Option<usize>) {
         let options = &self.settings.options;
-        match self.membership.start(self.generation.workers(), copy, &mut self.actions) {
+        let (last, checkpoint) = (self.generation.workers(), self.search.take());
+        match self.membership.start(last, copy, checkpoint, &mut self.actions) {
             Ok(workers) => {
+                self.store.workers_start();
                 (self.generation, self.phase) =
                     (Generation::new(now, workers, options), Phase::Working)
             }
@@ -321,6 +361,17 @@ impl Leader {
         self.memory.advance(cx, self.stop.is_stopping(), self.generation.is_over());
         self.generation.saves().set_period(self.memory.save_period());
         self.pass_on(out);
+    }
+
+    fn follow_store(&mut self, now: Instant) {
+        let are_gone = self.generation.is_gone();
+        let (workers, saves) = self.generation.workers_and_saves();
+        let (options, out) = (&self.settings.options, &mut self.actions);
+        self.store.advance(&mut PartContext { now, workers, options, out }, saves, are_gone);
+    }
+
+    fn is_disk_settled(&self) -> bool {
+        self.memory.is_settled() && self.store.is_settled()
     }
 
     /// Takes over what the generation has decided.
@@ -415,6 +466,7 @@ impl Leader {
         let (node, had_joined) = (self.membership.host(agent), self.membership.lose(agent));
         self.actions.push(LeaderAction::Record(RunEvent::AgentLost { node, had_joined }));
         self.generation.lose(agent);
+        self.store.lose(agent);
         if self.generation.workers().agent_of.contains(&agent) {
             self.memory.lose(agent);
         }
@@ -457,8 +509,8 @@ impl Leader {
     fn waits_for_disk(&self) -> bool {
         let is_in_place = self.next_remedy() == Some(Remedy::Restart)
             && self.membership.is_unchanged()
-            && self.memory.is_in_use();
-        !is_in_place && !self.memory.is_settled()
+            && self.memory.serves_a_restart();
+        !self.store.is_settled() || (!is_in_place && !self.memory.is_settled())
     }
 
     fn recover(&mut self, now: Instant) {
@@ -472,6 +524,9 @@ impl Leader {
                 self.phase = Phase::Concluding;
             }
             Some(Remedy::Restart | Remedy::Shrink) => {
+                if !self.has_searched(now) {
+                    return;
+                }
                 let copy = self.memory.workers_start(self.membership.is_unchanged());
                 self.recovery.go_on(self.membership.leave_out_lost_nodes(), &mut self.actions);
                 self.start(now, copy);

@@ -18,6 +18,8 @@ pub struct SaveCoordinator {
     /// Nothing while no save is to begin but for a stop.
     period: Option<Duration>,
     state: SaveState,
+    /// An agent is publishing what the workers have written.
+    is_publishing: bool,
 }
 
 enum SaveState {
@@ -66,11 +68,23 @@ pub fn report_saved(cx: &mut PartContext, step: u64, took: Duration, writing: Op
 
 impl SaveCoordinator {
     pub fn new(now: Instant, period: Duration) -> Self {
-        Self { period: Some(period), state: SaveState::Idle { since: now } }
+        Self { period: Some(period), state: SaveState::Idle { since: now }, is_publishing: false }
     }
 
     pub fn set_period(&mut self, period: Option<Duration>) {
         self.period = period;
+    }
+
+    pub fn set_publishing(&mut self, is_publishing: bool) {
+        self.is_publishing = is_publishing;
+    }
+
+    pub fn have_all_answered(&self) -> bool {
+        matches!(&self.state, SaveState::Saving(save) if save.owing.is_empty() && save.is_whole)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(&self.state, SaveState::Saving(save) if save.error.is_some())
     }
 
     pub fn mark_in_memory(&mut self, is_in_memory: bool) {
@@ -145,7 +159,7 @@ impl SaveCoordinator {
                 period.map(|period| *since + period)
             }
             // A write in the background that stalls is no reason to end the training.
-            SaveState::Saving(save) if save.all_wait => {
+            SaveState::Saving(save) if save.all_wait && !save.owing.is_empty() => {
                 save.first.map(|first| first.at + SAVE_TIMEOUT)
             }
             _ => None,
@@ -182,7 +196,7 @@ impl SaveCoordinator {
                         error: None,
                     })
                 }
-                SaveState::Saving(save) if save.owing.is_empty() => {
+                SaveState::Saving(save) if save.owing.is_empty() && !self.is_publishing => {
                     match (save.first, save.error.clone()) {
                         (Some(FirstSaver { step, .. }), Some((rank, message))) => {
                             let rank = cx.workers.name_ranks([&rank]);

@@ -59,6 +59,10 @@ impl World {
                 }
                 self.broadcast(&order);
             }
+            LeaderAction::FindCheckpoint => {
+                let found = Message::Leader(LeaderInput::FoundCheckpoint(None));
+                self.network.after(self.save_time, found);
+            }
             LeaderAction::HangUp(agent) => self.hang_up(agent),
             LeaderAction::AskSlurm => {
                 let answer = LeaderInput::Status(self.status());
@@ -119,7 +123,10 @@ impl World {
             (AgentAction::Report(report), _) => self.report(agent, report),
             (AgentAction::Worker(index, command), _) => self.work(agent, index, command),
             (AgentAction::Spawn(start), _) => self.spawn(agent, &start),
-            (AgentAction::OpenSlots(..), _) => {}
+            (
+                AgentAction::OpenSlots(..) | AgentAction::Store(_) | AgentAction::StoreReply(..),
+                _,
+            ) => {}
             (AgentAction::Write(order), _) => self.write(agent, order),
             (AgentAction::Warn(text), _) => self.warnings.push(text),
             (AgentAction::Exit(code, _), _) => {

@@ -135,6 +135,7 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         max_requeues: dice.pick(&[None, None, None, Some(0), Some(1)]),
         is_chained: dice.below(10) == 0,
         expects_channel: dice.below(5) > 0,
+        finds_checkpoint: dice.below(8) == 0,
     };
     settings.job.iter_mut().for_each(|job| job.requeues = dice.pick(&[0, 0, 1]));
     settings.history.idle_runs = dice.pick(&[0, 0, 0, 2]);

@@ -38,6 +38,7 @@ impl Default for Scenario {
                 max_requeues: None,
                 is_chained: false,
                 expects_channel: true,
+                finds_checkpoint: false,
                 notice: Signal::USR1,
             },
             job: Some(JobInfo { id: "1".into(), requeues: 0, time: None, is_login: false }),

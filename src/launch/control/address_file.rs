@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use tempfile::TempPath;
 
-use crate::record::files;
+use crate::record::{files, names};
 
 #[derive(Clone)]
 pub struct LeaderAddressFile {
@@ -16,11 +16,9 @@ pub struct LeaderAddressFile {
 
 impl LeaderAddressFile {
     pub fn hosts(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
-        let host = |entry: fs::DirEntry| {
-            Some(entry.file_name().to_str()?.strip_prefix(&self.prefix)?.into())
-        };
-        entries.filter_map(host).collect()
+        let names = names::list(&self.directory).unwrap_or_default();
+        let names = names.iter().filter_map(|name| name.to_str());
+        names.filter_map(|name| name.strip_prefix(&self.prefix)).map(String::from).collect()
     }
 
     /// The file lasts as long as the returned path.

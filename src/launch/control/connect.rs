@@ -111,8 +111,9 @@ impl Rendezvous {
         );
         let key = if self.has_no_key { Ok(Key::PUBLIC) } else { Key::read(run_dir, &key_name) };
         let path = key::path(run_dir, &key_name);
+        let is_missing = key.as_ref().is_err_and(|why| why.kind() == io::ErrorKind::NotFound);
         let key = key.or_input(format_args!("cannot read the job's key {}", path.display()));
-        let key = key.map_err(|error| error.help(&help))?;
+        let key = key.map_err(|error| if is_missing { error.help(&help) } else { error })?;
         let mut exchange = || {
             let follower_nonce: Block = key::random()?;
             let transcript = Transcript {

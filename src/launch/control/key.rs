@@ -1,7 +1,7 @@
 //! The job's key: `DDPL_TOKEN`, or a file in the run directory that only the user can read.
 
 use std::path::PathBuf;
-use std::{env, fs, io};
+use std::{env, io};
 
 use sha2::{Digest, Sha512};
 use tempfile::TempPath;
@@ -47,7 +47,10 @@ impl Key {
 
     pub fn read(run_dir: &RunDir, name: &KeyName) -> io::Result<Self> {
         let invalid = |_| io::Error::from(io::ErrorKind::InvalidData);
-        let from_file = || fs::read(path(run_dir, name))?.try_into().map(Self).map_err(invalid);
+        let from_file = || {
+            let bytes = files::read_if_present(&path(run_dir, name))?;
+            bytes.ok_or(io::ErrorKind::NotFound)?.try_into().map(Self).map_err(invalid)
+        };
         Self::from_token().map_or_else(from_file, Ok)
     }
 }

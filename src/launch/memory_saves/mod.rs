@@ -16,7 +16,7 @@ use crate::channel::memory::SLOTS;
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StartOrder, WriteOrder};
 use crate::job_memory::MemoryUse;
-use crate::record::RunDir;
+use crate::record::checkpoints::Publisher;
 
 /// A slot has no name, so no other user can open it, and it goes with the last process that has it.
 #[derive(Default)]
@@ -25,7 +25,6 @@ pub struct MemorySlots {
     slots: Vec<Vec<Arc<File>>>,
     /// The lowest that was seen, had the slots been empty.
     least_room: Option<u64>,
-    run: u32,
     ranks: Vec<u32>,
     /// One thread, so that a disk that hangs collects no more of them.
     writer: Option<Sender<WriteJob>>,
@@ -33,7 +32,7 @@ pub struct MemorySlots {
 
 impl MemorySlots {
     pub fn workers_start(&mut self, start: &StartOrder) {
-        (self.run, self.ranks) = (start.run, start.assignments.iter().map(|it| it.rank).collect());
+        self.ranks = start.assignments.iter().map(|it| it.rank).collect();
         self.slots.resize_with(self.ranks.len(), Vec::new);
         if start.copy.is_none() {
             self.slots.iter().flatten().for_each(|slot| _ = slot.set_len(0));
@@ -68,13 +67,13 @@ impl MemorySlots {
     pub fn write(
         &mut self,
         order: WriteOrder,
-        run_dir: &RunDir,
+        publisher: Publisher,
         background: &BackgroundTasks,
     ) -> io::Result<()> {
         let copies = self.ranks.iter().zip(&self.slots);
         let copies = copies.map(|(&rank, slots)| Some((rank, slots.get(order.slot)?.clone())));
         let copies = copies.collect::<Option<_>>().ok_or(io::ErrorKind::NotFound)?;
-        let job = WriteJob::new(order, self.run, run_dir, copies);
+        let job = WriteJob::new(order, publisher, copies);
         let writer = match &mut self.writer {
             Some(writer) => writer,
             none => none.insert(start_writer(background.clone())?),
@@ -87,7 +86,8 @@ fn start_writer(background: BackgroundTasks) -> io::Result<Sender<WriteJob>> {
     let (sender, jobs) = channel::<WriteJob>();
     std::thread::Builder::new().spawn(move || {
         for job in jobs {
-            let result = job.run().map_err(|why| why.to_string());
+            let warn = |text| background.send(BackgroundResult::Warning(text));
+            let result = job.run(warn).map_err(|why| why.to_string());
             background.send(BackgroundResult::ForAgent(AgentInput::Written(job.number(), result)));
         }
     })?;

@@ -1,57 +1,52 @@
 //! Everything that an agent prints or writes. Threads do the writing, so that neither a slow
 //! terminal nor a stalled file system can hold up the loop.
 
+mod appender;
 mod console;
 mod pipe;
 pub mod progress;
 mod queue;
 pub mod routing;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
+use self::appender::Appender;
 use self::console::Console;
 pub use self::console::StdStream;
 pub use self::pipe::{LAST_LINES, Pipe, excerpt};
 use self::queue::WriteQueue;
+use crate::duration::brief;
 use crate::error::Error;
-use crate::record::files;
+use crate::record::events::RunEvent;
+use crate::record::{RunDir, files};
 use crate::text::inert;
 
-type OpenFile = fn(&Path) -> io::Result<File>;
-
-/// Files that are opened at their first write.
-#[derive(Default)]
-struct Appender(HashMap<Arc<Path>, File>);
-
-impl Appender {
-    fn append(&mut self, path: Arc<Path>, open: OpenFile, bytes: &[u8]) -> io::Result<()> {
-        let written = match self.0.entry(Arc::clone(&path)) {
-            Entry::Occupied(file) => file.into_mut().write_all(bytes),
-            Entry::Vacant(slot) => open(&path).and_then(|file| slot.insert(file).write_all(bytes)),
-        };
-        written.map_err(|why| io::Error::other(format!("cannot write {}: {why}", path.display())))
-    }
-}
+/// A write that takes so long is no longer slow, but stalled.
+const STALL_WARNING_AFTER: Duration = Duration::from_secs(10);
 
 pub struct Output {
     console: Console,
     files: WriteQueue<Appender>,
     /// Where ddpl's own messages are kept.
     own_log: Option<Arc<Path>>,
+    owes_events: Arc<AtomicBool>,
     has_reported_file_error: bool,
+    /// Since when, while the user knows of a stall.
+    stalled_since: Option<Instant>,
 }
 
 impl Output {
     pub fn new() -> io::Result<Self> {
+        let appender = Appender::default();
         Ok(Self {
+            owes_events: Arc::clone(&appender.owes_lines),
+            stalled_since: None,
             console: Console::new()?,
-            files: WriteQueue::new("files", Appender::default())?,
+            files: WriteQueue::new("files", appender)?,
             own_log: None,
             has_reported_file_error: false,
         })
@@ -106,11 +101,26 @@ impl Output {
         self.files.push(bytes.len(), move |files| files.append(path, files::append, &bytes));
     }
 
+    pub fn record(&mut self, run_dir: &RunDir, run: u32, event: RunEvent) {
+        let (path, line) = (run_dir.events().into(), event.into_line(run));
+        self.files.push(line.len(), move |files| files.record(path, line));
+    }
+
+    /// Whether the disk has refused an event so far, as when it is full.
+    pub fn owes_events(&self) -> bool {
+        self.owes_events.load(Ordering::Relaxed)
+    }
+
+    /// Has all that was appended so far reach the disk, where other nodes see it.
+    pub fn write_back(&mut self) {
+        self.then(|| Ok(()));
+    }
+
     /// Runs after the appends so far, and before later ones. It may replace their files.
     pub fn then(&mut self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
         self.files.push(0, |files| {
-            files.0.clear();
-            work()
+            let closed = files.close_all();
+            work().and(closed)
         });
     }
 
@@ -142,16 +152,37 @@ impl Output {
             self.has_reported_file_error = true;
             self.warn(&error.to_string());
         }
+        let stall = self.files.stalled_for().filter(|&stall| stall >= STALL_WARNING_AFTER);
+        match (stall, self.stalled_since) {
+            (Some(stall), None) => {
+                self.stalled_since = Instant::now().checked_sub(stall);
+                self.warn(&format!(
+                    "the run directory's disk has not answered for {} (on {})",
+                    brief(STALL_WARNING_AFTER),
+                    nix::unistd::gethostname().unwrap_or_default().display()
+                ));
+            }
+            (None, Some(since)) => {
+                self.stalled_since = None;
+                self.say(&format!("the disk answers again, after {}", brief(since.elapsed())));
+            }
+            _ => {}
+        }
     }
 
-    /// Waits until all is written, or nothing has moved for `timeout`, or `is_interrupted`.
-    pub fn flush(&mut self, timeout: Duration, is_interrupted: impl Fn() -> bool) {
+    /// Waits until all is written, or nothing has moved for its timeout, or `is_interrupted`.
+    pub fn flush(
+        &mut self,
+        reader_timeout: Duration,
+        disk_timeout: Duration,
+        is_interrupted: impl Fn() -> bool,
+    ) {
         let start = Instant::now();
-        let is_moving = |stalled: Option<Duration>| {
+        let is_moving = |stalled: Option<Duration>, timeout| {
             stalled.is_some_and(|stalled| stalled.min(start.elapsed()) < timeout)
         };
-        while (self.console.queues().any(|queue| is_moving(queue.stalled_for()))
-            || is_moving(self.files.stalled_for()))
+        while (self.console.queues().any(|queue| is_moving(queue.stalled_for(), reader_timeout))
+            || is_moving(self.files.stalled_for(), disk_timeout))
             && !is_interrupted()
         {
             std::thread::sleep(

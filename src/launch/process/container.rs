@@ -5,7 +5,6 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf, absolute};
 
 use super::environment::SpawnContext;
-use super::program::ProgramKind;
 use crate::error::{Context, Error, Result};
 use crate::job::layout::RankAssignment;
 use crate::job::signal::Signal;
@@ -20,7 +19,6 @@ pub struct Container {
     image: PathBuf,
     runtime: &'static str,
     here: PathBuf,
-    own_binary: PathBuf,
 }
 
 pub fn find_image(image: &Path) -> Result<PathBuf> {
@@ -53,7 +51,6 @@ impl Container {
             image: find_image(image)?,
             runtime: find_runtime()?,
             here: env::current_dir().or_input("cannot find the working directory")?,
-            own_binary: env::current_exe().or_failed("cannot find ddpl's own path")?,
         })
     }
 
@@ -84,8 +81,8 @@ impl Container {
         ];
         let shared = shared.into_iter().flatten().filter(|it| it.parent().is_some());
         command.extend(shared.flat_map(|path| bind(path, path)));
-        if launch.program.kind == ProgramKind::Trainer {
-            command.extend(bind(&self.own_binary, OWN_BINARY.as_ref()));
+        if let Some(own_binary) = &private.own_binary {
+            command.extend(bind(own_binary, OWN_BINARY.as_ref()));
             words[0] = OWN_BINARY.into();
         }
         // The runtime resets signals, and the image may set a PYTHONPATH of its own.

@@ -11,6 +11,7 @@ use super::private_dir::PrivateDir;
 use super::program::ProgramKind;
 use super::python;
 use crate::channel;
+use crate::channel::store::StoreAddress;
 use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, RankAssignment};
 use crate::job::protocol::StartOrder;
@@ -111,6 +112,7 @@ impl SpawnContext<'_> {
             .env("TORCHELASTIC_USE_AGENT_STORE", "False")
             .env(ERROR_FILE, error_file)
             .env(channel::env::SOCKET, socket)
+            .env(channel::env::STORE, self.store_address(assignment))
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
@@ -148,6 +150,20 @@ impl SpawnContext<'_> {
         });
         let added = serde_json::json!(BTreeMap::from_iter(added));
         command.env(channel::env::ADDED, added.to_string());
+    }
+
+    fn store_address(&self, assignment: &RankAssignment) -> String {
+        let hex = |path: &Path| hex::encode(path.as_os_str().as_encoded_bytes());
+        let address = StoreAddress {
+            socket: hex(&self.private.store_socket()),
+            generation: self.start.generation,
+            rank: assignment.rank,
+            world_size: assignment.world_size,
+            run: self.start.run,
+            mounts: hex(&std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default()),
+            run_dir: hex(self.run_dir.path()),
+        };
+        serde_json::json!(address).to_string()
     }
 
     /// What Slurm would have set had each worker been a task. Some libraries believe nothing else.

@@ -11,11 +11,12 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::error::exit;
+use crate::subprocess::OWN_BINARY;
 
 /// Runs this command again as a child, passes the held signals on to it, and reaps until it ends.
 pub fn supervise() -> io::Result<u8> {
     let mut words = env::args_os();
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = Command::new(OWN_BINARY);
     let agent = command.arg0(words.next().unwrap_or_default()).args(words).spawn()?.id();
     let (agent, mut held) = (Pid::from_raw(agent as i32), SigSet::thread_get_mask()?);
     held.add(Signal::SIGCHLD);

@@ -26,12 +26,15 @@ use crate::channel;
 use crate::job::agent::{Observation, WorkerCommand, WorkerExit};
 use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
+use crate::launch::background;
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::{LAST_LINES, excerpt};
 use crate::launch::poll_source::PollSource;
 use crate::procfs::{self, SignalSet};
 
 const MAX_ERROR_FILE_BYTES: u64 = 1 << 20;
+/// That file is on the shared disk, and the report of the exit must not wait for it.
+const ERROR_FILE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Without "ddpl" in it, so that `pkill -9 ddpl` leaves the keeper to clean up.
 pub(super) const NAME: &CStr = c"worker-keeper";
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,6 +48,8 @@ pub(super) enum KeeperReport {
     Started(i32),
     Observed(Observation),
     Exited(WorkerExit),
+    /// In place of that close, from a keeper whose exit has to wait for the disk.
+    Done,
 }
 
 struct Keeper {
@@ -62,6 +67,8 @@ struct Keeper {
     /// Its handlers when last seen. They can be read until it is reaped.
     caught: SignalSet,
     was_provoked: bool,
+    /// A thread that reads the error file has not come back.
+    is_held_by_disk: bool,
     notice: Signal,
     /// Those that it has had, from its agent or directly.
     signalled_with: Vec<Signal>,
@@ -97,6 +104,7 @@ pub fn keep(
         spare_readers: SpareReaders::default(),
         caught: SignalSet::default(),
         was_provoked: false,
+        is_held_by_disk: false,
         notice,
         signalled_with: Vec::new(),
     };
@@ -105,6 +113,15 @@ pub fn keep(
         Ok(pid) => keeper.worker = Some(pid),
         Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
     }
+    watch(&mut keeper, &mut poll);
+    if keeper.is_held_by_disk {
+        keeper.agent.send(&KeeperReport::Done);
+    }
+    Ok(())
+}
+
+/// Until no descendant is left.
+fn watch(keeper: &mut Keeper, poll: &mut Poll) {
     let mut events = Events::with_capacity(4);
     loop {
         keeper.observe();
@@ -112,11 +129,11 @@ pub fn keep(
         if !keeper.serve() {
             keeper.provoke();
             tree::kill_children(|_| true, KILL_TIMEOUT, |reaped| keeper.note(&reaped));
-            return Ok(());
+            return;
         }
         loop {
             match sys::reap(-1) {
-                Reaped::NoChildren => return Ok(()),
+                Reaped::NoChildren => return,
                 Reaped::NoneYet => break,
                 reaped => keeper.note(&reaped),
             }
@@ -250,7 +267,12 @@ impl Keeper {
                 return self.spare_the_output();
             }
             let (caught, was_provoked) = (self.caught, self.was_provoked);
-            let recorded = if status.success() || was_provoked { None } else { recorded_error() };
+            let mut recorded = None;
+            if !status.success() && !was_provoked {
+                let read = background::within(ERROR_FILE_TIMEOUT, recorded_error);
+                self.is_held_by_disk = read.is_none();
+                recorded = read.flatten();
+            }
             let (is_wrapper, plain) = (left.is_some(), describe(status).into());
             let is_survivor = self.is_survivor;
             let exit =

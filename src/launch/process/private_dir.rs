@@ -5,11 +5,12 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 
 use super::program::{Program, ProgramKind};
-use super::python;
+use super::{own_binary, python};
 use crate::launch::local_disk;
+use crate::record::{RunDir, names};
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;
@@ -20,25 +21,43 @@ pub struct PrivateDir {
     pub python_path: Option<OsString>,
     /// Beside it, and kept for later runs.
     pub caches: Option<PathBuf>,
+    /// For the trainer in a container.
+    pub own_binary: Option<TempPath>,
 }
 
 impl PrivateDir {
     /// Call it before the loop starts: peers would take a slow file system for silence.
-    pub fn create(program: &Program, host: &str) -> io::Result<Self> {
+    pub fn create(program: &Program, host: &str, run_dir: &RunDir) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("ddpl-").permissions(PermissionsExt::from_mode(0o700));
-        // A job's TMPDIR can be too long for a socket, or exist only on the login node.
-        let preferred = Some(std::env::temp_dir())
-            .filter(|path| path.as_os_str().len() <= MAX_TEMP_DIR_BYTES && path.is_absolute());
-        let directory = preferred
-            .and_then(|path| builder.tempdir_in(path).ok())
+        // A job's TMPDIR can be too long for a socket, or exist only on the login node. It can also
+        // be on the shared disk, which the loop must not touch.
+        let is_fit = |path: &PathBuf| {
+            path.as_os_str().len() <= MAX_TEMP_DIR_BYTES
+                && path.is_absolute()
+                && local_disk::is_local(path)
+        };
+        let directory = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()]
+            .into_iter()
+            .filter(is_fit)
+            .find_map(|path| builder.tempdir_in(path).ok())
             .map_or_else(|| builder.tempdir_in("/tmp"), Ok)?;
         local_disk::mark_as_cache(directory.path())?;
         let python_path = (program.kind != ProgramKind::Trainer)
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
         let caches = python_path.as_ref().and_then(|_| local_disk::for_caches(host));
-        Ok(Self { directory, python_path, caches })
+        let own_binary = match (program.kind, &program.container) {
+            (ProgramKind::Trainer, Some(_)) if local_disk::allows_programs(directory.path()) => {
+                Some(own_binary::copy_into(directory.path())?)
+            }
+            (ProgramKind::Trainer, Some(_)) => {
+                names::create_directories(&run_dir.all_logs())?;
+                Some(own_binary::copy_into(&run_dir.all_logs())?)
+            }
+            _ => None,
+        };
+        Ok(Self { directory, python_path, caches, own_binary })
     }
 
     pub fn path(&self) -> &Path {
@@ -47,6 +66,10 @@ impl PrivateDir {
 
     pub fn imports(&self) -> PathBuf {
         self.directory.path().join("imports")
+    }
+
+    pub fn store_socket(&self) -> PathBuf {
+        self.directory.path().join("store")
     }
 
     pub fn socket(&self, attempt: u32, worker: usize) -> PathBuf {

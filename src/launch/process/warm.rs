@@ -1,20 +1,20 @@
 //! The agent's handle on the warm Python of `--warm-restart`, which `_warm.py` runs.
 
-use std::ffi::OsString;
 use std::fs;
 use std::io::{self, BufRead, BufReader};
-use std::os::fd::RawFd;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
-use wait_timeout::ChildExt;
 
 use super::environment::SpawnContext;
 use super::program::ProgramKind;
+use super::starter::KeeperStart;
 use super::{keeper, signals, sys};
 use crate::channel;
 use crate::job::signal::Signal;
@@ -25,9 +25,14 @@ use crate::launch::json_socket::send_with_files;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct WarmPython {
-    process: Child,
     socket: UnixStream,
+    /// Dropping the one has its thread kill it, and the other closes when that is done.
+    keep_alive: Option<Sender<()>>,
+    gone: Receiver<()>,
 }
+
+/// For the thread that starts the keepers.
+pub(super) struct ForkRequests(UnixStream);
 
 pub fn cold_start_warning(why: impl std::fmt::Display) -> String {
     format!("--warm-restart: workers will start cold, since {why}")
@@ -72,44 +77,55 @@ impl WarmPython {
         let notice = launch.options.job.notice;
         let ignored = signals::set_of(ProgramKind::Python.muted_signals(notice).1);
         sys::set_signals(&mut command, signals::set_of(Signal::stops(notice)), ignored);
-        let process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
 
         let (answers, host) = (socket.try_clone()?, placement.host().to_owned());
-        // This wait ends with the warm Python, and nothing waits for it.
-        background.spawn(move || {
-            let why = BufReader::new(answers).lines().next().and_then(Result::ok);
+        let ((keep_alive, wanted), (alive, gone)) = (mpsc::channel::<()>(), mpsc::channel::<()>());
+        let background = background.clone();
+        // Python may be on the shared disk. It dies with the thread that has started it.
+        thread::Builder::new().spawn(move || {
+            let process = command.spawn();
+            drop(theirs);
+            let why = match &process {
+                Ok(_) => BufReader::new(answers).lines().next().and_then(Result::ok),
+                Err(why) => Some(why.to_string()),
+            };
             let why = why.unwrap_or("their warm Python has ended".into());
-            BackgroundResult::Warning(format!("{} (on {host})", cold_start_warning(why)))
+            let warning = format!("{} (on {host})", cold_start_warning(why));
+            background.send(BackgroundResult::Warning(warning));
+            let _ = wanted.recv();
+            let _ = process.and_then(|mut process| process.kill().and_then(|()| process.wait()));
+            drop(alive);
         })?;
-        Ok(Some(Self { process, socket }))
+        Ok(Some(Self { socket, keep_alive: Some(keep_alive), gone }))
     }
 
-    /// Has it start `keeper`'s worker, and then that keeper. It does not wait.
-    pub fn fork(
-        &self,
-        keeper: &Command,
-        words: &[OsString],
-        cpus: &[usize],
-        file: &Path,
-        descriptors: [RawFd; 4],
-    ) -> io::Result<()> {
+    pub(super) fn requests(&self) -> io::Result<ForkRequests> {
+        self.socket.try_clone().map(ForkRequests)
+    }
+}
+
+impl ForkRequests {
+    /// Has the warm Python start a worker, and then its keeper. It does not wait.
+    pub fn fork(&self, keeper: &KeeperStart) -> io::Result<()> {
+        let KeeperStart { command, words, cpus, request_file: file, .. } = keeper;
         let request = json!({
             "binary": format!("/proc/{}/exe", std::process::id()),
             "keeper_name": keeper::NAME.to_string_lossy(),
             "words": words,
-            "environment": Vec::from_iter(keeper.get_envs()),
+            "environment": Vec::from_iter(command.get_envs()),
             "cpus": cpus,
         });
         // In a file, so that many requests fit in the socket while it is busy with an import.
         fs::write(file, request.to_string())?;
-        send_with_files(&self.socket, &file, &descriptors).map(drop)
+        send_with_files(&self.0, file, &keeper.descriptors()).map(drop)
     }
 }
 
 impl Drop for WarmPython {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait_timeout(EXIT_TIMEOUT);
+        self.keep_alive = None;
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = self.gone.recv_timeout(EXIT_TIMEOUT);
     }
 }

@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
+use super::starter::{self, KeeperStart};
 use super::warm::WarmPython;
 use super::{sys, tree};
 use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
@@ -37,11 +38,13 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct WorkerProcesses(Vec<WorkerProcess>);
 
 struct WorkerProcess {
-    /// Unknown until the keeper speaks, if a warm Python has started it.
+    /// Unknown until the keeper speaks.
     keeper_pid: Option<i32>,
     /// Until the worker's whole tree is gone.
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
+    /// Its keeper has nothing left to keep, but cannot exit yet.
+    is_keeper_held: bool,
     has_gpu: bool,
     earlier_oom_kills: u64,
     has_sent_invalid_log: bool,
@@ -63,8 +66,11 @@ impl WorkerProcesses {
     ) -> io::Result<Self> {
         // Inherits a worker's tree if its keeper is killed.
         nix::sys::prctl::set_child_subreaper(true)?;
-        let spawn = |index| WorkerProcess::spawn(context, index, warm, registry);
-        (0..context.start.assignments.len()).map(spawn).collect::<Result<_, _>>().map(Self)
+        let prepare = |index| WorkerProcess::prepare(context, index, registry);
+        let (workers, keepers) =
+            (0..context.start.assignments.len()).map(prepare).collect::<io::Result<_>>()?;
+        starter::start_all(context, keepers, warm)?;
+        Ok(Self(workers))
     }
 
     pub fn perform(&mut self, index: usize, command: WorkerCommand) {
@@ -105,7 +111,7 @@ impl WorkerProcesses {
         self.0.iter().map(|it| it.keeper_pid.filter(|_| it.keeper.is_some()))
     }
 
-    /// Whether a warm Python has yet to start this worker's keeper.
+    /// Whether this worker's keeper has yet to be started.
     pub fn is_pending(&self, index: usize) -> bool {
         self.0.get(index).is_some_and(|it| it.keeper.is_some() && it.keeper_pid.is_none())
     }
@@ -128,9 +134,12 @@ impl WorkerProcesses {
             _ => events = worker.read_channel(registry, output),
         }
         if matches!(events.last(), Some(WorkerEvent::Gone)) {
-            // The keeper has closed its socket by exiting, so this does not wait.
-            let status = worker.keeper_pid.map(|pid| waitpid(Pid::from_raw(pid), None));
-            if !matches!(status, Some(Ok(WaitStatus::Exited(_, 0)))) {
+            let pid = worker.keeper_pid;
+            let reap = move || pid.map(|pid| waitpid(Pid::from_raw(pid), None));
+            if worker.is_keeper_held {
+                let _ = std::thread::Builder::new().spawn(reap);
+            // Any other has closed its socket by exiting, so this does not wait.
+            } else if !matches!(reap(), Some(Ok(WaitStatus::Exited(_, 0)))) {
                 self.kill_orphans();
             }
             self.0[index].stdout.finish(output);
@@ -171,12 +180,11 @@ impl WorkerProcesses {
 }
 
 impl WorkerProcess {
-    fn spawn(
+    fn prepare(
         context: &SpawnContext,
         index: usize,
-        warm: Option<&WarmPython>,
         registry: &Registry,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, KeeperStart)> {
         let SpawnContext { launch, placement, run_dir, start, private, .. } = context;
         let (program, assignment) = (&launch.program, &start.assignments[index]);
         let socket = &private.socket(start.attempt(), index);
@@ -206,17 +214,16 @@ impl WorkerProcess {
             false => File::open("/dev/null")?.into(),
         };
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
-        let descriptors =
-            [stdin.as_raw_fd(), their_stdout.as_raw_fd(), their_stderr.as_raw_fd(), fd];
-        let request = socket.with_extension("start");
-        let mut keeper_pid = None;
-        // A warm Python that refuses has said why.
-        if warm.is_none_or(|it| {
-            it.fork(&command, &words, &assignment.cpus, &request, descriptors).is_err()
-        }) {
-            let process = command.stdin(stdin).stdout(their_stdout).stderr(their_stderr).spawn()?;
-            keeper_pid = Some(process.id() as i32);
-        }
+        let keeper = KeeperStart {
+            command,
+            words,
+            cpus: assignment.cpus.clone(),
+            request_file: socket.with_extension("start"),
+            stdin,
+            stdout: their_stdout,
+            stderr: their_stderr,
+            socket: theirs,
+        };
 
         let labels = WorkerLabels {
             assignment,
@@ -235,10 +242,11 @@ impl WorkerProcess {
             )
         };
         let ours = UnixStream::from_std(ours);
-        Ok(Self {
-            keeper_pid,
+        let worker = Self {
+            keeper_pid: None,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
+            is_keeper_held: false,
             earlier_oom_kills: job_memory::oom_kills(),
             has_gpu: assignment.gpu.is_some(),
             has_sent_invalid_log: false,
@@ -248,7 +256,8 @@ impl WorkerProcess {
             channel_listener: Some(listener),
             channel: None,
             channel_token,
-        })
+        };
+        Ok((worker, keeper))
     }
 
     fn read_keeper(&mut self, registry: &Registry, output: &mut Output) -> Vec<WorkerEvent> {
@@ -264,7 +273,8 @@ impl WorkerProcess {
                     continue;
                 }
                 Incoming::Message(KeeperReport::Exited(exit)) => exit,
-                Incoming::Invalid(_) | Incoming::Closed => {
+                Incoming::Message(KeeperReport::Done) | Incoming::Invalid(_) | Incoming::Closed => {
+                    self.is_keeper_held = matches!(incoming, Incoming::Message(_));
                     self.keeper = None;
                     WorkerStatus::Unknown.into()
                 }

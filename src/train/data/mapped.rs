@@ -13,9 +13,11 @@ use crate::error::{Context, Result};
 pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 pub fn map(path: &Path) -> Result<Bytes> {
+    // A private mapping shares the same pages, and FUSE without a cache refuses any other.
+    let options = memmap2::MmapOptions::new();
     // SAFETY: the bytes are only ever read as numbers, after the file's length was checked. If the
     // file is rewritten under a job, the job reads other numbers or gets SIGBUS.
-    let mapped = File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+    let mapped = File::open(path).and_then(|file| unsafe { options.map_copy_read_only(&file) });
     if mapped.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
         return Err(memory::no_room_to_map(path, path.metadata().map_or(0, |it| it.len())));
     }

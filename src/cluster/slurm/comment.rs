@@ -1,0 +1,38 @@
+//! A word in a job's comment, for an ending that could not be written to the run directory.
+
+use super::command::{self, SlurmError};
+use super::controller::ask_squeue;
+
+#[derive(Clone, Copy)]
+pub enum EndingNote {
+    /// On the next job of a chain.
+    Finished,
+    /// On the job itself, for its batch script. With its count of requeues.
+    Failed(u32),
+}
+
+impl EndingNote {
+    fn word(self) -> String {
+        match self {
+            Self::Finished => "ddpl:finished".into(),
+            Self::Failed(requeues) => format!("ddpl:failed:{requeues}"),
+        }
+    }
+
+    /// The user's own comment stays in front of it.
+    pub fn leave_on(self, id: &str) -> Result<(), SlurmError> {
+        let comment = format!("{} {}", read(id)?, self.word());
+        let changes = [format!("JobId={id}"), format!("Comment={}", comment.trim_start())];
+        command::run("scontrol", &["update", &changes[0], &changes[1]]).map(drop)
+    }
+
+    pub fn is_on(self, id: &str) -> bool {
+        read(id).is_ok_and(|comment| comment.split_whitespace().any(|word| word == self.word()))
+    }
+}
+
+fn read(id: &str) -> Result<String, SlurmError> {
+    let text = ask_squeue(id, &["Comment"], &[])?;
+    let comment = text.lines().find_map(|line| line.strip_suffix('|'));
+    Ok(comment.filter(|&comment| comment != "(null)").unwrap_or_default().into())
+}
