@@ -1,17 +1,22 @@
 //! `--stage`: a data set on the node's own disk, for as long as the run lasts.
 
+mod interruptible;
+mod member_path;
+mod pax_sparse;
+mod tar_archive;
+mod zip_archive;
+
 use std::fs::{self, File};
-use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
 use nix::sys::statvfs::statvfs;
 use sha2::{Digest, Sha256};
 
+use self::interruptible::check_signals;
 use super::{AgentContext, local_disk};
 use crate::error::{Context, Result};
-use crate::job::signal::Signal;
-use crate::procfs;
+use crate::record::files;
 
 const PREFIX: &str = "stage-";
 /// A link can make a directory its own descendant.
@@ -21,7 +26,6 @@ const MAX_DEPTH: usize = 40;
 enum StageKind {
     Copy,
     Tar,
-    TarGz,
     Zip,
 }
 
@@ -33,45 +37,11 @@ pub struct StagedData {
     lock: Option<File>,
 }
 
-/// Signals are held until the loop runs, and a cancelled job must not copy on.
-struct Interruptible<R>(R, u32);
-
-fn check_signals() -> io::Result<()> {
-    let pending = procfs::pending_signals(std::process::id() as i32);
-    // Without a terminal, INT may be a mere warning.
-    match pending.contains(Signal::TERM.0)
-        || (pending.contains(Signal::INT.0) && io::stdin().is_terminal())
-    {
-        true => Err(io::Error::other("stopped")),
-        false => Ok(()),
-    }
-}
-
-impl<R: Read> Read for Interruptible<R> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.1 = (self.1 + 1) % 64;
-        if self.1 == 0 {
-            check_signals()?;
-        }
-        self.0.read(bytes)
-    }
-}
-
-impl<R: Seek> Seek for Interruptible<R> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.0.seek(to)
-    }
-}
-
 impl StageKind {
     fn of(source: &Path) -> Self {
         let name = source.to_string_lossy().to_lowercase();
-        let endings = [
-            (".tar", Self::Tar),
-            (".tar.gz", Self::TarGz),
-            (".tgz", Self::TarGz),
-            (".zip", Self::Zip),
-        ];
+        let endings =
+            [(".tar", Self::Tar), (".tar.gz", Self::Tar), (".tgz", Self::Tar), (".zip", Self::Zip)];
         endings
             .into_iter()
             .find(|(ending, _)| name.ends_with(ending) && source.is_file())
@@ -79,8 +49,11 @@ impl StageKind {
     }
 }
 
-fn open(path: &Path) -> io::Result<BufReader<Interruptible<File>>> {
-    Ok(BufReader::with_capacity(1 << 20, Interruptible(File::open(path)?, 0)))
+/// Keeps the error's kind, and gives all of its causes.
+fn about(path: &Path, error: io::Error) -> io::Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let text = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
+    io::Error::new(error.kind(), format!("{}: {text}", path.display()))
 }
 
 /// Calls `visit` with each directory and file, relative to `source`. Links are followed.
@@ -90,8 +63,7 @@ fn walk(
     visit: &mut impl FnMut(&Path, &fs::Metadata) -> io::Result<()>,
 ) -> io::Result<()> {
     let path = PathBuf::from_iter(source.components().chain(inner.components()));
-    let named =
-        |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    let named = |error| about(&path, error);
     let found = path.metadata().map_err(named)?;
     if inner.components().count() > MAX_DEPTH {
         return Err(named(io::Error::other("a link leads back to its own directory")));
@@ -107,7 +79,7 @@ fn walk(
 /// At least so many, for what gzip has packed.
 fn bytes_needed(source: &Path, kind: StageKind) -> io::Result<u64> {
     if kind == StageKind::Zip {
-        return Ok(zip::ZipArchive::new(open(source)?)?.decompressed_size().unwrap_or(0) as u64);
+        return zip_archive::unpacked_size(source);
     }
     let mut bytes = 0;
     walk(source, "".as_ref(), &mut |_, found| {
@@ -119,9 +91,8 @@ fn bytes_needed(source: &Path, kind: StageKind) -> io::Result<u64> {
 
 fn copy(source: &Path, kind: StageKind, target: &Path) -> io::Result<()> {
     match kind {
-        StageKind::Tar => tar::Archive::new(open(source)?).unpack(target),
-        StageKind::TarGz => tar::Archive::new(MultiGzDecoder::new(open(source)?)).unpack(target),
-        StageKind::Zip => Ok(zip::ZipArchive::new(open(source)?)?.extract(target)?),
+        StageKind::Tar => tar_archive::unpack(source, target),
+        StageKind::Zip => zip_archive::unpack(source, target),
         StageKind::Copy => walk(source, "".as_ref(), &mut |inner, found| {
             let [from, to] = [source, target]
                 .map(|it| PathBuf::from_iter(it.components().chain(inner.components())));
@@ -201,11 +172,7 @@ impl StagedData {
         });
         match copied {
             Err(_) if check_signals().is_err() => Ok(None),
-            Err(why)
-                if [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&why.kind()) =>
-            {
-                Ok(no_room("more".into()))
-            }
+            Err(why) if files::is_lack_of_room(&why) => Ok(no_room("more".into())),
             copied => copied.or_input(format_args!("cannot copy or unpack {}", source.display())),
         }
     }
