@@ -242,7 +242,8 @@ fn find_on_node(Launch { options, program, .. }: &mut Launch, placement: &Placem
     options.job.nodes.iter().try_for_each(|wanted| placement.check_nodes(wanted))?;
     options.node_check = options.node_check.as_deref().map(node_check::find).transpose()?;
     options.stage.as_deref().map_or(Ok(()), stage::check)?;
-    let container = options.image.as_deref().map(Container::find).transpose()?;
+    let script = program.script().map(AsRef::as_ref);
+    let container = options.image.as_deref().map(|it| Container::find(it, script)).transpose()?;
     container.into_iter().for_each(|container| program.put_in(container));
     Ok(())
 }

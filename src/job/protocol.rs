@@ -105,8 +105,10 @@ pub enum ProcessState {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ExitKind {
     Finished,
-    /// It was told to stop.
+    /// It was told to stop, and chose its moment.
     Stopped,
+    /// What ddpl sent has ended it, wherever it was.
+    Interrupted,
     /// It died of a signal that stops the job.
     Killed(Signal),
 }
@@ -194,8 +196,10 @@ pub enum StoreWork {
     Publish {
         step: u64,
         parts: Vec<String>,
+        /// A part may yet be missing, so one more of the older ones is kept.
+        is_unsure: bool,
     },
-    /// To a directory that is published already.
+    /// To a directory that is published already, unless that has been pruned.
     Add {
         step: u64,
         parts: Vec<String>,

@@ -16,7 +16,7 @@ use crate::channel::store::{SeriesName, StoreReply, StoreRequest};
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StoreOrder, StoreWork};
 use crate::record::checkpoints::{CheckpointSeries, Publisher};
-use crate::record::{claim, files};
+use crate::record::{claim, files, names};
 
 /// A client sends its request as soon as it has connected.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -90,6 +90,7 @@ fn decode(text: &str) -> io::Result<OsString> {
 fn work(order: &StoreOrder, by: &Publisher, warn: impl FnOnce(String)) -> io::Result<Option<u64>> {
     let SeriesName { ref directory, ref suffix, keep, numbers_repeats } = order.series;
     let (directory, suffix) = (PathBuf::from(decode(directory)?), decode(suffix)?);
+    let keep = keep + usize::from(matches!(order.work, StoreWork::Publish { is_unsure: true, .. }));
     let series = CheckpointSeries { directory, suffix, keep, numbers_repeats };
     let parts = match &order.work {
         StoreWork::FindNewest => return Ok(series.list()?.last().map(|newest| newest.step)),
@@ -106,12 +107,14 @@ fn work(order: &StoreOrder, by: &Publisher, warn: impl FnOnce(String)) -> io::Re
         (StoreWork::Publish { step, .. }, [first, others @ ..]) => {
             merge_into(first, others).and_then(|()| series.publish(first, *step, by))
         }
-        (StoreWork::Add { step, .. }, _) => claim::check(&by.run_dir, by.run)
-            .and_then(|()| merge_into(&series.path(*step, 0), &parts))
-            .map(|()| None),
+        (StoreWork::Add { step, .. }, _) if names::exists(&series.path(*step, 0))? => {
+            claim::check(&by.run_dir, by.run)
+                .and_then(|()| merge_into(&series.path(*step, 0), &parts))
+                .map(|()| None)
+        }
         _ => Ok(None),
     };
-    if result.is_err() || matches!(order.work, StoreWork::Discard { .. }) {
+    if result.is_err() || !matches!(order.work, StoreWork::Publish { .. }) {
         parts.iter().for_each(|part| _ = files::remove(part));
     }
     if let Some(warning) = result? {

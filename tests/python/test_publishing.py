@@ -156,6 +156,65 @@ def test_a_part_that_comes_late_from_a_thread_joins_the_others(desk):
     assert saves(desk) == {"step-1": BOTH}
 
 
+@pytest.mark.parametrize("keep", [1, 3])
+def test_a_rank_may_be_several_checkpoints_behind(desk, keep):
+    desk.write(f"""{PRELUDE.replace("keep=1", f"keep={keep}")}
+    rank and wait_for("saves/step-3")
+    for step in [1, 2, 3]:
+        save(step)
+    """)
+    desk.run(workers=2)
+    assert saves(desk) == {f"step-{step}": BOTH for step in [1, 2, 3][-keep:]}
+
+
+def test_a_rank_that_a_stop_has_killed_may_have_had_a_part(desk):
+    desk.write(f"""{PRELUDE}
+    if not checkpoints.newest():
+        sys.exit(save(1))
+    rank or save(2)
+    barrier("half")
+    time.sleep(100)
+    """)
+    desk.run(workers=2)
+    job = desk.start(workers=2)
+    desk.wait_for("half-0", "half-1")
+    job.send_signal(signal.SIGTERM)
+    job.wait(60)
+    assert saves(desk) == {"step-1": BOTH}
+
+
+@pytest.mark.parametrize("is_first", [False, True], ids=["after a whole one", "in a new run"])
+def test_a_rank_that_has_gone_on_may_have_left_its_part_to_a_thread(desk, is_first):
+    desk.write(f"""{PRELUDE}
+    if not checkpoints.newest():
+        save(1)
+        if {is_first}:
+            sys.exit()
+    ddpl.checkpoint_due(2)
+    rank or save(2)
+    barrier("half")
+    ddpl.checkpoint_due(3)
+    wait_for("saves/step-2") if {is_first} else time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    if is_first:
+        desk.run(workers=2)
+    desk.run(workers=2, code=1)
+    assert saves(desk)["step-1"] == BOTH
+    assert is_first or "step-2" not in saves(desk)
+
+
+def test_a_rank_with_nothing_to_add_may_come_first(desk):
+    desk.write(f"""{PRELUDE}
+    rank or wait_for("left")
+    with checkpoints.write(1) as path:
+        rank or (path / "of-0").mkdir(parents=True)
+    Path("left").touch()
+    """)
+    desk.run(workers=2)
+    assert saves(desk) == {"step-1": ["of-0"]}
+
+
 @pytest.mark.parametrize("writers", [[0, 1], [0]])
 def test_ranks_may_save_in_a_signals_handler(desk, writers):
     desk.write(f"""{PRELUDE}

@@ -62,8 +62,11 @@ def test_one_rank_of_several_may_write_a_directory(desk):
 
 
 def test_a_block_that_writes_nothing_is_an_error(desk):
-    desk.write("import os, ddpl\nwith ddpl.Checkpoints().write(int(os.environ['RANK'])): pass")
+    desk.write("import ddpl\nwith ddpl.Checkpoints().write(1): pass")
     assert "FileNotFoundError" in desk.run(workers=2, code=1)
+    # A rank that leaves first cannot know that no other will write.
+    desk.write("import os, ddpl\nif os.environ['RANK'] == '0':\n  with ddpl.Checkpoints().write(1): pass")
+    assert "nothing was written for step 1" in desk.run(workers=2)
 
 
 def test_pytorchs_distributed_checkpoint_loads_again(desk):

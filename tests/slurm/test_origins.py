@@ -8,7 +8,7 @@ import pytest
 SHOW = "#!/bin/bash\nenv; grep Cpus_allowed_list /proc/self/status | tr : =\n"
 # These differ between any two jobs.
 VARYING = re.compile(
-    r"PORT|JOB_?ID|SLUID|_TIME|_PID|RUN_(ID|DIR)|ERROR_FILE|SOCKET$|_ADDED|_SAVES"
+    r"PORT|JOB_?ID|SLUID|_TIME|_PID|RUN_(ID|DIR)|ERROR_FILE|SOCKET$|_ADDED|_STORE|_SAVES"
     r"|SUBMIT_HOST|JOB_NAME|SHLVL|PWD|^_$"
 )
 

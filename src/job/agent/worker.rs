@@ -176,7 +176,13 @@ impl RunningWorker {
         match (&failure.status, killer) {
             // Its peers may have failed first, of having lost it.
             _ if is_aborting && is_own_fault => ExitVerdict::Failed(failure),
-            _ if is_aborting || self.has_forwarded_signal => ExitVerdict::Clean(ExitKind::Stopped),
+            _ if is_aborting || self.has_forwarded_signal => {
+                let is_chosen = [0, exit::UNFINISHED.into()].map(WorkerStatus::Code);
+                ExitVerdict::Clean(match is_chosen.contains(&failure.status) {
+                    true => ExitKind::Stopped,
+                    false => ExitKind::Interrupted,
+                })
+            }
             (WorkerStatus::Code(code), _)
                 if was_told && [0, exit::UNFINISHED.into()].contains(code) =>
             {

@@ -19,6 +19,8 @@ pub struct Container {
     image: PathBuf,
     runtime: &'static str,
     here: PathBuf,
+    /// Looked up once, since a restart must not wait for the shared disk.
+    script_directory: Option<PathBuf>,
 }
 
 pub fn find_image(image: &Path) -> Result<PathBuf> {
@@ -46,8 +48,13 @@ fn bind(source: &Path, target: &Path) -> [OsString; 2] {
 }
 
 impl Container {
-    pub fn find(image: &Path) -> Result<Self> {
+    pub fn find(image: &Path, script: Option<&Path>) -> Result<Self> {
+        let directory = script.filter(|it| it.exists()).and_then(Path::parent);
         Ok(Self {
+            script_directory: directory.and_then(|it| match it.is_absolute() {
+                true => Some(it.to_owned()),
+                false => it.canonicalize().ok(),
+            }),
             image: find_image(image)?,
             runtime: find_runtime()?,
             here: env::current_dir().or_input("cannot find the working directory")?,
@@ -65,14 +72,9 @@ impl Container {
         let mut command = vec![self.runtime.into(), "exec".into()];
         let gpus = if placement.devices.is_rocm { "--rocm" } else { "--nv" };
         command.extend(assignment.gpu.map(|_| gpus.into()));
-        let script = launch.program.script().map(Path::new).filter(|it| it.exists());
-        let script = script.and_then(Path::parent).and_then(|it| match it.is_absolute() {
-            true => Some(it.to_owned()),
-            false => it.canonicalize().ok(),
-        });
         let shared = [
             Some(&*self.here),
-            script.as_deref().filter(|it| !it.starts_with(&self.here)),
+            self.script_directory.as_deref().filter(|it| !it.starts_with(&self.here)),
             Some(run_dir.path()),
             Some(private.path()),
             private.caches.as_deref(),

@@ -23,14 +23,16 @@ pub struct Gathering {
     pub done: BTreeSet<u32>,
     pub parts: BTreeMap<u32, String>,
     pub has_failed: bool,
+    /// Those that have begun another checkpoint since it was opened.
+    pub moved_on: BTreeSet<u32>,
     /// All ranks are known to be past it, whatever their steps say.
     pub is_passed: bool,
 }
 
 impl Gathering {
     pub fn new(step: u64, position: Option<u64>) -> Self {
-        let (writing, done, parts) = Default::default();
-        Self { step, position, writing, done, parts, has_failed: false, is_passed: false }
+        let (writing, done, parts, moved_on) = Default::default();
+        Self { step, position, writing, done, parts, moved_on, has_failed: false, is_passed: false }
     }
 
     pub fn has_met(&self, rank: u32) -> bool {
@@ -46,12 +48,20 @@ impl Gathering {
         // Without steps, nothing but the last checkpoint shows who writes.
         let follows_usual = self.position.is_none() && !usual.is_empty();
         (0..progress.ranks).filter(move |rank| {
-            let is_past = self.is_passed
+            let seems_past = follows_usual
                 || progress.reached.get(rank).copied() > self.position
+                || progress.stopped.contains(rank);
+            let is_past = self.is_passed
                 || progress.finished.contains(rank)
-                // A stop may have come between a rank and its part.
-                || ((follows_usual || progress.stopped.contains(rank)) && !usual.contains(rank));
+                || self.moved_on.contains(rank)
+                // Its part may be with a thread, or a stop may have come first.
+                || (seems_past && !usual.contains(rank));
             self.writing.contains(rank) || !(is_past || self.done.contains(rank))
         })
+    }
+
+    /// Whether every rank has shown that it has no more to add.
+    pub fn is_certain(&self, progress: &RankProgress) -> bool {
+        self.done.union(&progress.finished).count() == progress.ranks as usize
     }
 }

@@ -55,7 +55,7 @@ impl Store {
         match kind {
             ExitKind::Finished => _ = self.progress.finished.insert(rank),
             ExitKind::Stopped => _ = self.progress.stopped.insert(rank),
-            ExitKind::Killed(_) => {}
+            ExitKind::Interrupted | ExitKind::Killed(_) => {}
         }
     }
 

@@ -1,6 +1,6 @@
 //! The checkpoints of one directory: which are being written, and what its agents are to do next.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::gathering::{Gathering, RankProgress};
@@ -13,6 +13,8 @@ use crate::job::protocol::{Order, StoreCall, StoreWork};
 const NEWEST_PATIENCE: Duration = Duration::from_secs(10);
 const ALONE_HELP: &str = "if one rank writes the whole directory, use write(step, alone=True)";
 const ENOENT: i32 = 2;
+/// How many checkpoints a slow rank may be behind with its parts.
+const REMEMBERED: usize = 1000;
 
 /// A process that waits for an answer.
 #[derive(Clone, Copy)]
@@ -39,8 +41,10 @@ pub struct StoreTask {
 pub struct SeriesState {
     /// Each with the rank that has just left it.
     open: Vec<(Gathering, Option<Caller>)>,
-    /// The step of the last directory, and the ranks that took part in it.
-    last: (Option<u64>, BTreeSet<u32>),
+    /// The ranks that took part in the last directory.
+    usual: BTreeSet<u32>,
+    /// For each step, the ranks that have taken part, and whether it was published.
+    closed: BTreeMap<u64, (BTreeSet<u32>, bool)>,
     /// Those that want the newest checkpoint, and when to stop waiting for an open one.
     askers: Vec<Caller>,
     answer_by: Option<Instant>,
@@ -60,12 +64,6 @@ impl SeriesState {
                 let Some((gathering, last_to_leave)) = self.leave(rank, step) else {
                     return out.push(caller.answer(StoreReply::default()));
                 };
-                let is_empty = part.is_none() && gathering.writing.is_empty();
-                if is_empty && gathering.done.is_empty() && !has_failed {
-                    let error = Some(format!("nothing was written for step {step}"));
-                    let reply = StoreReply { error, errno: Some(ENOENT), newest: None };
-                    return out.push(caller.answer(reply));
-                }
                 gathering.done.insert(rank);
                 gathering.parts.extend(part.map(|name| (rank, name)));
                 gathering.has_failed |= has_failed;
@@ -73,22 +71,25 @@ impl SeriesState {
             }
             StoreAction::Publish { step, name } => {
                 self.leave(rank, step);
-                let work = StoreWork::Publish { step, parts: vec![name] };
+                let work = StoreWork::Publish { step, parts: vec![name], is_unsure: false };
                 self.tasks.push_back(StoreTask { work, rank, callers: vec![caller] });
             }
         }
     }
 
     fn enter(&mut self, rank: u32, step: u64, position: Option<u64>) {
-        // In a job that reports no steps, only the next save shows that this rank writes alone: the
-        // others, which train in step with it, are past the last one.
-        for (gathering, _) in &mut self.open {
-            let is_its_own = gathering.done.iter().eq([&rank]) && gathering.step != step;
-            gathering.is_passed |= is_its_own && position.is_none() && self.last.1.is_empty();
+        for (gathering, _) in self.open.iter_mut().filter(|(open, _)| open.step < step) {
+            gathering.moved_on.insert(rank);
+            // In a job that reports no steps, only the next save shows that this rank writes alone:
+            // the others, which train in step with it, are past the last one.
+            let is_its_own = gathering.done.iter().eq([&rank]);
+            gathering.is_passed |= is_its_own && position.is_none() && self.usual.is_empty();
         }
         let is_meant = |open: &Gathering| open.step == step && !open.has_met(rank);
         let at = self.open.iter().position(|(open, _)| is_meant(open)).unwrap_or_else(|| {
-            self.open.push((Gathering::new(step, position), None));
+            let is_late = self.closed.get(&step).is_some_and(|(ranks, _)| !ranks.contains(&rank));
+            let gathering = Gathering { is_passed: is_late, ..Gathering::new(step, position) };
+            self.open.push((gathering, None));
             self.open.len() - 1
         });
         self.open[at].0.writing.insert(rank);
@@ -127,7 +128,7 @@ impl SeriesState {
             }
         }
         for (gathering, caller) in std::mem::take(&mut self.open) {
-            let is_whole = gathering.awaited(progress, &self.last.1).next().is_none();
+            let is_whole = gathering.awaited(progress, &self.usual).next().is_none();
             if gathering.writing.is_empty() && gathering.done.is_empty() {
                 // It has turned out to be a file.
             } else if is_whole || are_gone {
@@ -135,7 +136,8 @@ impl SeriesState {
                     let why = self.why_not_whole(cx, &gathering, progress);
                     cx.warn(format!("step {} is not kept, {why}", gathering.step));
                 }
-                self.close(cx, gathering, is_whole, caller);
+                let is_unsure = self.usual.is_empty() && !gathering.is_certain(progress);
+                self.close(cx, gathering, is_whole.then_some(is_unsure), caller);
             } else {
                 cx.out.extend(caller.map(|caller| caller.answer(StoreReply::default())));
                 self.open.push((gathering, None));
@@ -145,33 +147,59 @@ impl SeriesState {
     }
 
     fn why_not_whole(&self, cx: &PartContext, open: &Gathering, progress: &RankProgress) -> String {
-        let ranks = cx.workers.name_ranks(&Vec::from_iter(open.awaited(progress, &self.last.1)));
+        let ranks = cx.workers.name_ranks(&Vec::from_iter(open.awaited(progress, &self.usual)));
         format!("since {ranks} may have had a part to add\n  help: {ALONE_HELP}")
     }
 
+    /// `is_unsure` is absent if the checkpoint is not whole.
     fn close(
         &mut self,
         cx: &mut PartContext,
         gathering: Gathering,
-        is_whole: bool,
+        is_unsure: Option<bool>,
         caller: Option<Caller>,
     ) {
-        let Gathering { step, mut done, parts, has_failed, .. } = gathering;
-        let Some(&rank) = parts.keys().next() else {
-            return cx.out.extend(caller.map(|caller| caller.answer(StoreReply::default())));
-        };
+        let Gathering { step, done, parts, has_failed, .. } = gathering;
+        let is_unsure = is_unsure.filter(|_| !has_failed);
+        let writer = parts.keys().next().copied();
         let parts = Vec::from_iter(parts.into_values());
-        let work = if has_failed || !is_whole {
-            StoreWork::Discard { parts }
-        } else if self.last.0 == Some(step) && self.last.1.is_disjoint(&done) {
+        let mut reply = StoreReply::default();
+        let work = match (self.closed.get_mut(&step), is_unsure) {
             // A thread may write after its rank has gone on. Its part must not replace the others.
-            self.last.1.append(&mut done);
-            StoreWork::Add { step, parts }
-        } else {
-            self.last = (Some(step), done);
-            StoreWork::Publish { step, parts }
+            (Some((ranks, was_published)), _) if ranks.is_disjoint(&done) => {
+                ranks.extend(&done);
+                self.usual.extend(done);
+                match *was_published && is_unsure.is_some() {
+                    true => StoreWork::Add { step, parts },
+                    false => StoreWork::Discard { parts },
+                }
+            }
+            (_, Some(_)) if parts.is_empty() => {
+                let error = format!("nothing was written for step {step}");
+                if caller.is_none() {
+                    cx.warn(error.clone());
+                }
+                reply = StoreReply { errno: Some(ENOENT), ..StoreReply::failed(error) };
+                StoreWork::Discard { parts }
+            }
+            (_, Some(is_unsure)) => {
+                self.usual = done.clone();
+                self.closed.insert(step, (done, true));
+                StoreWork::Publish { step, parts, is_unsure }
+            }
+            (_, None) => {
+                self.closed.insert(step, (done, false));
+                StoreWork::Discard { parts }
+            }
         };
-        self.tasks.push_back(StoreTask { work, rank, callers: Vec::from_iter(caller) });
+        if self.closed.len() > REMEMBERED {
+            self.closed.pop_first();
+        }
+        let callers = Vec::from_iter(caller);
+        match writer {
+            Some(rank) => self.tasks.push_back(StoreTask { work, rank, callers }),
+            None => cx.out.extend(caller.map(|caller| caller.answer(reply))),
+        }
     }
 
     /// A script expects to find what it has just written.
