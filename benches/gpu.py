@@ -34,6 +34,7 @@ SMALL_NET, RESNET = "fashion-mnist", "fashion-mnist-resnet"
 # On Fashion-MNIST, a little below what the CPU reaches.
 LEAST_ACCURACY = {SMALL_NET: 0.915, RESNET: 0.935}
 LEAST_SYNTHETIC_ACCURACY = 0.95
+SCRIPT_WAYS = ["autocast", "fused Adam", "torch.compile", "a CUDA graph"]
 # Steps to time, for each model and batch size.
 TIMED_STEPS = {
     ("ResNet-18", 512): 100,
@@ -195,6 +196,46 @@ class Bench:
         expect(last < first, f"the loss went from {first} to {last}")
         return f"the loss fell from {first:.3f} to {last:.3f} on {self.gpus()} rank(s)"
 
+    def script(self, way: str, *words: str, options: tuple[str, ...] = ()) -> Run:
+        directory = Path(tempfile.mkdtemp(dir=self.scratch))
+        command: list[object] = [self.ddpl, "run", f"--run-dir={directory}", *options, HERE / "gpu_script.py"]
+        return Run([*command, way, *words, *["--tiny"] * self.is_tiny], directory, self.deadline)
+
+    def script_resumes(self, way: str) -> str:
+        unbroken, broken = self.script(way), self.script(way)
+        step = broken.interrupt(lambda run: (run.directory / "may-stop").exists())
+        weights = []
+        for run in [unbroken, broken]:
+            execute(run.command, self.deadline)
+            weights.append([it.read_text() for it in sorted(run.directory.glob("weights-*"))])
+        expect(weights[0] == weights[1] != [], "the weights differ")
+        return f"the same bits after resuming from step {step}, on {len(weights[0])} rank(s)"
+
+    def pause_and_figures(self) -> str:
+        size, seconds = (64, 3) if self.is_tiny else (16384, 20)
+        options = ("--nproc-per-node=1", "--checkpoint-every=1s")
+        run = self.script("busy", f"--size={size}", f"--seconds={seconds}", options=options)
+        execute(run.command, self.deadline)
+        events = map(json.loads, (run.directory / "events.jsonl").read_text().splitlines())
+        pauses = [
+            it["seconds"] - it["writing"] for it in events if it["event"] == "saved" and "writing" in it
+        ]
+        expect(len(pauses) > 1, f"only {len(pauses)} saves went through memory")
+        gpus = json.loads((run.directory / "logs/performance.json").read_text())["gpus"]
+        expect(self.is_tiny or bool(gpus and gpus["busy"] > 0), f"NVML's figures are {gpus}")
+        pause = f"{pauses[0] * 1e3:.0f} ms at first, then {statistics.median(pauses[1:]) * 1e3:.0f} ms"
+        return f"a copy of {size * size * 4 / 2**20:g} MiB pauses for {pause}; NVML says {gpus}"
+
+    def cost_of_the_hook(self) -> str:
+        seconds = []
+        for options in [(), ("--no-python-hook",)]:
+            words = ["--seconds=0.2"] * self.is_tiny
+            run = self.script("busy", *words, options=("--nproc-per-node=1", *options))
+            seconds.append(
+                float(re.findall(r"seconds a step: (\S+)", execute(run.command, self.deadline))[-1])
+            )
+        return f"a small step takes {seconds[0] * 1e6:.0f} µs with it, and {seconds[1] * 1e6:.0f} µs without"
+
     def sanitize(self, tool: str) -> str:
         path = os.pathsep.join([os.environ["PATH"], os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"])
         if not (sanitizer := shutil.which("compute-sanitizer", path=path)):
@@ -227,6 +268,11 @@ def parts(bench: Bench) -> dict[str, tuple[float, dict[str, Check]]]:
     precisions = ["auto", "f32", "tf32", "f16"]
     return {
         "doctor": (240, {"one rank": partial(bench.doctor, 1)}),
+        "script": (
+            450,
+            {f"a resume with {way}": partial(bench.script_resumes, way) for way in SCRIPT_WAYS}
+            | {"a pinned copy, and NVML": bench.pause_and_figures, "the hook": bench.cost_of_the_hook},
+        ),
         "speed": (420, rows(plain, "eager", "graph")),
         "resume": (
             300,

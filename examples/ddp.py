@@ -27,12 +27,17 @@ def main(epochs: int) -> None:
         data, BATCH_SIZE // dist.get_world_size(), sampler=DistributedSampler(data), num_workers=1
     )
     optimizer = torch.optim.AdamW(model.parameters())
-    scaler = torch.amp.GradScaler(device.type)
+    # PyTorch has the first from version 2.3 on.
+    scaler = (
+        torch.amp.GradScaler(device.type)
+        if hasattr(torch.amp, "GradScaler")
+        else torch.cuda.amp.GradScaler(enabled=has_gpu)
+    )
 
     run = ddpl.resume(model=model, optimizer=optimizer, scaler=scaler)
     for _ in run.epochs(epochs):
         for images, labels in run.batches(loader):
-            with torch.autocast(device.type, torch.float16):
+            with torch.autocast(device.type, torch.float16 if has_gpu else torch.bfloat16):
                 loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
             optimizer.zero_grad()
             scaler.scale(loss).backward()

@@ -9,14 +9,18 @@ A script that saves by itself asks `checkpoint_due` after each step. In a script
 not start, that is never true and nothing is logged.
 """
 
-from __future__ import annotations
+import sys
+
+# Even a Python that could parse none of the other files gets this far.
+if sys.hexversion < 0x03090000:
+    raise SystemExit("ddpl needs Python 3.9 or later, and this is " + sys.version.split()[0] + ".")
 
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
+from typing import TYPE_CHECKING, Any, Optional, SupportsFloat, SupportsIndex, Union
 
 from . import _logged
 from ._channel import channel
@@ -44,27 +48,37 @@ _ERROR_CHARACTERS = 2000
 _listeners: list[Callable[[dict[str, object]], None]] = []
 
 
-def resume(**objects: Any) -> Run:
+def _need_torch() -> None:
+    import torch
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 1):
+        raise SystemExit(f"ddpl.resume needs PyTorch 2.1 or later, and this is {torch.__version__}.")
+
+
+def resume(**objects: Any) -> "Run":
     """Loads the newest whole checkpoint into the objects, and gives the loops that save them.
 
-    Each has `state_dict` and `load_state_dict`, or is a random generator. `None` is skipped.
+    Each has `state_dict` and `load_state_dict`, or is a random generator. `None` is skipped. Whatever
+    else training changes in the script's variables is saved too.
     """
+    _need_torch()
     from ._resume.run import Run
 
-    return Run(objects)
+    return Run(objects, sys._getframe(1))
 
 
-def load_weights(path: str | os.PathLike[str], name: str = "model") -> dict[str, Any]:
+def load_weights(path: "Union[str, os.PathLike[str]]", name: str = "model") -> dict[str, Any]:
     """The state dict of the object that `resume` was given as `name`, whole and on the CPU.
 
     `path` is a checkpoint, or a run directory, of which the newest whole one is taken.
     """
+    _need_torch()
     from ._resume import weights
 
     return weights.load_weights(Path(path), name)
 
 
-def begin(step: SupportsIndex = 0, total: SupportsIndex | None = None) -> None:
+def begin(step: SupportsIndex = 0, total: Optional[SupportsIndex] = None) -> None:
     """Says that work goes on after `step`, up to `total`.
 
     Optional. It gives the time left, and spares a job a stop at its very last step.
@@ -80,7 +94,7 @@ def checkpoint_due(step: SupportsIndex) -> bool:
     return channel.report_step(_count(step))
 
 
-def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = None) -> None:
+def checkpoint_done(step: SupportsIndex, *, error: Union[BaseException, str, None] = None) -> None:
     """Waits until every rank has saved `step`. If the job is stopping, raises `SystemExit(0)`.
 
     Every rank calls it, even one that has nothing to write. After a save that ddpl did not ask for,
@@ -94,12 +108,13 @@ def checkpoint_done(step: SupportsIndex, *, error: BaseException | str | None = 
 
 
 def log(
-    step: SupportsIndex,
-    values: Mapping[str, SupportsFloat | str] | None = None,
-    /,
-    **more: SupportsFloat | str,
+    __step: SupportsIndex,
+    __values: Optional[Mapping[str, Union[SupportsFloat, str]]] = None,
+    **more: Union[SupportsFloat, str],
 ) -> None:
     """Adds rank 0's values to metrics.jsonl and to TensorBoard. On other ranks it does nothing."""
+    # Python 3.6 and 3.7 could not parse the mark of positional arguments.
+    step, values = __step, __values
     if rank() == 0:
         plain = _logged.plain({**(values or {}), **more})
         for line in _logged.lines(plain):
@@ -115,7 +130,7 @@ _phases: list[dict[str, object]] = [{"type": "phase", "name": None}]
 
 
 @contextmanager
-def phase(name: str, seconds: float | None = None) -> Iterator[None]:
+def phase(name: str, seconds: Optional[float] = None) -> Iterator[None]:
     """Marks a long stretch without steps, such as an evaluation, which is no hang for `seconds` (an hour)."""
     allowance = None if seconds is None else math.ceil(min(max(seconds, 0), 2**32 - 1))
     _phases.append({"type": "phase", "name": str(name)[: _logged.NAME_CHARACTERS], "seconds": allowance})

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ._written_files import WrittenFiles
+
 VARIABLE = "_DDPL_TRIAL"
 
 
@@ -22,7 +24,8 @@ class Trial:
         self._steps_left, self._stop, self._end, self._is_first_leg = steps, stop, end, is_first_leg
         # While the code above a resumed loop runs a second time.
         self.is_replaying = False
-        self.steps_in_an_epoch = math.ceil(0.4 * steps)
+        self.batches_in_an_epoch = math.ceil(0.4 * steps)
+        WrittenFiles(Path(traces, "files"), only_old=False).watch()
 
     def record(self, step: int, entries: Iterable[Mapping[str, Any]]) -> None:
         with self._path.open("a") as trace:

@@ -1,58 +1,53 @@
 """`ddpl verify`: runs a script twice unbroken and once with stops, and says where the traces part.
 
-Its arguments are a scratch directory, the number of steps, and the words of `ddpl run` before and after
-the place for more options, as JSON.
+Its arguments are a scratch directory, the number of steps, the seconds that each run may take, and the words
+of `ddpl run` before and after the place for more options, as JSON.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-import re
+import pickletools
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._trial import VARIABLE
+from ._written_files import WrittenFiles
 
 FEWEST_STEPS = 4
 # Of the steps of the unbroken run. The second is the end of a trial's second epoch.
 STOPS = (0.55, 0.8)
-# No two runs take the same time.
-TIMING = re.compile(
-    r"time|speed|throughput|elapsed|duration|mem|(^|[\W_])(per_s|s|sec\w*|ms|dt|eta|mfu)$", re.IGNORECASE
-)
 # How much further than the unbroken runs from each other a resumed one may be from them.
 NOISE_FACTOR = 10
 OUTPUT_LINES_SHOWN = 30
 
+NAMES_SHOWN = 5
+# A time or a speed is never the same twice. These may be such values, and only their two runs can tell.
+MAY_VARY = ("variable", "logged", "file")
+
+# The likeliest causes of a difference come before its effects.
 CAUSES = {
-    "left-out scheduler": "It is a scheduler that ddpl.resume was not given. Add it: ddpl.resume(...,"
-    " {key}={name})",
-    "left-out model": "It is a model, such as an EMA, that ddpl.resume was not given. Add it:"
-    " ddpl.resume(..., {key}={name})",
-    "left-out object": "ddpl.resume was not given it. Add it: ddpl.resume(..., {key}={name})",
-    "left-out weights": "It is a copy of the weights, such as an EMA, that is not saved. Keep it in"
-    " run.state",
-    "private generator": "It is a private random generator that ddpl.resume was not given. Add it:"
-    " ddpl.resume(..., {key}={name})",
-    "batch": "The data's order or its augmentation differs. Look for a sampler or a data set with a generator"
-    " or a counter of its own",
-    "generator": "The script draws other numbers after a resume. Look for a draw that depends on a variable"
-    " which is not in run.state",
-    "object": "Something that it depends on is not saved: a scheduler or an EMA that ddpl.resume was not"
-    " given, a private"
-    " generator, the order of data that does not come from run.batches, or a counter that belongs in"
-    " run.state",
+    "batch": "The data's order or its augmentation differs. Look for a data set with a generator or a counter"
+    " of its own in the loader's worker processes",
+    "generator": "The script draws other numbers after a resume. Look for a draw that depends on state in a"
+    " library, a thread or a file",
+    "variable": "It depends on something that ddpl cannot restore, such as state in a library, a thread or a"
+    " file. Keep that in a variable",
+    "object": "Something that it depends on is not restored, such as state in a library, a thread or a file,"
+    " or a variable that run.ignore leaves out",
     "logged": "If it is a sum over several steps, keep that with the saved state. Otherwise the data's order,"
     " a random"
     " generator or a scheduler is not restored",
     "step": "The script takes other steps after a resume. Check that it loads its checkpoint from under"
     " ddpl.run_dir(), and goes on from that step",
+    "file": "Look for code that writes it afresh when the script starts, or keeps it open and buffered",
 }
-CAUSES["state"] = CAUSES["object"]
 REMEDIES = (
     "Seed torch, numpy and random before the model and the data are made, and give private generators a seed."
     " On a GPU,"
@@ -70,12 +65,13 @@ class Key(NamedTuple):
     repeat: int
 
     def subject(self) -> str:
-        forms = {"batch": "{}", "step": "{}", "generator": "{} generator", "logged": "the logged value `{}`"}
-        is_passed = self.kind == "generator" and self.name.isidentifier()
-        return ("`{}`" if is_passed else forms.get(self.kind, "`{}`")).format(self.name)
+        forms = {"batch": "{}", "step": "{}", "logged": "the logged value `{}`", "file": "the file {}"}
+        if self.kind == "generator" and self.name.endswith("'s"):
+            return f"{self.name} generator"
+        return forms.get(self.kind, "`{}`").format(self.name)
 
     def describe(self) -> str:
-        return f"{self.subject()} at step {self.step}, on rank {self.rank}"
+        return self.subject() + ("" if self.kind == "file" else f" at step {self.step}, on rank {self.rank}")
 
 
 Trace = dict[Key, dict[str, Any]]
@@ -90,23 +86,66 @@ def read(directory: Path) -> Trace:
     seen: Counter[tuple[int, int, str, str]] = Counter()
     for path in sorted(directory.glob("*.jsonl")):
         for entry in map(json.loads, path.read_text().splitlines()):
-            if entry["kind"] not in ("logged", "state") or not TIMING.search(entry["name"].strip("']")):
-                key = entry["step"], int(path.stem), entry["kind"], entry["name"]
-                seen[key] += 1
-                trace[Key(*key, seen[key])] = entry
+            key = entry["step"], int(path.stem), entry["kind"], entry["name"]
+            seen[key] += 1
+            trace[Key(*key, seen[key])] = entry
     return trace
 
 
-def first_difference(expected: Trace, found: Trace) -> Key | None:
-    """A variable may exist in only one of the runs, but every step must be in both."""
-    differing = [key for key in expected if key in found and expected[key]["value"] != found[key]["value"]]
+def digest_of(path: Path) -> str:
+    """What `torch.save` writes also has an identifier, and notes on which texts were one object."""
+    digest = hashlib.sha256()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                if member.filename.endswith("/data.pkl"):
+                    words = pickletools.genops(archive.read(member))
+                    numbers = [it for word, it, _ in words if "INT" in word.name or "FLOAT" in word.name]
+                    digest.update(repr(numbers).encode())
+                elif not member.filename.endswith("serialization_id"):
+                    digest.update(b"%d," % member.CRC)
+    else:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
+    """Of those that a run has written. They are then put back as they were before it."""
+    trace = {}
+    for path in (Path(it) for it, *_ in files.noted()):
+        is_ddpls = scratch in path.parents and (run_dir not in path.parents or "checkpoints" in path.parts)
+        if path.is_file() and not is_ddpls:
+            name = (
+                f"{{run_dir}}/{path.relative_to(run_dir)}"
+                if run_dir in path.parents
+                else os.path.relpath(path)
+            )
+            trace[Key(sys.maxsize, 0, "file", name, 1)] = {"value": digest_of(path)}
+    files.undo()
+    return trace
+
+
+def differences(expected: Trace, found: Trace) -> list[Key]:
+    """The first is the likeliest cause. A variable may exist in only one run, but a step must be in both."""
+    # By their spelling, in which NaN equals NaN.
+    differing = [
+        key for key in expected if key in found and repr(expected[key]["value"]) != repr(found[key]["value"])
+    ]
     differing += [key for key in expected.keys() ^ found.keys() if key.kind == "step"]
+    differing += [key for key in expected.keys() - found.keys() if key.kind == "file"]
     kinds = [*CAUSES]
     # A value that is logged during a step may bear the number of the one before.
-    return min(
-        differing,
-        key=lambda key: (key.step + (key.kind == "logged"), kinds.index(key.kind), key.rank),
-        default=None,
+    return sorted(
+        differing, key=lambda key: (key.step + (key.kind == "logged"), kinds.index(key.kind), key.rank)
+    )
+
+
+def some(keys: list[Key]) -> str:
+    subjects = [*dict.fromkeys(key.subject() for key in keys)]
+    return ", ".join(subjects[:NAMES_SHOWN]) + f" and {len(subjects) - NAMES_SHOWN} more" * (
+        len(subjects) > NAMES_SHOWN
     )
 
 
@@ -126,14 +165,12 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
     """The exit code, and what to say."""
     stopped = f"stopped at steps {' and '.join(map(str, stops))}"
     # A generator without a seed does no harm unless something depends on it.
-    unseeded = {
-        (key.kind, key.name): key.subject()
-        for key in first
-        if key.kind.endswith("generator") and key in second and first[key]["value"] != second[key]["value"]
-    }
-    first = {key: entry for key, entry in first.items() if (key.kind, key.name) not in unseeded}
-    if key := first_difference(first, second):
-        suspects = f" These differ too: {', '.join(unseeded.values())}." if unseeded else ""
+    varying = [key for key in differences(first, second) if key.kind in (*MAY_VARY, "generator")]
+    left_out = {(key.kind, key.name) for key in varying}
+    first = {key: entry for key, entry in first.items() if (key.kind, key.name) not in left_out}
+    if found := differences(first, second):
+        key, unseeded = found[0], [it for it in varying if it.kind == "generator"]
+        suspects = f" These differ too: {some(unseeded)}." if unseeded else ""
         noise, off = distance(first, second), distance(first, resumed)
         within = "within" if off <= NOISE_FACTOR * noise else "well outside"
         return 1, (
@@ -142,12 +179,12 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
             f"A run that was {stopped} is {within} that noise: its weights and logged values are off by up to"
             f" {off:.1e} of their size, and the unbroken runs' by {noise:.1e}."
         )
-    if key := first_difference(first, resumed):
-        cause = CAUSES[key.kind].format(name=key.name, key=key.name.rpartition(".")[2])
-        return (
-            1,
-            f"This script does not resume exactly: a run that was {stopped} first differs in"
-            f" {key.describe()}.\n{cause}.",
+    if found := differences(first, resumed):
+        key = found[0]
+        others = [it for it in found if it[:3] == key[:3] and it.name != key.name]
+        return 1, (
+            f"This script does not resume exactly: a run that was {stopped} first differs in {key.describe()}"
+            f"{f', and there also in {some(others)}' * bool(others)}.\n{CAUSES[key.kind]}."
         )
     compared = [key for key in first if key in resumed and key.step > stops[0]]
 
@@ -155,27 +192,33 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
         return ", ".join(dict.fromkeys(f"`{key.name}`" for key in compared if key.kind in kinds))
 
     described = [
-        names("object", "state"),
+        names("object"),
+        names("variable") and "the variables",
         names("generator") and "the random generators",
         names("batch") and "the batches",
         names("logged") and f"the logged {names('logged')}",
     ]
     parts = [part for part in described if part]
+    not_compared = [key for key in varying if key.kind in MAY_VARY]
+    caveat = f"\nNot compared, since two unbroken runs differ in them: {some(not_compared)}." * bool(
+        not_compared
+    )
     if not parts:
         return (
             1,
             "There is nothing to compare after the stop: use ddpl.resume, log a value such as the loss with"
-            " ddpl.log, or raise --steps.",
+            f" ddpl.log, or raise --steps.{caveat}",
         )
+    parts += [some(files)] if (files := [key for key in compared if key.kind == "file"]) else []
     last = max(key.step for key in first if key.kind == "step")
     return (
         0,
         f"This script resumes exactly. A run that was {stopped} matches two unbroken ones up to step"
-        f" {last}.\nCompared: {'; '.join(parts)}.",
+        f" {last}.\nCompared: {'; '.join(parts)}.{caveat}",
     )
 
 
-def verify(scratch: Path, steps: int, before: list[str], after: list[str]) -> tuple[int, str]:
+def verify(scratch: Path, steps: int, seconds: float, before: list[str], after: list[str]) -> tuple[int, str]:
     def launch(
         name: str, title: str, is_first_leg: bool = True, stop: int | None = None, end: int | None = None
     ) -> Trace:
@@ -190,19 +233,25 @@ def verify(scratch: Path, steps: int, before: list[str], after: list[str]) -> tu
             "end": end,
         }
         command = [*before, f"--run-dir={scratch / name}", "--max-restarts=0", "--requeue=never", *after]
-        done = subprocess.run(
-            command,
-            env={**os.environ, VARIABLE: json.dumps(trial)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            check=False,
-        )
-        if done.returncode != 0:
-            print(*done.stdout.splitlines()[-OUTPUT_LINES_SHOWN:], sep="\n", file=sys.stderr)
-            raise VerifyError(2 if done.returncode == 2 else 1, f"The script failed in this part: {title}.")
-        return read(traces)
+        environment = {**os.environ, VARIABLE: json.dumps(trial)}
+        with (scratch / "output").open("w+", errors="replace") as output:
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+            try:
+                code, complaint = process.wait(seconds), "The script failed"
+            except subprocess.TimeoutExpired:
+                code, complaint = 1, f"The script took longer than --timeout, {seconds:g} s,"
+            finally:
+                # Its workers die with it.
+                process.kill()
+                process.wait()
+            output.seek(0)
+            if code != 0:
+                print(*output.read().splitlines()[-OUTPUT_LINES_SHOWN:], sep="\n", file=sys.stderr)
+                raise VerifyError(2 if code == 2 else 1, f"{complaint} in this part: {title}.")
+        files = WrittenFiles(traces / "files", only_old=False)
+        return read(traces) | (take_files(files, scratch, scratch / name) if stop is None else {})
 
     first = launch("first", f"an unbroken run of up to {steps} steps")
     taken = sorted({key.step for key in first if key.kind == "step"})
@@ -221,13 +270,16 @@ def verify(scratch: Path, steps: int, before: list[str], after: list[str]) -> tu
 
 
 def main() -> int:
-    scratch, steps, before, after = json.loads(sys.argv[1])
+    scratch, steps, seconds, before, after = json.loads(sys.argv[1])
     try:
-        code, text = verify(Path(scratch), steps, before, after)
+        code, text = verify(Path(scratch).resolve(), steps, seconds, before, after)
     except VerifyError as failure:
         code, text = failure.args
     except KeyboardInterrupt:
         return 130
+    finally:
+        for notes in Path(scratch).glob("*-traces/files"):
+            WrittenFiles(notes, only_old=False).undo()
     print(text)
     return code
 

@@ -51,6 +51,9 @@ class Callback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         ddpl.begin(state.global_step, state.max_steps or None)
+        # The Trainer removes old checkpoints before all ranks have finished the new one.
+        if args.save_total_limit == 1:
+            args.save_total_limit = 2
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from torch.utils import data
 
 import ddpl
 from ddpl._channel import channel
-from ddpl._resume import loader as loaders
+from ddpl._resume import passes
 from ddpl._resume.encoding import Encoder, decode
 from ddpl._resume.generators import Generators
 from ddpl._signals import survive
@@ -31,6 +32,10 @@ else:
     import lightning.pytorch as pl
 
 __all__ = ["Callback"]
+
+_VERSION: str = vars(pl)["__version__"]
+if tuple(map(int, _VERSION.split(".")[:2])) < (2, 1):
+    raise SystemExit(f"ddpl's callback needs Lightning 2.1 or later, and this is {_VERSION}.")
 
 
 # Any other may have a way of its own to go on in the middle of an epoch.
@@ -44,7 +49,7 @@ _STOCK_SAMPLERS = (
 
 
 def _is_ordinary(loader: Any) -> bool:
-    if not isinstance(loader, data.DataLoader) or loaders.has_state(loader):
+    if not isinstance(loader, data.DataLoader) or passes.has_state(loader):
         return False
     is_batched = type(loader.batch_sampler) is data.BatchSampler
     sampler = loader.batch_sampler.sampler if is_batched else loader.sampler  # type: ignore[union-attr]
@@ -56,8 +61,8 @@ class _Resuming:
 
     def __init__(self, loader: Any, trainer: pl.Trainer, saved: list[dict[str, Any]]) -> None:
         self._loader, self._trainer, self._saved = loader, trainer, saved
-        self._generators = Generators(loaders.generators_of(loader))
-        self._pass: loaders.Pass | None = None
+        self._generators = Generators(passes.generators_of(loader))
+        self._pass: passes.Pass | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -77,7 +82,7 @@ class _Resuming:
         elif saved:
             self._generators.restore(saved["now"])
         self._epoch, self._start = trainer.current_epoch, self._generators.snapshot()
-        self._pass = loaders.Pass(self._loader, trainer.global_rank, trainer.world_size, print, position)
+        self._pass = passes.open_pass(self._loader, trainer.global_rank, trainer.world_size, print, position)
         if saved and position:
             self._generators.restore(saved["now"])
         # This closes the pass too, if Lightning drops the generator.
@@ -206,6 +211,10 @@ class Callback(pl.Callback):
         if trainer.is_global_zero:
             with self._checkpoints.write(trainer.global_step, alone=True) as path:
                 trainer.save_checkpoint(trainer.strategy.broadcast(str(path)), weights_only=False)
+                if isinstance(writer := trainer.strategy.checkpoint_io, pl.plugins.AsyncCheckpointIO):
+                    # It waits for the file. Older ones would not start their thread again.
+                    writer.teardown()
+                    writer._executor = ThreadPoolExecutor(1)
         else:
             trainer.save_checkpoint(trainer.strategy.broadcast(""), weights_only=False)
         self._saving = []

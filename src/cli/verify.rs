@@ -2,6 +2,7 @@
 
 use std::env;
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 
@@ -9,7 +10,7 @@ use super::run;
 use crate::cluster::{Placement, ProcessEnv};
 use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::python;
-use crate::subprocess;
+use crate::{duration, subprocess};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -17,6 +18,10 @@ pub struct VerifyArgs {
     /// How many updates of the weights each run makes
     #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u32).range(4..))]
     steps: u32,
+
+    /// How long each of the runs may take
+    #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = duration::parse)]
+    timeout: Duration,
 
     #[command(flatten)]
     run: run::RunArgs,
@@ -44,7 +49,13 @@ impl VerifyArgs {
         let path =
             python::unpack(scratch.path(), false).or_failed("cannot unpack the Python package")?;
         let after = [vec!["--".into()], program].concat();
-        let task = serde_json::json!([scratch.path(), self.steps, before, after]);
+        let task = serde_json::json!([
+            scratch.path(),
+            self.steps,
+            self.timeout.as_secs_f64(),
+            before,
+            after
+        ]);
         let mut driver = Command::new(subprocess::python());
         driver.args(["-m", "ddpl._verify", &task.to_string()]);
         driver.env("PYTHONPATH", path).env("PYTHON_EXEC", subprocess::python());
@@ -62,10 +73,10 @@ impl VerifyArgs {
 fn launch_options(words: Vec<String>) -> Vec<String> {
     let (mut words, mut kept) = (words.into_iter(), Vec::new());
     while let Some(word) = words.next() {
-        if word == "--steps" {
-            words.next();
-        } else if word != "--" && !word.starts_with("--steps=") {
-            kept.push(word);
+        match word.split_once('=').map_or((&*word, false), |(name, _)| (name, true)) {
+            ("--steps" | "--timeout", false) => _ = words.next(),
+            ("--steps" | "--timeout" | "--", _) => {}
+            _ => kept.push(word),
         }
     }
     kept

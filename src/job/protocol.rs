@@ -51,6 +51,8 @@ pub enum WorkerReport {
     Reached(u32, u64),
     /// Whether this rank, without the channel, has shown that it handles the notice.
     CanSave(u32, bool),
+    /// This rank has been told to save now.
+    Saving(u32),
     /// Steps wait for their answers now; this is the highest that has had one.
     Held(Option<u64>),
     Exited(u32, ExitKind),

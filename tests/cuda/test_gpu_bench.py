@@ -13,6 +13,7 @@ BENCH = Path(__file__).parents[2] / "benches/gpu.py"
 # With how many checks each has at this size.
 PARTS = {
     "doctor": 1,
+    "script": 6,
     "speed": 4,
     "resume": 5,
     "ranks": 6,

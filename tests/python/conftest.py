@@ -93,3 +93,26 @@ def desk(ddpl, tmp_path):
     for process in desk.processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts a script as a new process would. It is stopped at the first chance from the step `stop` on."""
+    import restarts
+
+    return restarts.starter(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def same_with_stops(start):
+    """Checks that a script gives the same result with those stops, and returns it."""
+    from restarts import same
+
+    def check(script, stops):
+        unbroken = start(script, directory="unbroken")
+        for stop in stops:
+            assert start(script, stop) is None
+        assert same(start(script), unbroken)
+        return unbroken
+
+    return check

@@ -1,4 +1,4 @@
-"""`ddpl.resume` in this process. A script is a function, and a stop is an exception after a save."""
+"""`ddpl.resume`: the passed objects, the loaders and the checkpoints."""
 
 import copy
 import itertools
@@ -14,63 +14,15 @@ import ddpl
 import numpy as np
 import pytest
 import torch
-from ddpl._resume import loader as loader_module
-from ddpl._resume import run as run_module
-from ddpl._resume import timer
+from ddpl._resume import passes, schedule
+from restarts import same
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/resume-1"
-# More threads would only spin.
-torch.set_num_threads(1)
-
-
-class Stopped(BaseException):
-    pass
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Starts a script as a new process would. It is stopped at the first chance from the step `stop` on."""
-
-    def start(script, stop=math.inf, directory="run"):
-        def stopped(_):
-            raise Stopped
-
-        runs = []
-        monkeypatch.setenv("DDPL_RUN_DIR", str(tmp_path / directory))
-        monkeypatch.setattr(run_module, "_in_use", set())
-        monkeypatch.setattr(timer.Timer, "is_due", lambda _: runs[0].step >= stop)
-        monkeypatch.setattr(timer.Timer, "restart", stopped)
-        random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        try:
-            return script(lambda **objects: runs.append(ddpl.resume(**objects)) or runs[0])
-        except Stopped:
-            return None
-
-    return start
-
-
-@pytest.fixture
-def same_with_stops(start):
-    """Checks that a script gives the same result with those stops, and returns it."""
-
-    def check(script, stops):
-        unbroken = start(script, directory="unbroken")
-        for stop in stops:
-            assert start(script, stop) is None
-        assert same(start(script), unbroken)
-        return unbroken
-
-    return check
-
-
-def same(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    return True
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Noisy:
@@ -217,7 +169,7 @@ def test_reading_forward_is_mentioned_once(start, capsys):
 
 
 def test_an_endless_sampler_that_draws_as_it_goes(same_with_stops, monkeypatch):
-    monkeypatch.setattr(loader_module, "_INDICES_AT_ONCE", 8)
+    monkeypatch.setattr(passes, "_INDICES_AT_ONCE", 8)
 
     class Endless:
         def __iter__(self):
@@ -239,6 +191,7 @@ def test_code_around_the_inner_loop_counts_once(same_with_stops):
     def script(resume):
         optimizer = torch.optim.SGD([weight := nn.Parameter(torch.ones(1))], 1.0)
         run = resume(optimizer=optimizer, weights=nn.ParameterList([weight]))
+        run.ignore("evaluated")
         for epoch in run.epochs(2):
             optimizer.param_groups[0]["lr"] /= 2
             run.state["sum"] = 0
@@ -288,7 +241,7 @@ def test_a_sampler_behind_a_progress_bar_gets_its_epoch(start):
     assert len({tuple(epoch[:, 0].tolist()) for epoch in epochs}) == 3
 
 
-@pytest.mark.parametrize(("shares", "first_save"), [(True, 1), (False, 65)], ids=["same weights", "others"])
+@pytest.mark.parametrize(("shares", "first_save"), [(True, 1), (False, 32)], ids=["same weights", "others"])
 def test_an_idle_optimiser_does_not_hold_up_saves_for_ever(start, tmp_path, shares, first_save):
     def script(resume):
         model = nn.Linear(1, 1)
@@ -377,12 +330,10 @@ def test_another_batch_size_goes_on_from_the_same_sample(start):
 
 def test_the_timer_saves_without_ddpl(tmp_path, monkeypatch):
     monkeypatch.setenv("DDPL_RUN_DIR", str(tmp_path))
-    monkeypatch.setattr(timer, "SAVE_EVERY_S", 0)
+    monkeypatch.setattr(schedule, "SAVE_EVERY_S", 0)
     run = ddpl.resume()
     assert (len(steps := run.steps(5)), [*steps]) == (5, [0, 1, 2, 3, 4])
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-4", "step-5", "step-5.1"]
-    with pytest.raises(RuntimeError, match="only once"):
-        ddpl.resume()
 
 
 VALUES = {
@@ -413,9 +364,9 @@ def keep_values(resume):
     return run.state, model
 
 
-@pytest.mark.parametrize("is_stored", [False, True], ids=["today's", "format 1"])
-def test_values_come_back_as_they_were(start, tmp_path, capsys, is_stored):
-    shutil.copytree(FIXTURE, tmp_path / "run/checkpoints") if is_stored else start(keep_values, 2)
+@pytest.mark.parametrize("stored", [None, "resume-1"])
+def test_values_come_back_as_they_were(start, tmp_path, capsys, stored):
+    shutil.copytree(FIXTURES / stored, tmp_path / "run/checkpoints") if stored else start(keep_values, 2)
     state, model = start(keep_values)
     assert "resuming after step 2" in capsys.readouterr().err
     assert repr(state) == repr(start(keep_values, directory="unbroken")[0])
@@ -455,7 +406,7 @@ def test_purged_checkpoints_are_no_reason_to_start_again(start, tmp_path, event)
 
 def test_a_newer_format_is_refused(start, tmp_path):
     start(keep_values, 2)
-    (tmp_path / "run/checkpoints/step-2/manifest.json").write_text(json.dumps({"ddpl_resume_format": 2}))
+    (tmp_path / "run/checkpoints/step-2/manifest.json").write_text(json.dumps({"ddpl_resume_format": 3}))
     with pytest.raises(RuntimeError, match="newer ddpl"):
         start(keep_values)
 
@@ -482,8 +433,8 @@ def test_a_changed_script_is_an_error_that_names_the_change(start, change, compl
 
 
 def test_what_cannot_be_saved_is_refused_at_once(start):
-    optimizer = torch.optim.SGD([{"params": [torch.ones(1)], "rule": print}])
-    with pytest.raises(TypeError, match=r"`optimizer\.param_groups\.0\.rule`, which is of type builtin"):
+    optimizer = torch.optim.SGD([{"params": [torch.ones(1)], "rule": object()}])
+    with pytest.raises(TypeError, match=r"`optimizer\.param_groups\.0\.rule`, which is of type object"):
         start(lambda resume: resume(optimizer=optimizer))
     with pytest.raises(TypeError, match="`best`, since float has no state_dict"):
         start(lambda resume: resume(best=0.5))

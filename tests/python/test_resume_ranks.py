@@ -121,11 +121,69 @@ def test_another_number_of_ranks_goes_on_from_the_same_sample(desk, source, befo
     assert saved[1]["state"][0]["exp_avg"].shape == (700, 16)
 
 
+WITH_LOCAL_STATE = {
+    "ZeRO": DDP.replace(
+        "torch.optim.AdamW(model.parameters())",
+        "importlib.import_module('torch.distributed.optim')"
+        ".ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.001)",
+    ).replace("import os,", "import importlib, os,"),
+    "FSDP1": SCRIPT.replace(
+        "WRAP",
+        "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP; cpu = torch.device('cpu'); "
+        "net[3] = FSDP(net[3], device_id=cpu); model = FSDP(net, device_id=cpu)",
+    ).replace("scheduler.step()", "scheduler.step(); model.eval(); model(inputs); model.train()"),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_LOCAL_STATE)
+def test_state_in_parts_resumes_on_the_same_ranks_and_refuses_others(desk, kind):
+    desk.write(WITH_LOCAL_STATE[kind].replace("net[1].running_mean", "model(inputs * 0).detach()"))
+    desk.run(workers=2)
+    (desk.home / "run").rename(desk.home / "unbroken")
+    desk.run(workers=2, code=75, STOP="10")
+    assert "is in 2 parts, and needs as many ranks" in desk.run(code=1)
+    desk.run(workers=2)
+    assert torch.equal(*(torch.load(desk.home / it / "buffer-1") for it in ["run", "unbroken"]))
+
+
+def test_ranks_with_uneven_epochs_inside_a_join(desk):
+    source = DDP.replace("return 32 *", "return (32 - 12 * rank) *").replace(
+        "sampler=DistributedSampler(Data())", "shuffle=True"
+    )
+    source = source.replace(
+        "for indices, inputs in run.batches(loader):", "for indices, inputs in joined(run.batches(loader)):"
+    )
+    joined = "def joined(batches):\n        with model.join():\n            yield from batches\n    run = "
+    source = source.replace("run = ", joined).replace("nn.BatchNorm1d(700)", "nn.Identity()")
+    unbroken = run_unbroken(desk, source.replace("net[1].running_mean", "run.step"), 2)
+    assert unbroken[1] == [48, 48]
+    # In the part that both have, and at the shorter one's end.
+    for stop in ["3", "25"]:
+        desk.run(workers=2, code=75, STOP=stop)
+    desk.run(workers=2)
+    torch.testing.assert_close(results(desk.home / "run"), unbroken, rtol=0, atol=0)
+
+
+def test_a_rank_that_comes_back_draws_new_numbers(desk):
+    desk.write("""
+        import sys, ddpl, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        own = torch.Generator().manual_seed(dist.get_rank())
+        torch.manual_seed(dist.get_rank() + 2)
+        for _ in ddpl.resume().steps(int(sys.argv[1])):
+            print("drew", torch.rand(()).item(), "drew", torch.rand((), generator=own).item())
+    """)
+    legs = [(2, 2), (1, 3), (2, 5)]
+    output = "".join(desk.run(f"--allow-changes main.py {steps}", workers=ranks) for ranks, steps in legs)
+    assert len(set(re.findall(r"drew (\S+)", output))) == 2 * (4 + 1 + 4)
+    assert "the global batch is 0.5 times what it was" in output
+
+
 def test_the_same_script_runs_under_torchrun(desk):
     unbroken = run_unbroken(desk, DDP, 2)
     desk.write(
         DDP.replace(
-            "    run = ", "    import ddpl._resume.timer as timer; timer.SAVE_EVERY_S = 0\n    run = "
+            "    run = ", "    import ddpl._resume.schedule as timer; timer.SAVE_EVERY_S = 0\n    run = "
         )
     )
     torchrun = [
@@ -165,3 +223,15 @@ def test_a_save_that_fails_on_one_rank_publishes_nothing_and_training_goes_on(de
 def test_ranks_without_a_process_group_are_told_what_to_do(desk):
     desk.write("import ddpl; ddpl.resume()")
     assert "init_process_group before ddpl.resume" in desk.run(workers=2, code=1)
+
+
+def test_a_rank_that_never_gets_to_a_save_meets_the_hang_timeout(desk):
+    desk.write("""
+        import os, time, ddpl
+        step = 0
+        while not ddpl.checkpoint_due(step := step + 1):
+            time.sleep(0.01 if os.environ["RANK"] == "0" else 100)
+        ddpl.checkpoint_done(step)
+    """)
+    output = desk.run("--checkpoint-every=300ms --hang-timeout=2s main.py", workers=2, code=1)
+    assert re.search("no progress .* rank 1", output)

@@ -46,6 +46,20 @@ def test_lightning_resumes_to_the_same_bits(desk):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_lightning_may_write_in_the_background(desk):
+    desk.write("""
+        import ddpl.lightning, lightning, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from lightning.pytorch.plugins.io import AsyncCheckpointIO
+        options = dict(max_epochs=9, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        saver = ddpl.lightning.Callback()
+        lightning.Trainer(callbacks=[saver], plugins=[AsyncCheckpointIO()], **options).fit(BoringModel())
+        assert torch.load(saver.newest())["global_step"] == 9 * 64
+    """)
+    desk.run("--checkpoint-every=50ms main.py")
+    assert len(desk.events("saved")) > 1
+
+
 SHARDED_LIGHTNING = """
     import os, pathlib, signal, time, ddpl.lightning, lightning, torch
     from lightning.pytorch.strategies import ModelParallelStrategy
@@ -131,7 +145,10 @@ def test_the_hugging_face_trainer_resumes_past_a_checkpoint_that_was_cut_short(d
 
 def test_an_evaluation_does_not_overrule_a_save(desk):
     best = 'save_strategy="best", eval_strategy="steps", eval_steps=1, metric_for_best_model="loss"'
-    source = HUGGING_FACE.replace('save_strategy="no"', best).replace("max_steps=200", "max_steps=30")
+    source = HUGGING_FACE.replace('save_strategy="no"', f"{best}, save_total_limit=1").replace(
+        "max_steps=200", "max_steps=30"
+    )
     desk.write(source.replace("train_dataset=data", "train_dataset=data, eval_dataset=data[:4]"))
     desk.run("--checkpoint-every=100ms main.py", workers=2)
     assert desk.events("saved")
+    assert len([*desk.home.glob("run/out/checkpoint-*")]) == 2

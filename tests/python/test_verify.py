@@ -5,7 +5,7 @@ import os
 import pytest
 
 SOUND = """
-    import time, ddpl, numpy, torch
+    import os, time, ddpl, numpy, torch
     from torch import nn
 
     torch.manual_seed(0)
@@ -15,17 +15,21 @@ SOUND = """
     optimizer = torch.optim.AdamW(model.parameters())
     decay = torch.optim.lr_scheduler.StepLR(optimizer, 30)
     loader = torch.utils.data.DataLoader(torch.randn(4000, 4), 4, shuffle=True)
-    run = ddpl.resume(model=model, optimizer=optimizer, decay=decay, average=average, noise=noise)
+    run = ddpl.resume(model=model, optimizer=optimizer)
     for epoch in run.epochs(90):
         ddpl.log(run.step, epoch=epoch)
-        for batch in run.batches(loader):
+        for index, batch in enumerate(run.batches(loader)):
             loss = model(batch + noise.normal()).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             average.update_parameters(model)
-            ddpl.log(run.step, loss=loss, step_time=time.time())
+            ddpl.log(run.step, loss=loss, step_time=time.time(), memory=epoch)
+        assert index + 1 == len(loader)
         decay.step()
+        os.makedirs("out", exist_ok=True)
+        torch.save({"weights": model.state_dict(), "epoch": epoch}, "out/last.pt")
+        print(epoch, file=open("history", "a"), flush=True)
 """
 BY_HAND = """
     import os, sys, ddpl
@@ -51,26 +55,38 @@ def verify(desk, source, code, line="main.py"):
 
 def test_a_sound_script_passes_and_no_run_directory_is_touched(desk):
     desk.write("precious", "run/model.pt")
+    desk.write("earlier", "history")
     output = verify(desk, SOUND, 0, "--run-dir run main.py")
     assert "stopped at steps 16 and 24 matches two unbroken ones up to step 30" in output
-    assert "`model`, `optimizer`, `decay`, `average`; the random generators; the batches;" in output
-    assert "the logged `loss`, `epoch`." in output
+    assert "`model`, `optimizer`; the variables; the random generators; the batches;" in output
+    assert "the logged `loss`, `memory`, `epoch`; the file " in output
+    assert "the file out/last.pt" in output
+    assert "Not compared, since two unbroken runs differ in them: the logged value `step_time`." in output
+    assert (desk.home / "history").read_text() == "earlier"
     assert os.listdir(desk.home / "run") == ["model.pt"]
 
 
 @pytest.mark.parametrize(
     ("old", "new", "findings"),
     [
-        (", decay=decay", "", ["first differs in `decay` at step 17", "It is a scheduler", "decay=decay)"]),
-        (", average=average", "", ["first differs in `average` at step 17", "such as an EMA"]),
-        (", noise=noise", "", ["first differs in `noise` at step 17", "a private random generator"]),
+        (
+            "    for epoch in",
+            "    run.ignore('noise')\n    for epoch in",
+            ["first differs in `loss` at step 17"],
+        ),
+        (
+            "memory=epoch",
+            "memory=os.environ.setdefault('FIRST', str(run.step))",
+            ["the logged value `memory`"],
+        ),
+        ("    run = ", "    open('history', 'w').close()\n    run = ", ["first differs in the file history"]),
         (
             "default_rng(0)",
             "default_rng()",
-            ["not deterministic", "`noise`", "at step 1,", "is within that noise"],
+            ["not deterministic", "`noise`", "at step 1,", "that noise"],
         ),
     ],
-    ids=["scheduler", "EMA", "private generator", "not deterministic"],
+    ids=["a variable", "whatever its name", "a file", "not deterministic"],
 )
 def test_the_cause_is_named(desk, old, new, findings):
     output = verify(desk, SOUND.replace(old, new), 1)
@@ -96,3 +112,8 @@ def test_a_script_that_saves_by_itself_is_compared_by_what_it_logs(desk):
 )
 def test_a_script_that_cannot_be_judged_does_not_pass(desk, source, complaint):
     assert complaint in verify(desk, source, 1, "main.py - 100")
+
+
+def test_a_script_that_hangs_meets_the_deadline_and_leaves_nothing(desk):
+    source = "import ddpl, time; open('half', 'w').close(); time.sleep(100)"
+    assert "took longer than --timeout, 2 s" in verify(desk, source, 1, "--timeout 2s main.py")

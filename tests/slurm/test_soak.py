@@ -155,11 +155,17 @@ def test_each_job_ends_as_the_table_says(lab, nfs):
     fates = [*expected] * (JOBS // len(expected) + 1)
     fates = random.Random(0).sample(fates[:JOBS], JOBS)
     with concurrent.futures.ThreadPoolExecutor(AT_ONCE) as pool:
-        found = list(pool.map(lambda each: live(lab, *each), enumerate(fates)))
+        lives = [pool.submit(live, lab, *each) for each in enumerate(fates)]
+    found = [repr(it.exception()) if it.exception() else it.result() for it in lives]
     print(*sorted(collections.Counter(zip(fates, found, strict=True)).items(), key=str), sep="\n")
-    wrong = [
-        (seed, fate, found[seed]) for seed, fate in enumerate(fates) if found[seed] != (expected[fate], True)
-    ]
+
+    def is_right(seed, fate):
+        # Another job's stall may last until this one's time is up. It has then nothing to wait for.
+        if fate == "time limit, never requeued" and "does not answer; waiting" in lab.log(f"job{seed}"):
+            return found[seed] in [(expected[fate], True), (("TIMEOUT", "failed", 0), True)]
+        return found[seed] == (expected[fate], True)
+
+    wrong = [(seed, fate, found[seed]) for seed, fate in enumerate(fates) if not is_right(seed, fate)]
     assert not wrong
     names = ["ddpl", "slurm-caller", "worker-keeper", "python3"]
     assert not [process for name in names for process in lab.processes(name)]

@@ -21,9 +21,10 @@ from .encoding import Encoder, leaves
 from .ranks import Ranks
 from .tensor_file import TensorFile
 
-FORMAT = 1
+FORMAT = 2
 KEEP = 3
 MANIFEST = "manifest.json"
+VARIABLES = "run.variables"
 T = TypeVar("T")
 
 
@@ -60,7 +61,11 @@ def _on_all(ranks: Ranks, work: Callable[[], T]) -> list[T]:
 def encode(state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """The tensors and the metadata of a rank's file."""
     encoder = Encoder()
-    tree = {name: encoder.encode(value, name) for name, value in state.items()}
+    tree = {}
+    for name, value in state.items():
+        if name == VARIABLES:
+            encoder.refer_to_earlier_tensors()
+        tree[name] = encoder.encode(value, name)
     return encoder.tensors, {"format": "pt", "state": json.dumps(tree)}
 
 

@@ -19,11 +19,12 @@ def _numpy() -> Any:
     return getattr(sys.modules.get("numpy"), "random", None)
 
 
+def classes() -> tuple[type, ...]:
+    return (torch.Generator, random.Random, *((_numpy().Generator, _numpy().RandomState) if _numpy() else ()))
+
+
 def is_generator(value: object) -> bool:
-    kinds = (_numpy().Generator, _numpy().RandomState) if _numpy() else ()
-    return isinstance(value, (torch.Generator, random.Random, *kinds)) and not isinstance(
-        value, random.SystemRandom
-    )
+    return issubclass(type(value), classes()) and not isinstance(value, random.SystemRandom)
 
 
 def state_of(generator: Any) -> Any:
@@ -37,13 +38,22 @@ def state_of(generator: Any) -> Any:
     )
 
 
-def _restore(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
     elif not hasattr(generator, "get_state"):
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
+
+
+def made_from(kind: Any, state: Any, device: str) -> Any:
+    if issubclass(kind, torch.Generator):
+        made = kind(device)
+    else:
+        made = kind(getattr(_numpy(), state["bit_generator"])()) if isinstance(state, dict) else kind()
+    set_state(made, state)
+    return made
 
 
 class Generators:
@@ -58,7 +68,7 @@ class Generators:
     def add(self, name: str, generator: Any) -> None:
         self._named[name] = generator
         if name in self._waiting:
-            _restore(generator, self._waiting.pop(name))
+            set_state(generator, self._waiting.pop(name))
 
     def all(self) -> dict[str, Any]:
         found = {"Python's": random, "PyTorch's": torch.default_generator}
@@ -78,7 +88,19 @@ class Generators:
         known = self.all()
         self._waiting = {name: state for name, state in snapshot.items() if name not in known}
         for name in known.keys() & snapshot.keys():
-            _restore(known[name], snapshot[name])
+            set_state(known[name], snapshot[name])
+
+    def branch(self, step: int) -> None:
+        """For a rank that joins a run, and may have drawn from these in an earlier part of it."""
+        for generator in self.all().values():
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed((generator.initial_seed() + step * 0x9E3779B1) % 2**63)
+                continue
+            seed = (int(generator.random() * 2**32) + step) % 2**32
+            if hasattr(generator, "seed"):
+                generator.seed(seed)
+            else:
+                set_state(generator, type(generator.bit_generator)(seed).state)
 
 
 def draw_seeds() -> Seeds:
@@ -98,11 +120,15 @@ def seed(seeds: Seeds, index: int) -> None:
 class IsolatedGenerators:
     """Inside this block, draws from the global generators on the CPU leave no trace."""
 
+    # How many such blocks the process is in.
+    depth = 0
+
     def __init__(self) -> None:
         # Swapping NumPy's generator is many times faster than copying its state.
         self._spare = _numpy().MT19937(0) if hasattr(_numpy(), "set_bit_generator") else None
 
     def __enter__(self) -> None:
+        IsolatedGenerators.depth += 1
         self._python, self._torch = random.getstate(), torch.default_generator.get_state()
         if self._spare:
             self._numpy = _numpy().get_bit_generator()
@@ -111,6 +137,7 @@ class IsolatedGenerators:
             self._numpy = _numpy() and _numpy().get_state()
 
     def __exit__(self, *_: object) -> None:
+        IsolatedGenerators.depth -= 1
         random.setstate(self._python)
         torch.default_generator.set_state(self._torch)
         if self._numpy:

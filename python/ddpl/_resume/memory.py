@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from .._channel import channel
-from .._trial import trial
 from .checkpoint import Checkpoint, encode
 from .ranks import Ranks
 from .tensor_file import Layout, TensorFile
@@ -67,7 +66,7 @@ class MemorySaves:
         """The agent writes only to its own run directory, and for the ranks that it knows."""
         expected = {"_DDPL_MEMORY_SAVES": run_dir, "RANK": ranks.rank, "WORLD_SIZE": ranks.count}
         fits = all(os.environ.get(name) == str(value) for name, value in expected.items())
-        return all(ranks.gather(fits and not trial))
+        return all(ranks.gather(fits))
 
     def newest(self) -> Checkpoint | None:
         """What the workers before a restart have left. Each rank's own copy has all that it needs."""

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-import sys
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from . import optimizers
 from .checkpoint import Checkpoint
-from .encoding import decode, is_sharded
+from .encoding import FUNCTION, Encoder, decode
+from .optimizers import optimizer_of
+from .passes import has_state
+from .torch_internals import compiled_class, flat_shards, is_fsdp1, is_sharded, shard_of, sharded_like
 
 _MOST_NAMED = 5
 
 
-def optimizer_of(value: object) -> Optimizer | None:
-    """Accelerate's and Lightning's optimisers wrap PyTorch's."""
-    while isinstance(value, Optimizer) and isinstance(getattr(value, "optimizer", None), Optimizer):
-        value = value.optimizer  # type: ignore[attr-defined]
-    return value if isinstance(value, Optimizer) else None
+def refuse_engine(name: str, value: object) -> None:
+    if any(kind.__module__ == "deepspeed.runtime.engine" for kind in type(value).__mro__):
+        raise TypeError(
+            f"ddpl cannot save `{name}`, since DeepSpeed keeps the weights outside its state dict."
+            " In place of ddpl.resume, call its save_checkpoint when ddpl.checkpoint_due says so"
+        )
+
+
+def check(name: str, value: Any) -> None:
+    refuse_engine(name, value)
+    if not has_state(value) or isinstance(value, type):
+        raise TypeError(
+            f"ddpl cannot save `{name}`, since {type(value).__qualname__} has no state_dict and"
+            " load_state_dict. Leave it out: what training changes in your variables is restored anyway"
+        )
+    Encoder().encode(state_of(value), name)
 
 
 def gpu_of(values: Iterable[Any]) -> int | None:
@@ -32,7 +45,7 @@ def gpu_of(values: Iterable[Any]) -> int | None:
 
 def _bare_name(module: nn.Module, key: str) -> str:
     """Without what DDP and torch.compile add, at any depth."""
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    compiled = compiled_class()
     kept: list[str] = []
     parent: nn.Module | None = module
     for part in key.split("."):
@@ -47,20 +60,28 @@ def _bare_name(module: nn.Module, key: str) -> str:
 
 def state_of(value: Any) -> Any:
     if isinstance(value, nn.Module):
-        return {_bare_name(value, key): item for key, item in value.state_dict().items()}
-    return value.state_dict()
+        shards = flat_shards(value)
+        return shards or {_bare_name(value, key): item for key, item in value.state_dict().items()}
+    return optimizers.state_of(value) if optimizer_of(value) else value.state_dict()
+
+
+def outline(value: Any, state: Any) -> object:
+    """What must be the same for a state to load as it is."""
+    if isinstance(value, nn.Module):
+        shapes = ((key, it) for key, it in state.items() if not nn.parameter.is_lazy(it))
+        return {key: getattr(it, "shape", None) for key, it in shapes}
+    optimizer = optimizer_of(value)
+    return optimizer and [[*map(id, group["params"])] for group in optimizer.param_groups]
 
 
 def notes_on(value: Any) -> dict[str, Any]:
-    """What matters besides its state dict."""
+    """What matters besides its state dict. One that `is_local` is only this rank's part."""
     if isinstance(value, nn.Module):
-        return {
-            "evaluating": sorted(
-                {_bare_name(value, name) for name, it in value.named_modules() if not it.training}
-            )
-        }
+        modules = [*value.named_modules()]
+        evaluating = {_bare_name(value, name) for name, it in modules if not it.training}
+        return {"evaluating": sorted(evaluating), "is_local": any(is_fsdp1(it) for _, it in modules)}
     optimizer = optimizer_of(value)
-    return {"optimizer": type(optimizer).__name__} if optimizer else {}
+    return optimizers.notes_on(optimizer) if optimizer else {}
 
 
 def restore_modes(value: Any, notes: Mapping[str, Any]) -> None:
@@ -71,7 +92,7 @@ def restore_modes(value: Any, notes: Mapping[str, Any]) -> None:
 
 
 def some_of(names: Iterable[str]) -> str:
-    shown = sorted(names)
+    shown = sorted(names) if isinstance(names, set) else [*names]
     more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
     return ", ".join(f"`{name}`" for name in shown[:_MOST_NAMED]) + more
 
@@ -125,45 +146,51 @@ class Restorer:
                 f"`{path}` has the shape {[*value.shape]} in the checkpoint, and {[*like.shape]} in the"
                 " script"
             )
-        offsets, sizes = [0] * len(value.shape), value.shape
+        offsets, sizes = [0] * len(value.shape), [*value.shape]
         if is_sharded(like):
-            chunk = like.__create_chunk_list__()[0]
-            offsets, sizes = chunk.offsets, chunk.sizes
+            offsets, sizes = shard_of(like)
         if isinstance(value, _Shard):
             value = self._checkpoint.region(self._rank, value.name, offsets, sizes)
         elif is_sharded(like):
             value = value[tuple(slice(start, start + size) for start, size in zip(offsets, sizes))].clone()
-        if not is_sharded(like):
-            return value
-        local = value.to(like.to_local().device)
-        return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-            local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
+        return sharded_like(like, value) if is_sharded(like) else value
 
-    def load(self, name: str, value: Any, notes: Mapping[str, Any]) -> None:
-        if isinstance(value, nn.Module):
+    def load(self, name: str, value: Any, notes: Mapping[str, Any], amend: Callable[[Any], Any]) -> None:
+        """`amend` gives the state to load in place of the saved one."""
+        if isinstance(value, nn.Module) and notes.get("is_local"):
+            shards = flat_shards(value) or {}
+            saved = self.read(name, shards, on_host=True, copies=False)
+            compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in shards))
+            for key, shard in shards.items():
+                shard.detach().copy_(saved[key])
+        elif isinstance(value, nn.Module):
             views = self._checkpoint.count_views()
-            self._load_module(name, value, copies=False)
+            self._load_module(name, value, bool(notes.get("is_reshaped")), copies=False)
             # It has kept a tensor that it was given, and the file or slot behind that will go.
             if self._checkpoint.count_views() > views:
-                self._load_module(name, value, copies=True)
+                self._load_module(name, value, bool(notes.get("is_reshaped")), copies=True)
         elif optimizer := optimizer_of(value):
             if notes.get("optimizer") != type(optimizer).__name__:
                 raise ValueError(
                     f"`{name}` is {notes.get('optimizer')} in the checkpoint, and {type(optimizer).__name__}"
                     " in the script"
                 )
-            value.load_state_dict(self.read(name, self._like_its_parameters(name, optimizer), on_host=True))
-            # Else a scheduler warns, after a stop at an epoch's last batch, that it has stepped first.
-            vars(optimizer)["_opt_called"] = True
+            saved = self.read(name, self._like_its_parameters(name, optimizer), on_host=True)
+            optimizers.load(value, amend(_with_functions(saved, state_of(value))))
         else:
-            value.load_state_dict(self.read(name, only_sharded(value.state_dict())))
+            own = value.state_dict()
+            value.load_state_dict(amend(_with_functions(self.read(name, only_sharded(own)), own)))
 
-    def _load_module(self, name: str, module: nn.Module, *, copies: bool) -> None:
-        own = module.state_dict()
+    def _load_module(self, name: str, module: nn.Module, is_reshaped: bool, *, copies: bool) -> None:
+        own = module.state_dict(keep_vars=True)
         keys = {_bare_name(module, key): key for key in own}
-        saved = self.read(name, {bare: own[key] for bare, key in keys.items()}, on_host=True, copies=copies)
+        like = {bare: own[key] for bare, key in keys.items()}
+        saved = self.read(name, only_sharded(like) if is_reshaped else like, on_host=True, copies=copies)
         compare_names((f"{name}.{key}" for key in saved), (f"{name}.{key}" for key in keys))
+        for bare, tensor in like.items() if is_reshaped else ():
+            is_sized = torch.is_tensor(tensor) and torch.is_tensor(saved[bare])
+            if is_sized and not nn.parameter.is_lazy(tensor) and tensor.shape != saved[bare].shape:
+                tensor.data = tensor.new_empty(saved[bare].shape)
         state = OrderedDict((keys[bare], item) for bare, item in saved.items())
         # The versions of the layers.
         vars(state).update(getattr(own, "__dict__", {}))
@@ -172,7 +199,7 @@ class Restorer:
     def close(self) -> None:
         self._checkpoint.close()
 
-    def _like_its_parameters(self, name: str, optimizer: Optimizer) -> Any:
+    def _like_its_parameters(self, name: str, optimizer: torch.optim.Optimizer) -> Any:
         """A fresh optimiser has no state whose sharding could be copied."""
         parameters = dict(enumerate(it for group in optimizer.param_groups for it in group["params"]))
         saved = decode(
@@ -195,6 +222,14 @@ class Restorer:
         }
 
 
+def _with_functions(saved: Any, own: Any) -> Any:
+    if type(saved) is dict and isinstance(own, Mapping):
+        return {key: _with_functions(it, own.get(key)) for key, it in saved.items()}
+    if type(saved) is list and isinstance(own, list) and len(own) == len(saved):
+        return [*map(_with_functions, saved, own)]
+    return own if saved is FUNCTION else saved
+
+
 def only_sharded(state: Any) -> Any:
     """Other tensors of an arbitrary object may have grown since it was made."""
     if isinstance(state, Mapping):
@@ -204,18 +239,16 @@ def only_sharded(state: Any) -> Any:
     return state if is_sharded(state) else None
 
 
-def update_in_place(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """The script may hold the lists, dicts and tensors that are there."""
+def update_in_place(target: dict[Any, Any], saved: dict[Any, Any], *, deletes: bool) -> None:
+    """The script may hold the collections and tensors that are there."""
+    for key in target.keys() - saved.keys() if deletes else ():
+        del target[key]
     for key, value in saved.items():
         own: Any = target.get(key)
         if isinstance(own, dict) and isinstance(value, dict):
-            update_in_place(own, value)
-        elif isinstance(own, list) and isinstance(value, list):
-            own[:] = value
-        elif isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (
-            getattr(value, "shape", None),
-            getattr(value, "dtype", None),
-        ):
-            own.detach().copy_(value)
-        else:
+            update_in_place(own, value, deletes=deletes)
+        elif type(own) is type(value) and isinstance(own, (list, set, deque)):
+            own.clear()
+            own.update(value) if isinstance(own, set) else own.extend(value)
+        elif value is not FUNCTION and not optimizers.copy_in_place(own, value):
             target[key] = value

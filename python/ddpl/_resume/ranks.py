@@ -32,7 +32,7 @@ class Ranks:
 
     def _leave(self) -> None:
         """A thread of Gloo's that is still tidying up when Python ends aborts the process."""
-        with contextlib.suppress(ValueError, AssertionError):
+        with contextlib.suppress(ValueError, AssertionError, RuntimeError):
             dist.destroy_process_group(self._group)
         self._group = None
 

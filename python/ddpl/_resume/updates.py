@@ -1,4 +1,4 @@
-"""Where one update of the weights ends, and keeping DDP's sums in one order."""
+"""Where one update of the weights ends, and which gradients are then used up."""
 
 from __future__ import annotations
 
@@ -7,50 +7,80 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .torch_internals import scaler_state, version_of
 
 # An optimiser that gets gradients for longer than this without a step is idle, and not accumulating.
 _MOST_UPDATES_HELD_UP = 64
 
 
+class _Gradient:
+    """An optimiser's first, as it was at some moment."""
+
+    def __init__(self, parameter: Any) -> None:
+        self.tensor: Callable[[], Any] = weakref.ref(parameter.grad)
+        self._version = version_of(parameter.grad)
+
+    def is_that_of(self, parameter: Any) -> bool:
+        return (gradient := self.tensor()) is parameter.grad and version_of(gradient) == self._version
+
+
 class Updates:
     def __init__(self, optimizers: Iterable[Optimizer], others: Iterable[Any]) -> None:
         self._optimizers = [*optimizers]
-        # A scaler may skip an optimiser's step, but its update() replaces this attribute all the same.
-        self._scalers = [it for it in others if hasattr(it, "_per_optimizer_states")]
-        self._scaler_states = [it._per_optimizer_states for it in self._scalers]
+        self._scalers = [it for it in others if scaler_state(it) is not None]
+        self._scaler_states = [*map(scaler_state, self._scalers)]
+        self.has_seen_one = False
         self._stepped: set[int] = set()
         # For each that seems halfway, how many updates of the others it has held up.
         self._halfway: dict[int, int] = {}
-        self._gradients: dict[int, tuple[Callable[[], object], int]] = {}
-        for optimizer in self._optimizers:
-            optimizer.register_step_post_hook(self._note_step)
+        self._gradients: dict[int, _Gradient] = {}
+        # What each used in its last step, and whether the script had dropped the one before.
+        self._used: weakref.WeakKeyDictionary[Optimizer, tuple[_Gradient, bool]] = weakref.WeakKeyDictionary()
+        # For all optimisers, since one that was passed may only have another take its steps.
+        method = weakref.WeakMethod(self._note_step)
+        hook = register_optimizer_step_post_hook(lambda it, *_: (note := method()) and note(it))
+        weakref.finalize(self, hook.remove)
 
-    def _note_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
+        if (first := _first_with_a_gradient(optimizer)) is not None:
+            before = self._used.get(optimizer)
+            self._used[optimizer] = _Gradient(first), bool(before and before[0].tensor() is not first.grad)
+
+    def spent(self) -> set[int]:
+        """The parameters whose gradients the script will drop unread."""
+        return {
+            id(parameter)
+            for optimizer, (used, is_dropped) in self._used.items()
+            if is_dropped
+            and (first := _first_with_a_gradient(optimizer)) is not None
+            and used.is_that_of(first)
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
 
     def has_ended_one(self) -> bool:
         """To be asked after each batch. True if an optimiser has stepped, and no other is halfway."""
         stepped, self._stepped = self._stepped, set()
-        states, self._scaler_states = self._scaler_states, [it._per_optimizer_states for it in self._scalers]
+        states, self._scaler_states = self._scaler_states, [*map(scaler_state, self._scalers)]
         has_updated = bool(stepped) or any(map(operator.is_not, states, self._scaler_states))
+        self.has_seen_one |= has_updated
         if len(self._optimizers) > 1:
             firsts = {id(it): _first_with_a_gradient(it) for it in self._optimizers}
             # Two may take turns on the same parameters.
-            updated = {id(firsts[key]) for key in stepped}
+            updated = {id(firsts[key]) for key in stepped if key in firsts}
             for key, first in firsts.items():
                 if first is None or id(first) in updated:
                     self._halfway.pop(key, None)
                 elif key in self._halfway:
                     self._halfway[key] += bool(stepped)
-                else:
-                    before, version = self._gradients.get(key, (lambda: None, 0))
-                    if version != first.grad._version or before() is not first.grad:
-                        self._halfway[key] = 0
+                elif key not in self._gradients or not self._gradients[key].is_that_of(first):
+                    self._halfway[key] = 0
                 if first is not None:
-                    self._gradients[key] = weakref.ref(first.grad), first.grad._version
+                    self._gradients[key] = _Gradient(first)
         is_held_up = any(count < _MOST_UPDATES_HELD_UP for count in self._halfway.values())
         return not self._optimizers or (has_updated and not is_held_up)
 
@@ -59,33 +89,3 @@ def _first_with_a_gradient(optimizer: Optimizer) -> Any:
     return next(
         (it for group in optimizer.param_groups for it in group["params"] if it.grad is not None), None
     )
-
-
-def fix_ddp_buckets(everything: Iterable[Any], say: Callable[[str], None]) -> None:
-    """DDP regroups its gradients after a process's first backward pass, and from three ranks on that
-    changes the order of sums. So each gets a pass of zeros first, from the last layer as in a real one.
-    """
-    wrappers = [it for it in everything if issubclass(type(it), DistributedDataParallel)]
-    for ddp in sorted(wrappers, key=lambda ddp: [it.numel() for it in ddp.parameters()]):
-        if not hasattr(ddp, "reducer") or (ddp.find_unused_parameters and not ddp.static_graph):
-            continue
-        named = ddp.module.named_parameters()
-        parameters = [it for name, it in named if it.requires_grad and name not in ddp.parameters_to_ignore]
-        if ddp.static_graph or any(getattr(it, "sparse", False) is True for it in ddp.modules()):
-            say(
-                "with static_graph or sparse gradients, DDP's first step after a resume may differ by"
-                " rounding"
-            )
-            continue
-        gradients = [it.grad for it in parameters]
-        for parameter in parameters:
-            parameter.grad = None
-        with torch.enable_grad():
-            ddp.reducer.prepare_for_forward()
-            ddp.reducer.prepare_for_backward([])
-            # Autograd goes back through what was made last first.
-            zero = [it.sum() * 0 for it in parameters]
-            torch.autograd.backward(zero)
-        ddp.reducer._rebuild_buckets()
-        for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient

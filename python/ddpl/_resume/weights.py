@@ -25,6 +25,12 @@ def load_weights(path: Path, name: str) -> dict[str, Any]:
     names = [it for it in checkpoint.tree(0) if not it.startswith("run.")]
     if name not in names:
         raise KeyError(f"{checkpoint.place} has no `{name}`, only {some_of(names)}")
-    state: dict[str, Any] = Restorer(checkpoint, 0).read(name, on_host=True)
+    restorer = Restorer(checkpoint, 0)
+    if restorer.read("run.position")["notes"][name].get("is_local"):
+        raise ValueError(
+            f"{checkpoint.place} has `{name}` only in each rank's parts. Have the script write its state dict"
+            " after the loop, and run it once more"
+        )
+    state: dict[str, Any] = restorer.read(name, on_host=True)
     checkpoint.close()
     return state

@@ -344,6 +344,11 @@ impl WorkerGroup {
     }
 
     fn reply(&mut self, index: usize, reply: Reply) {
+        if self.saves.unconfirmed_save(index).is_some()
+            && matches!(reply, Reply::Save | Reply::Stop)
+        {
+            self.report(WorkerReport::Saving(self.ranks[index]));
+        }
         self.command(index, WorkerCommand::Reply(reply));
     }
 

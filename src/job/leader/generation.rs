@@ -139,6 +139,7 @@ impl Generation {
             WorkerReport::UsesChannel => self.workers.uses_channel = true,
             WorkerReport::Request(rank, request) => self.serve(now, rank, request)?,
             WorkerReport::CanSave(rank, can_save) => self.stop.can_save(rank, can_save),
+            WorkerReport::Saving(rank) => self.saves.began(rank),
             WorkerReport::Held(highest) => self.saves.held(agent, highest),
             WorkerReport::Exited(rank, kind) => {
                 self.workers.live.remove(&rank);

@@ -109,7 +109,7 @@ impl HangDetector {
 
     /// What follows the last step is a save too.
     fn is_saving(&self, saves: &SaveCoordinator) -> bool {
-        saves.has_begun_by(self.step) || self.total.is_some_and(|total| self.step >= Some(total))
+        saves.have_all_begun() || self.total.is_some_and(|total| self.step >= Some(total))
     }
 
     /// When the job counts as stalled. Once a rank has finished, the exit barrier has the deadline.

@@ -39,9 +39,9 @@ enum SaveState {
 
 struct PendingSave {
     since: Instant,
-    after: Option<u64>,
     stop: bool,
     owing: BTreeSet<u32>,
+    begun: BTreeSet<u32>,
     first: Option<FirstSaver>,
     all_wait: bool,
     is_whole: bool,
@@ -105,10 +105,18 @@ impl SaveCoordinator {
         }
     }
 
-    /// Whether a rank that has reported `step` is saving, or waiting for those that are.
-    pub fn has_begun_by(&self, step: Option<u64>) -> bool {
+    pub fn began(&mut self, rank: u32) {
+        if let SaveState::Saving(save) = &mut self.state {
+            save.begun.insert(rank);
+        }
+    }
+
+    /// Whether every rank is saving, or waiting for those that are. One that never gets there hangs.
+    pub fn have_all_begun(&self) -> bool {
         match &self.state {
-            SaveState::Saving(save) => step > save.after,
+            SaveState::Saving(save) => {
+                save.begun.len() >= save.owing.len() && save.owing.is_subset(&save.begun)
+            }
             state => matches!(state, SaveState::Over),
         }
     }
@@ -186,8 +194,8 @@ impl SaveCoordinator {
                     cx.broadcast(WorkerOrder::Save { after, stop: is_stopping });
                     SaveState::Saving(PendingSave {
                         since,
-                        after,
                         stop: is_stopping,
+                        begun: BTreeSet::new(),
                         owing: cx.workers.live.clone(),
                         first: None,
                         all_wait: true,

@@ -13,7 +13,7 @@ use crate::record::checkpoints::{CheckpointSeries, Publisher};
 use crate::record::files::{self, PARTIAL_PREFIX, read_if_present, sync_directory};
 use crate::record::names;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const KEEP: usize = 3;
 
 pub struct WriteJob {

@@ -1,0 +1,134 @@
+"""The script's second way through the code that leads to where it had stopped."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import _names
+from .._files import remove, sync
+from .._written_files import WrittenFiles
+from . import checkpoint
+from .checkpoint import Checkpoint
+from .objects import Restorer
+from .ranks import Ranks
+
+
+@dataclass
+class Position:
+    # Which of the script's outermost loops. If that is of epochs: which epoch, and which loop inside it.
+    outer: int = 0
+    epoch: int = 0
+    inner: int = 0
+    # Batches or steps that the innermost loop has finished.
+    done: int = 0
+
+    def loop(self) -> tuple[int, int, int]:
+        return self.outer, self.epoch, self.inner
+
+
+class Saved:
+    """A checkpoint, as one rank sees it."""
+
+    def __init__(self, found: Checkpoint, ranks: Ranks, gpu: int | None = None) -> None:
+        self.checkpoint, self.restorer = found, Restorer(found, ranks.rank % found.ranks, gpu)
+        self.position: dict[str, Any] = self.restorer.read("run.position")
+        self.at = Position(*(self.position["at"][it] for it in ("outer", "epoch", "inner", "done")))
+        self.call: int = self.position.get("call", 0)
+        self.steps_of_all_calls: int = self.position.get("steps_of_all_calls", self.position["step"])
+        # The outermost loop from whose start its variables' changes count.
+        self.marked_at: int = self.position.get("marked_at", 0)
+        self.is_new_rank = ranks.rank >= found.ranks
+        self.restorer.close()
+
+    def variables(self) -> list[Any] | None:
+        """Their tensors share the file's pages. The first format has none."""
+        if "call" not in self.position:
+            return None
+        entries: list[Any] = self.restorer.read(checkpoint.VARIABLES, on_host=True, copies=False)
+        return entries
+
+
+def _loop_path(run_dir: Path, outer: int) -> Path:
+    return run_dir / "loops" / f"loop-{outer}"
+
+
+def keep_loop(run_dir: Path, outer: int, source: Path) -> None:
+    """Sets a finished loop's last checkpoint apart, where no later one prunes it."""
+    partial = checkpoint.series_in(run_dir / "checkpoints").hidden_path()
+    partial.mkdir()
+    for name in _names.listed(source):
+        try:
+            os.link(source / name, partial / name)
+        except OSError:
+            # Some file systems have no links.
+            sync(Path(shutil.copy(source / name, partial)))
+    target = _loop_path(run_dir, outer)
+    _names.make_directories(target.parent)
+    remove(target)
+    sync(partial.replace(target).parent)
+
+
+class Replay:
+    """It lasts until the script is back where the newest checkpoint was made."""
+
+    def __init__(self, newest: Saved, run_dir: Path, ranks: Ranks) -> None:
+        self.newest, self._run_dir, self._ranks = newest, run_dir, ranks
+        self._files = WrittenFiles(checkpoint.series_in(run_dir / "checkpoints").hidden_path(), only_old=True)
+
+    def guard_files(self) -> None:
+        """The code that runs again may see later weights than the first time, and write wrong results."""
+        self._files.watch()
+
+    def end_of(self, outer: int, call: int, gpu: int | None) -> Saved:
+        """The checkpoint of a finished loop, or else the next one of that call."""
+        atexit.unregister(self._fail_at_exit)
+        atexit.register(self._fail_at_exit)
+        kept = self._ranks.of_first(_names.listed(self._run_dir / "loops"))
+        for path in (_loop_path(self._run_dir, it) for it in range(outer, self.newest.at.outer)):
+            if path.name in kept:
+                _names.await_sight(path, path.exists)
+                try:
+                    saved = Saved(
+                        checkpoint.checked(path, self._ranks.rank, self._ranks.count), self._ranks, gpu
+                    )
+                except checkpoint.DamagedCheckpoint as error:
+                    raise RuntimeError(f"{path} is damaged: {error}. Restore it, or remove it") from None
+                if saved.call == call:
+                    break
+        else:
+            saved = self.newest
+        if saved.call != call or saved.marked_at > outer:
+            raise RuntimeError(
+                f"{_loop_path(self._run_dir, outer)}, the result of a loop that had finished, is missing."
+                " Put it back, or start afresh in another run directory"
+            )
+        return saved
+
+    def end(self) -> None:
+        atexit.unregister(self._fail_at_exit)
+        # No rank may write a file anew while another puts it back.
+        self._ranks.gather(None)
+        self._files.undo()
+        self._ranks.gather(None)
+
+    def _fail_at_exit(self) -> None:
+        self._files.undo()
+        print(
+            f"ddpl: the script has ended before the loop in which {self.newest.checkpoint.place} was made."
+            " If a plain loop holds ddpl's and stops early, make it run.epochs",
+            file=sys.stderr,
+        )
+        exit_with_failure()
+
+
+def exit_with_failure() -> None:
+    """Where Python would only print an exception, and then exit with 0."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

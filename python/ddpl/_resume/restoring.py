@@ -1,0 +1,150 @@
+"""Putting a checkpoint's variables back into the script."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import holders
+from .changes import ALWAYS, COMPARED, IF_SAME, differs, is_same, variable_of
+from .holders import ATOMS, Kind, contents_of, kind_of
+from .marks import label_of
+from .objects import some_of
+from .optimizers import copy_in_place
+from .torch_internals import is_sharded, local_part
+from .value_reader import ValueReader
+from .values import ABSENT, FRESH, is_clock
+from .variables import Place, Variables
+
+
+class Restoration:
+    def __init__(
+        self, variables: Variables, entries: list[list[Any]], is_same_script: bool, gpu: int | None
+    ) -> None:
+        self._variables, self._marks, self._given = variables, variables.marks, variables.given
+        self._say, self._is_same_script = variables.ranks.say, is_same_script
+        self._reader = ValueReader(variables.marks, variables.state, gpu, variables.ranks)
+        conditions = (ALWAYS, IF_SAME) if is_same_script else (ALWAYS,)
+        wanted = [it for it in entries if it[2] in conditions and not self._given.ignores(it[1])]
+        self._entries = [it for it in wanted if it[0] != "position"]
+        sources = self._marks.sources
+        self._positions = {it[1]: it[3] for it in wanted if it[0] == "position" and it[1] in sources}
+        self._compared = [it for it in entries if it[2] == COMPARED]
+
+    def for_the_epoch(self, counts: dict[str, int]) -> None:
+        """Before the code above the inner loop runs again. `counts` are those of the epoch's start."""
+        for path in self._positions.keys() & counts.keys():
+            self._reader.move(self._marks.sources[path], [self._positions[path][0], counts[path], None])
+        self._reader.moves_sources = False
+        for kind, path, _, contents in self._entries:
+            # That code may add an optimiser's group again.
+            if path in self._marks.values and kind != "gradient" and "param_groups" not in path:
+                for _ in self._restore_one(kind, path, self._marks.values[path], contents):
+                    pass
+
+    def at(self, place: Place) -> list[str]:
+        """Where the save was made. Returns the names of what it has restored."""
+        # First, since an iterator may change variables as it is read.
+        for path, position in self._positions.items():
+            self._reader.move(self._marks.sources[path], position)
+        if self._is_same_script:
+            self._undo_the_replay()
+            self._compare()
+        for stamp in self._marks.stamps:
+            if stamp.is_tensor and stamp.value().is_leaf and not stamp.scope.is_swapped:
+                stamp.value().grad = None
+        known, has_lost = self._marks.values | self._variables.inner_scopes(*place), dict[str, bool]()
+        for kind, path, when, contents in self._entries:
+            is_known = path in known
+            results = (
+                self._restore_one(kind, path, known[path], contents)
+                if is_known
+                else [(variable_of(path), True)]
+            )
+            for name, is_lost in results:
+                if name and when == ALWAYS:
+                    has_lost[name] = has_lost.get(name, False) or is_lost
+        for move in self._reader.last:
+            move()
+        if lost := [name for name, is_lost in has_lost.items() if is_lost]:
+            self._say(f"{some_of(lost)} could not be restored, for lack of a place in this script")
+        return [name for name, is_lost in has_lost.items() if not is_lost]
+
+    def _restore_one(self, kind: str, path: str, own: Any, contents: Any) -> Iterator[tuple[str, bool]]:
+        reader = self._reader
+        reader.has_lost = False
+        if kind == "places" and kind_of(own) in (Kind.MAPPING, Kind.OBJECT, Kind.CODE):
+            is_library = isinstance(own, FrameType) and not holders.is_own(own.f_globals)
+            for key, node in contents:
+                name = path + str(key) if path.endswith(":") else path
+                if not self._given.ignores(name):
+                    reader.has_lost = False
+                    reader.fill(own, [[key, node]])
+                    if node != FRESH and not is_library and key != "training":
+                        yield variable_of(name), reader.has_lost
+            return
+        if kind == "removed":
+            for key in contents:
+                holders.remove(own, reader.read(key, ABSENT))
+            return
+        if kind == "items" and hasattr(own, "clear") and kind_of(own) is Kind.SEQUENCE:
+            holders.refill(own, reader.items(contents, own))
+        elif kind == "contents" and kind_of(own) is kind_of(contents):
+            _write_contents(own, contents, label_of(path))
+        elif kind == "learns":
+            own.requires_grad_(contents)
+        elif kind == "gradient":
+            own.grad = reader.read(contents, None)
+            return
+        else:
+            reader.has_lost = True
+        yield variable_of(path), reader.has_lost
+
+    def _undo_the_replay(self) -> None:
+        """In the places that were as at first when the save was made."""
+        saved: dict[str, set[Any]] = {}
+        for kind, path, _, contents in self._entries:
+            keys = (it[0] for it in contents if type(it[0]) in ATOMS) if kind == "places" else ()
+            saved.setdefault(path, set()).update(keys)
+        for holder in self._marks.holders:
+            if holder.scope.library or holder.scope.is_swapped or holder.scope.is_data:
+                continue
+            if is_same(holder.first, now := contents_of(holder.value)) or self._given.ignores(holder.path):
+                continue
+            if type(now) is list:
+                if holder.path not in saved:
+                    holders.refill(holder.value, holder.first)
+                continue
+            for key, first in holder.first.items():
+                is_undone = type(first) in ATOMS and differs(first, now.get(key, ABSENT))
+                is_undone = is_undone and holder.has_place(key) and key not in saved.get(holder.path, ())
+                if is_undone and not self._given.ignores(holder.path_of(key)):
+                    holders.put(holder.value, key, first)
+
+    def _compare(self) -> None:
+        """A number that was made after `ddpl.resume` may follow from the weights that it has loaded."""
+        later = {it.path: it for it, _ in self._variables.later_keys}
+        for _, path, _, pairs in self._compared:
+            for key, saved in pairs if path in later else ():
+                fresh = later[path].first.get(key)
+                if type(saved) is type(fresh) is float and repr(saved) != repr(fresh) and not is_clock(fresh):
+                    self._say(
+                        f"`{label_of(later[path].path_of(key))}` was {saved:g} when the loop first began, and"
+                        f" is {fresh:g} now. If it follows from the weights, compute it above ddpl.resume"
+                    )
+
+
+def _write_contents(own: Any, saved: Any, label: str) -> None:
+    if nn.parameter.is_lazy(own):
+        own.materialize(saved.shape)
+    if copy_in_place(local_part(own), saved):
+        return
+    if not isinstance(own, torch.Tensor) or is_sharded(own):
+        raise ValueError(
+            f"`{label}` has the shape {[*saved.shape]} in the checkpoint, and {[*own.shape]} now"
+        )
+    own.data = saved.to(own.device, copy=True)
