@@ -233,9 +233,9 @@ def test_a_restart_with_no_room_to_load_from_memory_loads_from_the_disk(desk, sm
     desk.write("""
         import ddpl, os, time, torch
         class State:
-            tensors = {"a": torch.ones(175 << 18)}
-            def state_dict(self): return State.tensors
-            def load_state_dict(self, tensors): State.tensors = tensors
+            def __init__(self): self.tensors = {"a": torch.ones(145 << 18)}
+            def state_dict(self): return self.tensors
+            def load_state_dict(self, tensors): self.tensors = tensors
         run = ddpl.resume(state=State())
         for step in run.steps(9):
             time.sleep(0.5)

@@ -9,7 +9,9 @@ import random
 import shutil
 import threading
 import time
+import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -297,6 +299,7 @@ def test_prefetchers_around_the_loop(same_with_stops, make):
         (lambda loop: zip(loop, range(9)), r"run.batches\(zip"),  # noqa: B905
         (lambda loop: itertools.islice(loop, 2), r"run.batches\(islice"),
         (lambda loop: (next(loop) for _ in range(3)), "takes items from ddpl's loop by hand"),
+        (lambda loop: ThreadPoolExecutor(1).submit(lambda: [*loop]).result(), "another thread"),
     ],
 )
 def test_what_would_count_wrongly_is_refused_at_the_first_start(start, around, complaint):
@@ -359,6 +362,28 @@ def test_what_is_lost_or_large_is_named_at_the_first_save_unless_it_is_ignored(s
     ignored = ["view", "buffer"]
     start(script, 1, "other")
     assert not capsys.readouterr().err
+
+
+def test_what_a_state_dict_holds_is_not_saved_or_kept_twice(start, capsys):
+    class Average:
+        def __init__(self):
+            self.shadow = {"weight": torch.zeros(20_000_000)}
+
+        def state_dict(self):
+            return self.shadow
+
+        def load_state_dict(self, state):
+            self.shadow = state
+
+    def script(resume):
+        first = weakref.ref((average := Average()).shadow["weight"])
+        for _ in resume(average=average).steps(2):
+            average.shadow["weight"] = average.shadow["weight"] + 1
+            assert first() is None
+        return average.shadow["weight"][0]
+
+    assert (start(script, 1), start(script)) == (None, 2)
+    assert "MB" not in capsys.readouterr().err
 
 
 def test_a_key_that_was_deleted_from_the_state_stays_deleted(same_with_stops):

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -47,9 +48,9 @@ def _refuse(frame: FrameType, why: str) -> NoReturn:
 
 
 class Askers:
-    def __init__(self, opened_at: dict[int, int]) -> None:
+    def __init__(self, opened_at: dict[int, int], thread: int) -> None:
         """`opened_at` has the place of each frame, by its identity, when it called iter() on the loop."""
-        self._opened_at = opened_at
+        self._opened_at, self._thread = opened_at, thread
         self._sites: dict[Site, int] = {}
         self._asks = 0
         # What each `enumerate` around the loop started from, and whether it is right around it.
@@ -71,6 +72,8 @@ class Askers:
         self._asks += 1
 
     def _look_at(self, own: FrameType, chain: list[FrameType], site: Site) -> None:
+        if threading.get_ident() != self._thread:
+            _refuse(chain[0], "another thread takes its batches. Put that prefetcher inside run.batches")
         for frame in chain:
             around = interpreter.loops_around(frame.f_code, frame.f_lasti)
             before = self._opened_at.get(id(frame), -1)

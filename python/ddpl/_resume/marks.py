@@ -61,7 +61,9 @@ class Given:
     kept: list[Any] = field(default_factory=list)
 
     def ignores(self, path: str) -> bool:
-        label = label_of(path) if self.ignored else ""
+        if not any(it.rpartition(".")[2] in path for it in self.ignored):
+            return False
+        label = label_of(path)
         return any(label == it or label.startswith((f"{it}.", f"{it}[")) for it in self.ignored)
 
 
@@ -198,6 +200,7 @@ class Marks:
         self.generators: dict[str, Any] = {}
         self.sources: dict[str, Any] = {}
         self._given, self._data = given, set[int]()
+        self._left_out: set[int] = set()
         self._counted: dict[int, Counted] = {}
         self._queue: deque[tuple[str, Any, Scope]] = deque()
         # Those first, so that their parts have the names that they were passed under.
@@ -220,7 +223,7 @@ class Marks:
         while path in self.values:
             path = f"'{path}"
         self.values[path], self.paths[id(value)] = value, path
-        if self._given.ignores(path):
+        if id(value) in self._left_out or self._given.ignores(path):
             return
         if kind in (Kind.TENSOR, Kind.ARRAY):
             if not scope.is_swapped or id(value) in self._given.saved:
@@ -268,7 +271,12 @@ class Marks:
             if type(item) in ATOMS or not holder.has_place(key):
                 continue
             inner = holder.path_of(key, index)
-            if kind_of(item) is Kind.ITERATOR and is_writable and not self._given.ignores(inner):
+            if self._given.ignores(inner) and kind is not Kind.SEQUENCE:
+                # So that the marks do not keep it alive.
+                holder.first[key] = ...
+                self._left_out.add(id(item))
+                continue
+            if kind_of(item) is Kind.ITERATOR and is_writable:
                 item = holder.first[key] = counted(item, inner, self._counted)
                 value.__setitem__(key, item) if kind is Kind.SEQUENCE else holders.put(value, key, item)
             self._meet(inner, item, holder.scope)

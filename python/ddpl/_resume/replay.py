@@ -119,6 +119,9 @@ class Replay:
 
     def _fail_at_exit(self) -> None:
         self._files.undo()
+        if hasattr(sys, "last_value"):
+            # An exception has ended it.
+            return
         print(
             f"ddpl: the script has ended before the loop in which {self.newest.checkpoint.place} was made."
             " If a plain loop holds ddpl's and stops early, make it run.epochs",

@@ -17,7 +17,7 @@ from .objects import some_of
 from .optimizers import copy_in_place
 from .torch_internals import is_sharded, local_part
 from .value_reader import ValueReader
-from .values import ABSENT, FRESH, is_clock
+from .values import ABSENT, is_clock
 from .variables import Place, Variables
 
 
@@ -84,7 +84,8 @@ class Restoration:
                 if not self._given.ignores(name):
                     reader.has_lost = False
                     reader.fill(own, [[key, node]])
-                    if node != FRESH and not is_library and key != "training":
+                    is_news = key != "training" and not (type(node) is list and node[0] in ("fresh", "clock"))
+                    if is_news and not is_library:
                         yield variable_of(name), reader.has_lost
             return
         if kind == "removed":

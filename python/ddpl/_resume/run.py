@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
 from types import FrameType
 from typing import Any, Generic, TypeVar
@@ -24,16 +25,16 @@ class Loop(Generic[T]):
     def __init__(self, begin: Callable[[Askers], Iterator[T]], measure: Callable[[], int | None]) -> None:
         self._begin, self._measure = begin, measure
         self._by_hand: Iterator[T] | None = None
-        self._made_at = _places(sys._getframe())
+        self._made_at, self._thread = _places(sys._getframe()), threading.get_ident()
         holders.note_caller(sys._getframe(2))
 
     def __iter__(self) -> Iterator[T]:
         # A `break` drops this generator, which ends the loop even if a progress bar still holds it.
-        return self._begin(Askers(_places(sys._getframe()))) if self._by_hand is None else self._by_hand
+        return self._by_hand or self._begin(Askers(_places(sys._getframe()), self._thread))
 
     def __next__(self) -> T:
         if self._by_hand is None:
-            self._by_hand = self._begin(Askers(self._made_at))
+            self._by_hand = self._begin(Askers(self._made_at, self._thread))
         return next(self._by_hand)
 
     def __len__(self) -> int:

@@ -58,6 +58,13 @@ def _given(passed: dict[str, Any], values: dict[Any, Any]) -> Given:
     return given
 
 
+def _tensors_in(value: Any) -> set[int]:
+    if isinstance(value, torch.Tensor):
+        return {id(value)}
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return set[int]().union(*map(_tensors_in, items))
+
+
 class TrainingState:
     def __init__(self, passed: dict[str, Any], frames: Sequence[FrameType], ranks: Ranks) -> None:
         self.values: dict[Any, Any] = {}
@@ -68,6 +75,7 @@ class TrainingState:
         self.check()
         self.updates = Updates(filter(None, map(optimizer_of, passed.values())), passed.values())
         self.given = _given(passed, self.values)
+        self._leave_to_state_dicts()
         self.variables = Variables(self.given, self.values, frames, ranks)
         self.script = _digest_of_script(frames, ranks.count)
         self._firsts = {name: settings.firsts_of(it) for name, it in self.objects.items()}
@@ -88,7 +96,17 @@ class TrainingState:
         modules = [it for it in self.objects.values() if isinstance(it, nn.Module)]
         return not any(is_fsdp1(it) or is_fsdp2(it) for module in modules for it in module.modules())
 
+    def _leave_to_state_dicts(self) -> None:
+        """An attribute whose tensors are in its object's state dict need not be found as a variable."""
+        for name, value in self.objects.items():
+            if not isinstance(value, nn.Module) and not optimizer_of(value):
+                saved = _tensors_in(value.state_dict())
+                for key, it in getattr(value, "__dict__", {}).items() if saved else ():
+                    if (tensors := _tensors_in(it)) and tensors <= saved:
+                        self.given.ignored.add(f"{name}.{key}")
+
     def mark(self, place: Place) -> None:
+        self._leave_to_state_dicts()
         self.variables.mark(*place)
         for path, generator in self.variables.marks.generators.items():
             self.generators.add(path, generator)
@@ -103,6 +121,7 @@ class TrainingState:
     def collect(self, position: dict[str, Any], place: Place) -> dict[str, Any]:
         state = {name: objects.state_of(value) for name, value in self.objects.items()}
         notes = {name: self._notes_on(name, state[name]) for name in self.objects}
+        self._leave_to_state_dicts()
         changes = self.variables.changes(*place, self.updates.spent())
         self.variables.tell_of(changes)
         position |= {"generators": self.generators.snapshot(), "names": self._names, "notes": notes}
