@@ -64,7 +64,7 @@ def seconds_to_first_batch(batches_done: int) -> float:
 def milliseconds_to_find_changes(around: Callable[[Iterable[int]], Iterable[object]]) -> float:
     """For a model of 1,000 tensors under Adam, with a few variables beside it."""
     model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(500)))
-    optimizer, losses, times = torch.optim.Adam(model.parameters()), [], []
+    optimizer, losses, times = torch.optim.Adam(model.parameters()), list[float](), list[float]()
     collect = TrainingState.collect
 
     def timed(self: TrainingState, position: dict[str, Any], place: Place) -> dict[str, Any]:

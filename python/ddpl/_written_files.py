@@ -18,6 +18,7 @@ from typing import Any
 from ._files import PARTIAL_PREFIX, remove
 
 _STARTED = time.time()
+_APPEND_S = 1
 _WRITES = os.O_WRONLY | os.O_RDWR
 _watching: list[WrittenFiles] = []
 _inside = threading.local()
@@ -29,12 +30,21 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and arguments[2] & _WRITES:
         _note(arguments[0], only_appends=bool(arguments[2] & os.O_APPEND))
     elif event == "os.rename":
-        _note(arguments[0])
-        _note(arguments[1])
-    # The last argument is a directory that the path is relative to.
-    elif event in ("os.remove", "os.mkdir") and arguments[-1] in (-1, None):
-        _note(arguments[0])
+        source, target = _below(arguments[2], arguments[0]), _below(arguments[3], arguments[1])
+        inside = (
+            [it.relative_to(source) for it in source.rglob("*")] if PARTIAL_PREFIX not in source.name else []
+        )
+        for path in [Path(), *inside]:
+            _note(source / path)
+            _note(target / path)
+    elif event in ("os.remove", "os.mkdir"):
+        _note(_below(arguments[-1], arguments[0]))
     _watch_torch()
+
+
+def _below(directory: int | None, path: Any) -> Path:
+    """As in `shutil.rmtree`, a path may start from an open directory."""
+    return Path("" if directory in (-1, None) else f"/proc/self/fd/{directory}", os.fsdecode(path))
 
 
 def _note(path: Any, only_appends: bool = False) -> None:
@@ -55,6 +65,11 @@ def _watch_torch() -> None:
     theirs = getattr(module, "_open_zipfile_writer", None)
     if theirs and theirs.__module__ != __name__:
         module._open_zipfile_writer = lambda target: _note(target) or theirs(target)  # type: ignore[func-returns-value]
+
+
+def _has_another_writer(path: str, note: Path) -> bool:
+    """Whether it was added to well after this script last opened it, as a sweep's common table may be."""
+    return os.path.getmtime(path) > note.with_suffix(".json").stat().st_mtime + _APPEND_S
 
 
 def _open_files() -> set[str]:
@@ -82,14 +97,24 @@ class WrittenFiles:
         found = os.stat(path) if os.path.exists(path) else None
         if found and not stat.S_ISREG(found.st_mode):
             return
-        if self._only_old and not (found and found.st_mtime < _STARTED):
+        note = self._directory / hashlib.sha256(os.fsencode(path)).hexdigest()
+        is_old = (found and found.st_mtime < _STARTED) or note.with_suffix(".json").exists()
+        if self._only_old and not is_old:
             return
         self._directory.mkdir(parents=True, exist_ok=True)
-        note = self._directory / hashlib.sha256(os.fsencode(path)).hexdigest()
         with contextlib.suppress(FileExistsError), note.with_suffix(".json").open("x") as file:
             json.dump([path, found and found.st_size], file)
-            if found and not only_appends:
-                shutil.copy2(path, note)
+        size = json.loads(note.with_suffix(".json").read_text())[1]
+        if size is None or note.exists():
+            return
+        if not only_appends:
+            shutil.copy2(path, note)
+            if found and found.st_size > size:
+                os.truncate(note, size)
+        elif _has_another_writer(path, note):
+            note.with_suffix(".json").write_text("")
+        else:
+            note.with_suffix(".json").touch()
 
     def noted(self) -> Iterator[tuple[str, int | None, Path]]:
         """Each with its size before, if it existed, and its copy, unless it was only added to."""
@@ -103,7 +128,7 @@ class WrittenFiles:
         if self in _watching:
             _watching.remove(self)
         still_open = _open_files()
-        for path, size, copy in sorted(self.noted(), reverse=True):
+        for path, size, copy in sorted(self.noted(), key=lambda note: note[0], reverse=True):
             if path in still_open:
                 continue
             if size is None:
@@ -112,6 +137,8 @@ class WrittenFiles:
             elif copy.exists():
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.move(copy, path)
-            elif os.path.exists(path) and os.path.getsize(path) > size:
+            elif (
+                os.path.exists(path) and os.path.getsize(path) > size and not _has_another_writer(path, copy)
+            ):
                 os.truncate(path, size)
         remove(self._directory)

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -185,6 +186,71 @@ def test_a_model_that_grows_and_a_sampler_that_learns(same_with_stops):
         return weights(model)
 
     same_with_stops(script, STOPS)
+
+
+def test_data_that_the_script_replaces_or_reorders(same_with_stops, capsys):
+    def script(resume):
+        def mean(batches):
+            values = []
+            for it in run.batches(batches):
+                values.append(float(it))
+            return sum(values) / len(values)
+
+        run, seen, loader = resume(), [], DataLoader(range(2))
+        data, shards, options = torch.arange(3.0), [[1, 2], [3, 4], [5, 6]], argparse.Namespace(size=0)
+        for epoch in run.epochs(3):
+            data, options.size = data[torch.randperm(3)], options.size + 1
+            seen.append([mean(data[: options.size] + 1), mean(shards.pop(0)), mean(loader)])
+            if epoch == 0:
+                loader = DataLoader(TensorDataset(data * 2), 1, collate_fn=lambda it: it[0][0])
+        return seen
+
+    same_with_stops(script, [2, 4, 6, 8, 10, 11, 13, 16, 18])
+    assert "other data" not in capsys.readouterr().err
+
+
+def test_data_that_the_weights_choose_above_the_loop_is_not_resumed_in_silence(start, capsys):
+    def script(resume):
+        model, optimizer, _ = setting()
+        run, data = resume(model=model, optimizer=optimizer), torch.randn(4, 2)
+        for _ in run.epochs(1):
+            for batch in run.batches(data * model[0].bias[0].item()):
+                learn(model, optimizer, batch)
+
+    start(script, 2), start(script)
+    assert "this loop has other data than before the stop" in capsys.readouterr().err
+
+
+def test_copies_of_models_and_collections_with_more_inside(same_with_stops, capsys):
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    class Sums(dict):
+        count = 0
+
+    def script(resume):
+        layers = (
+            nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+            nn.utils.spectral_norm(nn.Linear(2, 1)),
+        )
+        model, sums, history, tokens = nn.Sequential(*layers), Sums(), [], int(time.time()) // 10**7 * 10**7
+        odd = np.ma.masked_array([1.0, 2.0]), torch.zeros(3, dtype=torch.bfloat16), [Attributes, Sums]
+        for step in resume(model=model).steps(6):
+            if step == 1:
+                best, recurrent = copy.deepcopy(model).eval(), nn.LSTM(1, 1)
+                state, nested = best.state_dict(), defaultdict(lambda: 7)
+            if step > 1:
+                state["1.weight_orig"].add_(1)
+                history.append(Attributes(value=best(torch.ones(2)).item() + nested[step], at=datetime.now()))
+            sums.count, tokens = sums.count + 1, tokens + 1
+            odd[1].data[2] += 1
+        assert all(type(it.at) is datetime for it in history)
+        return [it.value for it in history], sums.count, tokens, odd[1], recurrent(torch.ones(1, 1))[0]
+
+    same_with_stops(script, [3, 5])
+    assert "cannot be" not in capsys.readouterr().err
 
 
 def endless(loader):

@@ -117,3 +117,15 @@ def test_a_script_that_cannot_be_judged_does_not_pass(desk, source, complaint):
 def test_a_script_that_hangs_meets_the_deadline_and_leaves_nothing(desk):
     source = "import ddpl, time; open('half', 'w').close(); time.sleep(100)"
     assert "took longer than --timeout, 2 s" in verify(desk, source, 1, "--timeout 2s main.py")
+
+
+def test_what_a_script_removes_or_renames_is_put_back(desk):
+    for name in ["out/best.pt", "exp/notes", "log"]:
+        desk.write(name, name)
+    source = """
+        import ddpl, os, shutil
+        shutil.rmtree("out"), os.makedirs("out"), os.rename("exp", "exp.bak")
+        open("log", "a").write("more"), open("log", "w").close()
+    """
+    verify(desk, source, 1)
+    assert all((desk.home / name).read_text() == name for name in ["out/best.pt", "exp/notes", "log"])

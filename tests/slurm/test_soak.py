@@ -112,9 +112,10 @@ def live(lab, seed, fate):
     gate = lab.directory / f"struck{seed}"
     with GPUS if fate == "preemption" else threading.Lock():
         # A launch fails during an outage, which is the end of a job that is never requeued.
+        # On NFS, outages in a row could take up all the time of a job of one minute.
         with OUTAGE:
             job = lab.ddpl_submit(f"-N2 {sbatch}", run, f"{options} chain.py {steps} {gate}")
-            if fate.endswith("never requeued"):
+            if fate.endswith(("never requeued", "time limit")):
                 lab.wait_for_work(run)
         lab.wait_for_work(run)
         ended = len(lab.events("run_ended", run))

@@ -13,10 +13,12 @@ from .holders import ATOMS, Kind, kind_of
 from .marks import Given, Holder, Marks, Scope, Stamp, label_of
 from .torch_internals import is_sharded, local_part
 from .value_writer import ValueWriter
-from .values import ABSENT, FRESH, Unsavable
+from .values import ABSENT, FRESH, Loss, Unsavable
 
 # When a change is restored: always, if the script and its arguments are the same, or never.
 ALWAYS, IF_SAME, COMPARED = "always", "if same", "compared"
+# Or at a moment that a resume passes again: this one, or the end of the loop of that number in the epoch.
+EPOCH = "epoch"
 
 
 def variable_of(path: str) -> str:
@@ -37,24 +39,29 @@ def differs(first: Any, now: Any) -> bool:
 class Changes:
     """One save's worth. Each entry is a kind, a path, when to restore it, and its contents."""
 
-    def __init__(self, marks: Marks, given: Given, state: dict[Any, Any], spent: set[int]) -> None:
+    def __init__(
+        self, marks: Marks, given: Given, state: dict[Any, Any], spent: set[int], remade: set[str]
+    ) -> None:
         self.entries: list[list[Any]] = []
         self.lost: dict[str, None] = {}
         self.sizes: dict[str, int] = {}
+        self._is_in_a_moment = False
         self._given, self._writer = given, ValueWriter(marks, state)
-        self._writer.spent = spent
+        self._writer.spent, self._remade = spent, remade
 
     def _write(self, path: str, value: Any, scope: Scope) -> Any:
         writer = self._writer
-        writer.has_lost, writer.bytes = False, 0
+        writer.loss, writer.bytes = Loss.NONE, 0
         node = writer.write(value)
-        if writer.has_lost and not scope.library:
+        # A function in a variable is most likely one that the loop defines in each step.
+        is_remade = path in self._remade or path.startswith("inner ") or kind_of(value) is Kind.CODE
+        if writer.loss > (Loss.UNLESS_REMADE if is_remade else Loss.NONE) and not scope.library:
             self.lost[path] = None
         self._count_bytes(path)
         return node
 
     def _count_bytes(self, path: str) -> None:
-        if self._writer.bytes:
+        if self._writer.bytes and not self._is_in_a_moment:
             self.sizes[variable_of(path)] = self.sizes.get(variable_of(path), 0) + self._writer.bytes
 
     def add_holders(self, group: list[tuple[Holder, Any]]) -> None:
@@ -64,6 +71,17 @@ class Changes:
         if not is_whole and group[0][0].scope.library and not isinstance(group[0][0].value, FrameType):
             del self.entries[before:]
             self._writer.forget_since(count)
+
+    def add_moment(self, moment: str | int, held: list[tuple[Holder, Any]]) -> None:
+        """Its entries refer to no others, since they are restored by themselves."""
+        before, lost = len(self.entries), dict(self.lost)
+        self._is_in_a_moment = True
+        self._writer.forget_since(0)
+        for holder, then in held:
+            self._add_holder(holder, then)
+        self.entries[before:] = [[kind, path, moment, it] for kind, path, _, it in self.entries[before:]]
+        self.entries.append(["moment", "", moment, None])
+        self.lost = lost
 
     def _add_holder(self, holder: Holder, now: Any) -> bool:
         first, scope = holder.first, holder.scope

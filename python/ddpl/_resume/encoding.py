@@ -34,10 +34,10 @@ def _memory_of(tensor: torch.Tensor) -> object:
 class Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._earlier: dict[int, str] = {}
+        self._earlier: dict[int, str] | None = None
 
     def refer_to_earlier_tensors(self) -> None:
-        """From now on, one that is the same memory as one of those is not kept again."""
+        """From now on, one that is the same memory as an earlier one is not kept again."""
         self._earlier = {it.data_ptr(): name for name, it in self.tensors.items()}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -95,6 +95,8 @@ class Encoder:
         while name in self.tensors:
             name += "'"
         self.tensors[name] = tensor
+        if self._earlier is not None:
+            self._earlier.setdefault(tensor.data_ptr(), name)
         return name
 
     def _tensor(self, tensor: Any, path: str) -> Any:

@@ -13,6 +13,7 @@ import socket
 import sys
 import sysconfig
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
@@ -52,7 +53,7 @@ class Kind(enum.Enum):
     OBJECT = enum.auto()
     # Functions, classes and modules.
     CODE = enum.auto()
-    # A connection, a clock's reading or a part of ddpl, which each run has for itself.
+    # A connection or a part of ddpl, which each run has for itself.
     LIVE = enum.auto()
     OPAQUE = enum.auto()
 
@@ -73,13 +74,14 @@ def _classify(value: object) -> Kind:
         PurePath,
         enum.Enum,
         datetime.timedelta,
+        datetime.date,
         torch.Size,
         torch.device,
         torch.dtype,
     )
     table: list[tuple[Any, Kind]] = [
         (Source, Kind.SOURCE),
-        ((*_LIVE, datetime.date), Kind.LIVE),
+        ((*_LIVE, weakref.ref), Kind.LIVE),
         ((*values, numpy.generic) if numpy else values, Kind.VALUE),
         (torch.Tensor, Kind.TENSOR),
         (numpy.ndarray if numpy else (), Kind.ARRAY),

@@ -12,8 +12,9 @@ import linecache
 import sys
 from collections.abc import Iterable
 from types import CodeType, FrameType, GeneratorType
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _FOR_ITER = dis.opmap["FOR_ITER"]
 # What drops a `for` statement's iterator at a `break` or a `return`.
 _DROPS = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
@@ -90,6 +91,20 @@ def is_leaving(frame: FrameType, asked_at: int) -> bool:
     is_inside = asked_at < frame.f_lasti < _for_statements(frame.f_code)[asked_at]
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     return is_inside or line.split()[:1] in (["break"], ["return"])
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """All in this process."""
+    everything = gc.get_objects()
+    kinds = {it for it in {*map(type, everything)} if kind in it.__mro__}
+    return [*itertools.compress(everything, map(kinds.__contains__, map(type, everything)))]
+
+
+def code_in(code: CodeType, name: str, line: int) -> list[CodeType]:
+    """Of the functions that it defines, at any depth."""
+    inner = [it for it in code.co_consts if isinstance(it, CodeType)]
+    own = [it for it in inner if (it.co_name, it.co_firstlineno) == (name, line)]
+    return own + [found for it in inner for found in code_in(it, name, line)]
 
 
 def wrapped_by(wrapper: object) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import sys
 import traceback
@@ -13,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import ddpl
 
@@ -110,9 +110,9 @@ class Loops:
     def _prepare(self) -> None:
         if self._wrappers is None:
             # Neither the other loaders nor DDP's wrapper need have been passed.
-            everything = gc.get_objects()
-            passes.isolate_loaders(everything)
-            self._wrappers = [it for it in everything if issubclass(type(it), DistributedDataParallel)]
+            passes.isolate_loaders(interpreter.instances_of(DataLoader))
+            has_peers = self._session.ranks.count > 1
+            self._wrappers = interpreter.instances_of(DistributedDataParallel) if has_peers else []
             if self._session.ranks.count > 2:
                 fix_ddp_buckets(self._wrappers, self._say)
 
@@ -241,8 +241,8 @@ class Loops:
                 has_inner_loops = epoch == first or cursor.inner_loops
                 cursor.at, cursor.inner_loops = Position(outer, epoch), 0
                 cursor.starts = {"epoch": self._state.generators.snapshot(), "step": self.step, "ends": {}}
-                cursor.starts["variables"] = self._state.variables.epoch_start(
-                    is_wanted=bool(has_inner_loops)
+                cursor.starts["counts"] = self._state.variables.begin_epoch(
+                    keeps_moment=bool(has_inner_loops)
                 )
                 yield epoch
                 self._end_epoch(cursor, own)
@@ -258,6 +258,7 @@ class Loops:
         left = (cursor.length or 0) - cursor.at.epoch
         cursor.at, cursor.starts = Position(cursor.at.outer, cursor.at.epoch + 1), {}
         cursor.batches, cursor.askers, cursor.is_end_saved = None, None, False
+        self._state.variables.moments.clear()
         # With no loop inside it, an epoch is a step.
         if cursor.inner_loops == 0:
             self._tell_total(cursor, left)
@@ -296,7 +297,7 @@ class Loops:
             if end := saved.position["starts"].get("ends", {}).get(at.inner):
                 cursor.starts["ends"][at.inner] = end
                 self._advance(end["step"] - self.step)
-                self._state.variables.set_numbers(end["numbers"], interpreter.stack(own))
+                self._state.restore_inner_end(saved, at.inner, _place(own))
                 self._state.generators.restore(end["generators"])
             return
         with contextlib.ExitStack() as cleanup:
@@ -344,9 +345,9 @@ class Loops:
     def _note_inner_end(self, cursor: Cursor, at: Position, own: FrameType) -> None:
         """For the code below it, which runs again if a later loop of this epoch is resumed."""
         if cursor.at is at and "ends" in cursor.starts:
-            numbers = self._state.variables.inner_end(interpreter.stack(own))
+            self._state.variables.keep_moment(at.inner, interpreter.stack(own))
             end = {"step": self.step + cursor.is_in_a_batch, "generators": self._state.generators.snapshot()}
-            cursor.starts["ends"][at.inner] = end | {"numbers": numbers}
+            cursor.starts["ends"][at.inner] = end
 
     def _open(
         self, cursor: Cursor, batches: Iterable[Any] | None, saved: Saved | None, lead: int
@@ -365,7 +366,13 @@ class Loops:
             )
         if saved:
             generators.restore(saved.position["starts"].get("loop", {}))
-        cursor.starts["loop"] = generators.snapshot()
+        cursor.starts["loop"], cursor.starts["data"] = generators.snapshot(), passes.digest_of(batches)
+        is_same_script = saved and self._state.is_same_script(saved)
+        if saved and is_same_script and saved.position["starts"].get("data") != cursor.starts["data"]:
+            self._say(
+                "this loop has other data than before the stop, so the run differs from an unbroken one."
+                " If the weights choose the data, do that below the loop, for the next epoch"
+            )
         if isinstance(batches, (LoaderIterator, Cycle)):
             if saved and "source" in saved.position["starts"]:
                 batches.go_to(saved.position["starts"]["source"])

@@ -7,10 +7,11 @@ import re
 import sys
 import weakref
 import zlib
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ _MOST_HOLDERS = 200_000
 SMALL_BYTES = 1 << 20
 _LOADER_PARTS = frozenset({"dataset", "sampler", "batch_sampler", "generator", "collate_fn"})
 # A library's objects of these kinds are state, each attribute by itself.
-TRUSTED = (nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau)
+TRUSTED = (Namespace, SimpleNamespace, nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau)
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,17 @@ def _checksum(value: Any) -> Any:
             or isinstance(value, sys.modules["numpy"].memmap)
         ):
             return None
-        data = value.reshape(-1).copy() if not value.flags.c_contiguous else value.reshape(-1)
-        data = data.view("uint8")
+        data = sys.modules["numpy"].ascontiguousarray(value).reshape(-1).view("uint8")
         # A sum is many times faster, but sees no shuffle.
         rest = data[SMALL_BYTES : len(data) // 8 * 8]
         return zlib.crc32(data[:SMALL_BYTES]), int(rest.view("uint64").sum()), data[-8:].tobytes()
-    flat = value.detach().reshape(-1)
-    is_aligned = not any(it * flat.element_size() % 8 for it in (flat.numel(), flat.storage_offset()))
-    return flat.view(torch.int64).sum() if is_aligned and flat.stride() == (1,) else flat.sum() + 0.0
+    data = value.detach().resolve_conj().resolve_neg().reshape(-1)
+    data = (data if data.stride() == (1,) else data.new_empty(data.shape).copy_(data)).view(torch.uint8)
+    is_aligned = data.numel() % 8 == data.storage_offset() % 8 == 0
+    if is_aligned:
+        return data.view(torch.int64).sum()
+    whole = data.numel() // 8 * 8
+    return data[:whole].clone().view(torch.int64).sum() + (data[whole:].long() * 251).cumsum(0).sum()
 
 
 class Stamp:
@@ -143,12 +147,7 @@ class Stamp:
     def has_changed(self, value: Any) -> bool:
         if self._version_of(value) != self.version:
             return True
-        return self.checksum is not None and not self._has_checksum(_checksum(local_part(value)))
-
-    def _has_checksum(self, other: Any) -> bool:
-        if not self.is_tensor:
-            return bool(other == self.checksum)
-        return bool(other == self.checksum or (other != other and self.checksum != self.checksum))
+        return self.checksum is not None and bool(_checksum(local_part(value)) != self.checksum)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -262,6 +261,11 @@ class Marks:
         holder.first = contents_of(value)
         if not holder.scope.is_saved and type(value) is not MethodType:
             self.holders.append(holder)
+        if (
+            kind in (Kind.MAPPING, Kind.SEQUENCE)
+            and (attributes := getattr(value, "__dict__", None)) is not None
+        ):
+            self._meet(f"{path}.__dict__", attributes, holder.scope)
         if len(holder.first) > MOST_ITEMS and not path.endswith(":"):
             return
         pairs = enumerate(holder.first) if kind is Kind.SEQUENCE else [*holder.first.items()]
@@ -299,6 +303,8 @@ class Marks:
         elif isinstance(value, (DataLoader, Dataset, Sampler)):
             holder.scope = Scope(is_data=True)
             holder.only = _LOADER_PARTS if isinstance(value, DataLoader) else None
+        elif isinstance(value, (Namespace, SimpleNamespace)) and holders.is_live(value):
+            return False
         elif isinstance(value, TRUSTED) or holders.is_own_class(type(value)):
             holder.scope = replace(scope, library=None)
             holder.skipped = {*holder.skipped, *(it for it in contents_of(value) if is_hook_table(value, it))}

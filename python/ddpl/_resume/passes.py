@@ -7,15 +7,17 @@ import itertools
 import math
 import sys
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 
 from . import generators
 from .generators import Generators, IsolatedGenerators, Seeds
+from .tensor_file import raw_bytes
 
 # A sampler is asked for about this many indices at once, so an endless one is no trouble.
 _INDICES_AT_ONCE = 1 << 21
@@ -66,14 +68,14 @@ def generators_of(loader: Any) -> dict[str, Any]:
     return {name: value for name, value in owned.items() if generators.is_generator(value)}
 
 
-def isolate_loaders(everything: Iterable[Any]) -> None:
+def isolate_loaders(loaders: Iterable[Any]) -> None:
     """A loader draws a seed for its workers from the global generator when it starts.
 
     A persistent one does so once in each process, and so does one that the script cycles through. Where
     there are no workers, or only one such draw, it can as well come from elsewhere.
     """
-    for it in everything:
-        fields = vars(it) if issubclass(type(it), DataLoader) else {}
+    for it in loaders:
+        fields = vars(it)
         if (fields.get("persistent_workers") or fields.get("num_workers") == 0) and it.generator is None:
             it.generator = _generator_from(torch.initial_seed())
 
@@ -126,6 +128,19 @@ def open_pass(
     if is_indexed and type(loader).__name__ != "DataLoaderDispatcher":
         return IndexedPass(loader, rank, ranks, saved or {})
     return StreamPass(loader, ranks, say, saved or {})
+
+
+def digest_of(data: Any) -> list[int]:
+    """Of the sizes and first values of data that is in memory. It reads no sample from a data set."""
+    if isinstance(data, DataLoader):
+        return [data.batch_size or 0, *digest_of(data.dataset)]
+    if isinstance(data, (Subset, TensorDataset)):
+        return digest_of(data.indices if isinstance(data, Subset) else data.tensors)
+    if type(data) is torch.Tensor and data.ndim and data.layout == torch.strided:
+        return [len(data), zlib.crc32(raw_bytes(data[:8].flatten()[:4096]))]
+    if isinstance(data, (list, tuple, range)):
+        return [len(data), *(it for item in data[:4] for it in digest_of(item))]
+    return [data] if type(data) is int else []
 
 
 def rewound(position: dict[str, Any], batches: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from . import holders
-from .changes import ALWAYS, COMPARED, IF_SAME, differs, is_same, variable_of
+from .changes import ALWAYS, COMPARED, EPOCH, IF_SAME, differs, is_same, variable_of
 from .holders import ATOMS, Kind, contents_of, kind_of
 from .marks import label_of
 from .objects import some_of
@@ -34,17 +34,30 @@ class Restoration:
         sources = self._marks.sources
         self._positions = {it[1]: it[3] for it in wanted if it[0] == "position" and it[1] in sources}
         self._compared = [it for it in entries if it[2] == COMPARED]
+        self._all, self._gpu = entries, gpu
 
     def for_the_epoch(self, counts: dict[str, int]) -> None:
         """Before the code above the inner loop runs again. `counts` are those of the epoch's start."""
         for path in self._positions.keys() & counts.keys():
             self._reader.move(self._marks.sources[path], [self._positions[path][0], counts[path], None])
         self._reader.moves_sources = False
-        for kind, path, _, contents in self._entries:
-            # That code may add an optimiser's group again.
-            if path in self._marks.values and kind != "gradient" and "param_groups" not in path:
-                for _ in self._restore_one(kind, path, self._marks.values[path], contents):
-                    pass
+        has_moment = any(it[2] == EPOCH for it in self._all)
+        plain = {it.path for it in self._variables.plain} if has_moment else set()
+        # That code may add an optimiser's group again.
+        others = (it for it in self._entries if it[1] not in plain and "param_groups" not in it[1])
+        self._restore_quietly([it for it in others if it[0] != "gradient"], self._marks.values)
+        self.go_to_moment(EPOCH, ((), ()))
+
+    def go_to_moment(self, moment: str | int, place: Place) -> None:
+        self._reader = ValueReader(self._marks, self._variables.state, self._gpu, self._variables.ranks)
+        self._reader.moves_sources = False
+        entries = [it for it in self._all if it[2] == moment and not self._given.ignores(it[1])]
+        self._restore_quietly(entries, self._marks.values | self._variables.inner_scopes(*place))
+
+    def _restore_quietly(self, entries: list[list[Any]], known: dict[str, Any]) -> None:
+        for kind, path, _, contents in entries:
+            for _ in self._restore_one(kind, path, known[path], contents) if path in known else ():
+                pass
 
     def at(self, place: Place) -> list[str]:
         """Where the save was made. Returns the names of what it has restored."""
@@ -70,6 +83,8 @@ class Restoration:
                     has_lost[name] = has_lost.get(name, False) or is_lost
         for move in self._reader.last:
             move()
+        if unsaved := [label_of(it[1]) for it in self._compared if it[0] == "lost"]:
+            self._say(f"{some_of(unsaved)} could not be saved, so this run may differ from an unbroken one")
         if lost := [name for name, is_lost in has_lost.items() if is_lost]:
             self._say(f"{some_of(lost)} could not be restored, for lack of a place in this script")
         return [name for name, is_lost in has_lost.items() if not is_lost]

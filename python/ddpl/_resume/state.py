@@ -214,9 +214,14 @@ class TrainingState:
         with self._reading(saved):
             if (entries := saved.variables()) is not None:
                 restoration = Restoration(self.variables, entries, self.is_same_script(saved), self.gpu)
-                restoration.for_the_epoch(starts["variables"]["counts"])
-                self.variables.rewind_numbers(starts["variables"]["numbers"])
+                restoration.for_the_epoch(starts["counts"])
         self.generators.restore(starts["epoch"])
+
+    def restore_inner_end(self, saved: Saved, inner: int, place: Place) -> None:
+        """So that the code below a finished loop of this epoch has what that loop left."""
+        with self._reading(saved):
+            Restoration(self.variables, saved.variables() or [], False, self.gpu).go_to_moment(inner, place)
+        self.variables.keep_moment(inner, place[0])
 
     def restore(self, saved: Saved, place: Place) -> list[str]:
         """The code before this point has run a second time, and must leave no mark. Returns the variables."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import generators, holders, torch_internals
+from . import generators, holders, interpreter, torch_internals
 from .holders import Kind, contents_of, kind_of
 from .marks import Marks
 from .sources import Counted, LoaderIterator
@@ -78,6 +80,7 @@ class ValueReader:
 
     def _class(self, name: list[Any], own: Any) -> Any:
         kind = named(*name) if name[0] else self._marks.values.get(name[1], ABSENT)
+        kind = kind if kind is ABSENT or isinstance(kind, type) else type(kind)
         # A class that a function defines is another one in each call.
         return type(own) if kind is ABSENT and type(own).__qualname__ == name[1] else kind
 
@@ -86,6 +89,21 @@ class ValueReader:
 
     def _fields(self, _: int, own: Any, name: str, fields: list[Any]) -> Any:
         return next(it for it in BY_FIELDS if it.__name__ == name)(*fields)
+
+    def _date(self, _: int, own: Any, has_time: bool, text: str) -> Any:
+        """One in a variable is a reading of the clock."""
+        kind = datetime.datetime if has_time else datetime.date
+        return own if isinstance(own, datetime.date) else kind.fromisoformat(text)
+
+    def _function(self, _: int, own: Any, namespace: str, name: str, line: int, defaults: Any) -> Any:
+        """Its code is the running script's."""
+        known, held = self._marks.values.get(namespace, {}), self._marks.values.values()
+        roots = [it.f_code for it in interpreter.stack(sys._getframe()) if it.f_globals is known]
+        roots += [it.__code__ for it in held if type(it) is FunctionType and it.__globals__ is known]
+        codes = {it for root in roots for it in interpreter.code_in(root, name, line) if not it.co_freevars}
+        return (
+            FunctionType(codes.pop(), known, name, self.read(defaults, None)) if len(codes) == 1 else ABSENT
+        )
 
     def _member(self, _: int, own: Any, kind: list[Any], name: str) -> Any:
         return getattr(self._class(kind, own), name, ABSENT)
@@ -146,8 +164,9 @@ class ValueReader:
         is_parameter: bool,
         learns: bool,
         gradient: Any,
+        twin: int | None,
     ) -> Any:
-        made = self.on_device(saved, device)
+        made = self._made[twin].detach() if twin in self._made else self.on_device(saved, device)
         if is_parameter and isinstance(own, nn.Parameter):
             own.data, made = made, own
         elif is_parameter:
@@ -162,7 +181,9 @@ class ValueReader:
             return next((it for it in _BASES if issubclass(kind, it)), object).__new__(kind)
         return ABSENT
 
-    def _sequence(self, number: int, own: Any, name: list[Any], nodes: list[Any], most: int | None) -> Any:
+    def _sequence(
+        self, number: int, own: Any, name: list[Any], nodes: list[Any], most: int | None, attributes: Any
+    ) -> Any:
         kind = self._class(name, own)
         if kind is ABSENT or issubclass(kind, (tuple, frozenset)):
             items = self.items(nodes, own)
@@ -176,9 +197,12 @@ class ValueReader:
         if made is not ABSENT:
             items = self.items(nodes, own)
             deque.__init__(made, items, most) if isinstance(made, deque) else holders.refill(made, items)
+            self._set_attributes(made, attributes)
         return made
 
-    def _mapping(self, number: int, own: Any, name: list[Any], pairs: list[Any], factory: Any) -> Any:
+    def _mapping(
+        self, number: int, own: Any, name: list[Any], pairs: list[Any], factory: Any, attributes: Any
+    ) -> Any:
         made = self._empty(self._class(name, own), own)
         self._keep(number, made)
         if made is not ABSENT:
@@ -190,7 +214,12 @@ class ValueReader:
                     holders.put(made, key, value)
             if isinstance(made, defaultdict):
                 made.default_factory = self.read(factory, made.default_factory)
+            self._set_attributes(made, attributes)
         return made
+
+    def _set_attributes(self, collection: Any, node: Any) -> None:
+        if node is not None and (attributes := self.read(node, ABSENT)) is not ABSENT:
+            object.__setattr__(collection, "__dict__", attributes)
 
     def _object(self, number: int, own: Any, name: list[Any], pairs: list[Any]) -> Any:
         made = self._empty(self._class(name, own), own)

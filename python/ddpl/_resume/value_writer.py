@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import enum
 import functools
-from types import SimpleNamespace
+import math
+from types import FunctionType, SimpleNamespace
 from typing import Any, Generic
 
 import torch
@@ -17,9 +19,10 @@ from .holders import ATOMS, Kind, contents_of, kind_of
 from .marks import TRUSTED, Marks, is_dense, is_hook_table, leads_to_a_loop
 from .sources import LoaderIterator
 from .torch_internals import is_sharded, local_part
-from .values import BY_FIELDS, FRESH, Unsavable, is_clock, named
+from .values import BY_FIELDS, FRESH, Loss, Unsavable, is_clock, named
 
 _MOST_DEPTH = 100
+_MOST_DATA_ITEMS = 20_000
 _HEAP_TYPE = 1 << 9
 
 
@@ -30,13 +33,15 @@ class ValueWriter:
         # By identity. Each is kept alive, so that no other gets its identity.
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._count = self._depth = 0
-        self._is_in_a_library = False
+        self._is_in_a_library = self._is_in_data = False
+        # The first tensor that has been written of each place in memory.
+        self._by_memory: dict[object, torch.Tensor] = {}
         self.spent: set[int] = set()
-        self.has_lost = False
+        self.loss = Loss.NONE
         self.bytes = 0
 
     def write(self, value: Any) -> Any:
-        """What cannot be saved is `FRESH`, and may set `has_lost`."""
+        """What cannot be saved is `FRESH`, and may raise `loss`."""
         if type(value) in ATOMS:
             return ["clock", value] if is_clock(value) else value
         if id(value) in self._in_state:
@@ -45,7 +50,7 @@ class ValueWriter:
             return ["known", self._marks.paths[id(value)]]
         if id(value) in self._numbers:
             return ["same", self._numbers[id(value)][0]]
-        before, was_in_a_library = len(self._numbers), self._is_in_a_library
+        before, was_in_a_library, was_in_data = len(self._numbers), self._is_in_a_library, self._is_in_data
         self._count, self._depth = self._count + 1, self._depth + 1
         self._numbers[id(value)] = (number := self._count), value
         try:
@@ -54,12 +59,18 @@ class ValueWriter:
             return ["new", number, *self._describe(value)]
         except Unsavable as failure:
             self.forget_since(before)
-            if was_in_a_library:
-                raise
-            self.has_lost |= failure.is_a_loss
+            if was_in_a_library or was_in_data:
+                raise Unsavable(
+                    min(failure.loss, Loss.UNLESS_REMADE) if was_in_data else failure.loss
+                ) from None
+            self.loss = max(self.loss, failure.loss)
             return FRESH
         finally:
-            self._depth, self._is_in_a_library = self._depth - 1, was_in_a_library
+            self._depth, self._is_in_a_library, self._is_in_data = (
+                self._depth - 1,
+                was_in_a_library,
+                was_in_data,
+            )
 
     def count_written(self) -> int:
         return len(self._numbers)
@@ -70,7 +81,11 @@ class ValueWriter:
 
     def _describe(self, value: Any) -> list[Any]:
         kind = kind_of(value)
+        if self._is_in_data and _is_large(value):
+            raise Unsavable
         if kind is Kind.VALUE:
+            if isinstance(value, datetime.date):
+                return ["date", isinstance(value, datetime.datetime), value.isoformat()]
             if isinstance(value, enum.Enum):
                 return ["member", self._class_of(value), value.name]
             if fields := BY_FIELDS.get(type(value)):
@@ -87,9 +102,13 @@ class ValueWriter:
             return ["source", type(value).__name__, value.position(), self._loader_of(value)]
         if kind is Kind.CODE:
             name = [getattr(value, "__module__", None), getattr(value, "__qualname__", "")]
-            if named(*name) is not value:  # type: ignore[arg-type]
-                raise Unsavable(is_a_loss=False)
-            return ["named", *name]
+            if named(*name) is value:  # type: ignore[arg-type]
+                return ["named", *name]
+            namespace = self._marks.paths.get(id(getattr(value, "__globals__", None)))
+            if type(value) is not FunctionType or not namespace or value.__closure__ or value.__kwdefaults__:
+                raise Unsavable(Loss.UNLESS_REMADE)
+            code = value.__code__
+            return ["function", namespace, code.co_name, code.co_firstlineno, self.write(value.__defaults__)]
         if kind is Kind.SEQUENCE:
             items = value if isinstance(value, bytearray) else [*value]
             return [
@@ -97,6 +116,7 @@ class ValueWriter:
                 self._class_of(value),
                 [*map(self.write, items)],
                 getattr(value, "maxlen", None),
+                self._attributes(value),
             ]
         if kind is Kind.MAPPING:
             pairs = [[self.write(key), self.write(it)] for key, it in contents_of(value).items()]
@@ -105,10 +125,17 @@ class ValueWriter:
                 self._class_of(value),
                 pairs,
                 self.write(getattr(value, "default_factory", None)),
+                self._attributes(value),
             ]
         if kind is Kind.OBJECT:
             return self._object(value)
-        raise Unsavable(kind is not Kind.LIVE and not (kind is Kind.ITERATOR and leads_to_a_loop(value)))
+        is_own_to_each_run = kind is Kind.LIVE or (kind is Kind.ITERATOR and leads_to_a_loop(value))
+        raise Unsavable(Loss.NONE if is_own_to_each_run else Loss.CERTAIN)
+
+    def _attributes(self, collection: Any) -> Any:
+        """Some dicts are their own attributes."""
+        attributes = getattr(collection, "__dict__", None)
+        return self.write(attributes) if attributes or attributes is collection else None
 
     def _loader_of(self, source: Any) -> Any:
         path = self._marks.paths.get(id(source.loader)) if isinstance(source, LoaderIterator) else None
@@ -116,9 +143,14 @@ class ValueWriter:
 
     def _class_of(self, value: object) -> Any:
         kind = type(value)
-        if named(kind.__module__, kind.__qualname__) is kind or id(kind) not in self._marks.paths:
-            return [kind.__module__, kind.__qualname__]
-        return [None, self._marks.paths[id(kind)]]
+        if named(kind.__module__, kind.__qualname__) is not kind:
+            # A parametrised layer has a class of its own, which its copies share.
+            for path, it in self._marks.values.items() if id(kind) not in self._marks.paths else ():
+                if type(it) is kind:
+                    return [None, path]
+            if id(kind) in self._marks.paths:
+                return [None, self._marks.paths[id(kind)]]
+        return [kind.__module__, kind.__qualname__]
 
     def plain(self, value: Any) -> Any:
         """For the checkpoint's own encoding."""
@@ -156,20 +188,38 @@ class ValueWriter:
         if not is_parameter and tensor.grad_fn is None and is_dense(tensor):
             # A state dict that was not copied follows the weights.
             path, base = self._by_storage.get(tensor.untyped_storage().data_ptr(), (None, tensor))
-            if path and base.dtype == tensor.dtype and path.startswith("given:"):
+            if path and base.dtype == tensor.dtype:
                 offset = tensor.storage_offset() - base.storage_offset()
                 return ["view", path, [*tensor.shape], [*tensor.stride()], offset]
         learns = tensor.requires_grad and tensor.is_leaf
         gradient = tensor.grad if learns and id(tensor) not in self.spent else None
-        return ["tensor", self.plain(tensor), tensor.device.type, is_parameter, learns, self.write(gradient)]
+        twin = None
+        if tensor.grad_fn is None and is_dense(tensor):
+            memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            first = self._by_memory.get(memory)
+            if first is not None and first is not tensor and id(first) in self._numbers:
+                twin = self._numbers[id(first)][0]
+            else:
+                self._by_memory[memory] = tensor
+        return [
+            "tensor",
+            self.plain(tensor),
+            tensor.device.type,
+            is_parameter,
+            learns,
+            self.write(gradient),
+            twin,
+        ]
 
     def _object(self, value: Any) -> list[Any]:
         is_own = holders.is_own_class(type(value))
-        if isinstance(value, (DataLoader, Dataset, Sampler)) or torch_internals.is_wrapper(value):
-            raise Unsavable(is_a_loss=isinstance(value, nn.Module))
-        if not is_own and not isinstance(value, TRUSTED):
+        if torch_internals.is_wrapper(value):
+            raise Unsavable
+        is_data = isinstance(value, (DataLoader, Dataset, Sampler))
+        self._is_in_data |= is_data
+        if not is_own and not is_data and not isinstance(value, TRUSTED):
             if holders.is_live(value) or hasattr(type(value), "__exit__"):
-                raise Unsavable(is_a_loss=False)
+                raise Unsavable(Loss.NONE)
             self._is_in_a_library = True
         else:
             self._is_in_a_library = False
@@ -177,12 +227,21 @@ class ValueWriter:
         if any(_is_native(it) for it in type(value).__mro__[:-1]):
             raise Unsavable
         if hasattr(type(value), "__del__") and not is_own:
-            raise Unsavable(is_a_loss=False)
-        contents = contents_of(value)
-        pairs = [
-            [key, ["hooks"] if is_hook_table(value, key) else self.write(it)] for key, it in contents.items()
-        ]
+            raise Unsavable(Loss.NONE)
+        contents = contents_of(value) | ({"_iterator": None} if isinstance(value, DataLoader) else {})
+        # A layer's forward hooks may be a part of it, as a spectral norm is.
+        hooks = {
+            key for key, it in contents.items() if is_hook_table(value, key) and not ("forward" in key and it)
+        }
+        pairs = [[key, ["hooks"] if key in hooks else self.write(it)] for key, it in contents.items()]
         return ["object", self._class_of(value), pairs]
+
+
+def _is_large(value: Any) -> bool:
+    """For a part of a data set."""
+    if kind_of(value) in (Kind.SEQUENCE, Kind.MAPPING):
+        return len(value) > _MOST_DATA_ITEMS
+    return kind_of(value) in (Kind.TENSOR, Kind.ARRAY) and math.prod(value.shape) > 100 * _MOST_DATA_ITEMS
 
 
 def _is_native(kind: type) -> bool:

@@ -6,6 +6,7 @@ A number, a text or None stands for itself. Anything else is a list that begins 
 from __future__ import annotations
 
 import datetime
+import enum
 import functools
 import os
 import sys
@@ -28,9 +29,12 @@ def is_clock(value: object) -> bool:
     if type(value) not in (int, float) or not 1 < value < 2**63:  # type: ignore[operator]
         return False
     seconds: Any = value / 1e9 if type(value) is int and value > 1e11 else value
-    if abs(seconds - time.time()) < _YEAR_S:
-        return True
-    return type(seconds) is float and _STARTED <= seconds <= time.monotonic()
+    # A count, as of tokens, may pass by the date.
+    if type(value) is int:
+        return bool(time.time() - (time.monotonic() - _STARTED) - 1 <= seconds <= time.time()) or (
+            value > 1e11 and _STARTED <= seconds <= time.monotonic()
+        )
+    return bool(abs(seconds - time.time()) < _YEAR_S or _STARTED <= seconds <= time.monotonic())
 
 
 def _start_of_the_process() -> float:
@@ -42,10 +46,17 @@ def _start_of_the_process() -> float:
 _STARTED = _start_of_the_process()
 
 
+class Loss(enum.IntEnum):
+    # Each run makes its own.
+    NONE = 0
+    # The code above the inner loop may make it again.
+    UNLESS_REMADE = 1
+    CERTAIN = 2
+
+
 class Unsavable(Exception):
-    def __init__(self, is_a_loss: bool = True) -> None:
-        """It is no loss if each run makes its own."""
-        self.is_a_loss = is_a_loss
+    def __init__(self, loss: Loss = Loss.CERTAIN) -> None:
+        self.loss = loss
 
 
 def named(module: str, name: str) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import holders, interpreter
-from .changes import ALWAYS, COMPARED, IF_SAME, Changes, differs, is_same, variable_of
+from .changes import ALWAYS, COMPARED, EPOCH, IF_SAME, Changes, differs, is_same, variable_of
 from .holders import ATOMS, Kind, contents_of, kind_of
 from .marks import Given, Holder, Marks, Outline, Scope, counted, label_of
 from .ranks import Ranks
@@ -56,6 +56,12 @@ class Variables:
         self._inner: dict[str, dict[str, Any]] = {}
         # Those with variables or attributes, outside models.
         self._named: list[Holder] = []
+        # Those and the script's own collections, which are cheap to copy.
+        self.plain: list[Holder] = []
+        # What they held when this epoch began, and when each loop in it ended. A resume passes there again.
+        self.moments: dict[str | int, list[tuple[Holder, Any]]] = {}
+        # The places that the code above the inner loop assigns, and so a resume assigns again.
+        self._remade: set[str] = set()
         self._has_spoken_of_size = False
 
     def mark(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> None:
@@ -63,6 +69,8 @@ class Variables:
         self.marks, self._inner = Marks(_scopes(frames, askers), self.given), {}
         named = (it for it in self.marks.holders if it.path.endswith(":") or kind_of(it.value) is Kind.OBJECT)
         self._named = [it for it in named if not it.scope.is_in_a_module and not it.scope.library]
+        self.plain = [it for it in self.marks.holders if not it.scope.is_in_a_module and not it.scope.library]
+        self.plain = [it for it in self.plain if "param_groups" not in it.path]
         later = ((it, self._origin.later_floats(it)) for it in self._named)
         self.later_keys = [(it, keys) for it, keys in later if keys]
         stamps = (it for it in self.marks.stamps if (it.is_weight or it.is_small) and not it.scope.is_data)
@@ -71,6 +79,7 @@ class Variables:
     def release(self) -> None:
         """The marks would keep alive what the script drops."""
         self.marks, self.later_keys, self._named = Marks({}, Given({}, set(), {}, set())), [], []
+        self.plain, self.moments = [], {}
 
     def inner_scopes(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> dict[str, Any]:
         new = [it for it in frames if id(it) not in self.marks.paths]
@@ -83,13 +92,20 @@ class Variables:
             for name, value in contents_of(scope).items():
                 if kind_of(value) is Kind.ITERATOR and not self.given.ignores(path + name):
                     holders.put(scope, name, counted(value, path + name, made))
+        started = {holder.path: then for holder, then in self.moments.get(EPOCH, ())}
+        self._remade = {
+            holder.path_of(key)
+            for holder in self._named
+            for key, it in contents_of(holder.value).items()
+            if type(it) not in ATOMS and it is not started.get(holder.path, holder.first).get(key)
+        }
         self._inner = {
             path: {name: it for name, it in contents_of(frame).items() if type(it) in ATOMS}
             for path, frame in self.inner_scopes(frames, askers).items()
         }
 
     def changes(self, frames: Sequence[FrameType], askers: Sequence[FrameType], spent: set[int]) -> Changes:
-        changes = Changes(self.marks, self.given, self.state, spent)
+        changes = Changes(self.marks, self.given, self.state, spent, self._remade)
         groups: dict[str, list[tuple[Holder, Any]]] = {}
         for holder in self.marks.holders:
             if not is_same(holder.first, now := contents_of(holder.value)):
@@ -116,6 +132,9 @@ class Variables:
             changes.add_places(holder, same, COMPARED)
         sources = self.marks.sources.items()
         changes.entries += [["position", path, ALWAYS, it.position()] for path, it in sources]
+        changes.entries += [["lost", path, COMPARED, []] for path in changes.lost]
+        for moment, held in self.moments.items():
+            changes.add_moment(moment, held)
         return changes
 
     def plain_values(
@@ -145,40 +164,25 @@ class Variables:
                 f' MB in `{largest}`. If no later step reads that, say run.ignore("{largest}")'
             )
 
-    def epoch_start(self, *, is_wanted: bool) -> dict[str, Any]:
-        """The numbers from which the code above the inner loop may make its loader."""
-        numbers = {"given:run.state": _numbers_in(self.state)}
-        for holder in self._named if is_wanted else ():
-            now = _numbers_in(contents_of(holder.value)).items()
-            numbers[holder.path] = {key: it for key, it in now if differs(holder.first.get(key, ABSENT), it)}
-        counts = {path: it.count for path, it in self.marks.sources.items() if isinstance(it, Counted)}
-        return {"numbers": {path: it for path, it in numbers.items() if it}, "counts": counts}
+    def begin_epoch(self, *, keeps_moment: bool) -> dict[str, int]:
+        """Returns how far the iterators have got."""
+        self.moments = {}
+        if keeps_moment:
+            self.keep_moment(EPOCH, ())
+        return {path: it.count for path, it in self.marks.sources.items() if isinstance(it, Counted)}
 
-    def inner_end(self, frames: Sequence[FrameType]) -> dict[str, Any]:
-        """The numbers that a loop inside an epoch leaves to the code below it."""
-        return {
-            path: _numbers_in(contents_of(it), True) for path, it in self.inner_scopes(frames, ()).items()
-        }
+    def keep_moment(self, moment: str | int, frames: Sequence[FrameType]) -> None:
+        inner = [Holder(path, it, Scope(), {}) for path, it in self.inner_scopes(frames, ()).items()]
+        held = ((it, contents_of(it.value)) for it in [*self.plain, *inner])
+        self.moments[moment] = [(it, self._light(it, now)) for it, now in held if not is_same(it.first, now)]
+        numbers = {key: it for key, it in self.state.items() if type(it) in _NUMBERS}
+        self.moments[moment].append((Holder("given:run.state", self.state, Scope(), {}), numbers))
 
-    def set_numbers(self, numbers: dict[str, Any], frames: Sequence[FrameType] = ()) -> None:
-        known = self.marks.values | self.inner_scopes(frames, ())
-        for path in numbers.keys() & known.keys():
-            for key, value in numbers[path].items():
-                if not self.given.ignores(f"{path}{'' if path.endswith(':') else '.'}{key}"):
-                    holders.put(known[path], key, value)
-
-    def rewind_numbers(self, numbers: dict[str, Any]) -> None:
-        """To the start of the epoch. Those that were still as at first then have their fresh values."""
-        firsts = {it.path: _numbers_in(it.first) for it in self._named}
-        self.set_numbers(firsts)
-        self.set_numbers(numbers)
-
-
-def _numbers_in(contents: dict[Any, Any], with_tensors: bool = False) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, it in contents.items():
-        if type(it) in _NUMBERS and type(key) is str and not is_clock(it):
-            found[key] = it
-        elif with_tensors and type(it) is torch.Tensor and it.ndim == 0 and type(key) is str:
-            found[key] = it.detach().clone()
-    return found
+    def _light(self, holder: Holder, contents: Any) -> Any:
+        """Without a step's activations, which it would keep alive for an epoch."""
+        for key, it in [*contents.items()] if type(contents) is dict else ():
+            if isinstance(it, torch.Tensor) and it.grad_fn is not None:
+                contents[key] = it.detach() if it.ndim == 0 else holder.first.get(key)
+            elif type(it) not in ATOMS and self.given.ignores(holder.path_of(key)):
+                contents[key] = None
+        return contents
