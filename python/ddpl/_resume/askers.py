@@ -7,8 +7,9 @@ import gc
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from types import CodeType, FrameType
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, GeneratorType
 from typing import Any, NoReturn
 
 from . import holders, interpreter
@@ -56,6 +57,8 @@ class Askers:
         # What each `enumerate` around the loop started from, and whether it is right around it.
         self._starts: list[int] = []
         self._are_direct = True
+        # The generator inside the only one, by which that is found sooner.
+        self._inside: Callable[[], object] = lambda: None
         self._statement: tuple[FrameType, int] | None = None
         # How often the loop had been asked when it was first asked from where it is now. None if often.
         self.lead: int | None = 0
@@ -97,11 +100,16 @@ class Askers:
         if not all(interpreter.set_count(it, interpreter.count_of(it)) for it in counters):
             _refuse(last, "ddpl cannot move `enumerate` on in this Python. Count in a variable")
         self._starts = [*map(interpreter.count_of, counters)]
+        if len(counters) == 1 and isinstance(inside := interpreter.wrapped_by(counters[0])[0], GeneratorType):
+            self._inside = weakref.ref(inside)
         self._are_direct = self._asks == 0 and len(chain) == 1 and len(wrappers) == len(counters)
 
     def _counters(self, own: FrameType) -> list[Any]:
         """None is kept, since it would keep the loop from ending at a `break`."""
-        wrappers = interpreter.wrappers_around([own, *_chain(own.f_back)]) if self._starts else []
+        if inside := self._inside():
+            wrappers = gc.get_referrers(inside)
+        else:
+            wrappers = interpreter.wrappers_around([own, *_chain(own.f_back)]) if self._starts else []
         return [it for it in wrappers if type(it) is enumerate]
 
     def counts(self, done: int, own: FrameType | None) -> list[int]:
