@@ -270,6 +270,10 @@ class Restarting:
             return next(self.batches)
 
 
+def noisy(samples):
+    return samples[0] + random.random()
+
+
 SOURCES = {
     "generator": lambda loader, run: endless(loader),
     "itertools": lambda loader, run: itertools.cycle(loader),
@@ -283,7 +287,12 @@ SOURCES = {
 def test_iterators_that_outlive_an_epoch(same_with_stops, source, workers, capsys):
     def script(resume):
         loader = DataLoader(
-            range(5), 1, True, num_workers=workers, collate_fn=lambda it: it[0] + random.random()
+            range(5),
+            1,
+            True,
+            num_workers=workers,
+            collate_fn=noisy,
+            multiprocessing_context="fork" if workers else None,
         )
         run, seen = resume(), []
         other = SOURCES[source](loader, run)
@@ -466,6 +475,8 @@ def test_a_key_that_was_deleted_from_the_state_stays_deleted(same_with_stops):
 
 def stored_script(resume):
     model, optimizer, loader = setting()
+    # Builds of PyTorch draw a dropout's numbers in different ways.
+    model[1].p = 0.0
     run, meter, indices = resume(model=model, optimizer=optimizer), Meter(), []
     for _ in run.epochs(2):
         for index, batch in enumerate(run.batches(loader)):

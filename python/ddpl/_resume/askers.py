@@ -41,7 +41,7 @@ def _chain(frame: FrameType | None) -> list[FrameType]:
 
 
 def _site(chain: list[FrameType]) -> Site:
-    return tuple((it.f_code, it.f_lasti) for it in chain)
+    return tuple((it.f_code, interpreter.place_of(it)) for it in chain)
 
 
 def _refuse(frame: FrameType, why: str) -> NoReturn:
@@ -78,12 +78,12 @@ class Askers:
         if threading.get_ident() != self._thread:
             _refuse(chain[0], "another thread takes its batches. Put that prefetcher inside run.batches")
         for frame in chain:
-            around = interpreter.loops_around(frame.f_code, frame.f_lasti)
+            around = interpreter.loops_around(frame.f_code, interpreter.place_of(frame))
             before = self._opened_at.get(id(frame), -1)
             if holders.is_own(frame.f_globals) and around - interpreter.loops_around(frame.f_code, before):
                 _refuse(frame, "a plain `for` takes items from ddpl's loop by hand. Let it go over that loop")
         last = chain[-1]
-        self._statement = (last, last.f_lasti) if interpreter.is_asking(last) else None
+        self._statement = (last, interpreter.place_of(last)) if interpreter.is_asking(last) else None
         wrappers = []
         if _wrapper_counts.get(site):
             wrappers = interpreter.wrappers_around([own, *chain], only_new=True)

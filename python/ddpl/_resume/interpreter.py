@@ -15,6 +15,7 @@ from types import CodeType, FrameType, GeneratorType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_CACHE = dis.opmap.get("CACHE")
 _FOR_ITER = dis.opmap["FOR_ITER"]
 # What drops a `for` statement's iterator at a `break` or a `return`.
 _DROPS = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
@@ -28,6 +29,14 @@ def stack(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def place_of(frame: FrameType) -> int:
+    """The instruction that it is at. Python 3.11 and 3.12 may point into the cache behind that."""
+    code, place = frame.f_code.co_code, frame.f_lasti
+    while place > 0 and code[place] == _CACHE:
+        place -= 2
+    return place
 
 
 def is_function(frame: FrameType) -> bool:
@@ -74,7 +83,7 @@ def _for_statements(code: CodeType) -> dict[int, int]:
 
 def is_asking(frame: FrameType) -> bool:
     """Whether a `for` statement of it waits for its next item."""
-    return frame.f_lasti in _for_statements(frame.f_code)
+    return place_of(frame) in _for_statements(frame.f_code)
 
 
 def loops_around(code: CodeType, place: int) -> set[int]:
@@ -85,10 +94,10 @@ def loops_around(code: CodeType, place: int) -> set[int]:
 
 def is_leaving(frame: FrameType, asked_at: int) -> bool:
     """Whether it leaves that `for` statement by `break` or `return`, and not for an exception."""
-    if asked_at not in _for_statements(frame.f_code) or frame.f_code.co_code[frame.f_lasti] not in _DROPS:
+    if asked_at not in _for_statements(frame.f_code) or frame.f_code.co_code[place_of(frame)] not in _DROPS:
         return False
     # A handler drops things too, as it begins. From Python 3.12 on, its `break` is set apart from the loop.
-    is_inside = asked_at < frame.f_lasti < _for_statements(frame.f_code)[asked_at]
+    is_inside = asked_at < place_of(frame) < _for_statements(frame.f_code)[asked_at]
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     return is_inside or line.split()[:1] in (["break"], ["return"])
 

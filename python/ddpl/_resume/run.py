@@ -47,7 +47,7 @@ class Loop(Generic[T]):
 
 
 def _places(frame: FrameType) -> dict[int, int]:
-    return {id(it): it.f_lasti for it in interpreter.stack(frame)}
+    return {id(it): interpreter.place_of(it) for it in interpreter.stack(frame)}
 
 
 def _length_of(batches: object) -> int | None:

@@ -16,6 +16,18 @@ from .torch_internals import scaler_state, version_of
 _MOST_UPDATES_HELD_UP = 64
 
 
+_watchers: weakref.WeakSet[Updates] = weakref.WeakSet()
+
+
+def _tell_watchers(optimizer: Optimizer, *_: object) -> None:
+    for updates in [*_watchers]:
+        updates.note_step(optimizer)
+
+
+# For all optimisers, since one that was passed may only have another take its steps.
+register_optimizer_step_post_hook(_tell_watchers)
+
+
 class _Gradient:
     """An optimiser's first, as it was at some moment."""
 
@@ -39,12 +51,9 @@ class Updates:
         self._gradients: dict[int, _Gradient] = {}
         # What each used in its last step, and whether the script had dropped the one before.
         self._used: weakref.WeakKeyDictionary[Optimizer, tuple[_Gradient, bool]] = weakref.WeakKeyDictionary()
-        # For all optimisers, since one that was passed may only have another take its steps.
-        method = weakref.WeakMethod(self._note_step)
-        hook = register_optimizer_step_post_hook(lambda it, *_: (note := method()) and note(it))
-        weakref.finalize(self, hook.remove)
+        _watchers.add(self)
 
-    def _note_step(self, optimizer: Optimizer) -> None:
+    def note_step(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
         if (first := _first_with_a_gradient(optimizer)) is not None:
             before = self._used.get(optimizer)
