@@ -159,7 +159,9 @@ class Loops:
         if ending in ("break", "exit") and is_same:
             self._catch_up(own)
             session.note_finished(outer, self._call, self._release_marks())
-            self._say("the script had left that loop for good, so it takes no further step in it")
+            self._say(
+                "the script had left that loop, and goes on in it only with other arguments or another count"
+            )
             if ending == "exit":
                 raise SystemExit(0)
             return None
