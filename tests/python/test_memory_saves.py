@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-import safetensors.torch
+import safetensors
 from conftest import descendants
 from ddpl import load_weights
 
@@ -59,6 +59,17 @@ def files_of(checkpoint):
     return {path.name: path.read_bytes() for path in checkpoint.iterdir()}
 
 
+def contents_of(checkpoint):
+    """Without the variables, which record that a load has given this model other tensors."""
+    found = {}
+    for path in checkpoint.glob("rank-*"):
+        with safetensors.safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if not name.startswith("run.variables")]  # noqa: SIM118
+            state = json.loads(file.metadata()["state"]) | {"run.variables": None}
+            found[path.name] = state, {name: file.get_tensor(name).tolist() for name in names}
+    return found
+
+
 def status(desk, *flags):
     return desk.finish(desk.spawn(desk.ddpl, "status", "run", *flags))
 
@@ -69,6 +80,10 @@ def test_crashes_in_copies_lose_no_whole_one_and_the_files_are_as_without_memory
     assert desk.events("copied") == []
     direct = (desk.home / "run").rename(desk.home / "direct")
 
+    desk.run(workers=2)
+    unbroken = (desk.home / "run").rename(desk.home / "unbroken")
+    assert files_of(unbroken / "checkpoints/step-40") == files_of(direct / "checkpoints/step-40")
+
     line = "--copy-every=20ms --max-restarts=1 --warm-restart main.py"
     output = desk.run(line, workers=2, code=1, TEAR="0-1 1-0")
     whole = [int((desk.home / name).read_text()) for name in ["copied-0-1", "copied-1-0"]]
@@ -77,11 +92,9 @@ def test_crashes_in_copies_lose_no_whole_one_and_the_files_are_as_without_memory
     assert 0 < whole[0] < whole[1] < int((desk.home / "torn").read_text())
 
     assert f"resuming after step {whole[1]}, from {desk.home}" in desk.run(line, workers=2)
-    ours, theirs = (files_of(it / "checkpoints/step-40") for it in [desk.home / "run", direct])
+    ours, theirs = (contents_of(it / "checkpoints/step-40") for it in [desk.home / "run", direct])
     assert ours == theirs
-    assert [name for name in safetensors.torch.load(ours["rank-1.safetensors"]) if "model" in name] == [
-        "model.own é"
-    ]
+    assert [name for name in ours["rank-1.safetensors"][1] if "model" in name] == ["model.own é"]
     report = json.loads(status(desk, "--json"))
     assert report["memory_saves"]["copies"] > 3
     assert report["memory_saves"]["write_seconds"] > 0
@@ -197,7 +210,7 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
     assert processes_in(desk.home) == []
     broken = (desk.home / "run").rename(desk.home / "broken")
     desk.run(workers=2, STEPS=str(steps), **env)
-    assert files_of(broken / f"checkpoints/step-{steps}") == files_of(
+    assert contents_of(broken / f"checkpoints/step-{steps}") == contents_of(
         desk.home / f"run/checkpoints/step-{steps}"
     )
     print(f"{kills} kills in {steps} steps; in a copy or a write: {hits}")

@@ -169,7 +169,7 @@ def test_a_rank_may_be_several_checkpoints_behind(desk, keep):
 
 def test_a_rank_that_a_stop_has_killed_may_have_had_a_part(desk):
     desk.write(f"""{PRELUDE}
-    if not checkpoints.newest():
+    if not Path("saves/step-1").exists():
         sys.exit(save(1))
     rank or save(2)
     barrier("half")
@@ -186,8 +186,9 @@ def test_a_rank_that_a_stop_has_killed_may_have_had_a_part(desk):
 @pytest.mark.parametrize("is_first", [False, True], ids=["after a whole one", "in a new run"])
 def test_a_rank_that_has_gone_on_may_have_left_its_part_to_a_thread(desk, is_first):
     desk.write(f"""{PRELUDE}
-    if not checkpoints.newest():
+    if not Path("saves/step-1").exists():
         save(1)
+        barrier("saved")
         if {is_first}:
             sys.exit()
     ddpl.checkpoint_due(2)

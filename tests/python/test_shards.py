@@ -65,7 +65,13 @@ def test_a_block_that_writes_nothing_is_an_error(desk):
     desk.write("import ddpl\nwith ddpl.Checkpoints().write(1): pass")
     assert "FileNotFoundError" in desk.run(workers=2, code=1)
     # A rank that leaves first cannot know that no other will write.
-    desk.write("import os, ddpl\nif os.environ['RANK'] == '0':\n  with ddpl.Checkpoints().write(1): pass")
+    desk.write("""
+        import os, time, ddpl
+        if os.environ["RANK"] == "0":
+            with ddpl.Checkpoints().write(1): pass
+            open("left", "w").close()
+        while not os.path.exists("left"): time.sleep(0.01)
+    """)
     assert "nothing was written for step 1" in desk.run(workers=2)
 
 
