@@ -106,9 +106,19 @@ def test_a_stall_holds_up_no_requeue_and_no_ping(lab):
     for job in jobs:
         assert job.finish() == ("COMPLETED", "finished")
     output = "".join(lab.log(job.name) for job in [plain, restarted, searching])
-    assert "the run directory's disk has not answered" in lab.log("plain")
     assert "Slurm does not answer" not in output
     assert "no word from" not in output
+
+
+def test_a_stall_is_blamed_on_the_disk(lab):
+    """In a job that outlives it. What a requeued one had to say may never reach its log."""
+    job = Job(lab, "plain", "", ranks=2)
+    job.wait_for_start()
+    with lab.stalled():
+        time.sleep(20)
+    job.end()
+    assert job.finish() == ("COMPLETED", "finished")
+    assert "the run directory's disk has not answered" in lab.log("plain")
 
 
 @pytest.mark.parametrize(

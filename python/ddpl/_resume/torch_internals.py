@@ -46,10 +46,9 @@ def shard_of(tensor: Any) -> tuple[list[int], list[int]]:
 
 
 def sharded_like(like: Any, local: torch.Tensor) -> Any:
-    local = local.to(like.to_local().device)
-    return _dtensor().from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    made = torch.empty_like(like.detach(), dtype=local.dtype)
+    local_part(made).copy_(local)
+    return made
 
 
 def local_part(tensor: Any) -> torch.Tensor:
