@@ -27,7 +27,7 @@ _DTYPES = {name: value for name, value in vars(torch).items() if type(value) is 
 FUNCTION = object()
 
 
-def _memory_of(tensor: torch.Tensor) -> object:
+def memory_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
@@ -88,7 +88,7 @@ class Encoder:
 
     def _keep(self, tensor: torch.Tensor, name: str) -> str:
         earlier = self._earlier and self._earlier.get(tensor.data_ptr())
-        if earlier and _memory_of(self.tensors[earlier]) == _memory_of(tensor):
+        if earlier and memory_of(self.tensors[earlier]) == memory_of(tensor):
             return earlier
         # A key may be a file's name with bytes that are not UTF-8.
         name = name.encode(errors="backslashreplace").decode()

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import generators, holders, torch_internals
-from .encoding import Encoder, why_unsavable
+from .encoding import Encoder, memory_of, why_unsavable
 from .holders import ATOMS, Kind, contents_of, kind_of
 from .marks import TRUSTED, Marks, is_dense, is_hook_table, leads_to_a_loop
 from .sources import LoaderIterator
@@ -195,7 +195,7 @@ class ValueWriter:
         gradient = tensor.grad if learns and id(tensor) not in self.spent else None
         twin = None
         if tensor.grad_fn is None and is_dense(tensor):
-            memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            memory = memory_of(tensor)
             first = self._by_memory.get(memory)
             if first is not None and first is not tensor and id(first) in self._numbers:
                 twin = self._numbers[id(first)][0]
