@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import functools
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -11,14 +14,21 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ._files import PARTIAL_PREFIX, remove
 
 _STARTED = time.time()
-_APPEND_S = 1
+# Functions that open a file in compiled code, which Python does not hear of, and where each has its path.
+_COMPILED_WRITERS = [
+    ("torch.serialization", "_open_zipfile_writer", 0),
+    ("safetensors.torch", "serialize_file", 1),
+    ("safetensors.numpy", "serialize_file", 1),
+]
+_plain_open = io.open
 _WRITES = os.O_WRONLY | os.O_RDWR
 _watching: list[WrittenFiles] = []
 _inside = threading.local()
@@ -39,7 +49,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
             _note(target / path)
     elif event in ("os.remove", "os.mkdir"):
         _note(_below(arguments[-1], arguments[0]))
-    _watch_torch()
+    _watch_compiled_writers()
 
 
 def _below(directory: int | None, path: Any) -> Path:
@@ -49,27 +59,52 @@ def _below(directory: int | None, path: Any) -> Path:
 
 def _note(path: Any, only_appends: bool = False) -> None:
     if isinstance(path, (str, bytes, os.PathLike)) and not getattr(_inside, "is_noting", False):
-        _inside.is_noting = True
-        try:
-            for files in _watching:
-                # The script's own call will meet the same trouble, if it matters.
-                with contextlib.suppress(OSError, ValueError):
-                    files.note(os.path.realpath(os.fsdecode(path)), only_appends)
-        finally:
-            _inside.is_noting = False
+        for files in _watching:
+            with _unheard():
+                files.note(os.path.realpath(os.fsdecode(path)), only_appends)
 
 
-def _watch_torch() -> None:
-    """`torch.save` opens its file in C++, which Python does not hear of."""
-    module: Any = sys.modules.get("torch.serialization")
-    theirs = getattr(module, "_open_zipfile_writer", None)
-    if theirs and theirs.__module__ != __name__:
-        module._open_zipfile_writer = lambda target: _note(target) or theirs(target)  # type: ignore[func-returns-value]
+@contextlib.contextmanager
+def _unheard() -> Iterator[None]:
+    _inside.is_noting = True
+    try:
+        # The script's own call will meet the same trouble, if it matters.
+        with contextlib.suppress(OSError, ValueError):
+            yield
+    finally:
+        _inside.is_noting = False
 
 
-def _has_another_writer(path: str, note: Path) -> bool:
-    """Whether it was added to well after this script last opened it, as a sweep's common table may be."""
-    return os.path.getmtime(path) > note.with_suffix(".json").stat().st_mtime + _APPEND_S
+def _watch_compiled_writers() -> None:
+    for module, name, index in _COMPILED_WRITERS:
+        theirs = getattr(sys.modules.get(module), name, None)
+        if theirs and getattr(theirs, "func", None) is not _note_and_write:
+            setattr(sys.modules[module], name, functools.partial(_note_and_write, theirs, index))
+
+
+def _note_and_write(write: Callable[..., Any], index: int, *arguments: Any, **options: Any) -> Any:
+    for path in arguments[index : index + 1]:
+        _note(path)
+    return write(*arguments, **options)
+
+
+def _open_and_count(*arguments: Any, **options: Any) -> Any:
+    """Another job may add to the same file, as to a sweep's common table. Only ours may be cut off again."""
+    file = _plain_open(*arguments, **options)
+    buffer = getattr(file, "buffer", file)
+    raw = getattr(buffer, "raw", buffer)
+    if "a" in raw.mode and isinstance(raw.name, (str, bytes)) and not getattr(_inside, "is_noting", False):
+        # Not a method of the file, which would then be closed only by the garbage collector.
+        raw.write = functools.partial(_append, raw.fileno(), os.path.realpath(os.fsdecode(raw.name)))
+    return file
+
+
+def _append(descriptor: int, path: str, data: Any) -> int:
+    count = os.write(descriptor, data)
+    for files in _watching:
+        with _unheard():
+            files.note_appended(path, count)
+    return count
 
 
 def _open_files() -> set[str]:
@@ -89,7 +124,13 @@ class WrittenFiles:
             sys.addaudithook(_hear)
         if self not in _watching:
             _watching.append(self)
-        _watch_torch()
+        if io.open is builtins.open is _plain_open:
+            # Like the built-in one, a partial does not become a method in a class.
+            io.open = builtins.open = functools.partial(_open_and_count)
+        _watch_compiled_writers()
+
+    def _note_on(self, path: str) -> Path:
+        return self._directory / hashlib.sha256(os.fsencode(path)).hexdigest()
 
     def note(self, path: str, only_appends: bool) -> None:
         if path.startswith(("/dev/", "/proc/", "/sys/")) or "/__pycache__" in path or PARTIAL_PREFIX in path:
@@ -97,7 +138,7 @@ class WrittenFiles:
         found = os.stat(path) if os.path.exists(path) else None
         if found and not stat.S_ISREG(found.st_mode):
             return
-        note = self._directory / hashlib.sha256(os.fsencode(path)).hexdigest()
+        note = self._note_on(path)
         is_old = (found and found.st_mtime < _STARTED) or note.with_suffix(".json").exists()
         if self._only_old and not is_old:
             return
@@ -105,16 +146,20 @@ class WrittenFiles:
         with contextlib.suppress(FileExistsError), note.with_suffix(".json").open("x") as file:
             json.dump([path, found and found.st_size], file)
         size = json.loads(note.with_suffix(".json").read_text())[1]
-        if size is None or note.exists():
-            return
-        if not only_appends:
+        if size is not None and not note.exists() and not only_appends:
             shutil.copy2(path, note)
             if found and found.st_size > size:
                 os.truncate(note, size)
-        elif _has_another_writer(path, note):
-            note.with_suffix(".json").write_text("")
-        else:
-            note.with_suffix(".json").touch()
+
+    def note_appended(self, path: str, count: int) -> None:
+        if self._note_on(path).with_suffix(".json").exists():
+            with self._note_on(path).with_suffix(".appended").open("a") as counts:
+                print(count, file=counts)
+
+    def appended(self) -> Counter[str]:
+        """How many bytes the script has added to each file."""
+        counts = ((path, note.with_suffix(".appended")) for path, _, note in self.noted())
+        return Counter({path: sum(map(int, it.read_text().split())) for path, it in counts if it.exists()})
 
     def noted(self) -> Iterator[tuple[str, int | None, Path]]:
         """Each with its size before, if it existed, and its copy, unless it was only added to."""
@@ -123,11 +168,13 @@ class WrittenFiles:
                 path, size = json.loads(note.read_text())
                 yield path, size, note.with_suffix("")
 
-    def undo(self) -> None:
-        """A file that is still open, such as a log, is left as it is."""
+    def undo(self, appended: Counter[str] | None = None) -> None:
+        """A file that is still open, such as a log, is left as it is. `appended` is that of all ranks."""
         if self in _watching:
             _watching.remove(self)
-        still_open = _open_files()
+        if not _watching and getattr(io.open, "func", None) is _open_and_count:
+            io.open = builtins.open = _plain_open
+        still_open, appended = _open_files(), appended or self.appended()
         for path, size, copy in sorted(self.noted(), key=lambda note: note[0], reverse=True):
             if path in still_open:
                 continue
@@ -137,8 +184,6 @@ class WrittenFiles:
             elif copy.exists():
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.move(copy, path)
-            elif (
-                os.path.exists(path) and os.path.getsize(path) > size and not _has_another_writer(path, copy)
-            ):
+            elif os.path.exists(path) and os.path.getsize(path) == size + appended[path] > size:
                 os.truncate(path, size)
         remove(self._directory)

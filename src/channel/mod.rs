@@ -35,6 +35,8 @@ pub mod env {
     pub const RESUME_WORDS: &str = "_DDPL_RESUME_WORDS";
     /// For `ddpl.resume`: the run directory to which its agent would write saves from memory.
     pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
+    /// For `ddpl.resume`: data that differs from the checkpoint's is then no reason to stop.
+    pub const ALLOW_CHANGES: &str = "DDPL_ALLOW_CHANGES";
     /// For the Python package: where to have its checkpoints published, as JSON.
     pub const STORE: &str = "_DDPL_STORE";
     /// For the hook: the socket of a warm Python, and the list of imports that it follows.

@@ -8,6 +8,7 @@ import ddpl
 import numpy as np
 import torch
 from ddpl._resume import schedule, session
+from torch import nn
 from torch.utils.data import DataLoader
 
 # More threads would only spin.
@@ -48,3 +49,19 @@ def starter(tmp_path, monkeypatch):
 def same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     return True
+
+
+def setting():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.1), nn.Linear(3, 1))
+    return model, torch.optim.SGD(model.parameters(), 0.05, 0.9), DataLoader(torch.randn(8, 2), 2, True)
+
+
+def learn(model, optimizer, batch, scale=1.0):
+    optimizer.zero_grad()
+    (loss := (model(batch) - 1).square().mean() * scale).backward()
+    optimizer.step()
+    return loss.item()
+
+
+def weights(model):
+    return [*model.state_dict().values()]

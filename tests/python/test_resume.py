@@ -14,9 +14,9 @@ import ddpl
 import numpy as np
 import pytest
 import torch
-from ddpl._resume import passes, schedule
+from ddpl._resume import order, schedule
 from restarts import same
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -169,7 +169,7 @@ def test_reading_forward_is_mentioned_once(start, capsys):
 
 
 def test_an_endless_sampler_that_draws_as_it_goes(same_with_stops, monkeypatch):
-    monkeypatch.setattr(passes, "_INDICES_AT_ONCE", 8)
+    monkeypatch.setattr(order, "_INDICES_AT_ONCE", 8)
 
     class Endless:
         def __iter__(self):
@@ -447,6 +447,20 @@ def test_what_cannot_be_saved_is_refused_at_once(start):
 
     with pytest.raises(TypeError, match=r"`run\.state\.file`"):
         start(script)
+
+
+def test_weights_that_safetensors_writes_again_are_put_back(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("ddpl._written_files._STARTED", float("inf"))
+
+    def script(resume):
+        run, weight = resume(), torch.nn.Parameter(torch.zeros(1))
+        for _ in run.epochs(1):
+            save_file({"weight": weight}, tmp_path / "first.safetensors")
+            for _ in run.steps(3):
+                weight.data += 1
+
+    start(script, 2), start(script)
+    assert load_file(tmp_path / "first.safetensors")["weight"] == 0
 
 
 def test_load_weights_says_what_there_is(start, tmp_path):

@@ -29,6 +29,9 @@ def counter():
         return total
     return add
 
+def scaling(by):
+    return lambda module, inputs, output: output * by
+
 def passed_on(items):
     count = 0
     for item in items:
@@ -68,11 +71,16 @@ KINDS = [
     ("np.random.default_rng(1)", "V.random()", "V.random()"),
     ("torch.Generator().manual_seed(1)", "torch.rand((), generator=V)", "torch.rand((), generator=V).item()"),
     ("counter()", "V(x)", "V(0)"),
+    ("(lambda: 1.0)", "V = (lambda y: lambda: y)(x + V() / 2)", "V()"),
+    ("iter([])", "V = iter([x * it for it in range(99)])", "next(V, 0)"),
+    ("[[0.0] for _ in range(5001)]", "V[-1][0] += x", "V[-1][0]"),
+    ("[]", "V.pop().remove() if V else V.append(model.register_forward_hook(scaling(x)))", "len(V)"),
     ("itertools.count()", "next(V)", "next(V)"),
     ("endless(loader)", "next(V)", "next(V).sum().item()"),
     ("run.cycle(loader)", "next(V)", "next(V).sum().item()"),
 ]
 PLACES = ["v{}", "g{}", "box.v{}", "table[{}]", "space.v{}", "model[1].v{}", "box.value[0]['v{}']", "Box.v{}"]
+LOOPS = ["run.batches(loader)", "run.steps(4)", "run.batches(model[0].bias.detach().repeat(2)[:4])"]
 AROUND = ["{}", "{}", "passed_on({})", "ahead({})", "map(abs, {})"]
 
 
@@ -80,17 +88,17 @@ def generate(chance):
     early, late, top, body, bottom, reads = [], [], [], [], [], []
     for number in range(chance.randint(1, 6)):
         make, change, read = chance.choice(KINDS)
-        place = chance.choice(PLACES[:-1] if "counter()" in make else PLACES)
+        place = chance.choice(PLACES[:-1] if "counter()" in make or "lambda" in make else PLACES)
         # A model's copy of itself would hold its own iterators.
         place = (PLACES[0] if "model[1]" in place and not make[0].isdigit() else place).format(number)
         chance.choice([late] if "run." in make else [early, late]).append(f"{place} = {make}")
-        is_iterator = "next" in change or "counter()" in make
+        is_iterator = "next" in change + read or "counter()" in make or "lambda" in make
         if not is_iterator and chance.random() < 0.2:
             top.append(f"{place} = {make}")
         when = chance.choice(["", "", "if run.step % 3 == 1: ", "if epoch == 1: "])
         chance.choice([body, body, top, bottom]).append(when + change.replace("V", place))
         reads.append(read.replace("V", place))
-    loop = chance.choice(AROUND).format(chance.choice(["run.batches(loader)", "run.steps(4)"]))
+    loop = chance.choice(AROUND).format(chance.choice(LOOPS))
     period = chance.choice([1, 1, 2])
     step = [
         "x = torch.rand(()).item()",
@@ -101,8 +109,9 @@ def generate(chance):
     ]
     epoch = ["x = 0.25", *top, f"for index, item in enumerate({loop}):", *indented(step), *bottom]
     names = f"global {', '.join(f'g{it}' for it in range(6))}"
+    outer = f"nonlocal {', '.join(f'v{it}' for it in range(6))}"
+    ending = chance.choice(["", "", "if epoch == 1: break", "if epoch == 1: return notes[-1]"])
     if chance.random() < 0.5:
-        outer = f"nonlocal {', '.join(f'v{it}' for it in range(6))}"
         late += ["def train(epoch):", *indented([names, outer, *epoch])]
         epoch = ["train(epoch)"]
     passed = ", ".join(f"{it}={it}" for it in ["model", "optimizer"] if chance.random() < 0.7)
@@ -116,8 +125,10 @@ def generate(chance):
         *early,
         f"run = resume({passed})",
         *late,
+        "def fit():",
+        *indented([names, outer, "for epoch in run.epochs(3):", *indented([*epoch, ending]), "return 7.0"]),
         f"for _ in range({chance.choice([1, 1, 2, 3])}):",
-        *indented(["for epoch in run.epochs(3):", *indented(epoch)]),
+        "    notes.append(fit())",
         "return notes, model.state_dict(), torch.rand(1)",
     ]
     return "\n".join([PRELUDE, "def script(resume):", *indented(lines)])
@@ -133,7 +144,7 @@ SEEDS = [pytest.param(it, marks=[pytest.mark.slow] * (it >= 30)) for it in range
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_script_ends_as_an_unbroken_run_does(start, tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
-    monkeypatch.setattr("ddpl._resume.loops.MOST_LOOPS_KEPT", seed % 3)
+    monkeypatch.setattr("ddpl._resume.outermost.MOST_LOOPS_KEPT", seed % 3)
     (path := tmp_path / "generated.py").write_text(generate(chance))
 
     def run(*arguments, **options):

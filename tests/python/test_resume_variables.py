@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from restarts import learn, setting, weights
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 from tqdm import tqdm
@@ -42,22 +43,6 @@ class Meter:
     def add(self, value):
         self.total += value
         self.window.append(value)
-
-
-def setting():
-    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.1), nn.Linear(3, 1))
-    return model, torch.optim.SGD(model.parameters(), 0.05, 0.9), DataLoader(torch.randn(8, 2), 2, True)
-
-
-def learn(model, optimizer, batch, scale=1.0):
-    optimizer.zero_grad()
-    (loss := (model(batch) - 1).square().mean() * scale).backward()
-    optimizer.step()
-    return loss.item()
-
-
-def weights(model):
-    return [*model.state_dict().values()]
 
 
 def test_variables_attributes_and_their_aliases(same_with_stops, capsys):
@@ -209,16 +194,24 @@ def test_data_that_the_script_replaces_or_reorders(same_with_stops, capsys):
     assert "other data" not in capsys.readouterr().err
 
 
-def test_data_that_the_weights_choose_above_the_loop_is_not_resumed_in_silence(start, capsys):
+def test_changes_inside_the_items_of_long_collections(same_with_stops):
     def script(resume):
-        model, optimizer, _ = setting()
-        run, data = resume(model=model, optimizer=optimizer), torch.randn(4, 2)
-        for _ in run.epochs(1):
-            for batch in run.batches(data * model[0].bias[0].item()):
-                learn(model, optimizer, batch)
+        counts, meters = {it: [0] for it in range(6000)}, [Meter() for _ in range(6000)]
+        memory, labels = [torch.zeros(1) for _ in range(6000)], np.zeros(10**6)
+        loader = DataLoader(TensorDataset(torch.ones(1)))
+        loader.dataset.labels, episode, episodes = labels, [], [[]] * 6000
+        del labels
+        for step in resume().steps(4):
+            counts[step][0] += 1
+            meters[-step].add(step)
+            memory[3000] += step
+            loader.dataset.labels[-step - 99] = 1
+            episode.append(step)
+            episodes += [episode] * (step == 0)
+        sums = [sum(it[0] for it in counts.values()), sum(it.total for it in meters), sum(memory)]
+        return sums, loader.dataset.labels.sum(), episodes[-1]
 
-    start(script, 2), start(script)
-    assert "this loop has other data than before the stop" in capsys.readouterr().err
+    assert same_with_stops(script, [3]) == ([4, 6, 6], 4, [0, 1, 2, 3])
 
 
 def test_copies_of_models_and_collections_with_more_inside(same_with_stops, capsys):
@@ -318,16 +311,6 @@ def test_a_cycle_reads_nothing_twice_and_steps_need_no_end(start):
 
     start(script, 5), start(script)
     assert read == [0, 1, 2, 0, 1, 2, 0, 1]
-
-
-def test_an_iterator_that_does_not_repeat_itself_is_named(start, capsys):
-    def script(resume):
-        readings = (time.process_time() for _ in itertools.count())
-        for _ in resume().steps(4):
-            next(readings)
-
-    start(script, 2), start(script)
-    assert "`readings` has given other items than the first time" in capsys.readouterr().err
 
 
 class Prefetcher:
@@ -430,7 +413,7 @@ def test_what_is_lost_or_large_is_named_at_the_first_save_unless_it_is_ignored(s
         return view
 
     ignored = []
-    start(script, 1)
+    start(script, 2)
     said = capsys.readouterr().err
     assert "training has changed `view`, which cannot be saved" in said
     assert "80 MB in `buffer`" in said

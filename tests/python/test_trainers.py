@@ -152,3 +152,14 @@ def test_an_evaluation_does_not_overrule_a_save(desk):
     desk.run("--checkpoint-every=100ms main.py", workers=2)
     assert desk.events("saved")
     assert len([*desk.home.glob("run/out/checkpoint-*")]) == 2
+
+
+def test_a_lightning_that_is_too_old_gets_one_sentence(desk):
+    desk.write("""
+        import lightning.pytorch
+        lightning.pytorch.__version__ = "2.0.9"
+        import ddpl.lightning
+    """)
+    output = desk.run(code=1)
+    assert "ddpl's callback needs Lightning 2.1 or later, and this is 2.0.9." in output
+    assert "Traceback" not in output

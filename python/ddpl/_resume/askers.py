@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import signal
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, GeneratorType
-from typing import Any, NoReturn
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
 
 from . import holders, interpreter
 from .passes import MOST_REWOUND
 from .sources import Source
+from .variables import Place
 
-_STOPPING_SIGNALS = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-)
-Site = tuple[tuple[CodeType, int], ...]
+# The identity of each frame's code, and the place in it. Hashing the code itself would slow each step.
+Site = tuple[tuple[int, int], ...]
 # How many built-in iterators are around the loop that is asked from there. Finding out takes a while.
-_wrapper_counts: dict[Site, int] = {}
+_wrapper_counts: dict[object, int] = {}
+
+
+class Statement(NamedTuple):
+    """The `for` statement that drives a loop."""
+
+    frame: FrameType
+    place: int
+    line: int
 
 
 def _chain(frame: FrameType | None) -> list[FrameType]:
@@ -40,11 +37,7 @@ def _chain(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def _site(chain: list[FrameType]) -> Site:
-    return tuple((it.f_code, interpreter.place_of(it)) for it in chain)
-
-
-def _refuse(frame: FrameType, why: str) -> NoReturn:
+def refuse(frame: FrameType, why: str) -> NoReturn:
     raise RuntimeError(f"the loop at {frame.f_code.co_filename}:{frame.f_lineno} could not resume: {why}")
 
 
@@ -57,59 +50,56 @@ class Askers:
         # What each `enumerate` around the loop started from, and whether it is right around it.
         self._starts: list[int] = []
         self._are_direct = True
-        # The generator inside the only one, by which that is found sooner.
-        self._inside: Callable[[], object] = lambda: None
-        self._statement: tuple[FrameType, int] | None = None
+        self._found_counters: list[Callable[[], Any]] = []
+        self.statement: Statement | None = None
         # How often the loop had been asked when it was first asked from where it is now. None if often.
         self.lead: int | None = 0
 
     def note_ask(self, own: FrameType) -> None:
         """`own` is the frame of the loop's generator."""
         chain = _chain(own.f_back)
-        site = _site(chain)
+        site: Site = tuple((id(it.f_code), interpreter.place_of(it)) for it in chain)
         self.lead = self._sites.get(site)
         # A prefetcher asks from a few places as it fills up, and then from the same one.
         if self.lead is None and self._asks < MOST_REWOUND:
             self.lead = self._sites[site] = self._asks
-            self._look_at(own, chain, site)
+            self._look_at(own, chain)
         self._asks += 1
 
-    def _look_at(self, own: FrameType, chain: list[FrameType], site: Site) -> None:
+    def _look_at(self, own: FrameType, chain: list[FrameType]) -> None:
         if threading.get_ident() != self._thread:
-            _refuse(chain[0], "another thread takes its batches. Put that prefetcher inside run.batches")
+            refuse(chain[0], "another thread takes its batches. Put that prefetcher inside run.batches")
         for frame in chain:
             around = interpreter.loops_around(frame.f_code, interpreter.place_of(frame))
             before = self._opened_at.get(id(frame), -1)
             if holders.is_own(frame.f_globals) and around - interpreter.loops_around(frame.f_code, before):
-                _refuse(frame, "a plain `for` takes items from ddpl's loop by hand. Let it go over that loop")
+                refuse(frame, "a plain `for` takes items from ddpl's loop by hand. Let it go over that loop")
         last = chain[-1]
-        self._statement = (last, interpreter.place_of(last)) if interpreter.is_asking(last) else None
-        wrappers = []
+        is_asking = interpreter.is_asking(last)
+        self.statement = Statement(last, interpreter.place_of(last), last.f_lineno) if is_asking else None
+        wrappers, site = [], tuple((it.f_code, interpreter.place_of(it)) for it in chain)
         if _wrapper_counts.get(site):
             wrappers = interpreter.wrappers_around([own, *chain], only_new=True)
         if len(wrappers) != _wrapper_counts.get(site):
             wrappers = interpreter.wrappers_around([own, *chain])
             _wrapper_counts[site] = len(wrappers)
         for wrapper in wrappers:
-            first, *others = interpreter.wrapped_by(wrapper)
-            is_sound = not isinstance(first, Source) and all(isinstance(it, Source) for it in others)
-            if type(wrapper).__name__ == "islice" or not is_sound:
+            if not _goes_on(wrapper):
                 name = type(wrapper).__name__
-                _refuse(last, f"{name} would start afresh. Put it inside, as in run.batches({name}(...))")
+                refuse(last, f"{name} would start afresh. Put it inside, as in run.batches({name}(...))")
         counters = [it for it in wrappers if type(it) is enumerate]
         if not all(interpreter.set_count(it, interpreter.count_of(it)) for it in counters):
-            _refuse(last, "ddpl cannot move `enumerate` on in this Python. Count in a variable")
+            refuse(last, "ddpl cannot move `enumerate` on in this Python. Count in a variable")
         self._starts = [*map(interpreter.count_of, counters)]
-        if len(counters) == 1 and isinstance(inside := interpreter.wrapped_by(counters[0])[0], GeneratorType):
-            self._inside = weakref.ref(inside)
+        self._found_counters = [*map(interpreter.weak_counter, counters)]
         self._are_direct = self._asks == 0 and len(chain) == 1 and len(wrappers) == len(counters)
 
     def _counters(self, own: FrameType) -> list[Any]:
         """None is kept, since it would keep the loop from ending at a `break`."""
-        if inside := self._inside():
-            wrappers = gc.get_referrers(inside)
-        else:
-            wrappers = interpreter.wrappers_around([own, *_chain(own.f_back)]) if self._starts else []
+        counters = [find() for find in self._found_counters]
+        if None not in counters:
+            return counters
+        wrappers = interpreter.wrappers_around([own, *_chain(own.f_back)])
         return [it for it in wrappers if type(it) is enumerate]
 
     def counts(self, done: int, own: FrameType | None) -> list[int]:
@@ -127,23 +117,12 @@ class Askers:
                 interpreter.set_count(counter, counts[at] if is_known else self._starts[at] + done)
         self._starts = [interpreter.count_of(it) - done for it in counters]
 
-    def how_it_was_left(self, own: FrameType) -> str | None:
-        """While the loop is being closed: `break`, as for `return` too, `exit`, or None for an error."""
-        if not self._statement or self._statement[0] not in interpreter.stack(own):
-            return None
-        if interpreter.is_leaving(*self._statement):
-            return "break"
-        # An exit from a signal's handler comes at any moment, and means that the work is not done.
-        if any(holders.is_own(getattr(it, "__globals__", {})) for it in _handlers()):
-            return None
-        exits = [it for it in gc.get_objects() if type(it) is SystemExit]
-        return "exit" if exits and not any(it.code for it in exits) else None
 
-
-def _handlers() -> Iterator[Any]:
-    for handler in map(signal.getsignal, _STOPPING_SIGNALS):
-        handler = getattr(handler, "func", handler)
-        yield handler if hasattr(handler, "__globals__") else getattr(type(handler), "__call__", None)  # noqa: B004
+def _goes_on(wrapper: object) -> bool:
+    """Whether that built-in iterator around a loop gives the same items after a resume."""
+    first, *others = interpreter.wrapped_by(wrapper)
+    is_sound = not isinstance(first, Source) and all(isinstance(it, Source) for it in others)
+    return is_sound and type(wrapper).__name__ != "islice"
 
 
 def generator_frames(own: FrameType) -> list[FrameType]:
@@ -151,15 +130,6 @@ def generator_frames(own: FrameType) -> list[FrameType]:
     return [it for it in _chain(own.f_back) if interpreter.is_generator(it)]
 
 
-@contextlib.contextmanager
-def visible_exits() -> Iterator[None]:
-    """Before Python 3.12, the exception of `sys.exit` is no object until it is caught."""
-
-    def exit(code: Any = None, /) -> NoReturn:
-        raise SystemExit(code)
-
-    theirs, sys.exit = sys.exit, exit
-    try:
-        yield
-    finally:
-        sys.exit = theirs if sys.exit is exit else sys.exit
+def place_of_script(frame: FrameType) -> Place:
+    """From a loop's own frame, or from that of its `for` statement."""
+    return interpreter.stack(frame), generator_frames(frame) if interpreter.is_generator(frame) else []

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from .tensor_file import raw_bytes
 
 Snapshot = dict[str, Any]
 # For Python, NumPy and PyTorch.
@@ -36,6 +40,12 @@ def state_of(generator: Any) -> Any:
     return (
         generator.get_state() if isinstance(generator, torch.Generator) else generator.get_state(legacy=False)
     )
+
+
+def digest_of(generator: Any) -> int:
+    state = state_of(generator)
+    tensors = [it for it in (state if type(state) is list else [state]) if isinstance(it, torch.Tensor)]
+    return zlib.crc32(raw_bytes(tensors[0]) if tensors else pickle.dumps(state))
 
 
 def set_state(generator: Any, state: Any) -> None:

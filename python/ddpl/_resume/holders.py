@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import enum
 import functools
+import gc
 import io
 import logging
 import os
@@ -14,14 +15,16 @@ import sys
 import sysconfig
 import threading
 import weakref
+from argparse import Namespace
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
-from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from . import generators, interpreter
 from .sources import Source
@@ -31,10 +34,19 @@ _LIVE = (
     socket.socket, io.IOBase, threading.Thread, BaseProcess, logging.Logger, type(os.environ),
     type(threading.Lock()), type(threading.RLock()),
 )  # fmt: skip
+_OF_THE_GPU = (torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Stream)
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     sysconfig.get_path("stdlib") + os.sep,
     "<frozen",
+)
+_TRUSTED = (
+    Namespace,
+    SimpleNamespace,
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    LRScheduler,
+    ReduceLROnPlateau,
 )
 # Packages that call ddpl are the script's own, wherever they are installed.
 _callers: set[str] = set()
@@ -81,7 +93,7 @@ def _classify(value: object) -> Kind:
     )
     table: list[tuple[Any, Kind]] = [
         (Source, Kind.SOURCE),
-        ((*_LIVE, weakref.ref), Kind.LIVE),
+        ((*_LIVE, weakref.ref, *_OF_THE_GPU), Kind.LIVE),
         ((*values, numpy.generic) if numpy else values, Kind.VALUE),
         (torch.Tensor, Kind.TENSOR),
         (numpy.ndarray if numpy else (), Kind.ARRAY),
@@ -127,6 +139,24 @@ def is_own_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or is_own(vars(module) if module else {"__name__": kind.__module__})
 
 
+def is_state(value: object) -> bool:
+    """Whether each of that object's attributes is state by itself. Another library's is all or nothing."""
+    return isinstance(value, _TRUSTED) or is_own_class(type(value))
+
+
+def within_reach(value: object) -> Iterator[Any]:
+    """It, and what it holds near by, past any attribute or variable."""
+    level = [value]
+    for _ in range(6):
+        yield from level
+        followed = (it for it in level if kind_of(it) not in (Kind.CODE, Kind.LIVE) and not _is_globals(it))
+        level = [it for it in gc.get_referents(*followed)[:500] if type(it) not in ATOMS]
+
+
+def _is_globals(value: object) -> bool:
+    return type(value) is dict and "__builtins__" in value
+
+
 def is_live(value: Any, depth: int = 3) -> bool:
     """Whether it holds a socket, a lock, a thread or a file."""
     kind = kind_of(value)
@@ -150,7 +180,7 @@ def _find_slots(kind: type) -> dict[str, Any]:
 _slots_of: Callable[[type], dict[str, Any]] = functools.cache(_find_slots)
 
 
-def _cells_of(function: FunctionType) -> dict[str, Any]:
+def cells_of(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
@@ -170,7 +200,7 @@ def contents_of(holder: Any) -> Any:
     found = dict(object.__getattribute__(holder, "__dict__")) if type(holder).__dictoffset__ else {}
     if type(holder) is FunctionType:
         found["__defaults__"] = holder.__defaults__
-        for name, cell in _cells_of(holder).items():
+        for name, cell in cells_of(holder).items():
             with contextlib.suppress(ValueError):
                 found[name] = cell.cell_contents
     for name, slot in _slots_of(type(holder)).items():
@@ -191,8 +221,8 @@ def put(holder: Any, key: Any, value: object) -> None:
             interpreter.write_local(holder, key, value)
     elif isinstance(holder, type):
         setattr(holder, key, value)
-    elif type(holder) is FunctionType and key in _cells_of(holder):
-        _cells_of(holder)[key].cell_contents = value
+    elif type(holder) is FunctionType and key in cells_of(holder):
+        cells_of(holder)[key].cell_contents = value
     elif key in _slots_of(type(holder)):
         _slots_of(type(holder))[key].__set__(holder, value)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dis
 import functools
@@ -10,7 +11,9 @@ import inspect
 import itertools
 import linecache
 import sys
-from collections.abc import Iterable
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, TypeVar
 
@@ -109,11 +112,34 @@ def instances_of(kind: type[T]) -> list[T]:
     return [*itertools.compress(everything, map(kinds.__contains__, map(type, everything)))]
 
 
-def code_in(code: CodeType, name: str, line: int) -> list[CodeType]:
-    """Of the functions that it defines, at any depth."""
-    inner = [it for it in code.co_consts if isinstance(it, CodeType)]
-    own = [it for it in inner if (it.co_name, it.co_firstlineno) == (name, line)]
-    return own + [found for it in inner for found in code_in(it, name, line)]
+@contextlib.contextmanager
+def jump(frame: FrameType, line: int, arrived: Callable[[FrameType], None]) -> Iterator[None]:
+    """Moves a frame to that line as a debugger does, at its first line from which Python allows that."""
+    tracer, frames_tracer = sys.gettrace(), frame.f_trace
+
+    def stop_tracing() -> None:
+        frame.f_trace = frames_tracer
+        sys.settrace(tracer)
+
+    def trace(_: FrameType, event: str, __: object) -> Any:
+        if event != "line":
+            return trace
+        try:
+            # Python warns that it gives unset variables a value.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                frame.f_lineno = line  # type: ignore[misc]
+        except ValueError:
+            return trace
+        arrived(frame)
+        return stop_tracing()
+
+    frame.f_trace = trace
+    sys.settrace(lambda *_: None)
+    try:
+        yield
+    finally:
+        stop_tracing()
 
 
 def wrapped_by(wrapper: object) -> list[Any]:
@@ -145,6 +171,22 @@ def wrappers_around(frames: Iterable[FrameType], *, only_new: bool = False) -> l
 def count_of(counter: enumerate[Any]) -> int:
     count: int = counter.__reduce__()[1][1]  # type: ignore[assignment]
     return count
+
+
+def _references_to_inside(counter: enumerate[Any]) -> int:
+    return sys.getrefcount(wrapped_by(counter)[0])
+
+
+def weak_counter(counter: enumerate[Any]) -> Callable[[], Any]:
+    """A weak reference, which `enumerate` does not have. It gives None if it cannot be sure.
+
+    A generator that nothing else holds lives exactly as long as the `enumerate` around it.
+    """
+    is_its_own = _references_to_inside(counter) == _references_to_inside(enumerate(it for it in range(0)))
+    if not is_its_own or type(wrapped_by(counter)[0]) is not GeneratorType:
+        return lambda: None
+    inside, address = weakref.ref(wrapped_by(counter)[0]), id(counter)
+    return lambda: inside() and ctypes.cast(address, ctypes.py_object).value
 
 
 def set_count(counter: enumerate[Any], count: int) -> bool:

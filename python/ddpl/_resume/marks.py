@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
+import io
 import re
-import sys
 import weakref
-import zlib
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -17,22 +15,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from . import holders, objects, torch_internals
+from .checksums import SMALL_BYTES, checksum_of, digest_inside, is_flat
 from .encoding import why_unsavable
 from .holders import ATOMS, Kind, contents_of, kind_of
-from .sources import Counted
-from .torch_internals import local_part, version_of
+from .sources import Counted, FilePosition
+from .torch_internals import HOOK_TABLES, TENSOR_HOOK_TABLES, local_part, version_of
 
-# The items of a longer collection are compared, but not looked into.
+# What a longer collection holds is known only by a digest, and so is all beyond so many holders.
 MOST_ITEMS = 5000
 _MOST_HOLDERS = 200_000
-SMALL_BYTES = 1 << 20
 _LOADER_PARTS = frozenset({"dataset", "sampler", "batch_sampler", "generator", "collate_fn"})
-# A library's objects of these kinds are state, each attribute by itself.
-TRUSTED = (Namespace, SimpleNamespace, nn.Module, Optimizer, LRScheduler, ReduceLROnPlateau)
 
 
 @dataclass(frozen=True)
@@ -82,12 +77,20 @@ class Holder:
     # Keys that are no state, or the only ones that are.
     skipped: Collection[str] = ()
     only: Collection[str] | None = None
+    # Of all that it holds, if that has no marks of its own.
+    digest: int | None = None
+
+    def __post_init__(self) -> None:
+        self.first_class = type(self.value)
+
+    def is_a_collection(self) -> bool:
+        return not self.path.endswith(":") and kind_of(self.value) in (Kind.SEQUENCE, Kind.MAPPING)
 
     def has_place(self, key: Any) -> bool:
         if type(key) is not str:
             return True
-        is_plumbing = key.startswith("__") and (self.path.endswith(":") or isinstance(self.value, type))
-        return not is_plumbing and key not in self.skipped and (self.only is None or key in self.only)
+        is_pythons = key.startswith("__") and (self.path.endswith(":") or isinstance(self.value, type))
+        return not is_pythons and key not in self.skipped and (self.only is None or key in self.only)
 
     def path_of(self, key: Any, index: int = 0) -> str:
         if self.path.endswith(":"):
@@ -95,27 +98,6 @@ class Holder:
         if kind_of(self.value) in (Kind.OBJECT, Kind.CODE):
             return f"{self.path}.{key}"
         return f"{self.path}[{key!r}]" if type(key) in ATOMS else f"{self.path}[#{index}]"
-
-
-def _checksum(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        if (
-            value.dtype.hasobject
-            or not value.flags.writeable
-            or isinstance(value, sys.modules["numpy"].memmap)
-        ):
-            return None
-        data = sys.modules["numpy"].ascontiguousarray(value).reshape(-1).view("uint8")
-        # A sum is many times faster, but sees no shuffle.
-        rest = data[SMALL_BYTES : len(data) // 8 * 8]
-        return zlib.crc32(data[:SMALL_BYTES]), int(rest.view("uint64").sum()), data[-8:].tobytes()
-    data = value.detach().resolve_conj().resolve_neg().reshape(-1)
-    data = (data if data.stride() == (1,) else data.new_empty(data.shape).copy_(data)).view(torch.uint8)
-    is_aligned = data.numel() % 8 == data.storage_offset() % 8 == 0
-    if is_aligned:
-        return data.view(torch.int64).sum()
-    whole = data.numel() // 8 * 8
-    return data[:whole].clone().view(torch.int64).sum() + (data[whole:].long() * 251).cumsum(0).sum()
 
 
 class Stamp:
@@ -132,9 +114,9 @@ class Stamp:
         self.is_weight = is_sized and (scope.is_in_a_module or tuple(value.shape) in given.weight_shapes)
         self.is_small = is_sized and _bytes_of(value) <= SMALL_BYTES
         # A write through `.data`, as in many a moving average, leaves the version as it is.
-        is_read = self.is_weight or self.is_small or (is_sized and not self.is_tensor and not scope.is_data)
+        is_read = self.is_weight or self.is_small or (is_sized and not self.is_tensor)
         is_read &= not self.is_tensor or is_dense(local_part(value))
-        self.checksum = _checksum(local_part(value)) if is_read else None
+        self.checksum = checksum_of(local_part(value)) if is_read else None
 
     def _version_of(self, value: Any) -> object:
         if not self.is_tensor:
@@ -147,7 +129,7 @@ class Stamp:
     def has_changed(self, value: Any) -> bool:
         if self._version_of(value) != self.version:
             return True
-        return self.checksum is not None and bool(_checksum(local_part(value)) != self.checksum)
+        return self.checksum is not None and bool(checksum_of(local_part(value)) != self.checksum)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -163,19 +145,12 @@ def _bytes_of(value: Any) -> int:
 
 def leads_to_a_loop(iterator: object) -> bool:
     """Whether it draws from one of ddpl's loops, which find their own places."""
-    level = [iterator]
-    for _ in range(6):
-        for it in level:
-            is_ours = type(it) is GeneratorType and it.gi_code.co_filename.endswith("_resume/loops.py")
-            if is_ours or (type(it).__name__ == "Loop" and kind_of(it) is Kind.LIVE):
-                return True
-        followed = (it for it in level if kind_of(it) not in (Kind.CODE, Kind.LIVE) and not _is_globals(it))
-        level = [it for it in gc.get_referents(*followed)[:500] if type(it) not in ATOMS]
-    return False
-
-
-def _is_globals(value: object) -> bool:
-    return type(value) is dict and "__builtins__" in value
+    return any(
+        it.gi_code.co_filename.endswith("_resume/loops.py")
+        if type(it) is GeneratorType
+        else type(it).__name__ == "Loop" and kind_of(it) is Kind.LIVE
+        for it in holders.within_reach(iterator)
+    )
 
 
 def counted(iterator: Any, path: str, made: dict[int, Counted]) -> Any:
@@ -195,12 +170,14 @@ class Marks:
         self.values: dict[str, Any] = {}
         self.paths: dict[int, str] = {}
         self.holders: list[Holder] = []
+        self.hook_tables: list[Holder] = []
         self.stamps: list[Stamp] = []
         self.generators: dict[str, Any] = {}
         self.sources: dict[str, Any] = {}
         self._given, self._data = given, set[int]()
         self._left_out: set[int] = set()
         self._counted: dict[int, Counted] = {}
+        self._digested: list[Holder] = []
         self._queue: deque[tuple[str, Any, Scope]] = deque()
         # Those first, so that their parts have the names that they were passed under.
         for name, value in given.roots.items():
@@ -211,8 +188,13 @@ class Marks:
             self._meet(path, value, Scope(None if is_own else path))
         self._walk()
 
+    def take_digests(self) -> None:
+        for holder in self._digested:
+            if not is_flat(holder.first if type(holder.first) is list else holder.first.values()):
+                holder.digest = digest_inside(holder.first, self.paths)
+
     def _walk(self) -> None:
-        while self._queue and len(self.holders) < _MOST_HOLDERS:
+        while self._queue:
             self._enter(*self._queue.popleft())
 
     def _meet(self, path: str, value: Any, scope: Scope) -> None:
@@ -227,17 +209,31 @@ class Marks:
         if kind in (Kind.TENSOR, Kind.ARRAY):
             if not scope.is_swapped or id(value) in self._given.saved:
                 self.stamps.append(Stamp(path, value, scope, self._given))
+                for name in TENSOR_HOOK_TABLES if kind is Kind.TENSOR else ():
+                    self._meet_hooks(f"{path}.{name}", getattr(value, name, None), scope)
+        elif FilePosition.is_needed(value) and not scope.library:
+            self.sources[path] = FilePosition(value)
         elif kind is Kind.GENERATOR:
             if id(value) not in self._given.saved:
                 self.generators[path] = value
         elif kind is Kind.SOURCE:
             self.sources[path] = value
+            if isinstance(value, Counted) and FilePosition.is_needed(value.iterator):
+                self._meet(f"{path}.buffer", value.iterator, scope)
         elif kind is Kind.CODE:
             self._meet_code(path, value, scope)
         elif kind in (Kind.SEQUENCE, Kind.MAPPING, Kind.OBJECT):
             if kind is Kind.OBJECT and issubclass(type(value), DataLoader):
                 self._data.add(id(vars(value).get("dataset")))
             self._queue.append((path, value, scope))
+
+    def _meet_hooks(self, path: str, table: Any, scope: Scope) -> None:
+        if table is not None and id(table) not in self.paths:
+            self.values[path], self.paths[id(table)] = table, path
+            self.hook_tables.append(Holder(path, table, scope, dict(table)))
+            # By their order, since keys depend on what else the process has hooked.
+            for index, hook in enumerate(table.values()):
+                self._meet(f"{path}[#{index}]", hook, scope)
 
     def _meet_code(self, path: str, value: Any, scope: Scope) -> None:
         namespace = vars(value) if type(value) is ModuleType else getattr(value, "__globals__", None)
@@ -266,7 +262,9 @@ class Marks:
             and (attributes := getattr(value, "__dict__", None)) is not None
         ):
             self._meet(f"{path}.__dict__", attributes, holder.scope)
-        if len(holder.first) > MOST_ITEMS and not path.endswith(":"):
+        is_long = len(holder.first) > MOST_ITEMS or len(self.holders) > _MOST_HOLDERS
+        if is_long and not path.endswith(":") and (kind is not Kind.OBJECT or holder.only is None):
+            self._digested.append(holder)
             return
         pairs = enumerate(holder.first) if kind is Kind.SEQUENCE else [*holder.first.items()]
         is_fixed = isinstance(value, (tuple, set, frozenset, MethodType))
@@ -280,7 +278,12 @@ class Marks:
                 holder.first[key] = ...
                 self._left_out.add(id(item))
                 continue
-            if kind_of(item) is Kind.ITERATOR and is_writable:
+            if key in HOOK_TABLES and isinstance(value, (nn.Module, Optimizer)):
+                self._meet_hooks(inner, item, holder.scope)
+                continue
+            # A text file cannot tell its position while it is iterated over.
+            is_text = type(item) is io.TextIOWrapper and FilePosition.is_needed(item)
+            if (kind_of(item) is Kind.ITERATOR or is_text) and is_writable:
                 item = holder.first[key] = counted(item, inner, self._counted)
                 value.__setitem__(key, item) if kind is Kind.SEQUENCE else holders.put(value, key, item)
             self._meet(inner, item, holder.scope)
@@ -305,9 +308,11 @@ class Marks:
             holder.only = _LOADER_PARTS if isinstance(value, DataLoader) else None
         elif isinstance(value, (Namespace, SimpleNamespace)) and holders.is_live(value):
             return False
-        elif isinstance(value, TRUSTED) or holders.is_own_class(type(value)):
+        elif holders.is_state(value):
             holder.scope = replace(scope, library=None)
-            holder.skipped = {*holder.skipped, *(it for it in contents_of(value) if is_hook_table(value, it))}
+            holder.skipped = {*holder.skipped, *(it for it in contents_of(value) if is_plumbing(value, it))}
+            if isinstance(value, Optimizer):
+                holder.skipped.add(torch_internals.SCHEDULERS_WRAPPER)
         elif type(value).__module__.startswith("torch.distributed") or holders.is_live(value):
             return False
         elif id(value) in self._given.attributes:
@@ -320,8 +325,10 @@ class Marks:
         return True
 
 
-def is_hook_table(value: object, name: str) -> bool:
-    return isinstance(value, (nn.Module, Optimizer)) and name.startswith("_") and "_hooks" in name
+def is_plumbing(value: object, name: str) -> bool:
+    """Whether that attribute is a table of hooks for saving and loading."""
+    is_table = name.startswith("_") and "_hooks" in name and name not in HOOK_TABLES
+    return is_table and isinstance(value, (nn.Module, Optimizer))
 
 
 class Outline:

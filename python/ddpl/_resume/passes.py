@@ -7,20 +7,17 @@ import itertools
 import math
 import sys
 import weakref
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from . import generators
+from . import caches, generators
 from .generators import Generators, IsolatedGenerators, Seeds
-from .tensor_file import raw_bytes
+from .order import Order
 
-# A sampler is asked for about this many indices at once, so an endless one is no trouble.
-_INDICES_AT_ONCE = 1 << 21
 _END = object()
 MOST_REWOUND = 64
 # `ddpl verify` makes every DataLoader this short.
@@ -34,12 +31,24 @@ def has_state(value: object) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _parts(loader: Any) -> dict[str, Any]:
-    """The loader, its data set and its samplers, by their paths."""
-    # A progress bar or a prefetcher may hold it.
+def length_of(batches: object) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:
+        return None
+
+
+def loader_in(loader: Any) -> Any:
+    """A progress bar or a prefetcher may hold it."""
     for name in ("iterable", "loader", "dataloader", "data_loader"):
         if not isinstance(loader, DataLoader) and isinstance(getattr(loader, name, None), DataLoader):
             loader = getattr(loader, name)
+    return loader
+
+
+def _parts(loader: Any) -> dict[str, Any]:
+    """The loader, its data set and its samplers, by their paths."""
+    loader = loader_in(loader)
     found = {"loader": loader}
     for path in [
         "dataset",
@@ -122,25 +131,16 @@ def open_pass(
     loader: Any, rank: int, ranks: int, say: Callable[[str], None], saved: dict[str, Any] | None
 ) -> Pass:
     """To go on from a saved position, first restore the generators to what they were when its pass began."""
-    inner = _unwrapped(loader)
-    is_indexed = _is_ordinary(inner) and not isinstance(inner.dataset, IterableDataset)
-    # That one has rank 0 read for all.
-    if is_indexed and type(loader).__name__ != "DataLoaderDispatcher":
+    if is_indexed(loader):
         return IndexedPass(loader, rank, ranks, saved or {})
     return StreamPass(loader, ranks, say, saved or {})
 
 
-def digest_of(data: Any) -> list[int]:
-    """Of the sizes and first values of data that is in memory. It reads no sample from a data set."""
-    if isinstance(data, DataLoader):
-        return [data.batch_size or 0, *digest_of(data.dataset)]
-    if isinstance(data, (Subset, TensorDataset)):
-        return digest_of(data.indices if isinstance(data, Subset) else data.tensors)
-    if type(data) is torch.Tensor and data.ndim and data.layout == torch.strided:
-        return [len(data), zlib.crc32(raw_bytes(data[:8].flatten()[:4096]))]
-    if isinstance(data, (list, tuple, range)):
-        return [len(data), *(it for item in data[:4] for it in digest_of(item))]
-    return [data] if type(data) is int else []
+def is_indexed(loader: Any) -> bool:
+    inner = _unwrapped(loader)
+    # That one has rank 0 read for all.
+    is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"
+    return _is_ordinary(inner) and not isinstance(inner.dataset, IterableDataset) and not is_dispatched
 
 
 def rewound(position: dict[str, Any], batches: int) -> dict[str, Any]:
@@ -177,6 +177,10 @@ class Pass:
     def has_lasting_state(self) -> bool:
         """Whether the next pass depends on more of this one than its generators."""
         raise NotImplementedError
+
+    def stream(self) -> object:
+        """The script's own iterator, if a resume reads that forward."""
+        return None
 
     def close(self) -> None:
         """A loader's workers take seconds each to end if that is left to the garbage collector."""
@@ -219,7 +223,8 @@ class StreamPass(Pass):
             )
         with self._isolated:
             generators.seed(self._seeds, -1)
-            self._iterator = _seeded_batches(iter(loader), self._seeds, first)
+            self._stream = iter(loader)
+            self._iterator = _seeded_batches(self._stream, self._seeds, first)
             # Now, since reading them may change variables that are about to be restored.
             for _ in itertools.islice(self._iterator, max(0, self.batches - first)):
                 pass
@@ -230,6 +235,9 @@ class StreamPass(Pass):
 
     def has_lasting_state(self) -> bool:
         return self._stateful is not None
+
+    def stream(self) -> object:
+        return self._stream if self._stateful is None else None
 
 
 def _seeded_batches(iterator: Iterator[Any], seeds: Seeds, first: int) -> Batches:
@@ -251,6 +259,7 @@ class IndexedPass(Pass):
         self._samples: int = saved.get("samples_of_all_ranks", 0) // ranks
         # Of the batches that the loader has been asked for, and of those last consumed.
         self._sizes: list[int] = []
+        self._is_first = True
         self._last_sizes = deque[int](saved.get("last_sizes", ()), MOST_REWOUND)
         parts = _parts(self._inner).items()
         stateful = {path: part for path, part in parts if "sampler" in path and has_state(part)}
@@ -258,22 +267,27 @@ class IndexedPass(Pass):
             if path in stateful:
                 stateful[path].load_state_dict(state)
         self._sampler_states = copy.deepcopy({path: part.state_dict() for path, part in stateful.items()})
-        self._iterator = self._open()
+        self._iterator = self._open(saved.get("order"))
 
     def position(self) -> dict[str, Any]:
         own = {"samples_of_all_ranks": self._samples * self._ranks, "samplers": self._sampler_states}
-        return super().position() | own | {"last_sizes": [*self._last_sizes]}
+        return super().position() | own | {"last_sizes": [*self._last_sizes], "order": self._order.saved()}
 
     def has_lasting_state(self) -> bool:
         return bool(self._sampler_states)
 
     def __next__(self) -> Any:
-        batch = super().__next__()
+        if self._is_first:
+            self._is_first = False
+            with caches.watching(self._inner.dataset):
+                batch = super().__next__()
+        else:
+            batch = super().__next__()
         self._last_sizes.append(self._sizes.pop(0))
         self._samples += self._last_sizes[-1]
         return batch
 
-    def _open(self) -> Batches:
+    def _open(self, saved_order: Any) -> Batches:
         inner = self._inner
         name = "sampler" if inner.batch_sampler is None else "batch_sampler"
         sampler, start, position = getattr(inner, name), self._samples, 0
@@ -286,9 +300,10 @@ class IndexedPass(Pass):
             drawn = BatchSampler(
                 itertools.islice(sampler.sampler, position, None), sampler.batch_size, sampler.drop_last
             )
-        chunks = _in_chunks(
-            drawn, _INDICES_AT_ONCE // (getattr(sampler, "batch_size", None) or 64) + 1, generators_of(inner)
+        self._order = Order(
+            inner, drawn, Generators(generators_of(inner)), [self._ranks, position], saved_order
         )
+        chunks = self._order.batches()
 
         # Persistent workers keep this alive, so it must not hold the loader.
         seeds, sizes, seeded = self._seeds, self._sizes, _Seeded if inner.num_workers else _seed_and_give
@@ -326,21 +341,3 @@ def _through(loader: Any, name: str, feed: _IndexSampler, workers: Any, seed: in
     # Not `yield from`, whose call of iter() a loader's iterator may take for a new epoch.
     while (batch := next(iterator, _END)) is not _END:
         yield batch
-
-
-def _in_chunks(sampler: Iterable[Any], count: int, owned: dict[str, Any]) -> Iterator[Any]:
-    """Draws the first chunk now, and the others as if at once, whatever else draws in between."""
-    iterator, randomness = iter(sampler), Generators(owned)
-    chunk = [*itertools.islice(iterator, count)]
-    state = randomness.snapshot() if len(chunk) == count else {}
-
-    def batches(chunk: list[Any], state: dict[str, Any]) -> Iterator[Any]:
-        yield from chunk
-        while len(chunk) == count:
-            meanwhile = randomness.snapshot()
-            randomness.restore(state)
-            chunk, state = [*itertools.islice(iterator, count)], randomness.snapshot()
-            randomness.restore(meanwhile)
-            yield from chunk
-
-    return batches(chunk, state)

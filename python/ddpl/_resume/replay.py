@@ -6,6 +6,7 @@ import atexit
 import os
 import shutil
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,15 @@ class Saved:
         self.steps_of_all_calls: int = self.position.get("steps_of_all_calls", self.position["step"])
         # The outermost loop from whose start its variables' changes count.
         self.marked_at: int = self.position.get("marked_at", 0)
+        # The first format has none.
+        self.has_variables = "call" in self.position
         self.is_new_rank = ranks.rank >= found.ranks
         self.restorer.close()
 
-    def variables(self) -> list[Any] | None:
-        """Their tensors share the file's pages. The first format has none."""
-        if "call" not in self.position:
-            return None
+    def variables(self) -> list[Any]:
+        """Their tensors share the file's pages."""
+        if not self.has_variables:
+            return []
         entries: list[Any] = self.restorer.read(checkpoint.VARIABLES, on_host=True, copies=False)
         return entries
 
@@ -113,8 +116,7 @@ class Replay:
     def end(self) -> None:
         atexit.unregister(self._fail_at_exit)
         # No rank may write a file anew while another puts it back.
-        self._ranks.gather(None)
-        self._files.undo()
+        self._files.undo(sum(self._ranks.gather(self._files.appended()), Counter[str]()))
         self._ranks.gather(None)
 
     def _fail_at_exit(self) -> None:

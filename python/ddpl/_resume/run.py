@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from . import holders, interpreter, objects
 from .askers import Askers
 from .loops import Loops
+from .passes import length_of
 from .session import session_here
 from .sources import Cycle
 from .state import TrainingState
@@ -50,26 +51,19 @@ def _places(frame: FrameType) -> dict[int, int]:
     return {id(it): interpreter.place_of(it) for it in interpreter.stack(frame)}
 
 
-def _length_of(batches: object) -> int | None:
-    try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:
-        return None
-
-
 class Run:
     def __init__(self, given: dict[str, Any], caller: FrameType) -> None:
         given = {name: value for name, value in given.items() if value is not None}
         holders.note_caller(caller)
         session = session_here(objects.gpu_of(given.values()))
         self._ranks = session.ranks
-        self._state = TrainingState(given, interpreter.stack(caller), session.ranks)
+        self._state = TrainingState(given, interpreter.stack(caller), session.ranks, session.seed)
         self._loops = Loops(session, self._state)
 
     @property
     def step(self) -> int:
         """How many batches or steps are finished, over all epochs."""
-        return self._loops.step
+        return self._loops.progress.step
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -90,7 +84,7 @@ class Run:
         """The batches that are left in this epoch."""
 
         def measure() -> int | None:
-            return _length_of(batches)
+            return length_of(batches)
 
         return Loop(lambda askers: self._loops.innermost(batches, measure, askers), measure)
 

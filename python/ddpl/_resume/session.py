@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import ddpl
 
 from .._channel import channel
@@ -31,6 +33,8 @@ def session_here(gpu: int | None) -> Session:
 class Session:
     def __init__(self, run_dir: Path, gpu: int | None) -> None:
         self.ranks, self._directory = Ranks(), run_dir / "checkpoints"
+        # Before any generator is restored. A script that sets none has another in each run.
+        self.seed = torch.initial_seed()
         self.schedule = schedule_for(self.ranks)
         has_memory = self.schedule.allows_memory and MemorySaves.are_offered(run_dir, self.ranks)
         self._memory = MemorySaves(self.ranks) if has_memory else None

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import itertools
+import os
+import stat
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
-from . import generators, passes
+from . import generators, iterators, passes
 from .generators import Generators, IsolatedGenerators
 from .ranks import Ranks
-from .tensor_file import raw_bytes
-from .torch_internals import version_of
 
 _plain_iter = DataLoader.__iter__
-_DIGESTED_VALUES = 4096
 
 
 def _is_main_thread() -> bool:
@@ -88,7 +87,7 @@ class Cycle(Source):
     def __init__(self, loader: Any, ranks: Ranks) -> None:
         if isinstance(loader, Iterator):
             raise TypeError("run.cycle needs a loader that can start again, and not an iterator")
-        self._loader, self._ranks, self._passes = loader, ranks, 0
+        self.loader, self._ranks, self._passes = loader, ranks, 0
         self._iterator: LoaderIterator | None = None
 
     def position(self) -> Any:
@@ -97,71 +96,82 @@ class Cycle(Source):
     def go_to(self, position: Any) -> None:
         self._passes, self._iterator = position[0], None
         if position[1]:
-            passes.set_epoch(self._loader, self._passes - 1)
-            self._iterator = LoaderIterator(self._loader, self._ranks)
+            passes.set_epoch(self.loader, self._passes - 1)
+            self._iterator = LoaderIterator(self.loader, self._ranks)
             self._iterator.go_to(position[1])
 
     def __next__(self) -> Any:
         if self._iterator is not None and (batch := next(self._iterator, self)) is not self:
             return batch
-        passes.set_epoch(self._loader, self._passes)
-        self._passes, self._iterator = self._passes + 1, LoaderIterator(self._loader, self._ranks)
+        passes.set_epoch(self.loader, self._passes)
+        self._passes, self._iterator = self._passes + 1, LoaderIterator(self.loader, self._ranks)
         if (batch := next(self._iterator, self)) is self:
             raise ValueError("the loader that run.cycle was given has no batches")
         return batch
+
+
+class FilePosition(Source):
+    """Of a file that the script has open, and reads as it trains."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    @staticmethod
+    def is_needed(file: Any) -> bool:
+        if type(file) not in (io.TextIOWrapper, io.BufferedReader, io.FileIO):
+            return False
+        try:
+            return not file.writable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        except ValueError:
+            # It is closed, or is not on a disk.
+            return False
+
+    def position(self) -> Any:
+        try:
+            return [str(self._file.name), str(self._file.tell())]
+        except (OSError, ValueError):
+            return None
+
+    def go_to(self, position: Any) -> None:
+        if position and position[0] == str(self._file.name) and not self._file.closed:
+            self._file.seek(int(position[1]))
 
 
 class Counted(Source):
     """Takes the place of any other iterator in the script's variable, so that it can be read forward."""
 
     def __init__(self, iterator: Iterator[Any], name: str) -> None:
-        self._iterator, self._isolated, self.name, self.count = iterator, IsolatedGenerators(), name, 0
+        self.iterator, self._isolated, self.name, self.count = iterator, IsolatedGenerators(), name, 0
         with self._isolated:
             self._seeds: Any = tuple(it ^ zlib.crc32(name.encode()) for it in generators.draw_seeds())
-        # The first tensor or number of the last item, and its version.
-        self._last: tuple[Any, int] = None, 0
 
     def position(self) -> Any:
-        return [self._seeds, self.count, self._digest()]
+        return [self._seeds, self.count, iterators.digest_of_next(self.iterator)]
 
-    def go_to(self, position: Any, say: Callable[[str], None]) -> None:
-        self._seeds, count, digest = position
+    def read_forward(self, seeds: Any, count: int, say: Callable[[str], None]) -> None:
+        self._seeds = seeds
         if count - self.count > 1000:
             say(f"`{self.name}` is read forward by {count - self.count} items. run.cycle would go on at once")
         for _ in range(count - self.count):
             next(self, None)
-        if self.count != count or (None not in (digest, self._digest()) and digest != self._digest()):
-            say(
-                f"`{self.name}` has given other items than the first time, so this run is not the same as an"
-                " unbroken one. Seed it, or use run.cycle"
-            )
-
-    def _digest(self) -> int | None:
-        value, version = self._last
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and version_of(value) == version:
-            return zlib.crc32(raw_bytes(value.flatten()[:_DIGESTED_VALUES]))
-        return zlib.crc32(repr(value).encode()) if isinstance(value, (int, float)) else None
 
     def __next__(self) -> Any:
         if _is_main_thread():
             with self._isolated:
                 generators.seed(self._seeds, self.count)
-                item = first = next(self._iterator)
+                item = next(self.iterator)
         else:
-            item = first = next(self._iterator)
+            item = next(self.iterator)
         self.count += 1
-        while isinstance(first, (list, tuple, Mapping)) and first:
-            first = next(iter(first.values() if isinstance(first, Mapping) else first))
-        self._last = (first, version_of(first) if isinstance(first, torch.Tensor) else 0)
         return item
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_iterator":
+        if name == "iterator":
             raise AttributeError(name)
-        return getattr(self._iterator, name)
+        return getattr(self.iterator, name)
 
     def __len__(self) -> int:
-        return len(self._iterator)  # type: ignore[arg-type]
+        return len(self.iterator)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
         return True

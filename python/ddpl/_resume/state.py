@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import linecache
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -25,6 +26,7 @@ from .restoring import Restoration
 from .settings import Settings
 from .torch_internals import is_fsdp1, is_fsdp2, local_optimizer
 from .updates import Updates
+from .value_reader import ValueReader
 from .variables import Place, Variables
 
 
@@ -66,7 +68,7 @@ def _tensors_in(value: Any) -> set[int]:
 
 
 class TrainingState:
-    def __init__(self, passed: dict[str, Any], frames: Sequence[FrameType], ranks: Ranks) -> None:
+    def __init__(self, passed: dict[str, Any], frames: Sequence[FrameType], ranks: Ranks, seed: int) -> None:
         self.values: dict[Any, Any] = {}
         self.objects = {name: it for name, it in passed.items() if not is_generator(it)}
         self._names, self._ranks = sorted(passed), ranks
@@ -78,6 +80,10 @@ class TrainingState:
         self._leave_to_state_dicts()
         self.variables = Variables(self.given, self.values, frames, ranks)
         self.script = _digest_of_script(frames, ranks.count)
+        # Runs with the same script, seed and Python do the same.
+        self._repeats_with = f"{seed} {sys.version_info.minor}"
+        # From the restoring of the loop's data until that of the variables, which share its parts.
+        self._reader: ValueReader | None = None
         self._firsts = {name: settings.firsts_of(it) for name, it in self.objects.items()}
         self._outlines = {
             name: objects.outline(it, objects.state_of(it)) for name, it in self.objects.items()
@@ -89,6 +95,11 @@ class TrainingState:
         for name, value in self.objects.items():
             objects.check(name, value)
         Encoder().encode(self.values, "run.state")
+
+    def check_first_update(self, place: Place) -> None:
+        self.check()
+        self._leave_to_state_dicts()
+        self.variables.check_first_update(place, self.updates.spent())
 
     @functools.cached_property
     def are_gradients_seen(self) -> bool:
@@ -125,7 +136,7 @@ class TrainingState:
         changes = self.variables.changes(*place, self.updates.spent())
         self.variables.tell_of(changes)
         position |= {"generators": self.generators.snapshot(), "names": self._names, "notes": notes}
-        position |= {"arguments": sys.argv[1:], "script": self.script}
+        position |= {"arguments": sys.argv[1:], "script": self.script, "repeats_with": self._repeats_with}
         return state | {
             "run.state": self.values,
             checkpoint.VARIABLES: changes.entries,
@@ -208,33 +219,48 @@ class TrainingState:
     def is_same_script(self, saved: Saved) -> bool:
         return bool(saved.position.get("script") == self.script)
 
+    def is_unchanged(self, saved: Saved) -> bool:
+        """A change to a config file shows only in that the user has allowed it."""
+        return self.is_same_script(saved) and "DDPL_ALLOW_CHANGES" not in os.environ
+
+    def compare_with(self, saved: Saved) -> None:
+        self.variables.is_same_script = self.is_same_script(saved)
+        is_seeded = saved.position.get("repeats_with") == self._repeats_with
+        self.variables.is_repeatable = self.is_unchanged(saved) and is_seeded
+
+    def _restoration(self, saved: Saved, reader: ValueReader | None = None) -> Restoration:
+        self.compare_with(saved)
+        return Restoration(self.variables, saved.variables(), reader or ValueReader(self.variables, self.gpu))
+
     def restore_for_epoch(self, saved: Saved) -> None:
         """So that the code above the inner loop does what it did the first time."""
         starts = saved.position["starts"]
         with self._reading(saved):
-            if (entries := saved.variables()) is not None:
-                restoration = Restoration(self.variables, entries, self.is_same_script(saved), self.gpu)
-                restoration.for_the_epoch(starts["counts"])
-        self.generators.restore(starts["epoch"])
+            self._restoration(saved).for_the_epoch(starts.get("counts", {}))
+        self.generators.restore(starts.get("epoch", {}))
 
     def restore_inner_end(self, saved: Saved, inner: int, place: Place) -> None:
         """So that the code below a finished loop of this epoch has what that loop left."""
         with self._reading(saved):
-            Restoration(self.variables, saved.variables() or [], False, self.gpu).go_to_moment(inner, place)
+            self._restoration(saved).go_to_moment(inner, place)
         self.variables.keep_moment(inner, place[0])
+
+    def restore_data(self, saved: Saved, place: Place) -> None:
+        if self.is_unchanged(saved):
+            self._reader = ValueReader(self.variables, self.gpu)
+            self._reader.frames = self.variables.inner_scopes(*place)
+            with self._reading(saved):
+                self._restoration(saved, self._reader).data(self.variables.data)
 
     def restore(self, saved: Saved, place: Place) -> list[str]:
         """The code before this point has run a second time, and must leave no mark. Returns the variables."""
-        restored = []
+        restored, reader, self._reader = [], self._reader, None
         if self._settings:
             self._settings[1].keep_what_the_script_has_set()
         with self._reading(saved):
             self._load_values(saved, deletes=self.is_same_script(saved))
-            if (entries := saved.variables()) is not None:
-                restored = Restoration(self.variables, entries, self.is_same_script(saved), self.gpu).at(
-                    place
-                )
-            del entries
+            if saved.has_variables:
+                restored = self._restoration(saved, reader).at(place)
         self.load_objects(saved, are_all_made=True)
         for name, value in self.objects.items():
             objects.restore_modes(value, saved.position["notes"][name])

@@ -9,13 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-# A module's tables of hooks.
+# The tables of the hooks that change what a module or an optimiser computes, and of their flags.
+HOOK_TABLES = frozenset({
+    "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called", "_backward_pre_hooks", "_backward_hooks",
+    "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks",
+})  # fmt: skip
+TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# A scheduler wraps this method of its optimiser, only to warn of calls in the wrong order.
+SCHEDULERS_WRAPPER = "step"
+# What is no state in a module.
 MODULE_PLUMBING = (
     frozenset(vars(nn.Module()))
-    - {"training", "_parameters", "_buffers", "_modules"}
-    - {"_non_persistent_buffers_set"}
+    - {"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
+    - {"_is_full_backward_hook", *HOOK_TABLES}
 )
 # All that is state in a wrapper such as DDP's.
 WRAPPER_STATE = frozenset({"training", "_modules", "require_forward_param_sync"})
@@ -68,6 +79,25 @@ def is_unknown_subclass(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def tables_of(handle: RemovableHandle) -> list[Any]:
+    """The one that has its hook comes first. None for one that is gone."""
+    return [handle.hooks_dict_ref(), *(it() for it in handle.extra_dict_ref)]
+
+
+def is_parametrised(kind: type) -> bool:
+    return kind.__module__ == parametrize.__name__ and kind.__name__.startswith("Parametrized")
+
+
+def reparametrise(module: nn.Module) -> None:
+    """Gives a module the class that its parametrisations call for."""
+    if is_parametrised(type(module)):
+        module.__class__ = type(module).__bases__[0]
+    if names := module._modules.get("parametrizations"):
+        parametrize._inject_new_class(module)
+        for name in names._modules:
+            parametrize._inject_property(module, name)
 
 
 def compiled_class() -> Any:

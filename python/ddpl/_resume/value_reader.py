@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import datetime
 import functools
+import logging
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import CellType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from . import generators, holders, interpreter, torch_internals
+from . import closures, generators, holders, hooks, iterators, torch_internals
 from .holders import Kind, contents_of, kind_of
-from .marks import Marks
-from .sources import Counted, LoaderIterator
+from .lost import Loss, Lost
+from .packing import unpack
+from .sources import Counted, Cycle, LoaderIterator
 from .torch_internals import is_sharded, local_part
 from .values import ABSENT, BY_FIELDS, is_clock, named
+from .variables import Variables
 
 _BASES: tuple[Any, ...] = (OrderedDict, defaultdict, dict, deque, list, set, bytearray, SimpleNamespace)
 
@@ -27,15 +32,31 @@ _BASES: tuple[Any, ...] = (OrderedDict, defaultdict, dict, deque, list, set, byt
 class ValueReader:
     """A value is read into the one that the script has in its place, if that is new and of its kind."""
 
-    def __init__(self, marks: Marks, state: dict[Any, Any], gpu: int | None, ranks: Any) -> None:
-        self._marks, self._state, self._ranks = marks, state, ranks
-        self._gpu = "cuda" if gpu is None else f"cuda:{gpu}"
+    def __init__(self, variables: Variables, gpu: int | None) -> None:
+        self._variables, self._marks, self._ranks = variables, variables.marks, variables.ranks
+        # The frames that the loop inside an epoch has added.
+        self.frames: dict[str, Any] = {}
+        # That of the place which is being read, for messages.
+        self.name = ""
+        self._gpu = gpu
         self._made: dict[int, Any] = {}
         self._taken: set[int] = set()
         # Iterators find their places when all else is back.
         self.last: list[Callable[[], None]] = []
-        self.moves_sources = True
+        # False for a moment that the replay passes on its way.
+        self.is_final = True
         self.has_lost = False
+
+    def another(self) -> ValueReader:
+        """For entries that refer to none that this has read."""
+        return ValueReader(self._variables, self._gpu)
+
+    def has_read(self, node: Any) -> bool:
+        return type(node) is list and node[0] == "new" and node[1] in self._made
+
+    def finish(self) -> None:
+        while self.last:
+            self.last.pop(0)()
 
     def read(self, node: Any, own: Any) -> Any:
         """`own` is what the script has there, or `ABSENT`. So is the result."""
@@ -47,16 +68,32 @@ class ValueReader:
             return OrderedDict() if own is ABSENT else own
         if node[0] == "fresh":
             return own
+        if node[0] == "unsaved":
+            is_kept = node[1] == Loss.LIVE or (node[1] == Loss.UNLESS_REMADE and self._is_remade(own))
+            return own if is_kept else self._lost()
         if node[0] == "new":
-            is_spare = id(own) not in self._marks.paths and id(own) not in self._taken
             _, number, kind, *fields = node
-            made = getattr(self, f"_{kind}")(number, own if is_spare else ABSENT, *fields)
+            made = getattr(self, f"_{kind}")(number, own if self._is_spare(own) else ABSENT, *fields)
             self._keep(number, made)
         else:
-            table: Any = {"known": self._marks.values, "same": self._made, "state": self._state}[node[0]]
-            made = table.get(node[1], ABSENT)
-        self.has_lost |= made is ABSENT and own is ABSENT
-        return own if made is ABSENT else made
+            table: Any = {"known": self._marks.values, "same": self._made, "state": self._variables.state}
+            made = table[node[0]].get(node[1], ABSENT)
+        if made is not ABSENT:
+            return made
+        if self._variables.is_same_script and self.is_final:
+            return own if self._is_remade(own) else self._lost()
+        self.has_lost |= own is ABSENT
+        return own
+
+    def _is_spare(self, own: Any) -> bool:
+        """Whether the replay has made it, and no other saved value has been read into it."""
+        return id(own) not in self._marks.paths and id(own) not in self._taken
+
+    def _is_remade(self, own: Any) -> bool:
+        return self._is_spare(own) and own is not ABSENT and kind_of(own) is not Kind.VALUE
+
+    def _lost(self) -> Lost:
+        return Lost(self.name, self._variables.uses_of_lost)
 
     def _keep(self, number: int, made: Any) -> None:
         self._made[number] = made
@@ -70,13 +107,16 @@ class ValueReader:
             if key is not ABSENT and (value := self.read(node, own)) is not own:
                 holders.put(holder, key, value)
 
-    def items(self, nodes: list[Any], own: Any) -> list[Any]:
+    def items(self, nodes: Any, own: Any) -> list[Any]:
+        if isinstance(nodes, torch.Tensor):
+            return [*unpack(nodes)]
         olds = [*own] if kind_of(own) is Kind.SEQUENCE else []
         items = (self.read(node, olds[at] if at < len(olds) else ABSENT) for at, node in enumerate(nodes))
         return [None if it is ABSENT else it for it in items]
 
     def on_device(self, tensor: torch.Tensor, device: str) -> torch.Tensor:
-        return tensor.to(self._gpu if device == "cuda" and torch.cuda.is_available() else "cpu", copy=True)
+        gpu = "cuda" if self._gpu is None else f"cuda:{self._gpu}"
+        return tensor.to(gpu if device == "cuda" and torch.cuda.is_available() else "cpu", copy=True)
 
     def _class(self, name: list[Any], own: Any) -> Any:
         kind = named(*name) if name[0] else self._marks.values.get(name[1], ABSENT)
@@ -95,15 +135,84 @@ class ValueReader:
         kind = datetime.datetime if has_time else datetime.date
         return own if isinstance(own, datetime.date) else kind.fromisoformat(text)
 
-    def _function(self, _: int, own: Any, namespace: str, name: str, line: int, defaults: Any) -> Any:
+    def _mapped(self, _: int, own: Any, file: str, dtype: str, offset: int, shape: Any, order: str) -> Any:
+        with contextlib.suppress(OSError):
+            return sys.modules["numpy"].memmap(file, dtype, "r", offset, tuple(shape), order)
+        return ABSENT
+
+    def _logger(self, _: int, own: Any, name: str) -> Any:
+        return logging.getLogger(name)
+
+    def _function(self, number: int, own: Any, path: str, description: Any, cells: Any, rest: Any) -> Any:
         """Its code is the running script's."""
-        known, held = self._marks.values.get(namespace, {}), self._marks.values.values()
-        roots = [it.f_code for it in interpreter.stack(sys._getframe()) if it.f_globals is known]
-        roots += [it.__code__ for it in held if type(it) is FunctionType and it.__globals__ is known]
-        codes = {it for root in roots for it in interpreter.code_in(root, name, line) if not it.co_freevars}
-        return (
-            FunctionType(codes.pop(), known, name, self.read(defaults, None)) if len(codes) == 1 else ABSENT
-        )
+        namespace = self._marks.values.get(path, {})
+        code = closures.find_code(description, namespace, [own, *self._marks.values.values()])
+        if not code:
+            return ABSENT
+        owns = (own.__closure__ or ()) if getattr(own, "__code__", None) is code else [ABSENT] * len(cells)
+        closure = [self._empty_cell(node, own_cell) for node, own_cell in zip(cells, owns)]
+        # Before its cells are filled, since it may call itself.
+        self._keep(number, function := FunctionType(code, namespace, closure=tuple(closure)))
+        for node, cell in zip(cells, closure):
+            if node[0] == "new":
+                self._cell(node[1], cell, node[3])
+        function.__defaults__, function.__kwdefaults__, attributes = (self.read(it, None) for it in rest)
+        vars(function).update(attributes or {})
+        return function
+
+    def _empty_cell(self, node: list[Any], own: Any) -> CellType:
+        cell = self._made.get(node[1]) if node[0] == "same" else None
+        if node[0] == "new":
+            contents = ABSENT if own is ABSENT else closures.contents_of_cell(own)
+            self._keep(node[1], cell := CellType() if contents is ABSENT else CellType(contents))
+        elif node[0] == "shared":
+            owner = self.frames.get(node[1]) or self._marks.values.get(node[1])
+            if isinstance(owner, FrameType):
+                cell = closures.cell_of(owner, node[2])
+            else:
+                cell = holders.cells_of(owner).get(node[2]) if type(owner) is FunctionType else None
+        return CellType(self._lost()) if cell is None else cell
+
+    def _cell(self, _: int, own: Any, node: Any) -> Any:
+        cell = own if type(own) is CellType else CellType()
+        if (contents := self.read(node, closures.contents_of_cell(cell))) is not ABSENT:
+            cell.cell_contents = contents
+        return cell
+
+    def _method(self, _: int, own: Any, node: Any, name_or_function: Any) -> Any:
+        owner = self.read(node, getattr(own, "__self__", ABSENT))
+        function = self.read(name_or_function, ABSENT)
+        if any(it is ABSENT or type(it) is Lost for it in (owner, function)):
+            return ABSENT
+        return getattr(owner, function, ABSENT) if type(function) is str else MethodType(function, owner)
+
+    def _partial(self, _: int, own: Any, *nodes: Any) -> Any:
+        owns = (own.func, own.args, dict(own.keywords)) if type(own) is functools.partial else [ABSENT] * 3
+        function, arguments, keywords = map(self.read, nodes, owns)
+        return ABSENT if function is ABSENT else functools.partial(function, *arguments, **keywords)
+
+    def _iterator(self, _: int, own: Any, name: str, nodes: list[Any], state: Any) -> Any:
+        arguments = tuple(self.read(node, ABSENT) for node in nodes)
+        if any(it is ABSENT or type(it) is Lost for it in arguments):
+            return self._lost()
+        return iterators.made_from(name, arguments, state)
+
+    def _handle(self, _: int, own: Any, key: int, nodes: list[Any]) -> Any:
+        table, *flags = tables = [self.read(node, ABSENT) for node in nodes]
+        if not all(isinstance(it, dict) for it in tables):
+            return ABSENT
+        handle = RemovableHandle(table, extra_dict=flags)
+        handle.id = key
+        hooks.reserve(key)
+        return handle
+
+    def _wrapper(self, number: int, own: Any, path: str, pairs: list[Any]) -> Any:
+        like = self._marks.values.get(path)
+        if not torch_internals.is_wrapper(like):
+            return ABSENT
+        self._keep(number, made := own if type(own) is type(like) else copy.deepcopy(like))
+        self.fill(made, pairs)
+        return made
 
     def _member(self, _: int, own: Any, kind: list[Any], name: str) -> Any:
         return getattr(self._class(kind, own), name, ABSENT)
@@ -112,7 +221,7 @@ class ValueReader:
         return named(module, name)
 
     def _generator(self, _: int, own: Any, kind: list[Any], state: Any, device: str) -> Any:
-        state = _copied(state)
+        state = _cloned(state)
         if type(own) is self._class(kind, own):
             generators.set_state(own, state)
             return own
@@ -120,24 +229,33 @@ class ValueReader:
         return generators.made_from(found, state, device) if found in generators.classes() else ABSENT
 
     def _source(self, _: int, own: Any, kind: str, position: Any, loader_node: Any) -> Any:
-        loader = self.read(
-            loader_node, getattr(own, "loader", None) if isinstance(own, LoaderIterator) else None
-        )
-        if not self.moves_sources:
+        if not self.is_final:
             return own
-        if loader is not None and getattr(own, "loader", None) is not loader:
-            own = LoaderIterator(loader, self._ranks)
-        if type(own).__name__ != kind:
-            self.has_lost = True
-            return ABSENT
+        if kind == "Counted":
+            # Only the code above the inner loop can have made it again.
+            if not isinstance(own, Counted):
+                return self._lost()
+            self.move(own, position)
+            return own
+        make = Cycle if kind == "Cycle" else LoaderIterator
+        loader = self.read(loader_node, own.loader if isinstance(own, make) else ABSENT)
+        if loader is ABSENT or type(loader) is Lost:
+            return self._lost()
+        if not isinstance(own, make) or own.loader is not loader:
+            own = make(loader, self._ranks)
         self.move(own, position)
         return own
 
     def move(self, source: Any, position: Any) -> None:
         if isinstance(source, Counted):
-            source.go_to(position, self._ranks.say)
+            source.read_forward(position[0], position[1], self._ranks.say)
+            self.last.append(functools.partial(self._compare, source, position))
         else:
-            self.last.append(functools.partial(source.go_to, _copied(position)))
+            self.last.append(functools.partial(source.go_to, _cloned(position)))
+
+    def _compare(self, source: Counted, position: Any) -> None:
+        if source.position()[1:] != position[1:]:
+            self._variables.note_difference(f"`{source.name}` will give other items than before the stop")
 
     def _view(self, _: int, own: Any, path: str, shape: list[int], stride: list[int], offset: int) -> Any:
         base = self._marks.values.get(path)
@@ -201,13 +319,17 @@ class ValueReader:
         return made
 
     def _mapping(
-        self, number: int, own: Any, name: list[Any], pairs: list[Any], factory: Any, attributes: Any
+        self, number: int, own: Any, name: list[Any], pairs: Any, factory: Any, attributes: Any
     ) -> Any:
         made = self._empty(self._class(name, own), own)
         self._keep(number, made)
         if made is not ABSENT:
             olds = contents_of(made)
             dict.clear(made) if not isinstance(made, OrderedDict) else OrderedDict.clear(made)
+            if isinstance(pairs, torch.Tensor):
+                for key, value in unpack(pairs).items():
+                    holders.put(made, key, value)
+                pairs = []
             for key_node, node in pairs:
                 key = self.read(key_node, ABSENT)
                 if key is not ABSENT and (value := self.read(node, olds.get(key, ABSENT))) is not ABSENT:
@@ -226,13 +348,16 @@ class ValueReader:
         self._keep(number, made)
         if made is not ABSENT:
             self.fill(made, pairs)
+            # A file or a connection, which nothing will open again.
+            for key in dict(pairs).keys() - contents_of(made).keys():
+                holders.put(made, key, self._lost())
         return made
 
 
-def _copied(state: Any) -> Any:
+def _cloned(state: Any) -> Any:
     """Its tensors may share a checkpoint's pages."""
     if isinstance(state, dict):
-        return {key: _copied(it) for key, it in state.items()}
+        return {key: _cloned(it) for key, it in state.items()}
     if type(state) is list:
-        return [*map(_copied, state)]
+        return [*map(_cloned, state)]
     return state.clone() if isinstance(state, torch.Tensor) else state

@@ -5,35 +5,45 @@ from __future__ import annotations
 import datetime
 import enum
 import functools
-import math
-from types import FunctionType, SimpleNamespace
+import logging
+import sys
+from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Generic
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.hooks import RemovableHandle
 
-from . import generators, holders, torch_internals
+from . import closures, generators, holders, hooks, iterators, torch_internals
+from .checksums import is_flat
 from .encoding import Encoder, memory_of, why_unsavable
 from .holders import ATOMS, Kind, contents_of, kind_of
-from .marks import TRUSTED, Marks, is_dense, is_hook_table, leads_to_a_loop
-from .sources import LoaderIterator
+from .lost import Loss, Lost, Unsavable
+from .marks import MOST_ITEMS, Marks, is_dense, is_plumbing, leads_to_a_loop
+from .packing import pack
+from .sources import Counted
 from .torch_internals import is_sharded, local_part
-from .values import BY_FIELDS, FRESH, Loss, Unsavable, is_clock, named
+from .values import ABSENT, BY_FIELDS, FRESH, is_clock, named
 
 _MOST_DEPTH = 100
-_MOST_DATA_ITEMS = 20_000
 _HEAP_TYPE = 1 << 9
 
 
 class ValueWriter:
-    def __init__(self, marks: Marks, state: dict[Any, Any]) -> None:
-        self._marks = marks
+    def __init__(self, marks: Marks, state: dict[Any, Any], frames: dict[str, FrameType]) -> None:
+        """`frames` are those of the script's functions, whose variables a closure may share."""
+        self._marks, self._frames = marks, frames
         self._in_state = {id(it): key for key, it in state.items() if kind_of(it) is not Kind.VALUE}
         # By identity. Each is kept alive, so that no other gets its identity.
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._count = self._depth = 0
-        self._is_in_a_library = self._is_in_data = False
+        self._is_in_a_library = self.is_in_data = False
+        # In a frame whose code a resume runs again, what cannot be saved is left as that has made it.
+        self.is_lenient = False
+        # By identity: what ignored variables hold.
+        self.left_out: set[int] = set()
         # The first tensor that has been written of each place in memory.
         self._by_memory: dict[object, torch.Tensor] = {}
         self.spent: set[int] = set()
@@ -41,7 +51,7 @@ class ValueWriter:
         self.bytes = 0
 
     def write(self, value: Any) -> Any:
-        """What cannot be saved is `FRESH`, and may raise `loss`."""
+        """What cannot be saved is `FRESH` or `unsaved`, and raises `loss`."""
         if type(value) in ATOMS:
             return ["clock", value] if is_clock(value) else value
         if id(value) in self._in_state:
@@ -50,7 +60,9 @@ class ValueWriter:
             return ["known", self._marks.paths[id(value)]]
         if id(value) in self._numbers:
             return ["same", self._numbers[id(value)][0]]
-        before, was_in_a_library, was_in_data = len(self._numbers), self._is_in_a_library, self._is_in_data
+        if id(value) in self.left_out:
+            return FRESH
+        before, was_in_a_library, was_in_data = len(self._numbers), self._is_in_a_library, self.is_in_data
         self._count, self._depth = self._count + 1, self._depth + 1
         self._numbers[id(value)] = (number := self._count), value
         try:
@@ -59,18 +71,20 @@ class ValueWriter:
             return ["new", number, *self._describe(value)]
         except Unsavable as failure:
             self.forget_since(before)
-            if was_in_a_library or was_in_data:
-                raise Unsavable(
-                    min(failure.loss, Loss.UNLESS_REMADE) if was_in_data else failure.loss
-                ) from None
+            if was_in_a_library:
+                raise
             self.loss = max(self.loss, failure.loss)
-            return FRESH
+            return FRESH if self.is_lenient or not failure.loss else ["unsaved", int(failure.loss)]
         finally:
-            self._depth, self._is_in_a_library, self._is_in_data = (
-                self._depth - 1,
-                was_in_a_library,
-                was_in_data,
-            )
+            self._depth -= 1
+            self._is_in_a_library, self.is_in_data = was_in_a_library, was_in_data
+
+    def items(self, items: list[Any]) -> Any:
+        """A list of nodes, or one tensor. Outside a data set, a variable may share what an item holds."""
+        is_packed = len(items) > MOST_ITEMS and (self.is_in_data or is_flat(items))
+        if is_packed and (packed := pack(items)) is not None:
+            return self.plain(packed)
+        return [*map(self.write, items)]
 
     def count_written(self) -> int:
         return len(self._numbers)
@@ -81,8 +95,6 @@ class ValueWriter:
 
     def _describe(self, value: Any) -> list[Any]:
         kind = kind_of(value)
-        if self._is_in_data and _is_large(value):
-            raise Unsavable
         if kind is Kind.VALUE:
             if isinstance(value, datetime.date):
                 return ["date", isinstance(value, datetime.datetime), value.isoformat()]
@@ -94,52 +106,96 @@ class ValueWriter:
         if kind is Kind.TENSOR:
             return self._tensor(value)
         if kind is Kind.ARRAY:
-            return ["plain", self.plain(value)]
+            return _mapped_file(value) or ["plain", self.plain(value)]
         if kind is Kind.GENERATOR:
             state = generators.state_of(value)
             return ["generator", self._class_of(value), state, str(getattr(value, "device", ""))]
         if kind is Kind.SOURCE:
-            return ["source", type(value).__name__, value.position(), self._loader_of(value)]
+            loader = FRESH if isinstance(value, Counted) else self.write(value.loader)
+            return ["source", type(value).__name__, value.position(), loader]
         if kind is Kind.CODE:
-            name = [getattr(value, "__module__", None), getattr(value, "__qualname__", "")]
-            if named(*name) is value:  # type: ignore[arg-type]
-                return ["named", *name]
-            namespace = self._marks.paths.get(id(getattr(value, "__globals__", None)))
-            if type(value) is not FunctionType or not namespace or value.__closure__ or value.__kwdefaults__:
-                raise Unsavable(Loss.UNLESS_REMADE)
-            code = value.__code__
-            return ["function", namespace, code.co_name, code.co_firstlineno, self.write(value.__defaults__)]
+            return self._code(value)
         if kind is Kind.SEQUENCE:
-            items = value if isinstance(value, bytearray) else [*value]
-            return [
-                "sequence",
-                self._class_of(value),
-                [*map(self.write, items)],
-                getattr(value, "maxlen", None),
-                self._attributes(value),
-            ]
+            most = getattr(value, "maxlen", None)
+            return ["sequence", self._class_of(value), self.items([*value]), most, self._attributes(value)]
         if kind is Kind.MAPPING:
-            pairs = [[self.write(key), self.write(it)] for key, it in contents_of(value).items()]
-            return [
-                "mapping",
-                self._class_of(value),
-                pairs,
-                self.write(getattr(value, "default_factory", None)),
-                self._attributes(value),
-            ]
+            return self._mapping(value)
+        if kind is Kind.ITERATOR:
+            return self._iterator(value)
+        if type(value) is functools.partial:
+            return ["partial", *map(self.write, (value.func, value.args, value.keywords))]
+        if type(value) is RemovableHandle:
+            return self._handle(value)
         if kind is Kind.OBJECT:
             return self._object(value)
-        is_own_to_each_run = kind is Kind.LIVE or (kind is Kind.ITERATOR and leads_to_a_loop(value))
-        raise Unsavable(Loss.NONE if is_own_to_each_run else Loss.CERTAIN)
+        if type(value) is CellType:
+            contents = closures.contents_of_cell(value)
+            return ["cell", FRESH if contents is ABSENT else self.write(contents)]
+        if isinstance(value, logging.Logger):
+            return ["logger", value.name]
+        if type(value) is Lost:
+            raise Unsavable(Loss.CERTAIN)
+        raise Unsavable(Loss.LIVE if kind is Kind.LIVE or _is_a_resource(value) else Loss.UNLESS_REMADE)
+
+    def _mapping(self, mapping: Any) -> list[Any]:
+        contents = contents_of(mapping)
+        pairs: Any = None
+        if len(contents) > MOST_ITEMS and (self.is_in_data or is_flat(contents.values())):
+            pairs = pack(contents)
+        if pairs is None:
+            pairs = [[self.write(key), self.write(it)] for key, it in contents.items()]
+        factory = self.write(getattr(mapping, "default_factory", None))
+        return ["mapping", self._class_of(mapping), pairs, factory, self._attributes(mapping)]
+
+    def _iterator(self, iterator: Any) -> list[Any]:
+        if self.is_lenient or leads_to_a_loop(iterator):
+            raise Unsavable(Loss.NONE)
+        if not (parts := iterators.parts_of(iterator)):
+            raise Unsavable(Loss.CERTAIN)
+        name, arguments, state = parts
+        # Half of one is of no use.
+        self._is_in_a_library = True
+        return ["iterator", name, [*map(self.write, arguments)], state]
+
+    def _code(self, code: Any) -> list[Any]:
+        module: Any = getattr(code, "__module__", None)
+        for name in (getattr(code, "__qualname__", ""), getattr(code, "__name__", "")):
+            if named(module, name) is code:
+                return ["named", module, name]
+        if isinstance(code, (MethodType, BuiltinMethodType)):
+            self._is_in_a_library, owner = True, code.__self__
+            # A library may have put another in the place of the class's.
+            if type(code) is MethodType and getattr(type(owner), code.__name__, None) is not code.__func__:
+                return ["method", self.write(owner), self.write(code.__func__)]
+            return ["method", self.write(owner), code.__name__]
+        namespace = self._marks.paths.get(id(getattr(code, "__globals__", None)))
+        if type(code) is not FunctionType or not namespace:
+            raise Unsavable
+        cells = [*map(self._cell, code.__code__.co_freevars, code.__closure__ or ())]
+        rest = [code.__defaults__, code.__kwdefaults__, vars(code)]
+        return ["function", namespace, closures.describe(code.__code__), cells, [*map(self.write, rest)]]
+
+    @functools.cached_property
+    def _known_cells(self) -> dict[int, str]:
+        functions = ((path, it) for path, it in self._marks.values.items() if type(it) is FunctionType)
+        return {id(cell): path for path, function in functions for cell in function.__closure__ or ()}
+
+    def _cell(self, name: str, cell: CellType) -> Any:
+        """One that is shared is restored with its other owner."""
+        owners = (path for path, frame in self._frames.items() if closures.is_variable_of(frame, name, cell))
+        owner = self._known_cells.get(id(cell)) or next(owners, None)
+        return ["shared", owner, name] if owner else self.write(cell)
+
+    def _handle(self, handle: RemovableHandle) -> list[Any]:
+        tables = torch_internals.tables_of(handle)
+        if any(it is None for it in tables) or not hooks.is_state(tables[0].get(handle.id, True)):
+            raise Unsavable(Loss.LIVE)
+        return ["handle", handle.id, [*map(self.write, tables)]]
 
     def _attributes(self, collection: Any) -> Any:
         """Some dicts are their own attributes."""
         attributes = getattr(collection, "__dict__", None)
         return self.write(attributes) if attributes or attributes is collection else None
-
-    def _loader_of(self, source: Any) -> Any:
-        path = self._marks.paths.get(id(source.loader)) if isinstance(source, LoaderIterator) else None
-        return ["known", path] if path else FRESH
 
     def _class_of(self, value: object) -> Any:
         kind = type(value)
@@ -214,34 +270,54 @@ class ValueWriter:
     def _object(self, value: Any) -> list[Any]:
         is_own = holders.is_own_class(type(value))
         if torch_internals.is_wrapper(value):
-            raise Unsavable
+            return self._wrapper(value)
         is_data = isinstance(value, (DataLoader, Dataset, Sampler))
-        self._is_in_data |= is_data
-        if not is_own and not is_data and not isinstance(value, TRUSTED):
-            if holders.is_live(value) or hasattr(type(value), "__exit__"):
-                raise Unsavable(Loss.NONE)
-            self._is_in_a_library = True
-        else:
-            self._is_in_a_library = False
+        self.is_in_data |= is_data
+        self._is_in_a_library = not is_data and not holders.is_state(value)
+        is_finalised = hasattr(type(value), "__del__") and not is_own
+        if (self._is_in_a_library and holders.is_live(value)) or (is_finalised and not _has_items(value)):
+            raise Unsavable(Loss.LIVE)
+        if self._is_in_a_library and _is_a_resource(value):
+            raise Unsavable(Loss.LIVE)
         # Only a class that is all Python keeps everything in its attributes.
-        if any(_is_native(it) for it in type(value).__mro__[:-1]):
+        if is_finalised or any(_is_native(it) for it in type(value).__mro__[:-1]):
             raise Unsavable
-        if hasattr(type(value), "__del__") and not is_own:
-            raise Unsavable(Loss.NONE)
         contents = contents_of(value) | ({"_iterator": None} if isinstance(value, DataLoader) else {})
-        # A layer's forward hooks may be a part of it, as a spectral norm is.
-        hooks = {
-            key for key, it in contents.items() if is_hook_table(value, key) and not ("forward" in key and it)
-        }
-        pairs = [[key, ["hooks"] if key in hooks else self.write(it)] for key, it in contents.items()]
+        if isinstance(value, Optimizer):
+            contents.pop(torch_internals.SCHEDULERS_WRAPPER, None)
+        pairs = [
+            [key, ["hooks"] if is_plumbing(value, key) else self.write(it)] for key, it in contents.items()
+        ]
         return ["object", self._class_of(value), pairs]
 
+    def _wrapper(self, wrapper: Any) -> list[Any]:
+        """A copy of a model in DDP or torch.compile is made again as a copy of the script's own."""
+        kinds = [*map(type, wrapper._modules.values())]
+        alike: Any = (it for it in self._marks.values.items() if type(it[1]) is type(wrapper))
+        for path, like in alike if not torch_internals.is_fsdp1(wrapper) else ():
+            if [*map(type, like._modules.values())] == kinds:
+                state = contents_of(wrapper).items()
+                pairs = [[key, self.write(it)] for key, it in state if key in torch_internals.WRAPPER_STATE]
+                return ["wrapper", path, pairs]
+        raise Unsavable
 
-def _is_large(value: Any) -> bool:
-    """For a part of a data set."""
-    if kind_of(value) in (Kind.SEQUENCE, Kind.MAPPING):
-        return len(value) > _MOST_DATA_ITEMS
-    return kind_of(value) in (Kind.TENSOR, Kind.ARRAY) and math.prod(value.shape) > 100 * _MOST_DATA_ITEMS
+
+def _has_items(value: object) -> bool:
+    return hasattr(type(value), "__getitem__")
+
+
+def _is_a_resource(value: object) -> bool:
+    """One with items is data, though it has to be closed."""
+    return hasattr(type(value), "__exit__") and not _has_items(value)
+
+
+def _mapped_file(array: Any) -> list[Any] | None:
+    """For the whole of a file that NumPy maps for reading."""
+    is_whole = isinstance(array, sys.modules["numpy"].memmap) and array.base is array._mmap
+    if not is_whole or array.mode != "r" or not array.filename or array.dtype.kind == "V":
+        return None
+    order = "C" if array.flags.c_contiguous else "F"
+    return ["mapped", str(array.filename), array.dtype.str, array.offset, [*array.shape], order]
 
 
 def _is_native(kind: type) -> bool:

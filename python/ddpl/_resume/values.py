@@ -6,7 +6,6 @@ A number, a text or None stands for itself. Anything else is a list that begins 
 from __future__ import annotations
 
 import datetime
-import enum
 import functools
 import os
 import sys
@@ -44,19 +43,6 @@ def _start_of_the_process() -> float:
 
 
 _STARTED = _start_of_the_process()
-
-
-class Loss(enum.IntEnum):
-    # Each run makes its own.
-    NONE = 0
-    # The code above the inner loop may make it again.
-    UNLESS_REMADE = 1
-    CERTAIN = 2
-
-
-class Unsavable(Exception):
-    def __init__(self, loss: Loss = Loss.CERTAIN) -> None:
-        self.loss = loss
 
 
 def named(module: str, name: str) -> Any:

@@ -5,22 +5,40 @@ A place that is as it was when the outermost loop began is a setting, and keeps 
 
 from __future__ import annotations
 
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
-from . import holders, interpreter
-from .changes import ALWAYS, COMPARED, EPOCH, IF_SAME, Changes, differs, is_same, variable_of
+from . import holders, interpreter, iterators
+from .changes import (
+    ALWAYS,
+    COMPARED,
+    DATA_PATH,
+    EPOCH,
+    IF_SAME,
+    Changes,
+    SetUp,
+    differs,
+    is_same,
+    variable_of,
+)
+from .checksums import digest_inside
 from .holders import ATOMS, Kind, contents_of, kind_of
+from .loop_data import LoopData
+from .lost import remedy_for
 from .marks import Given, Holder, Marks, Outline, Scope, counted, label_of
 from .ranks import Ranks
 from .sources import Counted
+from .value_writer import ValueWriter
 from .values import ABSENT, is_clock
 
 _NUMBERS = (bool, int, float, type(None))
-_LARGE_BYTES = 64 << 20
+_LARGE_BYTES, _SLOW_S = 64 << 20, 1.0
+SUSPENDED = "suspended "
 # The stack, and the generators on it through which the loop is asked.
 Place = tuple[Sequence[FrameType], Sequence[FrameType]]
 
@@ -42,13 +60,17 @@ def _unused(name: str, taken: dict[str, Any]) -> str:
     return _unused(f"'{name}", taken) if name in taken else name
 
 
+def _no_marks() -> Marks:
+    return Marks({}, Given({}, set(), {}, set()))
+
+
 class Variables:
     def __init__(
         self, given: Given, state: dict[Any, Any], frames: Sequence[FrameType], ranks: Ranks
     ) -> None:
         self.given, self.state, self.ranks = given, state, ranks
         self._origin = Outline(Marks(_scopes(frames, ()), given))
-        self.marks = Marks({}, given)
+        self.marks = _no_marks()
         # What was set between `ddpl.resume` and the loop, and so may follow from what a resume has loaded.
         self.later_keys: list[tuple[Holder, list[Any]]] = []
         self._later_stamps: set[str] = set()
@@ -61,12 +83,26 @@ class Variables:
         # What they held when this epoch began, and when each loop in it ended. A resume passes there again.
         self.moments: dict[str | int, list[tuple[Holder, Any]]] = {}
         # The places that the code above the inner loop assigns, and so a resume assigns again.
-        self._remade: set[str] = set()
-        self._has_spoken_of_size = False
+        self._remade: dict[str, int] = {}
+        # The iterators among those, each with its holder and key.
+        self._counted: list[tuple[Any, Any, Counted]] = []
+        # Iterators of earlier epochs, by their identities.
+        self._outliving: dict[int, Any] = {}
+        self.data: LoopData | None = None
+        self._set_up = SetUp()
+        # Those places, in the run that made the checkpoint.
+        self.set_up_before: list[str] = []
+        # Compared with that run. If it is repeatable, the script is seeded too, and no change was allowed.
+        self.is_same_script = self.is_repeatable = False
+        self.uses_of_lost: list[RuntimeError] = []
+        self._seconds = defaultdict[str, float](float)
+        self._has_spoken_of_size = self._has_spoken_of_time = False
 
     def mark(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> None:
         """When an outermost loop begins."""
         self.marks, self._inner = Marks(_scopes(frames, askers), self.given), {}
+        self.marks.take_digests()
+        self._remade, self._counted = {}, []
         named = (it for it in self.marks.holders if it.path.endswith(":") or kind_of(it.value) is Kind.OBJECT)
         self._named = [it for it in named if not it.scope.is_in_a_module and not it.scope.library]
         self.plain = [it for it in self.marks.holders if not it.scope.is_in_a_module and not it.scope.library]
@@ -78,8 +114,8 @@ class Variables:
 
     def release(self) -> None:
         """The marks would keep alive what the script drops."""
-        self.marks, self.later_keys, self._named = Marks({}, Given({}, set(), {}, set())), [], []
-        self.plain, self.moments = [], {}
+        self.marks, self.later_keys, self._named = _no_marks(), [], []
+        self.plain, self.moments, self._counted, self._outliving = [], {}, [], {}
 
     def inner_scopes(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> dict[str, Any]:
         new = [it for it in frames if id(it) not in self.marks.paths]
@@ -90,11 +126,11 @@ class Variables:
         made: dict[int, Counted] = {}
         for path, scope in _scopes(frames, ()).items():
             for name, value in contents_of(scope).items():
-                if kind_of(value) is Kind.ITERATOR and not self.given.ignores(path + name):
-                    holders.put(scope, name, counted(value, path + name, made))
+                if not self.given.ignores(path + name):
+                    self._count(scope, name, value, path + name, made)
         started = {holder.path: then for holder, then in self.moments.get(EPOCH, ())}
         self._remade = {
-            holder.path_of(key)
+            holder.path_of(key): id(it)
             for holder in self._named
             for key, it in contents_of(holder.value).items()
             if type(it) not in ATOMS and it is not started.get(holder.path, holder.first).get(key)
@@ -104,38 +140,135 @@ class Variables:
             for path, frame in self.inner_scopes(frames, askers).items()
         }
 
+    def _count(self, holder: Any, key: str, value: Any, path: str, made: dict[int, Counted]) -> None:
+        """An iterator that the code above the loop has made, also in an object such as a prefetcher."""
+        if id(value) in self.marks.paths or id(value) in self._outliving:
+            return
+        if kind_of(value) is Kind.ITERATOR and (counter := counted(value, path, made)) is not value:
+            holders.put(holder, key, counter)
+            self._counted.append((holder, key, counter))
+        elif kind_of(value) is Kind.OBJECT and holders.is_own_class(type(value)):
+            for name, attribute in contents_of(value).items():
+                if kind_of(attribute) is Kind.ITERATOR:
+                    self._count(value, name, attribute, f"{path}.{name}", made)
+
+    def suspended_scopes(self) -> dict[str, FrameType]:
+        """The frames of the script's generators that a resume reads forward."""
+        counters = [*self.marks.sources.values(), *(it for _, _, it in self._counted)]
+        streams: dict[str, object] = {it.name: it.iterator for it in counters if isinstance(it, Counted)}
+        streams[DATA_PATH] = self.data and self.data.stream()
+        found: dict[str, FrameType] = {}
+        for name, stream in streams.items():
+            for frame in iterators.suspended_frames(stream):
+                if holders.is_own(frame.f_globals) and frame not in found.values():
+                    found[_unused(f"{name.replace(':', ' ')} {frame.f_code.co_name}():", found)] = frame
+        return found
+
     def changes(self, frames: Sequence[FrameType], askers: Sequence[FrameType], spent: set[int]) -> Changes:
-        changes = Changes(self.marks, self.given, self.state, spent, self._remade)
-        groups: dict[str, list[tuple[Holder, Any]]] = {}
-        for holder in self.marks.holders:
-            if not is_same(holder.first, now := contents_of(holder.value)):
-                groups.setdefault(holder.scope.library or holder.path, []).append((holder, now))
-        for group in groups.values():
-            changes.add_holders(group)
-        for path, frame in self.inner_scopes(frames, askers).items():
+        inner = self.inner_scopes(frames, askers)
+        changes = Changes(self._writer(inner, spent), self.given, self._remade, self._set_up)
+        self._seconds.clear()
+        if self.data and self.data.origin is not None:
+            changes.add_data(self.data.to_save(self.marks.paths))
+        self._add_holders(changes)
+        for path, frame in inner.items():
             holder = Holder(path, frame, Scope(None if holders.is_own(frame.f_globals) else path), {})
             now, first = contents_of(frame), self._inner.get(path, {})
             same = {key: it for key, it in now.items() if not differs(first.get(key, ABSENT), it)}
             changes.add_places(holder, {key: it for key, it in now.items() if key not in same}, ALWAYS)
             changes.add_places(holder, {key: it for key, it in same.items() if type(it) in _NUMBERS}, IF_SAME)
-        for stamp in self.marks.stamps:
-            value = stamp.value()
-            if not stamp.is_saved and stamp.has_changed(value):
-                changes.add_contents(stamp, value, ALWAYS)
-            elif stamp.path in self._later_stamps:
-                changes.add_contents(stamp, value, ALWAYS if stamp.is_weight else IF_SAME)
-            if stamp.is_tensor:
-                changes.add_gradient(stamp, value)
+        self._add_tensors(changes)
         for holder, keys in self.later_keys:
             now = contents_of(holder.value)
             same = {key: now[key] for key in keys if now.get(key) is holder.first[key]}
             changes.add_places(holder, same, COMPARED)
+        for path, frame in self.suspended_scopes().items():
+            # A number among its arguments is a setting.
+            arguments = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
+            now = {key: it for key, it in contents_of(frame).items() if key not in frame.f_code.co_freevars}
+            now = {key: it for key, it in now.items() if type(it) not in ATOMS or key not in arguments}
+            changes.add_places(Holder(SUSPENDED + path, frame, Scope(path, True), {}), now, IF_SAME)
         sources = self.marks.sources.items()
         changes.entries += [["position", path, ALWAYS, it.position()] for path, it in sources]
-        changes.entries += [["lost", path, COMPARED, []] for path in changes.lost]
+        changes.entries += [["unrestorable", path, COMPARED, None] for path in changes.unrestorable]
+        changes.entries += [["set up", path, COMPARED, None] for path in changes.set_up]
+        if self.data:
+            changes.entries.append(["digests", DATA_PATH, COMPARED, self.data.digests()])
         for moment, held in self.moments.items():
             changes.add_moment(moment, held)
         return changes
+
+    def _writer(self, inner: dict[str, Any], spent: set[int]) -> ValueWriter:
+        scopes = {it.path: it.value for it in self._named if it.path.endswith(":")} | inner
+        writer = ValueWriter(
+            self.marks, self.state, {p: it for p, it in scopes.items() if type(it) is FrameType}
+        )
+        writer.spent = spent
+        for path, scope in scopes.items() if self.given.ignored else ():
+            ignored = (it for name, it in contents_of(scope).items() if self.given.ignores(path + name))
+            writer.left_out.update(map(id, ignored))
+        return writer
+
+    def _add_holders(self, changes: Changes) -> None:
+        groups: dict[str, list[tuple[Holder, Any, bool]]] = {}
+        for holder in self.marks.holders:
+            now, is_changed_inside = contents_of(holder.value), False
+            if holder.digest is not None:
+                start = time.perf_counter()
+                is_changed_inside = digest_inside(holder.first, self.marks.paths) != holder.digest
+                self._seconds[variable_of(holder.path)] += time.perf_counter() - start
+            if is_changed_inside or not is_same(holder.first, now):
+                group = groups.setdefault(holder.scope.library or holder.path, [])
+                group.append((holder, now, is_changed_inside))
+            if type(holder.value) is not holder.first_class and not holder.scope.library:
+                changes.add_class(holder)
+        for group in groups.values():
+            changes.add_holders(group)
+        for table in self.marks.hook_tables:
+            if table.first or table.value:
+                changes.add_hooks(table)
+
+    def _add_tensors(self, changes: Changes) -> None:
+        for stamp in self.marks.stamps:
+            value, start = stamp.value(), time.perf_counter()
+            if not stamp.is_saved and stamp.has_changed(value):
+                changes.add_contents(stamp, value, ALWAYS)
+            elif stamp.path in self._later_stamps:
+                changes.add_contents(stamp, value, ALWAYS if stamp.is_weight else IF_SAME)
+            elif not stamp.is_tensor and not stamp.is_small:
+                self._seconds[variable_of(stamp.path)] += time.perf_counter() - start
+            if stamp.is_tensor:
+                changes.add_gradient(stamp, value)
+                changes.add_tensor_hooks(stamp, value, self.marks.paths)
+
+    def check_first_update(self, place: Place, spent: set[int]) -> None:
+        changes = self.changes(*place, spent)
+        self._set_up.is_first_update = False
+        self._name_the_lost(changes)
+        self.refuse_unrestorable(changes.unrestorable)
+        for path in self.set_up_before:
+            if path not in self._set_up.made and not self.given.ignores(path):
+                name = label_of(path)
+                raise RuntimeError(
+                    f"ddpl could not save `{name}`, and the script has not made it again. {remedy_for(name)}"
+                )
+
+    def refuse_unrestorable(self, paths: list[str]) -> None:
+        for name in (label_of(it) for it in paths if not self.given.ignores(it)):
+            raise TypeError(f"training changes `{name}` in a way that ddpl cannot save. {remedy_for(name)}")
+
+    def refuse_if_lost_was_used(self) -> None:
+        if self.uses_of_lost:
+            raise self.uses_of_lost[0]
+
+    def note_difference(self, difference: str) -> None:
+        """From an unbroken run. For a script that is not seeded, or was changed, there is no such run."""
+        if self.is_repeatable:
+            raise RuntimeError(
+                f"{difference}. If the weights choose those, keep the choice in a variable that is set in"
+                " the loop or below it. To go on all the same, start the script with --allow-changes"
+            )
+        self.ranks.say(f"{difference}, so this run may repeat or miss samples")
 
     def plain_values(
         self, frames: Sequence[FrameType], askers: Sequence[FrameType]
@@ -150,11 +283,22 @@ class Variables:
                 if is_plain and holder.has_place(key) and not self.given.ignores(holder.path_of(key)):
                     yield label_of(holder.path_of(key)), value
 
-    def tell_of(self, changes: Changes) -> None:
-        for path in changes.lost:
+    def _name_the_lost(self, changes: Changes) -> None:
+        for name in map(label_of, changes.lost):
             self.ranks.say(
-                f"training has changed `{label_of(path)}`, which cannot be saved, so a resume will not"
-                f' restore it. If that does no harm, say run.ignore("{variable_of(path)}")'
+                f"training has changed `{name}`, which cannot be saved, so a resumed script stops if it"
+                f" reads that. {remedy_for(name)}"
+            )
+
+    def tell_of(self, changes: Changes) -> None:
+        self._name_the_lost(changes)
+        for name in map(label_of, changes.unrestorable):
+            self.ranks.say(f"`{name}` cannot be saved, so a resume will stop. {remedy_for(name)}")
+        if (seconds := sum(self._seconds.values())) > _SLOW_S and not self._has_spoken_of_time:
+            self._has_spoken_of_time, slowest = True, max(self._seconds, key=self._seconds.__getitem__)
+            self.ranks.say(
+                f"a save looks for changes for {seconds:.0f} s, mostly in `{slowest}`. If training leaves"
+                f' that alone, say run.ignore("{slowest}")'
             )
         total = sum(changes.sizes.values())
         if total > _LARGE_BYTES and not self._has_spoken_of_size:
@@ -167,6 +311,14 @@ class Variables:
     def begin_epoch(self, *, keeps_moment: bool) -> dict[str, int]:
         """Returns how far the iterators have got."""
         self.moments = {}
+        # One that outlives its epoch cannot be read forward from that epoch's start.
+        for holder, key, counter in self._counted:
+            if contents_of(holder).get(key) is counter:
+                holders.put(holder, key, counter.iterator)
+        self._counted, self._outliving = [], {}
+        for holder in self._named if keeps_moment else ():
+            now = contents_of(holder.value).values()
+            self._outliving |= {id(it): it for it in now if kind_of(it) is Kind.ITERATOR}
         if keeps_moment:
             self.keep_moment(EPOCH, ())
         return {path: it.count for path, it in self.marks.sources.items() if isinstance(it, Counted)}

@@ -129,6 +129,9 @@ impl SpawnContext<'_> {
             true => command.env_remove(channel::env::MEMORY_SAVES),
             false => command.env(channel::env::MEMORY_SAVES, self.run_dir.path()),
         };
+        if self.launch.options.allow_changes {
+            command.env(channel::env::ALLOW_CHANGES, "1");
+        }
         if self.placement.exports_devices {
             command.env("CUDA_VISIBLE_DEVICES", self.placement.devices.selectors.join(","));
         }
