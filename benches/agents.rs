@@ -10,13 +10,13 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use ddpl::channel::{Client, Reply, Request};
 use ddpl::cluster::{Cpus, Placement, ProcessEnv};
 use ddpl::job::layout::TaskResources;
 use ddpl::job::protocol::{ExitKind, Order, Report, WorkerOrder, WorkerReport};
 use ddpl::launch::Endpoints;
 use ddpl::launch::control::Rendezvous;
-use ddpl::record::RunDir;
+use ddpl_shared::channel::{Client, Reply, Request};
+use ddpl_shared::run_dir::RunDir;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -4,9 +4,8 @@
 
 use std::time::Instant;
 
-use ddpl::channel::Client;
-use ddpl::train::WorkerEnv;
-use ddpl::train::collective;
+use ddpl_shared::channel::Client;
+use ddpl_trainer::{WorkerEnv, collective};
 
 fn main() {
     let argument = |index| std::env::args().nth(index).unwrap().parse::<usize>().unwrap();

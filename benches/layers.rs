@@ -6,16 +6,16 @@ use std::hint::black_box;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use ddpl::config::Document;
-use ddpl::error::Result;
-use ddpl::train::backend::cpu::{CpuBackend, Isa};
-use ddpl::train::backend::step::{self, Operations, Summand};
-use ddpl::train::backend::{Batch, Training, TrainingState, Workload};
-use ddpl::train::collective::SingleRank;
-use ddpl::train::config::Config;
-use ddpl::train::data::Dataset;
-use ddpl::train::model::{Model, Op, Stage};
-use ddpl::train::random::{Purpose, Random};
+use ddpl_shared::config::Document;
+use ddpl_shared::error::Result;
+use ddpl_trainer::backend::cpu::{CpuBackend, Isa};
+use ddpl_trainer::backend::step::{self, Operations, Summand};
+use ddpl_trainer::backend::{Batch, Training, TrainingState, Workload};
+use ddpl_trainer::collective::SingleRank;
+use ddpl_trainer::config::Config;
+use ddpl_trainer::data::Dataset;
+use ddpl_trainer::data::random::{Purpose, Random};
+use ddpl_trainer::model::{Model, Op, Stage};
 use pulp::{Arch, Simd, WithSimd};
 
 const MEASURING_TIME: Duration = Duration::from_secs(4);

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::run_dir::events::{self, RunEvent};
+use ddpl_shared::run_dir::{RunDir, claim, files};
+use ddpl_shared::text::duration::brief;
+use ddpl_shared::text::inert;
+
 use crate::cluster::slurm::controller::{self, SlurmError};
 use crate::cluster::slurm::queue::Queue;
-use crate::duration::brief;
-use crate::error::{Context, Error, Result, exit};
-use crate::record::events::{self, RunEvent};
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, cancel_request, catalogue, claim, files};
+use crate::record::{cancel_request, catalogue};
 use crate::status::{MetricsWanted, StatusReport};
-use crate::text::inert;
 
 /// An older ddpl does not look for the request, and NFS may hide it for a while.
 const REACTION_TIMEOUT: Duration = Duration::from_secs(15);

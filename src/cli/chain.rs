@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
+use ddpl_shared::error::{Result, exit};
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
+
 use crate::cluster::ProcessEnv;
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::{SlurmJob, controller};
-use crate::error::{Result, exit};
 use crate::job::signal::Signal;
 use crate::job::succession::{self, EarlierLink};
-use crate::record::events::{self, RunEvent, RunOutcome};
+use crate::record::ending;
 use crate::record::submissions::Submission;
-use crate::record::{RunDir, ending};
 
 /// Returns 75 if there is work for this job, and else the code to end it with.
 pub fn gate(run_dir: PathBuf) -> Result<u8> {

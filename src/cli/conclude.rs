@@ -5,18 +5,19 @@ use std::fs;
 use std::path::PathBuf;
 
 use clap::Parser;
+use ddpl_shared::error::{Error, Result, exit};
+use ddpl_shared::run_dir::RunDir;
 
 use super::options::default_run_dir;
 use super::{Cli, Command};
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, ProcessEnv};
-use crate::error::{Error, Result, exit};
 use crate::job::signal::Signal;
 use crate::launch::process::signals;
 use crate::launch::takeover;
+use crate::record::cancel_request;
 use crate::record::ending::RunEnding;
 use crate::record::submissions::Submission;
-use crate::record::{RunDir, cancel_request};
 
 #[derive(clap::Args)]
 pub struct ConcludeArgs {

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use ddpl_shared::text::duration::brief;
+use ddpl_trainer::{Check, DoctorTask};
+
 use super::options::{LaunchFlags, default_run_dir};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
-use crate::duration::brief;
 use crate::job::options::RequeueMode;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::train::{Check, DoctorTask};
 
 /// Someone is waiting for the answer.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);

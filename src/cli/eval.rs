@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
+use ddpl_shared::config::expand_path;
+use ddpl_shared::error::{Error, Result, exit};
+use ddpl_shared::run_dir::RunDir;
+
 use super::train::ConfigFile;
 use crate::cluster::{Placement, ProcessEnv};
-use crate::config::expand_path;
-use crate::error::{Error, Result, exit};
-use crate::record::{RunDir, catalogue};
+use crate::record::catalogue;
 
 #[derive(clap::Args)]
 pub struct EvalArgs {
@@ -62,7 +64,7 @@ impl EvalArgs {
             }
         };
         let found =
-            crate::train::evaluate(&config, &weights, !placement.devices.visible.is_empty())?;
+            ddpl_trainer::evaluate(&config, &weights, !placement.devices.visible.is_empty())?;
         self.outputs.map_or(Ok(()), |path| found.save_outputs(&path))?;
         let text = if self.json {
             found.json()

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ddpl_shared::error::{Result, exit};
 
-use crate::error::{Result, exit};
 use crate::fetch::{CATALOGUE, Download, fetch};
 
 #[derive(clap::Args)]

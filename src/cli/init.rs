@@ -5,8 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
-
-use crate::error::{Context, Error, Result, exit};
+use ddpl_shared::error::{Context, Error, Result, exit};
 
 const TEMPLATE: &str = include_str!("init.toml");
 /// Each with the size of its synthetic images, and how many a CPU gets through in some seconds.
@@ -53,7 +52,7 @@ impl InitArgs {
         });
         let mut all = of_presets.into_iter().chain(RECIPES.map(|(name, text)| (name, text.into())));
         let (_, text) = all.find(|(name, _)| *name == self.preset).unwrap_or_default();
-        let shown = crate::submit::quote(&self.output.to_string_lossy());
+        let shown = ddpl_shared::text::quote(&self.output.to_string_lossy());
         match File::create_new(&self.output).and_then(|mut file| file.write_all(text.as_bytes())) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 return Err(Error::input(format_args!("{shown} exists already"))

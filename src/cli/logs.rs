@@ -7,9 +7,11 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
+use ddpl_shared::error::{Result, exit};
+use ddpl_shared::run_dir::RunDir;
+
 use crate::cluster::slurm::controller;
-use crate::error::{Result, exit};
-use crate::record::{RunDir, catalogue};
+use crate::record::catalogue;
 use crate::status::logs::{self, LogFile};
 use crate::status::{MetricsWanted, StatusReport};
 

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
+
 use super::watch;
 use crate::cluster::slurm::queue::Queue;
-use crate::error::Result;
-use crate::record::{DEFAULT_ROOT, RunDir, catalogue};
+use crate::record::catalogue;
 use crate::status::listing::{self, ListedRun};
 
 #[derive(clap::Args)]

@@ -2,9 +2,9 @@
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use ddpl_shared::error::{Context, Result};
 
 use super::Cli;
-use crate::error::{Context, Result};
 
 const EXAMPLES: &[(&str, &str)] = &[
     (

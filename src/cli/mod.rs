@@ -28,17 +28,17 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::text::inert;
 
 use self::options::{default_run_dir, short_hash};
 use self::run::LauncherStyle;
 use crate::cluster::slurm::caller;
 use crate::cluster::{Placement, ProcessEnv, Scheduler};
-use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::container::Container;
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, own_binary, signals};
 use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check, stage};
-use crate::text::inert;
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
 #[derive(Parser)]
@@ -185,12 +185,12 @@ fn execute(command: Command) -> Result<u8> {
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),
         Command::InternalTrain { task } => {
-            crate::train::train(&serde_json::from_str(&task).or_input("invalid task")?)
+            ddpl_trainer::train(&serde_json::from_str(&task).or_input("invalid task")?)
         }
         Command::InternalChain { run_dir } => chain::gate(run_dir),
-        Command::InternalCountGpus => print(&crate::train::count_gpus()?.to_string()),
+        Command::InternalCountGpus => print(&ddpl_trainer::count_gpus()?.to_string()),
         Command::InternalDoctor { visit } => {
-            crate::train::doctor(serde_json::from_str(&visit).or_input("invalid task")?)
+            ddpl_trainer::doctor(serde_json::from_str(&visit).or_input("invalid task")?)
         }
     }
 }

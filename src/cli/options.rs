@@ -4,16 +4,16 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ddpl_shared::config::{Field, Section, expand_path};
+use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::DEFAULT_ROOT;
+use ddpl_shared::text::duration;
 use sha2::{Digest, Sha256};
 
-use crate::config::{Field, Section, expand_path};
-use crate::duration;
-use crate::error::Result;
 use crate::job::layout::Nproc;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
 use crate::launch::{Endpoints, LaunchOptions};
-use crate::record::DEFAULT_ROOT;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Launch options")]

@@ -1,10 +1,10 @@
 //! `ddpl plan`
 
+use ddpl_shared::error::Result;
 use serde_json::{Value, json};
 
 use super::options::LaunchFlags;
 use crate::cluster::{Cpus, Placement, ProcessEnv, Scheduler};
-use crate::error::Result;
 use crate::job::layout::{self, TaskResources};
 
 #[derive(clap::Args)]

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::{env, fs};
 
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::inert;
+
 use crate::cluster::slurm::queue::Queue;
-use crate::error::{Context, Error, Result, exit};
+use crate::record::catalogue;
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, catalogue};
 use crate::status::{MetricsWanted, RunState, StatusReport};
 use crate::submit::queueing::JobToQueue;
 use crate::submit::{self, paths};
-use crate::text::inert;
 
 /// These were meant for the first submission.
 const ONE_TIME_OPTIONS: [&str; 4] = ["begin", "deadline", "dependency", "hold"];

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::text::duration;
 
 use super::options::{LaunchFlags, default_run_dir, short_hash};
 use super::torchrun;
 use crate::cluster::Placement;
-use crate::duration;
-use crate::error::{Context, Error, Result};
 use crate::job::options::RequeueMode;
 use crate::launch::on_resume::OnResume;
 use crate::launch::process::program::{Program, Python, WorkerOptions};

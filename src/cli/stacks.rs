@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::files;
+use ddpl_shared::text::duration::brief;
+use ddpl_shared::text::inert;
+
 use crate::cluster::slurm::controller;
-use crate::duration::brief;
-use crate::error::{Context, Error, Result};
+use crate::record::catalogue;
 use crate::record::stack_request::StackRequest;
-use crate::record::{catalogue, files};
 use crate::status::{MetricsWanted, StatusReport};
-use crate::text::inert;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const READ_INTERVAL: Duration = Duration::from_millis(200);

@@ -3,10 +3,12 @@
 use std::env;
 use std::path::PathBuf;
 
+use ddpl_shared::error::{Context, Result};
+use ddpl_shared::run_dir::{RunDir, files};
+
 use super::watch;
 use crate::cluster::slurm::queue::Queue;
-use crate::error::{Context, Result};
-use crate::record::{RunDir, catalogue, files};
+use crate::record::catalogue;
 use crate::status::comparison::Comparison;
 use crate::status::{RunState, StatusReport, html, text};
 

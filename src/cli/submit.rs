@@ -5,21 +5,22 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use clap::{Args, FromArgMatches};
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::past_work::PastWork;
+use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
+use ddpl_shared::text::{fill, quote};
 
 use super::options::{default_run_dir, short_hash};
 use super::submit_check::{CheckedCommand, CommandChecker, USAGE, config_key};
 use crate::cluster::slurm::queue::{self, Queue};
-use crate::error::{Context, Error, Result};
-use crate::record::past_work::PastWork;
+use crate::record::catalogue;
 use crate::record::submissions::Submission;
-use crate::record::{DEFAULT_ROOT, RunDir, catalogue};
 use crate::source::freeze::FreezePlan;
 use crate::status::{MetricsWanted, StatusReport};
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::queueing::JobToQueue;
 use crate::submit::sweep::{self, SweepAxis, SweepPoint};
-use crate::submit::{self, BatchScript, JobCommand, JobCommands, paths, quote, warning_signal};
-use crate::text::fill;
+use crate::submit::{self, BatchScript, JobCommand, JobCommands, paths, warning_signal};
 
 const INDEX: &str = "%a";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";

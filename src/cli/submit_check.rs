@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+use ddpl_shared::error::{Error, Result};
+use ddpl_trainer::config::Config;
 
 use super::options::{default_run_dir, short_hash};
 use super::run::LauncherStyle;
 use super::{Cli, Command};
 use crate::cluster::{Placement, ProcessEnv};
-use crate::error::{Error, Result};
 use crate::launch::process::container;
 use crate::launch::{Launch, RunDirLocation, stage};
 use crate::submit::options::SbatchOptions;
 use crate::submit::sweep::SweepAxis;
-use crate::train::config::Config;
 
 pub const USAGE: &str = "as in: ddpl submit --nodes=2 --gres=gpu:4 -- train config.toml";
 
@@ -81,7 +81,7 @@ impl CommandChecker {
                 setup = lines.collect::<Result<_>>()?;
                 let Config { data, augment, model, train, .. } = &config;
                 if self.is_new(serde_json::json!([data, augment, model, train.loss])) {
-                    crate::train::check(&config)
+                    ddpl_trainer::check(&config)
                         .map_err(|error| error.note("(--no-check submits it anyway)"))?;
                 }
                 // The same word may also be the value of a flag.

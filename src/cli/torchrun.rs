@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::builder::FalseyValueParser;
+use ddpl_shared::error::{Error, Result};
 
 use super::options::{parse_host, parse_port};
 use crate::cluster::Placement;
-use crate::error::{Error, Result};
 use crate::launch::Endpoints;
 use crate::launch::output::routing::{Routing, Streams};
 use crate::launch::process::program::WorkerOptions;

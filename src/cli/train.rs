@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
+use ddpl_shared::config::{Document, expand_path};
+use ddpl_shared::error::Result;
+use ddpl_trainer::TrainerTask;
+use ddpl_trainer::config::Config;
+
 use super::options::{LaunchFlags, default_run_dir, short_hash};
 use crate::cluster::Placement;
-use crate::config::{Document, expand_path};
-use crate::error::Result;
 use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::train::TrainerTask;
-use crate::train::config::Config;
 
 #[derive(clap::Args)]
 pub struct ConfigFile {

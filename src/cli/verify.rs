@@ -4,13 +4,14 @@ use std::env;
 use std::process::Command;
 use std::time::Duration;
 
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::system::subprocess;
+use ddpl_shared::text::duration;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::run;
 use crate::cluster::{Placement, ProcessEnv};
-use crate::error::{Context, Error, Result, exit};
 use crate::launch::process::python;
-use crate::{duration, subprocess};
 
 #[derive(clap::Args)]
 #[group(skip)]

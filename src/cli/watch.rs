@@ -4,7 +4,8 @@ use std::io::IsTerminal;
 use std::time::Duration;
 use std::{env, thread};
 
-use crate::error::{Result, exit};
+use ddpl_shared::error::{Result, exit};
+
 use crate::status::RunState;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use ddpl_shared::system::subprocess;
 use serde::{Deserialize, Serialize};
 
 use super::ProcessEnv;
-use crate::subprocess;
 
 const MAX_ON_NODE: usize = 1024;
 /// Without persistence mode the driver takes seconds to start each GPU.

@@ -1,7 +1,8 @@
 //! Reading what Kubeflow tells its pods.
 
+use ddpl_shared::error::{Context, Result};
+
 use super::{Peers, ProcessEnv};
-use crate::error::{Context, Result};
 
 /// From version 1.7 on it sets torchrun's `PET_*`, which count as flags. Before that it set these,
 /// which count pods. A launcher of processes sets them too, but with `LOCAL_RANK`.

@@ -1,8 +1,9 @@
 //! Machines, or pods, that are each told their number and where the first one is.
 
+use ddpl_shared::error::{Error, Result};
+
 use super::slurm::hostlist::MAX_HOSTS;
 use super::{Peers, Placement, ProcessEnv, Scheduler, kubeflow};
-use crate::error::{Error, Result};
 
 impl Placement {
     /// Changes nothing under Slurm or MPI, which know better.

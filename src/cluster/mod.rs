@@ -12,11 +12,13 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::ops::RangeInclusive;
 
+use ddpl_shared::error::{Error, Result};
+
+use self::slurm::share::NodeShare;
+
 pub use self::cpus::Cpus;
 pub use self::devices::Devices;
-use self::slurm::share::NodeShare;
 pub use self::topology::{Core, Topology};
-use crate::error::{Error, Result};
 
 /// Everything that a placement is derived from.
 #[derive(Default)]

@@ -1,7 +1,8 @@
 //! Reading what `mpirun` tells its tasks.
 
+use ddpl_shared::error::{Error, Result};
+
 use super::{Placement, ProcessEnv, Scheduler, slurm};
-use crate::error::{Error, Result};
 
 /// The rank and the size, then the same on this node: for Open MPI, and for MPICH and Intel MPI.
 /// `srun --mpi=pmi2` sets only the first two of the second kind.

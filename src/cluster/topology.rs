@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use ddpl_shared::system::procfs;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use super::{Devices, cpus};
-use crate::procfs;
 
 const NVIDIA_GPUS: &str = "/proc/driver/nvidia/gpus";
 const AMD_NODES: &str = "/sys/class/kfd/kfd/topology/nodes";

@@ -7,11 +7,11 @@ use std::io::{self, BufReader, IsTerminal, Read};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use ddpl_shared::error::{Context, Error, Result};
 use flate2::bufread::MultiGzDecoder;
 use md5::{Digest, Md5};
 
 pub use self::catalogue::{CATALOGUE, Download};
-use crate::error::{Context, Error, Result};
 
 /// Give up on a connection after 30 s, and on a transfer after a minute of silence.
 const CURL_OPTIONS: &str =

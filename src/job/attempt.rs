@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use ddpl_shared::error::exit;
+use ddpl_shared::run_dir::events::{RunEvent, RunOutcome};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::{Facts, SlurmAction, Verdict, decide};
 use crate::cluster::slurm::controller::{JobStatus, SlurmError};
-use crate::error::exit;
-use crate::record::events::{RunEvent, RunOutcome};
 
 const ATTEMPTS_IF_REFUSED: u32 = 5;
 const PAUSE_IF_REFUSED: Duration = Duration::from_millis(500);

@@ -1,7 +1,8 @@
 //! Giving each worker cores of its own near its GPU.
 
+use ddpl_shared::ranks::partition_range;
+
 use crate::cluster::Core;
-use crate::partition::partition_range;
 
 /// `near` has, for each of the workers that may use the same `cpu_count` CPUs, the cores near its
 /// GPU. Returns the CPUs of each, or nothing if binding would starve one of them.

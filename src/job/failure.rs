@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Error, exit};
 use serde::{Deserialize, Serialize};
 
 use super::signal::Signal;
-use crate::error::{Error, exit};
-use crate::node_fault::NodeFault;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WorkerStatus {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::ranks::partition_range;
 use serde::{Deserialize, Serialize};
 
 use super::binding;
 use crate::cluster::{Cpus, Devices, Topology};
-use crate::error::{Error, Result};
-use crate::partition::partition_range;
 
 const MAX_WORKERS_PER_NODE: usize = 4096;
 

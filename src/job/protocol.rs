@@ -4,14 +4,14 @@
 
 use std::net::IpAddr;
 
+use ddpl_shared::channel::Request;
+use ddpl_shared::channel::memory::MemoryReply;
+use ddpl_shared::channel::store::{SeriesName, StoreReply, StoreRequest};
 use serde::{Deserialize, Serialize};
 
 use super::failure::Failure;
 use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
-use crate::channel::Request;
-use crate::channel::memory::MemoryReply;
-use crate::channel::store::{SeriesName, StoreReply, StoreRequest};
 use crate::performance::sample::Sample;
 
 /// From an agent to the leader.

@@ -1,12 +1,13 @@
 //! What those who outlive the leader make of the record: a follower, the batch script, or the
 //! next job of a chain.
 
+use ddpl_shared::error::exit;
+use ddpl_shared::run_dir::events::RunOutcome;
+
 use super::options::JobOptions;
 use super::signal::Signal;
 use super::verdict::{Cause, Facts};
-use crate::error::exit;
 use crate::record::ending::RunEnding;
-use crate::record::events::RunOutcome;
 
 /// The leader has applied the user's options and weighed the progress already.
 fn recorded(ending: &RunEnding, requeues: u32) -> Option<Facts> {

@@ -1,13 +1,15 @@
 //! Does the job run again? [`decide`] alone says so, for the leader, a follower and the batch script.
 
+use ddpl_shared::error::{Error, exit};
+use ddpl_shared::run_dir::events::RunOutcome::{
+    self, Cancelled, Failed, Finished, Requeued, Unfinished,
+};
 use serde::{Deserialize, Serialize};
 
 use super::options::RequeueMode;
 use super::signal::Signal;
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::cluster::slurm::preemption::PreemptMode;
-use crate::error::{Error, exit};
-use crate::record::events::RunOutcome::{self, Cancelled, Failed, Finished, Requeued, Unfinished};
 
 const MAX_IDLE_RUNS: u32 = 3;
 /// From this version on, a job that exits in its grace time counts as preempted.

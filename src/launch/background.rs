@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
+use ddpl_shared::channel::store::StoreRequest;
+use ddpl_shared::error::Result;
 use mio::{Registry, Waker};
 
 use super::poll_source::PollSource;
-use crate::channel::store::StoreRequest;
-use crate::error::Result;
 use crate::job::{agent, leader};
 use crate::performance::sample::Sample;
 

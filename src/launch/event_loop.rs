@@ -4,6 +4,11 @@ use std::io::{self, ErrorKind};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::store::StoreReply;
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::run_dir::events::RunOutcome::{Finished, Requeued};
+use ddpl_shared::system::suspend_aware_clock::{SuspendAwareClock, TICK};
 use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
 
@@ -22,9 +27,7 @@ use super::stage::StagedData;
 use super::store::StoreClients;
 use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
-use crate::channel::store::StoreReply;
 use crate::cluster::{Cpus, Topology};
-use crate::error::{Context, Error, Result, exit};
 use crate::job::Machine;
 use crate::job::agent::{Agent, AgentAction, AgentInput};
 use crate::job::failure::Symptom;
@@ -33,11 +36,8 @@ use crate::job::leader::{Conclusion, Leader, LeaderInput};
 use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
-use crate::node_fault::NodeFault;
 use crate::performance::sample::Sample;
-use crate::record::events::RunOutcome::{Finished, Requeued};
 use crate::status::StatusReport;
-use crate::suspend_aware_clock::{SuspendAwareClock, TICK};
 
 /// How often to look again while waiting for a writing thread.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);

@@ -162,7 +162,7 @@ mod tests {
     use mio::net::UnixStream;
 
     use super::*;
-    use crate::channel::Request;
+    use ddpl_shared::channel::Request;
 
     /// What a link makes of `bytes` that arrive in random pieces, up to the first thing that is wrong.
     fn deliver(bytes: &[u8], dice: &mut fastrand::Rng) -> Vec<Incoming<Request>> {

@@ -3,11 +3,12 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::duration::brief;
+
 use super::output::Output;
 use crate::cluster::slurm::comment::EndingNote;
-use crate::duration::brief;
 use crate::job::agent::RECORD_TIMEOUT;
-use crate::record::RunDir;
 
 /// A stalled disk would keep the processes from exiting in any case. A full one only idles the GPUs.
 const ROOM_TIMEOUT: Duration = Duration::from_secs(60);

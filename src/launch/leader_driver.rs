@@ -6,6 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::events::{RunEvent, RunOutcome};
+
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
 use super::control::server::ControlServer;
@@ -20,13 +23,12 @@ use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_f
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
 use crate::cluster::slurm::{SlurmJob, hostlist};
-use crate::error::{Context, Error, Result};
 use crate::job::attempt::{Attempt, Obstacle};
-use crate::job::leader::{Conclusion, JobInfo, Leader, LeaderAction, LeaderInput};
-use crate::job::leader::{LeaderSettings, StartPlan};
+use crate::job::leader::{
+    Conclusion, JobInfo, Leader, LeaderAction, LeaderInput, LeaderSettings, StartPlan,
+};
 use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::trace::Traced;
-use crate::record::events::{RunEvent, RunOutcome};
 use crate::record::submissions::{Submission, SubmittedJob};
 use crate::record::{cancel_request, stack_request};
 use crate::source::snapshot::name_files;

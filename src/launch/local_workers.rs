@@ -2,9 +2,11 @@
 
 use std::io;
 
+use ddpl_shared::channel::memory::{MemoryReply, MemoryRequest};
+use ddpl_shared::channel::{Reply, Request};
+use ddpl_shared::run_dir::checkpoints::Publisher;
 use mio::{Registry, Token};
 
-use super::AgentContext;
 use super::background::BackgroundTasks;
 use super::memory_saves::MemorySlots;
 use super::output::Output;
@@ -15,13 +17,10 @@ use super::process::warm::{self, WarmPython};
 use super::process::worker::WorkerProcesses;
 use super::sampler::Sampler;
 use super::stage::StagedData;
-use super::store;
-use crate::channel::memory::{MemoryReply, MemoryRequest};
-use crate::channel::{Reply, Request};
+use super::{AgentContext, store};
 use crate::job::agent::{WorkerCommand, WorkerEvent};
 use crate::job::protocol::{StartOrder, StoreOrder, WriteOrder};
 use crate::performance::sample::Sample;
-use crate::record::checkpoints::Publisher;
 
 pub(super) struct LocalWorkers<'a> {
     context: AgentContext<'a>,

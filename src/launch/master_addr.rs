@@ -2,9 +2,10 @@
 
 use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
 
+use ddpl_shared::error::{Error, Result};
+
 use super::Endpoints;
 use crate::cluster::{Placement, Scheduler};
-use crate::error::{Error, Result};
 
 pub(super) fn is_loopback(host: &str) -> bool {
     let is_name =

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::Metrics;
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::events::{RunEvent, Steps};
+
 use super::output::Output;
 use super::output::progress::ProgressDisplay;
-use crate::channel::Metrics;
-use crate::record::events::{RunEvent, Steps};
+use crate::record::metrics;
 use crate::record::progress::Progress;
 use crate::record::tensorboard::TensorboardWriter;
-use crate::record::{RunDir, metrics};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 

@@ -33,6 +33,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
+use ddpl_shared::error::node_fault::{self, NodeFault};
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::{RunDir, files, names};
 use nix::unistd::{AccessFlags, access};
 
 use self::control::Rendezvous;
@@ -40,11 +43,8 @@ use self::event_loop::EventLoop;
 use self::output::routing::Routing;
 use self::process::program::Program;
 use crate::cluster::{Peers, Placement, ProcessEnv, Scheduler};
-use crate::error::{Context, Error, Result};
 use crate::job::options::JobOptions;
-use crate::node_fault::{self, NodeFault};
 use crate::record::experiment::Experiment;
-use crate::record::{RunDir, files, names};
 
 /// How long an agent with an error of its own looks for a leader that does not have it.
 const LEADER_SEARCH_TIMEOUT: Duration = Duration::from_secs(3);

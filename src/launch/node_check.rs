@@ -4,12 +4,12 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::system::subprocess::{self, is_executable, is_on_path};
 use nix::sys::signal::SigSet;
 
 use super::AgentContext;
 use super::process::sys;
-use crate::error::{Error, Result};
-use crate::subprocess::{self, is_executable, is_on_path};
 
 /// A file in the working directory needs no `./`.
 pub fn find(program: &Path) -> Result<PathBuf> {

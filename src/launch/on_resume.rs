@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::record::names;
-use crate::text::{fill, fill_word};
+use ddpl_shared::run_dir::names;
+use ddpl_shared::text::{fill, fill_word};
 
 const USUAL_PLACES: [&str; 5] = [
     "{run_dir}/checkpoints/*",

@@ -5,18 +5,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::exit;
+use ddpl_shared::run_dir::events::{self, Actor};
+use ddpl_shared::run_dir::{RunDir, claim};
+
 use super::takeover::{carry_out, say};
 use super::{AgentContext, background};
 use crate::cluster::Scheduler;
 use crate::cluster::slurm::SlurmJob;
 use crate::cluster::slurm::controller::{self, JobState, NODE_DOWN_TIMEOUT};
-use crate::error::exit;
 use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::decide;
 use crate::record::ending::RunEnding;
-use crate::record::events::{self, Actor};
-use crate::record::{RunDir, claim};
 
 /// More than one, since nodes fail together.
 const DEPUTY_NODES: usize = 3;

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::run_dir::RunDir;
+
 use super::output::Output;
 use crate::performance::monitor::Monitor;
 use crate::performance::sample::Sample;
-use crate::record::RunDir;
 use crate::record::performance::PerformanceRecord;
 
 const WRITE_INTERVAL: Duration = Duration::from_secs(5);

@@ -1,21 +1,21 @@
 //! The leader's wait, at the start of a run, for room on a full disk. A requeued job that failed at
 //! once would lose its place in the queue for what is often a moment's trouble.
 
-use std::io;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use ddpl_shared::error::{Error, Result, exit};
+use ddpl_shared::run_dir::events::Actor;
+use ddpl_shared::run_dir::{RunDir, files};
+use ddpl_shared::system::procfs;
+use ddpl_shared::text::duration::brief;
 
 use super::takeover::{carry_out, say};
 use crate::cluster::Placement;
 use crate::cluster::slurm::controller;
-use crate::duration::brief;
-use crate::error::{Error, Result, exit};
 use crate::job::options::JobOptions;
 use crate::job::signal::Signal;
 use crate::job::succession;
-use crate::procfs;
-use crate::record::events::Actor;
-use crate::record::{RunDir, files};
 
 /// For the claim, the key and the first lines of the record.
 const NEEDED_BYTES: usize = 64 << 10;

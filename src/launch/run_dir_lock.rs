@@ -1,13 +1,14 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
+use ddpl_shared::error::{Context, Result};
+use ddpl_shared::run_dir::claim::{self, Claim, ClaimHolder};
+use ddpl_shared::run_dir::events::History;
+use ddpl_shared::run_dir::{RunDir, files, names};
+
 use super::process::program::{Program, ProgramKind};
 use super::{AgentContext, RunDirLocation};
 use crate::cluster::slurm::controller;
-use crate::error::{Context, Result};
-use crate::record::claim::{self, Claim, ClaimHolder};
-use crate::record::events::History;
 use crate::record::experiment::ExperimentKind;
-use crate::record::{RunDir, files, names};
 use crate::source::snapshot::CodeSnapshot;
 
 pub struct RunDirLock {

@@ -4,11 +4,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use ddpl_shared::error::Error;
+use ddpl_shared::run_dir::{RunDir, claim};
+
 use super::background::{BackgroundResult, BackgroundTasks};
-use crate::error::Error;
 use crate::job::leader::LeaderInput;
 use crate::record::submissions::Submission;
-use crate::record::{RunDir, cancel_request, claim, stack_request};
+use crate::record::{cancel_request, stack_request};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use ddpl_shared::channel::MAX_LINE_BYTES;
+use ddpl_shared::channel::store::{SeriesName, StoreReply, StoreRequest};
+use ddpl_shared::run_dir::checkpoints::{CheckpointSeries, Publisher};
+use ddpl_shared::run_dir::{claim, files, names};
+
 use super::background::{BackgroundResult, BackgroundTasks};
-use crate::channel::MAX_LINE_BYTES;
-use crate::channel::store::{SeriesName, StoreReply, StoreRequest};
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StoreOrder, StoreWork};
-use crate::record::checkpoints::{CheckpointSeries, Publisher};
-use crate::record::{claim, files, names};
 
 /// A client sends its request as soon as it has connected.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);

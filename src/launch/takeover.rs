@@ -4,21 +4,22 @@
 use std::io::Write;
 use std::thread;
 
+use ddpl_shared::error::node_fault::{NodeFault, absolve_input};
+use ddpl_shared::error::{Error, exit};
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::events::{self, Actor, History, RunEvent, RunOutcome};
+use ddpl_shared::text::inert;
+
 use super::job_controller::JobController;
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, Scheduler};
-use crate::error::{Error, exit};
 use crate::job::attempt::{Attempt, Retries};
 use crate::job::options::JobOptions;
 use crate::job::succession;
 use crate::job::verdict::{Facts, Verdict, decide};
-use crate::node_fault::{NodeFault, absolve_input};
-use crate::record::RunDir;
 use crate::record::ending::RunEnding;
-use crate::record::events::{self, Actor, History, RunEvent, RunOutcome};
-use crate::text::inert;
 
 pub(super) fn say(text: &str) {
     let _ = writeln!(std::io::stderr(), "ddpl: {}", inert(text));

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ddpl_shared::text::list;
+
 use super::sample::{GpuSample, Throttle};
 use super::{LEAST_SECONDS, START_UP_SECONDS, percent};
 use crate::record::performance::{Finding, FindingKind, GpuSummary};
-use crate::text::list;
 
 const THROTTLED_SHARE: f64 = 0.25;
 /// A busy GPU is often at its power cap, and loses little by it.

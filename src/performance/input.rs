@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ddpl_shared::ranks::name_ranks;
+use ddpl_shared::text::byte_size;
+
 use super::sample::{ProcessUse, StepWindow};
 use super::{LEAST_SECONDS, LEAST_STEPS, percent};
 use crate::record::performance::{Finding, FindingKind, StepSplit};
-use crate::text::{byte_size, name_ranks};
 
 const DATA_SHARE: f64 = 0.2;
 /// The host may wait for data while a GPU still has work queued.

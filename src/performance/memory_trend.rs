@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use ddpl_shared::system::job_memory::MemoryUse;
+use ddpl_shared::text::byte_size;
+use ddpl_shared::text::duration::brief;
+
 use super::{LEAST_SECONDS, START_UP_SECONDS};
-use crate::duration::brief;
-use crate::job_memory::MemoryUse;
 use crate::record::performance::{Finding, FindingKind};
-use crate::text::byte_size;
 
 const MAX_POINTS: usize = 64;
 /// Less than this is an allocator settling in.

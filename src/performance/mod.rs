@@ -11,7 +11,7 @@ pub mod step_log;
 #[cfg(test)]
 mod tests;
 
-use crate::duration::brief;
+use ddpl_shared::text::duration::brief;
 
 /// No finding rests on less.
 const LEAST_SECONDS: f64 = 8.0;

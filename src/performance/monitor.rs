@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ddpl_shared::text::byte_size;
+
 use super::gpus::GpuWatch;
 use super::input::InputWatch;
 use super::memory_trend::MemoryTrend;
@@ -12,7 +14,6 @@ use crate::record::performance::{
     Finding, FindingKind, GpuSummary, MachineSummary, MarkKind, Moment, PerformanceRecord,
     RankGroup, StepSplit,
 };
-use crate::text::byte_size;
 
 const MAX_SLOW_RANKS: usize = 1024;
 

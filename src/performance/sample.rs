@@ -1,8 +1,8 @@
 //! What an agent tells the leader every few seconds. Times are in seconds.
 
+use ddpl_shared::system::job_memory::MemoryUse;
 use serde::{Deserialize, Serialize};
 
-use crate::job_memory::MemoryUse;
 use crate::record::performance::StepSplit;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ddpl_shared::ranks::name_ranks;
+use ddpl_shared::text::list;
+
 use super::sample::StepWindow;
 use super::{LEAST_SECONDS, LEAST_STEPS, median, step_time};
 use crate::record::performance::{Finding, FindingKind, StepSplit};
-use crate::text::{list, name_ranks};
 
 const SLOWER: f64 = 1.2;
 /// A rank counts as slow while it was in this share of its latest windows.

@@ -1,44 +1,13 @@
-//! The file in which a worker leaves the times of its latest steps, with no word to its agent.
-//! `_steps.py` writes the same.
-//!
-//! It is a ring of records, and a step's number gives its place. Not every step need have one.
+//! Summing up the times that a worker has left in its log of steps.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
-use bytemuck::{Pod, Zeroable};
-use nix::time::ClockId;
+use ddpl_shared::channel::step_log::{StepRecord, path};
 
 use super::median;
 use super::sample::StepWindow;
-use crate::procfs::{self, ThreadTimes};
 use crate::record::performance::StepSplit;
-
-const RECORDS: u64 = 256;
-
-/// In seconds.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-struct StepRecord {
-    number: u64,
-    /// Since the end of the first step.
-    at: f64,
-    /// 0 for a step that is only counted.
-    total: f64,
-    data: f64,
-    loading: f64,
-    peers: f64,
-    /// Ready to run with no CPU free, outside the waits for peers.
-    starved: f64,
-    /// Negative in the trainer.
-    loader_workers: i64,
-}
-
-fn path(socket: &Path) -> PathBuf {
-    socket.with_extension("steps")
-}
 
 pub struct StepReader {
     path: PathBuf,
@@ -88,57 +57,6 @@ impl StepReader {
             own: middle(|it| (it.total - it.peers - it.starved).max(0.0)),
             peers: middle(|it| it.peers),
         })
-    }
-}
-
-/// The trainer's. It must stay on one thread.
-pub struct StepWriter {
-    file: Option<File>,
-    record: StepRecord,
-    began: (Instant, ThreadTimes),
-}
-
-fn clocks() -> (Instant, ThreadTimes) {
-    (Instant::now(), procfs::thread_times("/proc/thread-self".as_ref()))
-}
-
-impl StepWriter {
-    pub fn new(socket: Option<&Path>) -> Self {
-        Self {
-            file: socket.and_then(|it| File::create(path(it)).ok()),
-            record: StepRecord::default(),
-            began: clocks(),
-        }
-    }
-
-    /// Whatever the process computes meanwhile is loading.
-    pub fn wait_for_data<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        let cpu_time = || procfs::cpu_time(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        let (start, before, result) = (Instant::now(), cpu_time(), wait());
-        self.record.data += start.elapsed().as_secs_f64();
-        self.record.loading += cpu_time().saturating_sub(before).as_secs_f64();
-        result
-    }
-
-    pub fn wait_for_peers<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        let (start, result, end) = (clocks(), wait(), clocks());
-        self.record.peers += (end.0 - start.0).as_secs_f64();
-        self.record.starved -= end.1.waiting - start.1.waiting;
-        result
-    }
-
-    pub fn end_step(&mut self) {
-        let (start, number) =
-            (std::mem::replace(&mut self.began, clocks()), self.record.number + 1);
-        // The first may include much of the start-up.
-        let total = if number == 1 { 0.0 } else { (self.began.0 - start.0).as_secs_f64() };
-        let (at, starved) = (self.record.at + total, self.began.1.waiting - start.1.waiting);
-        let starved = (self.record.starved + starved).max(0.0);
-        let record = StepRecord { number, at, total, starved, loader_workers: -1, ..self.record };
-        let place = number % RECORDS * size_of::<StepRecord>() as u64;
-        let _ =
-            self.file.as_ref().map(|file| file.write_all_at(bytemuck::bytes_of(&record), place));
-        self.record = StepRecord { number, at, ..StepRecord::default() };
     }
 }
 

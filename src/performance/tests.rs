@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use ddpl_shared::system::job_memory::MemoryUse;
+
 use super::monitor::Monitor;
 use super::sample::{GpuSample, ProcessUse, Sample, StepWindow, Throttle};
-use crate::job_memory::MemoryUse;
 use crate::record::performance::{FindingKind, PerformanceRecord, StepSplit};
 
 const RANKS_ON_NODE: u32 = 4;

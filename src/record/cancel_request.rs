@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::{RunDir, files, names};
+use ddpl_shared::run_dir::{RunDir, files, names};
 
 fn path(run_dir: &RunDir, run: u32) -> PathBuf {
     run_dir.claims().join(format!("cancel-{run}"))

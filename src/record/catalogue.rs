@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::events::{self, RunEvent};
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::run_dir::events::{self, RunEvent};
+use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
+
 use super::submissions::Submission;
-use super::{DEFAULT_ROOT, RunDir};
-use crate::error::{Error, Result};
 
 const MAX_MATCHES_SHOWN: usize = 20;
 

@@ -3,9 +3,9 @@
 use std::io;
 use std::time::SystemTime;
 
-use super::events::{self, Actor, RunEvent, RunOutcome};
-use super::{RunDir, claim, files};
-use crate::error::exit;
+use ddpl_shared::error::exit;
+use ddpl_shared::run_dir::events::{self, Actor, RunEvent, RunOutcome};
+use ddpl_shared::run_dir::{RunDir, claim, files};
 
 #[derive(Default)]
 pub struct RunEnding {

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::past_work::PastWork;
+use ddpl_shared::run_dir::{RunDir, files};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use super::past_work::PastWork;
-use super::{RunDir, files};
-use crate::error::{Context, Error, Result};
 
 /// The version of the run directory as a whole.
 const FORMAT: u32 = 1;

@@ -6,10 +6,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::SystemTime;
 
+use ddpl_shared::run_dir::files;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-
-use super::files;
 
 const SEARCH_BYTES: u64 = 2 << 20;
 

@@ -4,10 +4,9 @@
 use std::io;
 use std::ops::AddAssign;
 
+use ddpl_shared::run_dir::{RunDir, files};
+use ddpl_shared::system::job_memory::MemoryUse;
 use serde::{Deserialize, Serialize};
-
-use super::{RunDir, files};
-use crate::job_memory::MemoryUse;
 
 const FORMAT: u32 = 1;
 const MAX_MOMENTS: usize = 128;

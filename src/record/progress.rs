@@ -2,9 +2,8 @@
 
 use std::io;
 
+use ddpl_shared::run_dir::{RunDir, files};
 use serde::{Deserialize, Serialize};
-
-use super::{RunDir, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {

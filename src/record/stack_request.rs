@@ -1,11 +1,10 @@
 //! How `ddpl stacks` reaches a leader, and gets its answer: through files that only the job's owner
 //! can make count, and read.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use super::{RunDir, files};
+use ddpl_shared::run_dir::{RunDir, files};
 
 const OWNER_ONLY: u32 = 0o600;
 

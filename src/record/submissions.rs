@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use super::{RunDir, files, names};
+use ddpl_shared::run_dir::{RunDir, files, names};
 
 pub struct Submission(pub PathBuf);
 

@@ -7,9 +7,10 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ddpl_shared::error::{Context, Error, Result};
+
 use super::snapshot::CodeSnapshot;
 use super::tree;
-use crate::error::{Context, Error, Result};
 
 const MAX_BYTES: u64 = 100 << 20;
 const MAX_FILES: usize = 20_000;

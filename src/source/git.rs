@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::subprocess;
+use ddpl_shared::system::subprocess;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

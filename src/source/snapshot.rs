@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ddpl_shared::run_dir::RunDir;
 use serde::{Deserialize, Serialize};
 
 use super::{git, tree};
-use crate::record::RunDir;
 
 const FORMAT: u32 = 1;
 const RECORD: &str = "code.json";

@@ -6,8 +6,9 @@ use std::fs::{self, DirEntry};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use ddpl_shared::run_dir::files;
+
 use super::git;
-use crate::record::files;
 
 const CODE: &str =
     "py pyi pyx pxd so sh bash jl r lua c cc cpp cu cuh h hpp yaml yml toml cfg ini gin jinja j2";

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::text::number;
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
-use crate::error::Result;
-use crate::record::RunDir;
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::text::{inert, table};
 
 const MAX_METRICS_SHOWN: usize = 6;
 /// Words in the names of scores, of which less is better and more.

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use ddpl_shared::run_dir::RunDir;
 use serde_json::{Map, Value};
 
-use crate::record::{RunDir, metrics};
+use crate::record::metrics;
 
 const MAX_CURVES: usize = 32;
 const MAX_POINTS: usize = 1024;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ddpl_shared::text::byte_size;
+
 use super::runs::{RunSummary, TimeUse};
 use super::text::span;
 use crate::performance::{percent, step_time};
 use crate::record::performance::{Finding, FindingKind, PerformanceRecord, StepSplit};
-use crate::text::byte_size;
 
 const LARGE_SHARE: f64 = 0.1;
 /// A short job is mostly start-up, and loses little by it.

@@ -1,10 +1,11 @@
 //! A status as one page that needs no other file and has no script.
 
+use ddpl_shared::text::inert;
+
 use super::comparison::Comparison;
 use super::curves::Curve;
 use super::text::{RUN_HEADINGS, number, span};
 use super::{StatusReport, performance_charts};
-use crate::text::inert;
 
 const STYLE: &str = include_str!("page.css");
 

@@ -2,14 +2,14 @@
 
 use std::time::SystemTime;
 
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 
 use super::text::{date, number, span};
 use super::{MetricsWanted, RunState, StatusReport, unix};
 use crate::cluster::slurm::queue::Queue;
-use crate::record::RunDir;
 use crate::record::submissions::Submission;
-use crate::text::{inert, table};
 
 const HEADINGS: [&str; 8] = ["name", "state", "job", "step", "left", "loss", "age", "remark"];
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use crate::error::Result;
-use crate::record::RunDir;
-use crate::record::events::{self, RunEvent};
+use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::events::{self, RunEvent};
+
 use crate::record::submissions::Submission;
 
 pub struct LogFile {

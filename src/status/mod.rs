@@ -14,19 +14,20 @@ pub mod text;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
+use ddpl_shared::run_dir::{RunDir, claim};
 use serde::Serialize;
 
 use self::curves::Curve;
-pub use self::curves::MetricsWanted;
 use self::runs::{MemorySaveTimes, RunSummary, RunSummaryBuilder, TimeUse};
-pub use self::state::{AskSlurm, RunState};
 use crate::cluster::slurm::controller;
-use crate::error::Result;
-use crate::record::events::{self, RunEvent, RunOutcome};
 use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
-use crate::record::{RunDir, claim};
+
+pub use self::curves::MetricsWanted;
+pub use self::state::{AskSlurm, RunState};
 
 #[derive(Serialize)]
 pub struct StatusReport {

@@ -1,10 +1,9 @@
 //! The page's pictures of where the steps' time goes.
 
 use super::findings::PART_NAMES;
+use super::text::span;
 use crate::performance::{percent, step_time};
 use crate::record::performance::{MarkKind, PerformanceRecord, RankGroup, StepSplit, Timeline};
-
-use super::text::span;
 
 /// The plot's place in the picture.
 const LEFT: f64 = 58.0;

@@ -1,8 +1,7 @@
 //! From the events to each run's story, and to where its time went. Times are Unix seconds.
 
+use ddpl_shared::run_dir::events::{Actor, RunEvent, RunOutcome, Steps};
 use serde::Serialize;
-
-use crate::record::events::{Actor, RunEvent, RunOutcome, Steps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

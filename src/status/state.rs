@@ -1,15 +1,16 @@
 //! Which state a run directory's job is in, by its record and by Slurm's word.
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::run_dir::events::RunOutcome;
+use ddpl_shared::run_dir::{RunDir, claim};
+use ddpl_shared::text::quote;
 use serde::Serialize;
 
 use super::runs::RunSummary;
 use super::unix;
 use crate::cluster::slurm::controller::{self, OtherJob, QueueState};
-use crate::error::{Error, Result};
-use crate::record::events::RunOutcome;
+use crate::record::ending;
 use crate::record::submissions::{Submission, SubmittedJob};
-use crate::record::{RunDir, claim, ending};
-use crate::submit::quote;
 
 pub type AskSlurm<'a> = &'a dyn Fn(OtherJob) -> Option<QueueState>;
 

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use ddpl_shared::text::duration::brief;
+use ddpl_shared::text::{inert, table};
+
 use super::curves::Curve;
 use super::runs::{MemorySaveTimes, RunSummary};
 use super::{RunState, StatusReport, findings};
-use crate::duration::brief;
 use crate::source::snapshot::name_files;
-use crate::text::{inert, table};
 
 const MAX_RUNS_SHOWN: usize = 10;
 const MAX_NODES_SHOWN: usize = 4;

@@ -6,7 +6,8 @@ use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 
-use crate::channel;
+use ddpl_shared::channel;
+
 use crate::cluster::ProcessEnv;
 
 /// After `SLURM_`: how the variables begin that sbatch, salloc and srun export. Those that only a

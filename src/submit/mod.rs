@@ -13,25 +13,18 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use ddpl_shared::error::exit::UNFINISHED;
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::system::subprocess;
+use ddpl_shared::text::quote;
+
 use self::options::SbatchOptions;
 use crate::cluster::ProcessEnv;
-use crate::error::exit::UNFINISHED;
-use crate::error::{Error, Result};
-use crate::subprocess;
 
 const DIRECTIVE: &str = "#SBATCH ";
 const SBATCH_TIMEOUT: Duration = Duration::from_secs(120);
 /// What sbatch says when the controller may have had its request.
 const LOST_ANSWERS: [&str; 3] = ["Socket timed out", "Zero Bytes", "(receive failure)"];
-
-/// For a shell. Arguments cannot hold the one byte that it could not take.
-pub fn quote(word: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=@_%".contains(c);
-    match word.chars().all(is_plain) && !word.is_empty() {
-        true => word.into(),
-        false => shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into(),
-    }
-}
 
 /// For a line of `#SBATCH`, where `$` means nothing and a backslash works inside quotes too.
 fn quote_directive(value: &str) -> String {

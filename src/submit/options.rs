@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use crate::config::Section;
-use crate::duration;
-use crate::error::{Error, Result};
+use ddpl_shared::config::Section;
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::text::duration;
 
 const CPUS_PER_WORKER: usize = 4;
 const SHORT_NAMES: [(&str, &str); 15] = [

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use ddpl_shared::error::{Error, Result};
+
 use super::options::SbatchOptions;
-use crate::error::{Error, Result};
 
 const OUTPUTS: [&str; 2] = ["output", "error"];
 

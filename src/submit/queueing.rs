@@ -4,11 +4,13 @@ use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
+use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::quote;
+
 use super::options::SbatchOptions;
-use super::{SbatchAnswer, paths, quote, sbatch};
+use super::{SbatchAnswer, paths, sbatch};
 use crate::cluster::slurm::controller;
-use crate::error::{Context, Error, Result, exit};
-use crate::record::RunDir;
 use crate::record::submissions::Submission;
 
 pub struct JobToQueue<'a> {

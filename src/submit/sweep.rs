@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::{Error, Result};
+use ddpl_shared::error::{Error, Result};
 
 /// Where Slurm does not tell its own limit.
 const MAX_POINTS: usize = 10_000;

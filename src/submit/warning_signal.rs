@@ -3,8 +3,9 @@
 use std::env;
 use std::time::Duration;
 
+use ddpl_shared::text::duration::brief;
+
 use super::options::{SbatchOptions, minutes};
-use crate::duration::brief;
 use crate::job::signal::Signal;
 
 /// Slurm's, for a `--signal` with no time.

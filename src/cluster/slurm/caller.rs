@@ -15,11 +15,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
+use ddpl_shared::system::subprocess::{self, OWN_BINARY};
+use ddpl_shared::text::duration::brief;
 use serde::{Deserialize, Serialize};
 
 use super::command::{self, SlurmError, TIMEOUT};
-use crate::duration::brief;
-use crate::subprocess::{self, OWN_BINARY};
 
 pub const SUBCOMMAND: &str = "internal-call-slurm";
 const PROGRAMS: [&str; 5] = ["squeue", "scontrol", "scancel", "sinfo", "sacct"];

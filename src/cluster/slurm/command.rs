@@ -7,10 +7,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use ddpl_shared::system::subprocess;
 use serde::{Deserialize, Serialize};
 
 use super::{caller, controller};
-use crate::subprocess;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 /// Options that the user has set in the environment could filter a job out, or change the format.

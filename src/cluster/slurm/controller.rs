@@ -5,10 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-pub use super::command::SlurmError;
 use super::command::{self, rows};
 use super::hostlist;
 use super::preemption::{self, PreemptRules};
+
+pub use super::command::SlurmError;
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.

@@ -2,10 +2,11 @@
 
 use std::str::FromStr;
 
+use ddpl_shared::error::{Error, Result};
+
 use super::hostlist;
 use super::share::NodeShare;
 use crate::cluster::{Placement, ProcessEnv, devices};
-use crate::error::{Error, Result};
 
 /// Ids from here up stand for the batch script, `salloc`'s shell and the like.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;

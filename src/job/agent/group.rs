@@ -2,19 +2,20 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::memory::MemoryRequest;
+use ddpl_shared::channel::store::{StoreReply, StoreRequest};
+use ddpl_shared::channel::{self, Reply, Request};
+use ddpl_shared::system::procfs::SignalSet;
+
 use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
-use crate::channel::memory::MemoryRequest;
-use crate::channel::store::{StoreReply, StoreRequest};
-use crate::channel::{self, Reply, Request};
 use crate::job::failure::{Failure, Symptom, WorkerStatus};
 use crate::job::options::JobOptions;
 use crate::job::protocol::{
     ExitKind, RankStart, Report, StoreCall, WorkerOrder, WorkerReport, WorkerSnapshot,
 };
 use crate::job::signal::Signal;
-use crate::procfs::SignalSet;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 

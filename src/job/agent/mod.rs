@@ -6,6 +6,11 @@ mod worker;
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::store::{StoreReply, StoreRequest};
+use ddpl_shared::channel::{Reply, Request};
+use ddpl_shared::error::{Error, exit};
+use ddpl_shared::system::procfs::SignalSet;
+use ddpl_shared::text::duration::brief;
 use serde::{Deserialize, Serialize};
 
 use self::group::WorkerGroup;
@@ -17,11 +22,6 @@ use super::protocol::{
     Order, ProcessState, Report, StartOrder, StoreOrder, WorkerOrder, WriteOrder, WriteResult,
 };
 use super::signal::Signal;
-use crate::channel::store::{StoreReply, StoreRequest};
-use crate::channel::{Reply, Request};
-use crate::duration::brief;
-use crate::error::{Error, exit};
-use crate::procfs::SignalSet;
 
 /// Slurm signals a task and its children one by one, so either may be first by about this much.
 const SIGNAL_SKEW: Duration = Duration::from_millis(250);

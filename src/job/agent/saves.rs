@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::channel::Reply;
+use ddpl_shared::channel::Reply;
 
 const SAVE_REMINDER: Duration = Duration::from_secs(300);
 

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::exit;
+
 use super::{SIGNAL_SKEW, WorkerCommand, WorkerExit};
-use crate::error::exit;
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::ExitKind;
 use crate::job::signal::Signal;

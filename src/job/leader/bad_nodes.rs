@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::run_dir::events::History;
+
 use crate::job::failure::{Failure, Symptom, WorkerStatus};
-use crate::node_fault::NodeFault;
-use crate::record::events::History;
 
 /// So many failures in a row that begin on one node are held against it.
 const CRASHES_IN_A_ROW: u32 = 3;

@@ -3,9 +3,10 @@
 
 use std::time::Instant;
 
+use ddpl_shared::error::{Error, Result};
+
 use super::LeaderAction;
 use super::saves::SAVE_TIMEOUT;
-use crate::error::{Error, Result};
 use crate::job::options::JobOptions;
 
 #[derive(Default)]

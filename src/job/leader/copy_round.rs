@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::channel::memory::MemoryRequest;
+use ddpl_shared::channel::memory::MemoryRequest;
 
 #[derive(Default)]
 pub struct CopyRound {

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ddpl_shared::error::Error;
+
 use super::worker_set::WorkerSet;
-use crate::error::Error;
 use crate::job::protocol::{ProcessState, WorkerSnapshot};
 
 const MAX_STACKS_SHOWN: usize = 4;

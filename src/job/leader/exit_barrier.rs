@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::text::duration::brief;
+
 use super::worker_set::{PartContext, WorkerSet};
-use crate::duration::brief;
-use crate::error::{Error, Result};
 
 const REMINDER: Duration = Duration::from_secs(60);
 const HELP: &str = "if ranks are meant to end that far apart, raise --exit-timeout";

@@ -3,6 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::Request;
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::duration::brief;
+
 use super::LeaderAction;
 use super::exit_barrier::ExitBarrier;
 use super::hangs::HangDetector;
@@ -13,14 +18,10 @@ use super::stack_survey::StackSurvey;
 use super::start_steps::StartSteps;
 use super::worker_set::{PartContext, WorkerSet};
 use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
-use crate::channel::Request;
-use crate::duration::brief;
-use crate::error::{Error, Result};
 use crate::job::failure::Failure;
 use crate::job::liveness::heartbeat_timeout;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
-use crate::record::events::RunEvent;
 
 /// From an abort until every agent has said that its workers are gone, if it can be heard.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::Result;
+use ddpl_shared::text::duration::brief;
+
 use super::diagnosis::HangDiagnosis;
 use super::saves::SaveCoordinator;
 use super::worker_set::{PartContext, WorkerSet};
-use crate::duration::brief;
-use crate::error::Result;
 use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 
 /// Each allowance is on top of the timeout.

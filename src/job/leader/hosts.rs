@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::text::list;
+use ddpl_shared::text::list;
 
 #[derive(Clone, Default)]
 pub struct Hosts {

@@ -1,16 +1,16 @@
 //! What goes into the leader, and what comes out.
 
+use ddpl_shared::channel::Metrics;
+use ddpl_shared::error::Error;
+use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
 use serde::{Deserialize, Serialize};
 
-use crate::channel::Metrics;
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
-use crate::error::Error;
 use crate::job::attempt::Attempt;
 use crate::job::layout::RankAssignment;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, Report};
 use crate::job::verdict::{Facts, Verdict};
-use crate::record::events::{History, RunEvent, RunOutcome};
 
 #[derive(Serialize, Deserialize)]
 pub struct LeaderSettings {

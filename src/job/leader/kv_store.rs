@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::error::{Error, Result};
+use ddpl_shared::error::{Error, Result};
 
 const MAX_BYTES: usize = 16 << 20;
 /// Charged for each entry, so that empty ones are limited too.

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::text::duration::brief;
+
 use super::hosts::Hosts;
 use super::worker_set::WorkerSet;
 use super::{LeaderAction, LeaderSettings, StartPlan};
-use crate::duration::brief;
-use crate::error::{Error, Result};
 use crate::job::layout::{self, TaskResources};
 use crate::job::options::JobOptions;
 

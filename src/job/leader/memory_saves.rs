@@ -5,17 +5,18 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::memory::{MemoryReply, MemoryRequest, SLOTS};
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::byte_size;
+use ddpl_shared::text::duration::{brief, seconds};
+
 use super::LeaderAction::{self, Record, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
 use super::saves::report_saved;
 use super::worker_set::PartContext;
-use crate::channel::memory::{MemoryReply, MemoryRequest, SLOTS};
-use crate::duration::{brief, seconds};
 use crate::job::options::JobOptions;
 use crate::job::protocol::{WorkerOrder, WriteResult};
-use crate::record::events::RunEvent;
-use crate::text::byte_size;
 
 /// A write that takes less is never called slow.
 const SLOW_WRITE: Duration = Duration::from_secs(5);

@@ -31,10 +31,16 @@ mod worker_stop;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::Request;
+use ddpl_shared::channel::memory::MemoryReply;
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Error, exit};
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::duration::brief;
+
 use self::bad_nodes::BadNodes;
 use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
-pub use self::interface::*;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
 use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
@@ -49,13 +55,9 @@ use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
 use super::protocol::{Order, Report, WorkerOrder, WorkerReport};
 use super::verdict::{Cause, Facts};
-use crate::channel::Request;
-use crate::channel::memory::MemoryReply;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
-use crate::duration::brief;
-use crate::error::{Error, exit};
-use crate::node_fault::NodeFault;
-use crate::record::events::RunEvent;
+
+pub use self::interface::*;
 
 /// How long agents have to join a job that has failed already, to be told so.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::Error;
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::list;
+
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::bad_nodes::Aftermath;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
-use crate::error::Error;
 use crate::job::failure::Failure;
-use crate::record::events::RunEvent;
-use crate::text::list;
 
 /// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
 /// requeue the job for having lost the others.

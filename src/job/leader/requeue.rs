@@ -3,11 +3,12 @@
 
 use std::time::Instant;
 
+use ddpl_shared::run_dir::events::{Actor, RunEvent};
+
 use super::{LeaderAction, LeaderSettings};
 use crate::cluster::slurm::controller::JobStatus;
 use crate::job::attempt::{Attempt, Retries};
 use crate::job::verdict::{Cause, Facts, SlurmAction, Verdict, decide};
-use crate::record::events::{Actor, RunEvent};
 
 pub struct Requeuer {
     id: String,

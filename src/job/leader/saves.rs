@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Error, Result};
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::duration::{brief, seconds};
+
 use super::LeaderAction::{Record, Say};
 use super::worker_set::{PartContext, WorkerSet};
-use crate::duration::{brief, seconds};
-use crate::error::{Error, Result};
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::WorkerOrder;
-use crate::record::events::RunEvent;
 
 /// How long ranks that have saved wait for the others.
 pub const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);

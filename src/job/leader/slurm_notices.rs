@@ -1,10 +1,11 @@
 //! What the user is told, once each, of Slurm's answers about the job.
 
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::text::duration::brief;
+
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::time_limit::StopTimer;
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
-use crate::duration::brief;
-use crate::record::events::RunEvent;
 
 #[derive(Default)]
 pub struct SlurmNotices {

@@ -1,7 +1,8 @@
 //! Whether all ranks have started from the same step.
 
+use ddpl_shared::error::{Error, Result};
+
 use super::worker_set::WorkerSet;
-use crate::error::{Error, Result};
 use crate::job::protocol::RankStart;
 
 /// Each rank is held against the first of its kind and the first of the other kind.

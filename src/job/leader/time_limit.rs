@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::run_dir::events::RECENT_SAVES;
+
 use crate::cluster::slurm::controller::TimeLimit;
-use crate::record::events::RECENT_SAVES;
 
 const SHORTEST_LEAD: Duration = Duration::from_secs(120);
 /// Slurm checks limits this often, so `--signal=...@N` comes up to this much early.

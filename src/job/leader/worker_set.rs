@@ -7,7 +7,6 @@ use super::LeaderAction;
 use super::hosts::Hosts;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, WorkerOrder};
-use crate::text;
 
 #[derive(Default)]
 pub struct WorkerSet {
@@ -56,6 +55,6 @@ impl WorkerSet {
     pub fn name_ranks<'a>(&self, ranks: impl IntoIterator<Item = &'a u32>) -> String {
         let ranks = Vec::from_iter(ranks.into_iter().copied());
         let agents = ranks.iter().map(|&rank| &self.agent_of[rank as usize]);
-        format!("{} on {}", text::name_ranks(&ranks), self.hosts.of_agents(agents))
+        format!("{} on {}", ddpl_shared::ranks::name_ranks(&ranks), self.hosts.of_agents(agents))
     }
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::run_dir::events::RunEvent;
+
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::stop_state::StopReason;
 use super::worker_set::{PartContext, WorkerSet};
@@ -10,7 +12,6 @@ use crate::job::options::RequeueMode;
 use crate::job::protocol::WorkerOrder;
 use crate::job::signal::Signal;
 use crate::job::verdict::Cause;
-use crate::record::events::RunEvent;
 
 /// How long workers may take to stop, unless the lead is longer or a time limit ends them sooner.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30 * 60);

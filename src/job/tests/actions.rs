@@ -1,13 +1,14 @@
 //! Carries out the machines' actions in the simulated world, and checks at each what must always
 //! hold.
 
+use ddpl_shared::run_dir::events::RunEvent;
+
 use super::network::{Message, Route};
 use super::world::{Bug, ScriptedWorker, World};
 use crate::job::agent::{AgentAction, AgentInput, WorkerCommand};
 use crate::job::attempt::Controller;
 use crate::job::leader::{LeaderAction, LeaderInput, StartPlan};
 use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder, WorkerReport};
-use crate::record::events::RunEvent;
 
 impl World {
     pub fn lead(&mut self, action: LeaderAction) {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use ddpl_shared::error::node_fault::NodeFault::{self, Gpu, Storage};
+
 use super::scenario::Scenario;
 use super::world::{MINUTE, World};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::leader::LeaderSettings;
 use crate::job::options::RequeueMode;
 use crate::job::protocol::ProcessState;
-use crate::node_fault::NodeFault::{self, Gpu, Storage};
 
 const SECOND: Duration = Duration::from_secs(1);
 

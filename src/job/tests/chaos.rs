@@ -8,6 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::run_dir::events::RunOutcome;
 use rayon::prelude::*;
 
 use super::network::{Message, Route, SimulatedNetwork};
@@ -22,8 +24,6 @@ use crate::job::leader::LeaderInput;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
-use crate::node_fault::NodeFault;
-use crate::record::events::RunOutcome;
 
 const QUICK_SEEDS: u64 = 3000;
 const MAX_NODES: usize = 8;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use ddpl_shared::channel::Request;
+
 use super::network::Route;
 use super::world::{LIMIT, MINUTE, World};
-use crate::channel::Request;
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::leader::LeaderSettings;
 use crate::job::protocol::{ExitKind, Order, ProcessState, Report, WorkerOrder, WorkerReport};

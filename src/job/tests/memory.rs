@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::Request;
+use ddpl_shared::channel::memory::{MemoryReply, MemoryRequest};
+
 use super::network::{Message, WorkerTimer};
 use super::world::{Bug, MINUTE, ScriptedWorker, World};
-use crate::channel::Request;
-use crate::channel::memory::{MemoryReply, MemoryRequest};
 use crate::job::agent::AgentInput;
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::protocol::{ProcessState, WriteOrder, WriteStage};

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use ddpl_shared::run_dir::events::History;
+
 use crate::cluster::Cpus;
 use crate::job::layout::{Nproc, TaskResources};
 use crate::job::leader::{JobInfo, LeaderSettings};
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
-use crate::record::events::History;
 
 pub struct Scenario {
     pub settings: LeaderSettings,

@@ -1,5 +1,7 @@
 //! A scripted Slurm of any version, the batch script, and what must hold once the job has ended.
 
+use ddpl_shared::run_dir::events::{Actor, RunEvent, RunOutcome};
+
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError, TimeLimit};
 use crate::cluster::slurm::preemption::PreemptMode;
@@ -8,7 +10,6 @@ use crate::job::options::RequeueMode;
 use crate::job::signal::Signal;
 use crate::job::succession;
 use crate::job::verdict::{Facts, decide};
-use crate::record::events::{Actor, RunEvent, RunOutcome};
 
 pub const VERSIONS: [(u8, u8); 6] = [(22, 5), (23, 2), (24, 5), (24, 11), (25, 11), (26, 5)];
 

@@ -3,15 +3,16 @@
 
 use std::time::Duration;
 
+use ddpl_shared::channel::memory::MemoryRequest;
+use ddpl_shared::channel::{Reply, Request};
+use ddpl_shared::system::procfs::SignalSet;
+
 use super::network::{Message, Route, WorkerTimer};
 use super::world::{ScriptedWorker, World};
-use crate::channel::memory::MemoryRequest;
-use crate::channel::{Reply, Request};
 use crate::job::agent::{self, Observation, WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::protocol::{ProcessState, StartOrder};
 use crate::job::signal::Signal;
-use crate::procfs::SignalSet;
 
 impl World {
     pub fn spawn(&mut self, agent: usize, start: &StartOrder) {

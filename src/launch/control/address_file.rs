@@ -4,9 +4,8 @@
 use std::path::PathBuf;
 use std::{fs, io};
 
+use ddpl_shared::run_dir::{files, names};
 use tempfile::TempPath;
-
-use crate::record::{files, names};
 
 #[derive(Clone)]
 pub struct LeaderAddressFile {

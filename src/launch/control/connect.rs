@@ -5,12 +5,13 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::duration::brief;
+
 use super::handshake::{self, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
 use super::{Rendezvous, TOKEN_VARIABLE};
-use crate::duration::brief;
-use crate::error::{Context, Error, Result};
-use crate::record::RunDir;
 
 /// A problem with the key may be a slow file system, or a stranger who poses as the leader.
 const KEY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 use std::{env, io};
 
+use ddpl_shared::run_dir::{RunDir, files};
 use sha2::{Digest, Sha512};
 use tempfile::TempPath;
-
-use crate::record::{RunDir, files};
 
 pub const TOKEN_VARIABLE: &str = "DDPL_TOKEN";
 

@@ -8,15 +8,16 @@ pub mod server;
 
 use std::net::Ipv4Addr;
 
+use ddpl_shared::run_dir::RunDir;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use self::address_file::LeaderAddressFile;
 use self::key::Key;
-pub use self::key::TOKEN_VARIABLE;
 use super::Endpoints;
 use crate::cluster::{Placement, Scheduler};
-use crate::record::RunDir;
+
+pub use self::key::TOKEN_VARIABLE;
 
 /// Below the ports that Linux hands to outgoing connections.
 pub const PORTS: std::ops::Range<u16> = 20_000..30_000;

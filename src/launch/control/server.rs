@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::error::{Context, Result};
+use ddpl_shared::run_dir::RunDir;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -14,12 +16,10 @@ use tempfile::TempPath;
 use super::Rendezvous;
 use super::handshake::{self, Answer, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
-use crate::error::{Context, Result};
 use crate::job::leader::LeaderInput;
 use crate::job::protocol::{Order, Report};
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::poll_source::PollSource;
-use crate::record::RunDir;
 
 /// Connections that have proved nothing yet, beyond one for each agent. The oldest makes way.
 const MAX_UNAUTHENTICATED: usize = 1024;

@@ -8,15 +8,15 @@ use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
+use ddpl_shared::channel::memory::SLOTS;
+use ddpl_shared::run_dir::checkpoints::Publisher;
+use ddpl_shared::system::job_memory::MemoryUse;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use self::write::WriteJob;
 use super::background::{BackgroundResult, BackgroundTasks};
-use crate::channel::memory::SLOTS;
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StartOrder, WriteOrder};
-use crate::job_memory::MemoryUse;
-use crate::record::checkpoints::Publisher;
 
 /// A slot has no name, so no other user can open it, and it goes with the last process that has it.
 #[derive(Default)]

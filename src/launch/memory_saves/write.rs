@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 
+use ddpl_shared::run_dir::checkpoints::{CheckpointSeries, Publisher};
+use ddpl_shared::run_dir::files::{self, PARTIAL_PREFIX, read_if_present, sync_directory};
+use ddpl_shared::run_dir::names;
+
 use super::rank_file::{Digests, RankCopy};
 use crate::job::protocol::{WriteOrder, WriteStage};
-use crate::record::checkpoints::{CheckpointSeries, Publisher};
-use crate::record::files::{self, PARTIAL_PREFIX, read_if_present, sync_directory};
-use crate::record::names;
 
 const FORMAT: u32 = 2;
 const KEEP: usize = 3;

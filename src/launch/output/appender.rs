@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::record::files;
+use ddpl_shared::run_dir::files;
 
 /// A few megabytes. Past that, a record that cannot be written loses its oldest lines.
 const MAX_OWED_LINES: usize = 10_000;

@@ -14,16 +14,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
+use ddpl_shared::error::Error;
+use ddpl_shared::run_dir::events::RunEvent;
+use ddpl_shared::run_dir::{RunDir, files};
+use ddpl_shared::text::duration::brief;
+use ddpl_shared::text::inert;
+
 use self::appender::Appender;
 use self::console::Console;
+use self::queue::WriteQueue;
+
 pub use self::console::StdStream;
 pub use self::pipe::{LAST_LINES, Pipe, excerpt};
-use self::queue::WriteQueue;
-use crate::duration::brief;
-use crate::error::Error;
-use crate::record::events::RunEvent;
-use crate::record::{RunDir, files};
-use crate::text::inert;
 
 /// A write that takes so long is no longer slow, but stalled.
 const STALL_WARNING_AFTER: Duration = Duration::from_secs(10);

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::Metrics;
+use ddpl_shared::text::duration::brief;
+
 use super::Output;
-use crate::channel::Metrics;
-use crate::duration::brief;
 
 const BAR_WIDTH: usize = 20;
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);

@@ -4,11 +4,12 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf, absolute};
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::system::subprocess::is_on_path;
+
 use super::environment::SpawnContext;
-use crate::error::{Context, Error, Result};
 use crate::job::layout::RankAssignment;
 use crate::job::signal::Signal;
-use crate::subprocess::is_on_path;
 
 const RUNTIMES: [&str; 2] = ["apptainer", "singularity"];
 /// Where the built-in trainer finds ddpl's binary.

@@ -7,18 +7,19 @@ use std::net::{IpAddr, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
+use ddpl_shared::channel;
+use ddpl_shared::channel::store::StoreAddress;
+use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::text::fill_word;
+
 use super::private_dir::PrivateDir;
 use super::program::ProgramKind;
 use super::python;
-use crate::channel;
-use crate::channel::store::StoreAddress;
 use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, RankAssignment};
 use crate::job::protocol::StartOrder;
 use crate::launch::Launch;
 use crate::launch::control::TOKEN_VARIABLE;
-use crate::record::RunDir;
-use crate::text::fill_word;
 
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 

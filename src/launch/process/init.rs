@@ -4,14 +4,13 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, io};
 
+use ddpl_shared::error::exit;
+use ddpl_shared::system::subprocess::OWN_BINARY;
 use nix::libc::SI_KERNEL;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-
-use crate::error::exit;
-use crate::subprocess::OWN_BINARY;
 
 /// Runs this command again as a child, passes the held signals on to it, and reaps until it ends.
 pub fn supervise() -> io::Result<u8> {

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use ddpl_shared::system::procfs::{self, Stat};
+
 use super::sys;
 use crate::job::protocol::ProcessState;
 use crate::launch::output::excerpt;
-use crate::procfs::{self, Stat};
 
 /// A real-time signal, on which the Python hook has `faulthandler` write the stack.
 const STACK_SIGNAL: i32 = 61;

@@ -11,6 +11,8 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel;
+use ddpl_shared::system::procfs::{self, SignalSet};
 use mio::net::UnixStream;
 use mio::{Events, Poll};
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,6 @@ use super::spare_readers::SpareReaders;
 use super::sys::{self, Reaped};
 use super::wrappers::{self, ProcessRole, WrapperTree};
 use super::{inspect, tree};
-use crate::channel;
 use crate::job::agent::{Observation, WorkerCommand, WorkerExit};
 use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
@@ -30,7 +31,6 @@ use crate::launch::background;
 use crate::launch::json_socket::{Incoming, JsonSocket};
 use crate::launch::output::{LAST_LINES, excerpt};
 use crate::launch::poll_source::PollSource;
-use crate::procfs::{self, SignalSet};
 
 const MAX_ERROR_FILE_BYTES: u64 = 1 << 20;
 /// That file is on the shared disk, and the report of the exit must not wait for it.

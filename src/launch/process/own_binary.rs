@@ -11,12 +11,12 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, io};
 
+use ddpl_shared::system::subprocess::OWN_BINARY;
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tempfile::TempPath;
 
 use crate::launch::local_disk;
-use crate::subprocess::OWN_BINARY;
 
 /// Starts this command again from a copy in memory, unless the binary is on this node's own disk.
 /// Keepers and the trainer then come from that copy too. It returns only if it does not.

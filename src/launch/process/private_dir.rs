@@ -5,12 +5,12 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use ddpl_shared::run_dir::{RunDir, names};
 use tempfile::{TempDir, TempPath};
 
 use super::program::{Program, ProgramKind};
 use super::{own_binary, python};
 use crate::launch::local_disk;
-use crate::record::{RunDir, names};
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;

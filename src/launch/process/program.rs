@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::system::subprocess::{self, OWN_BINARY, is_executable, is_on_path};
+
 use super::container::Container;
-use crate::error::{Context, Error, Result};
 use crate::job::signal::Signal;
 use crate::launch::on_resume::OnResume;
-use crate::subprocess::{self, OWN_BINARY, is_executable, is_on_path};
 
 const PARSE_SCRIPT: &str = "import sys, zipfile
 sys.tracebacklimit = 0

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
+use ddpl_shared::system::procfs;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
 use nix::sys::signal::SigSet;
@@ -10,7 +11,6 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::job::signal::Signal;
 use crate::launch::poll_source::PollSource;
-use crate::procfs;
 
 pub fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
     signals

@@ -9,9 +9,8 @@ use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::system::procfs;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-
-use crate::procfs;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);

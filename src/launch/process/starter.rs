@@ -9,11 +9,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{fs, thread};
 
+use ddpl_shared::run_dir::names;
+
 use super::environment::SpawnContext;
 use super::keeper::KeeperReport;
 use super::warm::WarmPython;
 use crate::job::failure::WorkerStatus;
-use crate::record::names;
 
 /// All that one keeper is started with.
 pub(super) struct KeeperStart {

@@ -3,9 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ddpl_shared::system::procfs::{self, Stat};
+
 use super::sys::{self, Reaped};
 use crate::job::signal::Signal;
-use crate::procfs::{self, Stat};
 
 /// Kills the children of this process that are `doomed`, with all their descendants, and reaps
 /// them. Returns when none is left, or after `timeout`.

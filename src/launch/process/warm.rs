@@ -1,22 +1,21 @@
 //! The agent's handle on the warm Python of `--warm-restart`, which `_warm.py` runs.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
+use ddpl_shared::channel;
 use serde_json::json;
 
 use super::environment::SpawnContext;
 use super::program::ProgramKind;
 use super::starter::KeeperStart;
 use super::{keeper, signals, sys};
-use crate::channel;
 use crate::job::signal::Signal;
 use crate::launch::Launch;
 use crate::launch::background::{BackgroundResult, BackgroundTasks};

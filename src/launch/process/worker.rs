@@ -10,6 +10,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
+use ddpl_shared::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
+use ddpl_shared::error::node_fault::{self, NodeFault};
+use ddpl_shared::system::job_memory;
+use ddpl_shared::system::procfs::Stat;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry, Token};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -20,17 +24,13 @@ use super::keeper::{self, KeeperReport};
 use super::starter::{self, KeeperStart};
 use super::warm::WarmPython;
 use super::{sys, tree};
-use crate::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
 use crate::job::failure::{Symptom, WorkerStatus};
 use crate::job::signal::Signal;
-use crate::job_memory;
 use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
 use crate::launch::output::{Output, Pipe, StdStream};
 use crate::launch::poll_source::PollSource;
-use crate::node_fault::{self, NodeFault};
-use crate::procfs::Stat;
 
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -194,7 +194,7 @@ impl WorkerProcess {
 
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let mut command = Command::new(crate::subprocess::OWN_BINARY);
+        let mut command = Command::new(ddpl_shared::system::subprocess::OWN_BINARY);
         sys::detach(&mut command);
         sys::bind(&mut command, &assignment.cpus);
         let (fd, words) = (sys::pass_on(&mut command, &theirs), context.words(assignment));

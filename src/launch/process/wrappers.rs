@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use ddpl_shared::system::procfs::{self, SignalSet};
 use nix::libc::{SIGQUIT, SIGVTALRM};
 
 use crate::job::signal::Signal;
-use crate::procfs::{self, SignalSet};
 
 const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
 /// `starter` is Apptainer's. The hook in Python has a list of those written in Python.

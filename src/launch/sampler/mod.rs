@@ -3,11 +3,12 @@
 mod nvml;
 mod processes;
 
-use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
+use ddpl_shared::system::job_memory::MemoryUse;
+use ddpl_shared::system::procfs;
 use nix::time::ClockId;
 
 use self::nvml::Gpus;
@@ -16,10 +17,8 @@ use super::background::{BackgroundResult, BackgroundTasks};
 use super::process::private_dir::PrivateDir;
 use crate::cluster::Placement;
 use crate::job::protocol::StartOrder;
-use crate::job_memory::MemoryUse;
 use crate::performance::sample::Sample;
 use crate::performance::step_log::StepReader;
-use crate::procfs;
 
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 /// The rest after a sample, as a multiple of its CPU time.

@@ -4,9 +4,10 @@
 use std::ffi::{c_char, c_int, c_uint};
 use std::ptr;
 
-use crate::job_memory::MemoryUse;
+use ddpl_shared::system::job_memory::MemoryUse;
+use ddpl_shared::system::shared_library::{self, Handle, functions};
+
 use crate::performance::sample::{GpuSample, Throttle};
-use crate::shared_library::{self, Handle, functions};
 
 const SM_CLOCK: c_int = 1;
 const UNCORRECTED: c_int = 1;

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::fs;
 
+use ddpl_shared::system::procfs::{self, ThreadTimes};
+
 use crate::cluster::cpus;
 use crate::performance::sample::ProcessUse;
-use crate::procfs::{self, ThreadTimes};
 
 /// The counters at the last look, by thread. A process's own would leave out the waits for a CPU,
 /// and take in those of children that end.

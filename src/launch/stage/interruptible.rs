@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io::{self, BufReader, IsTerminal, Read, Seek, SeekFrom};
 use std::path::Path;
 
+use ddpl_shared::system::procfs;
+
 use crate::job::signal::Signal;
-use crate::procfs;
 
 const READS_BETWEEN_CHECKS: u32 = 64;
 

@@ -10,13 +10,13 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use ddpl_shared::error::{Context, Result};
+use ddpl_shared::run_dir::files;
 use nix::sys::statvfs::statvfs;
 use sha2::{Digest, Sha256};
 
 use self::interruptible::check_signals;
 use super::{AgentContext, local_disk};
-use crate::error::{Context, Result};
-use crate::record::files;
 
 const PREFIX: &str = "stage-";
 /// A link can make a directory its own descendant.

@@ -7,14 +7,15 @@ mod series;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use ddpl_shared::channel::store::{SeriesName, StoreReply};
+use ddpl_shared::run_dir::events::RunEvent;
+
 use self::gathering::RankProgress;
 use self::series::{Caller, SeriesState, StoreTask};
 use super::LeaderAction::{self, Record};
 use super::saves::{SAVE_TIMEOUT, SaveCoordinator};
 use super::worker_set::PartContext;
-use crate::channel::store::{SeriesName, StoreReply};
 use crate::job::protocol::{ExitKind, Order, StoreCall, StoreOrder, StoreWork, WorkerOrder};
-use crate::record::events::RunEvent;
 
 #[derive(Default)]
 pub struct Store {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use ddpl_shared::channel::store::{StoreAction, StoreReply};
+
 use super::gathering::{Gathering, RankProgress};
-use crate::channel::store::{StoreAction, StoreReply};
 use crate::job::leader::LeaderAction;
 use crate::job::leader::worker_set::PartContext;
 use crate::job::protocol::{Order, StoreCall, StoreWork};

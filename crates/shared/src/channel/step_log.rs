@@ -1,0 +1,89 @@
+//! The file in which a worker leaves the times of its latest steps, with no word to its agent.
+//! `_steps.py` writes the same.
+//!
+//! It is a ring of records, and a step's number gives its place. Not every step need have one.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable};
+use nix::time::ClockId;
+
+use crate::system::procfs::{self, ThreadTimes};
+
+const RECORDS: u64 = 256;
+
+/// In seconds.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct StepRecord {
+    pub number: u64,
+    /// Since the end of the first step.
+    pub at: f64,
+    /// 0 for a step that is only counted.
+    pub total: f64,
+    pub data: f64,
+    pub loading: f64,
+    pub peers: f64,
+    /// Ready to run with no CPU free, outside the waits for peers.
+    pub starved: f64,
+    /// Negative in the trainer.
+    pub loader_workers: i64,
+}
+
+pub fn path(socket: &Path) -> PathBuf {
+    socket.with_extension("steps")
+}
+
+/// The trainer's. It must stay on one thread.
+pub struct StepWriter {
+    file: Option<File>,
+    record: StepRecord,
+    began: (Instant, ThreadTimes),
+}
+
+fn clocks() -> (Instant, ThreadTimes) {
+    (Instant::now(), procfs::thread_times("/proc/thread-self".as_ref()))
+}
+
+impl StepWriter {
+    pub fn new(socket: Option<&Path>) -> Self {
+        Self {
+            file: socket.and_then(|it| File::create(path(it)).ok()),
+            record: StepRecord::default(),
+            began: clocks(),
+        }
+    }
+
+    /// Whatever the process computes meanwhile is loading.
+    pub fn wait_for_data<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let cpu_time = || procfs::cpu_time(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+        let (start, before, result) = (Instant::now(), cpu_time(), wait());
+        self.record.data += start.elapsed().as_secs_f64();
+        self.record.loading += cpu_time().saturating_sub(before).as_secs_f64();
+        result
+    }
+
+    pub fn wait_for_peers<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let (start, result, end) = (clocks(), wait(), clocks());
+        self.record.peers += (end.0 - start.0).as_secs_f64();
+        self.record.starved -= end.1.waiting - start.1.waiting;
+        result
+    }
+
+    pub fn end_step(&mut self) {
+        let (start, number) =
+            (std::mem::replace(&mut self.began, clocks()), self.record.number + 1);
+        // The first may include much of the start-up.
+        let total = if number == 1 { 0.0 } else { (self.began.0 - start.0).as_secs_f64() };
+        let (at, starved) = (self.record.at + total, self.began.1.waiting - start.1.waiting);
+        let starved = (self.record.starved + starved).max(0.0);
+        let record = StepRecord { number, at, total, starved, loader_workers: -1, ..self.record };
+        let place = number % RECORDS * size_of::<StepRecord>() as u64;
+        let _ =
+            self.file.as_ref().map(|file| file.write_all_at(bytemuck::bytes_of(&record), place));
+        self.record = StepRecord { number, at, ..StepRecord::default() };
+    }
+}

@@ -1,0 +1,273 @@
+//! events.jsonl: what happened and why.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{RunDir, files};
+use crate::error::{Context, Result};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum RunEvent {
+    RunStarted {
+        version: String,
+        job: Option<String>,
+        /// The same job as `ARRAY_INDEX`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        element: Option<String>,
+        requeues: u32,
+        nodes: Vec<String>,
+    },
+    /// Since the run before.
+    CodeChanged {
+        files: Vec<String>,
+    },
+    WorkersStarted {
+        world_size: u32,
+        master_addr: String,
+        master_port: u16,
+    },
+    TimeLimit {
+        seconds: f64,
+        left: f64,
+        lead: f64,
+    },
+    /// The workers' start-up is over.
+    Working {
+        step: u64,
+    },
+    /// The same for a script that reports no steps: its first was seen `age` seconds ago.
+    StepsSeen {
+        age: f64,
+    },
+    Phase {
+        name: Option<String>,
+    },
+    Stopping {
+        cause: String,
+    },
+    /// A copy in memory, made `age` seconds ago, is to go to the disk.
+    Copied {
+        step: u64,
+        age: f64,
+        /// The copies since the last such event, and the workers' pauses for them.
+        count: u32,
+        paused: f64,
+        /// The workers wait for the disk.
+        is_awaited: bool,
+    },
+    Saved {
+        step: u64,
+        seconds: f64,
+        /// The part of that in which ddpl wrote a copy from memory.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        writing: Option<f64>,
+    },
+    SaveFailed {
+        step: u64,
+        message: String,
+    },
+    Restarting {
+        cause: String,
+        lost_nodes: Vec<String>,
+    },
+    Failed {
+        message: String,
+    },
+    AgentLost {
+        node: String,
+        had_joined: bool,
+    },
+    BadNode {
+        node: String,
+        reason: String,
+    },
+    /// Slurm now keeps the job off these.
+    Excluded {
+        nodes: Vec<String>,
+    },
+    /// What is to become of a batch job. The leader's holds if it should die now.
+    Verdict {
+        by: Actor,
+        requeue: bool,
+        exit_code: u8,
+    },
+    /// Slurm's controller does not answer, and ddpl goes on trying.
+    RequeueDelayed,
+    RunEnded {
+        outcome: RunOutcome,
+        exit_code: u8,
+        steps: Option<Steps>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Actor {
+    Leader,
+    Follower,
+    BatchScript,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOutcome {
+    Finished,
+    Failed,
+    Requeued,
+    /// Stopped, and could go on, but was not requeued.
+    Unfinished,
+    Cancelled,
+}
+
+/// The steps that rank 0 reported in one run, as its agent counted them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Steps {
+    pub first: u64,
+    pub last: u64,
+    pub count: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct EventLine {
+    time: String,
+    run: u32,
+    #[serde(flatten)]
+    event: RunEvent,
+}
+
+impl RunEvent {
+    pub fn into_line(self, run: u32) -> Vec<u8> {
+        self.into_line_at(SystemTime::now(), run)
+    }
+
+    pub fn into_line_at(self, time: SystemTime, run: u32) -> Vec<u8> {
+        let time = humantime::format_rfc3339_millis(time).to_string();
+        format!("{}\n", serde_json::json!(EventLine { time, run, event: self })).into_bytes()
+    }
+}
+
+pub fn append(run_dir: &RunDir, run: u32, event: RunEvent) -> std::io::Result<()> {
+    files::append_line(&run_dir.events(), &event.into_line(run))
+}
+
+/// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know
+/// other events.
+pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
+    let path = run_dir.events();
+    let bytes =
+        files::read_if_present(&path).or_input(format_args!("cannot read {}", path.display()))?;
+    let parse = |line| {
+        let EventLine { time, run, event } = serde_json::from_slice(line).ok()?;
+        Some((humantime::parse_rfc3339(&time).ok()?, run, event))
+    };
+    Ok(bytes
+        .as_deref()
+        .unwrap_or_default()
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect())
+}
+
+/// How many saves the lead follows.
+pub const RECENT_SAVES: usize = 5;
+
+/// What earlier runs mean for this one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    /// How long the latest saves took, the newest last.
+    pub recent_saves: Vec<Duration>,
+    /// The highest step that this job has saved.
+    pub highest_saved: Option<u64>,
+    /// How many of this job's latest runs saved no higher step.
+    pub idle_runs: u32,
+    pub bad_nodes: Vec<String>,
+    /// How many of those were found since the job last saved a higher step, or ran until it was stopped.
+    pub fruitless_blames: u32,
+}
+
+impl History {
+    pub fn read(run_dir: &RunDir, job: Option<&str>) -> Result<Self> {
+        Ok(Self::of(read(run_dir)?.into_iter().map(|(time, _, event)| (time, event)), job))
+    }
+
+    fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
+        let mut history = Self::default();
+        let (mut is_this_job, mut saves) = (false, Vec::new());
+        for (time, event) in events {
+            match event {
+                RunEvent::RunStarted { job, .. } => {
+                    is_this_job = job.as_deref() == this_job;
+                    history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
+                }
+                RunEvent::Saved { step, seconds, .. } => {
+                    let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
+                    saves.push((time, took));
+                    if is_this_job && Some(step) > history.highest_saved {
+                        history.fruitless_blames = 0;
+                        (history.highest_saved, history.idle_runs) = (Some(step), 0);
+                    }
+                }
+                RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
+                // Another try on other nodes is no waste, and exclusions have a limit of their own.
+                RunEvent::Excluded { .. } => {
+                    history.idle_runs = history.idle_runs.saturating_sub(1)
+                }
+                RunEvent::Stopping { .. } => history.fruitless_blames = 0,
+                RunEvent::BadNode { node, .. } if is_this_job => {
+                    history.fruitless_blames += 1;
+                    history.bad_nodes.push(node);
+                }
+                _ => {}
+            }
+        }
+        saves.sort_by_key(|&(time, _)| time);
+        let recent = saves.drain(saves.len().saturating_sub(RECENT_SAVES)..);
+        Self { recent_saves: recent.map(|(_, took)| took).collect(), ..history }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+
+    #[test]
+    fn counts_this_jobs_runs_since_its_last_progress() {
+        let run = |job: &str| RunEvent::RunStarted {
+            version: String::new(),
+            job: Some(job.into()),
+            element: None,
+            requeues: 0,
+            nodes: vec![],
+        };
+        let saved = |step, seconds| RunEvent::Saved { step, seconds, writing: None };
+        let events = [
+            run("1"),
+            saved(50, 9.0),
+            run("2"),
+            saved(10, 1.0),
+            run("2"),
+            saved(10, 1.0),
+            run("2"),
+        ];
+        let of = |job| History::of(events.iter().map(|it| (UNIX_EPOCH, it.clone())), Some(job));
+        assert_eq!((of("2").highest_saved, of("2").idle_runs), (Some(10), 2));
+        assert_eq!((of("3").highest_saved, of("3").idle_runs), (None, 0));
+        let left_a_node =
+            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|it| (UNIX_EPOCH, it));
+        assert_eq!(History::of(left_a_node.into_iter(), Some("2")).idle_runs, 0);
+        assert_eq!(of("3").recent_saves, [9, 1, 1].map(Duration::from_secs));
+    }
+
+    #[test]
+    fn a_slow_save_long_ago_is_forgotten() {
+        let saves = [1700, 1, 2, 3, 4, 5].map(|seconds| {
+            (UNIX_EPOCH, RunEvent::Saved { step: 1, seconds: f64::from(seconds), writing: None })
+        });
+        let recent = History::of(saves.into_iter(), None).recent_saves;
+        assert_eq!(recent, [1, 2, 3, 4, 5].map(Duration::from_secs));
+    }
+}

@@ -1,0 +1,84 @@
+//! Text for a terminal, and names in braces in users' arguments.
+
+pub mod duration;
+
+use std::ffi::OsString;
+
+const MAX_LISTED: usize = 16;
+
+/// ddpl's messages quote workers and files, whose text must not steer the terminal.
+pub fn inert(text: &str) -> String {
+    let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
+pub fn list(items: Vec<String>) -> String {
+    match items.split_at_checked(MAX_LISTED) {
+        Some((shown, more @ [_, ..])) => format!("{} and {} more", shown.join(", "), more.len()),
+        _ => items.join(", "),
+    }
+}
+
+/// For a shell. Arguments cannot hold the one byte that it could not take.
+pub fn quote(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=@_%".contains(c);
+    match word.chars().all(is_plain) && !word.is_empty() {
+        true => word.into(),
+        false => shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into(),
+    }
+}
+
+pub fn byte_size(bytes: u64) -> String {
+    match bytes.div_ceil(1 << 20) {
+        mebibytes @ 0..10_240 => format!("{mebibytes} MiB"),
+        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
+    }
+}
+
+pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| row.as_ref().get(column))
+            .map(|it: &String| it.chars().count())
+            .max()
+    };
+    let widths = Vec::from_iter((0_usize..).map_while(width).map(|it| it.min(1000)));
+    let line = |row: &R| {
+        let cells =
+            row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", String::from_iter(cells).trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Replaces each `{name}` once, so that braces in a value stay text.
+pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
+    let mut parts = word.split('{');
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |filled, part| {
+        let known = part
+            .split_once('}')
+            .and_then(|(name, rest)| Some((values.iter().find(|it| it.0 == name)?.1, rest)));
+        let (value, rest) = known.unwrap_or(("{", part));
+        filled + value + rest
+    })
+}
+
+pub fn fill_word(word: &mut OsString, values: &[(&str, &str)]) {
+    if let Some(text) = word.to_str() {
+        *word = fill(text, values).into();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_names_are_filled_and_only_once() {
+        assert_eq!(fill("{{a}} {b}{c} {a", &[("a", "{b}"), ("b", "2")]), "{{b}} 2{c} {a");
+    }
+}

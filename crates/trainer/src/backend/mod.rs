@@ -1,0 +1,161 @@
+//! What the training loop asks of a device.
+//!
+//! A backend owns every tensor. Only `take_totals`, `outputs`, `weights` and `export` return anything that
+//! the host can read, so a device may queue all the rest without waiting.
+
+pub mod cpu;
+pub mod cuda;
+pub mod step;
+
+use crate::TrainError;
+use crate::collective::Collective;
+use crate::config::Optimizer;
+use crate::data::random::Random;
+use crate::data::{Dataset, Split};
+use crate::device::precision::LossScaler;
+use crate::model::Model;
+
+/// What a backend is built for.
+#[derive(Clone, Copy)]
+pub struct Workload<'a> {
+    pub model: &'a Model,
+    pub data: &'a Dataset,
+    pub optimizer: Optimizer,
+    pub label_smoothing: f32,
+    pub clip_norm: Option<f32>,
+    /// The most samples in one batch.
+    pub capacity: usize,
+    /// Whether a step can be several batches.
+    pub accumulates: bool,
+}
+
+impl<'a> Workload<'a> {
+    pub fn plain(
+        model: &'a Model,
+        data: &'a Dataset,
+        optimizer: Optimizer,
+        capacity: usize,
+    ) -> Self {
+        Self {
+            model,
+            data,
+            optimizer,
+            label_smoothing: 0.0,
+            clip_norm: None,
+            capacity,
+            accumulates: false,
+        }
+    }
+}
+
+/// This rank's share of a step's samples, or a piece of that. It may be empty.
+pub struct Batch<'a> {
+    pub split: &'a Split,
+    pub samples: &'a [u32],
+    /// Theirs, in a row. Empty if the split is [ready](Dataset::ready), or the backend [holds](Backend::holds) it.
+    pub inputs: &'a [u8],
+    /// Absent when evaluating.
+    pub training: Option<Training>,
+}
+
+impl Batch<'_> {
+    fn input<'a>(&'a self, data: &Dataset, row: usize) -> &'a [u8] {
+        let (all, at) = match data.ready(self.split) {
+            Some(all) => (all, self.samples[row] as usize),
+            None => (self.inputs, row),
+        };
+        &all[at * data.sample_bytes()..][..data.sample_bytes()]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Training {
+    /// Counted from 1.
+    pub step: u64,
+    /// Otherwise the gradients are only kept, to be added to those of the next batch.
+    pub ends_step: bool,
+    pub lr: f64,
+    /// The epoch's streams.
+    pub dropout: Random,
+    pub augment: Random,
+    /// One over the size of the global batch, so that the ranks' gradients sum to the mean.
+    pub loss_weight: f32,
+}
+
+/// Sums over this rank's samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    pub loss: f64,
+    pub correct: u64,
+    pub top5: u64,
+    pub samples: u64,
+    /// As it is now, where the loss is scaled.
+    pub scaler: Option<LossScaler>,
+}
+
+/// Everything that training changes, on the host. Each buffer is laid out like the parameters.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrainingState {
+    pub weights: Vec<f32>,
+    /// One for each of [`Optimizer::moment_names`], over the trainable values.
+    pub moments: Vec<Vec<f32>>,
+    /// Present once any step has been taken in f16.
+    pub scaler: Option<LossScaler>,
+}
+
+impl TrainingState {
+    /// Before the first step.
+    pub fn new(model: &Model, optimizer: &Optimizer, weights: Vec<f32>) -> Self {
+        let moments = optimizer.moment_names().iter().map(|_| vec![0.0; model.trainable]).collect();
+        Self { weights, moments, scaler: None }
+    }
+}
+
+impl Optimizer {
+    pub fn lr(&self) -> f64 {
+        let (Self::Sgd { lr, .. } | Self::AdamW { lr, .. }) = *self;
+        lr
+    }
+
+    /// PyTorch's names for the optimiser's buffers.
+    pub fn moment_names(&self) -> &'static [&'static str] {
+        match self {
+            Self::Sgd { .. } => &["momentum_buffer"],
+            Self::AdamW { .. } => &["exp_avg", "exp_avg_sq"],
+        }
+    }
+}
+
+/// The first of equals, as in PyTorch.
+pub fn best_guess(scores: &[f32]) -> usize {
+    (1..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
+}
+
+pub trait Backend {
+    /// One bucket's gradients on the device, on their way through the collective.
+    type Gradients;
+
+    /// Whether it has its own copy of the split, which it augments by itself.
+    fn holds(&self, _: &Split) -> bool {
+        false
+    }
+
+    /// Runs the model on the batch and adds its loss to the totals. In training it goes on to the
+    /// backward pass, in which it has each bucket summed, and to the optimiser's step.
+    fn run(
+        &mut self,
+        batch: &Batch,
+        collective: &mut dyn Collective<Gradients = Self::Gradients>,
+    ) -> Result<(), TrainError>;
+
+    /// The totals since the last call.
+    fn take_totals(&mut self) -> Result<Totals, TrainError>;
+
+    /// What the model made of the last batch, which had so many samples and was not for training.
+    fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError>;
+
+    /// Those of [`Self::export`], without the cost of the rest.
+    fn weights(&mut self) -> Result<Vec<f32>, TrainError>;
+
+    fn export(&mut self) -> Result<TrainingState, TrainError>;
+}

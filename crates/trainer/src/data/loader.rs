@@ -1,0 +1,83 @@
+//! Decoding and augmenting batches on threads of their own, ahead of the steps that need them.
+
+use std::sync::mpsc::{RecvTimeoutError, sync_channel};
+use std::thread::{Builder, Scope};
+use std::time::{Duration, Instant};
+
+use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::system::suspend_aware_clock::{SuspendAwareClock, TICK};
+use ddpl_shared::text::duration::brief;
+use rayon::prelude::*;
+
+use super::{Dataset, Split};
+use crate::data::random::Random;
+
+/// Batches in memory, besides the one in use and the one being made.
+const PREFETCH_BATCHES: usize = 2;
+const TIMEOUT: Duration = Duration::from_secs(60 * 60);
+
+/// Samples for one pass of a backend, and what the caller wants to remember about them.
+pub struct BatchRequest<T> {
+    pub samples: Vec<u32>,
+    /// The epoch's stream, in training.
+    pub augment: Option<Random>,
+    pub note: T,
+}
+
+/// With the samples' inputs in a row, unless the backend can get those by itself.
+pub type LoadedBatch<T> = Result<(BatchRequest<T>, Vec<u8>)>;
+
+/// `is_resident` if the backend holds the split.
+pub fn load<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    data: &'scope Dataset,
+    split: &'scope Split,
+    is_resident: bool,
+    requests: impl Iterator<Item = BatchRequest<T>> + Send + 'scope,
+) -> Result<Box<dyn Iterator<Item = LoadedBatch<T>> + 'scope>> {
+    if is_resident || data.ready(split).is_some() {
+        return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
+    }
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
+    let (pool, (sender, receiver)) =
+        (pool.or_failed("cannot start threads")?, sync_channel(PREFETCH_BATCHES));
+    let work = move || {
+        let mut batches = requests.map(|request| {
+            let (samples, augment) = (&request.samples, request.augment);
+            pool.install(|| inputs(data, split, samples, augment)).map(|inputs| (request, inputs))
+        });
+        // Sending fails once the batches are no longer wanted.
+        let _ = batches.try_for_each(|batch| sender.send(batch));
+    };
+    Builder::new()
+        .name("loader".into())
+        .spawn_scoped(scope, work)
+        .or_failed("cannot start a thread")?;
+    Ok(Box::new(std::iter::from_fn(move || {
+        let start = Instant::now();
+        let mut clock = SuspendAwareClock::new(start);
+        while clock.now() < start + TIMEOUT {
+            match receiver.recv_timeout(TICK) {
+                Err(RecvTimeoutError::Timeout) => {}
+                received => return received.ok(),
+            }
+        }
+        Some(Err(Error::failed(format!("waited {} for a batch of {}", brief(TIMEOUT), data.name))))
+    })))
+}
+
+/// Those samples in a row. `augment` is the epoch's stream, in training.
+pub fn inputs(
+    data: &Dataset,
+    split: &Split,
+    samples: &[u32],
+    augment: Option<Random>,
+) -> Result<Vec<u8>> {
+    let mut inputs = vec![0; samples.len() * data.sample_bytes()];
+    let rows = inputs.par_chunks_mut(data.sample_bytes()).zip(samples);
+    rows.try_for_each(|(row, &sample)| {
+        let random = augment.map(|stream| stream.fork(sample.into()));
+        data.prepare(split, sample as usize, random).map(|input| row.copy_from_slice(&input))
+    })?;
+    Ok(inputs)
+}

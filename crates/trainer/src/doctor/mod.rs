@@ -1,0 +1,204 @@
+//! One rank of `ddpl doctor`: tests its own place, and then the ranks together.
+
+mod cases;
+mod findings;
+mod operations;
+mod speed;
+mod table;
+mod together;
+
+use std::fs;
+use std::time::Duration;
+
+use ddpl_shared::channel::Client;
+use ddpl_shared::error::{Context, Error, Result, exit};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use self::cases::Case;
+use self::findings::{GpuFindings, RankFindings};
+use self::operations::{Fault, Tester};
+use self::table::CheckResult;
+use crate::backend::cuda::Kernels;
+use crate::device::compute_device::open_gpu;
+use crate::device::precision::Precision;
+use crate::gpu::Gpu;
+use crate::{TrainError, WorkerEnv};
+
+pub use self::table::Check;
+
+/// What `ddpl doctor` hands to its workers.
+#[derive(Serialize, Deserialize)]
+pub struct DoctorTask {
+    /// Of what only the launcher knows.
+    pub checks: Vec<Check>,
+    pub as_json: bool,
+    /// For each wait on NCCL.
+    pub timeout: Duration,
+}
+
+pub fn examine(
+    task: DoctorTask,
+    worker: &WorkerEnv,
+    channel: &mut Client,
+) -> Result<(), TrainError> {
+    let host = nix::unistd::gethostname().or_failed("cannot get the host name")?;
+    let (storage, _made_by_rank_0) = test_storage(worker, channel)?;
+    let gpu = worker.gpu.map(|index| open_gpu(index, channel)).transpose();
+    let usable = gpu.as_ref().ok().and_then(Option::as_ref);
+    let mut compiled = Vec::new();
+    let mut own = RankFindings {
+        host: host.to_string_lossy().into(),
+        cpus: worker.threads,
+        storage,
+        gpu: gpu
+            .as_ref()
+            .err()
+            .cloned()
+            .map(Err)
+            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, worker))),
+        gflops: 0.0,
+    };
+    match &mut own.gpu {
+        None => own.gflops = speed::of_products(None)?,
+        Some(Ok(findings)) => match speed::of_products(compiled.first()) {
+            Ok(gflops) => own.gflops = gflops,
+            Err(error) => findings.add_error("timing products", error.into_error()),
+        },
+        Some(Err(_)) => {}
+    }
+
+    let ranks = gather("findings", &own, worker, channel)?;
+    let mut checks = Vec::new();
+    if worker.rank == 0 {
+        checks = findings::judge(&ranks, &worker.run_dir.to_string());
+        channel.put("can-sum".into(), &findings::can_sum(&ranks))?;
+    }
+    // NCCL may crash the process, which must not take these verdicts with it.
+    let shown = if task.as_json { 0 } else { checks.len() };
+    print!("{}", table::rows(&checks[..shown]));
+    if channel.get("can-sum".into())? {
+        usable.inspect(|gpu| gpu.device.set_timeout(task.timeout));
+        checks.extend(test_together(usable.zip(compiled.first()), &ranks, worker, channel)?);
+    }
+    if worker.rank > 0 {
+        return Ok(());
+    }
+    checks.extend(task.checks);
+    print!("{}", if task.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
+    let failed =
+        checks.iter().filter(|it| it.verdict == CheckResult::Failed).map(|it| it.check.as_str());
+    let mut error = ranks.into_iter().find_map(RankFindings::into_error);
+    if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
+        error.get_or_insert(Error {
+            code: exit::FAILED,
+            text: format!("failed: {}", failed.join(", ")),
+        });
+    }
+    error.map_or(Ok(()), |error| Err(TrainError::Final(error)))
+}
+
+/// Only rank 0 gets them.
+fn gather<T: Serialize + DeserializeOwned>(
+    key: &str,
+    own: &T,
+    worker: &WorkerEnv,
+    channel: &mut Client,
+) -> Result<Vec<T>> {
+    channel.put(format!("{key}/{}", worker.rank), own)?;
+    let ranks = if worker.rank == 0 { worker.ranks } else { 0 };
+    (0..ranks).map(|rank| channel.get(format!("{key}/{rank}"))).collect()
+}
+
+/// Each rank writes into a directory that rank 0 has made.
+fn test_storage(worker: &WorkerEnv, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
+    let made =
+        (worker.rank == 0).then(|| TempDir::with_prefix_in("doctor-", worker.run_dir.path()));
+    let made = made.transpose().or_input(format_args!("cannot write to {}", worker.run_dir))?;
+    if let Some(name) = made.as_ref().and_then(|it| it.path().file_name()) {
+        channel.put("directory".into(), &name.to_string_lossy())?;
+    }
+    let path = worker
+        .run_dir
+        .path()
+        .join(channel.get::<String>("directory".into())?)
+        .join(worker.rank.to_string());
+    let fault = fs::write(path, "written").err().map(|why| match why.kind() {
+        std::io::ErrorKind::NotFound => format!("its {} is not rank 0's", worker.run_dir),
+        _ => format!("cannot write to {}: {why}", worker.run_dir),
+    });
+    Ok((fault, made))
+}
+
+/// An error means that the GPU cannot be used at all.
+fn test_alone<'a>(
+    gpu: &'a Gpu,
+    compiled: &mut Vec<Kernels<'a>>,
+    worker: &WorkerEnv,
+) -> Result<GpuFindings> {
+    let device = gpu.device;
+    let precisions = Vec::from_iter(Precision::ALL.into_iter().filter(|&it| device.supports(it)));
+    *compiled = precisions.iter().map(|&it| Kernels::compile(gpu, it)).collect::<Result<_>>()?;
+    gpu.dnn(&gpu.main)?;
+    let mut findings = GpuFindings {
+        name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),
+        missing_nccl: (worker.ranks > 1).then(|| gpu.nccl().err()).flatten(),
+        libraries: vec![format!("a driver for CUDA {}", device.driver_version())],
+        precisions,
+        faults: Vec::new(),
+        error: None,
+    };
+    findings.libraries.extend(gpu.libraries().into_iter().map(String::from));
+    for case in Case::all()? {
+        let expected = operations::on_cpu(&case).map_err(TrainError::into_error)?;
+        for kernels in &*compiled {
+            let (what, mut faults) =
+                (format!("in {}, {}", kernels.precision, case.name), Vec::new());
+            let tested = Tester::new(kernels, &case).test(&case, &expected, &mut faults);
+            findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
+            if let Err(error) = tested {
+                findings.add_error(&what, error.into_error());
+            }
+        }
+    }
+    Ok(findings)
+}
+
+/// Only rank 0 has the `ranks`, and gets the verdict.
+fn test_together(
+    gpu: Option<(&Gpu, &Kernels)>,
+    ranks: &[RankFindings],
+    worker: &WorkerEnv,
+    channel: &mut Client,
+) -> Result<Option<Check>, TrainError> {
+    let (mut faults, mut joined) = (Vec::new(), None);
+    let mut remedy =
+        "run this on fewer nodes to find the faulty one, and tell the cluster's staff".to_string();
+    let (through, speed) = match gpu {
+        Some(gpu) => {
+            remedy += "; NCCL_DEBUG=INFO shows what NCCL does, and NCCL_SOCKET_IFNAME chooses its network";
+            let speed = together::through_nccl(gpu, &mut joined, worker, channel, &mut faults);
+            (
+                "NCCL",
+                speed
+                    .map_err(|error| faults.push(error.into_error().headline().into()))
+                    .unwrap_or(0.0),
+            )
+        }
+        None => ("the ring", together::through_ring(worker, channel, &mut faults)?),
+    };
+    let faults = gather("sums", &faults, worker, channel)?;
+    if worker.rank > 0 {
+        return Ok(channel.get::<()>("summed".into()).map(|()| None)?);
+    }
+    channel.put("summed".into(), &())?;
+    let (workers, speed) = (worker.ranks, speed / 1e9);
+    Ok(Some(match findings::by_fault(ranks, faults) {
+        Some(lines) => Check::failed("all-reduce", lines, &remedy),
+        None => Check::ok(
+            "all-reduce",
+            format!("right through {through} among {workers} workers, at {speed:.2} GB/s"),
+        ),
+    }))
+}

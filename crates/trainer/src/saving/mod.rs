@@ -1,0 +1,5 @@
+//! Checkpoints, and the best weights.
+
+pub mod best;
+pub mod checkpoint;
+pub mod store;

@@ -1,0 +1,61 @@
+//! Means over all ranks, and how they are logged and printed.
+
+use ddpl_shared::channel::Metrics;
+use serde_json::json;
+
+use crate::TrainError;
+use crate::backend::Totals;
+use crate::collective::Collective;
+use crate::model::OutputSpec;
+
+#[derive(Clone, Copy)]
+pub struct Score {
+    pub loss: f32,
+    /// Each is absent where it would say nothing.
+    pub accuracy: Option<f32>,
+    pub top5: Option<f32>,
+}
+
+impl Score {
+    pub fn gather<G>(
+        totals: Totals,
+        goal: OutputSpec,
+        collective: &mut dyn Collective<Gradients = G>,
+    ) -> Result<Self, TrainError> {
+        let Totals { loss, correct, top5, samples, .. } = totals;
+        let mut sums = [loss as f32, correct as f32, top5 as f32, samples as f32];
+        collective.sum(&mut sums)?;
+        let [loss, accuracy, top5, _] = sums.map(|sum| sum / sums[3]);
+        let has_more_than = |few| matches!(goal, OutputSpec::Classes(classes) if classes > few);
+        Ok(Self {
+            loss,
+            accuracy: has_more_than(0).then_some(accuracy),
+            top5: has_more_than(5).then_some(top5),
+        })
+    }
+
+    /// More is better.
+    pub fn merit(self) -> f32 {
+        self.accuracy.unwrap_or(-self.loss)
+    }
+
+    pub fn log(self, prefix: &str, values: &mut Metrics) {
+        for (key, value) in
+            [("loss", Some(self.loss)), ("accuracy", self.accuracy), ("top5", self.top5)]
+        {
+            value.into_iter().for_each(|value| log(values, &format!("{prefix}{key}"), value));
+        }
+    }
+
+    pub fn describe_test(self) -> String {
+        let percent =
+            |name, share: Option<f32>| share.map(|it| format!(", {name} {:.2}%", 100.0 * it));
+        let shares = [percent("test accuracy", self.accuracy), percent("top-5", self.top5)];
+        format!("test loss {:.4}{}", self.loss, String::from_iter(shares.into_iter().flatten()))
+    }
+}
+
+/// With the digits of an f32, and no more.
+pub fn log(values: &mut Metrics, key: &str, value: f32) {
+    values.insert(key.into(), json!(value.to_string().parse::<f64>().ok()));
+}

@@ -1,0 +1,21 @@
+//! What the parts of the training loop share.
+
+use crate::WorkerEnv;
+use crate::config::Config;
+use crate::data::Dataset;
+use crate::saving::store::CheckpointStore;
+
+/// What stays the same throughout a run.
+#[derive(Clone, Copy)]
+pub struct SessionSetup<'a> {
+    pub config: &'a Config,
+    pub worker: &'a WorkerEnv,
+    pub data: &'a Dataset,
+    /// Only rank 0 has one.
+    pub store: Option<CheckpointStore<'a>>,
+    /// For any rank that must save by itself.
+    pub spare_store: CheckpointStore<'a>,
+    /// The most samples that the backend takes at once.
+    pub capacity: usize,
+    pub last_step: u64,
+}
