@@ -24,11 +24,11 @@ mod verify;
 mod watch;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
-use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::error::{Context, Error, ErrorKind, Result, exit};
 use ddpl_shared::text::inert;
 
 use self::options::{default_run_dir, short_hash};
@@ -101,10 +101,10 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let report = |error: Error| {
-        if !error.text.is_empty() {
+        if !error.headline().is_empty() {
             let _ = writeln!(std::io::stderr(), "{}", inert(&error.to_string()));
         }
-        error.code
+        error.code()
     };
     if let Some(kept) = keep() {
         return kept.unwrap_or_else(report).into();
@@ -148,8 +148,8 @@ fn print(text: &str) -> Result<u8> {
 fn written(result: std::io::Result<()>) -> Result<u8> {
     match result {
         // As after `| head`.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-            Err(Error { code: exit::by_signal(13), text: String::new() })
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Exit(exit::by_signal(13)), ""))
         }
         written => written.map(|()| exit::FINISHED).or_failed("cannot print"),
     }

@@ -15,7 +15,7 @@ pub fn is_in_pod_of_job(process_env: &ProcessEnv) -> bool {
 
 /// Fills in what no flag gave.
 pub fn complete(process_env: &ProcessEnv, peers: &mut Peers) -> Result<()> {
-    fn read<T: std::str::FromStr<Err: std::fmt::Display>>(
+    fn read<T: std::str::FromStr<Err: std::fmt::Display + 'static>>(
         process_env: &ProcessEnv,
         name: &str,
         value: &mut Option<T>,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ddpl_shared::error::node_fault::NodeFault;
-use ddpl_shared::error::{Error, exit};
+use ddpl_shared::error::{Error, ErrorKind, exit};
 use serde::{Deserialize, Serialize};
 
 use super::signal::Signal;
@@ -114,6 +114,6 @@ impl Failure {
                 "if nobody killed it, it ran out of memory: ask for more, or use smaller batches",
             );
         }
-        Error { code: if self.is_bad_input() { exit::BAD_INPUT } else { exit::FAILED }, ..error }
+        if self.is_bad_input() { error.of_kind(ErrorKind::Input) } else { error }
     }
 }

@@ -14,13 +14,15 @@ use serde_json::{Value, json};
 
 use super::Machine;
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 /// Hidden text becomes this and a number, which is the same for the same text.
 pub const HIDDEN: &str = "hidden-";
 
 /// Text under these keys is the name of an enum's variant, a host or the job, or a message
 /// in which only those occur. A variant that is left out here cannot be replayed.
-const OWN_TEXT_KEYS: [&str; 30] = [
+const OWN_TEXT_KEYS: [&str; 32] = [
+    "kind",
+    "NodeFault",
     "input",
     "actions",
     "Order",

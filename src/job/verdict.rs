@@ -83,8 +83,7 @@ pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
         Cause::Stopped if !is_batch_job => Verdict::new(Unfinished, exit::UNFINISHED)
             .saying("stopped unfinished; start it again to go on"),
         Cause::Stopped => match facts.refusal() {
-            // Not 75, on which an older batch script would requeue the job.
-            Some(refusal) => Verdict::new(Failed, refusal.code).saying(refusal.text),
+            Some(refusal) => Verdict::new(Failed, refusal.code()).saying(refusal.text()),
             None if facts.is_chained => Verdict::new(Unfinished, exit::UNFINISHED)
                 .saying("stopped unfinished; the next job of its chain goes on, if there is one"),
             None => return requeue(id, facts, slurm),

@@ -240,7 +240,7 @@ impl<'a> EventLoop<'a> {
                         }
                         BackgroundResult::Connected(stream) => stream
                             .and_then(|stream| self.follow(stream).or_failed("lost the leader"))
-                            .unwrap_or_else(|error| self.exit(error.code, Some(error))),
+                            .unwrap_or_else(|error| self.exit(error.code(), Some(error))),
                     }
                 }
             }
@@ -357,8 +357,8 @@ impl<'a> EventLoop<'a> {
 
     fn spawn(&mut self, start: &StartOrder) {
         if let Err(why) = self.workers.spawn(start, self.poll.registry(), &mut self.output) {
-            let why = format!("its keeper: {why}");
-            let (node_fault, gist) = (NodeFault::shown_by(&why), why.clone());
+            let (node_fault, why) = (NodeFault::of(&why), format!("its keeper: {why}"));
+            let gist = why.clone();
             self.tell_agent(AgentInput::NotSpawned(
                 why,
                 Symptom { node_fault, gist, ..Symptom::default() },

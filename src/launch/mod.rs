@@ -33,7 +33,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
-use ddpl_shared::error::node_fault::{self, NodeFault};
 use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::{RunDir, files, names};
 use nix::unistd::{AccessFlags, access};
@@ -160,9 +159,9 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
 /// Ends this task for an error that the whole job most likely has, such as a bad config. The
 /// leader reports it; another agent does only if the leader is up, and so does not have it.
 pub fn refuse(placement: &Placement, options: &LaunchOptions, error: Error) -> Result<u8> {
-    let (endpoints, error) = (&options.endpoints, node_fault::absolve_input(error));
+    let endpoints = &options.endpoints;
     // The job is lost if this node's fault is taken for everyone's, and the leader may be busy with its check.
-    let timeout = match NodeFault::shown_by(&error.text) {
+    let timeout = match error.node_fault() {
         Some(_) => LEADER_SEARCH_TIMEOUT + options.job.node_timeout,
         None => LEADER_SEARCH_TIMEOUT,
     };
@@ -174,7 +173,7 @@ pub fn refuse(placement: &Placement, options: &LaunchOptions, error: Error) -> R
     let error = match placement.agent() {
         0 => error,
         _ if is_leader_up() => error.note(format_args!("(on {})", placement.host())),
-        _ => return Ok(error.code),
+        _ => return Ok(error.code()),
     };
     Err(takeover::leave_bad_node(placement, &options.job, error))
 }

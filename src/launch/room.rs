@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use ddpl_shared::error::{Error, Result, exit};
+use ddpl_shared::error::{Error, ErrorKind, Result, exit};
 use ddpl_shared::run_dir::events::Actor;
 use ddpl_shared::run_dir::{RunDir, files};
 use ddpl_shared::system::procfs;
@@ -58,7 +58,7 @@ pub(super) fn await_room(
                 let facts = succession::of_follower(None, options, job.requeues);
                 carry_out(Actor::Leader, &job.exact_id(), facts, None).code
             });
-            return Err(Error { code, text: cause });
+            return Err(Error::new(ErrorKind::Exit(code), cause));
         }
         thread::sleep(RETRY_INTERVAL);
     }

@@ -4,8 +4,7 @@
 use std::io::Write;
 use std::thread;
 
-use ddpl_shared::error::node_fault::{NodeFault, absolve_input};
-use ddpl_shared::error::{Error, exit};
+use ddpl_shared::error::{Error, ErrorKind, exit};
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{self, Actor, History, RunEvent, RunOutcome};
 use ddpl_shared::text::inert;
@@ -105,11 +104,11 @@ pub(super) fn carry_out(
 /// no record to count attempts in, it requeues only if that gets the job off this node.
 pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error: Error) -> Error {
     let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;
-    let (error, least_nodes) = (absolve_input(error), options.least_nodes());
+    let least_nodes = options.least_nodes();
     let is_needed =
         placement.node_rank == 0 || least_nodes.is_none_or(|it| placement.nodes.len() <= it);
     let job = placement.job.as_ref().filter(|job| is_ours && is_needed && !job.is_login);
-    let (Some(job), Some(fault)) = (job, NodeFault::shown_by(&error.text)) else { return error };
+    let (Some(job), Some(fault)) = (job, error.node_fault()) else { return error };
     let (id, host) = (&job.exact_id(), placement.host());
     let bad_nodes = &[host.to_owned()];
     let can_leave = |it: NodeChoice| {
@@ -126,6 +125,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     if verdict.outcome != RunOutcome::Requeued {
         return error;
     }
-    Error { code: verdict.code, ..error }
+    error
+        .of_kind(ErrorKind::Exit(verdict.code))
         .note(format_args!("requeued job {id} without {host}: {fault}"))
 }

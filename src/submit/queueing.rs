@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::error::{Context, ErrorKind, Result};
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::text::quote;
 
@@ -42,7 +42,7 @@ impl JobToQueue<'_> {
             .and_then(|()| fs::write(submission.script(), &self.script).or_input(&attempt))
             .and_then(|()| self.submit_all());
         // An sbatch that gave no answer may still have queued the job, which needs its files.
-        if submitted.as_ref().map_or_else(|error| error.code == exit::BAD_INPUT, Vec::is_empty) {
+        if submitted.as_ref().map_or_else(|error| error.kind == ErrorKind::Input, Vec::is_empty) {
             let _ = fs::remove_dir_all(&submission.0);
             let _ =
                 [&run_dir.all_logs(), &run_dir.submissions(), run_dir.path()].map(fs::remove_dir);
@@ -71,7 +71,8 @@ impl JobToQueue<'_> {
                     Ok(()) => error.note(format_args!(
                         "that was job {link} of the chain; the others are cancelled"
                     )),
-                    Err(_) => Error::failed(error.text)
+                    Err(_) => error
+                        .of_kind(ErrorKind::Failed)
                         .note(format_args!("jobs {} of the chain are queued", ids.join(", "))),
                 }
             })?;

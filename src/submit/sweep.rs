@@ -111,7 +111,7 @@ mod tests {
         assert_eq!(BTreeSet::from_iter(all.iter().map(|it| &it.name)).len(), 8);
         assert!(
             points(&axes, Some(7))
-                .is_err_and(|it| it.text.contains("8 points, and this site allows 7"))
+                .is_err_and(|it| it.text().contains("8 points, and this site allows 7"))
         );
         assert!(["lr", "=1", "a=1,", "a=1,1"].iter().all(|it| SweepAxis::parse(it).is_err()));
     }

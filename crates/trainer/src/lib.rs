@@ -18,8 +18,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ddpl_shared::channel::{self, Client, Request};
-use ddpl_shared::error::node_fault::{self, NodeFault};
-use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::error::{Context, Error, ErrorKind, Result, exit};
 use ddpl_shared::run_dir::RunDir;
 use serde::{Deserialize, Serialize};
 
@@ -140,9 +139,7 @@ fn work(
     let code = match job(&worker, &mut channel) {
         Ok(()) => exit::FINISHED,
         Err(TrainError::Cause(error) | TrainError::Data(error)) => {
-            let error = node_fault::absolve_input(error);
-            let is_nodes = NodeFault::shown_by(&error.text).is_some();
-            fail(&mut channel, is_nodes || error.code != exit::BAD_INPUT, error)
+            fail(&mut channel, error.kind != ErrorKind::Input, error)
         }
         Err(TrainError::Final(error)) => fail(&mut channel, false, error),
         Err(TrainError::LostPeer(_)) if channel.is_closed_within(PEER_FAILURE_DELAY) => {
@@ -158,6 +155,10 @@ fn work(
 
 fn fail(channel: &mut Client, transient: bool, error: Error) -> u8 {
     // If this fails the agent has hung up, and has a cause already.
-    let _ = channel.tell(&Request::Fail { message: error.text, transient });
-    error.code
+    let _ = channel.tell(&Request::Fail {
+        message: error.text(),
+        transient,
+        node_fault: error.node_fault(),
+    });
+    error.code()
 }

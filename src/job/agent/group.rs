@@ -242,7 +242,7 @@ impl WorkerGroup {
             Request::Saved { step, background, .. } => {
                 self.saves.saved(index, step, !background)?
             }
-            Request::Fail { message, transient } => {
+            Request::Fail { message, transient, .. } => {
                 if let Some(worker) = self.workers[index].running() {
                     worker.explain(message, !transient);
                 }

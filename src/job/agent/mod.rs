@@ -4,11 +4,14 @@ mod group;
 mod saves;
 mod worker;
 
+use std::fmt::Display;
+use std::io;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::store::{StoreReply, StoreRequest};
 use ddpl_shared::channel::{Reply, Request};
-use ddpl_shared::error::{Error, exit};
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Error, ErrorKind, exit};
 use ddpl_shared::system::procfs::SignalSet;
 use ddpl_shared::text::duration::brief;
 use serde::{Deserialize, Serialize};
@@ -73,6 +76,15 @@ pub struct WorkerExit {
     pub recorded: Option<Vec<String>>,
     pub last_stderr: Vec<String>,
     pub symptom: Symptom,
+}
+
+impl WorkerExit {
+    pub fn not_started(what: impl Display, cause: &io::Error) -> Self {
+        let why = format!("{what}: {cause}");
+        let symptom =
+            Symptom { node_fault: NodeFault::of(cause), gist: why.clone(), ..Symptom::default() };
+        Self { symptom, ..WorkerStatus::NotStarted(why).into() }
+    }
 }
 
 impl From<WorkerStatus> for WorkerExit {
@@ -216,7 +228,7 @@ impl Machine for Agent {
         if let LeaderConnection::Cut(error) = &self.leader
             && self.workers.is_gone()
         {
-            self.actions.push(AgentAction::Exit(error.code, Some(error.clone())));
+            self.actions.push(AgentAction::Exit(error.code(), Some(error.clone())));
         }
         std::mem::take(&mut self.actions)
     }
@@ -290,7 +302,7 @@ impl Agent {
             LeaderConnection::Cut(_) => {}
             _ => {
                 self.leader =
-                    LeaderConnection::Cut(Error { code: exit::UNFINISHED, text: why.into() })
+                    LeaderConnection::Cut(Error::new(ErrorKind::Exit(exit::UNFINISHED), why))
             }
         }
         self.workers.abort(now);

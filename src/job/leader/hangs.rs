@@ -157,7 +157,7 @@ impl HangDetector {
                 return Err(report);
             }
             let report = report.help("with --hang-timeout, ddpl ends the workers of a hung job");
-            cx.warn(report.text);
+            cx.warn(report.text());
         }
         let [stall, pause, reminder] =
             self.alarms(cx.workers, saves).map(|at| cx.is_due(at) && self.inspection.is_none());

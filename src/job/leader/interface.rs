@@ -1,7 +1,7 @@
 //! What goes into the leader, and what comes out.
 
 use ddpl_shared::channel::Metrics;
-use ddpl_shared::error::Error;
+use ddpl_shared::error::{Error, ErrorKind};
 use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
 use serde::{Deserialize, Serialize};
 
@@ -105,12 +105,14 @@ impl Conclusion {
     /// A refusal to requeue is the error, if there is no other.
     pub fn of(Verdict { outcome, code, remark, .. }: Verdict, error: Option<Error>) -> Self {
         match (outcome, remark, error) {
-            (RunOutcome::Failed, Some(text), None) => Self::failed(Error { code, text }),
+            (RunOutcome::Failed, Some(text), None) => {
+                Self::failed(Error::new(ErrorKind::Exit(code), text))
+            }
             (_, remark, error) => Self { outcome, code, remark, error },
         }
     }
 
     pub fn failed(error: Error) -> Self {
-        Self { outcome: RunOutcome::Failed, code: error.code, remark: None, error: Some(error) }
+        Self { outcome: RunOutcome::Failed, code: error.code(), remark: None, error: Some(error) }
     }
 }

@@ -482,7 +482,7 @@ impl Leader {
         let may_shrink = self.membership.may_shrink();
         if is_silent && !may_shrink && !self.recovery.has_failed() && self.stop.can_ask() {
             let timeout = brief(NODE_DOWN_TIMEOUT);
-            self.warn(format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text));
+            self.warn(format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text()));
         }
         self.fail(now, JobFailure(error, FailureKind::Certain));
         let fenced = fenced.unwrap_or(now);
@@ -550,7 +550,7 @@ impl Leader {
         if workers.is_finished() && !self.recovery.is_final(false) {
             Some(Cause::Finished)
         } else if is_unasked || self.recovery.is_final(forgives_late && !workers.is_finished()) {
-            Some(Cause::Failed(self.recovery.error().map_or(exit::FAILED, |error| error.code)))
+            Some(Cause::Failed(self.recovery.error().map_or(exit::FAILED, |error| error.code())))
         } else {
             self.stop_cause()
         }

@@ -182,7 +182,7 @@ impl Recovery {
             true => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
             false => format!("going on without {}", list(lost_nodes.clone())),
         };
-        let cause = cause.0.text;
+        let cause = cause.0.text();
         out.extend([
             Warn(cause.clone()),
             Say(plan),

@@ -195,7 +195,7 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
             .conclusion
             .as_ref()
             .and_then(|end| end.error.as_ref())
-            .is_none_or(|error| is_refusal(&error.text))
+            .is_none_or(|error| is_refusal(&error.text()))
             && (!world.is_over()
                 || world.exit_codes.iter().all(|&code| code == world.exit_codes[0]))
             && world.starts.len() <= 1;

@@ -77,7 +77,10 @@ fn only_what_may_pass_is_retried() {
     for (code, transient, starts) in [(2, None, 1), (1, Some(false), 1), (1, Some(true), 2)] {
         let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
         if let Some(transient) = transient {
-            world.ask(world.of_rank(2), Request::Fail { message: "why".into(), transient });
+            world.ask(
+                world.of_rank(2),
+                Request::Fail { message: "why".into(), transient, node_fault: None },
+            );
         }
         crash(&mut world, 2, code);
         assert_eq!(world.run(MINUTE).starts.len(), starts);

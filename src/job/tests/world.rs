@@ -407,8 +407,8 @@ impl World {
         (self.conclusion.as_ref().unwrap().code, self.requeues.len())
     }
 
-    pub fn error(&self) -> &str {
-        &self.conclusion.as_ref().unwrap().error.as_ref().unwrap().text
+    pub fn error(&self) -> String {
+        self.conclusion.as_ref().unwrap().error.as_ref().unwrap().text()
     }
 
     pub fn has_lost_no_step(&self) -> bool {

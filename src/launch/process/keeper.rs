@@ -111,7 +111,10 @@ pub fn keep(
     keeper.agent.send(&KeeperReport::Started(std::process::id() as i32));
     match forked.map_or_else(|| spawn(kind, notice, command), Ok) {
         Ok(pid) => keeper.worker = Some(pid),
-        Err(why) => keeper.agent.send(&KeeperReport::Exited(WorkerStatus::NotStarted(why).into())),
+        Err(why) => {
+            let program = format!("`{}`", command.first().unwrap_or(&OsString::new()).display());
+            keeper.agent.send(&KeeperReport::Exited(WorkerExit::not_started(program, &why)))
+        }
     }
     watch(&mut keeper, &mut poll);
     if keeper.is_held_by_disk {
@@ -143,16 +146,13 @@ fn watch(keeper: &mut Keeper, poll: &mut Poll) {
     }
 }
 
-fn spawn(kind: ProgramKind, notice: Signal, command: &[OsString]) -> Result<i32, String> {
-    let (program, arguments) = command.split_first().ok_or("an empty command")?;
+fn spawn(kind: ProgramKind, notice: Signal, command: &[OsString]) -> io::Result<i32> {
+    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     command.args(arguments).process_group(0);
     let (blocked, ignored) = kind.muted_signals(notice);
     sys::set_signals(&mut command, signals::set_of(blocked), signals::set_of(ignored));
-    command
-        .spawn()
-        .map(|child| child.id() as i32)
-        .map_err(|why| format!("`{}`: {why}", program.display()))
+    command.spawn().map(|child| child.id() as i32)
 }
 
 impl Keeper {

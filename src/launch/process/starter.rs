@@ -14,7 +14,7 @@ use ddpl_shared::run_dir::names;
 use super::environment::SpawnContext;
 use super::keeper::KeeperReport;
 use super::warm::WarmPython;
-use crate::job::failure::WorkerStatus;
+use crate::job::agent::WorkerExit;
 
 /// All that one keeper is started with.
 pub(super) struct KeeperStart {
@@ -48,17 +48,17 @@ pub(super) fn start_all(
         let unseen = checkpoint.and_then(|path| names::await_path(&path).err());
         for mut keeper in keepers {
             let started = match &unseen {
-                Some(why) => Err(format!("from its checkpoint: {why}")),
+                Some(why) => Err(WorkerExit::not_started("from its checkpoint", why)),
                 // A warm Python that refuses has said why.
                 None if warm.as_ref().is_some_and(|warm| warm.fork(&keeper).is_ok()) => Ok(()),
                 None => {
                     let command = keeper.command.stdin(keeper.stdin);
                     let process = command.stdout(keeper.stdout).stderr(keeper.stderr).spawn();
-                    process.map(drop).map_err(|why| format!("its keeper: {why}"))
+                    process.map(drop).map_err(|why| WorkerExit::not_started("its keeper", &why))
                 }
             };
-            if let Err(why) = started {
-                let report = KeeperReport::Exited(WorkerStatus::NotStarted(why).into());
+            if let Err(exit) = started {
+                let report = KeeperReport::Exited(exit);
                 let _ = writeln!(keeper.socket, "{}", serde_json::json!(report));
             }
         }

@@ -49,7 +49,7 @@ struct WorkerProcess {
     earlier_oom_kills: u64,
     has_sent_invalid_log: bool,
     /// Why it said on the channel that it would fail.
-    explanation: Option<String>,
+    explanation: Option<(String, Option<NodeFault>)>,
     stdout: Pipe,
     stderr: Pipe,
     channel_listener: Option<UnixListener>,
@@ -294,13 +294,15 @@ impl WorkerProcess {
 
     fn symptom(&self, exit: &WorkerExit) -> Symptom {
         let lines = match (&exit.status, &self.explanation) {
-            (WorkerStatus::NotStarted(why), _) | (_, Some(why)) => std::slice::from_ref(why),
+            (WorkerStatus::NotStarted(_), _) => return exit.symptom.clone(),
+            (_, Some((why, _))) => std::slice::from_ref(why),
             // It may have got over an error that it printed before it was ended.
             (WorkerStatus::Code(0), _) => &[],
             (WorkerStatus::Signal(signal), _) if *signal != Signal::ABRT => &[],
             _ => exit.recorded.as_ref().unwrap_or(&exit.last_stderr),
         };
-        let node_fault = NodeFault::shown_by(&lines.join("\n"));
+        let told = self.explanation.as_ref().and_then(|&(_, fault)| fault);
+        let node_fault = told.or_else(|| NodeFault::shown_by(&lines.join("\n")));
         let node_fault = node_fault.filter(|&it| it != NodeFault::Gpu || self.has_gpu);
         // A shell passes on the signal as 128 + N, and a DataLoader names it.
         let killed = [WorkerStatus::Signal(Signal::KILL), WorkerStatus::Code(128 + Signal::KILL.0)];
@@ -328,7 +330,9 @@ impl WorkerProcess {
                 None => return events,
                 Some(Incoming::Message(mut request)) => {
                     match &mut request {
-                        Request::Fail { message, .. } => self.explanation = Some(message.clone()),
+                        Request::Fail { message, node_fault, .. } => {
+                            self.explanation = Some((message.clone(), *node_fault))
+                        }
                         Request::Log { values, .. } => {
                             values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
                         }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use self::memory::{MemoryReply, MemoryRequest};
+use crate::error::node_fault::NodeFault;
 
 pub use self::client::Client;
 
@@ -111,6 +112,9 @@ pub enum Request {
         /// Running again may cure it.
         #[serde(default)]
         transient: bool,
+        /// From the trainer. For another program, its message is searched for signs of one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        node_fault: Option<NodeFault>,
     },
     Memory(MemoryRequest),
 }

@@ -1,10 +1,9 @@
-//! Faults that point at a node, and the words by which an error shows one.
+//! Faults that point at a node, and how an error shows one.
 
-use std::fmt;
+use std::{fmt, io};
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
-
-use crate::error::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeFault {
@@ -16,50 +15,58 @@ pub enum NodeFault {
     Crashes,
 }
 
-/// As Rust, Python, the shells, CUDA and PyTorch put it. None is what a peer's death looks like.
-const SIGNS: [(NodeFault, &[&str]); 3] = [
-    (
-        NodeFault::Gpu,
-        &[
-            "cannot open GPU",
-            " in cuInit: ",
-            "fallen off the bus",
-            "GPU is lost",
-            "uncorrectable ECC error",
-            "uncorrectable NVLink error",
-            "busy or unavailable",
-            "No CUDA GPUs are available",
-            "CUDA unknown error",
-            "CUDA driver initialization failed",
-            "system not yet initialized",
-        ],
-    ),
-    (
-        NodeFault::Storage,
-        &[
-            "(os error 5)",
-            "(os error 116)",
-            "Input/output error",
-            "Stale file handle",
-            "after transport endpoint shutdown",
-        ],
-    ),
-    (
-        NodeFault::Fork,
-        &[
-            "(os error 11)",
-            "[Errno 11] Resource temporarily unavailable",
-            "fork: Resource temporarily unavailable",
-            "Cannot fork",
-            "can't start new thread",
-        ],
-    ),
+const ERRNOS: [(Errno, NodeFault); 4] = [
+    (Errno::EIO, NodeFault::Storage),
+    (Errno::ESTALE, NodeFault::Storage),
+    // Lustre's, for a client that has been evicted.
+    (Errno::ESHUTDOWN, NodeFault::Storage),
+    (Errno::EAGAIN, NodeFault::Fork),
+];
+/// As CUDA, NCCL and PyTorch put it, whose errors reach ddpl only as text.
+const GPU_WORDS: [&str; 9] = [
+    "fallen off the bus",
+    "GPU is lost",
+    "uncorrectable ECC error",
+    "uncorrectable NVLink error",
+    "busy or unavailable",
+    "No CUDA GPUs are available",
+    "CUDA unknown error",
+    "CUDA driver initialization failed",
+    "system not yet initialized",
+];
+/// Of Rust, Python and the shells. The system's own words would fit a socket's timeout too.
+const FORK_WORDS: [&str; 5] = [
+    "(os error 11)",
+    "[Errno 11] Resource temporarily unavailable",
+    "fork: Resource temporarily unavailable",
+    "Cannot fork",
+    "can't start new thread",
 ];
 
 impl NodeFault {
+    pub fn of(error: &io::Error) -> Option<Self> {
+        Self::of_errno(error.raw_os_error()?)
+    }
+
+    pub fn of_errno(number: i32) -> Option<Self> {
+        ERRNOS.iter().find(|(errno, _)| *errno as i32 == number).map(|&(_, fault)| fault)
+    }
+
+    /// For another program's text, where nothing else tells. None is what a peer's death looks like.
     pub fn shown_by(text: &str) -> Option<Self> {
-        let found = SIGNS.iter().find(|(_, signs)| signs.iter().any(|sign| text.contains(sign)));
-        found.map(|&(fault, _)| fault)
+        let has_any = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        let has_words_of = |errno: Errno| {
+            let words = io::Error::from(errno).to_string();
+            text.contains(words.split(" (").next().unwrap_or(&words))
+        };
+        if has_any(&GPU_WORDS) {
+            Some(Self::Gpu)
+        } else if ERRNOS.iter().any(|&(errno, fault)| fault == Self::Storage && has_words_of(errno))
+        {
+            Some(Self::Storage)
+        } else {
+            has_any(&FORK_WORDS).then_some(Self::Fork)
+        }
     }
 
     /// Whether a restart on the same node is worth a try.
@@ -78,14 +85,6 @@ impl fmt::Display for NodeFault {
             Self::Check => "it failed --node-check or --stage",
             Self::Crashes => "it was the first to fail, again and again",
         })
-    }
-}
-
-/// An I/O error or a failed fork is no bad input, and advice about the input would mislead.
-pub fn absolve_input(error: Error) -> Error {
-    match NodeFault::shown_by(&error.text) {
-        None | Some(NodeFault::Gpu) => error,
-        Some(_) => Error::failed(error.text.split("\n  help: ").next().unwrap_or_default()),
     }
 }
 
@@ -114,7 +113,5 @@ mod tests {
         ] {
             assert_eq!(NodeFault::shown_by(text), fault, "{text}");
         }
-        let error = Error::input(std::io::Error::from_raw_os_error(5)).help("replace it");
-        assert_eq!(absolve_input(error), Error::failed(std::io::Error::from_raw_os_error(5)));
     }
 }

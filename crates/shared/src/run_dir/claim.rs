@@ -255,7 +255,7 @@ mod tests {
         let run_dir = RunDir::new(directory.path().into());
         let first = Claim::acquire(&run_dir, &on("a"), |_, _| None).unwrap();
         let refusal = Claim::acquire(&run_dir, &on("b"), |_, _| None).err().unwrap();
-        assert!(refusal.text.contains("is in use by job 7, process"), "{refusal}");
+        assert!(refusal.text().contains("is in use by job 7, process"), "{refusal}");
         assert!(check(&run_dir, first.run).is_ok());
 
         let second = Claim::acquire(&run_dir, &on("b"), |_, _| Some(false)).unwrap();

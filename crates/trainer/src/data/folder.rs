@@ -1,6 +1,5 @@
 //! Images in a folder for each class, numbered as by torchvision's `ImageFolder`.
 
-use std::fmt::Display;
 use std::fs;
 use std::io::{self, Cursor};
 use std::path::{Path, PathBuf};
@@ -9,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::error::{Context, Error, Result};
-use image::{DynamicImage, ImageReader, ImageResult};
+use image::{DynamicImage, ImageError, ImageReader, ImageResult};
 use rayon::prelude::*;
 
 use super::{DatasetContents, Inputs, Split};
@@ -21,6 +20,7 @@ const TEST: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
 /// Just those of torchvision, so that both have the same samples.
 const READABLE: [&str; 9] = ["bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"];
 const EMPTY: &str = "it is empty";
+const REMEDY: &str = "replace it; or remove it, and if the training has begun pass --allow-changes";
 const MAX_BAD_FILES_SHOWN: usize = 5;
 /// Without a test set, about one in so many images is held out.
 const HELD_OUT: u32 = 10;
@@ -40,15 +40,18 @@ impl Files {
     /// By its content, whatever its extension. Grey becomes colour, and alpha is dropped.
     pub fn decode(&self, sample: usize) -> Result<(Shape, Vec<u8>)> {
         let path = self.root.join(&self.paths[sample]);
-        let image = read_image(&path).map_err(|why| unreadable(&path, why))?;
+        let image = read_image(&path).map_err(|why| unreadable(&path, why).help(REMEDY))?;
         let (height, width) = (image.height() as usize, image.width() as usize);
         Ok((Shape { height, width, channels: 3 }, image.into_rgb8().into_raw()))
     }
 }
 
-fn unreadable(path: &Path, why: impl Display) -> Error {
-    Error::input(format_args!("cannot read the image {}: {why}", path.display()))
-        .help("replace it; or remove it, and if the training has begun pass --allow-changes")
+fn unreadable(path: &Path, why: ImageError) -> Error {
+    let error = Error::input(format_args!("cannot read the image {}: {why}", path.display()));
+    match &why {
+        ImageError::IoError(cause) => error.caused_by(cause),
+        _ => error,
+    }
 }
 
 /// Looks for bad files for up to `time`: first for empty ones, which is quick, then by decoding.
@@ -58,28 +61,27 @@ pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
     let paths = || all.iter().flat_map(|files| files.paths.iter().map(|it| files.root.join(it)));
     let pass = |time, test: &(dyn Fn(&Path) -> ImageResult<()> + Sync)| -> Vec<_> {
         let due = paths().take_while(|_| start.elapsed() < time).par_bridge();
-        due.filter_map(|path| test(&path).err().map(|why| (path, why.to_string()))).collect()
+        due.filter_map(|path| test(&path).err().map(|why| (path.clone(), unreadable(&path, why))))
+            .collect()
     };
     let mut bad = pass(time / 2, &|path| match fs::metadata(path)?.len() {
         0 => Err(io::Error::other(EMPTY).into()),
         _ => Ok(()),
     });
     bad.extend(pass(time, &|path| read_image(path).map(|_| _ = decoded.fetch_add(1, Relaxed))));
-    bad.sort();
-    bad.dedup();
-    let Some((path, why)) = bad.first() else {
+    bad.sort_by(|(first, _), (second, _)| first.cmp(second));
+    bad.dedup_by(|(first, _), (second, _)| first == second);
+    let Some((_, error)) = bad.first() else {
         return Ok(all.iter().map(|files| files.paths.len()).sum::<usize>() - decoded.into_inner());
     };
     let others = Vec::from_iter(
         bad[1..].iter().take(MAX_BAD_FILES_SHOWN).map(|(it, _)| it.display().to_string()),
     );
-    Err(match bad.len() - 1 {
-        0 => unreadable(path, why),
-        more => unreadable(
-            path,
-            format_args!("{why}\n  nor {more} more, such as {}", others.join(", ")),
-        ),
-    })
+    let error = match bad.len() - 1 {
+        0 => error.clone(),
+        more => error.clone().note(format_args!("nor {more} more, such as {}", others.join(", "))),
+    };
+    Err(error.help(REMEDY))
 }
 
 fn read_image(path: &Path) -> ImageResult<DynamicImage> {

@@ -224,7 +224,8 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
             let path = in_staged_copy(&path).unwrap_or(path);
             let shown = path.display().to_string();
             if let Err(why) = path.metadata() {
-                let error = Error::input(format_args!("cannot read the data {shown}: {why}"));
+                let error = Error::input(format_args!("cannot read the data {shown}: {why}"))
+                    .caused_by(&why);
                 return Err(error.help(match fetched {
                 Some(name) => format!(
                     "check `data.path`, or download it on a login node: ddpl fetch {name} {shown}"

@@ -47,7 +47,7 @@ pub fn with_planner<T>(
         let file = serde_json::json!(EnginesFile { format: FORMAT, engines: planner.choices });
         if let Err(error) = store.publish(store.run_dir.engines(), |out| writeln!(out, "{file:#}"))
         {
-            warn(error.text);
+            warn(error.text());
         }
     }
     Ok(built)

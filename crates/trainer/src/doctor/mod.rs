@@ -11,7 +11,7 @@ use std::fs;
 use std::time::Duration;
 
 use ddpl_shared::channel::Client;
-use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::error::{Context, Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -91,10 +91,7 @@ pub fn examine(
         checks.iter().filter(|it| it.verdict == CheckResult::Failed).map(|it| it.check.as_str());
     let mut error = ranks.into_iter().find_map(RankFindings::into_error);
     if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
-        error.get_or_insert(Error {
-            code: exit::FAILED,
-            text: format!("failed: {}", failed.join(", ")),
-        });
+        error.get_or_insert(Error::failed(format_args!("failed: {}", failed.join(", "))));
     }
     error.map_or(Ok(()), |error| Err(TrainError::Final(error)))
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::time::{Duration, Instant};
 use std::{fmt, io, ptr, thread};
 
-use ddpl_shared::error::{Error, Result};
+use ddpl_shared::error::{Error, ErrorKind, Result};
 use ddpl_shared::system::suspend_aware_clock::SuspendAwareClock;
 use ddpl_shared::text::duration::brief;
 
@@ -59,9 +59,12 @@ impl Device {
             call!(driver, cuCtxSetCurrent(context))
         };
         open().map_err(|error| {
-            Error::input(format_args!("cannot open GPU {index} of those that this task sees"))
-                .note(error.headline())
-                .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
+            Error::new(
+                ErrorKind::UnusableGpu,
+                format_args!("cannot open GPU {index} of those that this task sees"),
+            )
+            .note(error.headline())
+            .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
         })?;
         let (name, capability) = (library::text_in(&name), 10 * major + minor);
         if capability < OLDEST_CAPABILITY {

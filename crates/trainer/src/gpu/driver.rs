@@ -2,12 +2,24 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use ddpl_shared::error::{Error, Result};
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Error, ErrorKind, Result};
 
 use super::library::{self, Handle, call, functions};
 
 const CUDA_ERROR_OUT_OF_MEMORY: c_int = 2;
 const CUDA_ERROR_NO_DEVICE: c_int = 100;
+const CUDA_ERROR_DEVICE_UNAVAILABLE: c_int = 46;
+const CUDA_ERROR_ECC_UNCORRECTABLE: c_int = 214;
+const CUDA_ERROR_NVLINK_UNCORRECTABLE: c_int = 220;
+const CUDA_ERROR_SYSTEM_NOT_READY: c_int = 802;
+/// Another node's GPU would not have these.
+const BROKEN_GPU_ERRORS: [c_int; 4] = [
+    CUDA_ERROR_DEVICE_UNAVAILABLE,
+    CUDA_ERROR_ECC_UNCORRECTABLE,
+    CUDA_ERROR_NVLINK_UNCORRECTABLE,
+    CUDA_ERROR_SYSTEM_NOT_READY,
+];
 pub const CUDA_ERROR_NOT_READY: c_int = 600;
 const OLDEST_MAJOR: i32 = 12;
 
@@ -91,7 +103,7 @@ impl Driver {
         let started = unsafe {
             call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDriverGetVersion(&mut version)))
         };
-        started.map_err(|error| unusable(error.text))?;
+        started.map_err(|error| unusable(error.text()).of_kind(ErrorKind::UnusableGpu))?;
         let (major, minor) = (version / 1000, version % 1000 / 10);
         if major < OLDEST_MAJOR {
             return Err(unusable(format!(
@@ -113,7 +125,13 @@ impl Driver {
                     (self.functions.cuGetErrorString)(status, &mut text);
                     library::text(text)
                 };
-                Err(Error::failed(format_args!("CUDA error {status} in {function}: {text}")))
+                let is_broken = function == "cuInit" || BROKEN_GPU_ERRORS.contains(&status);
+                let kind = if is_broken {
+                    ErrorKind::NodeFault(NodeFault::Gpu)
+                } else {
+                    ErrorKind::Failed
+                };
+                Err(Error::new(kind, format_args!("CUDA error {status} in {function}: {text}")))
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr;
 
-use ddpl_shared::error::{Error, Result, exit};
+use ddpl_shared::error::{Error, ErrorKind, Result};
 
 use super::Device;
 use super::driver::out_of_memory;
@@ -68,7 +68,7 @@ impl Device {
         }
         // SAFETY: the pointer is to a live local.
         match unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, bytes)) } {
-            Err(error) if error.code == exit::BAD_INPUT => {
+            Err(error) if error.kind == ErrorKind::Input => {
                 let (free, total) = self.memory()?;
                 let [bytes, free, total] =
                     [bytes, free, total].map(|bytes| bytes.div_ceil(1 << 20));
@@ -94,7 +94,7 @@ impl Device {
         // SAFETY: the pointer is to a live local.
         unsafe { call!(self.driver, cuMemHostAlloc(&mut start, bytes, 0)) }.map_err(|error| {
             Error::input(format_args!("cannot pin {bytes} bytes of the host's memory"))
-                .note(error.text.lines().nth(1).unwrap_or(&error.text).trim())
+                .note(error.notes().next().unwrap_or(error.headline()))
                 .help("ask for more memory, or lower `train.batch_size`")
         })?;
         // SAFETY: the driver has given us that many bytes, and they are never freed.

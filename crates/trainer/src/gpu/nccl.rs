@@ -6,7 +6,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, ptr, thread};
 
-use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::error::node_fault::NodeFault;
+use ddpl_shared::error::{Context, Error, ErrorKind, Result};
 
 use super::library::{self, Handle, call, functions};
 use super::library_search::{LibrarySearch, LibrarySpec};
@@ -98,6 +99,10 @@ impl Nccl {
             0 => Ok(()),
             ncclSystemError | ncclRemoteError => {
                 Err(TrainError::LostPeer(io::Error::other(what())))
+            }
+            // NCCL passes on CUDA's error only as text.
+            _ if NodeFault::shown_by(&what()) == Some(NodeFault::Gpu) => {
+                Err(Error::new(ErrorKind::NodeFault(NodeFault::Gpu), what()).into())
             }
             ncclUnhandledCudaError => Err(Error::failed(what())
                 .note(&self.origin)

@@ -150,7 +150,7 @@ mod tests {
             (&[block(Layer::Flatten)], "has no layer that computes"),
         ] {
             let error = Model::of_layers(layers, MNIST, OutputSpec::Classes(10)).err().unwrap();
-            assert!(error.text.contains(complaint), "{error}");
+            assert!(error.text().contains(complaint), "{error}");
         }
     }
 }

@@ -54,7 +54,7 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
         match writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
             Ok(()) => self.saved = Some(merit),
             Err(error) if self.store.is_lost() => return Err(TrainError::Final(error)),
-            Err(error) => eprintln!("warning: {}", error.text),
+            Err(error) => eprintln!("warning: {}", error.text()),
         }
         Ok(())
     }

@@ -319,7 +319,11 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 Err(error) => error,
             };
             if !std::mem::replace(&mut has_warned, true) {
-                eprintln!("warning: {}; trying again for {}", error.text, brief(LAST_SAVE_TIMEOUT));
+                eprintln!(
+                    "warning: {}; trying again for {}",
+                    error.text(),
+                    brief(LAST_SAVE_TIMEOUT)
+                );
             }
             let pause = (start.elapsed() / 4).max(Duration::from_secs(1));
             if start.elapsed() > LAST_SAVE_TIMEOUT || self.channel.is_closed_within(pause) {
@@ -332,5 +336,5 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 }
 
 fn saved(step: u64, background: bool, result: Result<()>) -> Request {
-    Request::Saved { step, background, error: result.err().map(|error| error.text) }
+    Request::Saved { step, background, error: result.err().map(|error| error.text()) }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ddpl_shared::error::{Error, exit};
+use ddpl_shared::error::{Error, ErrorKind};
 
 use super::engine::{Engine, HEURISTICS};
 use super::plan::Operands;
@@ -96,7 +96,7 @@ impl Planner {
         Err(Error::input(format_args!(
             "cuDNN has no way to convolve {samples} images of {input} in {precision}"
         ))
-        .note(trials.refusal.map_or_else(|| dnn.cudnn.origin.clone(), |error| error.text))
+        .note(trials.refusal.map_or_else(|| dnn.cudnn.origin.clone(), |error| error.text()))
         .help("try a lower `train.batch_size`, another `train.precision`, or `train.deterministic = false`")
         .into())
     }
@@ -117,7 +117,7 @@ impl Trials {
     ) -> Result<Option<T>, TrainError> {
         match result.map_err(Into::into) {
             Ok(value) => Ok(Some(value)),
-            Err(TrainError::Cause(error)) if error.code != exit::BAD_INPUT => {
+            Err(TrainError::Cause(error)) if error.kind == ErrorKind::Failed => {
                 self.refusal = Some(error);
                 Ok(None)
             }
