@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = ROOT / "docs/guides"
 NASTY = """a b'c"$HOME `id` %j #"""
 
 RESUMING = """import ddpl
@@ -21,6 +22,25 @@ for step in range(int(checkpoints.newest().read_text()) + 1 if checkpoints.newes
         with checkpoints.write(step) as path:
             path.write_text(str(step))
         ddpl.checkpoint_done(step)
+"""
+SWEPT = """import sys, ddpl
+lr, seed = float(sys.argv[2]), int(sys.argv[4])
+ddpl.log(1, loss=lr * seed, accuracy=1 - lr * seed)
+print("trained with", lr, seed)
+"""
+CRASHING = """import os, time
+if os.environ["RANK"] == "3":
+    print("reading a batch")
+    raise ValueError("bad batch")
+time.sleep(400)
+"""
+HANGING = """import os, time, ddpl
+def read_a_file():
+    while not os.path.exists("file"):
+        time.sleep(0.1)
+ddpl.checkpoint_due(1)
+open(f"waiting-{os.environ['RANK']}", "w").close()
+read_a_file()
 """
 SHORT_INIT = """#!/bin/bash
 [ "$1" = init ] || exec real-ddpl "$@"
@@ -147,19 +167,112 @@ def test_the_doctor_gives_one_verdict_for_each_check(lab, standins):
     assert all(check["remedy"] for check in found.values() if check["verdict"] != "ok")
 
 
-def blocks(language):
+def blocks(language, pages):
     pattern = rf"^```{language}\n(.*?)^```"
-    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.M | re.S)]
+    return [block for page in pages for block in re.findall(pattern, page.read_text(), re.M | re.S)]
 
 
 def commands(block):
-    lines = re.findall(r"^(?:srun|sbatch|mpirun|ddpl) (?!fetch|run .*benches/).*", block, re.M)
+    pattern = r"^(?:srun|sbatch|scancel|mpirun|ddpl) (?!fetch|.* JOB$|run .*benches/).*"
+    lines = re.findall(pattern, block, re.M)
     return [re.sub(r"  +# .*", "", line) for line in lines]
+
+
+class Reader:
+    """Types a guide's commands in their order, on the lab's nodes of two GPUs."""
+
+    def __init__(self, lab, guide):
+        self.lab = lab
+        self.left = [line for block in blocks("sh", [GUIDES / guide]) for line in commands(block)]
+
+    def types(self, words, setting=""):
+        """Runs the next command, which must have those words, and returns its output."""
+        line = self.left.pop(0).replace("gpu:4", "gpu:2")
+        assert words in line
+        return self.lab.shell(f"export PYTHON_EXEC={sys.executable}\n{setting}\n{line}").stdout
+
+
+@pytest.mark.heavy
+def test_the_first_guide_leads_to_a_job_that_requeues(lab, standins):
+    reader = Reader(lab, "first-job.md")
+    reader.types("ddpl doctor", f"export LD_LIBRARY_PATH={standins}\n{SETTING}")
+    reader.types("ddpl init")
+    # The stand-ins are too slow for the sample, and the network sets the pace of this config.
+    (lab.home / "config.toml").write_text((lab.home / "train.toml").read_text())
+    lab.control("throttle", "8mbit")
+    job = reader.types("ddpl submit").strip()
+    lab.wait_for_steps("first")
+    reader.types("scancel")
+    lab.finish_requeued(job, 1000, "first")
+    assert "finished" in reader.types("ddpl status")
+    assert f"requeued job {job}" in reader.types("ddpl logs")
+    assert (lab.home / "ddpl-runs/first/model.safetensors").exists()
+    assert not reader.left
+
+
+@pytest.mark.heavy
+@pytest.mark.xdist_group("torch")
+@pytest.mark.parametrize("user", ["root"])
+def test_the_second_guide_leads_to_a_script_that_resumes(lab):
+    shutil.copy(ROOT / "examples/ddp.py", lab.home / "train.py")
+    shutil.copy(ROOT / "examples/common.py", lab.home)
+    reader = Reader(lab, "resuming-script.md")
+    # Otherwise each worker takes its share of the cores that the lab's nodes claim to have.
+    one_thread = "export OMP_NUM_THREADS=1"
+    reader.types("ddpl verify", one_thread)
+    lab.control("throttle", "1500kbit")
+    reader.types("ddpl submit", one_thread)
+    lab.wait_for_steps("mine")
+    reader.types("ddpl cancel")
+    lab.control("throttle", "off")
+    reader.types("ddpl resume", one_thread)
+    assert "finished" in reader.types("ddpl status")
+    cancelled, finished = lab.events("run_ended", "mine")
+    assert (cancelled["outcome"], finished["outcome"]) == ("cancelled", "finished")
+    assert finished["steps"]["first"] == cancelled["steps"]["last"] + 1
+    assert not reader.left
+
+
+@pytest.mark.parametrize("user", ["root"])
+def test_the_third_guide_leads_to_the_best_point_of_a_sweep(lab):
+    (lab.home / "train.py").write_text(SWEPT)
+    reader = Reader(lab, "sweep.md")
+    reader.types("ddpl submit")
+    (lab.home / "train.py").write_text("broken")
+    assert reader.types("ddpl ls").count("_seed-") == 6
+    assert "trained with 0.1 1" in reader.types("ddpl logs")
+    reader.types("--watch")
+    assert re.search(r"lowest loss: .*lr-0.01_seed-1", reader.types("ddpl status"))
+    assert lab.shell("ddpl ls rates").stdout.count("finished") == 6
+    assert (lab.home / "rates.html").exists()
+    assert not reader.left
+
+
+@pytest.mark.parametrize("user", ["root"])
+def test_the_fourth_guide_leads_to_the_cause_of_a_failure(lab):
+    (lab.home / "train.py").write_text(CRASHING)
+    job = lab.shell("ddpl submit --name mine -N2 --gres=gpu:2 -- run train.py").stdout.strip()
+    assert lab.wait_for_end(job) == "FAILED"
+    reader = Reader(lab, "failure.md")
+    report = reader.types("ddpl status")
+    assert "rank 3 on gpu02 exited with status 1" in report
+    assert "ValueError: bad batch" in report
+    assert "reading a batch" in reader.types("ddpl logs")
+    (lab.home / "train.py").write_text("print('mended')")
+    assert lab.wait_for_end(reader.types("ddpl resume").strip()) == "COMPLETED"
+
+    (lab.home / "train.py").write_text(HANGING)
+    job = reader.types("ddpl submit").strip()
+    lab.wait("the ranks to hang", lambda: len([*lab.home.glob("waiting-*")]) == 4)
+    assert "read_a_file" in reader.types("ddpl stacks")
+    (lab.home / "file").touch()
+    assert lab.wait_for_end(job) == "COMPLETED"
+    assert not reader.left
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("user", ["root"])
-def test_the_manuals_commands_and_configs_run(lab, standins):
+def test_the_references_commands_and_configs_run(lab, standins):
     """All but those that install, download or benchmark. GPUs are stand-ins, so runs are cut short."""
     shutil.copytree(ROOT / "slurm", lab.home / "slurm")
     (lab.home / "bin/ddpl").rename(lab.home / "bin/real-ddpl")
@@ -167,7 +280,8 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     (lab.home / "bin/ddpl").chmod(0o755)
     (lab.home / "bin/nvidia-smi").symlink_to("/bin/true")
     setting = f"export LD_LIBRARY_PATH={standins} PYTHON_EXEC={sys.executable}\n{SETTING}"
-    found = [commands(block) for block in blocks("sh")]
+    pages = [page for page in PAGES if page.parent != GUIDES]
+    found = [commands(block) for block in blocks("sh", pages)]
     assert sum(map(len, found)) > 15
     # Some pages give the same commands.
     for script in dict.fromkeys("\n".join(lines) for lines in found if lines):
@@ -179,7 +293,7 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
 
     lab.shell("ddpl init")
     tables = re.split(r"^(?=\[)", (lab.home / "config.toml").read_text(), flags=re.M)
-    for index, block in enumerate(blocks("toml")):
+    for index, block in enumerate(blocks("toml", pages)):
         rest = [table for table in tables[1:] if table.splitlines()[0] not in block]
         (lab.home / f"{index}.toml").write_text(block + "".join(rest))
         lab.shell(f"ddpl submit --dry-run -- train {index}.toml && ddpl train {index}.toml")
@@ -187,14 +301,28 @@ def test_the_manuals_commands_and_configs_run(lab, standins):
     assert set(lab.queue("-t all -O State")) == {"COMPLETED"}
 
 
-def test_the_manuals_links_lead_somewhere():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], (
-                    page,
-                    anchor,
-                )
+def links(page):
+    """Each target, with its anchor."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_manuals_links_lead_somewhere(page):
+    broken = [
+        (target, anchor)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *pages = PAGES
+    assert set(pages) <= {target for target, _ in links(readme)}
