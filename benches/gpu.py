@@ -241,7 +241,9 @@ class Bench:
         if not (sanitizer := shutil.which("compute-sanitizer", path=path)):
             return "not run, since compute-sanitizer is not installed"
         # Only ddpl's own kernels: the libraries' would take all the time.
-        source = "".join(it.read_text() for it in (ROOT / "crates/trainer/src/backend/cuda/kernels").iterdir())
+        source = "".join(
+            it.read_text() for it in (ROOT / "crates/trainer/src/backend/cuda/kernels").iterdir()
+        )
         command: list[object] = [sanitizer, "--tool", tool, "--error-exitcode", "3"]
         # A list in one option would ask for a kernel that has all the names.
         for name in re.findall(r"__global__ void (\w+)", source):

@@ -46,7 +46,8 @@ CAUSES = {
     " generator or a scheduler is not restored",
     "step": "The script takes other steps after a resume. Check that it loads its checkpoint from under"
     " ddpl.run_dir(), and goes on from that step",
-    "file": "Look for code that writes it afresh when the script starts, or keeps it open and buffered",
+    "file": "Look for code that writes it afresh when the script starts, or keeps it open and buffered. A log"
+    " that stays open gets the lines from above the inner loop twice, which does no harm",
 }
 REMEDIES = (
     "Seed torch, numpy and random before the model and the data are made, and give private generators a seed."

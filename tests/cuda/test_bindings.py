@@ -4,7 +4,9 @@ import re
 import subprocess
 from pathlib import Path
 
-SOURCE = "".join(path.read_text() for path in (Path(__file__).parents[2] / "crates/trainer/src/gpu").rglob("*.rs"))
+SOURCE = "".join(
+    path.read_text() for path in (Path(__file__).parents[2] / "crates/trainer/src/gpu").rglob("*.rs")
+)
 CONSTANT = r"const ((?:CU|NCCL_|nccl|MAJOR_V|MINOR_V)\w+): \w+ = (-?\d+);"
 FUNCTION = r"fn ((?:cu|nccl|nvrtc)[a-z]*[A-Z]\w+)\(([^)]*)\) -> ([^;]+);"
 

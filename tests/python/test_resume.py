@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from ddpl._resume import order, schedule
+from PIL import Image
 from restarts import same
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -461,6 +462,29 @@ def test_weights_that_safetensors_writes_again_are_put_back(start, tmp_path, mon
 
     start(script, 2), start(script)
     assert load_file(tmp_path / "first.safetensors")["weight"] == 0
+
+
+def test_images_come_back(same_with_stops):
+    def script(resume):
+        frames = []
+        for step in resume().steps(3):
+            frames.append(Image.new("RGB", (2, 1), (step, 9, 0)).convert(["RGB", "P", "L"][step]))
+        return [np.array(it.convert("RGB")) for it in frames]
+
+    same_with_stops(script, [2])
+
+
+def test_hooks_that_transformers_adds_at_their_first_use_come_back(same_with_stops):
+    from transformers import BertConfig, BertModel
+
+    def script(resume):
+        sizes = {"hidden_size": 2, "intermediate_size": 2, "vocab_size": 2, "num_attention_heads": 1}
+        model, states = BertModel(BertConfig(num_hidden_layers=1, **sizes)), []
+        for _ in resume(model=model).steps(3):
+            states.append(model(torch.ones(1, 1, dtype=torch.long), output_hidden_states=True).hidden_states)
+        return states
+
+    assert len(same_with_stops(script, [2])[2]) == 2
 
 
 def test_load_weights_says_what_there_is(start, tmp_path):

@@ -1,14 +1,20 @@
 """Functions and hooks that training has made come back. A script that reads what cannot, stops."""
 
+import contextlib
+import csv
 import functools
 import hashlib
+import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from restarts import learn, setting, weights
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.optim import swa_utils
+from torch.utils.data import DataLoader, Dataset
 
 STOPS = [2, 4, 5, 7, 11]
 
@@ -149,15 +155,51 @@ def test_what_cannot_be_saved_does_no_harm_if_the_script_makes_it_again(same_wit
     same_with_stops(script, STOPS)
 
 
-def test_what_only_the_first_step_makes_is_missed(start):
-    def script(resume):
-        pattern = None
-        for step in resume().steps(4):
-            pattern = re.compile("a") if step == 0 else pattern
+def test_what_is_opened_on_demand_is_opened_again(same_with_stops, tmp_path):
+    class Rows(Dataset):
+        def __init__(self):
+            self.file, self.is_open = None, False
 
-    start(script, 2)
-    with pytest.raises(RuntimeError, match="could not save `pattern`, and the script has not made it again"):
-        start(script)
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if not self.is_open:
+                self.file, self.is_open = io.BytesIO(b"abcd"), True
+            return self.file.getvalue()[index]
+
+    def script(resume):
+        table, loader, waiting, pool = None, DataLoader(Rows()), [], ThreadPoolExecutor(1)
+        run, total = resume(), 0
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                total += batch
+            table = table or csv.DictWriter(io.StringIO(), ["total"])
+            table.writerow({"total": total})
+            waiting.append(pool.submit(int))
+        return total, max(it.result() for it in waiting)
+
+    same_with_stops(script, STOPS)
+
+
+def test_closures_and_contexts_of_libraries(same_with_stops):
+    def script(resume):
+        model, optimizer, loader = setting()
+        run, average, context = resume(model=model, optimizer=optimizer), None, contextlib.nullcontext()
+        for epoch in run.epochs(3):
+            for batch in run.batches(loader):
+                with context:
+                    learn(model, optimizer, batch)
+                if average:
+                    average.update_parameters(model)
+            if epoch == 0:
+                import json
+
+                average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
+                context, names = torch.autocast("cpu", torch.bfloat16), {"a": 1}.keys()
+        return weights(average), len(json.dumps([*names]))
+
+    same_with_stops(script, STOPS)
 
 
 def test_a_tensor_that_changes_and_cannot_be_saved_is_refused_after_the_first_update(start):

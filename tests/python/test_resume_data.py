@@ -37,6 +37,7 @@ CHOSEN = {
     "a loader in a bar": lambda chosen: tqdm(DataLoader(chosen, 2, True), disable=True),
     "a subset": lambda chosen: DataLoader(Subset(chosen, [*range(8 + int(chosen[0, 0] * 1e4) % 4)]), 2, True),
     "a generator": lambda chosen: in_order(chosen, chosen[:, 0].numpy().argsort()),
+    "an expression": lambda chosen: (2 * it for it in chosen.split(2)),
     "map": lambda chosen: map(torch.add, chosen, chosen.flip(0)),
 }
 
@@ -212,6 +213,29 @@ def test_an_iterator_that_the_loop_makes_again(same_with_stops, kind):
         return seen
 
     same_with_stops(script, [2, 5, 7, 10])
+
+
+def test_an_iterator_that_has_come_to_its_end(same_with_stops):
+    def script(resume):
+        first, total = (it for it in [5, 6]), 0
+        for _ in resume().steps(6):
+            total += next(first, 1)
+        return total
+
+    assert same_with_stops(script, [2, 4]) == 15
+
+
+def test_arrays_of_objects_and_masked_ones(same_with_stops):
+    def script(resume):
+        run, history = resume(), []
+        names, held = np.array(["a", "bb", "ccc"], object), np.ma.masked_array([1.0, 2.0])
+        for step in run.steps(4):
+            history.append(np.ma.masked_invalid([step, np.nan]))
+            names[step % 3] += "x"
+            order, held[0] = np.random.permutation(names), np.ma.masked if step else 7
+        return [it.mean() for it in history], [*map(len, [*names, *order])], held.sum()
+
+    same_with_stops(script, [2, 3])
 
 
 def test_a_generator_in_an_object_that_each_epoch_makes(same_with_stops):

@@ -84,6 +84,20 @@ def by_return_below_the_inner_loop(run, seen):
     seen.clear()
 
 
+def by_return_inside_with(run, seen):
+    def summary():
+        seen.append(torch.rand(()).item())
+        return seen
+
+    for epoch in run.epochs(3):
+        for step in run.steps(3):
+            seen.append(step)
+        with torch.no_grad(), tqdm(total=1):
+            if epoch == 1:
+                return summary()
+    return None
+
+
 def by_break(run, seen):
     for first, second in run.batches([(1, 2), (3, 4), (5, 6)]):
         seen.append(first)
@@ -94,7 +108,9 @@ def by_break(run, seen):
     return second
 
 
-@pytest.mark.parametrize("train", [by_return, by_return_below_the_inner_loop, by_break])
+@pytest.mark.parametrize(
+    "train", [by_return, by_return_below_the_inner_loop, by_return_inside_with, by_break]
+)
 def test_a_replay_leaves_a_loop_as_the_script_had_left_it(start, train):
     def script(resume):
         run, seen, later = resume(), [], []

@@ -173,6 +173,20 @@ def test_a_model_that_grows_and_a_sampler_that_learns(same_with_stops):
     same_with_stops(script, STOPS)
 
 
+def test_a_layer_that_the_code_above_the_loop_adds_is_added_once(same_with_stops):
+    def script(resume):
+        model, optimizer, loader = setting()
+        run = resume(model=model, optimizer=optimizer)
+        for _ in run.epochs(3):
+            model.append(nn.Linear(1, 1))
+            optimizer.add_param_group({"params": model[-1].parameters(), "lr": 0.01})
+            for batch in run.batches(loader):
+                learn(model, optimizer, batch)
+        return weights(model)
+
+    same_with_stops(script, STOPS)
+
+
 def test_data_that_the_script_replaces_or_reorders(same_with_stops, capsys):
     def script(resume):
         def mean(batches):

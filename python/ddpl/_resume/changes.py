@@ -11,7 +11,7 @@ import torch
 
 from . import caches, hooks
 from .checksums import is_flat
-from .holders import ATOMS, Kind, kind_of
+from .holders import ATOMS
 from .lost import Loss, Unsavable
 from .marks import MOST_ITEMS, Given, Holder, Scope, Stamp, label_of
 from .torch_internals import TENSOR_HOOK_TABLES, is_parametrised, is_sharded, local_part
@@ -67,7 +67,7 @@ class Changes:
         self.lost: dict[str, None] = {}
         # What has changed inside, and so cannot even be replaced by one.
         self.unrestorable: list[str] = []
-        # Places that a resumed script's first update must fill again.
+        # Places that are left for the resumed script to fill again.
         self.set_up: dict[str, None] = {}
         self.sizes: dict[str, int] = {}
         self._is_in_a_moment = False
@@ -76,7 +76,8 @@ class Changes:
     def _begin(self, scope: Scope) -> None:
         writer = self._writer
         writer.loss, writer.bytes = Loss.NONE, 0
-        writer.is_lenient, writer.is_in_data = bool(scope.library), scope.is_data
+        writer.is_lenient = writer.skips_iterators = bool(scope.library)
+        writer.is_in_data = scope.is_data
 
     def _finish(self, path: str, scope: Scope) -> None:
         is_remade = path in self._remade or path.startswith("inner ")
@@ -110,7 +111,8 @@ class Changes:
     def add_data(self, origin: Any) -> None:
         """Before all else, which may refer to its parts. The code above the loop has made it."""
         if not self._given.ignores(DATA_PATH):
-            self._begin(Scope(library=None if kind_of(origin) is Kind.ITERATOR else DATA_PATH, is_data=True))
+            self._begin(Scope(library=DATA_PATH, is_data=True))
+            self._writer.skips_iterators = False
             self.entries.append(["data", DATA_PATH, DATA, self._writer.write(origin)])
             self._count_bytes(DATA_PATH)
 
@@ -168,6 +170,11 @@ class Changes:
             is_fsdps = is_swapped and isinstance(value, torch.Tensor)
             if holder.has_place(key) and not is_fsdps and not self._given.ignores(path):
                 pairs.append([self._writer.write(key), self._write_place(holder, key, value)])
+        if holder.scope.is_data and any(node is FRESH for _, node in pairs):
+            # It may have a flag that says that it has opened the file.
+            pairs = [
+                [key, node] for key, node in pairs if node is not True or holder.first.get(key) is not False
+            ]
         if pairs:
             self.entries.append(["places", holder.path, when, pairs])
         return not any(node is FRESH for _, node in pairs)
@@ -175,12 +182,16 @@ class Changes:
     def add_contents(self, stamp: Stamp, value: Any, when: str) -> None:
         if self._given.ignores(stamp.path):
             return
+        self._begin(stamp.scope)
         try:
-            self._writer.bytes = 0
-            self.entries.append(["contents", stamp.path, when, self._writer.plain(local_part(value))])
+            if stamp.is_tensor:
+                self.entries.append(["contents", stamp.path, when, self._writer.plain(local_part(value))])
+            else:
+                self.entries.append(["array", stamp.path, when, self._writer.array(value)])
             self._count_bytes(stamp.path)
         except Unsavable:
-            self.unrestorable.append(stamp.path)
+            if when == ALWAYS:
+                self.unrestorable.append(stamp.path)
 
     def add_class(self, holder: Holder) -> None:
         if is_parametrised(type(holder.value)) or is_parametrised(holder.first_class):

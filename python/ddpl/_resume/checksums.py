@@ -23,8 +23,10 @@ def checksum_of(value: Any) -> Any:
     """Of a tensor or an array. None for an array that cannot be written to, or is a file's."""
     if not isinstance(value, torch.Tensor):
         numpy = sys.modules["numpy"]
-        if value.dtype.hasobject or not value.flags.writeable or isinstance(value, numpy.memmap):
+        if not value.flags.writeable or isinstance(value, numpy.memmap):
             return None
+        if value.dtype.hasobject:
+            return digest_inside(value.ravel().tolist(), ())
         data = numpy.asarray(value).ravel("K").view("uint8")
         if len(data) <= SMALL_BYTES:
             return zlib.crc32(data)

@@ -15,8 +15,12 @@ from .values import ABSENT
 
 
 def _fingerprint(code: CodeType) -> int:
-    constants = [it for it in code.co_consts if not isinstance(it, (CodeType, frozenset))]
-    return zlib.crc32(code.co_code + ascii([code.co_names, constants]).encode())
+    constants = [
+        _fingerprint(it) if type(it) is CodeType else sorted(map(ascii, it)) if type(it) is frozenset else it
+        for it in code.co_consts
+    ]
+    arguments = code.co_varnames, code.co_argcount, code.co_flags
+    return zlib.crc32(code.co_code + ascii([code.co_names, constants, arguments]).encode())
 
 
 def describe(code: CodeType) -> list[Any]:
@@ -31,11 +35,15 @@ def _defined_in(code: CodeType) -> list[CodeType]:
 def find_code(description: list[Any], namespace: dict[str, Any], held: Iterable[Any]) -> CodeType | None:
     """In the running script, which may have been edited. `held` has the functions that it can reach."""
     roots = [it.f_code for it in interpreter.stack(sys._getframe()) if it.f_globals is namespace]
-    roots += [it.__code__ for it in held if type(it) is FunctionType and it.__globals__ is namespace]
-    codes = {it for root in roots for it in _defined_in(root) if describe(it)[:2] == description[:2]}
-    # The same instructions do the same, on whichever line.
+    classes = [it for it in namespace.values() if isinstance(it, type)]
+    held = [*held, *namespace.values(), *(it for kind in classes for it in vars(kind).values())]
+    functions = (it.__func__ if type(it) in (staticmethod, classmethod) else it for it in held)
+    roots += [it.__code__ for it in functions if type(it) is FunctionType and it.__globals__ is namespace]
+    codes = {it for root in roots for it in _defined_in(root) if [*it.co_freevars] == description[1]}
+    # The same instructions do the same, on whichever line and under whichever name.
     if same := [it for it in codes if _fingerprint(it) == description[2]]:
         return same[0]
+    codes = {it for it in codes if it.co_name == description[0]}
     on_its_line = [it for it in codes if it.co_firstlineno == description[3] or len(codes) == 1]
     return on_its_line[0] if len(on_its_line) == 1 else None
 

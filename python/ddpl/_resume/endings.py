@@ -35,6 +35,16 @@ class _ForStatement:
         self.ways_out = [found for it in node.body for found in _ways_out(it, breaks_leave=True)]
         self._node, self._function = node, function
 
+    def block_of(self, way_out: ast.stmt) -> range:
+        """The lines of the innermost block around it that keeps something on Python's stack."""
+        blocks = [
+            it
+            for it in ast.walk(self._node)
+            if isinstance(it, (ast.For, ast.With, ast.Try, ast.ExceptHandler))
+        ]
+        around = (_lines_of(it.body) for it in blocks if way_out.lineno in _lines_of(it.body))
+        return min(around, key=len)
+
     def skips_code(self, way_out: ast.stmt) -> bool:
         """Whether other code would run if the loop simply came to its end."""
         if self._node.orelse or isinstance(way_out, ast.Break):
@@ -44,6 +54,10 @@ class _ForStatement:
             return True
         below = body[body.index(self._node) + 1 :] or [ast.Return(None)]
         return ast.unparse(below[0]) != ast.unparse(way_out)
+
+
+def _lines_of(statements: list[ast.stmt]) -> range:
+    return range(statements[0].lineno, (statements[-1].end_lineno or 0) + 1)
 
 
 def _ways_out(node: ast.AST, *, breaks_leave: bool) -> Iterator[ast.stmt]:
@@ -95,9 +109,12 @@ def how_it_was_left(statement: Statement | None, own: FrameType) -> tuple[str, s
     if not statement or statement.frame not in interpreter.stack(own):
         return None
     if interpreter.is_leaving(statement.frame, statement.place):
-        source, line = _source_of(statement), statement.frame.f_lineno
-        ways_out = source.ways_out if source else []
-        taken = (it for it in ways_out if it.lineno <= line <= (it.end_lineno or 0))
+        source = _source_of(statement)
+        # The frame may be at the line of a `with` or a `finally` that it has left on the way.
+        lines = interpreter.lines_before(statement.frame)
+        taken = (
+            it for line in lines for it in (source.ways_out if source else []) if line in _lines_of([it])
+        )
         return "break", next(map(ast.unparse, taken), None)
     # An exit from a signal's handler comes at any moment, and means that the work is not done.
     if any(holders.is_own(getattr(it, "__globals__", {})) for it in _handlers()):
@@ -106,14 +123,16 @@ def how_it_was_left(statement: Statement | None, own: FrameType) -> tuple[str, s
     return ("exit", None) if exits and not any(it.code for it in exits) else None
 
 
-def way_out(statement: Statement | None, text: str | None) -> tuple[FrameType, int] | None:
-    """The frame and the line of the statement with that text, if a replay has to leave the loop by it."""
+def way_out(statement: Statement | None, text: str | None) -> tuple[FrameType, int, range] | None:
+    """The frame, line and block of the statement with that text, if a replay has to leave the loop by it."""
     source = statement and text and _source_of(statement)
     if not statement or not source:
         return None
     # The one that is in the fewest blocks is the soonest reached.
     same = sorted((it for it in source.ways_out if ast.unparse(it) == text), key=lambda it: it.col_offset)
-    return (statement.frame, same[0].lineno) if same and source.skips_code(same[0]) else None
+    if not same or not source.skips_code(same[0]):
+        return None
+    return statement.frame, same[0].lineno, source.block_of(same[0])
 
 
 def _handlers() -> Iterator[Any]:

@@ -20,7 +20,15 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
-from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
@@ -32,7 +40,7 @@ from .sources import Source
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _LIVE = (
     socket.socket, io.IOBase, threading.Thread, BaseProcess, logging.Logger, type(os.environ),
-    type(threading.Lock()), type(threading.RLock()),
+    type(threading.Lock()), type(threading.RLock()), weakref.finalize,
 )  # fmt: skip
 _OF_THE_GPU = (torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Stream)
 _LIBRARIES = (
@@ -160,6 +168,10 @@ def _is_globals(value: object) -> bool:
 def is_live(value: Any, depth: int = 3) -> bool:
     """Whether it holds a socket, a lock, a thread or a file."""
     kind = kind_of(value)
+    if type(value) is BuiltinMethodType:
+        return issubclass(type(value.__self__), _LIVE)
+    if kind is Kind.OPAQUE and depth:
+        return any(is_live(it, depth - 1) for it in gc.get_referents(value)[:100])
     if (
         kind not in (Kind.OBJECT, Kind.MAPPING, Kind.SEQUENCE)
         or depth == 0

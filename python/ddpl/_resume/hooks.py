@@ -8,28 +8,16 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from . import holders
-
-# Pruning and the norms are hooks, and a part of the model.
-_PART_OF_THE_MODEL = ("torch.nn.utils", "torch.ao")
-
-
-def _module_of(hook: Any) -> tuple[str, bool]:
-    """Where it was written, and whether that is in the script's own code."""
-    while isinstance(hook, (functools.partial, MethodType)):
-        hook = hook.func if isinstance(hook, functools.partial) else hook.__func__
-    if type(hook) is FunctionType:
-        return str(hook.__module__), holders.is_own(hook.__globals__)
-    return type(hook).__module__, holders.is_own_class(type(hook))
+# These add their hooks again in each run.
+_OF_EACH_RUN = ("ddpl", "_ddpl", "torch.distributed", "torch._dynamo", "torch.profiler")
 
 
 def is_state(hook: Any) -> bool:
-    """Any other is a library's, such as a profiler's or FSDP's, which adds it again in each run.
-
-    Beside a table of hooks there are tables of flags, with the same keys.
-    """
-    module, is_own = _module_of(hook)
-    return is_own or type(hook) is bool or module.startswith(_PART_OF_THE_MODEL)
+    """Beside a table of hooks there are tables of flags, with the same keys. Those are state too."""
+    while isinstance(hook, (functools.partial, MethodType)):
+        hook = hook.func if isinstance(hook, functools.partial) else hook.__func__
+    module = hook.__module__ if type(hook) is FunctionType else type(hook).__module__
+    return not str(module).startswith(_OF_EACH_RUN)
 
 
 def state_in(table: dict[int, Any]) -> dict[int, Any]:
@@ -37,7 +25,7 @@ def state_in(table: dict[int, Any]) -> dict[int, Any]:
 
 
 def replace_state(table: dict[int, Any], state: dict[int, Any]) -> None:
-    """Hooks run in the table's order, in which a library's keep their places."""
+    """Hooks run in the table's order, in which those that are no state keep their places."""
     if [*state_in(table)] != [*state]:
         for key in state_in(table).keys() - state.keys():
             del table[key]

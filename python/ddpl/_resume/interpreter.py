@@ -105,6 +105,12 @@ def is_leaving(frame: FrameType, asked_at: int) -> bool:
     return is_inside or line.split()[:1] in (["break"], ["return"])
 
 
+def lines_before(frame: FrameType) -> list[int]:
+    """Of the instructions up to the one that it is at, the nearest first."""
+    starts = dis.findlinestarts(frame.f_code)
+    return [line for place, line in starts if line and place <= place_of(frame)][::-1]
+
+
 def instances_of(kind: type[T]) -> list[T]:
     """All in this process."""
     everything = gc.get_objects()
@@ -113,8 +119,11 @@ def instances_of(kind: type[T]) -> list[T]:
 
 
 @contextlib.contextmanager
-def jump(frame: FrameType, line: int, arrived: Callable[[FrameType], None]) -> Iterator[None]:
-    """Moves a frame to that line as a debugger does, at its first line from which Python allows that."""
+def jump(frame: FrameType, line: int, block: range, arrived: Callable[[FrameType], None]) -> Iterator[None]:
+    """Moves a frame to that line as a debugger does, once it is in the same block.
+
+    Python would also allow a jump from a `for` into a `with`, and take the iterator for the manager.
+    """
     tracer, frames_tracer = sys.gettrace(), frame.f_trace
 
     def stop_tracing() -> None:
@@ -122,7 +131,7 @@ def jump(frame: FrameType, line: int, arrived: Callable[[FrameType], None]) -> I
         sys.settrace(tracer)
 
     def trace(_: FrameType, event: str, __: object) -> Any:
-        if event != "line":
+        if event != "line" or frame.f_lineno not in block:
             return trace
         try:
             # Python warns that it gives unset variables a value.

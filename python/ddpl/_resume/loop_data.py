@@ -33,7 +33,7 @@ class LoopData:
         """A loader or a list has been restored in place."""
         if isinstance(self.batches, GeneratorType):
             for name, value in origin.items():
-                holders.put(self.batches.gi_frame, name, value)
+                holders.put(self.batches.gi_frame, name, iterators.copy_of(value) or value)
         elif origin is not self.origin:
             self.batches = iterators.copy_of(origin) or origin
         self.origin = origin
@@ -59,7 +59,10 @@ def _origin_of(batches: Any) -> Any:
             return None
         arguments = interpreter.read_locals(batches.gi_frame).items()
         kinds = (Kind.VALUE, Kind.TENSOR, Kind.ARRAY)
-        return {name: value for name, value in arguments if kind_of(value) in kinds}
+        # A generator expression's argument is the iterator of its first `for`.
+        copies = {name: iterators.copy_of(value) for name, value in arguments}
+        plain = {name: value for name, value in arguments if kind_of(value) in kinds}
+        return plain | {name: copy for name, copy in copies.items() if copy}
     if kind_of(batches) in _IN_MEMORY:
         return batches
     loader = passes.loader_in(batches)

@@ -27,6 +27,16 @@ MOST_LOOPS_KEPT = 10
 Samples = Callable[[Saved], Iterable[Any]]
 
 
+@contextlib.contextmanager
+def _failing_the_script() -> Iterator[None]:
+    """Python only prints an error that is raised while a loop is being dropped."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        exit_with_failure()
+
+
 class Outermost:
     def __init__(self, session: Session, state: TrainingState, progress: Progress) -> None:
         self._session, self._state, self._progress = session, state, progress
@@ -113,10 +123,22 @@ class Outermost:
             self._restore_end(saved, own)
             return
         self._state.restore_for_epoch(saved)
-        self.is_on_the_way_out = True
+        self.is_on_the_way_out, has_arrived = True, False
+
+        def arrive(frame: FrameType) -> None:
+            nonlocal has_arrived
+            self.is_on_the_way_out, has_arrived = False, True
+            self._state.restore(saved, place_of_script(frame))
+
         try:
-            with interpreter.jump(*way_out, arrived=lambda frame: self._restore_end(saved, frame)):
+            with interpreter.jump(*way_out, arrive):
                 yield next(iter(samples(saved)))
+        except GeneratorExit:
+            # Again, since the save was made after the value of the `return` had been worked out.
+            if has_arrived:
+                with _failing_the_script():
+                    self._restore_end(saved, own)
+            raise
         finally:
             self.is_on_the_way_out = False
         raise RuntimeError(
@@ -173,11 +195,8 @@ class Outermost:
         if cursor.epoch_askers:
             self._progress.go_to(self._progress.step + (cursor.inner_loops == 0))
             cursor.go_to_next_epoch()
-        try:
+        with _failing_the_script():
             self._end(cursor, own, ending, left_by)
-        except Exception:
-            traceback.print_exc()
-            exit_with_failure()
 
     def _end(self, cursor: Cursor, own: FrameType, ending: str, left_by: str | None) -> None:
         if not cursor.is_end_saved:

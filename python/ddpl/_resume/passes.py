@@ -303,7 +303,8 @@ class IndexedPass(Pass):
         self._order = Order(
             inner, drawn, Generators(generators_of(inner)), [self._ranks, position], saved_order
         )
-        chunks = self._order.batches()
+        # Cut here too, so that a loader which wraps this one sees its end.
+        chunks = itertools.islice(self._order.batches(), self._most if isinstance(self._most, int) else None)
 
         # Persistent workers keep this alive, so it must not hold the loader.
         seeds, sizes, seeded = self._seeds, self._sizes, _Seeded if inner.num_workers else _seed_and_give

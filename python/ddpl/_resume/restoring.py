@@ -72,7 +72,8 @@ class Restoration:
     def at(self, place: Place) -> list[str]:
         """Where the save was made. Returns the names of what it has restored."""
         self._variables.refuse_unrestorable([it[1] for it in self._compared if it[0] == "unrestorable"])
-        self._variables.set_up_before = [it[1] for it in self._compared if it[0] == "set up"]
+        if unmade := [label_of(it[1]) for it in self._compared if it[0] == "set up"]:
+            self._say(f"{some_of(unmade)} is left for the script to make again, as in its first step")
         # First, since an iterator may change variables as it is read.
         for path, position in self._positions.items():
             self._reader.move(self._marks.sources[path], position)
@@ -130,6 +131,8 @@ class Restoration:
             holders.refill(own, reader.items(contents, own))
         elif kind == "contents" and kind_of(own) is kind_of(contents):
             _write_contents(own, contents, label_of(path))
+        elif kind == "array" and kind_of(own) is Kind.ARRAY:
+            _write_contents(own, reader.array(contents), label_of(path))
         elif kind == "hooks":
             keys = {id(hook): key for key, hook in own.items()}
             restored = [(key, reader.read(node, own.get(key, ABSENT))) for key, node in contents]
@@ -172,6 +175,11 @@ class Restoration:
                 if holder.path not in saved:
                     holders.refill(holder.value, holder.first)
                 continue
+            # Such as a layer that the code above the inner loop has added a second time.
+            for key in now.keys() - holder.first.keys() if holder.is_a_collection() else ():
+                is_extra = type(key) in ATOMS and key not in saved.get(holder.path, ())
+                if is_extra and not self._given.ignores(holder.path_of(key)):
+                    holders.remove(holder.value, key)
             for key, first in holder.first.items():
                 is_undone = type(first) in ATOMS and differs(first, now.get(key, ABSENT))
                 is_undone = is_undone and holder.has_place(key) and key not in saved.get(holder.path, ())
@@ -205,6 +213,9 @@ class Restoration:
 def _write_contents(own: Any, saved: Any, label: str) -> None:
     if nn.parameter.is_lazy(own):
         own.materialize(saved.shape)
+    if kind_of(own) is Kind.ARRAY and own.shape == saved.shape:
+        own[...] = saved
+        return
     if copy_in_place(local_part(own), saved):
         return
     if not isinstance(own, torch.Tensor) or is_sharded(own):

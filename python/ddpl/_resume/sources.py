@@ -156,14 +156,13 @@ class Counted(Source):
             next(self, None)
 
     def __next__(self) -> Any:
-        if _is_main_thread():
-            with self._isolated:
-                generators.seed(self._seeds, self.count)
-                item = next(self.iterator)
-        else:
-            item = next(self.iterator)
+        # A call that finds its end counts too, since that ends a generator.
         self.count += 1
-        return item
+        if not _is_main_thread():
+            return next(self.iterator)
+        with self._isolated:
+            generators.seed(self._seeds, self.count - 1)
+            return next(self.iterator)
 
     def __getattr__(self, name: str) -> Any:
         if name == "iterator":

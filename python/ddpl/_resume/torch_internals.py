@@ -32,13 +32,13 @@ MODULE_PLUMBING = (
 WRAPPER_STATE = frozenset({"training", "_modules", "require_forward_param_sync"})
 
 
-def _loaded(module: str, name: str) -> Any:
+def loaded(module: str, name: str) -> Any:
     """A class for `isinstance`. Nothing can be of one that has not been imported."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def _dtensor() -> Any:
-    return _loaded("torch.distributed.tensor", "DTensor") or _loaded("torch.distributed._tensor", "DTensor")
+    return loaded("torch.distributed.tensor", "DTensor") or loaded("torch.distributed._tensor", "DTensor")
 
 
 def is_sharded(value: object) -> bool:
@@ -101,16 +101,16 @@ def reparametrise(module: nn.Module) -> None:
 
 
 def compiled_class() -> Any:
-    return _loaded("torch._dynamo.eval_frame", "OptimizedModule")
+    return loaded("torch._dynamo.eval_frame", "OptimizedModule")
 
 
 def is_fsdp1(module: object) -> bool:
-    return isinstance(module, _loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
+    return isinstance(module, loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
 
 
 def is_fsdp2(module: object) -> bool:
     names = "torch.distributed.fsdp", "torch.distributed._composable.fsdp"
-    return any(isinstance(module, _loaded(name, "FSDPModule")) for name in names)
+    return any(isinstance(module, loaded(name, "FSDPModule")) for name in names)
 
 
 def is_wrapper(module: object) -> bool:
@@ -138,7 +138,7 @@ def flat_shards(module: nn.Module) -> dict[str, torch.Tensor] | None:
 
 def local_optimizer(optimizer: Optimizer) -> Optimizer:
     """ZeroRedundancyOptimizer has this rank's state in another."""
-    is_zero = isinstance(optimizer, _loaded("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+    is_zero = isinstance(optimizer, loaded("torch.distributed.optim", "ZeroRedundancyOptimizer"))
     local: Optimizer = optimizer.optim if is_zero else optimizer  # type: ignore[attr-defined]
     return local
 

@@ -10,7 +10,7 @@ import logging
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from types import CellType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FrameType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .holders import Kind, contents_of, kind_of
 from .lost import Loss, Lost
 from .packing import unpack
 from .sources import Counted, Cycle, LoaderIterator
+from .tensor_file import raw_bytes
 from .torch_internals import is_sharded, local_part
 from .values import ABSENT, BY_FIELDS, is_clock, named
 from .variables import Variables
@@ -107,12 +108,16 @@ class ValueReader:
             if key is not ABSENT and (value := self.read(node, own)) is not own:
                 holders.put(holder, key, value)
 
-    def items(self, nodes: Any, own: Any) -> list[Any]:
+    def items(self, nodes: Any, own: Any, *, keeps_places: bool = False) -> list[Any]:
         if isinstance(nodes, torch.Tensor):
             return [*unpack(nodes)]
         olds = [*own] if kind_of(own) is Kind.SEQUENCE else []
-        items = (self.read(node, olds[at] if at < len(olds) else ABSENT) for at, node in enumerate(nodes))
-        return [None if it is ABSENT else it for it in items]
+        items = [self.read(node, olds[at] if at < len(olds) else ABSENT) for at, node in enumerate(nodes)]
+        # Such as threads or futures to wait for, which have ended with their run.
+        if not keeps_places and all(map(_is_live, nodes)):
+            return [it for it in items if it is not ABSENT]
+        missing = (self._lost() if _is_live(node) else None for node in nodes)
+        return [other if it is ABSENT else it for it, other in zip(items, missing)]
 
     def on_device(self, tensor: torch.Tensor, device: str) -> torch.Tensor:
         gpu = "cuda" if self._gpu is None else f"cuda:{self._gpu}"
@@ -140,12 +145,48 @@ class ValueReader:
             return sys.modules["numpy"].memmap(file, dtype, "r", offset, tuple(shape), order)
         return ABSENT
 
+    def array(self, node: list[Any]) -> Any:
+        return getattr(self, f"_{node[0]}")(0, ABSENT, *node[1:])
+
+    def _masked(self, _: int, own: Any, data: list[Any], mask: Any) -> Any:
+        return sys.modules["numpy"].ma.masked_array(self.array(data), mask)
+
+    def _objects(self, _: int, own: Any, shape: list[int], nodes: Any) -> Any:
+        items = self.items(nodes, ABSENT, keeps_places=True)
+        array = sys.modules["numpy"].empty(len(items), object)
+        for index, item in enumerate(items):
+            array[index] = item
+        return array.reshape(shape)
+
+    def _image(self, _: int, own: Any, mode: str, size: list[int], pixels: Any, palette: Any) -> Any:
+        if "PIL.Image" not in sys.modules:
+            return ABSENT
+        image = sys.modules["PIL.Image"].frombytes(mode, tuple(size), bytes(raw_bytes(pixels))[:-1])
+        if palette:
+            image.putpalette(palette)
+        return image
+
+    def _keys(self, _: int, own: Any, name: str, node: Any) -> Any:
+        mapping = self.read(node, ABSENT)
+        return (
+            getattr(mapping, name)()
+            if isinstance(mapping, dict) and name in ("keys", "values", "items")
+            else ABSENT
+        )
+
+    def _proxy(self, _: int, own: Any, node: Any) -> Any:
+        mapping = self.read(node, ABSENT)
+        return MappingProxyType(mapping) if isinstance(mapping, dict) else ABSENT
+
+    def _module(self, _: int, own: Any, name: str) -> Any:
+        return sys.modules.get(name, ABSENT)
+
     def _logger(self, _: int, own: Any, name: str) -> Any:
         return logging.getLogger(name)
 
     def _function(self, number: int, own: Any, path: str, description: Any, cells: Any, rest: Any) -> Any:
         """Its code is the running script's."""
-        namespace = self._marks.values.get(path, {})
+        namespace = self._marks.values.get(path) or getattr(sys.modules.get(path), "__dict__", {})
         code = closures.find_code(description, namespace, [own, *self._marks.values.values()])
         if not code:
             return ABSENT
@@ -156,7 +197,9 @@ class ValueReader:
         for node, cell in zip(cells, closure):
             if node[0] == "new":
                 self._cell(node[1], cell, node[3])
-        function.__defaults__, function.__kwdefaults__, attributes = (self.read(it, None) for it in rest)
+        function.__defaults__, function.__kwdefaults__, attributes, function.__name__ = (
+            self.read(it, None) for it in rest
+        )
         vars(function).update(attributes or {})
         return function
 
@@ -304,7 +347,7 @@ class ValueReader:
     ) -> Any:
         kind = self._class(name, own)
         if kind is ABSENT or issubclass(kind, (tuple, frozenset)):
-            items = self.items(nodes, own)
+            items = self.items(nodes, own, keeps_places=True)
             try:
                 return (frozenset if name[1] == "frozenset" else tuple).__new__(kind, items)
             except TypeError:
@@ -352,6 +395,10 @@ class ValueReader:
             for key in dict(pairs).keys() - contents_of(made).keys():
                 holders.put(made, key, self._lost())
         return made
+
+
+def _is_live(node: Any) -> bool:
+    return type(node) is list and node[0] == "unsaved" and node[1] == Loss.LIVE
 
 
 def _cloned(state: Any) -> Any:

@@ -5,9 +5,19 @@ from __future__ import annotations
 import datetime
 import enum
 import functools
+import gc
 import logging
 import sys
-from types import BuiltinMethodType, CellType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, Generic
 
 import torch
@@ -24,10 +34,11 @@ from .lost import Loss, Lost, Unsavable
 from .marks import MOST_ITEMS, Marks, is_dense, is_plumbing, leads_to_a_loop
 from .packing import pack
 from .sources import Counted
-from .torch_internals import is_sharded, local_part
+from .torch_internals import is_sharded, loaded, local_part
 from .values import ABSENT, BY_FIELDS, FRESH, is_clock, named
 
 _MOST_DEPTH = 100
+_VIEWS: dict[type, str] = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 _HEAP_TYPE = 1 << 9
 
 
@@ -41,7 +52,7 @@ class ValueWriter:
         self._count = self._depth = 0
         self._is_in_a_library = self.is_in_data = False
         # In a frame whose code a resume runs again, what cannot be saved is left as that has made it.
-        self.is_lenient = False
+        self.is_lenient = self.skips_iterators = False
         # By identity: what ignored variables hold.
         self.left_out: set[int] = set()
         # The first tensor that has been written of each place in memory.
@@ -71,6 +82,8 @@ class ValueWriter:
             return ["new", number, *self._describe(value)]
         except Unsavable as failure:
             self.forget_since(before)
+            if failure.loss is Loss.UNLESS_REMADE and _is_a_resource(value):
+                failure.loss = Loss.LIVE
             if was_in_a_library:
                 raise
             self.loss = max(self.loss, failure.loss)
@@ -106,7 +119,7 @@ class ValueWriter:
         if kind is Kind.TENSOR:
             return self._tensor(value)
         if kind is Kind.ARRAY:
-            return _mapped_file(value) or ["plain", self.plain(value)]
+            return _mapped_file(value) or self.array(value)
         if kind is Kind.GENERATOR:
             state = generators.state_of(value)
             return ["generator", self._class_of(value), state, str(getattr(value, "device", ""))]
@@ -126,8 +139,15 @@ class ValueWriter:
             return ["partial", *map(self.write, (value.func, value.args, value.keywords))]
         if type(value) is RemovableHandle:
             return self._handle(value)
+        if issubclass(type(value), loaded("PIL.Image", "Image")):
+            pixels = torch.frombuffer(bytearray(value.tobytes() + b"\0"), dtype=torch.uint8)
+            return ["image", value.mode, [*value.size], self.plain(pixels), value.getpalette()]
         if kind is Kind.OBJECT:
             return self._object(value)
+        if type(value) is MappingProxyType:
+            return ["proxy", self.write(gc.get_referents(value)[0])]
+        if type(value) in _VIEWS:
+            return ["keys", _VIEWS[type(value)], self.write(gc.get_referents(value)[0])]
         if type(value) is CellType:
             contents = closures.contents_of_cell(value)
             return ["cell", FRESH if contents is ABSENT else self.write(contents)]
@@ -135,7 +155,17 @@ class ValueWriter:
             return ["logger", value.name]
         if type(value) is Lost:
             raise Unsavable(Loss.CERTAIN)
-        raise Unsavable(Loss.LIVE if kind is Kind.LIVE or _is_a_resource(value) else Loss.UNLESS_REMADE)
+        raise Unsavable(Loss.LIVE if kind is Kind.LIVE or holders.is_live(value) else Loss.UNLESS_REMADE)
+
+    def array(self, array: Any) -> list[Any]:
+        numpy = sys.modules["numpy"]
+        if issubclass(type(array), loaded("numpy.ma", "MaskedArray")):
+            return ["masked", self.array(array.data), self.plain(numpy.ma.getmaskarray(array))]
+        if type(array) not in (numpy.ndarray, numpy.memmap):
+            raise Unsavable
+        if array.dtype.kind == "O":
+            return ["objects", [*array.shape], self.items(array.ravel().tolist())]
+        return ["plain", self.plain(array)]
 
     def _mapping(self, mapping: Any) -> list[Any]:
         contents = contents_of(mapping)
@@ -148,7 +178,7 @@ class ValueWriter:
         return ["mapping", self._class_of(mapping), pairs, factory, self._attributes(mapping)]
 
     def _iterator(self, iterator: Any) -> list[Any]:
-        if self.is_lenient or leads_to_a_loop(iterator):
+        if self.skips_iterators or leads_to_a_loop(iterator):
             raise Unsavable(Loss.NONE)
         if not (parts := iterators.parts_of(iterator)):
             raise Unsavable(Loss.CERTAIN)
@@ -168,11 +198,15 @@ class ValueWriter:
             if type(code) is MethodType and getattr(type(owner), code.__name__, None) is not code.__func__:
                 return ["method", self.write(owner), self.write(code.__func__)]
             return ["method", self.write(owner), code.__name__]
-        namespace = self._marks.paths.get(id(getattr(code, "__globals__", None)))
-        if type(code) is not FunctionType or not namespace:
+        if type(code) is ModuleType:
+            return ["module", code.__name__]
+        if type(code) is not FunctionType:
             raise Unsavable
+        # A path in the script, or the name of a library's module.
+        namespace = self._marks.paths.get(id(code.__globals__)) or code.__globals__.get("__name__")
+        self._is_in_a_library = not holders.is_own(code.__globals__)
         cells = [*map(self._cell, code.__code__.co_freevars, code.__closure__ or ())]
-        rest = [code.__defaults__, code.__kwdefaults__, vars(code)]
+        rest = [code.__defaults__, code.__kwdefaults__, vars(code), code.__name__]
         return ["function", namespace, closures.describe(code.__code__), cells, [*map(self.write, rest)]]
 
     @functools.cached_property
@@ -276,8 +310,6 @@ class ValueWriter:
         self._is_in_a_library = not is_data and not holders.is_state(value)
         is_finalised = hasattr(type(value), "__del__") and not is_own
         if (self._is_in_a_library and holders.is_live(value)) or (is_finalised and not _has_items(value)):
-            raise Unsavable(Loss.LIVE)
-        if self._is_in_a_library and _is_a_resource(value):
             raise Unsavable(Loss.LIVE)
         # Only a class that is all Python keeps everything in its attributes.
         if is_finalised or any(_is_native(it) for it in type(value).__mro__[:-1]):

@@ -90,9 +90,7 @@ class Variables:
         self._outliving: dict[int, Any] = {}
         self.data: LoopData | None = None
         self._set_up = SetUp()
-        # Those places, in the run that made the checkpoint.
-        self.set_up_before: list[str] = []
-        # Compared with that run. If it is repeatable, the script is seeded too, and no change was allowed.
+        # As in the run that made the checkpoint. A repeatable one is seeded too, and allows no change.
         self.is_same_script = self.is_repeatable = False
         self.uses_of_lost: list[RuntimeError] = []
         self._seconds = defaultdict[str, float](float)
@@ -246,12 +244,6 @@ class Variables:
         self._set_up.is_first_update = False
         self._name_the_lost(changes)
         self.refuse_unrestorable(changes.unrestorable)
-        for path in self.set_up_before:
-            if path not in self._set_up.made and not self.given.ignores(path):
-                name = label_of(path)
-                raise RuntimeError(
-                    f"ddpl could not save `{name}`, and the script has not made it again. {remedy_for(name)}"
-                )
 
     def refuse_unrestorable(self, paths: list[str]) -> None:
         for name in (label_of(it) for it in paths if not self.given.ignores(it)):
