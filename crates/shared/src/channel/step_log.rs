@@ -51,7 +51,7 @@ fn clocks() -> (Instant, ThreadTimes) {
 impl StepWriter {
     pub fn new(socket: Option<&Path>) -> Self {
         Self {
-            file: socket.and_then(|it| File::create(path(it)).ok()),
+            file: socket.and_then(|socket| File::create(path(socket)).ok()),
             record: StepRecord::default(),
             began: clocks(),
         }

@@ -253,11 +253,12 @@ mod tests {
             saved(10, 1.0),
             run("2"),
         ];
-        let of = |job| History::of(events.iter().map(|it| (UNIX_EPOCH, it.clone())), Some(job));
+        let of =
+            |job| History::of(events.iter().map(|event| (UNIX_EPOCH, event.clone())), Some(job));
         assert_eq!((of("2").highest_saved, of("2").idle_runs), (Some(10), 2));
         assert_eq!((of("3").highest_saved, of("3").idle_runs), (None, 0));
         let left_a_node =
-            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|it| (UNIX_EPOCH, it));
+            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|event| (UNIX_EPOCH, event));
         assert_eq!(History::of(left_a_node.into_iter(), Some("2")).idle_runs, 0);
         assert_eq!(of("3").recent_saves, [9, 1, 1].map(Duration::from_secs));
     }

@@ -125,8 +125,8 @@ pub fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
 }
 
 pub fn is_this_users(path: &Path) -> bool {
-    let owner = |path: &Path| path.metadata().ok().map(|it| it.uid());
-    owner(path).is_some_and(|it| Some(it) == owner("/proc/self".as_ref()))
+    let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
+    owner(path).is_some_and(|user| Some(user) == owner("/proc/self".as_ref()))
 }
 
 /// The contents, or nothing if there is no such file.

@@ -40,7 +40,7 @@ impl RunDir {
         let shown = self.to_string();
         shown
             .strip_prefix(DEFAULT_ROOT)
-            .and_then(|it| it.strip_prefix('/'))
+            .and_then(|rest| rest.strip_prefix('/'))
             .unwrap_or(&shown)
             .into()
     }

@@ -19,9 +19,9 @@ impl PastWork {
             match event {
                 RunEvent::Working { .. } => past.has_worked = true,
                 RunEvent::Saved { step, .. } => past.saved = past.saved.max(Some(step)),
-                RunEvent::RunEnded { outcome: RunOutcome::Finished, steps: Some(it), .. } => {
-                    past.finished = Some(it.last)
-                }
+                RunEvent::RunEnded {
+                    outcome: RunOutcome::Finished, steps: Some(steps), ..
+                } => past.finished = Some(steps.last),
                 _ => {}
             }
         }
@@ -37,7 +37,7 @@ impl PastWork {
     /// are also left by a crash before the first save, but then the record tells of it.
     pub fn require_checkpoints(&self, run_dir: &RunDir) -> Result<()> {
         let results = [run_dir.model(), run_dir.best_model(), run_dir.metrics()];
-        let left = Vec::from_iter(results.iter().filter(|it| it.exists()));
+        let left = Vec::from_iter(results.iter().filter(|path| path.exists()));
         let step = self.saved.max(self.finished);
         let had_some =
             step.is_some() || run_dir.model().exists() || (!self.has_worked && !left.is_empty());
@@ -49,7 +49,7 @@ impl PastWork {
         let left = Vec::from_iter(left.iter().filter_map(|path| path.file_name()?.to_str()));
         let mut error = Error::input(format_args!(
             "the checkpoints of {run_dir}{} are missing",
-            reached.map(|it| it + ",").unwrap_or_default()
+            reached.map(|clause| clause + ",").unwrap_or_default()
         ));
         if !left.is_empty() {
             error = error.note(format_args!("a new start would replace {}", left.join(", ")));

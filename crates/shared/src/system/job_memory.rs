@@ -38,10 +38,11 @@ impl MemoryUse {
     pub fn observe() -> Option<Self> {
         let (of_cgroups, used) = (Vec::from_iter(of_cgroups()), used_by_tasks());
         // Slurm may enforce its limit by polling, with no cgroup.
-        let of_slurm = slurms_limit().filter(|&it| of_cgroups.iter().all(|group| group.limit > it));
+        let of_slurm =
+            slurms_limit().filter(|&limit| of_cgroups.iter().all(|group| group.limit > limit));
         let others = [of_slurm, free_on_node().map(|free| used + free)];
         let others = others.into_iter().flatten().map(|limit| Self { used, limit });
-        of_cgroups.into_iter().chain(others).min_by_key(|it| it.room())
+        of_cgroups.into_iter().chain(others).min_by_key(|memory| memory.room())
     }
 
     pub fn room(self) -> u64 {
@@ -58,7 +59,8 @@ fn cgroups() -> Vec<(PathBuf, &'static CgroupVersion)> {
         _ => None,
     });
     let with_ancestors = |(group, version): (_, &'static CgroupVersion)| {
-        Path::ancestors(group).map(move |it| (Path::new(version.mount).join(it), version))
+        Path::ancestors(group)
+            .map(move |ancestor| (Path::new(version.mount).join(ancestor), version))
     };
     own.map(|(group, version)| (Path::new(group), version)).flat_map(with_ancestors).collect()
 }
@@ -67,7 +69,7 @@ fn of_cgroups() -> impl Iterator<Item = MemoryUse> {
     cgroups().into_iter().filter_map(|(group, version)| {
         let read = |file| fs::read_to_string(group.join(file)).ok();
         // Version 1 gives a huge number for no limit.
-        let limit = read(version.limit)?.trim().parse().ok().filter(|&it| it < 1 << 60)?;
+        let limit = read(version.limit)?.trim().parse().ok().filter(|&limit| limit < 1 << 60)?;
         let counts = read("memory.stat")?;
         let used = version.used.iter().filter_map(|name| procfs::number_after(&counts, name)).sum();
         Some(MemoryUse { used, limit })
@@ -76,20 +78,20 @@ fn of_cgroups() -> impl Iterator<Item = MemoryUse> {
 
 /// The tightest of this process's cgroups.
 pub fn cgroup_limit() -> Option<u64> {
-    of_cgroups().map(|it| it.limit).min()
+    of_cgroups().map(|memory| memory.limit).min()
 }
 
 fn slurms_limit() -> Option<u64> {
-    let number = |name| env::var(name).ok()?.parse::<u64>().ok().filter(|&it| it > 0);
+    let number = |name| env::var(name).ok()?.parse::<u64>().ok().filter(|&number| number > 0);
     let for_cpus = || number("SLURM_MEM_PER_CPU")?.checked_mul(number("SLURM_CPUS_ON_NODE")?);
     number("SLURM_MEM_PER_NODE").or_else(for_cpus)?.checked_mul(1 << 20)
 }
 
 /// As Slurm's polling counts it. It starts all of a node's tasks from one process.
 fn used_by_tasks() -> u64 {
-    let is_task = env::var_os("SLURM_STEP_TASKS_PER_NODE").is_some_and(|it| it != "1");
+    let is_task = env::var_os("SLURM_STEP_TASKS_PER_NODE").is_some_and(|tasks| tasks != "1");
     let root = if is_task { nix::unistd::getppid() } else { nix::unistd::getpid() };
-    procfs::tree(root.as_raw()).iter().map(|it| procfs::resident_memory(it.pid)).sum()
+    procfs::tree(root.as_raw()).iter().map(|process| procfs::resident_memory(process.pid)).sum()
 }
 
 fn free_on_node() -> Option<u64> {

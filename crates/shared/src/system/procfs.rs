@@ -127,7 +127,7 @@ pub fn tree(root: i32) -> Vec<Process> {
     while let Some(pid) = unseen.pop() {
         let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         let threads =
-            Vec::from_iter(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()));
+            Vec::from_iter(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()));
         let known = unseen.len();
         for &thread in &threads {
             let children = fs::read_to_string(thread_directory(pid, thread).join("children"));
@@ -150,7 +150,8 @@ pub struct ThreadTimes {
 
 pub fn thread_times(directory: &Path) -> ThreadTimes {
     let counts = fs::read_to_string(directory.join("schedstat")).unwrap_or_default();
-    let mut counts = counts.split_whitespace().map(|it| it.parse().unwrap_or(0.0) / 1e9);
+    let mut counts =
+        counts.split_whitespace().map(|nanoseconds| nanoseconds.parse().unwrap_or(0.0) / 1e9);
     ThreadTimes { running: counts.next().unwrap_or(0.0), waiting: counts.next().unwrap_or(0.0) }
 }
 

@@ -42,10 +42,10 @@ pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
     let width = |column: usize| {
         rows.iter()
             .filter_map(|row| row.as_ref().get(column))
-            .map(|it: &String| it.chars().count())
+            .map(|cell: &String| cell.chars().count())
             .max()
     };
-    let widths = Vec::from_iter((0_usize..).map_while(width).map(|it| it.min(1000)));
+    let widths = Vec::from_iter((0_usize..).map_while(width).map(|width| width.min(1000)));
     let line = |row: &R| {
         let cells =
             row.as_ref().iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
@@ -59,9 +59,9 @@ pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
     let mut parts = word.split('{');
     let first = parts.next().unwrap_or_default().to_owned();
     parts.fold(first, |filled, part| {
-        let known = part
-            .split_once('}')
-            .and_then(|(name, rest)| Some((values.iter().find(|it| it.0 == name)?.1, rest)));
+        let known = part.split_once('}').and_then(|(name, rest)| {
+            Some((values.iter().find(|(known, _)| *known == name)?.1, rest))
+        });
         let (value, rest) = known.unwrap_or(("{", part));
         filled + value + rest
     })

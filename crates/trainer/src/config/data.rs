@@ -106,7 +106,8 @@ pub fn read_data(data: &Section) -> Result<DataConfig> {
 pub fn read_augment(augment: &Section) -> Result<Augment> {
     augment.allow(&["resized_crop", "crop_padding", "flip", "cutout"])?;
     let pixels = |key| augment.or(key, 0, |field| field.whole(0..=MAX_WINDOW));
-    let share = |field: Field| field.number("above 0 and at most 1", |it| it > 0.0 && it <= 1.0);
+    let share =
+        |field: Field| field.number("above 0 and at most 1", |share| share > 0.0 && share <= 1.0);
     Ok(Augment {
         resized_crop: augment.optional("resized_crop", |range| match *list(&range, share)? {
             [least, most] if least <= most => Ok([least, most]),

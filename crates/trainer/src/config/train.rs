@@ -97,7 +97,7 @@ pub fn read_train(train: &Section) -> Result<TrainConfig> {
         device,
         precision: Precision::ALL.into_iter().find(|known| known.to_string() == precision),
         all_reduce_precision: match train
-            .optional("all_reduce_precision", |it| it.choice(&["f32", "bf16"]))?
+            .optional("all_reduce_precision", |field| field.choice(&["f32", "bf16"]))?
         {
             Some("bf16") => Precision::Bf16,
             _ => Precision::F32,

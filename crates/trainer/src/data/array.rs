@@ -114,7 +114,8 @@ impl Array {
 
     /// Calls `task` with each number of a sample, row by row with channels last.
     pub fn walk(&self, sample: usize, mut task: impl FnMut(&[u8])) {
-        let [samples, rows, columns, channels] = self.strides.map(|it| it * self.number.bytes);
+        let [samples, rows, columns, channels] =
+            self.strides.map(|stride| stride * self.number.bytes);
         let first = &self.span()[sample * samples..];
         for row in 0..self.shape.height {
             for column in 0..self.shape.width {
@@ -131,9 +132,9 @@ impl Array {
         match (self.packed(), self.element()) {
             (Some(all), _) => bytes.extend_from_slice(&all[sample * size..][..size]),
             (_, Element::Byte) => self.walk(sample, |number| bytes.push(number[0])),
-            (_, Element::Float) => {
-                self.walk(sample, |it| bytes.extend((self.number.read(it) as f32).to_le_bytes()))
-            }
+            (_, Element::Float) => self.walk(sample, |number| {
+                bytes.extend((self.number.read(number) as f32).to_le_bytes())
+            }),
         }
         bytes
     }

@@ -92,7 +92,8 @@ fn scaled<P: Pixel<Subpixel = u8> + 'static>(
 ) -> Vec<u8> {
     let image = ImageBuffer::<P, _>::from_raw(from.width as u32, from.height as u32, pixels)
         .expect("a sample has the size of its shape");
-    let ([top, left], [height, width]) = (corner.map(|it| it as u32), size.map(|it| it as u32));
+    let ([top, left], [height, width]) =
+        (corner.map(|pixels| pixels as u32), size.map(|pixels| pixels as u32));
     let part = crop_imm(&image, left, top, width, height);
     resize(&*part, to.width as u32, to.height as u32, FilterType::Triangle).into_raw()
 }

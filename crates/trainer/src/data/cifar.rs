@@ -42,7 +42,7 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
         let has = |name: &str| directory.join(name.replace('#', "1")).is_file();
         VERSIONS.iter().find(|version| has(version.train) || has(version.test))
     };
-    let directory = locate(path, "CIFAR batches", |it| version_in(it).is_some())?;
+    let directory = locate(path, "CIFAR batches", |directory| version_in(directory).is_some())?;
     let version = version_in(&directory).unwrap_or(&VERSIONS[0]);
     let split = |pattern: &str| {
         let (mut arrays, mut all_labels) = (Vec::new(), Vec::new());

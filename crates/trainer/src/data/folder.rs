@@ -58,7 +58,8 @@ fn unreadable(path: &Path, why: ImageError) -> Error {
 /// Returns how many it has not decoded.
 pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
     let (start, decoded) = (Instant::now(), AtomicUsize::new(0));
-    let paths = || all.iter().flat_map(|files| files.paths.iter().map(|it| files.root.join(it)));
+    let paths =
+        || all.iter().flat_map(|files| files.paths.iter().map(|path| files.root.join(path)));
     let pass = |time, test: &(dyn Fn(&Path) -> ImageResult<()> + Sync)| -> Vec<_> {
         let due = paths().take_while(|_| start.elapsed() < time).par_bridge();
         due.filter_map(|path| test(&path).err().map(|why| (path.clone(), unreadable(&path, why))))
@@ -75,7 +76,7 @@ pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
         return Ok(all.iter().map(|files| files.paths.len()).sum::<usize>() - decoded.into_inner());
     };
     let others = Vec::from_iter(
-        bad[1..].iter().take(MAX_BAD_FILES_SHOWN).map(|(it, _)| it.display().to_string()),
+        bad[1..].iter().take(MAX_BAD_FILES_SHOWN).map(|(path, _)| path.display().to_string()),
     );
     let error = match bad.len() - 1 {
         0 => error.clone(),
@@ -122,7 +123,7 @@ fn list(directory: &Path) -> Result<[Vec<PathBuf>; 2]> {
 }
 
 fn is_among(name: Option<&std::ffi::OsStr>, known: &[&str]) -> bool {
-    name.is_some_and(|name| known.iter().any(|it| name.eq_ignore_ascii_case(it)))
+    name.is_some_and(|name| known.iter().any(|other| name.eq_ignore_ascii_case(other)))
 }
 
 fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
@@ -149,8 +150,9 @@ fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Spl
         // By name, so that adding or removing a file moves no other one between the sets.
         let lot = |path: &PathBuf| crc32c::crc32c(path.as_os_str().as_encoded_bytes()) % 1009;
         let is_held_out = |path: &PathBuf| lot(path).is_multiple_of(HELD_OUT);
-        for file in
-            files.into_iter().filter(|it| held_out.is_none_or(|wanted| wanted == is_held_out(it)))
+        for file in files
+            .into_iter()
+            .filter(|file| held_out.is_none_or(|wanted| wanted == is_held_out(file)))
         {
             if is_among(file.extension(), &READABLE) { &mut paths } else { &mut passed_over }
                 .push(file);
@@ -170,13 +172,14 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     let named = |words: &[&str]| {
         let has = |folder: &Path, word: &str| {
             let name = folder.to_string_lossy();
-            name.split(|c: char| !c.is_alphabetic()).any(|it| it.eq_ignore_ascii_case(word))
+            name.split(|c: char| !c.is_alphabetic()).any(|part| part.eq_ignore_ascii_case(word))
         };
-        let with_word = words.iter().flat_map(|word| folders.iter().filter(|it| has(it, word)));
+        let with_word =
+            words.iter().flat_map(|word| folders.iter().filter(|folder| has(folder, word)));
         // There are also trains, and test images with no classes.
         with_word
-            .map(|it| path.join(it))
-            .find(|it| list(it).is_ok_and(|[inner, _]| !inner.is_empty()))
+            .map(|folder| path.join(folder))
+            .find(|folder| list(folder).is_ok_and(|[inner, _]| !inner.is_empty()))
     };
     let (train, test) = match named(&TRAIN) {
         Some(train) => (train, named(&TEST)),
@@ -193,6 +196,6 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     };
     Ok(DatasetContents {
         splits,
-        class_names: classes.iter().map(|it| it.display().to_string()).collect(),
+        class_names: classes.iter().map(|class| class.display().to_string()).collect(),
     })
 }

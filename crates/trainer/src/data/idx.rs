@@ -23,10 +23,11 @@ const LABELS: (&str, &str) = ("labels", "idx1");
 pub fn load(path: &Path) -> Result<DatasetContents> {
     let files_in = |directory: &Path| {
         let has_data =
-            |it: &PathBuf| [IMAGES, LABELS].iter().any(|&kind| find(it, TRAIN, kind).is_ok());
+            |place: &PathBuf| [IMAGES, LABELS].iter().any(|&kind| find(place, TRAIN, kind).is_ok());
         [directory.into(), directory.join("raw")].into_iter().find(has_data)
     };
-    let directory = locate(path, "train-images-idx3-ubyte", |it| files_in(it).is_some())?;
+    let directory =
+        locate(path, "train-images-idx3-ubyte", |directory| files_in(directory).is_some())?;
     let directory = files_in(&directory).unwrap_or(directory);
     let splits = [load_split(&directory, TRAIN)?, load_split(&directory, TEST)?];
     Ok(DatasetContents { splits, class_names: Vec::new() })
@@ -76,8 +77,8 @@ type Contents = (Vec<usize>, Bytes, usize);
 fn read_file(path: &Path) -> Result<Contents> {
     let file = map(path)?;
     let bytes = (*file).as_ref();
-    let promised =
-        read_header(&mut MultiGzDecoder::new(bytes)).map_or(0, |it| it.iter().product::<usize>());
+    let promised = read_header(&mut MultiGzDecoder::new(bytes))
+        .map_or(0, |sizes| sizes.iter().product::<usize>());
     let room = memory::room_to_unpack(path, bytes.len() as u64, promised as u64)?;
     parse(file, room).map_err(|cause| {
         let error = match cause.kind() {

@@ -20,7 +20,10 @@ pub fn map(path: &Path) -> Result<Bytes> {
     // file is rewritten under a job, the job reads other numbers or gets SIGBUS.
     let mapped = File::open(path).and_then(|file| unsafe { options.map_copy_read_only(&file) });
     if mapped.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
-        return Err(memory::no_room_to_map(path, path.metadata().map_or(0, |it| it.len())));
+        return Err(memory::no_room_to_map(
+            path,
+            path.metadata().map_or(0, |metadata| metadata.len()),
+        ));
     }
     Ok(Arc::new(mapped.or_input(format_args!("cannot read {}", path.display()))?))
 }

@@ -24,7 +24,7 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
     let mut room = Vec::new();
     // Past a cgroup's limit the allocation succeeds, and the kernel then kills the process.
     let workers: u64 =
-        env::var("LOCAL_WORLD_SIZE").ok().and_then(|it| it.parse().ok()).unwrap_or(1);
+        env::var("LOCAL_WORLD_SIZE").ok().and_then(|count| count.parse().ok()).unwrap_or(1);
     let on_node = (procfs::own_memory() + bytes).saturating_mul(workers);
     let limit = job_memory::cgroup_limit().filter(|&limit| on_node > limit);
     if bytes / MAX_PACKING > packed
@@ -33,11 +33,11 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
         return Ok(room);
     }
     let limit = limit
-        .map(|it| {
+        .map(|limit| {
             format!(
                 ", which makes {} on this node, and the limit is {}",
                 mebibytes(on_node),
-                mebibytes(it)
+                mebibytes(limit)
             )
         })
         .unwrap_or_default();

@@ -160,7 +160,7 @@ impl Dataset {
     fn image_files(&self) -> Vec<&Files> {
         let inputs = [&self.test.inputs, &self.train.inputs].into_iter();
         inputs
-            .filter_map(|it| if let Inputs::Files(files) = it { Some(files) } else { None })
+            .filter_map(|inputs| if let Inputs::Files(files) = inputs { Some(files) } else { None })
             .collect()
     }
 
@@ -170,7 +170,8 @@ impl Dataset {
     }
 
     pub fn warn_of_files_passed_over(&self) {
-        let all = Vec::from_iter(self.image_files().into_iter().flat_map(|it| &it.passed_over));
+        let all =
+            Vec::from_iter(self.image_files().into_iter().flat_map(|files| &files.passed_over));
         if let Some(first) = all.first() {
             let (count, name, first) = (all.len(), &self.name, first.display());
             eprintln!(
@@ -274,7 +275,8 @@ fn locate(path: &Path, what: &str, is_wanted: impl Fn(&Path) -> bool) -> Result<
         return Ok(path.into());
     }
     let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-    let mut inside: Vec<_> = entries.map(|entry| entry.path()).filter(|it| is_wanted(it)).collect();
+    let mut inside: Vec<_> =
+        entries.map(|entry| entry.path()).filter(|inner| is_wanted(inner)).collect();
     inside.sort();
     match &inside[..] {
         [only] => Ok(only.clone()),

@@ -48,8 +48,8 @@ pub fn load(
     let present = archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").into());
     let present: Vec<String> = present.collect();
     let find = |wanted: [&str; 4]| -> Option<Vec<_>> {
-        let exact = |name: &str| present.iter().find(|it| *it == name);
-        let alike = |name: &str| present.iter().find(|it| it.eq_ignore_ascii_case(name));
+        let exact = |name: &str| present.iter().find(|found| *found == name);
+        let alike = |name: &str| present.iter().find(|found| found.eq_ignore_ascii_case(name));
         wanted.into_iter().map(|name| exact(name).or(alike(name))).collect()
     };
     let chosen = match names {
@@ -68,7 +68,9 @@ pub fn load(
         let mut read = |name, layout| {
             let (bytes, start, length) = unpack(path, &file, &mut archive, name)?;
             let header = read_header(&(*bytes).as_ref()[start..][..length]);
-            header.and_then(|it| it.array(bytes, start, layout)).map_err(|why| blame(name, why))
+            header
+                .and_then(|header| header.array(bytes, start, layout))
+                .map_err(|why| blame(name, why))
         };
         let (x, y) = (read(inputs, layout)?, read(targets, Some(ImageLayout::Nhwc))?);
         if x.count != y.count {
@@ -132,7 +134,8 @@ fn read_header(npy: &[u8]) -> Result<Header, String> {
         let text = str::from_utf8(npy.get(start..length)?).ok()?;
         let after = |key| Some(text.split_once(key)?.1.trim_start());
         let sizes = after("'shape':")?.strip_prefix('(')?.split_once(')')?.0.split(',');
-        let sizes = sizes.map(|size| size.trim().trim_end_matches('L')).filter(|it| !it.is_empty());
+        let sizes =
+            sizes.map(|size| size.trim().trim_end_matches('L')).filter(|size| !size.is_empty());
         let sizes: Vec<usize> = sizes.map(|size| size.parse().ok()).collect::<Option<_>>()?;
         let dtype = after("'descr':")?.split(',').next()?.trim_matches('\'');
         Some((dtype, sizes, after("'fortran_order':")?.starts_with("True"), length))
@@ -194,11 +197,11 @@ impl Header {
             return Err(format!("has more than the limit of {} rows", u32::MAX));
         }
         let (shape, strides) =
-            (Shape { height, width, channels }, axes.map(|it| it.map_or(0, stride)));
+            (Shape { height, width, channels }, axes.map(|axis| axis.map_or(0, stride)));
         let array = Array { file, start: start + length, number, count, shape, strides };
         let mut values = array.span().chunks_exact(number.bytes);
         if number.kind == NumberKind::Float
-            && values.any(|it| !(number.read(it) as f32).is_finite())
+            && values.any(|bytes| !(number.read(bytes) as f32).is_finite())
         {
             return Err("has values that are not finite\n  help: see numpy.nan_to_num".into());
         }
@@ -208,19 +211,21 @@ impl Header {
 
 fn read_targets(array: &Array, loss: Loss) -> Result<(Vec<u32>, Vec<f32>), String> {
     let mut values = Vec::new();
-    (0..array.count).for_each(|row| array.walk(row, |it| values.push(array.number.read(it))));
+    (0..array.count).for_each(|row| array.walk(row, |bytes| values.push(array.number.read(bytes))));
     let help = "help: for regression, set `train.loss` to \"mse\"";
     let is_class = |value: &f64| {
         value.fract() == 0.0 && (0.0..MANY_CLASSES.max(array.count) as f64).contains(value)
     };
     match values.iter().find(|value| !is_class(value)) {
-        _ if loss == Loss::Mse => Ok((Vec::new(), values.iter().map(|&it| it as f32).collect())),
+        _ if loss == Loss::Mse => {
+            Ok((Vec::new(), values.iter().map(|&value| value as f32).collect()))
+        }
         _ if array.shape.size() > 1 => Err(format!(
             "has {} values for each sample, and not one class\n  {help}; for one-hot rows, store their argmax",
             array.shape.size()
         )),
         Some(value) => Err(format!("has {value}, which is no class counted from 0\n  {help}")),
-        None => Ok((values.iter().map(|&it| it as u32).collect(), Vec::new())),
+        None => Ok((values.iter().map(|&label| label as u32).collect(), Vec::new())),
     }
 }
 

@@ -11,7 +11,8 @@ use crate::model::Shape;
 const SHAPE: Shape = Shape { height: 96, width: 96, channels: 3 };
 
 pub fn load(path: &Path) -> Result<DatasetContents> {
-    let directory = locate(path, "train_X.bin", |it| it.join("train_X.bin").is_file())?;
+    let directory =
+        locate(path, "train_X.bin", |directory| directory.join("train_X.bin").is_file())?;
     let split = |name: &str| {
         let [images_path, labels_path] =
             ["X", "y"].map(|part| directory.join(format!("{name}_{part}.bin")));

@@ -260,7 +260,7 @@ impl Case {
             .model
             .stages
             .iter()
-            .filter(|it| matches!(it.op, Op::Conv { .. } | Op::Linear { .. }));
+            .filter(|stage| matches!(stage.op, Op::Conv { .. } | Op::Linear { .. }));
         for (layer, stage) in products.enumerate() {
             // Each layer's values are multiples of half of the last one's.
             let units = [0.5, 0.5_f32.powi(layer as i32 + 1)];
@@ -268,7 +268,7 @@ impl Case {
                 .model
                 .parameters
                 .iter()
-                .filter(|it| stage.parameters.contains(&it.range.start));
+                .filter(|parameter| stage.parameters.contains(&parameter.range.start));
             for (parameter, unit) in own.zip(units) {
                 let choices = (2 * parameter.receptive.size() / LIVE_WEIGHTS).max(3);
                 weights[parameter.range.clone()].fill_with(|| match random.below(choices) {
@@ -279,14 +279,14 @@ impl Case {
             }
         }
         // Fused pooling takes another path for each sign of a norm's weight.
-        for stage in self.model.stages.iter().filter(|it| matches!(it.op, Op::Norm(_))) {
+        for stage in self.model.stages.iter().filter(|stage| matches!(stage.op, Op::Norm(_))) {
             let (scales, biases) =
                 weights[stage.parameters.clone()].split_at_mut(stage.input.channels);
             scales
                 .iter_mut()
                 .zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle())
-                .for_each(|(to, &it)| *to = it);
-            biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &it)| *to = it);
+                .for_each(|(to, &scale)| *to = scale);
+            biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &bias)| *to = bias);
         }
         // A scale that does not overflow.
         let scaler = Some(LossScaler { scale: 64.0, ..LossScaler::default() });

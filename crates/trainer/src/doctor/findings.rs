@@ -53,8 +53,8 @@ impl GpuFindings {
 /// A GPU that miscalculates can still take part.
 pub fn can_sum(ranks: &[RankFindings]) -> bool {
     let has_nccl =
-        |it: &RankFindings| it.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
-    ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|it| it.gpu.is_none()))
+        |rank: &RankFindings| rank.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
+    ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|rank| rank.gpu.is_none()))
 }
 
 fn some_of(mut lines: impl Iterator<Item = String>, between: &str) -> String {
@@ -100,7 +100,7 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
     let mut checks = vec![
         Check::ok("ranks", format!("{}: {dealt}", ranks.len())),
         Check::ok("network", format!("{} node(s), and each has reached the first", nodes.count())),
-        match by_rank(ranks, |it| it.storage.clone()) {
+        match by_rank(ranks, |rank| rank.storage.clone()) {
             None => Check::ok("run directory", format!("{run_dir} is shared and writable")),
             Some(lines) => Check::failed(
                 "run directory",
@@ -110,8 +110,8 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
         },
     ];
     checks.extend(judge_gpus(ranks));
-    let fewest = ranks.iter().map(|it| it.cpus).min().unwrap_or(0);
-    checks.push(match ranks.iter().any(|it| it.gpu.is_some() && it.cpus < 2) {
+    let fewest = ranks.iter().map(|rank| rank.cpus).min().unwrap_or(0);
+    checks.push(match ranks.iter().any(|rank| rank.gpu.is_some() && rank.cpus < 2) {
         true => Check::warning(
             "CPUs",
             format!("{fewest} for a worker, too few to feed a GPU"),
@@ -119,20 +119,20 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
         ),
         false => Check::ok("CPUs", format!("at least {fewest} for each worker")),
     });
-    checks.extend(ranks.iter().all(|it| it.gflops > 0.0).then(|| judge_speed(ranks)));
+    checks.extend(ranks.iter().all(|rank| rank.gflops > 0.0).then(|| judge_speed(ranks)));
     let missing =
-        by_rank(ranks, |it| Some(it.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
+        by_rank(ranks, |rank| Some(rank.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
     checks.extend(missing.map(|lines| Check::failed("all-reduce", lines, "see the error below")));
     checks
 }
 
 fn judge_speed(ranks: &[RankFindings]) -> Check {
-    let mut speeds = Vec::from_iter(ranks.iter().map(|it| it.gflops));
+    let mut speeds = Vec::from_iter(ranks.iter().map(|rank| rank.gflops));
     speeds.sort_by(f64::total_cmp);
     let median = speeds[speeds.len() / 2];
-    let lag = |it: &RankFindings| {
-        (it.gflops < SLOW_RATIO * median)
-            .then(|| format!("{:.0}% of the others' speed", 100.0 * it.gflops / median))
+    let lag = |rank: &RankFindings| {
+        (rank.gflops < SLOW_RATIO * median)
+            .then(|| format!("{:.0}% of the others' speed", 100.0 * rank.gflops / median))
     };
     match by_rank(ranks, lag) {
         None => Check::ok(
@@ -148,7 +148,7 @@ fn judge_speed(ranks: &[RankFindings]) -> Check {
 }
 
 fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
-    if ranks.iter().all(|it| it.gpu.is_none()) {
+    if ranks.iter().all(|rank| rank.gpu.is_none()) {
         return vec![Check::warning("GPUs", "none", "under Slurm, ask for some with --gres=gpu:N")];
     }
     let gpus = Vec::from_iter(ranks.iter().filter_map(RankFindings::usable_gpu));
@@ -160,17 +160,19 @@ fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
     let right = some_of(kinds.iter().map(|(kind, count)| format!("{count} x {kind}")), "\n");
     let failures = [
         (
-            by_rank(ranks, |it| Some(it.gpu.as_ref()?.as_ref().err()?.headline().into())),
+            by_rank(ranks, |rank| Some(rank.gpu.as_ref()?.as_ref().err()?.headline().into())),
             "see the error below",
         ),
         (
-            by_rank(ranks, |it| it.gpu.is_none().then(|| "no GPU".into())),
+            by_rank(ranks, |rank| rank.gpu.is_none().then(|| "no GPU".into())),
             "ask for GPUs on every node",
         ),
         (
             by_fault(
                 ranks,
-                ranks.iter().map(|it| it.usable_gpu().map_or(Vec::new(), |gpu| gpu.faults.clone())),
+                ranks
+                    .iter()
+                    .map(|rank| rank.usable_gpu().map_or(Vec::new(), |gpu| gpu.faults.clone())),
             ),
             "if other GPUs pass, leave that node out with --exclude and tell the cluster's staff; if all fail, try other versions of the libraries",
         ),

@@ -87,8 +87,10 @@ pub fn examine(
     }
     checks.extend(task.checks);
     print!("{}", if task.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
-    let failed =
-        checks.iter().filter(|it| it.verdict == CheckResult::Failed).map(|it| it.check.as_str());
+    let failed = checks
+        .iter()
+        .filter(|check| check.verdict == CheckResult::Failed)
+        .map(|check| check.check.as_str());
     let mut error = ranks.into_iter().find_map(RankFindings::into_error);
     if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
         error.get_or_insert(Error::failed(format_args!("failed: {}", failed.join(", "))));
@@ -113,7 +115,7 @@ fn test_storage(worker: &WorkerEnv, channel: &mut Client) -> Result<(Fault, Opti
     let made =
         (worker.rank == 0).then(|| TempDir::with_prefix_in("doctor-", worker.run_dir.path()));
     let made = made.transpose().or_input(format_args!("cannot write to {}", worker.run_dir))?;
-    if let Some(name) = made.as_ref().and_then(|it| it.path().file_name()) {
+    if let Some(name) = made.as_ref().and_then(|directory| directory.path().file_name()) {
         channel.put("directory".into(), &name.to_string_lossy())?;
     }
     let path = worker
@@ -135,8 +137,12 @@ fn test_alone<'a>(
     worker: &WorkerEnv,
 ) -> Result<GpuFindings> {
     let device = gpu.device;
-    let precisions = Vec::from_iter(Precision::ALL.into_iter().filter(|&it| device.supports(it)));
-    *compiled = precisions.iter().map(|&it| Kernels::compile(gpu, it)).collect::<Result<_>>()?;
+    let precisions =
+        Vec::from_iter(Precision::ALL.into_iter().filter(|&precision| device.supports(precision)));
+    *compiled = precisions
+        .iter()
+        .map(|&precision| Kernels::compile(gpu, precision))
+        .collect::<Result<_>>()?;
     gpu.dnn(&gpu.main)?;
     let mut findings = GpuFindings {
         name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),

@@ -54,7 +54,7 @@ fn run<B: Backend>(
     for (&size, step) in case.batches.iter().zip(1..) {
         let all: Vec<_> = order.by_ref().take(size).collect();
         let [dropout, augment] =
-            [Purpose::Dropout, Purpose::Augment].map(|it| Random::new(step, it));
+            [Purpose::Dropout, Purpose::Augment].map(|purpose| Random::new(step, purpose));
         let (mine, micro_batches) =
             (&all[partition_range(size, rank, ranks)], 1 + usize::from(case.is_refined));
         for micro_batch in 0..micro_batches {

@@ -50,8 +50,10 @@ pub fn rows(checks: &[Check]) -> String {
         } else {
             format!("{verdict:?}").to_lowercase()
         };
-        let lines =
-            found.lines().map(String::from).chain(remedy.iter().map(|it| format!("help: {it}")));
+        let lines = found
+            .lines()
+            .map(String::from)
+            .chain(remedy.iter().map(|remedy| format!("help: {remedy}")));
         let mut first = [check.clone(), verdict];
         lines.map(move |line| {
             let [check, verdict] = std::mem::take(&mut first);

@@ -41,7 +41,7 @@ pub fn through_nccl(
     let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
     ready_on.zero(values)?;
     let load = (GpuGradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
-    speed::of_sums(collective, load, |it| it.ready_on.finish("the other ranks"))
+    speed::of_sums(collective, load, |sum| sum.ready_on.finish("the other ranks"))
 }
 
 /// Small whole numbers, whose sum is exact in any order.

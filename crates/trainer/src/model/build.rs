@@ -111,7 +111,7 @@ mod tests {
                 assert!(!is_left, "{stage:?}");
             }
             assert_eq!(
-                model.stages.iter().filter_map(|it| model.shortcut_norm(it)).count(),
+                model.stages.iter().filter_map(|stage| model.shortcut_norm(stage)).count(),
                 shortcuts
             );
         }

@@ -302,9 +302,9 @@ impl Builder {
     pub fn finish(self) -> Model {
         let Self { mut model, statistics, shape, .. } = self;
         let trainable = model.parameter_count();
-        model.parameters.extend(statistics.into_iter().map(|it| Parameter {
-            range: trainable + it.range.start..trainable + it.range.end,
-            ..it
+        model.parameters.extend(statistics.into_iter().map(|statistic| Parameter {
+            range: trainable + statistic.range.start..trainable + statistic.range.end,
+            ..statistic
         }));
         Model { trainable, outputs: shape.channels, buckets: buckets(&model.stages), ..model }
     }

@@ -212,7 +212,8 @@ impl Model {
 
     /// Those in a buffer of that many values: all, or the trainable ones.
     pub fn parameters_in(&self, values: usize) -> &[Parameter] {
-        &self.parameters[..self.parameters.partition_point(|it| it.range.end <= values)]
+        &self.parameters
+            [..self.parameters.partition_point(|parameter| parameter.range.end <= values)]
     }
 
     pub fn random_weights(&self, seed: u64) -> Vec<f32> {

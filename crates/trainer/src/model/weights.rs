@@ -115,7 +115,10 @@ impl Model {
         flat: &'a [f32],
         steps: u64,
     ) -> Vec<(String, StoredTensor<'a>)> {
-        let norms = self.parameters.iter().filter_map(|it| it.name.strip_suffix("running_mean"));
+        let norms = self
+            .parameters
+            .iter()
+            .filter_map(|parameter| parameter.name.strip_suffix("running_mean"));
         let counters = norms.map(|norm| (format!("{norm}{COUNTER}"), StoredTensor::Count(steps)));
         counters.chain(self.to_tensors(flat, str::to_owned)).collect()
     }
@@ -152,7 +155,8 @@ impl Model {
             .or_input(format_args!("{shown} is not a whole safetensors file"))
             .map_err(|error| error.help(help))?;
         let is_unused = |name: &&str| {
-            !name.ends_with(COUNTER) && self.parameters.iter().all(|it| it.name != *name)
+            !name.ends_with(COUNTER)
+                && self.parameters.iter().all(|parameter| parameter.name != *name)
         };
         let fresh = if seed.is_some() { self.unfit_head(&file) } else { &[] };
         let mut flat = self.random_weights(seed.unwrap_or(0));

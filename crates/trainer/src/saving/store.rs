@@ -103,7 +103,9 @@ impl CheckpointStore<'_> {
     /// After a purge of their checkpoint, the final weights may be further on than this run.
     fn keep_weights_unless_before(&self, step: u64) -> Result<()> {
         let path = self.run_dir.model();
-        if !path.exists() || PastWork::read(self.run_dir)?.finished.is_some_and(|it| it < step) {
+        if !path.exists()
+            || PastWork::read(self.run_dir)?.finished.is_some_and(|finished| finished < step)
+        {
             return Ok(());
         }
         eprintln!("warning: the earlier final weights are now in {}", self.keep(&path)?.display());

@@ -55,7 +55,7 @@ pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evalua
             let kernels = Kernels::compile(&gpu, precision)?;
             let options = cuda::CudaOptions { graph: false, resident_data: false, sums: None };
             CudaBackend::new(&kernels, workload, &state, options, &mut Planner::default())
-                .and_then(|it| score(it, workload))
+                .and_then(|backend| score(backend, workload))
         }
     };
     scored.map_err(TrainError::into_error)
@@ -94,11 +94,11 @@ impl Class {
 
 impl Evaluation {
     pub fn text(&self) -> String {
-        let rows = self.classes.iter().map(|it| {
+        let rows = self.classes.iter().map(|class| {
             [
-                it.name.clone(),
-                format!("{:7}", it.samples),
-                format!("{:7.2}%", 100.0 * it.accuracy()),
+                class.name.clone(),
+                format!("{:7}", class.samples),
+                format!("{:7.2}%", 100.0 * class.accuracy()),
             ]
         });
         let heading =
@@ -111,7 +111,7 @@ impl Evaluation {
         let mut values = Metrics::from_iter([("samples".into(), self.samples.into())]);
         self.score.log("", &mut values);
         let classes = (self.classes.iter())
-            .map(|it| json!({"name": it.name, "samples": it.samples, "accuracy": it.accuracy()}));
+            .map(|class| json!({"name": class.name, "samples": class.samples, "accuracy": class.accuracy()}));
         values.insert("classes".into(), classes.collect());
         format!("{}\n", json!(values))
     }

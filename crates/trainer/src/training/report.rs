@@ -49,7 +49,7 @@ impl Score {
 
     pub fn describe_test(self) -> String {
         let percent =
-            |name, share: Option<f32>| share.map(|it| format!(", {name} {:.2}%", 100.0 * it));
+            |name, share: Option<f32>| share.map(|share| format!(", {name} {:.2}%", 100.0 * share));
         let shares = [percent("test accuracy", self.accuracy), percent("top-5", self.top5)];
         format!("test loss {:.4}{}", self.loss, String::from_iter(shares.into_iter().flatten()))
     }

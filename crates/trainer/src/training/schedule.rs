@@ -24,7 +24,7 @@ impl<'a> Rates<'a> {
     pub fn at(&self, step: u64, epoch: u64) -> f64 {
         let Self { peak, warmup_steps, .. } = *self;
         let [done, all] =
-            [step - 1, self.last_step].map(|it| it.saturating_sub(warmup_steps) as f64);
+            [step - 1, self.last_step].map(|steps| steps.saturating_sub(warmup_steps) as f64);
         let rate = match *self.decay {
             Decay::Constant => peak,
             Decay::Step { step_size, ref milestones, gamma } => {

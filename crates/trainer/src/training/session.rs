@@ -130,7 +130,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         let saved = self.collect_write(true).and_then(|()| self.snapshot());
         let note = match saved
             .map_err(TrainError::into_error)
-            .and_then(|it| self.setup.spare_store.save(&it))
+            .and_then(|checkpoint| self.setup.spare_store.save(&checkpoint))
         {
             Ok(()) => format!("step {} was saved", self.position.step),
             Err(why) => format!("the steps since the last save are lost: {}", why.headline()),
@@ -253,7 +253,11 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         // A resume from a later step could never make the best weights again.
         self.collect_best(true)?;
         let state = self.backend.export()?;
-        state.moments.iter().chain([&state.weights]).try_for_each(|it| self.require_finite(it))?;
+        state
+            .moments
+            .iter()
+            .chain([&state.weights])
+            .try_for_each(|buffer| self.require_finite(buffer))?;
         Ok(Checkpoint { position: self.position, state })
     }
 

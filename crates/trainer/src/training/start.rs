@@ -240,8 +240,8 @@ fn resume_or_begin(
     }
     past.require_checkpoints(store.run_dir)?;
     Some(store.run_dir.best_model())
-        .filter(|it| it.exists())
-        .map(|it| store.keep(&it))
+        .filter(|best| best.exists())
+        .map(|best| store.keep(&best))
         .transpose()?;
     data.check_images(IMAGE_CHECK_TIME)?;
     let weights = store.model.starting_weights(&task.config)?;

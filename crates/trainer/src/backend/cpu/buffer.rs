@@ -64,8 +64,9 @@ pub struct PerThread(Vec<Mutex<Buffer>>);
 impl PerThread {
     pub fn grow(&mut self, len: usize) -> Result<()> {
         self.0.resize_with(rayon::current_num_threads(), Mutex::default);
-        (self.0.iter_mut())
-            .try_for_each(|it| it.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len))
+        (self.0.iter_mut()).try_for_each(|buffer| {
+            buffer.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len)
+        })
     }
 
     /// While a thread holds it, no task that wants it may be waiting: the thread could pick that up.

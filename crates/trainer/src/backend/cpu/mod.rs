@@ -98,7 +98,8 @@ impl<'a> CpuBackend<'a> {
             if model.feeds_only_a_convolution(index) { 0 } else { stage.output.size() }
         });
         let sizes = Vec::from_iter([data.shape.size()].into_iter().chain(outputs));
-        let largest = model.stages.iter().map(|it| it.input.size().max(it.output.size())).max();
+        let largest =
+            model.stages.iter().map(|stage| stage.input.size().max(stage.output.size())).max();
         let flow = || Buffer::zeros(capacity * largest.unwrap_or(0));
         let mut workspace = Workspace::default();
         let kernels = model.stages.iter().map(|stage| kernel(isa, stage, capacity, &mut workspace));
@@ -134,17 +135,17 @@ impl<'a> CpuBackend<'a> {
             vectorised!(isa, {
                 match data.element {
                     Element::Byte => {
-                        image.iter_mut().zip(input).for_each(|(to, &it)| *to = it.into())
+                        image.iter_mut().zip(input).for_each(|(to, &byte)| *to = byte.into())
                     }
                     Element::Float => (image.iter_mut().zip(input.as_chunks().0))
                         .for_each(|(to, &bytes)| *to = f32::from_le_bytes(bytes)),
                 }
                 match (&scale[..], &offset[..]) {
                     ([scale], [offset]) => {
-                        image.iter_mut().for_each(|it| *it = *it * scale + offset)
+                        image.iter_mut().for_each(|value| *value = *value * scale + offset)
                     }
                     _ => (image.iter_mut().zip(scale.iter().zip(offset).cycle()))
-                        .for_each(|(it, (scale, offset))| *it = *it * scale + offset),
+                        .for_each(|(value, (scale, offset))| *value = *value * scale + offset),
                 }
             })
         });
@@ -198,7 +199,7 @@ impl Operations for CpuBackend<'_> {
     fn loss(&mut self, Batch { split, samples, training, .. }: &Batch) -> Result<()> {
         let Workload { model, data, label_smoothing, .. } = self.workload;
         let (weight, smoothing) =
-            training.map_or((0.0, 0.0), |it| (it.loss_weight, label_smoothing));
+            training.map_or((0.0, 0.0), |training| (training.loss_weight, label_smoothing));
         let rows = self.activations[self.kernels.len()].chunks_exact(model.outputs);
         for ((outputs, dy), &sample) in
             rows.zip(self.flows[0].1.chunks_exact_mut(model.outputs)).zip(*samples)
@@ -304,7 +305,8 @@ impl Operations for CpuBackend<'_> {
 
     fn update(&mut self, step: Training) -> Result<()> {
         if let Some(most) = self.workload.clip_norm {
-            let squares = self.gradients.iter().map(|it| optimizer::sum_of_squares(self.isa, it));
+            let squares =
+                self.gradients.iter().map(|bucket| optimizer::sum_of_squares(self.isa, bucket));
             let scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
             (0..self.gradients.len()).for_each(|bucket| self.update_bucket(bucket, step, scale));
         }

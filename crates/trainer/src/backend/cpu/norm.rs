@@ -179,7 +179,7 @@ impl CpuStage for CpuNorm {
             scale[channel] = parameters[channel] * inverse;
             shift[channel] = parameters[channels + channel];
         }
-        [mean, scale, shift].into_iter().for_each(|it| repeat(it, channels));
+        [mean, scale, shift].into_iter().for_each(|values| repeat(values, channels));
 
         let normalise = |first: usize, y: &mut [f32]| {
             vectorised!(self.isa, {
@@ -242,7 +242,7 @@ impl CpuStage for CpuNorm {
             slope[channel] = (scale * product * inverse * inverse / count) as f32;
             offset[channel] = (scale * sum / count) as f32;
         }
-        [slope, offset].into_iter().for_each(|it| repeat(it, channels));
+        [slope, offset].into_iter().for_each(|values| repeat(values, channels));
 
         // A skip needs `dy` as it is.
         let (from, to) = match dx {

@@ -60,7 +60,7 @@ impl CurrentBatch {
             (size_of::<Step>(), size_of::<Step>() + rows * size_of::<Sample>());
         let all = kernels.gpu.device.allocate(targets + rows * numbers * size_of::<f32>())?;
         let [step, samples, targets] =
-            [0..samples, samples..targets, targets..all.bytes].map(|it| all.slice(it));
+            [0..samples, samples..targets, targets..all.bytes].map(|bytes| all.slice(bytes));
         Ok(Self { all, step, samples, targets })
     }
 }
@@ -75,13 +75,13 @@ impl<'a> Feed<'a> {
         may_reside: bool,
     ) -> Result<Self, TrainError> {
         let (device, stream) = (kernels.gpu.device, kernels.gpu.uploads);
-        let splits =
-            [&data.train, &data.test].map(|it| (may_reside && data.can_reside(it)).then_some(it));
-        let samples: usize = splits.iter().flatten().map(|it| it.samples()).sum();
+        let splits = [&data.train, &data.test]
+            .map(|split| (may_reside && data.can_reside(split)).then_some(split));
+        let samples: usize = splits.iter().flatten().map(|split| split.samples()).sum();
         // The libraries allocate more during the first steps.
         let fits = samples * data.sample_bytes() <= device.memory()?.0 / 2;
         let [train, test] =
-            splits.map(|it| it.filter(|_| fits).map(|it| upload(kernels, data, it)));
+            splits.map(|split| split.filter(|_| fits).map(|split| upload(kernels, data, split)));
         let resident = [train.transpose()?, test.transpose()?];
         let streams = resident.iter().any(Option::is_none);
         let bytes = current.all.bytes + if streams { x.rows * data.sample_bytes() } else { 0 };
@@ -116,7 +116,7 @@ impl<'a> Feed<'a> {
         let (main, uploads) = (kernels.gpu.main.stream, kernels.gpu.uploads);
         let Self { data, x, current, .. } = *self;
         let (resident, mut end) = (self.resident(batch.split), current.all.bytes);
-        let augment = batch.training.map(|it| it.augment);
+        let augment = batch.training.map(|training| training.augment);
         let augment = augment.filter(|_| resident.is_some() && data.augment != Augment::default());
         let slot = &mut self.slots[self.batches % SLOTS];
         self.batches += 1;
@@ -166,7 +166,7 @@ fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, Tr
         let inputs = loader::inputs(
             data,
             split,
-            &Vec::from_iter(samples.clone().map(|it| it as u32)),
+            &Vec::from_iter(samples.clone().map(|sample| sample as u32)),
             None,
         )?;
         kernels.gpu.uploads.upload(&inputs, memory.elements(&samples, size))?;

@@ -90,7 +90,8 @@ impl Backend for CudaBackend<'_> {
     ) -> Result<(), TrainError> {
         let Self { kernels, network, feed, .. } = self;
         let mut queue = || step::run(network, network.model, batch, collective);
-        let graph = &mut self.graphs[batch.training.map_or(0, |it| 1 + usize::from(it.ends_step))];
+        let graph = &mut self.graphs
+            [batch.training.map_or(0, |training| 1 + usize::from(training.ends_step))];
         if self.uses_graphs && graph.is_none() {
             // The libraries load code and connect ranks at their first calls, which capture forbids.
             // A rehearsal that changes nothing lets every real step run in the same way.

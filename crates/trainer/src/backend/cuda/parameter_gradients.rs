@@ -47,12 +47,14 @@ impl ParameterGradients {
         let filters = layout
             .stages
             .iter()
-            .filter(|it| matches!(it.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
-        let narrow_ranges = Vec::from_iter(filters.map(|it| it.weights.clone()));
+            .filter(|stage| matches!(stage.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
+        let narrow_ranges = Vec::from_iter(filters.map(|stage| stage.weights.clone()));
         let (mut narrow, mut is_narrow, mut earlier) = (Memory::NONE, Memory::NONE, Memory::NONE);
         if !narrow_ranges.is_empty() {
             let mut flags = vec![0_u8; values / PACK];
-            narrow_ranges.iter().for_each(|it| flags[it.start / PACK..it.end / PACK].fill(1));
+            narrow_ranges
+                .iter()
+                .for_each(|range| flags[range.start / PACK..range.end / PACK].fill(1));
             (narrow, is_narrow) =
                 (device.allocate(values * size_of::<u16>())?, stream.store(&flags)?);
         }
@@ -90,9 +92,9 @@ impl ParameterGradients {
         ends_step: bool,
     ) -> Result<GpuGradients> {
         let [wide, earlier] =
-            [self.wide, self.earlier].map(|it| part(it, values, size_of::<[f32; PACK]>()));
+            [self.wide, self.earlier].map(|buffer| part(buffer, values, size_of::<[f32; PACK]>()));
         let compressed = part(self.compressed, values, size_of::<[u16; PACK]>());
-        let has_narrow = self.narrow_ranges.iter().any(|it| values.contains(&it.start));
+        let has_narrow = self.narrow_ranges.iter().any(|range| values.contains(&range.start));
         if self.are_collected && (has_narrow || earlier.bytes > 0 || compressed.bytes > 0) {
             let packs = (values.len() / PACK) as u32;
             kernels.collect_gradients.launch(

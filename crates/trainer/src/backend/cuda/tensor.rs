@@ -62,10 +62,12 @@ impl GpuTensor {
         let pixels =
             bytes.chunks(padded(self.shape).channels * width).take(rows * self.shape.pixels());
         let values = pixels.flat_map(|pixel| pixel.chunks(width).take(self.shape.channels));
-        Ok(Vec::from_iter(values.map(|it| match kernels.precision {
-            Precision::F32 | Precision::Tf32 => f32::from_le_bytes([it[0], it[1], it[2], it[3]]),
-            Precision::Bf16 => bf16::from_le_bytes([it[0], it[1]]).to_f32(),
-            Precision::F16 => f16::from_le_bytes([it[0], it[1]]).to_f32(),
+        Ok(Vec::from_iter(values.map(|value| match kernels.precision {
+            Precision::F32 | Precision::Tf32 => {
+                f32::from_le_bytes([value[0], value[1], value[2], value[3]])
+            }
+            Precision::Bf16 => bf16::from_le_bytes([value[0], value[1]]).to_f32(),
+            Precision::F16 => f16::from_le_bytes([value[0], value[1]]).to_f32(),
         })))
     }
 

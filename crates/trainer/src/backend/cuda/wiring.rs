@@ -157,7 +157,8 @@ impl Wiring<'_> {
     ) -> Result<GpuStage> {
         let stage = &self.model.stages[index];
         let skip = self.added(stage.skip, dy);
-        let of_skip = self.model.shortcut_norm(stage).map(|it| self.norm_layer(it)).transpose()?;
+        let of_skip =
+            self.model.shortcut_norm(stage).map(|norm| self.norm_layer(norm)).transpose()?;
         let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
         let norm =
             NormStage::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;

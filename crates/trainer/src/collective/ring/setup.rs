@@ -46,7 +46,8 @@ pub fn connect(channel: &mut Client, rank: usize, ranks: usize, master_addr: &st
     let (following, preceding) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
     let (address, theirs, offer): (SocketAddr, Password, Option<PipeAddress>) =
         channel.get(format!("ring/{following}"))?;
-    let writer = offer.filter(|_| address.ip() == own.ip()).and_then(|it| Pipe::open(&it).ok());
+    let writer =
+        offer.filter(|_| address.ip() == own.ip()).and_then(|offer| Pipe::open(&offer).ok());
     let greeting = [&theirs[..], &[writer.is_some().into()]].concat();
     let next = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
         .and_then(|mut next| {

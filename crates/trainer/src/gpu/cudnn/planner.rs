@@ -69,12 +69,16 @@ impl Planner {
         for heuristic in HEURISTICS {
             let suggested = Engine::suggested(dnn, &graph, heuristic);
             let mut engines = trials.unless_refused(suggested)?.unwrap_or_default();
-            engines.retain(|it| it.is_acceptable(precision, self.search != Search::Fastest));
-            engines.sort_by_key(|it| !it.uses_tensor_cores());
+            engines
+                .retain(|engine| engine.is_acceptable(precision, self.search != Search::Fastest));
+            engines.sort_by_key(|engine| !engine.uses_tensor_cores());
             groups.push(engines);
         }
         if let Some(name) = self.choices.get(&key) {
-            let same = groups.iter().flatten().filter(|it| it.name().is_ok_and(|it| it == *name));
+            let same = groups
+                .iter()
+                .flatten()
+                .filter(|engine| engine.name().is_ok_and(|offered| offered == *name));
             match trials.best(same, false)? {
                 Some((plan, _)) => return Ok(plan),
                 None => self.has_dropped_a_choice = true,

@@ -149,7 +149,7 @@ impl CpuStage for Conv {
             let (start, mut scratch) = (slice * in_slice, scratch.mine());
             sums.par_chunks_mut(g.filter_size())
                 .with_min_len(plan.block_grain)
-                .for_each(|it| it.fill(0.0));
+                .for_each(|filter| filter.fill(0.0));
             for first in (start..samples.min(start + in_slice)).step_by(in_chunk) {
                 let (images, mut dx) = (in_chunk.min(samples - first), dx.next());
                 let Scratch { inputs, outputs, normalising, .. } =

@@ -99,7 +99,8 @@ impl Plan {
 
     /// Down and across one image.
     fn tiles(&self) -> [usize; 2] {
-        [self.g.output.height, self.g.output.width].map(|it| it.div_ceil(self.tiling.tile_side()))
+        [self.g.output.height, self.g.output.width]
+            .map(|extent| extent.div_ceil(self.tiling.tile_side()))
     }
 
     /// At one point of one tile.

@@ -11,7 +11,7 @@ use crate::model::Shape;
 pub fn choose<const FILTER: usize>(g: Geometry) -> Option<Box<dyn Tiling>> {
     let Geometry { input, output, window, .. } = g;
     let applies = (window.kernel, window.stride) == (3, 1)
-        && [input, output].iter().all(|it| it.channels.is_multiple_of(GROUP));
+        && [input, output].iter().all(|shape| shape.channels.is_multiple_of(GROUP));
     let products = |tiling: &dyn Tiling| {
         let side = tiling.tile_side();
         output.height.div_ceil(side) * output.width.div_ceil(side) * tiling.points()
