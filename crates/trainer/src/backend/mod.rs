@@ -7,13 +7,13 @@ pub mod cpu;
 pub mod cuda;
 pub mod step;
 
-use crate::TrainError;
 use crate::collective::Collective;
 use crate::config::Optimizer;
 use crate::data::random::Random;
 use crate::data::{Dataset, Split};
 use crate::device::precision::LossScaler;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 /// What a backend is built for.
 #[derive(Clone, Copy)]

@@ -3,9 +3,9 @@
 use ddpl_shared::error::Result;
 
 use super::{Batch, Training};
-use crate::TrainError;
 use crate::collective::Collective;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 /// Values that the ranks sum together.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use ddpl_shared::channel::Client;
 
 use crate::gpu::Gpu;
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 pub use self::nccl::GpuGradients;
 

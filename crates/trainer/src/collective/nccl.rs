@@ -10,7 +10,7 @@ use super::{Collective, NOTHING_STARTED};
 use crate::device::precision::Precision;
 use crate::gpu::nccl::{Communicator, UniqueId};
 use crate::gpu::{Gpu, Memory, Stream};
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 /// One bucket of gradients on a GPU, which is complete once the work queued on a stream is.
 #[derive(Clone, Copy)]

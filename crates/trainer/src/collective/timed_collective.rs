@@ -3,7 +3,7 @@
 use ddpl_shared::channel::step_log::StepWriter;
 
 use super::Collective;
-use crate::TrainError;
+use crate::worker::TrainError;
 
 pub struct TimedCollective<'a, G> {
     pub inner: &'a mut dyn Collective<Gradients = G>,

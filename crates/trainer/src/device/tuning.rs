@@ -8,9 +8,9 @@ use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::files;
 use serde::{Deserialize, Serialize};
 
-use crate::TrainError;
 use crate::gpu::cudnn::{Choices, Planner, Search};
 use crate::saving::store::CheckpointStore;
+use crate::worker::TrainError;
 
 const FORMAT: u32 = 1;
 /// So many fit in a line of the channel.

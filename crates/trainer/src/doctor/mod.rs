@@ -24,7 +24,7 @@ use crate::backend::cuda::Kernels;
 use crate::device::compute_device::open_gpu;
 use crate::device::precision::Precision;
 use crate::gpu::Gpu;
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 pub use self::table::Check;
 

@@ -11,7 +11,7 @@ use crate::data::loader;
 use crate::data::random::{Purpose, Random};
 use crate::device::precision::{LossScaler, Precision};
 use crate::gpu::cudnn::{Choices, Planner, Search};
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 const DEFAULT_OPTIONS: CudaOptions = CudaOptions { graph: true, resident_data: true, sums: None };
 const ALTERNATE_OPTIONS: CudaOptions =

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::TrainError;
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{CudaBackend, CudaOptions, Kernels};
 use crate::backend::{Backend, Batch, TrainingState, Workload};
@@ -11,6 +10,7 @@ use crate::config::{DataConfig, DataSource, Layer, Loss, Optimizer};
 use crate::data::Dataset;
 use crate::gpu::cudnn::Planner;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 const MEASURING_TIME: Duration = Duration::from_millis(200);
 /// A product that takes this long is large enough.

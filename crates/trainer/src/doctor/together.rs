@@ -7,7 +7,7 @@ use crate::backend::cuda::Kernels;
 use crate::collective::{self, BoxedCollective, Collective, GpuGradients};
 use crate::device::precision::Precision;
 use crate::gpu::Gpu;
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 /// From a few values to enough for the algorithms that large models use.
 const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];

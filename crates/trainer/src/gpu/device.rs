@@ -11,8 +11,8 @@ use ddpl_shared::text::duration::brief;
 
 use super::driver::Driver;
 use super::library::{self, Handle, call};
-use crate::TrainError;
 use crate::device::precision::Precision;
+use crate::worker::TrainError;
 
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;

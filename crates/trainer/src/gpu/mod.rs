@@ -19,7 +19,6 @@ use std::cell::OnceCell;
 
 use ddpl_shared::error::Result;
 use ddpl_shared::system::shared_library as library;
-use nix::libc;
 
 use self::cublas::Cublas;
 use self::cudnn::{Cudnn, Dnn};
@@ -104,16 +103,6 @@ impl Gpu {
             .into_iter()
             .chain(lazy.into_iter().flatten())
             .collect()
-    }
-}
-
-/// Ends the process without the libraries' exit handlers, which would take them apart under any
-/// thread that is still inside NCCL.
-pub fn exit(code: u8) -> ! {
-    // SAFETY: a null stream means all of them, and `_exit` asks nothing.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(code.into())
     }
 }
 

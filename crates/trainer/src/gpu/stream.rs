@@ -10,7 +10,7 @@ use ddpl_shared::error::Result;
 use super::driver::CUDA_ERROR_NOT_READY;
 use super::library::{Handle, call};
 use super::{Device, Memory, Pinned};
-use crate::TrainError;
+use crate::worker::TrainError;
 
 const CU_STREAM_NON_BLOCKING: c_uint = 1;
 const CU_EVENT_DEFAULT: c_uint = 0;

@@ -5,7 +5,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use ddpl_shared::error::{Context, Result};
 
 use super::store::{Best, CheckpointStore};
-use crate::TrainError;
+use crate::worker::TrainError;
 
 pub struct BestWriter<'scope, 'a> {
     scope: &'scope Scope<'scope, 'a>,

@@ -12,7 +12,6 @@ use serde_json::json;
 
 use super::micro_batches;
 use super::report::Score;
-use crate::TrainError;
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{self, CudaBackend, Kernels};
 use crate::backend::{Backend, TrainingState, Workload};
@@ -23,6 +22,7 @@ use crate::device::compute_device::ComputeDevice;
 use crate::gpu::Gpu;
 use crate::gpu::cudnn::Planner;
 use crate::model::{Model, OutputSpec, weights};
+use crate::worker::TrainError;
 
 /// Any size gives the same result, and the job's batch may be meant for many workers.
 const LARGEST_BATCH: usize = 64;

@@ -7,7 +7,6 @@ use ddpl_shared::ranks::partition_range;
 
 use super::schedule::Rates;
 use super::setup::SessionSetup;
-use crate::TrainError;
 use crate::backend::{Backend, Batch, Training};
 use crate::collective::Collective;
 use crate::data::Dataset;
@@ -15,6 +14,7 @@ use crate::data::loader::{self, BatchRequest};
 use crate::data::order::SampleOrder;
 use crate::data::random::{Purpose, Random};
 use crate::saving::checkpoint::Position;
+use crate::worker::TrainError;
 
 pub struct MicroBatch {
     pub training: Training,

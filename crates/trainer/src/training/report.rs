@@ -3,10 +3,10 @@
 use ddpl_shared::channel::Metrics;
 use serde_json::json;
 
-use crate::TrainError;
 use crate::backend::Totals;
 use crate::collective::Collective;
 use crate::model::OutputSpec;
+use crate::worker::TrainError;
 
 #[derive(Clone, Copy)]
 pub struct Score {

@@ -13,7 +13,6 @@ use ddpl_shared::text::duration::brief;
 use super::micro_batches::{self, MicroBatch};
 use super::report::{Score, log};
 use super::setup::SessionSetup;
-use crate::TrainError;
 use crate::backend::{Backend, Batch};
 use crate::collective::Collective;
 use crate::collective::timed_collective::TimedCollective;
@@ -22,6 +21,7 @@ use crate::data::loader::{self, LoadedBatch};
 use crate::data::order::SampleOrder;
 use crate::saving::best::BestWriter;
 use crate::saving::checkpoint::{Checkpoint, Position};
+use crate::worker::TrainError;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);

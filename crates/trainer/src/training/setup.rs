@@ -1,9 +1,9 @@
 //! What the parts of the training loop share.
 
-use crate::WorkerEnv;
 use crate::config::Config;
 use crate::data::Dataset;
 use crate::saving::store::CheckpointStore;
+use crate::worker::WorkerEnv;
 
 /// What stays the same throughout a run.
 #[derive(Clone, Copy)]

@@ -14,7 +14,7 @@ use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{self, CudaBackend, Kernels};
 use crate::backend::{Backend, TrainingState, Workload};
 use crate::collective::{self, Collective};
-use crate::config::{Length, TrainConfig};
+use crate::config::{Config, Length, TrainConfig};
 use crate::data::Dataset;
 use crate::data::order::SampleOrder;
 use crate::device::compute_device::{ComputeDevice, open_gpu};
@@ -24,10 +24,17 @@ use crate::gpu::Device;
 use crate::model::{Model, OutputSpec};
 use crate::saving::checkpoint::{Checkpoint, CheckpointHeader, Position};
 use crate::saving::store::CheckpointStore;
-use crate::{TrainError, TrainerTask, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 /// Short, since the job's GPUs wait for it.
 const IMAGE_CHECK_TIME: Duration = Duration::from_secs(1);
+
+/// What `ddpl train` hands to each of its workers.
+#[derive(Serialize, Deserialize)]
+pub struct TrainerTask {
+    pub config: Config,
+    pub allow_changes: bool,
+}
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]

@@ -25,10 +25,10 @@ use self::optimizer::Update;
 use self::pointwise::add;
 use super::step::{self, Operations, Summand};
 use super::{Backend, Batch, Totals, Training, TrainingState, Workload};
-use crate::TrainError;
 use crate::collective::Collective;
 use crate::data::{Dataset, Element};
 use crate::model::{Model, NORM_MOMENTUM, Op, OutputSpec, Shape, Stage, Window};
+use crate::worker::TrainError;
 
 pub use self::isa::Isa;
 

@@ -11,12 +11,12 @@ use ddpl_shared::error::Result;
 
 use super::kernels::{Extent, Images, Kernels, Sample, Step, threads};
 use super::tensor::GpuTensor;
-use crate::TrainError;
 use crate::backend::{Batch, Workload};
 use crate::config::Augment;
 use crate::data::{Dataset, Draws, Element, Split, loader};
 use crate::gpu::{Event, Memory, Pinned};
 use crate::model::OutputSpec;
+use crate::worker::TrainError;
 
 /// How many steps the host may run ahead. More would only delay a stop.
 const SLOTS: usize = 4;

@@ -20,12 +20,12 @@ use self::feed::Feed;
 use self::kernels::RowTotals;
 use self::network::Network;
 use super::{Backend, Batch, Totals, TrainingState, Workload, step};
-use crate::TrainError;
 use crate::collective::{Collective, GpuGradients};
 use crate::data::Split;
 use crate::device::precision::Precision;
 use crate::gpu::Graph;
 use crate::gpu::cudnn::Planner;
+use crate::worker::TrainError;
 
 pub use self::kernels::Kernels;
 

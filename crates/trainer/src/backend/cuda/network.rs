@@ -10,7 +10,6 @@ use super::parameters::Parameters;
 use super::stage::StageKind;
 use super::weighted::Workspaces;
 use super::wiring::{self, Wired};
-use crate::TrainError;
 use crate::backend::step::{Operations, Summand};
 use crate::backend::{Batch, Training, TrainingState, Workload};
 use crate::collective::GpuGradients;
@@ -18,6 +17,7 @@ use crate::device::precision::Precision;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 pub struct Network<'a> {
     kernels: &'a Kernels<'a>,

@@ -6,11 +6,11 @@ use ddpl_shared::error::Result;
 
 use super::kernels::{Kernels, PACK, threads};
 use super::layout::ModelLayout;
-use crate::TrainError;
 use crate::collective::GpuGradients;
 use crate::device::precision::Precision;
 use crate::gpu::Memory;
 use crate::model::Op;
+use crate::worker::TrainError;
 
 pub struct ParameterGradients {
     /// In f32. A batch's statistics follow the gradients, and are treated like them.

@@ -6,12 +6,12 @@ use super::feed::CurrentBatch;
 use super::kernels::{self, AdamW, BLOCK, Kernels, PACK, Sgd, summing, threads};
 use super::layout::ModelLayout;
 use super::parameter_gradients::ParameterGradients;
-use crate::TrainError;
 use crate::backend::{TrainingState, Workload};
 use crate::config::Optimizer;
 use crate::device::precision::{LossScaler, Precision};
 use crate::gpu::{Argument, Grid, Memory};
 use crate::model::NORM_MOMENTUM;
+use crate::worker::TrainError;
 
 pub struct Parameters {
     /// Always f32, like the gradients and the moments.

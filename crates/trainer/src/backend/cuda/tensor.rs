@@ -5,10 +5,10 @@ use half::{bf16, f16};
 
 use super::kernels::{Kernels, PACK};
 use super::layout::padded;
-use crate::TrainError;
 use crate::device::precision::Precision;
 use crate::gpu::{Matrix, Memory};
 use crate::model::Shape;
+use crate::worker::TrainError;
 
 /// cuDNN and cuBLAS index with 32 bits.
 const MAX_VALUES: usize = i32::MAX as usize;

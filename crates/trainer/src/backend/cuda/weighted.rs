@@ -8,11 +8,11 @@ use super::kernels::{BLOCK, Kernels, PACK, threads};
 use super::layout::{StageLayout, padded};
 use super::parameters::Parameters;
 use super::tensor::GpuTensor;
-use crate::TrainError;
 use crate::device::precision::Precision;
 use crate::gpu::cudnn::{Convolution, Pass, Plan, Planner};
 use crate::gpu::{Matrix, Memory, StreamContext};
 use crate::model::{Op, Window};
+use crate::worker::TrainError;
 
 /// cuDNN's scratch memory for each lane.
 #[derive(Clone, Copy)]

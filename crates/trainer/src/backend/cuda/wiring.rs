@@ -15,12 +15,12 @@ use super::parameters::Parameters;
 use super::stage::{GpuStage, StageKind};
 use super::tensor::GpuTensor;
 use super::weighted::WeightedStage;
-use crate::TrainError;
 use crate::backend::Workload;
 use crate::data::random::DropoutThreshold;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::{FusedNorm, Model, Op};
+use crate::worker::TrainError;
 
 pub struct Wired {
     pub input: GpuTensor,

@@ -14,7 +14,7 @@ use ddpl_shared::error::Context;
 
 use self::algorithm::Ring;
 use super::{Collective, NOTHING_STARTED};
-use crate::TrainError;
+use crate::worker::TrainError;
 
 pub use self::setup::connect;
 

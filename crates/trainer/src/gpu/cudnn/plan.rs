@@ -11,9 +11,9 @@ use super::Dnn;
 use super::convolution::TENSOR_IDS;
 use super::descriptor::{AttributeValue, Descriptor};
 use super::engine::Engine;
-use crate::TrainError;
 use crate::gpu::Memory;
 use crate::gpu::library::call;
+use crate::worker::TrainError;
 
 const CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: c_int = 5;
 const CUDNN_ATTR_EXECUTION_PLAN_HANDLE: c_int = 400;

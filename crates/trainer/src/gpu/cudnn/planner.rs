@@ -8,8 +8,8 @@ use ddpl_shared::error::{Error, ErrorKind};
 use super::engine::{Engine, HEURISTICS};
 use super::plan::Operands;
 use super::{Convolution, Dnn, Pass, Plan};
-use crate::TrainError;
 use crate::device::precision::Precision;
+use crate::worker::TrainError;
 
 /// Fixed, so that the choice of engine does not depend on how much memory happens to be free.
 const MAX_WORKSPACE_BYTES: usize = 1 << 30;
