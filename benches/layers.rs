@@ -14,8 +14,8 @@ use ddpl_trainer::backend::{Batch, Training, TrainingState, Workload};
 use ddpl_trainer::collective::SingleRank;
 use ddpl_trainer::config::Config;
 use ddpl_trainer::data::Dataset;
-use ddpl_trainer::data::random::{Purpose, Random};
 use ddpl_trainer::model::{Model, Op, Stage};
+use ddpl_trainer::random::{Purpose, Random};
 use pulp::{Arch, Simd, WithSimd};
 
 const MEASURING_TIME: Duration = Duration::from_secs(4);

@@ -8,6 +8,7 @@ mod device;
 mod doctor;
 mod gpu;
 pub mod model;
+pub mod random;
 mod saving;
 mod training;
 mod worker;

@@ -10,7 +10,6 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::Section;
 use crate::error::{Context, Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -19,7 +18,7 @@ const MAX_SET_DEPTH: usize = 8;
 pub struct Document {
     name: String,
     source: String,
-    root: Table,
+    pub(super) root: Table,
     /// Dotted key to the text that gives it.
     spans: HashMap<String, Range<usize>>,
     /// Dotted key, and the `--set` argument that gives it.
@@ -68,10 +67,6 @@ impl Document {
     /// Without the overrides.
     pub fn source(&self) -> &str {
         &self.source
-    }
-
-    pub fn root(&self) -> Section<'_> {
-        Section::new(self, String::new(), Some(&self.root))
     }
 
     fn apply(&mut self, argument: &str) -> Result<()> {

@@ -21,8 +21,14 @@ pub struct Field<'a> {
     value: &'a Value,
 }
 
+impl Document {
+    pub fn root(&self) -> Section<'_> {
+        Section::new(self, String::new(), Some(&self.root))
+    }
+}
+
 impl<'a> Section<'a> {
-    pub(super) fn new(document: &'a Document, key: String, table: Option<&'a Table>) -> Self {
+    fn new(document: &'a Document, key: String, table: Option<&'a Table>) -> Self {
         Self { document, key, table }
     }
 

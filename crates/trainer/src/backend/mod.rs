@@ -7,12 +7,13 @@ pub mod cpu;
 pub mod cuda;
 pub mod step;
 
+use serde::{Deserialize, Serialize};
+
 use crate::collective::Collective;
 use crate::config::Optimizer;
-use crate::data::random::Random;
 use crate::data::{Dataset, Split};
-use crate::device::precision::LossScaler;
 use crate::model::Model;
+use crate::random::Random;
 use crate::worker::TrainError;
 
 /// What a backend is built for.
@@ -93,6 +94,22 @@ pub struct Totals {
     pub scaler: Option<LossScaler>,
 }
 
+/// Dynamic loss scaling, which keeps small gradients within the range of f16.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LossScaler {
+    pub scale: f32,
+    /// Since the scale last changed.
+    pub good_steps: u32,
+    /// Steps that overflowed and changed nothing. AdamW does not count them, in any precision.
+    pub skipped: u64,
+}
+
+impl Default for LossScaler {
+    fn default() -> Self {
+        Self { scale: 65536.0, good_steps: 0, skipped: 0 }
+    }
+}
+
 /// Everything that training changes, on the host. Each buffer is laid out like the parameters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TrainingState {
@@ -129,6 +146,13 @@ impl Optimizer {
 /// The first of equals, as in PyTorch.
 pub fn best_guess(scores: &[f32]) -> usize {
     (1..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
+}
+
+/// By squaring, which unlike `powf` gives the same bits on every node, whatever its C library.
+pub fn power(base: f64, exponent: u64) -> f64 {
+    (0..u64::BITS).rev().fold(1.0, |result, bit| {
+        result * result * if exponent >> bit & 1 == 1 { base } else { 1.0 }
+    })
 }
 
 pub trait Backend {

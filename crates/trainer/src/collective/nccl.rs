@@ -7,7 +7,7 @@ use ddpl_shared::channel::Client;
 use ddpl_shared::error::{Context, Error};
 
 use super::{Collective, NOTHING_STARTED};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::nccl::{Communicator, UniqueId};
 use crate::gpu::{Gpu, Memory, Stream};
 use crate::worker::{TrainError, WorkerEnv};

@@ -4,6 +4,7 @@ mod data;
 mod fields;
 mod model;
 mod optimizer;
+mod precision;
 mod train;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use self::fields::is_default;
 pub use self::data::{Augment, DataConfig, DataSource, ImageLayout};
 pub use self::model::{Architecture, Layer, ModelConfig, Preset};
 pub use self::optimizer::{Decay, Optimizer, Schedule};
+pub use self::precision::Precision;
 pub use self::train::{DeviceChoice, Length, Loss, TrainConfig};
 
 /// The keys in which a resumed run may differ from the one that began it.

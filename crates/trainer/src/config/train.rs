@@ -5,7 +5,7 @@ use ddpl_shared::error::Result;
 use serde::{Deserialize, Serialize};
 
 use super::fields::{MAX_COUNT, MAX_WIDTH, count, either, fraction, is_default, positive};
-use crate::device::precision::Precision;
+use super::precision::Precision;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TrainConfig {

@@ -6,8 +6,8 @@ use image::{ImageBuffer, Luma, Pixel, Rgb};
 
 use super::{Dataset, Element};
 use crate::config::Augment;
-use crate::data::random::Random;
 use crate::model::Shape;
+use crate::random::Random;
 
 /// torchvision's, for a resized crop.
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
@@ -128,7 +128,7 @@ fn disturb(data: &Dataset, image: &[u8], draws: Draws) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::random::Purpose;
+    use crate::random::Purpose;
 
     #[test]
     fn regions_lie_inside_and_have_the_area_that_was_asked_for() {

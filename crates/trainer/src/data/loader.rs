@@ -10,7 +10,7 @@ use ddpl_shared::text::duration::brief;
 use rayon::prelude::*;
 
 use super::{Dataset, Split};
-use crate::data::random::Random;
+use crate::random::Random;
 
 /// Batches in memory, besides the one in use and the one being made.
 const PREFETCH_BATCHES: usize = 2;

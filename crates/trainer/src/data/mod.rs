@@ -11,7 +11,6 @@ mod memory;
 mod npz;
 pub mod order;
 mod pickle;
-pub mod random;
 mod stl10;
 mod synthetic;
 
@@ -24,8 +23,8 @@ use ddpl_shared::error::{Error, Result};
 
 use self::folder::Files;
 use crate::config::{self, Augment, DataSource, Loss};
-use crate::data::random::Random;
 use crate::model::{OutputSpec, Shape};
+use crate::random::Random;
 
 pub use self::array::{Array, Element};
 pub use self::augment::Draws;

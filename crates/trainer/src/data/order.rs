@@ -1,6 +1,6 @@
 //! Which samples make up each batch. The whole state is one number, the count of samples seen.
 
-use crate::data::random::{Purpose, Random};
+use crate::random::{Purpose, Random};
 
 pub struct SampleOrder {
     shuffle: Option<Random>,

@@ -4,8 +4,8 @@
 use ddpl_shared::error::{Error, Result};
 
 use super::{Array, MAX_SPLIT_BYTES, Split};
-use crate::data::random::{Purpose, Random, element_bits};
 use crate::model::Shape;
+use crate::random::{Purpose, Random, element_bits};
 
 const BLOCK: usize = 4;
 const SHIFTS: usize = 4;

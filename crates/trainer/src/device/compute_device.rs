@@ -3,8 +3,7 @@
 use ddpl_shared::channel::Client;
 use ddpl_shared::error::{Context, Error, Result};
 
-use super::precision::Precision;
-use crate::config::{DeviceChoice, TrainConfig};
+use crate::config::{DeviceChoice, Precision, TrainConfig};
 use crate::gpu::Gpu;
 
 pub enum ComputeDevice {

@@ -1,5 +1,4 @@
 //! What a rank computes on, in which precision, and with which engines.
 
 pub mod compute_device;
-pub mod precision;
 pub mod tuning;

@@ -6,12 +6,11 @@
 
 use ddpl_shared::error::Result;
 
-use crate::backend::TrainingState;
+use crate::backend::{LossScaler, TrainingState};
 use crate::config::{Augment, Layer, Optimizer};
-use crate::data::random::{Purpose, Random};
 use crate::data::{Array, Dataset, Element, Split};
-use crate::device::precision::LossScaler;
 use crate::model::{Model, Op, OutputSpec, Shape};
+use crate::random::{Purpose, Random};
 
 const CLASSES: usize = 11;
 pub const SAMPLES: usize = 300;

@@ -6,7 +6,7 @@ use ddpl_shared::error::Error;
 use serde::{Deserialize, Serialize};
 
 use super::table::Check;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 
 /// Of the median.
 const SLOW_RATIO: f64 = 0.6;

@@ -21,8 +21,8 @@ use self::findings::{GpuFindings, RankFindings};
 use self::operations::{Fault, Tester};
 use self::table::CheckResult;
 use crate::backend::cuda::Kernels;
+use crate::config::Precision;
 use crate::device::compute_device::open_gpu;
-use crate::device::precision::Precision;
 use crate::gpu::Gpu;
 use crate::worker::{TrainError, WorkerEnv};
 

@@ -5,12 +5,12 @@ use ddpl_shared::ranks::partition_range;
 use super::cases::{Case, SAMPLES};
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{CudaBackend, CudaOptions, Kernels};
-use crate::backend::{Backend, Batch, Totals, Training, TrainingState, Workload};
+use crate::backend::{Backend, Batch, LossScaler, Totals, Training, TrainingState, Workload};
 use crate::collective::{Collective, GpuGradients, SingleRank};
+use crate::config::Precision;
 use crate::data::loader;
-use crate::data::random::{Purpose, Random};
-use crate::device::precision::{LossScaler, Precision};
 use crate::gpu::cudnn::{Choices, Planner, Search};
+use crate::random::{Purpose, Random};
 use crate::worker::{TrainError, WorkerEnv};
 
 const DEFAULT_OPTIONS: CudaOptions = CudaOptions { graph: true, resident_data: true, sums: None };

@@ -5,7 +5,7 @@ use ddpl_shared::channel::Client;
 use super::{operations, speed};
 use crate::backend::cuda::Kernels;
 use crate::collective::{self, BoxedCollective, Collective, GpuGradients};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Gpu;
 use crate::worker::{TrainError, WorkerEnv};
 

@@ -9,7 +9,7 @@ use super::driver::out_of_memory;
 use super::library::{self, Handle, call, functions};
 use super::library_search::{LibrarySearch, LibrarySpec};
 use super::{Device, Memory, Stream};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 
 const CUBLAS_STATUS_ALLOC_FAILED: c_int = 3;
 const CUBLAS_OP_N: c_int = 0;

@@ -11,7 +11,7 @@ use ddpl_shared::text::duration::brief;
 
 use super::driver::Driver;
 use super::library::{self, Handle, call};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::worker::TrainError;
 
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;

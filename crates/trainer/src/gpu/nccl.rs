@@ -12,7 +12,7 @@ use ddpl_shared::error::{Context, Error, ErrorKind, Result};
 use super::library::{self, Handle, call, functions};
 use super::library_search::{LibrarySearch, LibrarySpec};
 use super::{Device, Memory, Stream};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::worker::TrainError;
 
 const NCCL_UNIQUE_ID_BYTES: usize = 128;

@@ -8,7 +8,7 @@ pub mod weights;
 use std::fmt;
 use std::ops::Range;
 
-use crate::data::random::{Purpose, Random};
+use crate::random::{Purpose, Random};
 
 pub use self::build::OutputSpec;
 

@@ -6,9 +6,8 @@ use std::io::{self, Write};
 use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::TrainingState;
+use crate::backend::{LossScaler, TrainingState};
 use crate::config::Optimizer;
-use crate::device::precision::LossScaler;
 use crate::model::{Model, weights};
 
 const FORMAT: u32 = 1;

@@ -12,7 +12,7 @@ use crate::collective::Collective;
 use crate::data::Dataset;
 use crate::data::loader::{self, BatchRequest};
 use crate::data::order::SampleOrder;
-use crate::data::random::{Purpose, Random};
+use crate::random::{Purpose, Random};
 use crate::saving::checkpoint::Position;
 use crate::worker::TrainError;
 

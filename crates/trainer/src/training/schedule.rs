@@ -2,6 +2,7 @@
 
 use std::f64::consts::PI;
 
+use crate::backend::power;
 use crate::config::{Decay, Length, Schedule};
 
 pub struct Rates<'a> {
@@ -48,11 +49,4 @@ impl<'a> Rates<'a> {
 
 fn half_cosine(from: f64, to: f64, done: f64, all: f64) -> f64 {
     if all > 0.0 { to + (from - to) * (1.0 + (PI * done / all).cos()) / 2.0 } else { from }
-}
-
-/// By squaring, which unlike `powf` gives the same bits on every node, whatever its C library.
-pub fn power(base: f64, exponent: u64) -> f64 {
-    (0..u64::BITS).rev().fold(1.0, |result, bit| {
-        result * result * if exponent >> bit & 1 == 1 { base } else { 1.0 }
-    })
 }

@@ -76,3 +76,14 @@ impl PerThread {
             .unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+/// Memory that all stages share, since only one of them runs at a time.
+#[derive(Default)]
+pub struct Workspace {
+    /// Holds the images that a thread is working on, between the parts of a fused stage.
+    pub scratch: PerThread,
+    /// Holds some of a convolution's filters, or their gradients, at all points.
+    pub panels: PerThread,
+    /// Holds the weights' gradient for each slice of a batch but the first, which sums in place.
+    pub sums: Buffer,
+}

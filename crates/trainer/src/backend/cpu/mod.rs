@@ -17,8 +17,8 @@ use std::mem::take;
 use ddpl_shared::error::Result;
 use rayon::prelude::*;
 
-use self::buffer::{Buffer, zeros};
-use self::conv::{Conv, Geometry, Workspace};
+use self::buffer::{Buffer, Workspace, zeros};
+use self::conv::{Conv, Geometry};
 use self::isa::vectorised;
 use self::norm::Normaliser;
 use self::optimizer::Update;

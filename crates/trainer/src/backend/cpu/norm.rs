@@ -5,8 +5,7 @@ use std::mem::replace;
 use ddpl_shared::error::Result;
 use rayon::prelude::*;
 
-use super::buffer::{Buffer, zeros};
-use super::conv::Workspace;
+use super::buffer::{Buffer, Workspace, zeros};
 use super::isa::{Isa, vectorised};
 use super::pointwise::{add, kept_if, relu, relu_backward};
 use super::pool::Pool;

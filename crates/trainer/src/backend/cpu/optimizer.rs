@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use super::isa::{Isa, vectorised};
+use crate::backend::power;
 use crate::config::Optimizer;
-use crate::training::schedule::power;
 
 const CHUNK: usize = 1 << 14;
 

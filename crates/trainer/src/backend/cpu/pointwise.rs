@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
 use super::{Backward, CpuStage, Forward};
-use crate::data::random::{DropoutThreshold, element_bits};
+use crate::random::{DropoutThreshold, element_bits};
 
 /// Otherwise zero. If the value were left as it is, a loop that works in place would be compiled to masked
 /// stores, which are many times slower on AMD's processors.

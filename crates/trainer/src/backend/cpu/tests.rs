@@ -3,8 +3,8 @@
 use super::*;
 use crate::collective::SingleRank;
 use crate::config::{DataConfig, DataSource, Layer, Loss, Optimizer};
-use crate::data::random::{Purpose, Random};
 use crate::model::{Model, Shape, Window};
+use crate::random::{Purpose, Random};
 
 /// One layer as a list of `output += coefficient * input`, where the coefficient is a weight or 1.
 /// Read backwards, the same list gives both gradients.

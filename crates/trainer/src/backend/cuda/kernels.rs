@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use ddpl_shared::error::Result;
 
+use crate::config::Precision;
 use crate::data::Draws;
-use crate::device::precision::Precision;
 use crate::gpu::{Gpu, Grid, Kernel};
 use crate::model::Shape;
 

@@ -13,7 +13,7 @@ use super::wiring::{self, Wired};
 use crate::backend::step::{Operations, Summand};
 use crate::backend::{Batch, Training, TrainingState, Workload};
 use crate::collective::GpuGradients;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::Model;

@@ -7,7 +7,7 @@ use ddpl_shared::error::Result;
 use super::kernels::{Kernels, PACK, threads};
 use super::layout::ModelLayout;
 use crate::collective::GpuGradients;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Memory;
 use crate::model::Op;
 use crate::worker::TrainError;

@@ -9,8 +9,8 @@ use super::kernels::{Average, Extent, Kernels, threads};
 use super::norm::NormStage;
 use super::tensor::GpuTensor;
 use super::weighted::{WeightedStage, Workspaces};
-use crate::data::random::DropoutThreshold;
 use crate::gpu::{Kernel, Memory};
+use crate::random::DropoutThreshold;
 
 pub enum StageKind {
     Weighted(Box<WeightedStage>),

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::kernels::{Kernels, PACK};
 use super::layout::padded;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::{Matrix, Memory};
 use crate::model::Shape;
 use crate::worker::TrainError;

@@ -8,7 +8,7 @@ use super::kernels::{BLOCK, Kernels, PACK, threads};
 use super::layout::{StageLayout, padded};
 use super::parameters::Parameters;
 use super::tensor::GpuTensor;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::cudnn::{Convolution, Pass, Plan, Planner};
 use crate::gpu::{Matrix, Memory, StreamContext};
 use crate::model::{Op, Window};

@@ -16,10 +16,10 @@ use super::stage::{GpuStage, StageKind};
 use super::tensor::GpuTensor;
 use super::weighted::WeightedStage;
 use crate::backend::Workload;
-use crate::data::random::DropoutThreshold;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::{FusedNorm, Model, Op};
+use crate::random::DropoutThreshold;
 use crate::worker::TrainError;
 
 pub struct Wired {

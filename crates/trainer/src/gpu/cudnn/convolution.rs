@@ -8,7 +8,7 @@ use ddpl_shared::error::Result;
 
 use super::Dnn;
 use super::descriptor::{AttributeValue, Descriptor};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::model::{Shape, Window};
 
 const CUDNN_DATA_FLOAT: c_int = 0;

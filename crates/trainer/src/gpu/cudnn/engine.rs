@@ -8,7 +8,7 @@ use ddpl_shared::error::{Error, Result};
 
 use super::Dnn;
 use super::descriptor::{AttributeValue, Descriptor};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 
 const CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR: c_int = 4;
 const CUDNN_ATTR_ENGINEHEUR_MODE: c_int = 200;

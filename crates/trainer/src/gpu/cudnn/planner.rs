@@ -8,7 +8,7 @@ use ddpl_shared::error::{Error, ErrorKind};
 use super::engine::{Engine, HEURISTICS};
 use super::plan::Operands;
 use super::{Convolution, Dnn, Pass, Plan};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::worker::TrainError;
 
 /// Fixed, so that the choice of engine does not depend on how much memory happens to be free.

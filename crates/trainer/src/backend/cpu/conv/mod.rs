@@ -20,7 +20,7 @@ use rayon::prelude::*;
 use self::plan::{Plan, Scratch};
 use self::sparse::Sparse;
 use self::tiling::Side;
-use super::buffer::zeros;
+use super::buffer::{Workspace, zeros};
 use super::isa::vectorised;
 use super::norm::Normaliser;
 use super::pointwise::{add, relu, relu_backward};
@@ -28,7 +28,6 @@ use super::sums::{ChannelSums, task_length};
 use super::{Backward, CpuStage, Forward};
 use crate::model::{Shape, Window};
 
-pub use self::plan::Workspace;
 pub use self::tiling::Geometry;
 
 pub struct Conv {

@@ -13,7 +13,7 @@ use super::patches::Patches;
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Tiling};
 use super::transform::{FILTER, POOLED_FILTER};
 use super::winograd::choose;
-use crate::backend::cpu::buffer::{Buffer, PerThread};
+use crate::backend::cpu::buffer::{PerThread, Workspace};
 
 /// A block should stay in the second-level cache.
 const BLOCK_BYTES: usize = 200 << 10;
@@ -23,17 +23,6 @@ const MAX_PAYING_TILES: usize = 288;
 const MAX_SLICES: usize = 16;
 /// Adding up more of the slices' sums would cost more than the slices gain.
 const MAX_SUMS: usize = 1 << 20;
-
-/// Memory that all such layers share.
-#[derive(Default)]
-pub struct Workspace {
-    /// See [`Scratch`].
-    pub scratch: PerThread,
-    /// Some filters, or their gradients, at all points.
-    pub panels: PerThread,
-    /// For each slice but the first.
-    pub sums: Buffer,
-}
 
 pub struct Scratch<'a> {
     /// Of a block.

@@ -36,19 +36,3 @@ impl fmt::Display for Precision {
         })
     }
 }
-
-/// Dynamic loss scaling, which keeps small gradients within the range of f16.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LossScaler {
-    pub scale: f32,
-    /// Since the scale last changed.
-    pub good_steps: u32,
-    /// Steps that overflowed and changed nothing. AdamW does not count them, in any precision.
-    pub skipped: u64,
-}
-
-impl Default for LossScaler {
-    fn default() -> Self {
-        Self { scale: 65536.0, good_steps: 0, skipped: 0 }
-    }
-}
