@@ -5,16 +5,13 @@ use std::path::Path;
 
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::system::{job_memory, procfs};
+use ddpl_shared::text::byte_size;
 
 /// Deflate packs no tighter, so a larger size is a damaged header's.
 const MAX_PACKING: u64 = 1032;
 
-fn mebibytes(bytes: u64) -> String {
-    format!("{} MiB", bytes.div_ceil(1 << 20))
-}
-
 pub fn no_room_to_map(path: &Path, bytes: u64) -> Error {
-    let (path, size) = (path.display(), mebibytes(bytes));
+    let (path, size) = (path.display(), byte_size(bytes));
     Error::input(format_args!("too little memory: mapping {path} needs {size} of address space"))
         .help("raise `ulimit -v`; on a login node, submit with --no-check")
 }
@@ -36,12 +33,12 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
         .map(|limit| {
             format!(
                 ", which makes {} on this node, and the limit is {}",
-                mebibytes(on_node),
-                mebibytes(limit)
+                byte_size(on_node),
+                byte_size(limit)
             )
         })
         .unwrap_or_default();
-    let (path, size) = (path.display(), mebibytes(bytes));
+    let (path, size) = (path.display(), byte_size(bytes));
     Err(Error::input(format_args!("too little memory: unpacking {path} needs {size} in each worker{limit}"))
         .help("raise --mem or `ulimit -v` and `-d`; or store it unpacked, with numpy.savez or gunzip, and a node's workers share one copy"))
 }
