@@ -16,24 +16,35 @@ use crate::random::Random;
 const PREFETCH_BATCHES: usize = 2;
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
-/// Samples for one pass of a backend, and what the caller wants to remember about them.
-pub struct BatchRequest<T> {
-    pub samples: Vec<u32>,
-    /// The epoch's stream, in training.
-    pub augment: Option<Random>,
-    pub note: T,
+/// Samples for one pass of a backend. A request comes back with its inputs, so it may carry more.
+pub trait BatchRequest: Send {
+    fn samples(&self) -> &[u32];
+
+    /// Gives the epoch's stream in training, and nothing in a test.
+    fn augment(&self) -> Option<Random>;
+}
+
+/// Bare samples are for a test, and so are left as they are.
+impl BatchRequest for Vec<u32> {
+    fn samples(&self) -> &[u32] {
+        self
+    }
+
+    fn augment(&self) -> Option<Random> {
+        None
+    }
 }
 
 /// With the samples' inputs in a row, unless the backend can get those by itself.
-pub type LoadedBatch<T> = Result<(BatchRequest<T>, Vec<u8>)>;
+pub type LoadedBatch<T> = Result<(T, Vec<u8>)>;
 
 /// `is_resident` if the backend holds the split.
-pub fn load<'scope, T: Send + 'scope>(
+pub fn load<'scope, T: BatchRequest + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     data: &'scope Dataset,
     split: &'scope Split,
     is_resident: bool,
-    requests: impl Iterator<Item = BatchRequest<T>> + Send + 'scope,
+    requests: impl Iterator<Item = T> + Send + 'scope,
 ) -> Result<Box<dyn Iterator<Item = LoadedBatch<T>> + 'scope>> {
     if is_resident || data.ready(split).is_some() {
         return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
@@ -42,12 +53,14 @@ pub fn load<'scope, T: Send + 'scope>(
     let (pool, (sender, receiver)) =
         (pool.or_failed("cannot start threads")?, sync_channel(PREFETCH_BATCHES));
     let work = move || {
-        let mut batches = requests.map(|request| {
-            let (samples, augment) = (&request.samples, request.augment);
-            pool.install(|| inputs(data, split, samples, augment)).map(|inputs| (request, inputs))
-        });
-        // Sending fails once the batches are no longer wanted.
-        let _ = batches.try_for_each(|batch| sender.send(batch));
+        for request in requests {
+            let (samples, augment) = (request.samples(), request.augment());
+            let loaded = pool.install(|| inputs(data, split, samples, augment));
+            // Sending fails once the batches are no longer wanted.
+            if sender.send(loaded.map(|inputs| (request, inputs))).is_err() {
+                break;
+            }
+        }
     };
     Builder::new()
         .name("loader".into())

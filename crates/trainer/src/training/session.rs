@@ -140,7 +140,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     fn step(&mut self) -> Result<(), TrainError> {
         while let Some(loaded) = self.times.wait_for_data(|| self.micro_batches.next()) {
-            let (loader::BatchRequest { samples, note: MicroBatch { training, seen }, .. }, inputs) =
+            let (MicroBatch { samples, training, seen }, inputs) =
                 &loaded.map_err(TrainError::Data)?;
             let batch =
                 Batch { split: &self.setup.data.train, samples, inputs, training: Some(*training) };
