@@ -126,7 +126,9 @@ fn main() {
             });
         }
         let milliseconds_for_all = |since: Instant| {
-            (1..agents).for_each(|_| milestones.recv_timeout(TIMEOUT).unwrap());
+            for _ in 1..agents {
+                milestones.recv_timeout(TIMEOUT).unwrap();
+            }
             1e3 * since.elapsed().as_secs_f64()
         };
         let start_up = milliseconds_for_all(start);

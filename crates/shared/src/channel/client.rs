@@ -90,10 +90,10 @@ impl Client {
     /// Whether the agent hangs up within `timeout`, as it does when it ends the job.
     pub fn is_closed_within(&mut self, timeout: Duration) -> bool {
         let _ = self.stream.get_ref().set_read_timeout(Some(timeout));
-        let is_closed = self.stream.fill_buf().map_or_else(
-            |error| ![ErrorKind::WouldBlock, ErrorKind::Interrupted].contains(&error.kind()),
-            <[u8]>::is_empty,
-        );
+        let is_closed = match self.stream.fill_buf() {
+            Ok(bytes) => bytes.is_empty(),
+            Err(error) => ![ErrorKind::WouldBlock, ErrorKind::Interrupted].contains(&error.kind()),
+        };
         let _ = self.stream.get_ref().set_read_timeout(Some(TIMEOUT));
         is_closed
     }

@@ -82,8 +82,10 @@ impl StepWriter {
         let starved = (self.record.starved + starved).max(0.0);
         let record = StepRecord { number, at, total, starved, loader_workers: -1, ..self.record };
         let place = number % RECORDS * size_of::<StepRecord>() as u64;
-        let _ =
-            self.file.as_ref().map(|file| file.write_all_at(bytemuck::bytes_of(&record), place));
+        if let Some(file) = &self.file {
+            // The times are only for reports, so a failed write must not stop the training.
+            let _ = file.write_all_at(bytemuck::bytes_of(&record), place);
+        }
         self.record = StepRecord { number, at, ..StepRecord::default() };
     }
 }

@@ -165,15 +165,14 @@ fn collect_spans(key: &str, value: &DeValue, spans: &mut HashMap<String, Range<u
     };
     match value {
         DeValue::Table(table) => {
-            table.iter().for_each(|(name, item)| {
-                visit(join(key, name.get_ref()), name.span(), item.get_ref())
-            });
+            for (name, item) in table.iter() {
+                visit(join(key, name.get_ref()), name.span(), item.get_ref());
+            }
         }
         DeValue::Array(items) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(index, item)| visit(join(key, index), item.span(), item.get_ref()));
+            for (index, item) in items.iter().enumerate() {
+                visit(join(key, index), item.span(), item.get_ref());
+            }
         }
         _ => {}
     }

@@ -162,8 +162,10 @@ fn modified(path: &Path) -> Option<SystemTime> {
 /// Nothing if its process cannot be seen from here.
 fn is_running_beside(holder: &ClaimHolder, me: &ClaimHolder) -> Option<bool> {
     let is_same = |stat: procfs::Stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting;
-    ((&holder.host, &holder.pid_space) == (&me.host, &me.pid_space))
-        .then(|| procfs::stat(holder.pid).is_some_and(is_same))
+    if holder.host != me.host || holder.pid_space != me.pid_space {
+        return None;
+    }
+    Some(procfs::stat(holder.pid).is_some_and(is_same))
 }
 
 pub fn last_heartbeat(run_dir: &RunDir, run: u32) -> Option<SystemTime> {
@@ -199,7 +201,8 @@ fn live_holder(
     if let Some(alive) = known {
         return alive.then_some(holder);
     }
-    changes_within(&path, SILENCE).then(|| read(&path))?
+    // The change may have been its release, so the claim is read again.
+    if changes_within(&path, SILENCE) { read(&path) } else { None }
 }
 
 /// For the holder's own job, which has other signs of its death and less time.
@@ -244,7 +247,7 @@ mod tests {
             let racers: Vec<_> = (0..8)
                 .map(|_| scope.spawn(|| Claim::acquire(&run_dir, &on("a"), |_, _| None).is_ok()))
                 .collect();
-            racers.into_iter().filter_map(|racer| racer.join().unwrap().then_some(())).count()
+            racers.into_iter().map(|racer| racer.join().unwrap()).filter(|&has_won| has_won).count()
         });
         assert_eq!(won, 1);
     }

@@ -206,7 +206,8 @@ impl History {
                     saves.push((time, took));
                     if is_this_job && Some(step) > history.highest_saved {
                         history.fruitless_blames = 0;
-                        (history.highest_saved, history.idle_runs) = (Some(step), 0);
+                        history.highest_saved = Some(step);
+                        history.idle_runs = 0;
                     }
                 }
                 RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,

@@ -87,7 +87,10 @@ pub fn remove(path: &Path) -> io::Result<()> {
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),
         _ => fs::remove_file(path),
     };
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    match removed {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
 }
 
 /// Removes what killed writers left in `directory`.
@@ -133,7 +136,8 @@ pub fn is_this_users(path: &Path) -> bool {
 pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            names::exists(path)?.then(|| fs::read(path)).transpose()
+            // This node may only remember that the file was not there.
+            if names::exists(path)? { fs::read(path).map(Some) } else { Ok(None) }
         }
         read => read.map(Some),
     }

@@ -45,11 +45,11 @@ impl PastWork {
         if !had_some || names.iter().any(|name| name.as_encoded_bytes().starts_with(b"step-")) {
             return Ok(());
         }
-        let reached = step.map(|step| format!(", which had reached step {step}"));
+        let reached = step.map(|step| format!(", which had reached step {step},"));
         let left = Vec::from_iter(left.iter().filter_map(|path| path.file_name()?.to_str()));
         let mut error = Error::input(format_args!(
             "the checkpoints of {run_dir}{} are missing",
-            reached.map(|clause| clause + ",").unwrap_or_default()
+            reached.unwrap_or_default()
         ));
         if !left.is_empty() {
             error = error.note(format_args!("a new start would replace {}", left.join(", ")));

@@ -41,9 +41,11 @@ pub use call;
 /// # Safety
 /// `pointer` is null, or points to a C string.
 pub unsafe fn text(pointer: *const c_char) -> String {
+    if pointer.is_null() {
+        return String::new();
+    }
     // SAFETY: the caller's promise.
-    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
-    text.unwrap_or_default().to_string_lossy().trim().into()
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().trim().into()
 }
 
 /// The C string at the start of a buffer.

@@ -8,9 +8,12 @@ const MAX_LISTED: usize = 16;
 
 /// ddpl's messages quote workers and files, whose text must not steer the terminal.
 pub fn inert(text: &str) -> String {
-    let spell = |c: char| match c.is_control() && !"\n\t".contains(c) {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
+    let spell = |c: char| {
+        if c.is_control() && !"\n\t".contains(c) {
+            c.escape_default().to_string()
+        } else {
+            c.to_string()
+        }
     };
     text.chars().map(spell).collect()
 }
@@ -25,9 +28,10 @@ pub fn list(items: Vec<String>) -> String {
 /// For a shell. Arguments cannot hold the one byte that it could not take.
 pub fn quote(word: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=@_%".contains(c);
-    match word.chars().all(is_plain) && !word.is_empty() {
-        true => word.into(),
-        false => shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into(),
+    if word.chars().all(is_plain) && !word.is_empty() {
+        word.into()
+    } else {
+        shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into()
     }
 }
 
@@ -57,14 +61,17 @@ pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
 /// Replaces each `{name}` once, so that braces in a value stay text.
 pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
     let mut parts = word.split('{');
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |filled, part| {
+    let mut filled = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
         let known = part.split_once('}').and_then(|(name, rest)| {
-            Some((values.iter().find(|(known, _)| *known == name)?.1, rest))
+            let (_, value) = values.iter().find(|(known, _)| *known == name)?;
+            Some((*value, rest))
         });
         let (value, rest) = known.unwrap_or(("{", part));
-        filled + value + rest
-    })
+        filled.push_str(value);
+        filled.push_str(rest);
+    }
+    filled
 }
 
 pub fn fill_word(word: &mut OsString, values: &[(&str, &str)]) {

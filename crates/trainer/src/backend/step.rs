@@ -46,7 +46,9 @@ pub fn run<O: Operations>(
     batch: &Batch,
     collective: &mut dyn Collective<Gradients = O::Gradients>,
 ) -> Result<(), TrainError> {
-    (0..model.stages.len()).try_for_each(|stage| device.forward(stage, batch))?;
+    for stage in 0..model.stages.len() {
+        device.forward(stage, batch)?;
+    }
     device.loss(batch)?;
     let Some(step) = batch.training else { return Ok(()) };
 
@@ -54,12 +56,14 @@ pub fn run<O: Operations>(
     let summands = statistics.into_iter().chain((0..model.buckets.len()).map(Summand::Bucket));
     for summand in summands.clone() {
         if let Summand::Bucket(bucket) = summand {
-            let mut stages = model.buckets[bucket].stages.clone().rev();
-            stages.try_for_each(|stage| device.backward(stage))?;
+            for stage in model.buckets[bucket].stages.clone().rev() {
+                device.backward(stage)?;
+            }
         }
-        match step.ends_step {
-            true => collective.start(device.hand_over(summand)?)?,
-            false => device.accumulate(summand)?,
+        if step.ends_step {
+            collective.start(device.hand_over(summand)?)?;
+        } else {
+            device.accumulate(summand)?;
         }
     }
     if step.ends_step {

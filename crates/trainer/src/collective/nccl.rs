@@ -68,13 +68,14 @@ impl NcclCollective {
         values: &mut [f32],
         operation: impl Fn(&Communicator, Memory, Stream) -> Result<(), TrainError>,
     ) -> Result<(), TrainError> {
-        values.chunks_mut(STAGED_VALUES).try_for_each(|values| {
+        for values in values.chunks_mut(STAGED_VALUES) {
             let staged = self.staging.slice(0..size_of_val(values));
             self.stream.upload(values, staged)?;
             operation(&self.communicator, staged, self.stream)?;
             self.stream.finish("the other ranks")?;
-            self.stream.download(staged, values)
-        })
+            self.stream.download(staged, values)?;
+        }
+        Ok(())
     }
 }
 

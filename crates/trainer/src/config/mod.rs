@@ -80,14 +80,15 @@ impl Config {
         fn flatten(key: String, value: Value, keys: &mut BTreeMap<String, Value>) {
             match value {
                 Value::Null => {}
-                Value::Object(table) => table
-                    .into_iter()
-                    .for_each(|(name, item)| flatten(format!("{key}.{name}"), item, keys)),
+                Value::Object(table) => {
+                    for (name, item) in table {
+                        flatten(format!("{key}.{name}"), item, keys);
+                    }
+                }
                 Value::Array(items) if items.iter().any(Value::is_object) => {
-                    items
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(index, item)| flatten(format!("{key}.{index}"), item, keys));
+                    for (index, item) in items.into_iter().enumerate() {
+                        flatten(format!("{key}.{index}"), item, keys);
+                    }
                 }
                 value => drop(keys.insert(key.trim_start_matches('.').into(), value)),
             }

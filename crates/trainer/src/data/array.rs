@@ -59,9 +59,10 @@ impl Number {
 
     pub fn read(self, bytes: &[u8]) -> f64 {
         let (bytes, append) = (&bytes[..self.bytes], |bits, &byte| bits << 8 | u64::from(byte));
-        let bits = match self.is_big_endian {
-            true => bytes.iter().fold(0, append),
-            false => bytes.iter().rfold(0, append),
+        let bits = if self.is_big_endian {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rfold(0, append)
         };
         let unused = 64 - 8 * self.bytes;
         match (self.kind, self.bytes) {
@@ -120,7 +121,9 @@ impl Array {
         for row in 0..self.shape.height {
             for column in 0..self.shape.width {
                 let pixel = &first[row * rows + column * columns..];
-                (0..self.shape.channels).for_each(|channel| task(&pixel[channel * channels..]));
+                for channel in 0..self.shape.channels {
+                    task(&pixel[channel * channels..]);
+                }
             }
         }
     }

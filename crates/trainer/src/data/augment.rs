@@ -119,7 +119,9 @@ fn disturb(data: &Dataset, image: &[u8], draws: Draws) -> Vec<u8> {
                 Some((y, x)) => &image[(y * width + x) * pixel..],
                 None => continue,
             };
-            to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+            for (to, from) in to.iter_mut().zip(from) {
+                *to = *from;
+            }
         }
     }
     changed

@@ -59,9 +59,10 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
         Ok(Split::labelled(arrays, all_labels))
     };
     let names = directory.join(version.names);
-    let class_names = match version.names.ends_with(".txt") {
-        true => read_names(&names),
-        false => read_pickled_names(&names, version.classes).unwrap_or_default(),
+    let class_names = if version.names.ends_with(".txt") {
+        read_names(&names)
+    } else {
+        read_pickled_names(&names, version.classes).unwrap_or_default()
     };
     Ok(DatasetContents { splits: [split(version.train)?, split(version.test)?], class_names })
 }

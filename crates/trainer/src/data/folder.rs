@@ -108,18 +108,24 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
 /// The sorted names of a directory's folders, and of its files. Hidden ones are left out.
 fn list(directory: &Path) -> Result<[Vec<PathBuf>; 2]> {
     let entries = fs::read_dir(directory).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let mut found = [Vec::new(), Vec::new()];
+    let mut folders: Vec<PathBuf> = Vec::new();
+    let mut files: Vec<PathBuf> = Vec::new();
     for entry in entries.or_input(format_args!("cannot list {}", directory.display()))? {
         let name = entry.file_name();
         // Asking for each file's own type would be slow on a cluster's file system.
         let is_folder = (entry.file_type())
             .is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir());
         if !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX" {
-            found[usize::from(!is_folder)].push(name.into());
+            if is_folder {
+                folders.push(name.into());
+            } else {
+                files.push(name.into());
+            }
         }
     }
-    found.iter_mut().for_each(|names| names.sort());
-    Ok(found)
+    folders.sort();
+    files.sort();
+    Ok([folders, files])
 }
 
 fn is_among(name: Option<&std::ffi::OsStr>, known: &[&str]) -> bool {
@@ -134,7 +140,10 @@ fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
     }
     let [folders, files] = list(&directory)?;
     found.extend(files.iter().map(|file| folder.join(file)));
-    folders.iter().try_for_each(|inner| collect(root, &folder.join(inner), found))
+    for inner in folders {
+        collect(root, &folder.join(inner), found)?;
+    }
+    Ok(())
 }
 
 /// `held_out` says whether to take only those images, or all but those.
@@ -154,8 +163,11 @@ fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Spl
             .into_iter()
             .filter(|file| held_out.is_none_or(|wanted| wanted == is_held_out(file)))
         {
-            if is_among(file.extension(), &READABLE) { &mut paths } else { &mut passed_over }
-                .push(file);
+            if is_among(file.extension(), &READABLE) {
+                paths.push(file);
+            } else {
+                passed_over.push(file);
+            }
         }
         labels.resize(paths.len(), label as u32);
     }

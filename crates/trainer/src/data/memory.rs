@@ -29,15 +29,14 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
     {
         return Ok(room);
     }
-    let limit = limit
-        .map(|limit| {
-            format!(
-                ", which makes {} on this node, and the limit is {}",
-                byte_size(on_node),
-                byte_size(limit)
-            )
-        })
-        .unwrap_or_default();
+    let limit = match limit {
+        Some(limit) => format!(
+            ", which makes {} on this node, and the limit is {}",
+            byte_size(on_node),
+            byte_size(limit)
+        ),
+        None => String::new(),
+    };
     let (path, size) = (path.display(), byte_size(bytes));
     Err(Error::input(format_args!("too little memory: unpacking {path} needs {size} in each worker{limit}"))
         .help("raise --mem or `ulimit -v` and `-d`; or store it unpacked, with numpy.savez or gunzip, and a node's workers share one copy"))

@@ -102,7 +102,8 @@ impl Split {
             Inputs::Arrays(arrays) => {
                 let mut rest = &arrays[..];
                 while sample >= rest[0].count {
-                    (sample, rest) = (sample - rest[0].count, &rest[1..]);
+                    sample -= rest[0].count;
+                    rest = &rest[1..];
                 }
                 Ok((rest[0].shape, rest[0].read(sample)))
             }
@@ -157,10 +158,13 @@ impl Dataset {
 
     /// The test set's first: training would meet a bad one among those only after an epoch.
     fn image_files(&self) -> Vec<&Files> {
-        let inputs = [&self.test.inputs, &self.train.inputs].into_iter();
-        inputs
-            .filter_map(|inputs| if let Inputs::Files(files) = inputs { Some(files) } else { None })
-            .collect()
+        let mut all = Vec::new();
+        for split in [&self.test, &self.train] {
+            if let Inputs::Files(files) = &split.inputs {
+                all.push(files);
+            }
+        }
+        all
     }
 
     /// Returns how many files there was no time for.

@@ -211,7 +211,9 @@ impl Header {
 
 fn read_targets(array: &Array, loss: Loss) -> Result<(Vec<u32>, Vec<f32>), String> {
     let mut values = Vec::new();
-    (0..array.count).for_each(|row| array.walk(row, |bytes| values.push(array.number.read(bytes))));
+    for row in 0..array.count {
+        array.walk(row, |bytes| values.push(array.number.read(bytes)));
+    }
     let help = "help: for regression, set `train.loss` to \"mse\"";
     let is_class = |value: &f64| {
         value.fract() == 0.0 && (0.0..MANY_CLASSES.max(array.count) as f64).contains(value)

@@ -26,7 +26,9 @@ impl SampleOrder {
     pub fn batch(&mut self, seen: u64) -> &[u32] {
         let (epoch, offset) = self.position(seen);
         if self.epoch.replace(epoch) != Some(epoch) {
-            self.samples.iter_mut().zip(0..).for_each(|(slot, sample)| *slot = sample);
+            for (slot, sample) in self.samples.iter_mut().zip(0..) {
+                *slot = sample;
+            }
             if let Some(mut random) = self.shuffle.map(|random| random.fork(epoch)) {
                 for last in (1..self.samples.len()).rev() {
                     self.samples.swap(last, random.below(last + 1));
@@ -61,9 +63,9 @@ mod tests {
             let (mut visited, mut steps) = (Vec::<u32>::new(), 0);
             while visited.len() < 23 {
                 let batch = order.batch(23 + visited.len() as u64);
-                (0..ranks).for_each(|rank| {
-                    visited.extend(&batch[partition_range(batch.len(), rank, ranks)])
-                });
+                for rank in 0..ranks {
+                    visited.extend(&batch[partition_range(batch.len(), rank, ranks)]);
+                }
                 steps += 1;
             }
             assert!(!visited.is_sorted());

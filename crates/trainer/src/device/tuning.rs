@@ -76,8 +76,11 @@ fn read(CheckpointStore { run_dir, .. }: CheckpointStore) -> Result<Choices> {
 /// An empty message is the last.
 fn send(choices: &Choices, channel: &mut Client) -> Result<()> {
     let all = Vec::from_iter(choices);
-    let mut messages = all.chunks(CHOICES_IN_A_MESSAGE).chain([&[][..]]).enumerate();
-    messages.try_for_each(|(index, some)| channel.put(format!("engines/{index}"), &some))
+    let messages = all.chunks(CHOICES_IN_A_MESSAGE).chain([&[][..]]).enumerate();
+    for (index, some) in messages {
+        channel.put(format!("engines/{index}"), &some)?;
+    }
+    Ok(())
 }
 
 fn receive(channel: &mut Client) -> Result<Choices> {

@@ -281,11 +281,12 @@ impl Case {
         for stage in self.model.stages.iter().filter(|stage| matches!(stage.op, Op::Norm(_))) {
             let (scales, biases) =
                 weights[stage.parameters.clone()].split_at_mut(stage.input.channels);
-            scales
-                .iter_mut()
-                .zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle())
-                .for_each(|(to, &scale)| *to = scale);
-            biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &bias)| *to = bias);
+            for (to, &scale) in scales.iter_mut().zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle()) {
+                *to = scale;
+            }
+            for (to, &bias) in biases.iter_mut().zip([0.25, -0.25].iter().cycle()) {
+                *to = bias;
+            }
         }
         // A scale that does not overflow.
         let scaler = Some(LossScaler { scale: 64.0, ..LossScaler::default() });

@@ -39,7 +39,10 @@ impl RankFindings {
     }
 
     pub fn into_error(self) -> Option<Error> {
-        self.gpu?.map_or_else(Some, |gpu| gpu.error.or(gpu.missing_nccl))
+        match self.gpu? {
+            Ok(gpu) => gpu.error.or(gpu.missing_nccl),
+            Err(error) => Some(error),
+        }
     }
 }
 
@@ -83,7 +86,8 @@ pub fn by_fault(
     let lines = found
         .into_iter()
         .map(|(fault, ranks)| format!("{}: {fault}", some_of(ranks.into_iter(), ", ")));
-    Some(Vec::from_iter(lines).join("\n")).filter(|text| !text.is_empty())
+    let text = Vec::from_iter(lines).join("\n");
+    if text.is_empty() { None } else { Some(text) }
 }
 
 fn by_rank(
@@ -111,18 +115,23 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
     ];
     checks.extend(judge_gpus(ranks));
     let fewest = ranks.iter().map(|rank| rank.cpus).min().unwrap_or(0);
-    checks.push(match ranks.iter().any(|rank| rank.gpu.is_some() && rank.cpus < 2) {
-        true => Check::warning(
+    checks.push(if ranks.iter().any(|rank| rank.gpu.is_some() && rank.cpus < 2) {
+        Check::warning(
             "CPUs",
             format!("{fewest} for a worker, too few to feed a GPU"),
             "raise --cpus-per-task, to 4 or more for each GPU",
-        ),
-        false => Check::ok("CPUs", format!("at least {fewest} for each worker")),
+        )
+    } else {
+        Check::ok("CPUs", format!("at least {fewest} for each worker"))
     });
-    checks.extend(ranks.iter().all(|rank| rank.gflops > 0.0).then(|| judge_speed(ranks)));
+    if ranks.iter().all(|rank| rank.gflops > 0.0) {
+        checks.push(judge_speed(ranks));
+    }
     let missing =
         by_rank(ranks, |rank| Some(rank.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
-    checks.extend(missing.map(|lines| Check::failed("all-reduce", lines, "see the error below")));
+    if let Some(lines) = missing {
+        checks.push(Check::failed("all-reduce", lines, "see the error below"));
+    }
     checks
 }
 
@@ -179,25 +188,27 @@ fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
     ];
     let (lines, remedies): (Vec<_>, Vec<_>) =
         failures.into_iter().filter_map(|(lines, remedy)| Some((lines?, remedy))).unzip();
-    let verdict = match lines.is_empty() {
-        true => Check::ok("GPUs", right),
-        false => Check::failed(
+    let verdict = if lines.is_empty() {
+        Check::ok("GPUs", right)
+    } else {
+        Check::failed(
             "GPUs",
             format!("{}\n{right}", lines.join("\n")).trim_end(),
             &remedies.join("; "),
-        ),
+        )
     };
     if gpus.is_empty() {
         return vec![verdict];
     }
     let all = BTreeSet::from_iter(gpus.iter().flat_map(|gpu| gpu.libraries.iter().cloned()));
-    let libraries = match all.len() > gpus[0].libraries.len() {
-        true => Check::warning(
+    let libraries = if all.len() > gpus[0].libraries.len() {
+        Check::warning(
             "libraries",
             Vec::from_iter(all).join("\n"),
             "they differ between nodes: load the same modules on all",
-        ),
-        false => Check::ok("libraries", gpus[0].libraries.join("\n")),
+        )
+    } else {
+        Check::ok("libraries", gpus[0].libraries.join("\n"))
     };
     vec![verdict, libraries]
 }

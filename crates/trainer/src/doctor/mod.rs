@@ -52,12 +52,11 @@ pub fn examine(
         host: host.to_string_lossy().into(),
         cpus: worker.threads,
         storage,
-        gpu: gpu
-            .as_ref()
-            .err()
-            .cloned()
-            .map(Err)
-            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, worker))),
+        gpu: match &gpu {
+            Ok(None) => None,
+            Ok(Some(gpu)) => Some(test_alone(gpu, &mut compiled, worker)),
+            Err(error) => Some(Err(error.clone())),
+        },
         gflops: 0.0,
     };
     match &mut own.gpu {
@@ -79,7 +78,9 @@ pub fn examine(
     let shown = if task.as_json { 0 } else { checks.len() };
     print!("{}", table::rows(&checks[..shown]));
     if channel.get("can-sum".into())? {
-        usable.inspect(|gpu| gpu.device.set_timeout(task.timeout));
+        if let Some(gpu) = usable {
+            gpu.device.set_timeout(task.timeout);
+        }
         checks.extend(test_together(usable.zip(compiled.first()), &ranks, worker, channel)?);
     }
     if worker.rank > 0 {
@@ -87,15 +88,16 @@ pub fn examine(
     }
     checks.extend(task.checks);
     print!("{}", if task.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
-    let failed = checks
-        .iter()
-        .filter(|check| check.verdict == CheckResult::Failed)
-        .map(|check| check.check.as_str());
-    let mut error = ranks.into_iter().find_map(RankFindings::into_error);
-    if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
-        error.get_or_insert(Error::failed(format_args!("failed: {}", failed.join(", "))));
+    let failed = checks.iter().filter(|check| check.verdict == CheckResult::Failed);
+    let failed = Vec::from_iter(failed.map(|check| check.check.as_str()));
+    // A rank's own error says more than the names of the checks.
+    if let Some(error) = ranks.into_iter().find_map(RankFindings::into_error) {
+        return Err(TrainError::Final(error));
     }
-    error.map_or(Ok(()), |error| Err(TrainError::Final(error)))
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(TrainError::Final(Error::failed(format_args!("failed: {}", failed.join(", ")))))
 }
 
 /// Only rank 0 gets them.
@@ -112,11 +114,13 @@ fn gather<T: Serialize + DeserializeOwned>(
 
 /// Each rank writes into a directory that rank 0 has made.
 fn test_storage(worker: &WorkerEnv, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
-    let made =
-        (worker.rank == 0).then(|| TempDir::with_prefix_in("doctor-", worker.run_dir.path()));
-    let made = made.transpose().or_input(format_args!("cannot write to {}", worker.run_dir))?;
-    if let Some(name) = made.as_ref().and_then(|directory| directory.path().file_name()) {
+    let mut made = None;
+    if worker.rank == 0 {
+        let directory = TempDir::with_prefix_in("doctor-", worker.run_dir.path())
+            .or_input(format_args!("cannot write to {}", worker.run_dir))?;
+        let name = directory.path().file_name().unwrap_or_default();
         channel.put("directory".into(), &name.to_string_lossy())?;
+        made = Some(directory);
     }
     let path = worker
         .run_dir
@@ -146,7 +150,7 @@ fn test_alone<'a>(
     gpu.dnn(&gpu.main)?;
     let mut findings = GpuFindings {
         name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),
-        missing_nccl: (worker.ranks > 1).then(|| gpu.nccl().err()).flatten(),
+        missing_nccl: if worker.ranks > 1 { gpu.nccl().err() } else { None },
         libraries: vec![format!("a driver for CUDA {}", device.driver_version())],
         precisions,
         faults: Vec::new(),
@@ -182,18 +186,20 @@ fn test_together(
         Some(gpu) => {
             remedy += "; NCCL_DEBUG=INFO shows what NCCL does, and NCCL_SOCKET_IFNAME chooses its network";
             let speed = together::through_nccl(gpu, &mut joined, worker, channel, &mut faults);
-            (
-                "NCCL",
-                speed
-                    .map_err(|error| faults.push(error.into_error().headline().into()))
-                    .unwrap_or(0.0),
-            )
+            match speed {
+                Ok(speed) => ("NCCL", speed),
+                Err(error) => {
+                    faults.push(error.into_error().headline().into());
+                    ("NCCL", 0.0)
+                }
+            }
         }
         None => ("the ring", together::through_ring(worker, channel, &mut faults)?),
     };
     let faults = gather("sums", &faults, worker, channel)?;
     if worker.rank > 0 {
-        return Ok(channel.get::<()>("summed".into()).map(|()| None)?);
+        channel.get::<()>("summed".into())?;
+        return Ok(None);
     }
     channel.put("summed".into(), &())?;
     let (workers, speed) = (worker.ranks, speed / 1e9);

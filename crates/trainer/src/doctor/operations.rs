@@ -155,8 +155,10 @@ fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, TrainError> 
     // An empty step does not overflow, and moves the statistics.
     let same = if empty > 0 { case.model.trainable } else { end.weights.len() };
     let is_unmoved = end.weights[..same] == start.weights[..same] && end.moments == start.moments;
-    Ok((!is_unmoved || end.scaler != Some(expected))
-        .then(|| "steps that overflowed were not skipped".into()))
+    if is_unmoved && end.scaler == Some(expected) {
+        return Ok(None);
+    }
+    Ok(Some("steps that overflowed were not skipped".into()))
 }
 
 /// The ranks share each batch, and must end where one CPU does. The kernels are for f32.

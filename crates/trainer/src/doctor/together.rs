@@ -60,8 +60,9 @@ fn test_sums<G>(
         collective.broadcast(&mut copied)?;
         let is_wrong =
             |&at: &usize| (summed[at], copied[at]) != (sums[at % sums.len()], value(0, at));
-        faults
-            .extend((0..count).find(is_wrong).map(|at| format!("value {at} of {count} is wrong")));
+        if let Some(at) = (0..count).find(is_wrong) {
+            faults.push(format!("value {at} of {count} is wrong"));
+        }
     }
     Ok(())
 }

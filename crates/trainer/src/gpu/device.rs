@@ -121,11 +121,9 @@ impl Device {
             if waited < SPIN_TIME {
                 thread::yield_now();
             } else if waited < self.timeout.get() {
-                self.error_checks
-                    .borrow()
-                    .iter()
-                    .try_for_each(|check| check())
-                    .map_err(TrainError::LostPeer)?;
+                for check in self.error_checks.borrow().iter() {
+                    check().map_err(TrainError::LostPeer)?;
+                }
                 thread::sleep(POLL_INTERVAL);
             } else {
                 return Err(Error::failed(format_args!(

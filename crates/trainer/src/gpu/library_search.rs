@@ -105,8 +105,8 @@ fn try_one<T>(
     };
     let (accepted, version) = accept(&library).map_err(objection)?;
     std::mem::forget((library, companions));
-    let worker = directory.map_or("the loader's path".into(), Path::to_string_lossy);
-    Ok(Some((accepted, format!("{} {version}, from {worker}", wanted.name))))
+    let place = directory.map_or("the loader's path".into(), Path::to_string_lossy);
+    Ok(Some((accepted, format!("{} {version}, from {place}", wanted.name))))
 }
 
 fn unusable(wanted: &LibrarySpec) -> Error {

@@ -95,14 +95,14 @@ impl Gpu {
 
     /// The name, version and origin of each library that is loaded.
     pub fn libraries(&self) -> Vec<&str> {
-        let lazy = [
-            self.cudnn.get().map(|cudnn| cudnn.origin.as_str()),
-            self.nccl.get().map(|nccl| nccl.origin.as_str()),
-        ];
-        [self.nvrtc.origin.as_str(), &self.cublas.origin]
-            .into_iter()
-            .chain(lazy.into_iter().flatten())
-            .collect()
+        let mut origins = vec![self.nvrtc.origin.as_str(), &self.cublas.origin];
+        if let Some(cudnn) = self.cudnn.get() {
+            origins.push(&cudnn.origin);
+        }
+        if let Some(nccl) = self.nccl.get() {
+            origins.push(&nccl.origin);
+        }
+        origins
     }
 }
 

@@ -237,6 +237,8 @@ impl Drop for Communicator {
         // SAFETY: the handle is not used again.
         let aborting =
             beside(self.device, move || unsafe { abort(ptr::with_exposed_provenance_mut(handle)) });
-        let _ = aborting.map(|aborted| aborted.recv_timeout(ABORT_TIMEOUT));
+        if let Ok(aborted) = aborting {
+            let _ = aborted.recv_timeout(ABORT_TIMEOUT);
+        }
     }
 }

@@ -62,21 +62,25 @@ impl Builder {
     }
 
     pub fn add_all(&mut self, layers: &[NamedLayer]) -> Result<()> {
-        layers.iter().try_for_each(|(name, layer)| match layer {
-            Layer::Residual { layers, shortcut } => self.add_block(
-                name,
-                &numbered(&format!("{name}.layers."), layers),
-                &numbered(&format!("{name}.shortcut."), shortcut),
-            ),
-            _ => self.add(name, layer).map_err(|error| self.blame(name, error)),
-        })
+        for (name, layer) in layers {
+            match layer {
+                Layer::Residual { layers, shortcut } => self.add_block(
+                    name,
+                    &numbered(&format!("{name}.layers."), layers),
+                    &numbered(&format!("{name}.shortcut."), shortcut),
+                )?,
+                _ => self.add(name, layer).map_err(|error| self.blame(name, error))?,
+            }
+        }
+        Ok(())
     }
 
     fn blame(&self, name: &str, (why, help): LayerError) -> Error {
-        match self.is_preset {
-            true => does_not_fit(format!("the preset's layer `{name}` {why}"))
-                .help("choose another preset, or another size with `data.resize`"),
-            false => does_not_fit(format!("`model.layers.{name}` {why}")).help(help),
+        if self.is_preset {
+            does_not_fit(format!("the preset's layer `{name}` {why}"))
+                .help("choose another preset, or another size with `data.resize`")
+        } else {
+            does_not_fit(format!("`model.layers.{name}` {why}")).help(help)
         }
     }
 
@@ -230,7 +234,8 @@ impl Builder {
             parameters: offset..offset,
             statistics: 0..0,
         });
-        (self.from, self.shape) = (self.model.stages.len(), output);
+        self.from = self.model.stages.len();
+        self.shape = output;
     }
 
     /// To the last stage.
@@ -262,11 +267,13 @@ impl Builder {
         bias: bool,
     ) -> Result<(), LayerError> {
         let outputs = shape[0];
-        let start = Initializer::Within(match self.scales_by_fan_out && shape.len() == 4 {
-            true => (6.0 / (outputs * receptive.pixels()) as f32).sqrt(),
-            // PyTorch's default.
-            false => (receptive.size() as f32).sqrt().recip(),
-        });
+        let bound = if self.scales_by_fan_out && shape.len() == 4 {
+            (6.0 / (outputs * receptive.pixels()) as f32).sqrt()
+        } else {
+            // This is PyTorch's default.
+            (receptive.size() as f32).sqrt().recip()
+        };
+        let start = Initializer::Within(bound);
         self.add_parameter(format!("{name}.weight"), shape, receptive, start)?;
         if bias {
             self.add_parameter(format!("{name}.bias"), vec![outputs], Shape::row(1), start)?;

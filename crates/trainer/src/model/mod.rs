@@ -194,7 +194,8 @@ impl Model {
     /// If a block ends in a norm with no inner ReLU, and its shortcut in a bare one: the latter's stage.
     /// A device may apply both at once.
     pub fn shortcut_norm(&self, end: &Stage) -> Option<usize> {
-        let (index, skip) = (end.skip?.checked_sub(1)?, end.skip?);
+        let skip = end.skip?;
+        let index = skip.checked_sub(1)?;
         let Stage { op, skip: its_skip, .. } = self.stages[index];
         let is_bare = op == Op::Norm(FusedNorm::default()) && its_skip.is_none();
         let is_norm = matches!(end.op, Op::Norm(FusedNorm { inner_relu: false, .. }));

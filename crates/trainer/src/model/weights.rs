@@ -129,11 +129,10 @@ impl Model {
         let differs = |tensor: TensorView| {
             tensor.shape() != weight.shape && tensor.shape().get(1..) == weight.shape.get(1..)
         };
-        match weight.shape.len() == 2 && file.tensor(&weight.name).is_ok_and(differs) {
-            true => {
-                &self.parameters_in(bias.range.end)[self.parameters_in(weight.range.start).len()..]
-            }
-            false => &[],
+        if weight.shape.len() == 2 && file.tensor(&weight.name).is_ok_and(differs) {
+            &self.parameters_in(bias.range.end)[self.parameters_in(weight.range.start).len()..]
+        } else {
+            &[]
         }
     }
 
@@ -203,7 +202,10 @@ pub fn write<const N: usize>(
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    tensors.iter().try_for_each(|(_, view)| out.write_all(&view.data()))
+    for (_, view) in &tensors {
+        out.write_all(&view.data())?;
+    }
+    Ok(())
 }
 
 fn floats(tensor: &TensorView) -> Option<Vec<f32>> {

@@ -77,7 +77,8 @@ fn score<B: Backend>(
         correct: 0,
     }));
     for (scores, &label) in outputs.chunks(model.outputs).zip(&data.test.labels) {
-        let (class, label) = (&mut classes[label as usize], label as usize);
+        let label = label as usize;
+        let class = &mut classes[label];
         class.samples += 1;
         class.correct += usize::from(crate::backend::best_guess(scores) == label);
     }

@@ -43,15 +43,20 @@ impl Score {
         for (key, value) in
             [("loss", Some(self.loss)), ("accuracy", self.accuracy), ("top5", self.top5)]
         {
-            value.into_iter().for_each(|value| log(values, &format!("{prefix}{key}"), value));
+            if let Some(value) = value {
+                log(values, &format!("{prefix}{key}"), value);
+            }
         }
     }
 
     pub fn describe_test(self) -> String {
-        let percent =
-            |name, share: Option<f32>| share.map(|share| format!(", {name} {:.2}%", 100.0 * share));
-        let shares = [percent("test accuracy", self.accuracy), percent("top-5", self.top5)];
-        format!("test loss {:.4}{}", self.loss, String::from_iter(shares.into_iter().flatten()))
+        let mut text = format!("test loss {:.4}", self.loss);
+        for (name, share) in [("test accuracy", self.accuracy), ("top-5", self.top5)] {
+            if let Some(share) = share {
+                text += &format!(", {name} {:.2}%", 100.0 * share);
+            }
+        }
+        text
     }
 }
 

@@ -35,11 +35,10 @@ impl<'a> Rates<'a> {
             Decay::Cosine { eta_min } => half_cosine(peak, eta_min, done, all),
             Decay::OneCycle { pct_start, div_factor, final_div_factor } => {
                 let (first, top) = (peak / div_factor, pct_start * all - 1.0);
-                match done <= top {
-                    true => half_cosine(first, peak, done, top),
-                    false => {
-                        half_cosine(peak, first / final_div_factor, done - top, all - 1.0 - top)
-                    }
+                if done <= top {
+                    half_cosine(first, peak, done, top)
+                } else {
+                    half_cosine(peak, first / final_div_factor, done - top, all - 1.0 - top)
                 }
             }
         };

@@ -149,8 +149,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             self.backend.run(&batch, collective)?;
             if training.ends_step {
                 self.times.end_step();
-                (self.position.step, self.position.samples, self.lr) =
-                    (training.step, *seen, training.lr);
+                self.position.step = training.step;
+                self.position.samples = *seen;
+                self.lr = training.lr;
                 return Ok(());
             }
         }
@@ -181,7 +182,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     /// Logs the steps since the last report, if there are any.
     fn report(&mut self, evaluate: bool) -> Result<(), TrainError> {
-        let ((since, from), Position { step, samples, .. }) = (self.reported, self.position);
+        let (since, from) = self.reported;
+        let Position { step, samples, .. } = self.position;
         if from.step == step {
             return Ok(());
         }
@@ -231,11 +233,17 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         }
         let (weights, step) = (self.backend.weights()?, self.position.step);
         self.require_finite(&weights)?;
-        self.best.as_mut().map_or(Ok(()), |best| best.start(weights, step, merit))
+        if let Some(best) = &mut self.best {
+            best.start(weights, step, merit)?;
+        }
+        Ok(())
     }
 
     fn collect_best(&mut self, wait: bool) -> Result<(), TrainError> {
-        self.best.as_mut().map_or(Ok(()), |best| best.collect(wait))
+        if let Some(best) = &mut self.best {
+            best.collect(wait)?;
+        }
+        Ok(())
     }
 
     fn require_finite(&self, values: &[f32]) -> Result<(), TrainError> {
@@ -253,11 +261,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         // A resume from a later step could never make the best weights again.
         self.collect_best(true)?;
         let state = self.backend.export()?;
-        state
-            .moments
-            .iter()
-            .chain([&state.weights])
-            .try_for_each(|buffer| self.require_finite(buffer))?;
+        for buffer in state.moments.iter().chain([&state.weights]) {
+            self.require_finite(buffer)?;
+        }
         Ok(Checkpoint { position: self.position, state })
     }
 
@@ -322,7 +328,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 }
                 Err(error) => error,
             };
-            if !std::mem::replace(&mut has_warned, true) {
+            if !has_warned {
+                has_warned = true;
                 eprintln!(
                     "warning: {}; trying again for {}",
                     error.text(),

@@ -88,8 +88,10 @@ pub fn train(
         ),
     };
     if position.step >= last_step {
-        return Ok(store
-            .map_or(Ok(()), |store| say_finished(store, position.step, is_past_end, &state))?);
+        if let Some(store) = store {
+            say_finished(store, position.step, is_past_end, &state)?;
+        }
+        return Ok(());
     }
 
     let share = config.train.batch_size.min(samples).div_ceil(worker.ranks);
@@ -194,10 +196,11 @@ fn broadcast<G>(
     state: &mut TrainingState,
     collective: &mut dyn Collective<Gradients = G>,
 ) -> Result<(), TrainError> {
-    [&mut state.weights]
-        .into_iter()
-        .chain(&mut state.moments)
-        .try_for_each(|buffer| collective.broadcast(buffer))
+    collective.broadcast(&mut state.weights)?;
+    for moment in &mut state.moments {
+        collective.broadcast(moment)?;
+    }
+    Ok(())
 }
 
 fn say_finished(
@@ -245,10 +248,11 @@ fn resume_or_begin(
         return Ok(None);
     }
     past.require_checkpoints(store.run_dir)?;
-    Some(store.run_dir.best_model())
-        .filter(|best| best.exists())
-        .map(|best| store.keep(&best))
-        .transpose()?;
+    // A new start will replace the best weights, which may be all that is left of an earlier one.
+    let best = store.run_dir.best_model();
+    if best.exists() {
+        store.keep(&best)?;
+    }
     data.check_images(IMAGE_CHECK_TIME)?;
     let weights = store.model.starting_weights(&task.config)?;
     Ok(Some(Checkpoint {

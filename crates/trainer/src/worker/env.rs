@@ -32,6 +32,10 @@ impl WorkerEnv {
         let threads = env::var("OMP_NUM_THREADS")
             .ok()
             .and_then(|list| list.split(',').next()?.trim().parse().ok());
+        let gpu = match env::var_os(channel::env::GPU) {
+            Some(_) => Some(variable(channel::env::GPU)?),
+            None => None,
+        };
         Ok(Self {
             rank: variable("RANK")?,
             ranks: variable("WORLD_SIZE")?,
@@ -42,7 +46,7 @@ impl WorkerEnv {
             threads: threads
                 .unwrap_or(1)
                 .clamp(1, std::thread::available_parallelism().map_or(1, usize::from)),
-            gpu: env::var_os(channel::env::GPU).map(|_| variable(channel::env::GPU)).transpose()?,
+            gpu,
         })
     }
 }

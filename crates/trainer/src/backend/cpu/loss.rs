@@ -11,7 +11,9 @@ pub fn cross_entropy(
     totals: &mut Totals,
 ) {
     let (classes, guess) = (scores.len(), best_guess(scores));
-    dy.iter_mut().zip(scores).for_each(|(dy, score)| *dy = (score - scores[guess]).exp());
+    for (dy, score) in dy.iter_mut().zip(scores) {
+        *dy = (score - scores[guess]).exp();
+    }
     let (sum, spread) = (dy.iter().sum::<f32>(), smoothing / classes as f32);
     let mut loss = sum.ln();
     for (class, dy) in dy.iter_mut().enumerate() {

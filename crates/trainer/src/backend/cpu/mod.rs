@@ -135,17 +135,26 @@ impl<'a> CpuBackend<'a> {
             vectorised!(isa, {
                 match data.element {
                     Element::Byte => {
-                        image.iter_mut().zip(input).for_each(|(to, &byte)| *to = byte.into())
+                        for (to, &byte) in image.iter_mut().zip(input) {
+                            *to = byte.into();
+                        }
                     }
-                    Element::Float => (image.iter_mut().zip(input.as_chunks().0))
-                        .for_each(|(to, &bytes)| *to = f32::from_le_bytes(bytes)),
+                    Element::Float => {
+                        for (to, &bytes) in image.iter_mut().zip(input.as_chunks().0) {
+                            *to = f32::from_le_bytes(bytes);
+                        }
+                    }
                 }
-                match (&scale[..], &offset[..]) {
-                    ([scale], [offset]) => {
-                        image.iter_mut().for_each(|value| *value = *value * scale + offset)
+                // With one channel there is no cycle, and the loop vectorises.
+                if let ([scale], [offset]) = (&scale[..], &offset[..]) {
+                    for value in image {
+                        *value = *value * scale + offset;
                     }
-                    _ => (image.iter_mut().zip(scale.iter().zip(offset).cycle()))
-                        .for_each(|(value, (scale, offset))| *value = *value * scale + offset),
+                } else {
+                    let channels = scale.iter().zip(offset).cycle();
+                    for (value, (scale, offset)) in image.iter_mut().zip(channels) {
+                        *value = *value * scale + offset;
+                    }
                 }
             })
         });
@@ -198,8 +207,10 @@ impl Operations for CpuBackend<'_> {
 
     fn loss(&mut self, Batch { split, samples, training, .. }: &Batch) -> Result<()> {
         let Workload { model, data, label_smoothing, .. } = self.workload;
-        let (weight, smoothing) =
-            training.map_or((0.0, 0.0), |training| (training.loss_weight, label_smoothing));
+        let (weight, smoothing) = match training {
+            Some(training) => (training.loss_weight, label_smoothing),
+            None => (0.0, 0.0),
+        };
         let rows = self.activations[self.kernels.len()].chunks_exact(model.outputs);
         for ((outputs, dy), &sample) in
             rows.zip(self.flows[0].1.chunks_exact_mut(model.outputs)).zip(*samples)
@@ -308,7 +319,9 @@ impl Operations for CpuBackend<'_> {
             let squares =
                 self.gradients.iter().map(|bucket| optimizer::sum_of_squares(self.isa, bucket));
             let scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
-            (0..self.gradients.len()).for_each(|bucket| self.update_bucket(bucket, step, scale));
+            for bucket in 0..self.gradients.len() {
+                self.update_bucket(bucket, step, scale);
+            }
         }
         Ok(())
     }

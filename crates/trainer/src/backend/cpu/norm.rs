@@ -38,7 +38,9 @@ pub struct Normaliser {
 }
 
 fn repeat(row: &mut [f32], channels: usize) {
-    (channels..row.len()).step_by(channels).for_each(|at| row.copy_within(..channels, at));
+    for at in (channels..row.len()).step_by(channels) {
+        row.copy_within(..channels, at);
+    }
 }
 
 impl Normaliser {
@@ -170,15 +172,18 @@ impl CpuStage for CpuNorm {
             self.observe(x, running, training.loss_weight * batch.samples.len() as f32, observed);
         } else {
             self.normaliser.mean[..channels].copy_from_slice(&running[..channels]);
-            let pairs = self.inverse_deviation.iter_mut().zip(&running[channels..]);
-            pairs.for_each(|(to, variance)| *to = (variance + NORM_EPSILON).sqrt().recip());
+            for (to, variance) in self.inverse_deviation.iter_mut().zip(&running[channels..]) {
+                *to = (variance + NORM_EPSILON).sqrt().recip();
+            }
         }
         let Normaliser { mean, scale, shift, .. } = &mut self.normaliser;
         for (channel, inverse) in self.inverse_deviation.iter().enumerate() {
             scale[channel] = parameters[channel] * inverse;
             shift[channel] = parameters[channels + channel];
         }
-        [mean, scale, shift].into_iter().for_each(|values| repeat(values, channels));
+        for values in [mean, scale, shift] {
+            repeat(values, channels);
+        }
 
         let normalise = |first: usize, y: &mut [f32]| {
             vectorised!(self.isa, {
@@ -211,8 +216,12 @@ impl CpuStage for CpuNorm {
         let ((row, task), Shape { channels, .. }) = (self.lengths(), self.shape);
         let (size, count) = (self.shape.size(), (x.len() / channels) as f64);
         // Pooling's gradient is spread over whole images of `dx`, and the rest works in place there.
-        let pooled =
-            self.pool.as_ref().and_then(|pool| Some((pool, &*replace(&mut dy, dx.take()?))));
+        let mut pooled = None;
+        if let Some(pool) = &self.pool
+            && let Some(dx) = dx.take()
+        {
+            pooled = Some((pool, &*replace(&mut dy, dx)));
+        }
         let task = if pooled.is_some() { task.next_multiple_of(size) } else { task };
         let totals = self.sums.of(
             dy.par_chunks_mut(task).enumerate(),
@@ -241,7 +250,9 @@ impl CpuStage for CpuNorm {
             slope[channel] = (scale * product * inverse * inverse / count) as f32;
             offset[channel] = (scale * sum / count) as f32;
         }
-        [slope, offset].into_iter().for_each(|values| repeat(values, channels));
+        for values in [slope, offset] {
+            repeat(values, channels);
+        }
 
         // A skip needs `dy` as it is.
         let (from, to) = match dx {

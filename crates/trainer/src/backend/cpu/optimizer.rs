@@ -29,7 +29,9 @@ pub fn sum_of_squares(isa: Isa, values: &[f32]) -> f64 {
     let mut sums = [0.0; 16];
     vectorised!(isa, {
         for values in values.chunks(sums.len()) {
-            sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+            for (sum, &value) in sums.iter_mut().zip(values) {
+                *sum += f64::from(value).powi(2);
+            }
         }
     });
     sums.iter().sum()

@@ -58,7 +58,9 @@ impl CpuStage for ResidualSum {
         if self.relu {
             vectorised!(self.isa, relu_backward(y, dy));
         }
-        dx.into_iter().for_each(|dx| dx.copy_from_slice(dy));
+        if let Some(dx) = dx {
+            dx.copy_from_slice(dy);
+        }
     }
 }
 
@@ -95,10 +97,9 @@ impl CpuStage for Dropout {
     fn forward(&mut self, Forward { batch, x, y, .. }: Forward) {
         let Some(training) = batch.training else { return y.copy_from_slice(x) };
         let stream = training.dropout.fork(self.layer as u64);
-        self.keys
-            .iter_mut()
-            .zip(batch.samples)
-            .for_each(|(key, &sample)| *key = stream.fork(sample.into()).bits());
+        for (key, &sample) in self.keys.iter_mut().zip(batch.samples) {
+            *key = stream.fork(sample.into()).bits();
+        }
         self.mask(x, y);
     }
 

@@ -166,9 +166,13 @@ impl CpuStage for AvgPool {
             y.fill(0.0);
             vectorised!(isa, {
                 for (pixels, y) in pool.windows().zip(y.chunks_exact_mut(pool.channels)) {
-                    pixels.for_each(|pixel| add(&x[pixel * pool.channels..], y));
+                    for pixel in pixels {
+                        add(&x[pixel * pool.channels..], y);
+                    }
                 }
-                y.iter_mut().for_each(|sum| *sum *= share);
+                for sum in y.iter_mut() {
+                    *sum *= share;
+                }
             })
         });
     }
@@ -179,9 +183,13 @@ impl CpuStage for AvgPool {
         images.for_each(|(dy, dx)| {
             dx.fill(0.0);
             vectorised!(isa, {
-                dy.iter_mut().for_each(|dy| *dy *= share);
+                for dy in dy.iter_mut() {
+                    *dy *= share;
+                }
                 for (pixels, dy) in pool.windows().zip(dy.chunks_exact(pool.channels)) {
-                    pixels.for_each(|pixel| add(dy, &mut dx[pixel * pool.channels..]));
+                    for pixel in pixels {
+                        add(dy, &mut dx[pixel * pool.channels..]);
+                    }
                 }
             })
         });

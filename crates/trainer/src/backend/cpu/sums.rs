@@ -53,7 +53,9 @@ impl ChannelSums {
         for (index, sums) in partial.chunks_exact(row).enumerate() {
             for sums in sums.chunks_exact(channels) {
                 let totals = self.totals.iter_mut().zip(sums);
-                totals.for_each(|(total, &sum)| total[index % 2] += f64::from(sum));
+                for (total, &sum) in totals {
+                    total[index % 2] += f64::from(sum);
+                }
             }
         }
         &self.totals

@@ -80,9 +80,12 @@ impl<'a> Feed<'a> {
         let samples: usize = splits.iter().flatten().map(|split| split.samples()).sum();
         // The libraries allocate more during the first steps.
         let fits = samples * data.sample_bytes() <= device.memory()?.0 / 2;
-        let [train, test] =
-            splits.map(|split| split.filter(|_| fits).map(|split| upload(kernels, data, split)));
-        let resident = [train.transpose()?, test.transpose()?];
+        let mut resident = [None; 2];
+        for (memory, split) in resident.iter_mut().zip(splits) {
+            if fits && let Some(split) = split {
+                *memory = Some(upload(kernels, data, split)?);
+            }
+        }
         let streams = resident.iter().any(Option::is_none);
         let bytes = current.all.bytes + if streams { x.rows * data.sample_bytes() } else { 0 };
         let slot = |_| {

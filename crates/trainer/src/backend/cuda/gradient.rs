@@ -24,9 +24,11 @@ impl Gradient {
 
     /// Only a second part may have a stride above 1.
     pub fn add(&mut self, part: Memory, stride: usize) {
-        match self.is_empty() {
-            true => self.first = part,
-            false => (self.second, self.second_stride) = (part, stride),
+        if self.is_empty() {
+            self.first = part;
+        } else {
+            self.second = part;
+            self.second_stride = stride;
         }
     }
 

@@ -51,7 +51,8 @@ impl ModelLayout {
             let (weights, biases) =
                 (start..start + weights, start + weights..start + weights + biases);
             let lines = if stage.statistics.is_empty() { 0 } else { 2 };
-            (start, statistics) = (biases.end, statistics.end..statistics.end + lines * outputs);
+            start = biases.end;
+            statistics = statistics.end..statistics.end + lines * outputs;
             stages.push(StageLayout {
                 op: stage.op,
                 input,
@@ -113,7 +114,9 @@ impl ModelLayout {
 
     pub fn unpad(&self, device: &[f32]) -> Vec<f32> {
         let mut host = Vec::with_capacity(device.len());
-        self.runs().map_while(|run| device.get(run)).for_each(|run| host.extend_from_slice(run));
+        for run in self.runs().map_while(|run| device.get(run)) {
+            host.extend_from_slice(run);
+        }
         host
     }
 }

@@ -102,7 +102,10 @@ impl Backend for CudaBackend<'_> {
         }
         feed.load(kernels, batch)?;
         self.samples += batch.samples.len() as u64;
-        graph.as_ref().map_or_else(queue, |graph| Ok(graph.launch()?))
+        match graph {
+            Some(graph) => Ok(graph.launch()?),
+            None => queue(),
+        }
     }
 
     fn take_totals(&mut self) -> Result<Totals, TrainError> {

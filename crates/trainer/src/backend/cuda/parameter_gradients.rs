@@ -52,11 +52,11 @@ impl ParameterGradients {
         let (mut narrow, mut is_narrow, mut earlier) = (Memory::NONE, Memory::NONE, Memory::NONE);
         if !narrow_ranges.is_empty() {
             let mut flags = vec![0_u8; values / PACK];
-            narrow_ranges
-                .iter()
-                .for_each(|range| flags[range.start / PACK..range.end / PACK].fill(1));
-            (narrow, is_narrow) =
-                (device.allocate(values * size_of::<u16>())?, stream.store(&flags)?);
+            for range in narrow_ranges.iter() {
+                flags[range.start / PACK..range.end / PACK].fill(1);
+            }
+            narrow = device.allocate(values * size_of::<u16>())?;
+            is_narrow = stream.store(&flags)?;
         }
         let wide = device.allocate(values * size_of::<f32>())?;
         if accumulates {
@@ -77,9 +77,10 @@ impl ParameterGradients {
 
     /// Where a layer leaves those of a range of its parameters.
     pub fn of(&self, values: &Range<usize>) -> Memory {
-        match self.narrow_ranges.contains(values) {
-            true => part(self.narrow, values, size_of::<[u16; PACK]>()),
-            false => part(self.wide, values, size_of::<[f32; PACK]>()),
+        if self.narrow_ranges.contains(values) {
+            part(self.narrow, values, size_of::<[u16; PACK]>())
+        } else {
+            part(self.wide, values, size_of::<[f32; PACK]>())
         }
     }
 

@@ -61,8 +61,10 @@ impl Parameters {
                 .upload(&layout.pad(moment), moments.elements(&(index..index + 1), master.bytes))?;
         }
         let shares = summing(packs(master), 1).blocks[1] as usize * size_of::<[f32; PACK]>();
-        let clipping =
-            workload.clip_norm.map(|most| device.allocate(shares).map(|room| (most, room)));
+        let clipping = match workload.clip_norm {
+            Some(most) => Some((most, device.allocate(shares)?)),
+            None => None,
+        };
         let LossScaler { scale, good_steps, skipped } = state.scaler.unwrap_or_default();
         let scale = if kernels.precision == Precision::F16 { scale } else { 1.0 };
         let scaler = kernels::Scaler { skipped, scale, good_steps, has_overflowed: 0, factor: 1.0 };
@@ -77,7 +79,7 @@ impl Parameters {
             scaler: stream.store(&[scaler])?,
             inherited_scaler: state.scaler,
             optimizer: workload.optimizer,
-            clipping: clipping.transpose()?,
+            clipping,
         };
         if kernels.precision.is_16_bit() {
             new.working = device.allocate(master.bytes / 2)?;
@@ -89,8 +91,9 @@ impl Parameters {
 
     /// Needs every bucket's sum: in f16, an overflow in any of them skips the whole step.
     pub fn update(&self, kernels: &Kernels, current: CurrentBatch) -> Result<()> {
-        let (stream, statistics, packs) =
-            (kernels.gpu.main.stream, packs(self.running), packs(self.master));
+        let stream = kernels.gpu.main.stream;
+        let statistics = packs(self.running);
+        let packs = packs(self.master);
         let (gradients, scaler, step) =
             (self.gradients.sources(), self.scaler.at(), current.step.at());
         self.gradients.decompress(kernels)?;

@@ -84,10 +84,13 @@ impl GpuStage {
             StageKind::Weighted(layer) => layer.backward(kernels, workspaces),
             StageKind::Norm(norm) => norm.backward(kernels),
             StageKind::Activation(activation) => activation.backward(kernels, dy, dx, Memory::NONE),
-            StageKind::Add { relu, activation, .. } => [Some(dx), relu.then_some(dy)]
-                .into_iter()
-                .flatten()
-                .try_for_each(|to| activation.backward(kernels, dy, to, Memory::NONE)),
+            StageKind::Add { relu, activation, .. } => {
+                activation.backward(kernels, dy, dx, Memory::NONE)?;
+                if *relu {
+                    activation.backward(kernels, dy, dy, Memory::NONE)?;
+                }
+                Ok(())
+            }
             StageKind::Average(geometry) => average(
                 kernels,
                 kernels.average_backward,

@@ -117,15 +117,19 @@ impl WeightedStage {
         // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.weight_gradients, self.activation.x.memory];
         let mut plan = |lane: &StreamContext, convolution, pass| {
-            scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
+            for memory in scratch {
+                lane.stream.zero(memory)?;
+            }
             planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
         };
         Ok(Plans {
             output: plan(&gpu.main, convolution, Pass::Output)?,
             filter_gradient: plan(&gpu.side, convolution, Pass::FilterGradient)?,
-            input_gradient: (self.dx.bytes > 0)
-                .then(|| plan(&gpu.main, to_read_pixels, Pass::InputGradient))
-                .transpose()?,
+            input_gradient: if self.dx.bytes > 0 {
+                Some(plan(&gpu.main, to_read_pixels, Pass::InputGradient)?)
+            } else {
+                None
+            },
         })
     }
 

@@ -74,10 +74,14 @@ pub fn wire(
     let d_outputs = outputs.twin(kernels)?;
     wiring.give(count, d_outputs);
     // From the back, so that each stage knows where its gradient will be.
-    let stages = (0..count).rev().map(|index| {
-        (!absorbed.contains(&index)).then(|| wiring.stage(index, planner)).transpose()
-    });
-    let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
+    let mut stages = Vec::new();
+    for index in (0..count).rev() {
+        if absorbed.contains(&index) {
+            stages.push(None);
+        } else {
+            stages.push(Some(wiring.stage(index, planner)?));
+        }
+    }
     stages.reverse();
     Ok(Wired { input, outputs, d_outputs, stages })
 }
@@ -142,10 +146,9 @@ impl Wiring<'_> {
 
     /// The memory of a skip, which takes over `dy`.
     fn added(&mut self, skip: Option<usize>, dy: Gradient) -> Memory {
-        skip.map_or(Memory::NONE, |skip| {
-            self.give(skip, dy.first);
-            self.activations[skip].memory
-        })
+        let Some(skip) = skip else { return Memory::NONE };
+        self.give(skip, dy.first);
+        self.activations[skip].memory
     }
 
     fn norm(
@@ -157,9 +160,11 @@ impl Wiring<'_> {
     ) -> Result<GpuStage> {
         let stage = &self.model.stages[index];
         let skip = self.added(stage.skip, dy);
-        let of_skip =
-            self.model.shortcut_norm(stage).map(|norm| self.norm_layer(norm)).transpose()?;
-        let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
+        let of_skip = match self.model.shortcut_norm(stage) {
+            Some(norm) => self.norm_layer(norm)?,
+            None => NormLayer::default(),
+        };
+        let layers = [self.norm_layer(index)?, of_skip];
         let norm =
             NormStage::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
         Ok(GpuStage { work: StageKind::Norm(Box::new(norm)), x, y, dy, dx: Memory::NONE })

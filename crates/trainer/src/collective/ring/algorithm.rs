@@ -42,7 +42,9 @@ impl Ring {
                 let mut incoming = std::mem::take(&mut self.incoming);
                 let added = receive.chunks_mut(CHUNK).try_for_each(|sums| {
                     self.receive(bytemuck::cast_slice_mut(&mut incoming[..sums.len()]), &mut send)?;
-                    sums.iter_mut().zip(&incoming).for_each(|(sum, value)| *sum += value);
+                    for (sum, value) in sums.iter_mut().zip(&incoming) {
+                        *sum += value;
+                    }
                     io::Result::Ok(())
                 });
                 self.incoming = incoming;
@@ -157,7 +159,9 @@ mod tests {
                 for _ in 0..50 {
                     // Some wait long enough to fall asleep.
                     thread::sleep(Duration::from_micros(random.u64(..500)));
-                    values.iter_mut().for_each(|value| *value *= random.f32());
+                    for value in values.iter_mut() {
+                        *value *= random.f32();
+                    }
                     ring.all_reduce(&mut values).unwrap();
                 }
                 values

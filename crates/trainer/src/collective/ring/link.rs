@@ -96,7 +96,9 @@ pub fn wait(links: &[(&Link, PollFlags)]) -> io::Result<()> {
         // The peer may be waiting for this core.
         thread::yield_now();
     }
-    pipes().for_each(|(_, pipe)| pipe.set_asleep(true));
+    for (_, pipe) in pipes() {
+        pipe.set_asleep(true);
+    }
     if !is_ready() {
         sleep(links)?;
     }

@@ -61,7 +61,10 @@ impl Plan {
         rival: Duration,
     ) -> Result<Duration, TrainError> {
         let graph = self.dnn.stream.capture(|| {
-            Ok((0..RUNS_IN_A_ROUND).try_for_each(|_| self.run(operands, workspace))?)
+            for _ in 0..RUNS_IN_A_ROUND {
+                self.run(operands, workspace)?;
+            }
+            Ok(())
         })?;
         let mut best = Duration::MAX;
         for _ in 0..TIMED_ROUNDS {

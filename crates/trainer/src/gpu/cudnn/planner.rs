@@ -152,7 +152,8 @@ impl Trials {
             stream.device.free(workspace)?;
             let Some(time) = self.unless_refused(trial)? else { continue };
             if time < shortest {
-                (best, shortest) = (Some((plan, engine)), time);
+                best = Some((plan, engine));
+                shortest = time;
             }
             timed += 1;
             if !is_timed || timed == MAX_TIMED_ENGINES {

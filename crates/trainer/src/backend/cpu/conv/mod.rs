@@ -106,7 +106,9 @@ impl CpuStage for Conv {
                         pool.forward(unpooled, y, winners);
                     }
                     if !bias.is_empty() {
-                        y.chunks_exact_mut(bias.len()).for_each(|pixel| add(bias, pixel));
+                        for pixel in y.chunks_exact_mut(bias.len()) {
+                            add(bias, pixel);
+                        }
                     }
                     if self.relu {
                         relu(y);
@@ -129,16 +131,22 @@ impl CpuStage for Conv {
                     if self.relu {
                         relu_backward(y, dy);
                     }
-                    dy.chunks(sums.len()).for_each(|row| add(row, sums));
+                    for row in dy.chunks(sums.len()) {
+                        add(row, sums);
+                    }
                 },
             );
-            bias_gradients.iter_mut().zip(totals).for_each(|(to, [sum, _])| *to = *sum as f32);
+            for (to, [sum, _]) in bias_gradients.iter_mut().zip(totals) {
+                *to = *sum as f32;
+            }
         }
 
         // Each slice has sums of its own for the weights, and those of the first are the result.
         let (Workspace { scratch, panels, sums }, samples) = (workspace, y.len() / size);
         let ((in_slice, in_chunk), weights) = (plan.cut(samples), &parameters[..g.weights()]);
-        self.pooling.iter_mut().for_each(|sparse| sparse.prepare(weights));
+        if let Some(sparse) = &mut self.pooling {
+            sparse.prepare(weights);
+        }
         let others = &mut sums[..(samples.div_ceil(in_slice) - 1) * g.weights()];
         let mut dx = dx.unwrap_or_default().chunks_mut(in_slice * g.input.size());
         let slices = [&mut *gradients].into_iter().chain(others.chunks_mut(g.weights()));
@@ -177,6 +185,10 @@ impl CpuStage for Conv {
                 }
             }
         });
-        vectorised!(g.isa, others.chunks(g.weights()).for_each(|other| add(other, gradients)));
+        vectorised!(g.isa, {
+            for other in others.chunks(g.weights()) {
+                add(other, gradients);
+            }
+        });
     }
 }

@@ -74,9 +74,10 @@ impl Plan {
         plan.images = even_part(capacity, tiles / (down * across));
         let slices = capacity.div_ceil(plan.images).min(MAX_SUMS / g.weights());
         plan.slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
-        match plan.slices >= rayon::current_num_threads().min(MAX_SLICES / 2) {
-            true => plan.block_grain = usize::MAX,
-            false => plan.slice_grain = usize::MAX,
+        if plan.slices >= rayon::current_num_threads().min(MAX_SLICES / 2) {
+            plan.block_grain = usize::MAX;
+        } else {
+            plan.slice_grain = usize::MAX;
         }
         let block = (groups[0] + groups[1]) * points * plan.point_stride() * GROUP;
         workspace.scratch.grow(block + plan.images * (g.input.size() + g.output.size()))?;

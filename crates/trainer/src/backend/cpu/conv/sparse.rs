@@ -108,7 +108,9 @@ impl Sparse {
                 x.chunks(input.size()).zip(dy.chunks(self.pool.size())).zip(winners)
             {
                 let rows = x.chunks(input.width * input.channels);
-                self.interior().zip(rows).for_each(|(at, row)| padded[at].copy_from_slice(row));
+                for (at, row) in self.interior().zip(rows) {
+                    padded[at].copy_from_slice(row);
+                }
                 for first in (task * in_task..dy.len()).step_by(WORD * output.channels) {
                     self.add_windows(padded, &dy[first..], &winners[first..dy.len()], sums);
                 }
@@ -164,9 +166,9 @@ impl Sparse {
             WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to }.run(isa);
         }
         let rows = dx.chunks_mut(input.width * input.channels);
-        self.interior().zip(rows).for_each(|(at, row)| {
+        for (at, row) in self.interior().zip(rows) {
             if adds { add(&to[at], row) } else { row.copy_from_slice(&to[at]) }
-        });
+        }
     }
 }
 
@@ -206,9 +208,10 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, 
                     last.starts[side] + last.length == first.starts[side] + WIDE * GROUP
                 };
                 let last = self.segments.get(WIDE - 1);
-                match last.is_some_and(|last| is_whole(last, PATCH) && is_whole(last, FILTER)) {
-                    true => self.add::<S, WIDE>(simd),
-                    false => self.add::<S, NARROW>(simd),
+                if last.is_some_and(|last| is_whole(last, PATCH) && is_whole(last, FILTER)) {
+                    self.add::<S, WIDE>(simd)
+                } else {
+                    self.add::<S, NARROW>(simd)
                 }
             }
         })

@@ -56,7 +56,9 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
     fn fetch_ahead(&self, image: &[Line], down: usize, across: usize) {
         let (Shape { width, channels, .. }, side) = (self.shape(), N - 2);
         let first = (down * side + SIDE) * width + across * side * side;
-        (0..side * side).for_each(|pixel| prefetch(image, (first + pixel) * (channels / GROUP)));
+        for pixel in 0..side * side {
+            prefetch(image, (first + pixel) * (channels / GROUP));
+        }
     }
 
     fn spread(self, images: &[Line], group: usize, lines: &mut [Line]) {
