@@ -46,7 +46,9 @@ fn follow(agent: usize, stream: &TcpStream, milestones: &Sender<()>) {
         agent,
         task: TaskResources { cpus: Cpus::observe(), ..TaskResources::default() },
     });
-    let (mut reader, mut line, rank) = (BufReader::new(stream), String::new(), agent as u32);
+    let mut reader = BufReader::new(stream);
+    let mut line = String::new();
+    let rank = agent as u32;
     loop {
         match reader.read_line(&mut line) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -133,7 +135,8 @@ fn main() {
         };
         let start_up = milliseconds_for_all(start);
         thread::sleep(Duration::from_secs(3));
-        let (peak, notice) = (peak_mib(leader.id()), Instant::now());
+        let peak = peak_mib(leader.id());
+        let notice = Instant::now();
         kill(Pid::from_raw(leader.id() as i32), Signal::SIGUSR1).unwrap();
         println!("{start_up} {} {peak}", milliseconds_for_all(notice));
     });

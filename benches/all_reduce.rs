@@ -9,12 +9,14 @@ use ddpl_trainer::{WorkerEnv, collective};
 
 fn main() {
     let argument = |index| std::env::args().nth(index).unwrap().parse::<usize>().unwrap();
-    let (bytes, repeats) = (argument(1), argument(2));
+    let bytes = argument(1);
+    let repeats = argument(2);
     let place = WorkerEnv::from_env().unwrap();
     let mut channel = Client::connect(&place.socket).unwrap();
     let mut collective = collective::among_cpus(&place, &mut channel, 1).unwrap();
 
-    let (mut values, mut seconds) = (vec![0.0; bytes / size_of::<f32>()], Vec::new());
+    let mut values = vec![0.0; bytes / size_of::<f32>()];
+    let mut seconds = Vec::new();
     for _ in 0..repeats {
         values.fill(1.0);
         collective.sum(&mut [0.0; 2]).unwrap();

@@ -82,9 +82,11 @@ impl WithSimd for PeakRate {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> f64 {
         const ROUNDS: usize = 1 << 18;
-        let (mut shortest, half) = (f64::MAX, black_box(simd.splat_f32s(0.5)));
+        let mut shortest = f64::MAX;
+        let half = black_box(simd.splat_f32s(0.5));
         for _ in 0..50 {
-            let (mut sums, start) = (black_box([half; 12]), Instant::now());
+            let mut sums = black_box([half; 12]);
+            let start = Instant::now();
             for _ in 0..ROUNDS {
                 sums.iter_mut().for_each(|sum| *sum = simd.mul_add_e_f32s(*sum, half, half));
             }
@@ -97,7 +99,9 @@ impl WithSimd for PeakRate {
 
 /// In bytes a second, read and written, from adding one array to another. No cache holds them.
 fn bandwidth() -> f64 {
-    let (from, mut to, mut shortest) = (vec![1.0_f32; 1 << 25], vec![1.0_f32; 1 << 25], f64::MAX);
+    let from = vec![1.0_f32; 1 << 25];
+    let mut to = vec![1.0_f32; 1 << 25];
+    let mut shortest = f64::MAX;
     for _ in 0..5 {
         let pairs = black_box(&mut to).iter_mut().zip(black_box(&from));
         timed(&mut shortest, || pairs.for_each(|(to, from)| *to += from));
@@ -116,7 +120,8 @@ fn describe(stage @ Stage { op, input, output, .. }: &Stage) -> (String, usize, 
         Op::Linear { .. } => ("linear".into(), input.size() * output.size()),
         _ => (format!("{op:?}").to_lowercase().split([' ', '(']).take(1).collect(), 0),
     };
-    let (skip, dx) = (usize::from(stage.skip.is_some()), usize::from(stage.needs_input_gradient()));
+    let skip = usize::from(stage.skip.is_some());
+    let dx = usize::from(stage.needs_input_gradient());
     (
         format!("{name}{}, {input} to {output}", " + skip".repeat(skip)),
         2 * products * (2 + dx),
@@ -130,7 +135,9 @@ fn main() -> Result<()> {
     let config = Config::read(&Document::read(Path::new(&arguments[0]), &arguments[1..])?.root())?;
     let data = Dataset::load(&config.data, Default::default(), config.train.loss)?;
     let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
-    let (isa, size, optimizer) = (Isa::detect(), config.train.batch_size, config.optimizer);
+    let isa = Isa::detect();
+    let size = config.train.batch_size;
+    let optimizer = config.optimizer;
     let state = TrainingState::new(&model, &optimizer, model.random_weights(0));
     let mut device = Timed {
         backend: CpuBackend::new(isa, Workload::plain(&model, &data, optimizer, size), state)?,
@@ -138,7 +145,8 @@ fn main() -> Result<()> {
         buckets: vec![f64::MAX; model.buckets.len()],
     };
 
-    let (start, mut order) = (Instant::now(), (0..data.train.samples() as u32).cycle());
+    let start = Instant::now();
+    let mut order = (0..data.train.samples() as u32).cycle();
     for step in (1..).take_while(|&step| step <= FEWEST_STEPS || start.elapsed() < MEASURING_TIME) {
         let training = Some(Training {
             step,
@@ -176,7 +184,8 @@ fn main() -> Result<()> {
     rows.push(("optimiser".into(), 1, [0.0, device.buckets.iter().sum()], 0, values));
 
     let arch = if let Isa::Native(arch) = isa { arch } else { Arch::Scalar };
-    let (peak, bandwidth) = (arch.dispatch(PeakRate), bandwidth());
+    let peak = arch.dispatch(PeakRate);
+    let bandwidth = bandwidth();
     let total: f64 = rows.iter().flat_map(|row| row.2).sum();
     println!("{}: {:.0} GFLOP/s, {:.1} GB/s", isa.name(), peak / 1e9, bandwidth / 1e9);
     println!("A step: {:.2} ms, {:.0} images/s\n", total * 1e3, size as f64 / total);

@@ -60,25 +60,30 @@ impl StepWriter {
     /// Whatever the process computes meanwhile is loading.
     pub fn wait_for_data<T>(&mut self, wait: impl FnOnce() -> T) -> T {
         let cpu_time = || procfs::cpu_time(ClockId::CLOCK_PROCESS_CPUTIME_ID);
-        let (start, before, result) = (Instant::now(), cpu_time(), wait());
+        let start = Instant::now();
+        let before = cpu_time();
+        let result = wait();
         self.record.data += start.elapsed().as_secs_f64();
         self.record.loading += cpu_time().saturating_sub(before).as_secs_f64();
         result
     }
 
     pub fn wait_for_peers<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        let (start, result, end) = (clocks(), wait(), clocks());
+        let start = clocks();
+        let result = wait();
+        let end = clocks();
         self.record.peers += (end.0 - start.0).as_secs_f64();
         self.record.starved -= end.1.waiting - start.1.waiting;
         result
     }
 
     pub fn end_step(&mut self) {
-        let (start, number) =
-            (std::mem::replace(&mut self.began, clocks()), self.record.number + 1);
+        let start = std::mem::replace(&mut self.began, clocks());
+        let number = self.record.number + 1;
         // The first may include much of the start-up.
         let total = if number == 1 { 0.0 } else { (self.began.0 - start.0).as_secs_f64() };
-        let (at, starved) = (self.record.at + total, self.began.1.waiting - start.1.waiting);
+        let at = self.record.at + total;
+        let starved = self.began.1.waiting - start.1.waiting;
         let starved = (self.record.starved + starved).max(0.0);
         let record = StepRecord { number, at, total, starved, loader_workers: -1, ..self.record };
         let place = number % RECORDS * size_of::<StepRecord>() as u64;

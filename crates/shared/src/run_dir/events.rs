@@ -194,7 +194,8 @@ impl History {
 
     fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
         let mut history = Self::default();
-        let (mut is_this_job, mut saves) = (false, Vec::new());
+        let mut is_this_job = false;
+        let mut saves = Vec::new();
         for (time, event) in events {
             match event {
                 RunEvent::RunStarted { job, .. } => {

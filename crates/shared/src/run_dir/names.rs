@@ -28,7 +28,8 @@ pub fn list(directory: &Path) -> io::Result<Vec<OsString>> {
 
 /// After `true`, this node can open the path.
 pub fn exists(path: &Path) -> io::Result<bool> {
-    let (path, start) = (absolute(path)?, Instant::now());
+    let path = absolute(path)?;
+    let start = Instant::now();
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return path.try_exists();
     };
@@ -60,7 +61,8 @@ pub fn await_path(path: &Path) -> io::Result<()> {
 }
 
 fn not_seen(path: &Path) -> io::Error {
-    let (path, waited) = (path.display(), brief(CACHE_TIMEOUT));
+    let path = path.display();
+    let waited = brief(CACHE_TIMEOUT);
     io::Error::other(format!("this node still does not see {path} after {waited}"))
 }
 

@@ -36,7 +36,8 @@ const V2: CgroupVersion = CgroupVersion {
 impl MemoryUse {
     /// Under whichever limit leaves the least room: a cgroup's, Slurm's or the node's.
     pub fn observe() -> Option<Self> {
-        let (of_cgroups, used) = (Vec::from_iter(of_cgroups()), used_by_tasks());
+        let of_cgroups = Vec::from_iter(of_cgroups());
+        let used = used_by_tasks();
         // Slurm may enforce its limit by polling, with no cgroup.
         let of_slurm =
             slurms_limit().filter(|&limit| of_cgroups.iter().all(|group| group.limit > limit));

@@ -123,7 +123,8 @@ pub fn thread_directory(pid: i32, thread: i32) -> PathBuf {
 /// A process and its descendants. Unlike [`descendants`] it reads nothing of other processes, but
 /// may miss one that starts or ends meanwhile.
 pub fn tree(root: i32) -> Vec<Process> {
-    let (mut found, mut unseen) = (Vec::new(), vec![root]);
+    let mut found = Vec::new();
+    let mut unseen = vec![root];
     while let Some(pid) = unseen.pop() {
         let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
         let threads =

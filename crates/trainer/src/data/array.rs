@@ -58,7 +58,8 @@ impl Number {
     pub const F32: Self = Self { kind: NumberKind::Float, bytes: 4, is_big_endian: false };
 
     pub fn read(self, bytes: &[u8]) -> f64 {
-        let (bytes, append) = (&bytes[..self.bytes], |bits, &byte| bits << 8 | u64::from(byte));
+        let bytes = &bytes[..self.bytes];
+        let append = |bits, &byte| bits << 8 | u64::from(byte);
         let bits = if self.is_big_endian {
             bytes.iter().fold(0, append)
         } else {

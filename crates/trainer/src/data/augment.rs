@@ -35,8 +35,8 @@ pub struct Draws {
 impl Draws {
     /// `random` is the sample's own stream.
     pub fn new(data: &Dataset, random: Random) -> Self {
-        let (Augment { crop_padding: padding, flip, cutout, .. }, mut random) =
-            (data.augment, random.fork(1));
+        let Augment { crop_padding: padding, flip, cutout, .. } = data.augment;
+        let mut random = random.fork(1);
         let shift = [(); 2].map(|()| random.below(2 * padding + 1) as i32 - padding as i32);
         let is_flipped = (random.below(2) == 1 && flip).into();
         let ends = [data.shape.height, data.shape.width]
@@ -47,7 +47,8 @@ impl Draws {
 }
 
 pub fn apply(data: &Dataset, stored: Shape, mut image: Vec<u8>, random: Option<Random>) -> Vec<u8> {
-    let (augment, shape) = (data.augment, data.shape);
+    let augment = data.augment;
+    let shape = data.shape;
     let chosen = random.zip(augment.resized_crop);
     let region = chosen.and_then(|(random, areas)| random_region(stored, areas, random.fork(0)));
     if let Some(region) = region.or_else(|| (stored != shape).then(|| middle(stored, shape))) {
@@ -92,14 +93,15 @@ fn scaled<P: Pixel<Subpixel = u8> + 'static>(
 ) -> Vec<u8> {
     let image = ImageBuffer::<P, _>::from_raw(from.width as u32, from.height as u32, pixels)
         .expect("a sample has the size of its shape");
-    let ([top, left], [height, width]) =
-        (corner.map(|pixels| pixels as u32), size.map(|pixels| pixels as u32));
+    let [top, left] = corner.map(|pixels| pixels as u32);
+    let [height, width] = size.map(|pixels| pixels as u32);
     let part = crop_imm(&image, left, top, width, height);
     resize(&*part, to.width as u32, to.height as u32, FilterType::Triangle).into_raw()
 }
 
 fn disturb(data: &Dataset, image: &[u8], draws: Draws) -> Vec<u8> {
-    let (Shape { height, width, .. }, pixel) = (data.shape, image.len() / data.shape.pixels());
+    let Shape { height, width, .. } = data.shape;
+    let pixel = image.len() / data.shape.pixels();
     let [hole_rows, hole_columns] =
         [0, 1].map(|axis| draws.hole_start[axis] as usize..draws.hole_end[axis] as usize);
     let shifted = |axis: usize, at: usize, extent| {
@@ -134,7 +136,8 @@ mod tests {
 
     #[test]
     fn regions_lie_inside_and_have_the_area_that_was_asked_for() {
-        let (photo, square) = (Shape { height: 300, width: 400, channels: 3 }, Shape::row(3));
+        let photo = Shape { height: 300, width: 400, channels: 3 };
+        let square = Shape::row(3);
         assert_eq!(middle(photo, square), Region { corner: [0, 50], size: [300, 300] });
         for seed in 0..1000 {
             let random = Random::new(seed, Purpose::Augment);

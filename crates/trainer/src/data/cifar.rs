@@ -45,7 +45,8 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     let directory = locate(path, "CIFAR batches", |directory| version_in(directory).is_some())?;
     let version = version_in(&directory).unwrap_or(&VERSIONS[0]);
     let split = |pattern: &str| {
-        let (mut arrays, mut all_labels) = (Vec::new(), Vec::new());
+        let mut arrays = Vec::new();
+        let mut all_labels = Vec::new();
         for number in 1..=if pattern.contains('#') { 5 } else { 1 } {
             let path = directory.join(pattern.replace('#', &number.to_string()));
             let read = if pattern.ends_with(".bin") { read_records } else { read_pickled };
@@ -69,13 +70,16 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
 
 /// Each has its label, which in CIFAR-100 follows a coarse one, and then three planes.
 fn read_records(path: &Path, classes: u32) -> Result<(Array, Vec<u32>)> {
-    let (file, start) = (map(path)?, if classes == 100 { 2 } else { 1 });
-    let (bytes, record) = ((*file).as_ref(), start + SIZE);
+    let file = map(path)?;
+    let start = if classes == 100 { 2 } else { 1 };
+    let bytes = (*file).as_ref();
+    let record = start + SIZE;
     if bytes.is_empty() || bytes.len() % record > 0 {
         return Err(damaged(path, format_args!("its size is no multiple of {record} bytes")));
     }
     let labels = Vec::from_iter(bytes.chunks(record).map(|record| u32::from(record[start - 1])));
-    let (count, strides) = (labels.len(), [record, 32, 1, 32 * 32]);
+    let count = labels.len();
+    let strides = [record, 32, 1, 32 * 32];
     Ok((Array { count, strides, ..Array::of_images(file, start, SHAPE) }, labels))
 }
 

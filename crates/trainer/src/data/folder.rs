@@ -57,7 +57,8 @@ fn unreadable(path: &Path, why: ImageError) -> Error {
 /// Looks for bad files for up to `time`: first for empty ones, which is quick, then by decoding.
 /// Returns how many it has not decoded.
 pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
-    let (start, decoded) = (Instant::now(), AtomicUsize::new(0));
+    let start = Instant::now();
+    let decoded = AtomicUsize::new(0);
     let paths =
         || all.iter().flat_map(|files| files.paths.iter().map(|path| files.root.join(path)));
     let pass = |time, test: &(dyn Fn(&Path) -> ImageResult<()> + Sync)| -> Vec<_> {
@@ -148,7 +149,9 @@ fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
 
 /// `held_out` says whether to take only those images, or all but those.
 fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Split> {
-    let (mut paths, mut passed_over, mut labels) = (Vec::new(), Vec::new(), Vec::new());
+    let mut paths = Vec::new();
+    let mut passed_over = Vec::new();
+    let mut labels = Vec::new();
     for class in &list(root)?[0] {
         let Ok(label) = classes.binary_search(class) else {
             let why = format!("{} is no class of the training set", root.join(class).display());

@@ -100,7 +100,8 @@ fn parse(file: Bytes, mut values: Vec<u8>) -> io::Result<Contents> {
     } else {
         (read_header(&mut rest)?, rest.len(), Arc::clone(&file))
     };
-    let (promised, start) = (sizes.iter().product(), (*bytes).as_ref().len() - found);
+    let promised = sizes.iter().product();
+    let start = (*bytes).as_ref().len() - found;
     match found.cmp(&promised) {
         Ordering::Less => Err(io::Error::new(
             io::ErrorKind::UnexpectedEof,

@@ -50,11 +50,12 @@ pub fn load<'scope, T: BatchRequest + 'scope>(
         return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
-    let (pool, (sender, receiver)) =
-        (pool.or_failed("cannot start threads")?, sync_channel(PREFETCH_BATCHES));
+    let pool = pool.or_failed("cannot start threads")?;
+    let (sender, receiver) = sync_channel(PREFETCH_BATCHES);
     let work = move || {
         for request in requests {
-            let (samples, augment) = (request.samples(), request.augment());
+            let samples = request.samples();
+            let augment = request.augment();
             let loaded = pool.install(|| inputs(data, split, samples, augment));
             // Sending fails once the batches are no longer wanted.
             if sender.send(loaded.map(|inputs| (request, inputs))).is_err() {

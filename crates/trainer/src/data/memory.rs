@@ -11,7 +11,8 @@ use ddpl_shared::text::byte_size;
 const MAX_PACKING: u64 = 1032;
 
 pub fn no_room_to_map(path: &Path, bytes: u64) -> Error {
-    let (path, size) = (path.display(), byte_size(bytes));
+    let path = path.display();
+    let size = byte_size(bytes);
     Error::input(format_args!("too little memory: mapping {path} needs {size} of address space"))
         .help("raise `ulimit -v`; on a login node, submit with --no-check")
 }
@@ -37,7 +38,8 @@ pub fn room_to_unpack(path: &Path, packed: u64, bytes: u64) -> Result<Vec<u8>> {
         ),
         None => String::new(),
     };
-    let (path, size) = (path.display(), byte_size(bytes));
+    let path = path.display();
+    let size = byte_size(bytes);
     Err(Error::input(format_args!("too little memory: unpacking {path} needs {size} in each worker{limit}"))
         .help("raise --mem or `ulimit -v` and `-d`; or store it unpacked, with numpy.savez or gunzip, and a node's workers share one copy"))
 }

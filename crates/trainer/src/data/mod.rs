@@ -176,7 +176,9 @@ impl Dataset {
         let all =
             Vec::from_iter(self.image_files().into_iter().flat_map(|files| &files.passed_over));
         if let Some(first) = all.first() {
-            let (count, name, first) = (all.len(), &self.name, first.display());
+            let count = all.len();
+            let name = &self.name;
+            let first = first.display();
             eprintln!(
                 "warning: passed over {count} file(s) in {name} for their extensions, such as {first}"
             );

@@ -196,8 +196,8 @@ impl Header {
         if u32::try_from(count).is_err() {
             return Err(format!("has more than the limit of {} rows", u32::MAX));
         }
-        let (shape, strides) =
-            (Shape { height, width, channels }, axes.map(|axis| axis.map_or(0, stride)));
+        let shape = Shape { height, width, channels };
+        let strides = axes.map(|axis| axis.map_or(0, stride));
         let array = Array { file, start: start + length, number, count, shape, strides };
         let mut values = array.span().chunks_exact(number.bytes);
         if number.kind == NumberKind::Float
@@ -254,7 +254,8 @@ mod tests {
             let sizes = Vec::from_iter((0..dice.u8(..6)).map(|_| dice.usize(..7)));
             let (dtype, bytes) =
                 dice.choice([("|u1", 1), (">i2", 2), ("<f4", 4), ("|O", 8)]).unwrap();
-            let (order, shape) = (["False", "True"][dice.usize(..2)], format!("{sizes:?}"));
+            let order = ["False", "True"][dice.usize(..2)];
+            let shape = format!("{sizes:?}");
             let shape = shape.trim_matches(['[', ']']);
             let text =
                 format!("{{'descr': '{dtype}', 'fortran_order': {order}, 'shape': ({shape},), }}");

@@ -60,7 +60,8 @@ mod tests {
     fn an_epoch_visits_every_sample_once_on_any_number_of_ranks() {
         for ranks in 1..=5 {
             let mut order = SampleOrder::new(23, 5, Some(7));
-            let (mut visited, mut steps) = (Vec::<u32>::new(), 0);
+            let mut visited = Vec::<u32>::new();
+            let mut steps = 0;
             while visited.len() < 23 {
                 let batch = order.batch(23 + visited.len() as u64);
                 for rank in 0..ranks {

@@ -12,7 +12,8 @@ const STOP: u8 = b'.';
 
 /// For the binary protocols, 2 to 5. The names are those of Python's `pickletools`.
 pub fn scan(file: &[u8]) -> Result<Vec<PickleValue<'_>>, String> {
-    let (mut rest, mut values) = (file, Vec::new());
+    let mut rest = file;
+    let mut values = Vec::new();
     if !file.starts_with(&[0x80]) {
         return Err("it is not a pickle".into());
     }

@@ -17,7 +17,8 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
         let [images_path, labels_path] =
             ["X", "y"].map(|part| directory.join(format!("{name}_{part}.bin")));
         let (images, labels) = (map(&images_path)?, map(&labels_path)?);
-        let (size, labels) = ((*images).as_ref().len(), (*labels).as_ref());
+        let size = (*images).as_ref().len();
+        let labels = (*labels).as_ref();
         if labels.is_empty() || !labels.iter().all(|label| (1..=10).contains(label)) {
             return Err(damaged(&labels_path, "it does not hold labels from 1 to 10"));
         }

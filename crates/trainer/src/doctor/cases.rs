@@ -253,8 +253,8 @@ impl Case {
     }
 
     pub fn state(&self) -> TrainingState {
-        let (mut random, mut weights) =
-            (Random::new(0, Purpose::Weights), self.model.random_weights(0));
+        let mut random = Random::new(0, Purpose::Weights);
+        let mut weights = self.model.random_weights(0);
         let products = self
             .model
             .stages

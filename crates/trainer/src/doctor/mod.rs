@@ -160,8 +160,8 @@ fn test_alone<'a>(
     for case in Case::all()? {
         let expected = operations::on_cpu(&case).map_err(TrainError::into_error)?;
         for kernels in &*compiled {
-            let (what, mut faults) =
-                (format!("in {}, {}", kernels.precision, case.name), Vec::new());
+            let what = format!("in {}, {}", kernels.precision, case.name);
+            let mut faults = Vec::new();
             let tested = Tester::new(kernels, &case).test(&case, &expected, &mut faults);
             findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
             if let Err(error) = tested {
@@ -179,7 +179,8 @@ fn test_together(
     worker: &WorkerEnv,
     channel: &mut Client,
 ) -> Result<Option<Check>, TrainError> {
-    let (mut faults, mut joined) = (Vec::new(), None);
+    let mut faults = Vec::new();
+    let mut joined = None;
     let mut remedy =
         "run this on fewer nodes to find the faulty one, and tell the cluster's staff".to_string();
     let (through, speed) = match gpu {
@@ -202,7 +203,8 @@ fn test_together(
         return Ok(None);
     }
     channel.put("summed".into(), &())?;
-    let (workers, speed) = (worker.ranks, speed / 1e9);
+    let workers = worker.ranks;
+    let speed = speed / 1e9;
     Ok(Some(match findings::by_fault(ranks, faults) {
         Some(lines) => Check::failed("all-reduce", lines, &remedy),
         None => Check::ok(

@@ -55,10 +55,11 @@ fn run<B: Backend>(
         let all: Vec<_> = order.by_ref().take(size).collect();
         let [dropout, augment] =
             [Purpose::Dropout, Purpose::Augment].map(|purpose| Random::new(step, purpose));
-        let (mine, micro_batches) =
-            (&all[partition_range(size, rank, ranks)], 1 + usize::from(case.is_refined));
+        let mine = &all[partition_range(size, rank, ranks)];
+        let micro_batches = 1 + usize::from(case.is_refined);
         for micro_batch in 0..micro_batches {
-            let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
+            let lr = case.optimizer.lr();
+            let loss_weight = 1.0 / size.max(1) as f32;
             let training = Some(Training {
                 step,
                 ends_step: micro_batch + 1 == micro_batches,
@@ -125,7 +126,8 @@ impl<'a> Tester<'a> {
         expected: &CaseOutcome,
         faults: &mut Vec<String>,
     ) -> Result<(), TrainError> {
-        let (precision, start) = (self.kernels.precision, case.state());
+        let precision = self.kernels.precision;
+        let start = case.state();
         let found = self.run(case, &start, DEFAULT_OPTIONS)?;
         // A wrong loss makes every gradient wrong, so naming those would add nothing.
         faults.extend(
@@ -168,7 +170,8 @@ pub fn test_together(
     sums: Precision,
     worker: &WorkerEnv,
 ) -> Result<Fault, TrainError> {
-    let (case, options) = (Case::shared()?, CudaOptions { sums: Some(sums), ..DEFAULT_OPTIONS });
+    let case = Case::shared()?;
+    let options = CudaOptions { sums: Some(sums), ..DEFAULT_OPTIONS };
     let backend = CudaBackend::new(
         kernels,
         workload(&case),
@@ -218,8 +221,8 @@ fn compare_states(
             let length = |value: &dyn Fn(usize) -> f32| {
                 parameter.range.clone().map(|at| f64::from(value(at)).powi(2)).sum::<f64>().sqrt()
             };
-            let (error, size) =
-                (length(&|at| found[at] - expected[at]), length(&|at| expected[at]));
+            let error = length(&|at| found[at] - expected[at]);
+            let size = length(&|at| expected[at]);
             // Written so that NaN fails.
             let is_close = error <= tolerance(precision) * size;
             (!is_close).then(|| {

@@ -33,10 +33,8 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, TrainError> {
             Model::of_layers(&[Layer::linear(width), Layer::linear(2)], data.shape, data.goal)?;
         let optimizer =
             Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
-        let (workload, state) = (
-            Workload::plain(&model, &data, optimizer, width),
-            TrainingState::new(&model, &optimizer, model.random_weights(0)),
-        );
+        let workload = Workload::plain(&model, &data, optimizer, width);
+        let state = TrainingState::new(&model, &optimizer, model.random_weights(0));
         let options = CudaOptions { graph: false, resident_data: true, sums: None };
         let time = match kernels {
             Some(kernels) => fastest_pass(
@@ -59,7 +57,8 @@ fn fastest_pass<B: Backend>(
 ) -> Result<Duration, TrainError> {
     let samples = Vec::from_iter(0..capacity as u32);
     let batch = Batch { split: &data.train, samples: &samples, inputs: &[], training: None };
-    let (start, mut fastest) = (Instant::now(), Duration::MAX);
+    let start = Instant::now();
+    let mut fastest = Duration::MAX;
     while start.elapsed() < MEASURING_TIME * capacity as u32 / WIDTHS[2] as u32
         || fastest == Duration::MAX
     {

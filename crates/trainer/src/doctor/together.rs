@@ -38,7 +38,8 @@ pub fn through_nccl(
     for sums in [Precision::F32, Precision::Bf16] {
         faults.extend(operations::test_together(kernels, collective, sums, worker)?);
     }
-    let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
+    let values = gpu.device.allocate(TIMED_BYTES)?;
+    let ready_on = gpu.main.stream;
     ready_on.zero(values)?;
     let load = (GpuGradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
     speed::of_sums(collective, load, |sum| sum.ready_on.finish("the other ranks"))

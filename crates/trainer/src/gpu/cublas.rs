@@ -60,7 +60,9 @@ impl Cublas {
             wheels: WHEELS,
         };
         let ((functions, major), origin) = search.find(device, &wanted, |library| {
-            let (functions, mut major, mut minor) = (Functions::bind(library)?, 0, 0);
+            let functions = Functions::bind(library)?;
+            let mut major = 0;
+            let mut minor = 0;
             // SAFETY: the pointers are to live locals.
             unsafe {
                 (functions.cublasGetProperty)(MAJOR_VERSION, &mut major);
@@ -125,7 +127,8 @@ pub struct Blas {
 
 impl Blas {
     pub(super) fn new(cublas: &'static Cublas, stream: Stream) -> Result<Self> {
-        let (mut handle, workspace) = (ptr::null_mut(), stream.device.allocate(WORKSPACE_BYTES)?);
+        let mut handle = ptr::null_mut();
+        let workspace = stream.device.allocate(WORKSPACE_BYTES)?;
         // SAFETY: the pointer is to a live local, and the workspace is never freed.
         unsafe {
             call!(cublas, cublasCreate_v2(&mut handle))?;

@@ -42,7 +42,9 @@ pub struct Device {
 impl Device {
     pub(super) fn open(index: usize) -> Result<&'static Self> {
         let driver = Driver::load()?;
-        let (mut device, mut name, mut context) = (0, [0_u8; 256], ptr::null_mut());
+        let mut device = 0;
+        let mut name = [0_u8; 256];
+        let mut context = ptr::null_mut();
         let (mut major, mut minor) = (0, 0);
         // SAFETY: every pointer is to a live local, and the name's length is given.
         let mut open = || unsafe {
@@ -66,7 +68,8 @@ impl Device {
             .note(error.headline())
             .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
         })?;
-        let (name, capability) = (library::text_in(&name), 10 * major + minor);
+        let name = library::text_in(&name);
+        let capability = 10 * major + minor;
         if capability < OLDEST_CAPABILITY {
             return Err(Error::input(format_args!(
                 "the {name} has compute capability {major}.{minor}, and ddpl needs 7.0 or later"

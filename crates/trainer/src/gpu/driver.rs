@@ -77,7 +77,8 @@ fn unusable(why: String) -> Error {
 
 /// Those that CUDA would let this process use.
 pub fn count_gpus() -> Result<usize> {
-    let (driver, mut count) = (Driver::bind()?, 0);
+    let driver = Driver::bind()?;
+    let mut count = 0;
     // SAFETY: the pointer is to a live local.
     unsafe {
         match (driver.functions.cuInit)(0) {
@@ -98,7 +99,8 @@ impl Driver {
     }
 
     pub fn load() -> Result<Self> {
-        let (mut driver, mut version) = (Self::bind()?, 0);
+        let mut driver = Self::bind()?;
+        let mut version = 0;
         // SAFETY: the pointer is to a live local.
         let started = unsafe {
             call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDriverGetVersion(&mut version)))

@@ -69,7 +69,8 @@ impl Kernel {
     pub fn launch(self, stream: Stream, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
         // One buffer with its size, unlike a list of pointers, is never read past its end.
         let mut words = [0_u64; 32];
-        let (buffer, mut size) = (bytemuck::bytes_of_mut(&mut words), 0_usize);
+        let buffer = bytemuck::bytes_of_mut(&mut words);
+        let mut size = 0_usize;
         for (bytes, alignment) in arguments.iter().map(|argument| argument.layout()) {
             size = size.next_multiple_of(alignment) + bytes.len();
             buffer[size - bytes.len()..size].copy_from_slice(bytes);

@@ -50,7 +50,8 @@ impl LibrarySearch {
                 .map(Some),
         );
         let wheel = wanted.wheels[usize::from(device.cuda_majors().contains(&13))];
-        let (mut objections, was_opened) = (Vec::new(), Cell::new(false));
+        let mut objections = Vec::new();
+        let was_opened = Cell::new(false);
         let accept = |library: &Library| {
             was_opened.set(true);
             accept(library)

@@ -68,7 +68,8 @@ impl Nccl {
             wheels: ["nvidia-nccl-cu12", "nvidia-nccl-cu13"],
         };
         let (functions, origin) = search.find(device, &wanted, |library| {
-            let (functions, mut version) = (Functions::bind(library)?, 0);
+            let functions = Functions::bind(library)?;
+            let mut version = 0;
             // SAFETY: the pointer is to a live local.
             unsafe { (functions.ncclGetVersion)(&mut version) };
             let shown = |version| format!("{}.{}", version / 10000, version % 10000 / 100);
@@ -135,8 +136,8 @@ fn beside<T: Send + 'static>(
     device: &Device,
     call: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<mpsc::Receiver<T>> {
-    let (enter, context) =
-        (device.driver.functions.cuCtxSetCurrent, device.context.expose_provenance());
+    let enter = device.driver.functions.cuCtxSetCurrent;
+    let context = device.context.expose_provenance();
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().name("nccl-call".into()).stack_size(STACK_BYTES).spawn(move || {
         // SAFETY: the context is never released, and any thread may use it.
@@ -173,7 +174,8 @@ impl Communicator {
             }
             nccl.check("ncclCommInitRank", status).map(|()| handle.expose_provenance())
         });
-        let (joining, mut joined) = (joining.or_failed("cannot start a thread")?, None);
+        let joining = joining.or_failed("cannot start a thread")?;
+        let mut joined = None;
         device.wait_until("the other ranks to join NCCL", || {
             joined = joining.try_recv().ok();
             Ok(joined.is_some())
@@ -200,7 +202,8 @@ impl Communicator {
         precision: Precision,
         stream: Stream,
     ) -> Result<(), TrainError> {
-        let (at, count) = (values.pointer(), values.bytes / precision.bytes());
+        let at = values.pointer();
+        let count = values.bytes / precision.bytes();
         let kind = match precision {
             Precision::F32 | Precision::Tf32 => ncclFloat32,
             Precision::Bf16 => ncclBfloat16,
@@ -214,7 +217,8 @@ impl Communicator {
 
     /// Replaces f32 values with rank 0's.
     pub fn broadcast(&self, values: Memory, stream: Stream) -> Result<(), TrainError> {
-        let (at, count) = (values.pointer(), values.bytes / size_of::<f32>());
+        let at = values.pointer();
+        let count = values.bytes / size_of::<f32>();
         let call = self.nccl.functions.ncclBroadcast;
         // SAFETY: no host memory is involved.
         let status = unsafe { call(at, at, count, ncclFloat32, 0, self.handle, stream.handle) };
@@ -233,7 +237,8 @@ impl Communicator {
 /// Destroying a communicator would wait for its collectives, and for the other ranks.
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let (abort, handle) = (self.nccl.functions.ncclCommAbort, self.handle.expose_provenance());
+        let abort = self.nccl.functions.ncclCommAbort;
+        let handle = self.handle.expose_provenance();
         // SAFETY: the handle is not used again.
         let aborting =
             beside(self.device, move || unsafe { abort(ptr::with_exposed_provenance_mut(handle)) });

@@ -43,7 +43,9 @@ impl Nvrtc {
         };
         let ((functions, architecture), origin) = search.find(device, &wanted, |library| {
             let functions = Functions::bind(library)?;
-            let (mut major, mut minor, mut count) = (0, 0, 0);
+            let mut major = 0;
+            let mut minor = 0;
+            let mut count = 0;
             // SAFETY: the pointers are to live locals, and the list is as long as NVRTC said.
             let known = unsafe {
                 (functions.nvrtcVersion)(&mut major, &mut minor);
@@ -80,7 +82,9 @@ impl Nvrtc {
             options.map(CString::new).collect::<Result<_, _>>().or_failed("invalid option")?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let source = CString::new(source).or_failed("invalid kernel source")?;
-        let (mut program, mut size, none) = (ptr::null_mut(), 0, ptr::null());
+        let mut program = ptr::null_mut();
+        let mut size = 0;
+        let none = ptr::null();
         // SAFETY: the strings outlive the calls, and each buffer is as long as NVRTC said.
         unsafe {
             let name = c"ddpl.cu".as_ptr();

@@ -104,7 +104,8 @@ impl Stream {
     pub fn upload<T: Pod>(self, from: &[T], to: Memory) -> Result<(), TrainError> {
         assert_eq!(size_of_val(from), to.bytes);
         self.finish("the GPU's queued work")?;
-        let (driver, from) = (&self.device.driver, from.as_ptr().cast());
+        let driver = &self.device.driver;
+        let from = from.as_ptr().cast();
         // SAFETY: the source is that long, and outlives the copy. The stream holds nothing else,
         // so the wait depends on no other rank.
         unsafe {
@@ -118,7 +119,8 @@ impl Stream {
     pub fn download<T: Pod>(self, from: Memory, to: &mut [T]) -> Result<(), TrainError> {
         assert_eq!(from.bytes, size_of_val(to));
         self.finish("the GPU's queued work")?;
-        let (driver, to) = (&self.device.driver, to.as_mut_ptr().cast());
+        let driver = &self.device.driver;
+        let to = to.as_mut_ptr().cast();
         // SAFETY: as for `upload`, and any bytes make a valid `T`.
         unsafe {
             call!(driver, cuMemcpyDtoHAsync_v2(to, from.address, from.bytes, self.handle))?;
@@ -139,8 +141,9 @@ impl Stream {
         self,
         queue: impl FnOnce() -> Result<(), TrainError>,
     ) -> Result<Graph, TrainError> {
-        let (driver, mut graph, mut handle) =
-            (&self.device.driver, ptr::null_mut(), ptr::null_mut());
+        let driver = &self.device.driver;
+        let mut graph = ptr::null_mut();
+        let mut handle = ptr::null_mut();
         // SAFETY: the pointers are to live locals, and `graph` is not used once it is destroyed.
         unsafe {
             call!(
@@ -172,7 +175,8 @@ impl Graph {
 
     /// Runs it once, by the GPU's own clock: the host's would count other processes' turns.
     pub(super) fn time(&self, what: &str) -> Result<Duration, TrainError> {
-        let (stream @ Stream { device, .. }, mut milliseconds) = (self.stream, 0.0);
+        let stream @ Stream { device, .. } = self.stream;
+        let mut milliseconds = 0.0;
         let event = || Event::with_flags(device, CU_EVENT_DEFAULT);
         let (start, end) = (event()?, event()?);
         stream.record(start)?;

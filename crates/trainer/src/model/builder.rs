@@ -91,7 +91,8 @@ impl Builder {
         body: &[NamedLayer],
         shortcut: &[NamedLayer],
     ) -> Result<()> {
-        let (first, start) = (self.model.stages.len(), (self.from, self.shape, self.flat));
+        let first = self.model.stages.len();
+        let start = (self.from, self.shape, self.flat);
         self.sealed = first;
         self.add_all(shortcut)?;
         let (skip, skip_shape) = (self.from, self.shape);
@@ -282,7 +283,8 @@ impl Builder {
     }
 
     fn add_norm(&mut self, name: &str) -> Result<(), LayerError> {
-        let (channels, receptive) = (self.shape.channels, Shape::row(1));
+        let channels = self.shape.channels;
+        let receptive = Shape::row(1);
         self.push(Op::Norm(FusedNorm::default()), self.shape);
         for (part, value) in [("weight", 1.0), ("bias", 0.0)] {
             self.add_parameter(

@@ -56,7 +56,8 @@ impl View for StoredTensor<'_> {
 impl Parameter {
     /// For each value in PyTorch's order, where it is in the flat buffer.
     fn positions(&self) -> impl Iterator<Item = usize> {
-        let (pixels, channels) = (self.receptive.pixels(), self.receptive.channels);
+        let pixels = self.receptive.pixels();
+        let channels = self.receptive.channels;
         let outputs = self.range.clone().step_by(self.receptive.size());
         outputs.flat_map(move |start| {
             (start..start + channels)
@@ -191,7 +192,8 @@ pub fn write<const N: usize>(
     // The widest first, so that each is aligned.
     tensors.sort_by_cached_key(|(name, view)| (Reverse(view.dtype().bitsize()), name.clone()));
     let metadata = Map::from_iter(metadata.map(|(key, value)| (key.into(), value.into())));
-    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), metadata.into())]), 0);
+    let mut header = Map::from_iter([("__metadata__".into(), metadata.into())]);
+    let mut end = 0;
     for (name, view) in &tensors {
         let offsets = [end, end + view.data_len()];
         let entry = json!({"dtype": view.dtype(), "shape": view.shape(), "data_offsets": offsets});

@@ -36,7 +36,8 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
 
     pub fn start(&mut self, weights: Vec<f32>, step: u64, merit: f32) -> Result<(), TrainError> {
         self.collect(true)?;
-        let (store, best) = (self.store, Best { step, merit, data: self.data });
+        let store = self.store;
+        let best = Best { step, merit, data: self.data };
         let writer = thread::Builder::new()
             .name("best-weights".into())
             .spawn_scoped(self.scope, move || store.save_best(&weights, best));

@@ -115,7 +115,8 @@ impl Checkpoint {
             }
             _ => return Err(damaged(&"its format version is unreadable")),
         }
-        let (position, tensors) = (field("position")?, file.iter().collect::<BTreeMap<_, _>>());
+        let position = field("position")?;
+        let tensors = file.iter().collect::<BTreeMap<_, _>>();
         if *field("crc32c")? != checksum(position, tensors.iter().map(|(name, view)| (*name, view)))
         {
             return Err(damaged(&"its checksum does not match"));

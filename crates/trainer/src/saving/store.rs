@@ -74,7 +74,8 @@ impl CheckpointStore<'_> {
     }
 
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let (step, series) = (checkpoint.position.step, self.series());
+        let step = checkpoint.position.step;
+        let series = self.series();
         let publisher = Publisher { run_dir: self.run_dir.clone(), run: self.run_number };
         let path = series.path(step, 0);
         let write = |out: &mut dyn Write| checkpoint.write(self.model, &self.config.optimizer, out);
@@ -92,7 +93,8 @@ impl CheckpointStore<'_> {
         let write = |out: &mut dyn Write| {
             weights::write(self.model.state_dict(flat, step), [("format", "pt".into())], out)
         };
-        let (path, mut bytes) = (self.run_dir.model(), Vec::new());
+        let path = self.run_dir.model();
+        let mut bytes = Vec::new();
         if !fs::read(&path).is_ok_and(|present| write(&mut bytes).is_ok() && present == bytes) {
             self.keep_weights_unless_before(step)?;
             self.publish(path.clone(), write)?;

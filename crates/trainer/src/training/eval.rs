@@ -65,8 +65,9 @@ fn score<B: Backend>(
     mut backend: B,
     Workload { model, data, capacity, .. }: Workload,
 ) -> Result<Evaluation, TrainError> {
-    let (mut outputs, alone, samples) =
-        (Vec::new(), &mut SingleRank::default(), data.test.samples());
+    let mut outputs = Vec::new();
+    let alone = &mut SingleRank::default();
+    let samples = data.test.samples();
     micro_batches::test(&mut backend, alone, data, (0..samples, capacity), |backend, samples| {
         backend.outputs(samples).map(|batch| outputs.extend(batch))
     })?;

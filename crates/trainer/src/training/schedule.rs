@@ -34,7 +34,8 @@ impl<'a> Rates<'a> {
             }
             Decay::Cosine { eta_min } => half_cosine(peak, eta_min, done, all),
             Decay::OneCycle { pct_start, div_factor, final_div_factor } => {
-                let (first, top) = (peak / div_factor, pct_start * all - 1.0);
+                let first = peak / div_factor;
+                let top = pct_start * all - 1.0;
                 if done <= top {
                     half_cosine(first, peak, done, top)
                 } else {

@@ -56,7 +56,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         channel.tell(&Request::Begin { step: position.step, total: Some(setup.last_step) })?;
         let socket = std::env::var_os(channel::env::SOCKET).map(PathBuf::from);
         thread::scope(|scope| {
-            let (reported, data) = ((Instant::now(), position), setup.data);
+            let reported = (Instant::now(), position);
+            let data = setup.data;
             let is_resident = backend.holds(&data.train);
             let best = setup.store.map(|store| {
                 BestWriter::new(scope, store, data.test.fingerprint(), position.step > 0)
@@ -187,8 +188,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if from.step == step {
             return Ok(());
         }
-        let (SessionSetup { config, data, store, .. }, totals) =
-            (self.setup, self.backend.take_totals()?);
+        let SessionSetup { config, data, store, .. } = self.setup;
+        let totals = self.backend.take_totals()?;
         let train = Score::gather(totals, data.goal, self.collective)?;
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
         let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
@@ -196,8 +197,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             return Err(self.diverged("the loss is"));
         }
         if store.is_some() {
-            let (epoch, mut values) =
-                (samples as f64 / data.train.samples() as f64, Metrics::new());
+            let epoch = samples as f64 / data.train.samples() as f64;
+            let mut values = Metrics::new();
             log(&mut values, "epoch", epoch as f32);
             train.log("", &mut values);
             log(
@@ -231,7 +232,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if !self.best.as_ref().is_some_and(|best| best.is_beaten_by(merit)) {
             return Ok(());
         }
-        let (weights, step) = (self.backend.weights()?, self.position.step);
+        let weights = self.backend.weights()?;
+        let step = self.position.step;
         self.require_finite(&weights)?;
         if let Some(best) = &mut self.best {
             best.start(weights, step, merit)?;
@@ -319,7 +321,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     /// Gives the user time to make room.
     fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, TrainError> {
-        let (start, mut has_warned) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut has_warned = false;
         loop {
             let error = match write() {
                 Ok(written) => return Ok(written),

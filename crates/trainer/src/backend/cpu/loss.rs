@@ -10,11 +10,13 @@ pub fn cross_entropy(
     dy: &mut [f32],
     totals: &mut Totals,
 ) {
-    let (classes, guess) = (scores.len(), best_guess(scores));
+    let classes = scores.len();
+    let guess = best_guess(scores);
     for (dy, score) in dy.iter_mut().zip(scores) {
         *dy = (score - scores[guess]).exp();
     }
-    let (sum, spread) = (dy.iter().sum::<f32>(), smoothing / classes as f32);
+    let sum = dy.iter().sum::<f32>();
+    let spread = smoothing / classes as f32;
     let mut loss = sum.ln();
     for (class, dy) in dy.iter_mut().enumerate() {
         let target = f32::from(class == label) * (1.0 - smoothing) + spread;

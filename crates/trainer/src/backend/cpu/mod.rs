@@ -127,7 +127,8 @@ impl<'a> CpuBackend<'a> {
     pub fn load(&mut self, batch: &Batch) {
         self.samples = batch.samples.len();
         self.flows.sort_unstable_by_key(|&(place, _)| place);
-        let (isa, data @ Dataset { shape, scale, offset, .. }) = (self.isa, self.workload.data);
+        let isa = self.isa;
+        let data @ Dataset { shape, scale, offset, .. } = self.workload.data;
         let images =
             self.activations[0][..self.samples * shape.size()].par_chunks_mut(shape.size());
         images.enumerate().for_each(|(row, image)| {
@@ -184,10 +185,12 @@ impl Operations for CpuBackend<'_> {
         if self.samples == 0 {
             return Ok(());
         }
-        let (model, weights) = (self.workload.model, &self.state.weights);
-        let (stage, (before, after)) =
-            (&model.stages[index], self.activations.split_at_mut(index + 1));
-        let (statistics, outputs) = (stage.statistics.clone(), self.samples * stage.output.size());
+        let model = self.workload.model;
+        let weights = &self.state.weights;
+        let stage = &model.stages[index];
+        let (before, after) = self.activations.split_at_mut(index + 1);
+        let statistics = stage.statistics.clone();
+        let outputs = self.samples * stage.output.size();
         let (kernel, norm, from) = with_input(&mut self.kernels, model, index);
         kernel.forward(Forward {
             batch,
@@ -215,7 +218,8 @@ impl Operations for CpuBackend<'_> {
         for ((outputs, dy), &sample) in
             rows.zip(self.flows[0].1.chunks_exact_mut(model.outputs)).zip(*samples)
         {
-            let (sample, totals) = (sample as usize, &mut self.totals);
+            let sample = sample as usize;
+            let totals = &mut self.totals;
             match data.goal {
                 OutputSpec::Classes(_) => {
                     let label = split.labels[sample] as usize;
@@ -235,7 +239,8 @@ impl Operations for CpuBackend<'_> {
     }
 
     fn backward(&mut self, index: usize) -> Result<()> {
-        let (isa, model) = (self.isa, self.workload.model);
+        let isa = self.isa;
+        let model = self.workload.model;
         let stage @ Stage { input, output, parameters, .. } = &model.stages[index];
         let bucket = model.buckets.partition_point(|bucket| bucket.stages.start > index);
         let first = parameters.start - model.buckets[bucket].parameters.start;

@@ -62,7 +62,8 @@ impl Normaliser {
     /// out again costs less than reading the output.
     #[inline(always)]
     fn recall(&self, x: &[f32]) -> impl Iterator<Item = (f32, bool)> {
-        let (floor, rows) = (self.floor, self.mean.iter().zip(&*self.scale).zip(&*self.shift));
+        let floor = self.floor;
+        let rows = self.mean.iter().zip(&*self.scale).zip(&*self.shift);
         x.iter()
             .zip(rows)
             .map(move |(x, ((mean, scale), shift))| (x - mean, (x - mean) * scale + shift > floor))
@@ -126,8 +127,9 @@ impl CpuNorm {
 
     /// Sets the mean and the deviation, and adds `weight` times the statistics to `observed`.
     fn observe(&mut self, x: &[f32], running: &[f32], weight: f32, observed: &mut [f32]) {
-        let ((row, task), mean, channels) =
-            (self.lengths(), &mut *self.normaliser.mean, self.shape.channels);
+        let (row, task) = self.lengths();
+        let mean = &mut *self.normaliser.mean;
+        let channels = self.shape.channels;
         let count = (x.len() / channels) as f64;
         // Measured from any one value, the squares cannot drown the variance.
         mean[..channels].copy_from_slice(&x[x.len() / channels / 2 * channels..][..channels]);
@@ -167,7 +169,8 @@ impl CpuStage for CpuNorm {
 
     fn forward(&mut self, pass: Forward) {
         let Forward { batch, parameters, statistics: (running, observed), x, skip, y, .. } = pass;
-        let ((row, task), channels) = (self.lengths(), self.shape.channels);
+        let (row, task) = self.lengths();
+        let channels = self.shape.channels;
         if let Some(training) = batch.training {
             self.observe(x, running, training.loss_weight * batch.samples.len() as f32, observed);
         } else {
@@ -213,8 +216,10 @@ impl CpuStage for CpuNorm {
     }
 
     fn backward(&mut self, Backward { x, y, mut dy, mut dx, gradients, .. }: Backward) {
-        let ((row, task), Shape { channels, .. }) = (self.lengths(), self.shape);
-        let (size, count) = (self.shape.size(), (x.len() / channels) as f64);
+        let (row, task) = self.lengths();
+        let Shape { channels, .. } = self.shape;
+        let size = self.shape.size();
+        let count = (x.len() / channels) as f64;
         // Pooling's gradient is spread over whole images of `dx`, and the rest works in place there.
         let mut pooled = None;
         if let Some(pool) = &self.pool
@@ -243,8 +248,8 @@ impl CpuStage for CpuNorm {
         );
         let Normaliser { scale, slope, offset, .. } = &mut self.normaliser;
         for (channel, [sum, product]) in totals.iter().enumerate() {
-            let (inverse, scale) =
-                (f64::from(self.inverse_deviation[channel]), f64::from(scale[channel]));
+            let inverse = f64::from(self.inverse_deviation[channel]);
+            let scale = f64::from(scale[channel]);
             gradients[channel] = (product * inverse) as f32;
             gradients[channels + channel] = *sum as f32;
             slope[channel] = (scale * product * inverse * inverse / count) as f32;

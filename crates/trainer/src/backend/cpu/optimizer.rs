@@ -72,10 +72,11 @@ pub fn update(
         }
         (Optimizer::AdamW { betas, eps, weight_decay, .. }, [means, squares]) => {
             let [first_correction, second_correction] = betas.map(|beta| 1.0 - power(beta, step));
-            let (step_size, root_correction) =
-                ((lr / first_correction) as f32, second_correction.sqrt().recip() as f32);
-            let (decay, eps, beta2) =
-                ((1.0 - lr * weight_decay) as f32, eps as f32, betas[1] as f32);
+            let step_size = (lr / first_correction) as f32;
+            let root_correction = second_correction.sqrt().recip() as f32;
+            let decay = (1.0 - lr * weight_decay) as f32;
+            let eps = eps as f32;
+            let beta2 = betas[1] as f32;
             let [rate1, rate2] = betas.map(|beta| (1.0 - beta) as f32);
             let moments =
                 means[start..].par_chunks_mut(CHUNK).zip(squares[start..].par_chunks_mut(CHUNK));

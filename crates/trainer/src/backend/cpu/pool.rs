@@ -30,7 +30,8 @@ impl Pool {
                 start.saturating_sub(padding)..extent.min(start + kernel - padding)
             })
         };
-        let (mut windows, mut known) = (Vec::new(), HashMap::<_, Arc<[usize]>>::new());
+        let mut windows = Vec::new();
+        let mut known = HashMap::<_, Arc<[usize]>>::new();
         for rows in spans(kernel[0], input.height) {
             for columns in spans(kernel[1], input.width) {
                 let (height, width) = (rows.len(), columns.len());
@@ -80,7 +81,8 @@ impl Pool {
         y: &mut [f32],
         winners: &mut [u32],
     ) {
-        let (mut best, mut from) = ([f32::NEG_INFINITY; N], [*corner as u32; N]);
+        let mut best = [f32::NEG_INFINITY; N];
+        let mut from = [*corner as u32; N];
         for pixel in taps.iter().map(|tap| corner + tap) {
             let values = &x[pixel * self.channels..][..N];
             for lane in 0..N {
@@ -152,8 +154,8 @@ pub struct AvgPool {
 
 impl AvgPool {
     pub fn new(isa: Isa, kernel: [usize; 2], stride: usize, input: Shape) -> Self {
-        let (pool, share) =
-            (Pool::oblong(kernel, stride, 0, input), 1.0 / (kernel[0] * kernel[1]) as f32);
+        let pool = Pool::oblong(kernel, stride, 0, input);
+        let share = 1.0 / (kernel[0] * kernel[1]) as f32;
         Self { isa, pool, input_size: input.size(), share }
     }
 }

@@ -41,7 +41,8 @@ impl ChannelSums {
         tasks: impl IndexedParallelIterator<Item = T>,
         add: impl Fn(T, &mut [f32], &mut [f32]) + Sync,
     ) -> &[[f64; 2]] {
-        let (isa, channels) = (self.isa, self.totals.len());
+        let isa = self.isa;
+        let channels = self.totals.len();
         let row = row_length(channels);
         let partial = &mut self.partial[..tasks.len() * 2 * row];
         partial.par_chunks_mut(2 * row).zip(tasks).for_each(|(sums, task)| {

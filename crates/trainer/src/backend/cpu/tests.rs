@@ -65,7 +65,8 @@ fn wire(layer: &Layer, x: &[f64], shape: &mut Shape, first_weight: &mut usize) -
             *first_weight += features * (x.len() + 1);
         }
         Layer::MaxPool { kernel, stride, padding } => {
-            let (window, channels) = (Window { kernel, stride, padding }, input.channels);
+            let window = Window { kernel, stride, padding };
+            let channels = input.channels;
             *shape = window.slide(input, channels);
             for out in 0..shape.size() {
                 let candidates = under(window, input, *shape, out / channels)
@@ -99,15 +100,17 @@ fn reference(
         &data.ready(&data.train).unwrap()[sample * data.shape.size()..][..data.shape.size()];
     let mut x: Vec<_> =
         pixels.iter().map(|&pixel| (f64::from(pixel) / 255.0 - 0.5) / 0.25).collect();
-    let (mut shape, mut first_weight, mut tape) = (data.shape, 0, Vec::new());
+    let mut shape = data.shape;
+    let mut first_weight = 0;
+    let mut tape = Vec::new();
     for layer in layers {
         let wiring = wire(layer, &x, &mut shape, &mut first_weight);
         let mut y = vec![0.0; wiring.outputs];
         wiring.links.iter().for_each(|&(out, i, w)| y[out] += weight(w) * i.map_or(1.0, |i| x[i]));
         tape.push((wiring, std::mem::replace(&mut x, y)));
     }
-    let (label, sum) =
-        (data.train.labels[sample] as usize, x.iter().map(|score| score.exp()).sum::<f64>());
+    let label = data.train.labels[sample] as usize;
+    let sum = x.iter().map(|score| score.exp()).sum::<f64>();
     let mut dy: Vec<_> = x
         .iter()
         .enumerate()
@@ -162,7 +165,8 @@ fn loss_and_gradients(isa: Isa, model: &Model, data: &Dataset, samples: &[u32]) 
 fn check(layers: &[Layer], shape: [usize; 3], samples: u32) {
     let data = dataset(shape);
     let model = Model::of_layers(layers, data.shape, data.goal).unwrap();
-    let (weights, mut expected) = (model.random_weights(1), vec![0.0; model.parameter_count()]);
+    let weights = model.random_weights(1);
+    let mut expected = vec![0.0; model.parameter_count()];
     let expected_loss: f64 = (0..samples as usize)
         .map(|sample| reference(layers, &data, sample, &weights, &mut expected))
         .sum();
@@ -340,7 +344,8 @@ fn fusing_layers_with_a_norm_changes_nothing() {
         let model = Model::of_layers(&classifier(&body), data.shape, data.goal).unwrap();
         (model.stages.len(), loss_and_gradients(Isa::detect(), &model, &data, &[0, 1, 2, 3, 4]))
     });
-    let ((stages, (loss, gradients)), (more_stages, (expected_loss, expected))) = (fused, apart);
+    let (stages, (loss, gradients)) = fused;
+    let (more_stages, (expected_loss, expected)) = apart;
     assert!(2 * stages < more_stages);
     assert!((loss - expected_loss).abs() < 1e-6 * expected_loss, "{loss} against {expected_loss}");
     let scale = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));

@@ -56,8 +56,8 @@ pub struct Feed<'a> {
 impl CurrentBatch {
     pub fn new(kernels: &Kernels, rows: usize, goal: OutputSpec) -> Result<Self> {
         let numbers = if let OutputSpec::Numbers(count) = goal { count } else { 0 };
-        let (samples, targets) =
-            (size_of::<Step>(), size_of::<Step>() + rows * size_of::<Sample>());
+        let samples = size_of::<Step>();
+        let targets = size_of::<Step>() + rows * size_of::<Sample>();
         let all = kernels.gpu.device.allocate(targets + rows * numbers * size_of::<f32>())?;
         let [step, samples, targets] =
             [0..samples, samples..targets, targets..all.bytes].map(|bytes| all.slice(bytes));
@@ -74,7 +74,8 @@ impl<'a> Feed<'a> {
         current: CurrentBatch,
         may_reside: bool,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.uploads);
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.uploads;
         let splits = [&data.train, &data.test]
             .map(|split| (may_reside && data.can_reside(split)).then_some(split));
         let samples: usize = splits.iter().flatten().map(|split| split.samples()).sum();
@@ -116,9 +117,11 @@ impl<'a> Feed<'a> {
 
     /// Queues the work that makes `batch` the current one, and the model's input.
     pub fn load(&mut self, kernels: &Kernels, batch: &Batch) -> Result<(), TrainError> {
-        let (main, uploads) = (kernels.gpu.main.stream, kernels.gpu.uploads);
+        let main = kernels.gpu.main.stream;
+        let uploads = kernels.gpu.uploads;
         let Self { data, x, current, .. } = *self;
-        let (resident, mut end) = (self.resident(batch.split), current.all.bytes);
+        let resident = self.resident(batch.split);
+        let mut end = current.all.bytes;
         let augment = batch.training.map(|training| training.augment);
         let augment = augment.filter(|_| resident.is_some() && data.augment != Augment::default());
         let slot = &mut self.slots[self.batches % SLOTS];
@@ -161,9 +164,10 @@ impl<'a> Feed<'a> {
 }
 
 fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, TrainError> {
-    let (count, size) = (split.samples(), data.sample_bytes());
-    let (memory, at_once) =
-        (kernels.gpu.device.allocate(count * size)?, UPLOAD_BYTES.div_ceil(size));
+    let count = split.samples();
+    let size = data.sample_bytes();
+    let memory = kernels.gpu.device.allocate(count * size)?;
+    let at_once = UPLOAD_BYTES.div_ceil(size);
     for first in (0..count).step_by(at_once) {
         let samples = first..count.min(first + at_once);
         let inputs = loader::inputs(
@@ -196,10 +200,8 @@ fn describe(
     let (head, rest) = slot.split_at_mut(current.step.bytes);
     head.copy_from_slice(bytemuck::bytes_of(&step));
     let (rows, targets) = rest.split_at_mut(current.samples.bytes);
-    let (numbers, size) = (
-        bytemuck::cast_slice(&batch.split.numbers),
-        current.targets.bytes / (rows.len() / size_of::<Sample>()),
-    );
+    let numbers = bytemuck::cast_slice(&batch.split.numbers);
+    let size = current.targets.bytes / (rows.len() / size_of::<Sample>());
     for (row, (to, &index)) in
         rows.chunks_exact_mut(size_of::<Sample>()).zip(batch.samples).enumerate()
     {

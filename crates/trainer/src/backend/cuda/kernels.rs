@@ -69,7 +69,8 @@ pub fn threads(count: u32) -> Grid {
 /// The layout for `EACH_PIXEL`, with so many pixels for each thread unless that takes too many blocks.
 pub fn over_pixels(pixels: u32, packs_per_pixel: u32, tiling: Tiling) -> Grid {
     let across = packs_per_pixel.min(tiling.most_across);
-    let (down, columns) = (BLOCK / across, packs_per_pixel.div_ceil(across));
+    let down = BLOCK / across;
+    let columns = packs_per_pixel.div_ceil(across);
     let lines =
         pixels.div_ceil(down * tiling.pixels_a_thread).min(tiling.most_blocks.div_ceil(columns));
     Grid { blocks: [columns, lines], threads: [across, down] }

@@ -35,7 +35,9 @@ impl ModelLayout {
             _ => false,
         });
         let first = if is_spatial { image } else { Shape::row(image.size()) };
-        let (mut stages, mut start, mut statistics) = (Vec::<StageLayout>::new(), 0, 0..0);
+        let mut stages = Vec::<StageLayout>::new();
+        let mut start = 0;
+        let mut statistics = 0..0;
         for stage in &model.stages {
             let input = stage.from.checked_sub(1).map_or(first, |index| stages[index].output);
             let (outputs, inputs) = (padded(stage.output).channels, padded(input).channels);

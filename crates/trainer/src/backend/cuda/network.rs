@@ -39,7 +39,8 @@ impl<'a> Network<'a> {
         sums: Option<Precision>,
         planner: &mut Planner,
     ) -> Result<Self, TrainError> {
-        let (device, layout) = (kernels.gpu.device, ModelLayout::new(model, data.shape));
+        let device = kernels.gpu.device;
+        let layout = ModelLayout::new(model, data.shape);
         let parameters = Parameters::new(kernels, &layout, workload, state, sums)?;
         let current = CurrentBatch::new(kernels, capacity, data.goal)?;
         let wired = wiring::wire(kernels, workload, &layout, &parameters, current, planner)?;

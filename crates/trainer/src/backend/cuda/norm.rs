@@ -91,7 +91,8 @@ impl NormStage {
         dy: Gradient,
         step: Memory,
     ) -> Result<Self> {
-        let (device, packs) = (kernels.gpu.device, y.packs() as usize);
+        let device = kernels.gpu.device;
+        let packs = y.packs() as usize;
         let statistics_grid = grid(y, if fused.pool.is_some() { POOLING } else { SUMMING });
         let [columns, lines] = statistics_grid.blocks.map(|count| count as usize);
         let arrivals = device.allocate(columns * size_of::<u32>())?;
@@ -123,8 +124,8 @@ impl NormStage {
     }
 
     pub fn forward(&self, kernels: &Kernels, is_training: bool) -> Result<()> {
-        let (stream, [pooled, winners]) =
-            (kernels.gpu.main.stream, self.pooled.unwrap_or_default());
+        let stream = kernels.gpu.main.stream;
+        let [pooled, winners] = self.pooled.unwrap_or_default();
         for layer in [self.of_skip, self.own].iter().filter(|layer| layer.x.bytes > 0) {
             kernels.norm_statistics.launch(
                 stream,
@@ -163,7 +164,8 @@ impl NormStage {
 
     /// Leaves the gradient of what was added in the first part of `dy`.
     pub fn backward(&self, kernels: &Kernels) -> Result<()> {
-        let (stream, &Self { own, of_skip, dy, .. }) = (kernels.gpu.main.stream, self);
+        let stream = kernels.gpu.main.stream;
+        let &Self { own, of_skip, dy, .. } = self;
         kernels.norm_backward_sums.launch(
             stream,
             grid(self.y, SUMMING),

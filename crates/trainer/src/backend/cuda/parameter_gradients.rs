@@ -42,14 +42,17 @@ impl ParameterGradients {
         accumulates: bool,
         sums: Option<Precision>,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.main.stream;
         let values = layout.trainable() + layout.statistics();
         let filters = layout
             .stages
             .iter()
             .filter(|stage| matches!(stage.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
         let narrow_ranges = Vec::from_iter(filters.map(|stage| stage.weights.clone()));
-        let (mut narrow, mut is_narrow, mut earlier) = (Memory::NONE, Memory::NONE, Memory::NONE);
+        let mut narrow = Memory::NONE;
+        let mut is_narrow = Memory::NONE;
+        let mut earlier = Memory::NONE;
         if !narrow_ranges.is_empty() {
             let mut flags = vec![0_u8; values / PACK];
             for range in narrow_ranges.iter() {

@@ -50,9 +50,11 @@ impl Parameters {
         state: &TrainingState,
         sums: Option<Precision>,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.main.stream;
         let weights_and_running = stream.store(&layout.pad(&state.weights))?;
-        let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
+        let middle = layout.trainable() * size_of::<f32>();
+        let end = weights_and_running.bytes;
         let master = weights_and_running.slice(0..middle);
         let gradients = ParameterGradients::new(kernels, layout, workload.accumulates, sums)?;
         let moments = device.allocate(state.moments.len() * master.bytes)?;
@@ -94,8 +96,9 @@ impl Parameters {
         let stream = kernels.gpu.main.stream;
         let statistics = packs(self.running);
         let packs = packs(self.master);
-        let (gradients, scaler, step) =
-            (self.gradients.sources(), self.scaler.at(), current.step.at());
+        let gradients = self.gradients.sources();
+        let scaler = self.scaler.at();
+        let step = current.step.at();
         self.gradients.decompress(kernels)?;
         let is_scaled = kernels.precision == Precision::F16;
         if is_scaled {
@@ -103,7 +106,8 @@ impl Parameters {
             kernels.find_overflow.launch(stream, threads(all), &[&gradients, &scaler, &all])?;
         }
         if let Some((most, shares)) = self.clipping {
-            let (grid, shares) = (summing(packs, 1), shares.at());
+            let grid = summing(packs, 1);
+            let shares = shares.at();
             kernels.square_sums.launch(stream, grid, &[&gradients, &shares, &scaler, &packs])?;
             kernels.clip.launch(
                 stream,

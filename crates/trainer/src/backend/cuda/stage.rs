@@ -72,7 +72,8 @@ impl GpuStage {
         current: CurrentBatch,
         workspaces: Workspaces,
     ) -> Result<()> {
-        let (&Self { x, y, dx, .. }, dy) = (self, self.dy.first);
+        let &Self { x, y, dx, .. } = self;
+        let dy = self.dy.first;
         if self.dy.is_empty() {
             return Ok(());
         }

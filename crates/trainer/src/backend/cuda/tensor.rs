@@ -57,7 +57,8 @@ impl GpuTensor {
 
     /// Waits for the first `rows`, and leaves the padding out.
     pub fn download(self, kernels: &Kernels, rows: usize) -> Result<Vec<f32>, TrainError> {
-        let (width, mut bytes) = (kernels.precision.bytes(), vec![0_u8; self.memory.bytes]);
+        let width = kernels.precision.bytes();
+        let mut bytes = vec![0_u8; self.memory.bytes];
         kernels.gpu.main.stream.download(self.memory, &mut bytes)?;
         let pixels =
             bytes.chunks(padded(self.shape).channels * width).take(rows * self.shape.pixels());

@@ -56,7 +56,8 @@ impl WeightedStage {
         (dy, of_x): (Memory, Option<&mut Gradient>),
         planner: &mut Planner,
     ) -> Result<Self, TrainError> {
-        let (gpu, precision) = (kernels.gpu, kernels.precision);
+        let gpu = kernels.gpu;
+        let precision = kernels.precision;
         let (window, relu, pool) = match stage.op {
             Op::Conv { window, relu, pool, .. } => (Some(window), relu, pool),
             op => (None, op == Op::Linear { relu: true }, None),
@@ -97,7 +98,8 @@ impl WeightedStage {
             activation,
         };
         if let Some(window) = window {
-            let (input, filters) = (padded(x.shape), padded(y.shape).channels);
+            let input = padded(x.shape);
+            let filters = padded(y.shape).channels;
             let convolution = Convolution { samples: x.rows, input, filters, window, precision };
             let window = Window { stride: window.stride / stride, ..window };
             let to_read_pixels = Convolution { input: padded(read), window, ..convolution };
@@ -152,7 +154,9 @@ impl WeightedStage {
     }
 
     pub fn forward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
-        let (x, product, precision) = (self.x, self.activation.x, kernels.precision);
+        let x = self.x;
+        let product = self.activation.x;
+        let precision = kernels.precision;
         match &self.plans {
             Some(plans) => {
                 plans.output.run([x.memory, self.weights, product.memory], workspaces.main)?
@@ -173,8 +177,11 @@ impl WeightedStage {
 
     /// The parameters' gradients are ready on the side lane.
     pub fn backward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
-        let (main, side, precision) = (&kernels.gpu.main, &kernels.gpu.side, kernels.precision);
-        let (x, d_product) = (self.x, GpuTensor { memory: self.d_product, ..self.activation.x });
+        let main = &kernels.gpu.main;
+        let side = &kernels.gpu.side;
+        let precision = kernels.precision;
+        let x = self.x;
+        let d_product = GpuTensor { memory: self.d_product, ..self.activation.x };
         if !self.is_bare() {
             let changed =
                 if self.activation.changes_gradients() { self.d_product } else { Memory::NONE };

@@ -94,8 +94,9 @@ impl Wiring<'_> {
     }
 
     fn stage(&mut self, index: usize, planner: &mut Planner) -> Result<GpuStage, TrainError> {
-        let (kernels, links, placed) =
-            (self.kernels, &self.model.stages[index], &self.layout.stages[index]);
+        let kernels = self.kernels;
+        let links = &self.model.stages[index];
+        let placed = &self.layout.stages[index];
         let (x, y) = (self.activations[links.from], self.activations[index + 1]);
         let dy = self.gradients[index + 1].unwrap_or_default();
         let work = match placed.op {
@@ -172,8 +173,8 @@ impl Wiring<'_> {
 
     fn norm_layer(&mut self, index: usize) -> Result<NormLayer> {
         let from = self.model.stages[index].from;
-        let (x, maker) =
-            (self.activations[from], from.checked_sub(1).map(|at| self.model.stages[at].op));
+        let x = self.activations[from];
+        let maker = from.checked_sub(1).map(|at| self.model.stages[at].op);
         // Without a ReLU, such a layer does not read its output on the way back.
         let is_spent =
             matches!(maker, Some(Op::Conv { relu: false, .. } | Op::Linear { relu: false }))

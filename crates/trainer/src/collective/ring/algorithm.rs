@@ -31,7 +31,9 @@ impl Ring {
     }
 
     pub fn all_reduce(&mut self, values: &mut [f32]) -> io::Result<()> {
-        let (rank, ranks, len) = (self.rank, self.ranks, values.len());
+        let rank = self.rank;
+        let ranks = self.ranks;
+        let len = values.len();
         for hop in 0..2 * (ranks - 1) {
             let [send, receive] = [hop, hop + 1]
                 .map(|back| partition_range(len, (rank + 2 * ranks - back) % ranks, ranks));

@@ -85,7 +85,8 @@ impl Link {
 /// Until one of the links may be ready to receive (`POLLIN`) or to send (`POLLOUT`). A timeout names the first.
 pub fn wait(links: &[(&Link, PollFlags)]) -> io::Result<()> {
     let pipes = || links.iter().filter_map(|(link, _)| Some((link, link.pipe.as_ref()?)));
-    let (start, is_ready) = (Instant::now(), || pipes().any(|(_, pipe)| pipe.is_ready()));
+    let start = Instant::now();
+    let is_ready = || pipes().any(|(_, pipe)| pipe.is_ready());
     while pipes().count() == links.len() && start.elapsed() < SPINNING_TIME {
         for _ in 0..64 {
             if is_ready() {

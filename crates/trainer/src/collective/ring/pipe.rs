@@ -83,7 +83,8 @@ impl Pipe {
     /// The bytes that are this end's to fill or to empty now, as far as they lie in a row.
     fn span(&self) -> (*mut u8, usize) {
         let (mine, theirs) = self.states();
-        let (position, lead) = (mine.moved.load(SeqCst), self.end as usize * CAPACITY);
+        let position = mine.moved.load(SeqCst);
+        let lead = self.end as usize * CAPACITY;
         let length = theirs.moved.load(SeqCst).wrapping_add(lead).wrapping_sub(position);
         let start = position % CAPACITY;
         (

@@ -77,7 +77,8 @@ fn address_facing(host: &str) -> io::Result<IpAddr> {
 /// Never blocks on one caller, who may be a stranger that says nothing.
 fn admit(listener: &TcpListener, password: Password) -> io::Result<(TcpStream, bool)> {
     let start = Instant::now();
-    let (mut clock, mut pending) = (SuspendAwareClock::new(start), Vec::new());
+    let mut clock = SuspendAwareClock::new(start);
+    let mut pending = Vec::new();
     listener.set_nonblocking(true)?;
     listen(listener, Backlog::MAXALLOWABLE)?;
     while clock.now() < start + ACCEPT_TIMEOUT {
@@ -117,7 +118,8 @@ mod tests {
             caller.write_all(bytes).unwrap();
             caller
         });
-        let (mut rest, (mut stream, is_shared)) = ([0; 31], admit(&listener, [7; 32]).unwrap());
+        let mut rest = [0; 31];
+        let (mut stream, is_shared) = admit(&listener, [7; 32]).unwrap();
         stream.read_exact(&mut rest).unwrap();
         assert_eq!((is_shared, rest), (true, [1; 31]));
     }

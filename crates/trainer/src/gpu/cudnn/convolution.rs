@@ -167,8 +167,8 @@ impl Convolution {
             Precision::F16 => CUDNN_DATA_HALF,
         };
         // The dimensions are always in this order: only the strides say that channels are last.
-        let (dimensions, strides) =
-            ([count, channels, height, width], [shape.size(), 1, width * channels, channels]);
+        let dimensions = [count, channels, height, width];
+        let strides = [shape.size(), 1, width * channels, channels];
         Descriptor::new(
             dnn,
             CUDNN_BACKEND_TENSOR_DESCRIPTOR,

@@ -82,7 +82,8 @@ impl Descriptor {
 
     /// `T` must be the C type that `kind` names.
     fn set<T>(&self, name: c_int, kind: c_int, values: &[T]) -> Result<()> {
-        let (count, values) = (values.len() as i64, values.as_ptr().cast());
+        let count = values.len() as i64;
+        let values = values.as_ptr().cast();
         // SAFETY: every caller is in this file, and pairs the types rightly.
         unsafe {
             call!(self.cudnn, cudnnBackendSetAttribute(self.handle, name, kind, count, values))
@@ -91,7 +92,8 @@ impl Descriptor {
 
     /// Returns how many of `values` were filled. `T` must be the C type that `kind` names.
     fn get<T>(&self, name: c_int, kind: c_int, values: &mut [T]) -> Result<usize> {
-        let (room, mut count) = (values.len() as i64, 0);
+        let room = values.len() as i64;
+        let mut count = 0;
         let values: *mut c_void = values.as_mut_ptr().cast();
         // SAFETY: as for `set`.
         unsafe {

@@ -63,7 +63,8 @@ impl Planner {
         operands: Operands,
     ) -> Result<Plan, TrainError> {
         let Convolution { samples, input, precision, .. } = *convolution;
-        let (graph, key) = (convolution.graph(dnn, pass)?, key(dnn, convolution, pass));
+        let graph = convolution.graph(dnn, pass)?;
+        let key = key(dnn, convolution, pass);
         let mut trials = Trials { dnn, operands, refusal: None };
         let mut groups = Vec::new();
         for heuristic in HEURISTICS {
@@ -136,7 +137,10 @@ impl Trials {
         engines: impl Iterator<Item = &'a Engine>,
         is_timed: bool,
     ) -> Result<Option<(Plan, &'a Engine)>, TrainError> {
-        let (stream, mut best, mut shortest, mut timed) = (self.dnn.stream, None, Duration::MAX, 0);
+        let stream = self.dnn.stream;
+        let mut best = None;
+        let mut shortest = Duration::MAX;
+        let mut timed = 0;
         for engine in engines {
             let plan = self.unless_refused(Plan::new(self.dnn, engine))?;
             let Some(plan) = plan.filter(|plan| plan.workspace_bytes <= MAX_WORKSPACE_BYTES) else {

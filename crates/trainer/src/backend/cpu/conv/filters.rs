@@ -30,7 +30,8 @@ impl<'a> Filters<'a> {
         depth: Range<usize>,
         panel: &mut [Line],
     ) {
-        let (squares, size) = (&mut *self.squares, self.g.filter_size());
+        let squares = &mut *self.squares;
+        let size = self.g.filter_size();
         let tap_size = size / squares.len();
         let ahead = if side == Side::Output { 2 * GROUP } else { GROUP * size };
         for other in depth.clone().step_by(GROUP) {
@@ -58,14 +59,16 @@ impl<'a> Filters<'a> {
 
     /// Adds to the sums of a group of filters. The panel has a square for each group of `inputs`.
     pub fn collect(&mut self, panel: &[Line], inputs: Range<usize>, sums: &mut [f32]) {
-        let (squares, size) = (&mut *self.squares, self.g.filter_size());
+        let squares = &mut *self.squares;
+        let size = self.g.filter_size();
         let tap_size = size / squares.len();
         for input in inputs.clone().step_by(GROUP) {
             self.tiling.collect_filters(&panel[input - inputs.start..], PANEL_STRIDE, squares);
             vectorised!(self.g.isa, {
                 for (row, filter) in (0..GROUP).zip(sums.chunks_mut(size)) {
                     for (tap, square) in squares.iter().enumerate() {
-                        let (line, sums) = (square[row], &mut filter[tap * tap_size + input..]);
+                        let line = square[row];
+                        let sums = &mut filter[tap * tap_size + input..];
                         match sums.first_chunk_mut::<GROUP>() {
                             Some(sums) => add(&line, sums),
                             None => add(&line, sums),

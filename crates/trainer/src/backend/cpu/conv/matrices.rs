@@ -103,7 +103,8 @@ pub fn compute(isa: Isa, mut product: impl Product) {
         for point in 0..points {
             let mut group = 0;
             while group < groups {
-                let (mut row, is_pair) = (0, S::F32_LANES == GROUP && group + 1 < groups);
+                let mut row = 0;
+                let is_pair = S::F32_LANES == GROUP && group + 1 < groups;
                 while row < rows {
                     macro_rules! part {
                         ($rows:literal, $groups:literal) => {{
@@ -193,7 +194,8 @@ impl Product for Outer<'_> {
         mut sums: Sums<S, R, G>,
         [point, group, first]: [usize; 3],
     ) {
-        let (at, tiles) = (point * self.block.point_stride, self.block.tiles());
+        let at = point * self.block.point_stride;
+        let tiles = self.block.tiles();
         let left = &self.left[at..][..tiles];
         let mut right = [left; G];
         for g in 0..G {

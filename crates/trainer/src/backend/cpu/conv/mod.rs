@@ -79,7 +79,9 @@ fn normalised<'a>(
 
 impl CpuStage for Conv {
     fn forward(&mut self, Forward { parameters, x, norm, y, workspace, .. }: Forward) {
-        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let plan = &self.plan;
+        let g = self.plan.g;
+        let size = self.output.size();
         let (weights, bias) = parameters.split_at(g.weights());
         let (_, in_chunk) = plan.cut(y.len() / size);
         let chunks = (
@@ -88,7 +90,8 @@ impl CpuStage for Conv {
             self.winners.par_chunks_mut(in_chunk),
         );
         chunks.into_par_iter().with_min_len(plan.slice_grain).for_each(|(x, y, winners)| {
-            let (images, mut scratch) = (y.len() / size, workspace.scratch.mine());
+            let images = y.len() / size;
+            let mut scratch = workspace.scratch.mine();
             let Scratch { inputs, outputs, normalising, unpooled } =
                 plan.divide(&mut scratch, images);
             let x = normalised(plan, norm, x, normalising);
@@ -120,7 +123,9 @@ impl CpuStage for Conv {
 
     fn backward(&mut self, pass: Backward) {
         let Backward { parameters, x, norm, y, dy, dx, adds_to_dx, gradients, workspace } = pass;
-        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let plan = &self.plan;
+        let g = self.plan.g;
+        let size = self.output.size();
         let (gradients, bias_gradients) = gradients.split_at_mut(g.weights());
         if self.relu || !bias_gradients.is_empty() {
             let task = task_length(self.output.channels);
@@ -142,8 +147,10 @@ impl CpuStage for Conv {
         }
 
         // Each slice has sums of its own for the weights, and those of the first are the result.
-        let (Workspace { scratch, panels, sums }, samples) = (workspace, y.len() / size);
-        let ((in_slice, in_chunk), weights) = (plan.cut(samples), &parameters[..g.weights()]);
+        let Workspace { scratch, panels, sums } = workspace;
+        let samples = y.len() / size;
+        let (in_slice, in_chunk) = plan.cut(samples);
+        let weights = &parameters[..g.weights()];
         if let Some(sparse) = &mut self.pooling {
             sparse.prepare(weights);
         }
@@ -153,12 +160,14 @@ impl CpuStage for Conv {
         let slices = Vec::from_iter(slices.map(|sums| (sums, dx.next()))).into_par_iter();
         slices.enumerate().with_min_len(plan.slice_grain).for_each(|(slice, (sums, dx))| {
             let mut dx = dx.unwrap_or_default().chunks_mut(in_chunk * g.input.size());
-            let (start, mut scratch) = (slice * in_slice, scratch.mine());
+            let start = slice * in_slice;
+            let mut scratch = scratch.mine();
             sums.par_chunks_mut(g.filter_size())
                 .with_min_len(plan.block_grain)
                 .for_each(|filter| filter.fill(0.0));
             for first in (start..samples.min(start + in_slice)).step_by(in_chunk) {
-                let (images, mut dx) = (in_chunk.min(samples - first), dx.next());
+                let images = in_chunk.min(samples - first);
+                let mut dx = dx.next();
                 let Scratch { inputs, outputs, normalising, .. } =
                     plan.divide(&mut scratch, images);
                 let x = normalised(plan, norm, &x[first * g.input.size()..], normalising);

@@ -29,7 +29,8 @@ struct Mask(Line);
 
 fn runs(g: &Geometry, side: Side) -> Vec<Vec<Run>> {
     let (shape, window) = g.side(side);
-    let (row, margin) = (window.kernel * shape.channels, window.padding * shape.channels);
+    let row = window.kernel * shape.channels;
+    let margin = window.padding * shape.channels;
     let run = |first: usize, down: usize| {
         let masks = (0..g.output.width).map(|patch| {
             let is_inside = |lane: usize| {
@@ -93,8 +94,10 @@ impl Tiling for Patches {
 
     fn spread(&self, side: Side, images: &[f32], block: &Block, group: usize, lines: &mut [Line]) {
         with_simd!(self.g.isa, |simd: S| {
-            let (size, runs) = (self.g.side(side).0.size(), &self.runs[side as usize][group]);
-            let (mut rows, mut spare) = (lines.chunks_mut(block.across), Line::default());
+            let size = self.g.side(side).0.size();
+            let runs = &self.runs[side as usize][group];
+            let mut rows = lines.chunks_mut(block.across);
+            let mut spare = Line::default();
             for image in 0..block.images {
                 for (row, lines) in block.rows.clone().zip(&mut rows) {
                     let mut is_stale = true;

@@ -65,7 +65,8 @@ impl Plan {
         let tiling = choose(g).unwrap_or_else(|| Box::new(Patches::new(g)));
         let mut plan =
             Self { g, tiling, images: 1, rows: 1, slices: 1, slice_grain: 1, block_grain: 1 };
-        let (points, [down, across]) = (plan.tiling.points(), plan.tiles());
+        let points = plan.tiling.points();
+        let [down, across] = plan.tiles();
         let groups = [Side::Input, Side::Output].map(|side| plan.values(side).div_ceil(GROUP));
         let fitting = BLOCK_BYTES / (points * (groups[0] + groups[1]) * size_of::<Line>());
         let tiles =
@@ -124,7 +125,8 @@ impl Plan {
 
     /// Of a chunk.
     pub fn blocks(&self, images: usize) -> impl Iterator<Item = Block> {
-        let ([down, across], point_stride) = (self.tiles(), self.point_stride());
+        let [down, across] = self.tiles();
+        let point_stride = self.point_stride();
         let group_stride = self.tiling.points() * point_stride;
         (0..down).step_by(self.rows).map(move |first| {
             let rows = first..down.min(first + self.rows);
@@ -169,14 +171,17 @@ impl Plan {
         out: &mut [Line],
         panels: &PerThread,
     ) {
-        let (span, points) = (matrices::span(self.g.isa), self.tiling.points());
+        let span = matrices::span(self.g.isa);
+        let points = self.tiling.points();
         let depth = self.values(if side == Side::Input { Side::Output } else { Side::Input });
         let tasks = out.par_chunks_mut(span * block.group_stride).with_min_len(self.block_grain);
         tasks.enumerate().for_each(|(task, out)| {
-            let (mut room, groups) = (panels.mine(), out.len() / block.group_stride);
+            let mut room = panels.mine();
+            let groups = out.len() / block.group_stride;
             let (mut filters, right) = Filters::new(self.g, &*self.tiling, &mut room);
             for first in (0..depth).step_by(PANEL_DEPTH) {
-                let (values, is_first) = (first..depth.min(first + PANEL_DEPTH), first == 0);
+                let values = first..depth.min(first + PANEL_DEPTH);
+                let is_first = first == 0;
                 for (group, panel) in
                     right.chunks_mut(points * PANEL_STRIDE).take(groups).enumerate()
                 {
@@ -188,7 +193,8 @@ impl Plan {
                         panel,
                     );
                 }
-                let (left, depth) = (&left[first / GROUP * block.group_stride..], values.len());
+                let left = &left[first / GROUP * block.group_stride..];
+                let depth = values.len();
                 matrices::compute(
                     self.g.isa,
                     Inner { block, points, left, right, depth, out, is_first },
@@ -206,7 +212,8 @@ impl Plan {
         sums: &mut [f32],
         panels: &PerThread,
     ) {
-        let (points, groups) = (self.tiling.points(), PANEL_DEPTH / GROUP);
+        let points = self.tiling.points();
+        let groups = PANEL_DEPTH / GROUP;
         let tasks = (sums.par_chunks_mut(GROUP * self.g.filter_size()))
             .zip(outputs.par_chunks(block.group_stride));
         tasks.with_min_len(self.block_grain).for_each(|(sums, left)| {

@@ -58,7 +58,8 @@ impl Sparse {
         let Geometry { input, output, window: Window { kernel, stride, padding }, .. } = g;
         let padded =
             Shape { height: input.height + 2 * padding, width: input.width + 2 * padding, ..input };
-        let (row, run) = (padded.width * input.channels, kernel * input.channels);
+        let row = padded.width * input.channels;
+        let run = kernel * input.channels;
         let patch = |at| stride * (at / output.width * row + at % output.width * input.channels);
         let segments = (0..kernel).flat_map(|down| {
             (0..run).step_by(GROUP).map(move |first| Segment {
@@ -86,7 +87,8 @@ impl Sparse {
 
     /// Where each row of the input lies in a padded image.
     fn interior(&self) -> impl Iterator<Item = Range<usize>> {
-        let (padding, Shape { height, width, channels }) = (self.g.window.padding, self.g.input);
+        let padding = self.g.window.padding;
+        let Shape { height, width, channels } = self.g.input;
         let starts = (padding..padding + height).map(move |row| row * self.padded.width + padding);
         starts.map(move |start| start * channels..(start + width) * channels)
     }
@@ -100,7 +102,8 @@ impl Sparse {
         sums: &mut [f32],
         grain: usize,
     ) {
-        let (Geometry { input, output, .. }, size) = (self.g, self.g.filter_size());
+        let Geometry { input, output, .. } = self.g;
+        let size = self.g.filter_size();
         let in_task = grain.saturating_mul(GROUP).min(output.channels);
         sums.par_chunks_mut(in_task * size).enumerate().for_each(|(task, sums)| {
             let padded = &mut self.scratch.mine()[..self.padded.size() + GROUP];
@@ -120,8 +123,11 @@ impl Sparse {
 
     /// Up to a word of them. A filter's gradient is the weighted sum of the patches that won in its channel.
     fn add_windows(&self, from: &[f32], dy: &[f32], winners: &[u32], to: &mut [f32]) {
-        let (isa, channels, size) = (self.g.isa, self.g.output.channels, self.g.filter_size());
-        let (patches, segments) = (&self.patches[..], &self.segments);
+        let isa = self.g.isa;
+        let channels = self.g.output.channels;
+        let size = self.g.filter_size();
+        let patches = &self.patches[..];
+        let segments = &self.segments;
         let mut words = vec![0; to.len() / size];
         vectorised!(isa, {
             for (window, dy) in (0..WORD).zip(dy.chunks(channels)) {
@@ -141,8 +147,8 @@ impl Sparse {
 
     /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
     pub fn input_gradient(&self, dy: &[f32], winners: &[u32], adds: bool, dx: &mut [f32]) {
-        let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
-            (self.g, self.g.filter_size());
+        let Geometry { isa, input, output: Shape { channels, .. }, .. } = self.g;
+        let size = self.g.filter_size();
         let to = &mut self.scratch.mine()[self.padded.size() + GROUP..];
         to.fill(0.0);
         let mut lists = Vec::with_capacity(self.patches.len());
@@ -162,7 +168,8 @@ impl Sparse {
             lists.retain(|list| list.bits != 0);
             let term =
                 move |first: usize, filter: usize| (dy[first + filter], (filter * size) as u32);
-            let (segments, from) = (&self.segments, &self.weights[channel * size..]);
+            let segments = &self.segments;
+            let from = &self.weights[channel * size..];
             WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to }.run(isa);
         }
         let rows = dx.chunks_mut(input.width * input.channels);

@@ -25,11 +25,14 @@ macro_rules! unrolled {
 
 /// Toom and Cook's matrices for inputs, filters and outputs, at these points and infinity.
 const fn matrices(points: &[f64]) -> [TransformMatrix; 3] {
-    let (last, mut all) = (points.len(), [[[0.0; MAX_SIDE]; MAX_SIDE]; 3]);
+    let last = points.len();
+    let mut all = [[[0.0; MAX_SIDE]; MAX_SIDE]; 3];
     let mut row = 0;
     while row <= last {
         // The product of (x - point) over the other points, and its value at this one.
-        let (mut polynomial, mut value, mut other) = ([1.0, 0.0, 0.0, 0.0, 0.0, 0.0], 1.0, 0);
+        let mut polynomial = [1.0, 0.0, 0.0, 0.0, 0.0, 0.0];
+        let mut value = 1.0;
+        let mut other = 0;
         while other < last {
             let mut power = if other == row { 0 } else { MAX_SIDE };
             while power > 0 {
@@ -42,7 +45,8 @@ const fn matrices(points: &[f64]) -> [TransformMatrix; 3] {
             }
             other += 1;
         }
-        let (mut column, mut power) = (0, 1.0);
+        let mut column = 0;
+        let mut power = 1.0;
         while column < MAX_SIDE {
             all[0][row][column] = polynomial[column] as f32;
             if row < last {

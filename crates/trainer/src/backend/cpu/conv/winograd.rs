@@ -42,7 +42,8 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
     #[inline(always)]
     fn offsets(&self, tile: usize, extent: usize, pixels: usize) -> [usize; SIDE] {
         let padding = if WHICH == INPUT { self.g.window.padding } else { 0 };
-        let (mut offsets, stride) = ([0; SIDE], pixels * self.shape().channels / GROUP);
+        let mut offsets = [0; SIDE];
+        let stride = pixels * self.shape().channels / GROUP;
         for (step, offset) in offsets.iter_mut().enumerate() {
             let at = (tile * (N - 2) + step).wrapping_sub(padding);
             *offset = if at < extent { at * stride } else { usize::MAX / 4 };
@@ -54,7 +55,8 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
     /// foresee those, and would wait for memory half of the time.
     #[inline(always)]
     fn fetch_ahead(&self, image: &[Line], down: usize, across: usize) {
-        let (Shape { width, channels, .. }, side) = (self.shape(), N - 2);
+        let Shape { width, channels, .. } = self.shape();
+        let side = N - 2;
         let first = (down * side + SIDE) * width + across * side * side;
         for pixel in 0..side * side {
             prefetch(image, (first + pixel) * (channels / GROUP));
@@ -63,16 +65,18 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
 
     fn spread(self, images: &[Line], group: usize, lines: &mut [Line]) {
         with_simd!(self.g.isa, |simd: S| {
-            let (block, shape, mut slot) = (self.block, self.shape(), 0);
-            let (stride, mut transform) =
-                (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+            let block = self.block;
+            let shape = self.shape();
+            let mut slot = 0;
+            let stride = block.point_stride;
+            let mut transform = Transform::<WHICH, SIDE, N>::default();
             for image in images.chunks(shape.size() / GROUP).take(block.images) {
                 let image = &image[group..];
                 for down in block.rows.clone() {
                     let rows = self.offsets(down, shape.height, shape.width);
                     for across in 0..block.across {
-                        let (columns, lines) =
-                            (self.offsets(across, shape.width, 1), &mut lines[slot..]);
+                        let columns = self.offsets(across, shape.width, 1);
+                        let lines = &mut lines[slot..];
                         self.fetch_ahead(image, down, across);
                         transform.square::<S, false>(
                             simd,
@@ -95,16 +99,18 @@ impl<const WHICH: usize, const SIDE: usize, const N: usize> Squares<'_, WHICH, S
 
     fn collect(self, lines: &[Line], image: &mut [Line]) {
         with_simd!(self.g.isa, |simd: S| {
-            let (block, shape) = (self.block, self.shape());
-            let (stride, mut transform) =
-                (block.point_stride, Transform::<WHICH, SIDE, N>::default());
+            let block = self.block;
+            let shape = self.shape();
+            let stride = block.point_stride;
+            let mut transform = Transform::<WHICH, SIDE, N>::default();
             for group in 0..shape.channels / GROUP {
-                let (image, mut slot) = (&mut image[group..], group * block.group_stride);
+                let image = &mut image[group..];
+                let mut slot = group * block.group_stride;
                 for down in block.rows.clone() {
                     let rows = self.offsets(down, shape.height, shape.width);
                     for across in 0..block.across {
-                        let (columns, lines) =
-                            (self.offsets(across, shape.width, 1), &lines[slot..]);
+                        let columns = self.offsets(across, shape.width, 1);
+                        let lines = &lines[slot..];
                         if WHICH == OUTPUT {
                             self.fetch_ahead(image, down, across);
                         }
@@ -166,7 +172,8 @@ impl<const M: usize, const N: usize, const FILTER: usize> Tiling for Winograd<M,
     }
 
     fn spread(&self, side: Side, images: &[f32], block: &Block, group: usize, lines: &mut [Line]) {
-        let (g, images) = (&self.0, images.as_chunks().0);
+        let g = &self.0;
+        let images = images.as_chunks().0;
         match side {
             Side::Input => Squares::<INPUT, N, N> { g, block }.spread(images, group, lines),
             Side::Output => Squares::<OUTPUT, M, N> { g, block }.spread(images, group, lines),
@@ -174,7 +181,8 @@ impl<const M: usize, const N: usize, const FILTER: usize> Tiling for Winograd<M,
     }
 
     fn collect(&self, side: Side, lines: &[Line], block: &Block, image: &mut [f32]) {
-        let (g, image) = (&self.0, image.as_chunks_mut().0);
+        let g = &self.0;
+        let image = image.as_chunks_mut().0;
         match side {
             Side::Input => Squares::<INPUT, N, N> { g, block }.collect(lines, image),
             Side::Output => Squares::<OUTPUT, M, N> { g, block }.collect(lines, image),
