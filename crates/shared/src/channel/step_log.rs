@@ -11,7 +11,7 @@ use std::time::Instant;
 use bytemuck::{Pod, Zeroable};
 use nix::time::ClockId;
 
-use crate::system::procfs::{self, ThreadTimes};
+use crate::system::procfs;
 
 const RECORDS: u64 = 256;
 
@@ -41,11 +41,20 @@ pub fn path(socket: &Path) -> PathBuf {
 pub struct StepWriter {
     file: Option<File>,
     record: StepRecord,
-    began: (Instant, ThreadTimes),
+    began: Clocks,
 }
 
-fn clocks() -> (Instant, ThreadTimes) {
-    (Instant::now(), procfs::thread_times("/proc/thread-self".as_ref()))
+struct Clocks {
+    time: Instant,
+    /// The seconds for which this thread has been ready to run with no CPU free.
+    starved: f64,
+}
+
+fn clocks() -> Clocks {
+    Clocks {
+        time: Instant::now(),
+        starved: procfs::thread_times("/proc/thread-self".as_ref()).waiting,
+    }
 }
 
 impl StepWriter {
@@ -72,8 +81,8 @@ impl StepWriter {
         let start = clocks();
         let result = wait();
         let end = clocks();
-        self.record.peers += (end.0 - start.0).as_secs_f64();
-        self.record.starved -= end.1.waiting - start.1.waiting;
+        self.record.peers += (end.time - start.time).as_secs_f64();
+        self.record.starved -= end.starved - start.starved;
         result
     }
 
@@ -81,10 +90,9 @@ impl StepWriter {
         let start = std::mem::replace(&mut self.began, clocks());
         let number = self.record.number + 1;
         // The first may include much of the start-up.
-        let total = if number == 1 { 0.0 } else { (self.began.0 - start.0).as_secs_f64() };
+        let total = if number == 1 { 0.0 } else { (self.began.time - start.time).as_secs_f64() };
         let at = self.record.at + total;
-        let starved = self.began.1.waiting - start.1.waiting;
-        let starved = (self.record.starved + starved).max(0.0);
+        let starved = (self.record.starved + (self.began.starved - start.starved)).max(0.0);
         let record = StepRecord { number, at, total, starved, loader_workers: -1, ..self.record };
         let place = number % RECORDS * size_of::<StepRecord>() as u64;
         if let Some(file) = &self.file {

@@ -241,16 +241,16 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
             }
             Ok((shown, read(&path)?))
         };
-    let or = |path: &str, sign, marked, other| {
+    let fetch_name = |path: &str, sign, marked, other| {
         let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
         Some(if name.to_lowercase().replace('-', "").contains(sign) { marked } else { other })
     };
     match source {
         DataSource::Idx { path } => {
-            from(path, or(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
+            from(path, fetch_name(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
         }
         DataSource::Cifar { path } => {
-            from(path, or(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
+            from(path, fetch_name(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
         }
         DataSource::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
         DataSource::Images { path } => from(path, None, &folder::load),

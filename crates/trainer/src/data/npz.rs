@@ -190,7 +190,8 @@ impl Header {
             _ => return Err(format!("has the shape {sizes:?}, and not one to four axes")),
         };
         let stride = |axis: usize| {
-            if is_fortran { &sizes[..axis] } else { &sizes[axis + 1..] }.iter().product()
+            let faster = if is_fortran { &sizes[..axis] } else { &sizes[axis + 1..] };
+            faster.iter().product()
         };
         let [count, height, width, channels] = axes.map(|axis| axis.map_or(1, |axis| sizes[axis]));
         if u32::try_from(count).is_err() {

@@ -83,7 +83,9 @@ impl Kernel {
             ptr::without_provenance_mut(CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let Grid { blocks: [bx, by], threads: [tx, ty] } = grid;
-        let (stream, driver, extra) = (stream.handle, &stream.device.driver, extra.as_mut_ptr());
+        let driver = &stream.device.driver;
+        let stream = stream.handle;
+        let extra = extra.as_mut_ptr();
         // SAFETY: the driver copies the arguments before it returns, and they point to no host memory.
         unsafe {
             call!(

@@ -64,9 +64,10 @@ pub struct PerThread(Vec<Mutex<Buffer>>);
 impl PerThread {
     pub fn grow(&mut self, len: usize) -> Result<()> {
         self.0.resize_with(rayon::current_num_threads(), Mutex::default);
-        (self.0.iter_mut()).try_for_each(|buffer| {
-            buffer.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len)
-        })
+        for buffer in &mut self.0 {
+            buffer.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len)?;
+        }
+        Ok(())
     }
 
     /// While a thread holds it, no task that wants it may be waiting: the thread could pick that up.

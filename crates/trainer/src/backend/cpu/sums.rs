@@ -53,8 +53,7 @@ impl ChannelSums {
         self.totals.fill([0.0; 2]);
         for (index, sums) in partial.chunks_exact(row).enumerate() {
             for sums in sums.chunks_exact(channels) {
-                let totals = self.totals.iter_mut().zip(sums);
-                for (total, &sum) in totals {
+                for (total, &sum) in self.totals.iter_mut().zip(sums) {
                     total[index % 2] += f64::from(sum);
                 }
             }

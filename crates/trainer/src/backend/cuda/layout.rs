@@ -50,8 +50,8 @@ impl ModelLayout {
                 Op::MaxPool(_) | Op::AvgPool { .. } => (stage.output, 0, 0),
                 Op::Relu | Op::Add { .. } | Op::Dropout { .. } => (input, 0, 0),
             };
-            let (weights, biases) =
-                (start..start + weights, start + weights..start + weights + biases);
+            let weights = start..start + weights;
+            let biases = weights.end..weights.end + biases;
             let lines = if stage.statistics.is_empty() { 0 } else { 2 };
             start = biases.end;
             statistics = statistics.end..statistics.end + lines * outputs;
