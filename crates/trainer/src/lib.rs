@@ -25,6 +25,7 @@ pub use self::training::eval::evaluate;
 pub use self::training::start::TrainerTask;
 pub use self::worker::{TrainError, WorkerEnv};
 
+/// A data set may have millions of images, and a user is waiting for the check.
 const IMAGE_CHECK_TIME: Duration = Duration::from_secs(10);
 
 pub fn train(task: &TrainerTask) -> Result<u8> {

@@ -31,7 +31,7 @@ pub enum MemoryRequest {
 pub enum MemoryReply {
     /// The slots' descriptors come with it.
     Opened {
-        /// Where the state to go on from is, after a restart in place.
+        /// After a restart in place, this slot has the state to go on from.
         newest: Option<usize>,
     },
     CopyInto {

@@ -15,21 +15,21 @@ use crate::system::procfs;
 
 const RECORDS: u64 = 256;
 
-/// In seconds.
+/// All times are in seconds.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct StepRecord {
     pub number: u64,
     /// Since the end of the first step.
     pub at: f64,
-    /// 0 for a step that is only counted.
+    /// This is 0 for a step that is counted but not timed.
     pub total: f64,
     pub data: f64,
     pub loading: f64,
     pub peers: f64,
     /// Ready to run with no CPU free, outside the waits for peers.
     pub starved: f64,
-    /// Negative in the trainer.
+    /// This is negative in the trainer, whose loader has no processes of its own.
     pub loader_workers: i64,
 }
 
@@ -37,7 +37,7 @@ pub fn path(socket: &Path) -> PathBuf {
     socket.with_extension("steps")
 }
 
-/// The trainer's. It must stay on one thread.
+/// Writes the trainer's records. It must stay on one thread, since it reads that thread's clocks.
 pub struct StepWriter {
     file: Option<File>,
     record: StepRecord,

@@ -60,7 +60,7 @@ pub enum StoreAction {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoreReply {
-    /// The highest step that rank 0's node sees.
+    /// The highest step that rank 0's node sees. One node answers, so that all ranks agree.
     pub newest: Option<u64>,
     pub error: Option<String>,
     pub errno: Option<i32>,

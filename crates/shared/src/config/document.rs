@@ -19,9 +19,9 @@ pub struct Document {
     name: String,
     source: String,
     pub(super) root: Table,
-    /// Dotted key to the text that gives it.
+    /// Maps each dotted key to its place in the text, so that an error can point at it.
     spans: HashMap<String, Range<usize>>,
-    /// Dotted key, and the `--set` argument that gives it.
+    /// Pairs a dotted key with the `--set` argument that gave it, which an error then quotes.
     overrides: Vec<(String, String)>,
     /// Whether a path may name a variable that is not set.
     pub leaves_variables: bool,
@@ -64,7 +64,7 @@ impl Document {
         Ok(document)
     }
 
-    /// Without the overrides.
+    /// The file's text, which the overrides do not change.
     pub fn source(&self) -> &str {
         &self.source
     }

@@ -138,7 +138,7 @@ impl<'a> Field<'a> {
     pub fn whole(self, range: RangeInclusive<usize>) -> Result<usize> {
         let number = match *self.value {
             Value::Integer(number) => usize::try_from(number).ok(),
-            // `steps = 1e5`
+            // Users write `steps = 1e5`, which TOML reads as a float.
             Value::Float(number) if number.fract() == 0.0 && number >= 0.0 => Some(number as usize),
             _ => None,
         };

@@ -11,7 +11,7 @@ use std::{fs, io};
 use super::files::{self, PARTIAL_PREFIX, sync_directory};
 use super::{RunDir, claim, names};
 
-/// After the prefix of all hidden names, for one that is on its way out.
+/// This follows the prefix of all hidden names, and marks a checkpoint that is being removed.
 const PRUNED: &str = "pruned-";
 
 /// The checkpoints `step-N` and a suffix in one directory.
@@ -38,7 +38,7 @@ pub struct Publisher {
 }
 
 impl CheckpointSeries {
-    /// The oldest first.
+    /// Lists the checkpoints by step, the oldest first.
     pub fn list(&self) -> io::Result<Vec<ListedCheckpoint>> {
         let names = names::list(&self.directory)?;
         let mut found = Vec::from_iter(names.iter().filter_map(|name| self.parse(name)));

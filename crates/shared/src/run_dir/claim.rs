@@ -116,7 +116,7 @@ fn create(path: &Path, me: &ClaimHolder) -> io::Result<()> {
         .inspect_err(|_| _ = fs::remove_file(path))
 }
 
-/// Of the numbers that follow `prefix` in a directory's names, or 0.
+/// Finds the highest number that follows `prefix` in a directory's names, or 0 if none does.
 fn highest(directory: &Path, prefix: &str) -> io::Result<u32> {
     let names = names::list(directory)?;
     let numbers = names.iter().filter_map(|name| name.to_str()?.strip_prefix(prefix)?.parse().ok());
@@ -125,7 +125,7 @@ fn highest(directory: &Path, prefix: &str) -> io::Result<u32> {
 
 pub const LOST: &str = "another job has taken over the run directory";
 
-/// By a listing, since this node may remember that the next claim was not there.
+/// Lists the claims, since this node may remember that the next one was not there.
 pub fn is_lost(run_dir: &RunDir, run: u32) -> io::Result<bool> {
     Ok(highest(&run_dir.claims(), "")? > run)
 }
@@ -159,7 +159,8 @@ fn modified(path: &Path) -> Option<SystemTime> {
     File::open(path).and_then(|file| file.metadata()?.modified()).ok()
 }
 
-/// Nothing if its process cannot be seen from here.
+/// Gives no answer if the holder is on another host or in another namespace, where its pid means
+/// something else.
 fn is_running_beside(holder: &ClaimHolder, me: &ClaimHolder) -> Option<bool> {
     let is_same = |stat: procfs::Stat| stat.start_ticks == holder.start_ticks && !stat.is_exiting;
     if holder.host != me.host || holder.pid_space != me.pid_space {
@@ -205,7 +206,8 @@ fn live_holder(
     if changes_within(&path, SILENCE) { read(&path) } else { None }
 }
 
-/// For the holder's own job, which has other signs of its death and less time.
+/// Waits less than `SILENCE`. It serves the holder's own job, which has other signs of its death
+/// and less time.
 pub fn has_heartbeat(run_dir: &RunDir, run: u32) -> bool {
     let path = path(run_dir, run);
     read(&path).is_some() && changes_within(&path, 2 * HEARTBEAT_INTERVAL + Duration::from_secs(1))

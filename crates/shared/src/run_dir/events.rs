@@ -19,7 +19,7 @@ pub enum RunEvent {
         requeues: u32,
         nodes: Vec<String>,
     },
-    /// Since the run before.
+    /// These files differ from those of the run before.
     CodeChanged {
         files: Vec<String>,
     },
@@ -152,8 +152,8 @@ pub fn append(run_dir: &RunDir, run: u32, event: RunEvent) -> std::io::Result<()
     files::append_line(&run_dir.events(), &event.into_line(run))
 }
 
-/// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know
-/// other events.
+/// Reads each event with its time and its run. Lines that do not parse are skipped, since a kill
+/// may have cut one short, and a newer ddpl may know other events.
 pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
     let path = run_dir.events();
     let bytes =

@@ -19,7 +19,7 @@ fn parent(path: &Path) -> io::Result<&Path> {
     Ok(parent)
 }
 
-/// A hidden file with these contents, beside `path`.
+/// Writes a hidden file beside `path`, because a rename works only within one file system.
 pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let mut file = tempfile::Builder::new()
         .prefix(PARTIAL_PREFIX)
@@ -40,7 +40,7 @@ pub fn is_lack_of_room(error: &io::Error) -> bool {
     [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind())
 }
 
-/// A hidden file beside `path`, which is on the disk.
+/// Like [`stage`], but waits until the file is on the disk.
 pub fn stage_synced(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -52,7 +52,7 @@ pub fn stage_synced(
     Ok(file)
 }
 
-/// Not synced, for a file on which nothing depends.
+/// Replaces a file without the cost of a sync, so nothing may depend on it after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(stage(path, bytes, ORDINARY_MODE)?.persist(path).map(drop)?)
 }

@@ -48,7 +48,7 @@ pub fn exists(path: &Path) -> io::Result<bool> {
     path.try_exists()
 }
 
-/// For a path that another node has seen. Some clients cache their listings too.
+/// Waits for a path that another node has seen, since some clients cache their listings too.
 pub fn await_path(path: &Path) -> io::Result<()> {
     let start = Instant::now();
     while !exists(path)? {
@@ -66,7 +66,7 @@ fn not_seen(path: &Path) -> io::Error {
     io::Error::other(format!("this node still does not see {path} after {waited}"))
 }
 
-/// Other nodes may be making the same ones.
+/// Tries twice, because other nodes may be making the same directories.
 pub fn create_directories(path: &Path) -> io::Result<()> {
     match fs::create_dir_all(path) {
         Err(error) if [ErrorKind::AlreadyExists, ErrorKind::NotFound].contains(&error.kind()) => {

@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct PastWork {
-    /// By the record: whether any steps were taken, the highest save, and the step of the last finish.
+    /// The events tell whether any steps were taken, the highest save, and the step of the last
+    /// finish.
     has_worked: bool,
     saved: Option<u64>,
     pub finished: Option<u64>,

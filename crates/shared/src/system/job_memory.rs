@@ -5,7 +5,8 @@ use std::{env, fs};
 
 use crate::system::procfs;
 
-/// In bytes. What the kernel could drop, such as its cache of files, does not count as used.
+/// Both are in bytes. What the kernel could drop, such as its cache of files, does not count as
+/// used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MemoryUse {
     pub used: u64,
@@ -34,7 +35,8 @@ const V2: CgroupVersion = CgroupVersion {
 };
 
 impl MemoryUse {
-    /// Under whichever limit leaves the least room: a cgroup's, Slurm's or the node's.
+    /// Reports on the limit that leaves the least room, since the job meets that one first: a
+    /// cgroup's, Slurm's or the node's.
     pub fn observe() -> Option<Self> {
         let of_cgroups = Vec::from_iter(of_cgroups());
         let used = used_by_tasks();
@@ -51,7 +53,7 @@ impl MemoryUse {
     }
 }
 
-/// This process's memory cgroups, and all above them.
+/// Lists this process's memory cgroups and all above them, since a limit on any of them binds it.
 fn cgroups() -> Vec<(PathBuf, &'static CgroupVersion)> {
     let lines = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = lines.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
@@ -88,7 +90,8 @@ fn slurms_limit() -> Option<u64> {
     number("SLURM_MEM_PER_NODE").or_else(for_cpus)?.checked_mul(1 << 20)
 }
 
-/// As Slurm's polling counts it. It starts all of a node's tasks from one process.
+/// Counts as Slurm's polling does. Slurm starts all of a node's tasks from one process, so with
+/// several the count begins at the parent.
 fn used_by_tasks() -> u64 {
     let is_task = env::var_os("SLURM_STEP_TASKS_PER_NODE").is_some_and(|tasks| tasks != "1");
     let root = if is_task { nix::unistd::getppid() } else { nix::unistd::getpid() };

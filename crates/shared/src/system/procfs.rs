@@ -16,7 +16,7 @@ pub struct Stat {
     pub state: char,
     pub parent: i32,
     pub session: i32,
-    /// True of a zombie too.
+    /// A zombie counts as exiting too.
     pub is_exiting: bool,
     pub start_ticks: u64,
 }
@@ -36,7 +36,7 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
-/// As `ps` shows it, in at most 15 bytes.
+/// The name that `ps` shows, which the kernel cuts to 15 bytes.
 pub fn name(pid: i32) -> String {
     fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim_end().into()
 }
@@ -93,18 +93,18 @@ fn signal_set(pid: i32, field: &str) -> SignalSet {
     SignalSet(mask.unwrap_or(0))
 }
 
-/// On the first line that starts with `name`, as in `status` and `meminfo`.
+/// Reads the number on the first line that starts with `name`, as in `status` and `meminfo`.
 pub fn number_after(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
-/// In bytes, without what it shares through files.
+/// The bytes that this process holds alone. Mapped files are left out, since processes share them.
 pub fn own_memory() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     number_after(&status, "RssAnon:").unwrap_or(0) << 10
 }
 
-/// In bytes.
+/// The bytes of a process that are in memory, shared ones included.
 pub fn resident_memory(pid: i32) -> u64 {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     number_after(&String::from_utf8_lossy(&status), "VmRSS:").unwrap_or(0) << 10
@@ -141,11 +141,11 @@ pub fn tree(root: i32) -> Vec<Process> {
     found
 }
 
-/// In seconds since a thread's start.
+/// Both count seconds since the thread's start.
 #[derive(Clone, Copy, Default)]
 pub struct ThreadTimes {
     pub running: f64,
-    /// For a free CPU.
+    /// The thread was ready to run, but no CPU was free.
     pub waiting: f64,
 }
 

@@ -53,7 +53,7 @@ pub fn text_in(buffer: &[u8]) -> String {
     CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().trim().into()
 }
 
-/// Also gives the loader's own reason.
+/// Fails with the loader's own reason, which libloading keeps in the error's source.
 pub fn open(file: &std::path::Path) -> Result<libloading::Library, String> {
     // SAFETY: the initialisers of NVIDIA's libraries ask nothing of the process that loads them.
     unsafe { libloading::Library::new(file) }.map_err(|error| {

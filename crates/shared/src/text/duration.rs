@@ -32,7 +32,7 @@ fn parse_clock(text: &str) -> Option<Duration> {
         .sum()
 }
 
-/// To the millisecond, for the record.
+/// Cuts to the millisecond, which keeps the numbers in the run's files short.
 pub fn seconds(duration: Duration) -> f64 {
     duration.as_millis() as f64 / 1e3
 }

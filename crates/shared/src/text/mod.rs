@@ -25,7 +25,8 @@ pub fn list(items: Vec<String>) -> String {
     }
 }
 
-/// For a shell. Arguments cannot hold the one byte that it could not take.
+/// Quotes a word for a shell. That cannot fail, since no argument holds a NUL, the one byte that a
+/// shell could not take.
 pub fn quote(word: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "+,-./:=@_%".contains(c);
     if word.chars().all(is_plain) && !word.is_empty() {

@@ -53,7 +53,8 @@ impl<'a> Workload<'a> {
 pub struct Batch<'a> {
     pub split: &'a Split,
     pub samples: &'a [u32],
-    /// Theirs, in a row. Empty if the split is [ready](Dataset::ready), or the backend [holds](Backend::holds) it.
+    /// The samples' inputs, in a row. This is empty if the split is [ready](Dataset::ready), or the
+    /// backend [holds](Backend::holds) it.
     pub inputs: &'a [u8],
     /// Absent when evaluating.
     pub training: Option<Training>,
@@ -73,10 +74,11 @@ impl Batch<'_> {
 pub struct Training {
     /// Counted from 1.
     pub step: u64,
-    /// Otherwise the gradients are only kept, to be added to those of the next batch.
+    /// If the step goes on, the gradients are only kept, to be added to those of the next batch.
     pub ends_step: bool,
     pub lr: f64,
-    /// The epoch's streams.
+    /// These are the epoch's streams. Each sample forks its own, so that its draws do not depend on
+    /// its rank.
     pub dropout: Random,
     pub augment: Random,
     /// One over the size of the global batch, so that the ranks' gradients sum to the mean.
@@ -90,7 +92,7 @@ pub struct Totals {
     pub correct: u64,
     pub top5: u64,
     pub samples: u64,
-    /// As it is now, where the loss is scaled.
+    /// The scaler as it is now, if the loss is scaled.
     pub scaler: Option<LossScaler>,
 }
 
@@ -98,7 +100,7 @@ pub struct Totals {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScaler {
     pub scale: f32,
-    /// Since the scale last changed.
+    /// Counts the steps since the scale last changed.
     pub good_steps: u32,
     /// Steps that overflowed and changed nothing. AdamW does not count them, in any precision.
     pub skipped: u64,
@@ -121,7 +123,7 @@ pub struct TrainingState {
 }
 
 impl TrainingState {
-    /// Before the first step.
+    /// Makes the state before the first step, in which all moments are zero.
     pub fn new(model: &Model, optimizer: &Optimizer, weights: Vec<f32>) -> Self {
         let moments = optimizer.moment_names().iter().map(|_| vec![0.0; model.trainable]).collect();
         Self { weights, moments, scaler: None }
@@ -143,12 +145,13 @@ impl Optimizer {
     }
 }
 
-/// The first of equals, as in PyTorch.
+/// Finds the class with the highest score. The first of equals wins, as in PyTorch.
 pub fn best_guess(scores: &[f32]) -> usize {
     (1..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
 }
 
-/// By squaring, which unlike `powf` gives the same bits on every node, whatever its C library.
+/// Works by squaring, which unlike `powf` gives the same bits on every node, whatever its C
+/// library.
 pub fn power(base: f64, exponent: u64) -> f64 {
     (0..u64::BITS).rev().fold(1.0, |result, bit| {
         result * result * if exponent >> bit & 1 == 1 { base } else { 1.0 }
@@ -178,7 +181,7 @@ pub trait Backend {
     /// What the model made of the last batch, which had so many samples and was not for training.
     fn outputs(&mut self, samples: usize) -> Result<Vec<f32>, TrainError>;
 
-    /// Those of [`Self::export`], without the cost of the rest.
+    /// Gives the weights of [`Self::export`], without the cost of the moments.
     fn weights(&mut self) -> Result<Vec<f32>, TrainError>;
 
     fn export(&mut self) -> Result<TrainingState, TrainError>;

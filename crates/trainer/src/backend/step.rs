@@ -16,7 +16,7 @@ pub enum Summand {
     Bucket(usize),
 }
 
-/// On a batch that the device has loaded. Stages are counted as in the model.
+/// These work on the batch that the device has loaded. Stages are counted as in the model.
 pub trait Operations {
     type Gradients;
 

@@ -63,7 +63,8 @@ pub fn kind(table: &Section, tag: &str, kinds: &[(&'static str, &[&str])]) -> Re
         .choice(&names)
 }
 
-/// Of two keys that exclude each other. `--set` of one replaces the file's other.
+/// Reads two keys that exclude each other. `--set` of one replaces the file's other, since `--set`
+/// cannot remove a key.
 pub fn either<'a>(table: &Section<'a>, names: [&str; 2]) -> Result<[Option<Field<'a>>; 2]> {
     match names.map(|name| table.get(name)) {
         [Some(first), Some(second)] => match (first.is_overridden(), second.is_overridden()) {

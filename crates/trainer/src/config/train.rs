@@ -19,7 +19,7 @@ pub struct TrainConfig {
     pub label_smoothing: Option<f64>,
     pub clip_norm: Option<f64>,
     pub device: DeviceChoice,
-    /// Absent for `auto`.
+    /// This is absent for `auto`, which is settled once the device is known.
     pub precision: Option<Precision>,
     pub all_reduce_precision: Precision,
     pub cuda_graph: bool,

@@ -99,7 +99,7 @@ impl Array {
         [self.count, self.shape.height, self.shape.width, self.shape.channels]
     }
 
-    /// From the first number to the last.
+    /// Gives the bytes from the first number to the last, with whatever lies between samples.
     pub fn span(&self) -> &[u8] {
         let reaches = self.extents().into_iter().zip(self.strides);
         let last: usize = reaches.map(|(extent, stride)| (extent - 1) * stride).sum();
@@ -129,7 +129,7 @@ impl Array {
         }
     }
 
-    /// As [`Self::element`]s.
+    /// Reads one sample as [`Self::element`]s, with channels last.
     pub fn read(&self, sample: usize) -> Vec<u8> {
         let size = self.shape.size() * self.element().bytes();
         let mut bytes = Vec::with_capacity(size);

@@ -9,7 +9,7 @@ use crate::config::Augment;
 use crate::model::Shape;
 use crate::random::Random;
 
-/// torchvision's, for a resized crop.
+/// A resized crop has torchvision's limits.
 const WIDEST_RATIO: f64 = 4.0 / 3.0;
 const CROP_ATTEMPTS: usize = 10;
 
@@ -38,6 +38,7 @@ impl Draws {
         let Augment { crop_padding: padding, flip, cutout, .. } = data.augment;
         let mut random = random.fork(1);
         let shift = [(); 2].map(|()| random.below(2 * padding + 1) as i32 - padding as i32);
+        // It is drawn even without `flip`, so that the later draws stay the same.
         let is_flipped = (random.below(2) == 1 && flip).into();
         let ends = [data.shape.height, data.shape.width]
             .map(|extent| random.below(extent) + cutout.div_ceil(2));

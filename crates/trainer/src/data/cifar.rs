@@ -13,7 +13,7 @@ const SHAPE: Shape = Shape { height: 32, width: 32, channels: 3 };
 const SIZE: usize = 32 * 32 * 3;
 
 struct CifarVersion {
-    /// With `#` for the batch's number, if there are five.
+    /// A `#` stands for the batch's number, if there are five.
     train: &'static str,
     test: &'static str,
     names: &'static str,
@@ -68,7 +68,7 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     Ok(DatasetContents { splits: [split(version.train)?, split(version.test)?], class_names })
 }
 
-/// Each has its label, which in CIFAR-100 follows a coarse one, and then three planes.
+/// A record has its label, which in CIFAR-100 follows a coarse one, and then three planes.
 fn read_records(path: &Path, classes: u32) -> Result<(Array, Vec<u32>)> {
     let file = map(path)?;
     let start = if classes == 100 { 2 } else { 1 };

@@ -32,12 +32,13 @@ const MAX_DEPTH: usize = 16;
 pub struct Files {
     root: PathBuf,
     pub paths: Vec<PathBuf>,
-    /// Those with another extension.
+    /// Files with another extension are kept only to warn of them.
     pub passed_over: Vec<PathBuf>,
 }
 
 impl Files {
-    /// By its content, whatever its extension. Grey becomes colour, and alpha is dropped.
+    /// Decodes a file by its content, whatever its extension. Grey becomes colour and alpha is
+    /// dropped, so that all samples have three channels.
     pub fn decode(&self, sample: usize) -> Result<(Shape, Vec<u8>)> {
         let path = self.root.join(&self.paths[sample]);
         let image = read_image(&path).map_err(|why| unreadable(&path, why).help(REMEDY))?;

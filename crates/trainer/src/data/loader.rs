@@ -35,10 +35,10 @@ impl BatchRequest for Vec<u32> {
     }
 }
 
-/// With the samples' inputs in a row, unless the backend can get those by itself.
+/// A request with its samples' inputs in a row, unless the backend can get those by itself.
 pub type LoadedBatch<T> = Result<(T, Vec<u8>)>;
 
-/// `is_resident` if the backend holds the split.
+/// Starts no thread if the backend holds the split (`is_resident`), or can read it as it is stored.
 pub fn load<'scope, T: BatchRequest + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     data: &'scope Dataset,
@@ -80,7 +80,7 @@ pub fn load<'scope, T: BatchRequest + 'scope>(
     })))
 }
 
-/// Those samples in a row. `augment` is the epoch's stream, in training.
+/// Prepares those samples, in a row. `augment` is the epoch's stream, in training.
 pub fn inputs(
     data: &Dataset,
     split: &Split,

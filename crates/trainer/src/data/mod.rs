@@ -33,7 +33,7 @@ const MAX_SPLIT_BYTES: usize = 1 << 36;
 
 pub struct Dataset {
     pub name: String,
-    /// Of the model's input.
+    /// The model's input has this shape. The stored images may have another.
     pub shape: Shape,
     pub element: Element,
     pub goal: OutputSpec,
@@ -49,13 +49,13 @@ pub struct Dataset {
 
 pub struct Split {
     pub inputs: Inputs,
-    /// One of the two is empty.
+    /// A split has either labels or numbers to predict, and the other is empty.
     pub labels: Vec<u32>,
     pub numbers: Vec<f32>,
 }
 
 pub enum Inputs {
-    /// One after another, and all alike.
+    /// The samples run through these arrays in turn. All have the same shape and type.
     Arrays(Vec<Array>),
     Files(Files),
 }
@@ -95,7 +95,7 @@ impl Split {
         if let Inputs::Arrays(arrays) = &self.inputs { arrays.first() } else { None }
     }
 
-    /// Row by row, with channels last.
+    /// Reads one sample row by row, with channels last.
     fn read(&self, mut sample: usize) -> Result<(Shape, Vec<u8>)> {
         match &self.inputs {
             Inputs::Files(files) => files.decode(sample),
@@ -156,7 +156,8 @@ impl Dataset {
         Ok(Self { name, shape, element, goal, class_names, train, test, augment, scale, offset })
     }
 
-    /// The test set's first: training would meet a bad one among those only after an epoch.
+    /// The test set's files come first, since training would meet a bad one among them only after
+    /// an epoch.
     fn image_files(&self) -> Vec<&Files> {
         let mut all = Vec::new();
         for split in [&self.test, &self.train] {
@@ -266,7 +267,7 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
     }
 }
 
-/// If it is at or below the path of `--stage`.
+/// Finds the node's own copy of a path that is at or below that of `--stage`.
 fn in_staged_copy(path: &Path) -> Option<PathBuf> {
     let [copy, source] = [channel::env::STAGED, channel::env::STAGED_FROM].map(std::env::var_os);
     let path = absolute(path).ok()?;

@@ -13,7 +13,7 @@ use super::{Array, DatasetContents, Inputs, MAX_SPLIT_BYTES, Split, damaged, mem
 use crate::config::{ImageLayout, Loss};
 use crate::model::Shape;
 
-/// Those of Keras and of MedMNIST, in any case.
+/// Keras and MedMNIST use such names. Capitals make no difference.
 const USUAL_NAMES: [[&str; 4]; 4] = [
     ["x_train", "y_train", "x_test", "y_test"],
     ["x_train", "y_train", "x_val", "y_val"],
@@ -30,7 +30,7 @@ struct Header {
     number: Number,
     sizes: Vec<usize>,
     is_fortran: bool,
-    /// Of the header itself.
+    /// The header takes this many bytes, and the values follow it.
     length: usize,
 }
 

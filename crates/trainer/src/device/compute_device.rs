@@ -50,7 +50,8 @@ impl ComputeDevice {
     }
 }
 
-/// Waits for that GPU end when the agent hangs up, as it does when any rank fails.
+/// Opens a GPU so that every wait for it ends when the agent hangs up, as it does when any rank
+/// fails.
 pub fn open_gpu(index: usize, channel: &Client) -> Result<Gpu> {
     let gpu = Gpu::open(index)?;
     gpu.device.watch(channel.disconnect_check().or_failed("cannot watch the channel")?);

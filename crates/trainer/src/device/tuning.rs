@@ -53,7 +53,7 @@ pub fn with_planner<T>(
     Ok(built)
 }
 
-/// Training goes on all the same.
+/// Other engines change only the rounding, so training goes on.
 fn warn(cause: impl std::fmt::Display) {
     eprintln!("warning: {cause}; a resumed run may differ by rounding from an unbroken one");
 }

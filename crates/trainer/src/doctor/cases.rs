@@ -26,9 +26,9 @@ pub struct Case {
     pub model: Model,
     pub data: Dataset,
     pub optimizer: Optimizer,
-    /// With smoothed labels and clipping, and with each step in two batches.
+    /// A refined case smooths its labels, clips its gradients, and takes each step in two batches.
     pub is_refined: bool,
-    /// As training does. It takes long, so only one case does.
+    /// Training times cuDNN's engines. That takes long, so only one case does.
     pub times_engines: bool,
     /// The sizes of the batches. The first is the largest.
     pub batches: &'static [usize],

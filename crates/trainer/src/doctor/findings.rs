@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::table::Check;
 use crate::config::Precision;
 
-/// Of the median.
+/// A rank is slow below this share of the median speed.
 const SLOW_RATIO: f64 = 0.6;
 const MAX_NAMED: usize = 8;
 
@@ -28,7 +28,7 @@ pub struct GpuFindings {
     pub libraries: Vec<String>,
     pub precisions: Vec<Precision>,
     pub faults: Vec<String>,
-    /// The first that ended a test.
+    /// The first error that ended a test is kept whole, since the table has only headlines.
     pub error: Option<Error>,
     pub missing_nccl: Option<Error>,
 }

@@ -31,10 +31,10 @@ pub use self::table::Check;
 /// What `ddpl doctor` hands to its workers.
 #[derive(Serialize, Deserialize)]
 pub struct DoctorTask {
-    /// Of what only the launcher knows.
+    /// The launcher has already checked what only it knows.
     pub checks: Vec<Check>,
     pub as_json: bool,
-    /// For each wait on NCCL.
+    /// This bounds each wait on NCCL.
     pub timeout: Duration,
 }
 
@@ -100,7 +100,7 @@ pub fn examine(
     Err(TrainError::Final(Error::failed(format_args!("failed: {}", failed.join(", ")))))
 }
 
-/// Only rank 0 gets them.
+/// Collects a value from each rank. Only rank 0 gets them, since it alone judges.
 fn gather<T: Serialize + DeserializeOwned>(
     key: &str,
     own: &T,

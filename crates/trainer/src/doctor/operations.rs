@@ -23,12 +23,12 @@ pub type Fault = Option<String>;
 
 #[derive(PartialEq)]
 pub struct CaseOutcome {
-    /// Of training, and of evaluating.
+    /// The first is from training, and the second from evaluating.
     totals: [Totals; 2],
     state: TrainingState,
 }
 
-/// For the length of an error, as a share of the length of the right values.
+/// Bounds the length of an error, as a share of the length of the right values.
 fn tolerance(precision: Precision) -> f64 {
     match precision {
         Precision::F32 => 2e-5,

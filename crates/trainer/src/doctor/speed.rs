@@ -17,7 +17,7 @@ const MEASURING_TIME: Duration = Duration::from_millis(200);
 const MIN_ROUND_TIME: Duration = Duration::from_millis(2);
 const WIDTHS: [usize; 4] = [64, 256, 1024, 2048];
 
-/// In GFLOP/s, on the largest product that is quick.
+/// Measures GFLOP/s on the largest product that is quick, so that one test suits a CPU and a GPU.
 pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, TrainError> {
     let mut speed = 0.0;
     for width in WIDTHS {

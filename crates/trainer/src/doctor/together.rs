@@ -25,7 +25,8 @@ pub fn through_ring(
     speed::of_sums(&mut *collective, load, |_| Ok(()))
 }
 
-/// The same. The collective is left in `joined`, and must live until every rank is done.
+/// Returns bytes a second. The collective is left in `joined`, since it must live until every rank
+/// is done.
 pub fn through_nccl(
     (gpu, kernels): (&Gpu, &Kernels),
     joined: &mut Option<BoxedCollective<GpuGradients>>,

@@ -17,7 +17,7 @@ use crate::worker::TrainError;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 
-/// Volta.
+/// This is Volta, the generation of the V100.
 const OLDEST_CAPABILITY: i32 = 70;
 const OLDEST_CAPABILITY_OF_CUDA_13: i32 = 75;
 const AMPERE: i32 = 80;
@@ -101,7 +101,7 @@ impl Device {
         format!("{}.{}", self.driver.version.0, self.driver.version.1)
     }
 
-    /// For each later wait.
+    /// Bounds each later wait.
     pub fn set_timeout(&self, timeout: Duration) {
         self.timeout.set(timeout);
     }

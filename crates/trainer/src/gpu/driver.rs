@@ -75,7 +75,7 @@ fn unusable(why: String) -> Error {
     )
 }
 
-/// Those that CUDA would let this process use.
+/// Counts the GPUs that CUDA would let this process use.
 pub fn count_gpus() -> Result<usize> {
     let driver = Driver::bind()?;
     let mut count = 0;

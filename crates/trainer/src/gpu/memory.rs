@@ -52,7 +52,7 @@ impl DerefMut for Pinned {
 }
 
 impl Device {
-    /// Bytes: free, and in all.
+    /// Returns the bytes that are free, and then the total.
     pub fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to live locals.
@@ -80,7 +80,8 @@ impl Device {
         }
     }
 
-    /// For a whole allocation that no queued work uses, while no collective is under way.
+    /// Freeing waits for the GPU, so no collective may be under way. `memory` must be a whole
+    /// allocation that no queued work uses.
     pub(super) fn free(&self, memory: Memory) -> Result<()> {
         if memory.bytes == 0 {
             return Ok(());

@@ -19,7 +19,7 @@ type LayerError = (String, &'static str);
 
 pub struct Builder {
     model: Model,
-    /// Placed from 0, until the number of trainable values is known.
+    /// These are placed from 0, until the number of trainable values is known.
     statistics: Vec<Parameter>,
     /// The activation that the next stage takes, and its shape.
     from: usize,
@@ -239,7 +239,7 @@ impl Builder {
         self.shape = output;
     }
 
-    /// To the last stage.
+    /// Adds it to the last stage.
     fn add_parameter(
         &mut self,
         name: String,

@@ -107,7 +107,7 @@ pub struct Stage {
     pub output: Shape,
     /// The activation that it takes. Number 0 is the model's input, and `n + 1` stage `n`'s output.
     pub from: usize,
-    /// The other one, at the end of a residual block.
+    /// At the end of a residual block, this is the other activation that it takes.
     pub skip: Option<usize>,
     pub opens_a_block: bool,
     /// Weights as `[output][row][column][input]`, then biases. Empty for an op without any.
@@ -211,7 +211,7 @@ impl Model {
             && self.has_one_reader(index + 1)
     }
 
-    /// Those in a buffer of that many values: all, or the trainable ones.
+    /// Gives the parameters in a buffer of that many values: all, or the trainable ones.
     pub fn parameters_in(&self, values: usize) -> &[Parameter] {
         &self.parameters
             [..self.parameters.partition_point(|parameter| parameter.range.end <= values)]

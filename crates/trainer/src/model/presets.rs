@@ -41,7 +41,7 @@ fn named(prefix: &str, names: &[&str], layers: &[Layer]) -> Vec<NamedLayer> {
     names.iter().map(|name| format!("{prefix}{name}")).zip(layers.iter().cloned()).collect()
 }
 
-/// torchvision's, of basic blocks.
+/// Builds torchvision's ResNet of basic blocks, under its names, so that its weights load.
 fn resnet(
     builder: &mut Builder,
     stem: &[Layer],

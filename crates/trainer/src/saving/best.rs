@@ -10,9 +10,9 @@ use crate::worker::TrainError;
 pub struct BestWriter<'scope, 'a> {
     scope: &'scope Scope<'scope, 'a>,
     store: CheckpointStore<'a>,
-    /// The test set's fingerprint.
+    /// The test set's fingerprint is kept, since a merit on other data cannot be compared.
     data: u32,
-    /// The merit of those in the file.
+    /// The weights in the file have this merit.
     saved: Option<f32>,
     writing: Option<(f32, ScopedJoinHandle<'scope, Result<()>>)>,
 }

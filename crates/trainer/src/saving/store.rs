@@ -127,7 +127,7 @@ impl CheckpointStore<'_> {
         self.publish(self.run_dir.best_model(), |out| weights::write(tensors, metadata, out))
     }
 
-    /// Nothing if that file is missing or damaged.
+    /// Reads what the best weights say of themselves, unless their file is missing or damaged.
     pub fn best(&self) -> Option<Best> {
         let bytes = fs::read(self.run_dir.best_model()).ok()?;
         let (_, header) = SafeTensors::read_metadata(&bytes).ok()?;

@@ -11,7 +11,8 @@ use crate::worker::TrainError;
 #[derive(Clone, Copy)]
 pub struct Score {
     pub loss: f32,
-    /// Each is absent where it would say nothing.
+    /// Each is absent where it would say nothing: both in regression, and top-5 with five classes
+    /// or fewer.
     pub accuracy: Option<f32>,
     pub top5: Option<f32>,
 }
@@ -60,7 +61,7 @@ impl Score {
     }
 }
 
-/// With the digits of an f32, and no more.
+/// Goes through text, since widening to an f64 would add digits that the value does not have.
 pub fn log(values: &mut Metrics, key: &str, value: f32) {
     values.insert(key.into(), json!(value.to_string().parse::<f64>().ok()));
 }

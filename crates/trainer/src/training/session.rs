@@ -159,7 +159,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Err(Error::failed("the thread that loads the data has ended").into())
     }
 
-    /// `speed` is that of training, which is slower.
+    /// `speed` is that of training, which is slower, so the time that the agent is told to allow
+    /// errs on the long side.
     fn evaluate(&mut self, speed: f64) -> Result<Score, TrainError> {
         let SessionSetup { worker, data, capacity, .. } = self.setup;
         let seconds = (data.test.samples() as f64 / speed) as u32;

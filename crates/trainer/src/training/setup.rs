@@ -11,9 +11,9 @@ pub struct SessionSetup<'a> {
     pub config: &'a Config,
     pub worker: &'a WorkerEnv,
     pub data: &'a Dataset,
-    /// Only rank 0 has one.
+    /// Only rank 0 has one. Every rank holds the whole state, so one of them is enough to save it.
     pub store: Option<CheckpointStore<'a>>,
-    /// For any rank that must save by itself.
+    /// A rank that meets a bad sample saves through this before it fails.
     pub spare_store: CheckpointStore<'a>,
     /// The most samples that the backend takes at once.
     pub capacity: usize,

@@ -95,6 +95,7 @@ pub fn train(
     }
 
     let share = config.train.batch_size.min(samples).div_ceil(worker.ranks);
+    // The batches of a step are made about equal, so that the backend needs the least memory.
     let capacity = share.div_ceil(share.div_ceil(config.train.micro_batch_size.unwrap_or(share)));
     let workload = Workload {
         label_smoothing: config.train.label_smoothing.unwrap_or(0.0) as f32,
@@ -151,7 +152,8 @@ pub fn train(
     }
 }
 
-/// Only rank 0's tensors are filled in. Nothing if only the final weights of `length` steps are left.
+/// Finds where to start. Only rank 0's tensors are filled in, and a broadcast follows. There is no
+/// start if only the final weights of `length` steps are left.
 fn agree_on_start(
     task: &TrainerTask,
     data: &Dataset,
@@ -297,7 +299,7 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
     }
 }
 
-/// Every GPU that ddpl runs on has them.
+/// Every GPU that ddpl runs on has tensor cores, so this needs no check.
 fn warn_of_idle_tensor_cores(device: &Device) {
     let tf32 = if device.supports(Precision::Tf32) {
         ", or \"tf32\" to keep activations in 32 bits"
@@ -310,7 +312,7 @@ fn warn_of_idle_tensor_cores(device: &Device) {
     );
 }
 
-/// For a run on the CPU.
+/// A run on the CPU ignores the settings for GPUs, which the user may not expect.
 fn warn_of_unmet_wishes(wishes: &TrainConfig, worker: &WorkerEnv) {
     if worker.gpu.is_some() {
         eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");

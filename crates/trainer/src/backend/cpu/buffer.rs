@@ -32,7 +32,8 @@ impl Buffer {
         Ok(Self(Some(pages)))
     }
 
-    /// To at least that length. The values are lost.
+    /// Grows to at least that length. The values are lost, which does no harm before the first
+    /// step.
     pub fn grow(&mut self, len: usize) -> Result<()> {
         if self.len() < len {
             *self = Self::zeros(len)?;

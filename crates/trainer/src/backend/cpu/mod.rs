@@ -37,7 +37,7 @@ trait CpuStage: Send {
     fn forward(&mut self, pass: Forward);
     fn backward(&mut self, pass: Backward);
 
-    /// A norm's, once its forward pass has run.
+    /// A norm offers this after its forward pass, so that the next convolution can apply it.
     fn normaliser(&self) -> Option<&Normaliser> {
         None
     }
@@ -52,7 +52,7 @@ struct Forward<'a> {
     /// For a convolution to apply to `x`. See [`Model::feeds_only_a_convolution`].
     norm: Option<&'a Normaliser>,
     skip: Option<&'a [f32]>,
-    /// Empty for such a norm.
+    /// This is empty for a norm that the next convolution applies.
     y: &'a mut [f32],
     workspace: &'a mut Workspace,
 }
@@ -84,7 +84,7 @@ pub struct CpuBackend<'a> {
     flows: [(u8, Buffer); 3],
     /// One for each bucket; empty while the collective has it.
     gradients: Vec<Vec<f32>>,
-    /// Those of a step's earlier pieces, if it can have several.
+    /// Sums the gradients of a step's earlier batches. It is empty if a step has only one.
     earlier: Vec<f32>,
     observed: Vec<f32>,
     samples: usize,
@@ -161,10 +161,11 @@ impl<'a> CpuBackend<'a> {
         });
     }
 
-    /// `scale` is for the gradients.
+    /// The gradients are first multiplied by `scale`, which is how they are clipped.
     fn update_bucket(&mut self, bucket: usize, step: Training, scale: f32) {
         let range = &self.workload.model.buckets[bucket].parameters;
         let TrainingState { weights, moments, scaler } = &mut self.state;
+        // A resumed run may have skipped steps in f16, which AdamW does not count.
         let number = step.step.saturating_sub(scaler.map_or(0, |scaler| scaler.skipped));
         optimizer::update(
             self.isa,

@@ -44,7 +44,7 @@ fn repeat(row: &mut [f32], channels: usize) {
 }
 
 impl Normaliser {
-    /// Without the skip or the pooling.
+    /// Applies the norm and its inner ReLU, but neither the skip nor the pooling.
     #[inline(always)]
     pub fn apply(&self, x: &[f32], y: &mut [f32]) {
         let (floor, mean, scale, shift) = (self.floor, &*self.mean, &*self.scale, &*self.shift);
@@ -78,7 +78,7 @@ impl Normaliser {
         }
     }
 
-    /// From `dy` to `dx`.
+    /// Turns `values` from `dy` into `dx`, in place.
     #[inline(always)]
     fn go_back(&self, x: &[f32], values: &mut [f32]) {
         let rows = self.scale.iter().zip(&*self.slope).zip(&*self.offset);

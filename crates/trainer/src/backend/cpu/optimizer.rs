@@ -21,7 +21,7 @@ pub struct Update {
     /// Counted from 1.
     pub number: u64,
     pub lr: f64,
-    /// For the gradients.
+    /// Clipping multiplies the gradients by this.
     pub scale: f32,
 }
 

@@ -8,8 +8,8 @@ use super::isa::{Isa, vectorised};
 use super::{Backward, CpuStage, Forward};
 use crate::random::{DropoutThreshold, element_bits};
 
-/// Otherwise zero. If the value were left as it is, a loop that works in place would be compiled to masked
-/// stores, which are many times slower on AMD's processors.
+/// Gives the value or zero. Without the `+ 0.0`, a loop that works in place would be compiled to
+/// masked stores, which are many times slower on AMD's processors.
 #[inline(always)]
 pub fn kept_if(is_kept: bool, value: f32) -> f32 {
     if is_kept { value + 0.0 } else { 0.0 }

@@ -15,7 +15,8 @@ use crate::model::{Shape, Window};
 /// Pools one image.
 pub struct Pool {
     channels: usize,
-    /// Of the part of each window that is inside the image: its first pixel, and each from there.
+    /// Each window's first pixel inside the image, and the distances to all of them. Windows of one
+    /// shape share that list.
     windows: Vec<(usize, Arc<[usize]>)>,
 }
 
@@ -45,7 +46,7 @@ impl Pool {
         Self { channels: input.channels, windows }
     }
 
-    /// Of the result.
+    /// Counts the values of a pooled image.
     pub fn size(&self) -> usize {
         self.windows.len() * self.channels
     }

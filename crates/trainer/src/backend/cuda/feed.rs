@@ -29,7 +29,7 @@ pub struct CurrentBatch {
     all: Memory,
     pub step: Memory,
     pub samples: Memory,
-    /// Empty for classes.
+    /// This is empty for classes, whose labels are in the samples.
     pub targets: Memory,
 }
 

@@ -24,7 +24,7 @@ const SOURCE: &str = concat!(
 
 /// Values that a thread handles at once.
 pub const PACK: usize = 8;
-/// Threads.
+/// A block has this many threads.
 pub const BLOCK: u32 = 256;
 
 /// It does not depend on the GPU, because it decides the order of sums.
@@ -76,7 +76,7 @@ pub fn over_pixels(pixels: u32, packs_per_pixel: u32, tiling: Tiling) -> Grid {
     Grid { blocks: [columns, lines], threads: [across, down] }
 }
 
-/// For shares that a later kernel adds up. Each row of blocks leaves one.
+/// Lays out a sum whose shares a later kernel adds up. Each row of blocks leaves one.
 pub fn summing(packs: u32, packs_per_pixel: u32) -> Grid {
     let tiling = Tiling { most_across: BLOCK / PACK as u32, pixels_a_thread: 1, most_blocks: 1024 };
     over_pixels(packs / packs_per_pixel, packs_per_pixel, tiling)

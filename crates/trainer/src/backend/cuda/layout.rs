@@ -17,7 +17,7 @@ pub struct StageLayout {
     pub output: Shape,
     pub weights: Range<usize>,
     pub biases: Range<usize>,
-    /// In a buffer of their own.
+    /// These count from the end of the trainable values.
     pub statistics: Range<usize>,
 }
 

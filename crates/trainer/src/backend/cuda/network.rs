@@ -57,7 +57,7 @@ impl<'a> Network<'a> {
         Ok(Self { kernels, model, layout, parameters, wired, current, totals, workspaces })
     }
 
-    /// On the side lane, so that the backward pass goes on meanwhile.
+    /// Works on the side lane, so that the backward pass goes on meanwhile.
     fn collect(&self, summand: Summand, ends_step: bool) -> Result<GpuGradients> {
         let Self { kernels, model, ref layout, current, .. } = *self;
         let values = match summand {

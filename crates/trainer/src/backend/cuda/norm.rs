@@ -26,7 +26,7 @@ const MAPPING: Tiling = Tiling { most_across: 32, pixels_a_thread: 2, most_block
 #[derive(Clone, Copy, Default)]
 pub struct NormLayer {
     x: Memory,
-    /// May be `x`.
+    /// This may be the memory of `x`, if nothing else reads that on the way back.
     dx: Memory,
     /// Weights, then biases.
     parameters: Memory,
@@ -38,7 +38,7 @@ pub struct NormLayer {
 
 pub struct NormStage {
     own: NormLayer,
-    /// The one that ends a shortcut.
+    /// The norm that ends the block's shortcut, if this stage does its work too.
     of_skip: NormLayer,
     /// What is added, or else what `of_skip` takes.
     skip: Memory,

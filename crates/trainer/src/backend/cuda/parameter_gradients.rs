@@ -13,23 +13,25 @@ use crate::model::Op;
 use crate::worker::TrainError;
 
 pub struct ParameterGradients {
-    /// In f32. A batch's statistics follow the gradients, and are treated like them.
+    /// These are in f32. A batch's statistics follow the gradients, and are treated like them.
     pub wide: Memory,
     /// Laid out like the parameters. cuDNN leaves the filters' gradients here, in their own precision,
     /// unless that is 32 bits.
     narrow: Memory,
-    /// A byte for each pack.
+    /// A byte for each pack tells the kernels whether to read it from `narrow`.
     is_narrow: Memory,
     narrow_ranges: Vec<Range<usize>>,
     /// Like `wide`, for a step's earlier batches if it can have several.
     earlier: Memory,
     /// The gradients in bf16, if they are summed so. The statistics never are.
     compressed: Memory,
-    /// Otherwise nothing needs them in one place, and the optimiser reads each where it is.
+    /// Accumulating and summing need the gradients in one place. Without those, the optimiser reads
+    /// each where it is.
     are_collected: bool,
 }
 
-/// Of a buffer that has so many bytes for each pack, if it reaches that far.
+/// Cuts `values` out of a buffer that has so many bytes for each pack. The part is empty if the
+/// buffer does not reach that far.
 fn part(memory: Memory, values: &Range<usize>, bytes: usize) -> Memory {
     let packs = values.start / PACK..values.end / PACK;
     if packs.end * bytes <= memory.bytes { memory.elements(&packs, bytes) } else { Memory::NONE }
@@ -78,7 +80,7 @@ impl ParameterGradients {
         })
     }
 
-    /// Where a layer leaves those of a range of its parameters.
+    /// Says where a layer leaves the gradients of a range of its parameters.
     pub fn of(&self, values: &Range<usize>) -> Memory {
         if self.narrow_ranges.contains(values) {
             part(self.narrow, values, size_of::<[u16; PACK]>())
@@ -87,7 +89,7 @@ impl ParameterGradients {
         }
     }
 
-    /// On the side lane. Returns what is to be summed, if this ends the step.
+    /// Works on the side lane. Returns what is to be summed, if this ends the step.
     pub fn collect(
         &self,
         kernels: &Kernels,
@@ -124,7 +126,7 @@ impl ParameterGradients {
         Ok(GpuGradients { values, precision, ready_on: kernels.gpu.side.stream })
     }
 
-    /// Once every bucket has been summed.
+    /// Widens the sums from bf16 again. Call it once every bucket has been summed.
     pub fn decompress(&self, kernels: &Kernels) -> Result<()> {
         let packs = (self.compressed.bytes / size_of::<[u16; PACK]>()) as u32;
         if packs == 0 {

@@ -23,10 +23,10 @@ pub struct Parameters {
     pub gradients: ParameterGradients,
     /// A batch's statistics.
     pub observed: Memory,
-    /// One after another.
+    /// The optimiser's buffers lie here one after another.
     moments: Memory,
     pub scaler: Memory,
-    /// An earlier run's, which only f16 changes.
+    /// An earlier run's scaler is kept, so that a run in another precision passes it on unchanged.
     inherited_scaler: Option<LossScaler>,
     optimizer: Optimizer,
     /// The limit, and room for the shares of the sum of squares.

@@ -17,7 +17,7 @@ const MAX_VALUES: usize = i32::MAX as usize;
 pub struct GpuTensor {
     pub memory: Memory,
     pub rows: usize,
-    /// Without the padding.
+    /// The shape leaves out the padding, which the memory has.
     pub shape: Shape,
 }
 
@@ -72,7 +72,7 @@ impl GpuTensor {
         })))
     }
 
-    /// With a row for each sample.
+    /// Views it as a matrix with a row for each sample.
     pub fn matrix(self, precision: Precision) -> Matrix {
         Matrix::new(self.memory, precision, self.rows, padded(self.shape).size())
     }

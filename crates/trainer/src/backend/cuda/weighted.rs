@@ -30,7 +30,7 @@ struct Plans {
 
 pub struct WeightedStage {
     x: GpuTensor,
-    /// Absent for a linear layer.
+    /// A linear layer has none, since cuBLAS needs no plan.
     plans: Option<Plans>,
     /// Its input is the product, which without pooling is in the place of its output.
     activation: ActivationStage,
@@ -143,7 +143,7 @@ impl WeightedStage {
         })
     }
 
-    /// With a row for each output.
+    /// Views the weights as a matrix with a row for each output.
     fn matrix(&self, weights: Memory, precision: Precision) -> Matrix {
         Matrix::new(
             weights,

@@ -19,7 +19,7 @@ const TIMEOUT_MINUTES: i32 = 30;
 const SPINNING_TIME: Duration = Duration::from_micros(200);
 const MAX_SOCKET_WRITE: usize = 256 << 10;
 
-/// One end of it. No call but `wait` blocks.
+/// One end of a link. Only `wait` blocks, so that a rank can send and receive by turns.
 pub struct Link {
     peer: usize,
     socket: TcpStream,
@@ -82,7 +82,8 @@ impl Link {
     }
 }
 
-/// Until one of the links may be ready to receive (`POLLIN`) or to send (`POLLOUT`). A timeout names the first.
+/// Waits until one of the links may be ready to receive (`POLLIN`) or to send (`POLLOUT`). A
+/// timeout names the first.
 pub fn wait(links: &[(&Link, PollFlags)]) -> io::Result<()> {
     let pipes = || links.iter().filter_map(|(link, _)| Some((link, link.pipe.as_ref()?)));
     let start = Instant::now();

@@ -22,7 +22,7 @@ const CAPACITY: usize = 512 << 10;
 const PIECE: usize = 32 << 10;
 const HEADER: usize = size_of::<[EndState; 2]>();
 
-/// Each end's has cache lines of its own.
+/// Each end's state has cache lines of its own, so that their writes do not contend.
 #[repr(C, align(128))]
 struct EndState {
     /// The bytes that it has written or read so far.
@@ -73,7 +73,7 @@ impl Pipe {
         Ok(Self { memory: MmapOptions::new().len(HEADER + CAPACITY).map_raw(file)?, end })
     }
 
-    /// This end's, and the other's.
+    /// Gives this end's state, and then the other's.
     fn states(&self) -> (&EndState, &EndState) {
         // SAFETY: the mapping starts on a page with two of them, which begin as zeros. They are all atomics.
         let states = unsafe { &*self.memory.as_ptr().cast::<[EndState; 2]>() };

@@ -60,7 +60,7 @@ const CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR: c_int = 15;
 const CUDNN_ATTR_OPERATIONGRAPH_HANDLE: c_int = 800;
 const CUDNN_ATTR_OPERATIONGRAPH_OPS: c_int = 801;
 
-/// Of the input, the filters and the output, or of their gradients.
+/// These name the input, the filters and the output, or their gradients.
 pub const TENSOR_IDS: [usize; 3] = [1, 2, 3];
 const ALIGNMENT: usize = 16;
 

@@ -48,7 +48,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// In cuDNN's order.
+    /// Keeps cuDNN's order, which puts first the engine that it expects to be fastest.
     pub fn suggested(dnn: Dnn, graph: &Rc<Descriptor>, heuristic: c_int) -> Result<Vec<Self>> {
         let answer = Descriptor::new(
             dnn,
@@ -79,7 +79,8 @@ impl Engine {
         })
     }
 
-    /// Such as `eng47_k2=2_k13=1`. Run directories store it.
+    /// Gives a name such as `eng47_k2=2_k13=1`. Run directories store it, so its form must not
+    /// change.
     pub fn name(&self) -> Result<String> {
         let choices = self.config.descriptors(
             CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,

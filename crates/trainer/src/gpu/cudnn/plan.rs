@@ -52,7 +52,7 @@ impl Plan {
         Ok(Self { dnn, descriptor: ManuallyDrop::new(descriptor), workspace_bytes })
     }
 
-    /// In a graph, or the host's share would hide the differences between small kernels.
+    /// Times it in a graph, or the host's share would hide the differences between small kernels.
     /// One round is enough for a plan that is far behind its `rival`.
     pub(super) fn time(
         &self,

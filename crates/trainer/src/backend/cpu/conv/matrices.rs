@@ -6,14 +6,14 @@ use pulp::Simd;
 use super::tiling::{Block, GROUP, Line};
 use crate::backend::cpu::isa::{Isa, multiply_add, with_simd};
 
-/// That any processor takes at once.
+/// No processor takes more rows at once, so a block has this many to spare.
 pub const MAX_ROWS: usize = 8;
 /// A panel of filters is `[group][point][depth]` lines. One point's stay in the first-level cache.
 pub const PANEL_DEPTH: usize = 8 * GROUP;
 /// The extra line spreads the points over the cache's sets.
 pub const PANEL_STRIDE: usize = PANEL_DEPTH + 1;
 
-/// Of a line, for the narrowest vectors.
+/// The narrowest vectors cut a line into this many parts.
 const MAX_PARTS: usize = 4;
 
 /// The groups of columns that the registers hold.
@@ -96,7 +96,7 @@ pub trait Product {
     );
 }
 
-/// With as many sums at once as leave registers for one row of the right side, and a broadcast.
+/// Keeps as many sums at once as leave registers for one row of the right side, and a broadcast.
 pub fn compute(isa: Isa, mut product: impl Product) {
     let [points, groups, rows] = product.extent();
     with_simd!(isa, |simd: S| {

@@ -32,10 +32,11 @@ pub use self::tiling::Geometry;
 
 pub struct Conv {
     plan: Plan,
-    /// After any pooling.
+    /// This is the shape after any pooling, unlike the geometry's.
     output: Shape,
     pooling: Option<Sparse>,
-    /// For each image. Empty without pooling.
+    /// For each image, the pixel that won each window, which is where its gradient goes. They are
+    /// empty without pooling.
     winners: Vec<Vec<u32>>,
     relu: bool,
     bias_sums: ChannelSums,

@@ -25,7 +25,7 @@ const MAX_SLICES: usize = 16;
 const MAX_SUMS: usize = 1 << 20;
 
 pub struct Scratch<'a> {
-    /// Of a block.
+    /// These two hold the lines of one block.
     pub inputs: &'a mut [Line],
     pub outputs: &'a mut [Line],
     /// A chunk's input and output.
@@ -88,13 +88,13 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Down and across one image.
+    /// Counts the tiles down and across one image.
     fn tiles(&self) -> [usize; 2] {
         [self.g.output.height, self.g.output.width]
             .map(|extent| extent.div_ceil(self.tiling.tile_side()))
     }
 
-    /// At one point of one tile.
+    /// Counts a side's values at one point of one tile.
     fn values(&self, side: Side) -> usize {
         match side {
             Side::Input => self.g.filter_size() / self.tiling.taps(),
@@ -102,7 +102,8 @@ impl Plan {
         }
     }
 
-    /// With room for a product's spare rows. It is odd, to spread the points over the cache's sets.
+    /// The stride leaves room for a product's spare rows. It is odd, to spread the points over the
+    /// cache's sets.
     fn point_stride(&self) -> usize {
         (self.images * self.rows * self.tiles()[1] + MAX_ROWS) | 1
     }
@@ -123,7 +124,7 @@ impl Plan {
         Scratch { inputs: lines(inputs), outputs: lines(outputs), normalising, unpooled }
     }
 
-    /// Of a chunk.
+    /// Cuts a chunk of so many images into blocks that fit in the cache.
     pub fn blocks(&self, images: usize) -> impl Iterator<Item = Block> {
         let [down, across] = self.tiles();
         let point_stride = self.point_stride();
@@ -203,7 +204,7 @@ impl Plan {
         });
     }
 
-    /// To `sums`, which are laid out like the weights.
+    /// Adds a block's share to `sums`, which are laid out like the weights.
     pub fn add_gradients(
         &self,
         outputs: &[Line],

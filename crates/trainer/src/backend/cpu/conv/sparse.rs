@@ -17,7 +17,7 @@ use crate::backend::cpu::pointwise::add;
 use crate::backend::cpu::pool::Pool;
 use crate::model::{Shape, Window};
 
-/// Terms in a list: one bit for each.
+/// A list has at most this many terms, since it has one bit for each.
 const WORD: usize = u64::BITS as usize;
 /// Lines that the registers can sum at once: if they lie side by side, and if each needs an address.
 const WIDE: usize = 6;
@@ -33,7 +33,7 @@ pub struct Sparse {
     /// Where each output's patch starts in that.
     patches: Vec<u32>,
     segments: Vec<Segment>,
-    /// With a line to spare.
+    /// A copy with a line to spare, so that a whole line can be read at the last weight.
     weights: Buffer,
     /// A padded image and its gradient, each with a line to spare.
     scratch: PerThread,
@@ -80,7 +80,7 @@ impl Sparse {
         })
     }
 
-    /// Once a step, before `input_gradient`.
+    /// Copies the weights, which change with each step. Call it before `input_gradient`.
     pub fn prepare(&mut self, weights: &[f32]) {
         self.weights[..weights.len()].copy_from_slice(weights);
     }
@@ -93,7 +93,7 @@ impl Sparse {
         starts.map(move |start| start * channels..(start + width) * channels)
     }
 
-    /// For some images. A task takes `grain` groups of filters.
+    /// Adds the share of some images to `sums`. A task takes `grain` groups of filters.
     pub fn add_gradients(
         &self,
         x: &[f32],
@@ -121,7 +121,8 @@ impl Sparse {
         });
     }
 
-    /// Up to a word of them. A filter's gradient is the weighted sum of the patches that won in its channel.
+    /// Takes up to `WORD` windows. A filter's gradient is the weighted sum of the patches that won
+    /// in its channel.
     fn add_windows(&self, from: &[f32], dy: &[f32], winners: &[u32], to: &mut [f32]) {
         let isa = self.g.isa;
         let channels = self.g.output.channels;
@@ -145,7 +146,8 @@ impl Sparse {
         WeightedSums::<_, PATCH> { segments, lists, term, from, to }.run(isa);
     }
 
-    /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
+    /// Takes one image. A patch's gradient is the weighted sum of the filters that won at its
+    /// pixel.
     pub fn input_gradient(&self, dy: &[f32], winners: &[u32], adds: bool, dx: &mut [f32]) {
         let Geometry { isa, input, output: Shape { channels, .. }, .. } = self.g;
         let size = self.g.filter_size();

@@ -14,7 +14,7 @@ pub type Square = [Line; GROUP];
 pub struct Geometry {
     pub isa: Isa,
     pub input: Shape,
-    /// Before any pooling.
+    /// This is the shape before any pooling.
     pub output: Shape,
     pub window: Window,
 }
@@ -51,7 +51,7 @@ impl Geometry {
 pub struct Block {
     pub images: usize,
     pub rows: Range<usize>,
-    /// In a row.
+    /// A row has this many tiles.
     pub across: usize,
     /// Lines from one point to the next, and from one group to the next.
     pub point_stride: usize,
@@ -77,6 +77,6 @@ pub trait Tiling: Send + Sync {
     fn collect(&self, side: Side, lines: &[Line], block: &Block, image: &mut [f32]);
     /// From a square for each tap, to one at each point. The points are `stride` lines apart.
     fn spread_filters(&self, taps: &[Square], lines: &mut [Line], stride: usize);
-    /// The transpose of that.
+    /// Does the transpose of `spread_filters`, for the filters' gradients.
     fn collect_filters(&self, lines: &[Line], stride: usize, taps: &mut [Square]);
 }
