@@ -10,7 +10,6 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::Section;
 use crate::error::{Context, Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -19,10 +18,10 @@ const MAX_SET_DEPTH: usize = 8;
 pub struct Document {
     name: String,
     source: String,
-    root: Table,
-    /// Dotted key to the text that gives it.
+    pub(super) root: Table,
+    /// Maps each dotted key to its place in the text, so that an error can point at it.
     spans: HashMap<String, Range<usize>>,
-    /// Dotted key, and the `--set` argument that gives it.
+    /// Pairs a dotted key with the `--set` argument that gave it, which an error then quotes.
     overrides: Vec<(String, String)>,
     /// Whether a path may name a variable that is not set.
     pub leaves_variables: bool,
@@ -65,13 +64,9 @@ impl Document {
         Ok(document)
     }
 
-    /// Without the overrides.
+    /// The file's text, which the overrides do not change.
     pub fn source(&self) -> &str {
         &self.source
-    }
-
-    pub fn root(&self) -> Section<'_> {
-        Section::new(self, String::new(), Some(&self.root))
     }
 
     fn apply(&mut self, argument: &str) -> Result<()> {
@@ -170,15 +165,14 @@ fn collect_spans(key: &str, value: &DeValue, spans: &mut HashMap<String, Range<u
     };
     match value {
         DeValue::Table(table) => {
-            table.iter().for_each(|(name, item)| {
-                visit(join(key, name.get_ref()), name.span(), item.get_ref())
-            });
+            for (name, item) in table.iter() {
+                visit(join(key, name.get_ref()), name.span(), item.get_ref());
+            }
         }
         DeValue::Array(items) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(index, item)| visit(join(key, index), item.span(), item.get_ref()));
+            for (index, item) in items.iter().enumerate() {
+                visit(join(key, index), item.span(), item.get_ref());
+            }
         }
         _ => {}
     }

@@ -21,8 +21,14 @@ pub struct Field<'a> {
     value: &'a Value,
 }
 
+impl Document {
+    pub fn root(&self) -> Section<'_> {
+        Section::new(self, String::new(), Some(&self.root))
+    }
+}
+
 impl<'a> Section<'a> {
-    pub(super) fn new(document: &'a Document, key: String, table: Option<&'a Table>) -> Self {
+    fn new(document: &'a Document, key: String, table: Option<&'a Table>) -> Self {
         Self { document, key, table }
     }
 
@@ -132,7 +138,7 @@ impl<'a> Field<'a> {
     pub fn whole(self, range: RangeInclusive<usize>) -> Result<usize> {
         let number = match *self.value {
             Value::Integer(number) => usize::try_from(number).ok(),
-            // `steps = 1e5`
+            // Users write `steps = 1e5`, which TOML reads as a float.
             Value::Float(number) if number.fract() == 0.0 && number >= 0.0 => Some(number as usize),
             _ => None,
         };

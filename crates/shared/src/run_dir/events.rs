@@ -19,7 +19,7 @@ pub enum RunEvent {
         requeues: u32,
         nodes: Vec<String>,
     },
-    /// Since the run before.
+    /// These files differ from those of the run before.
     CodeChanged {
         files: Vec<String>,
     },
@@ -152,8 +152,8 @@ pub fn append(run_dir: &RunDir, run: u32, event: RunEvent) -> std::io::Result<()
     files::append_line(&run_dir.events(), &event.into_line(run))
 }
 
-/// Each with its time and its run. A kill may have cut a line short, and a newer ddpl may know
-/// other events.
+/// Reads each event with its time and its run. Lines that do not parse are skipped, since a kill
+/// may have cut one short, and a newer ddpl may know other events.
 pub fn read(run_dir: &RunDir) -> Result<Vec<(SystemTime, u32, RunEvent)>> {
     let path = run_dir.events();
     let bytes =
@@ -194,7 +194,8 @@ impl History {
 
     fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
         let mut history = Self::default();
-        let (mut is_this_job, mut saves) = (false, Vec::new());
+        let mut is_this_job = false;
+        let mut saves = Vec::new();
         for (time, event) in events {
             match event {
                 RunEvent::RunStarted { job, .. } => {
@@ -206,7 +207,8 @@ impl History {
                     saves.push((time, took));
                     if is_this_job && Some(step) > history.highest_saved {
                         history.fruitless_blames = 0;
-                        (history.highest_saved, history.idle_runs) = (Some(step), 0);
+                        history.highest_saved = Some(step);
+                        history.idle_runs = 0;
                     }
                 }
                 RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
@@ -253,11 +255,12 @@ mod tests {
             saved(10, 1.0),
             run("2"),
         ];
-        let of = |job| History::of(events.iter().map(|it| (UNIX_EPOCH, it.clone())), Some(job));
+        let of =
+            |job| History::of(events.iter().map(|event| (UNIX_EPOCH, event.clone())), Some(job));
         assert_eq!((of("2").highest_saved, of("2").idle_runs), (Some(10), 2));
         assert_eq!((of("3").highest_saved, of("3").idle_runs), (None, 0));
         let left_a_node =
-            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|it| (UNIX_EPOCH, it));
+            [run("2"), RunEvent::Excluded { nodes: vec![] }].map(|event| (UNIX_EPOCH, event));
         assert_eq!(History::of(left_a_node.into_iter(), Some("2")).idle_runs, 0);
         assert_eq!(of("3").recent_saves, [9, 1, 1].map(Duration::from_secs));
     }

@@ -19,7 +19,7 @@ fn parent(path: &Path) -> io::Result<&Path> {
     Ok(parent)
 }
 
-/// A hidden file with these contents, beside `path`.
+/// Writes a hidden file beside `path`, because a rename works only within one file system.
 pub fn stage(path: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let mut file = tempfile::Builder::new()
         .prefix(PARTIAL_PREFIX)
@@ -40,7 +40,7 @@ pub fn is_lack_of_room(error: &io::Error) -> bool {
     [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind())
 }
 
-/// A hidden file beside `path`, which is on the disk.
+/// Like [`stage`], but waits until the file is on the disk.
 pub fn stage_synced(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -52,7 +52,7 @@ pub fn stage_synced(
     Ok(file)
 }
 
-/// Not synced, for a file on which nothing depends.
+/// Replaces a file without the cost of a sync, so nothing may depend on it after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(stage(path, bytes, ORDINARY_MODE)?.persist(path).map(drop)?)
 }
@@ -87,7 +87,10 @@ pub fn remove(path: &Path) -> io::Result<()> {
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),
         _ => fs::remove_file(path),
     };
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    match removed {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
 }
 
 /// Removes what killed writers left in `directory`.
@@ -125,15 +128,16 @@ pub fn append_line(path: &Path, line: &[u8]) -> io::Result<()> {
 }
 
 pub fn is_this_users(path: &Path) -> bool {
-    let owner = |path: &Path| path.metadata().ok().map(|it| it.uid());
-    owner(path).is_some_and(|it| Some(it) == owner("/proc/self".as_ref()))
+    let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
+    owner(path).is_some_and(|user| Some(user) == owner("/proc/self".as_ref()))
 }
 
 /// The contents, or nothing if there is no such file.
 pub fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            names::exists(path)?.then(|| fs::read(path)).transpose()
+            // This node may only remember that the file was not there.
+            if names::exists(path)? { fs::read(path).map(Some) } else { Ok(None) }
         }
         read => read.map(Some),
     }

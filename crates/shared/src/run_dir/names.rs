@@ -28,7 +28,8 @@ pub fn list(directory: &Path) -> io::Result<Vec<OsString>> {
 
 /// After `true`, this node can open the path.
 pub fn exists(path: &Path) -> io::Result<bool> {
-    let (path, start) = (absolute(path)?, Instant::now());
+    let path = absolute(path)?;
+    let start = Instant::now();
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         return path.try_exists();
     };
@@ -47,7 +48,7 @@ pub fn exists(path: &Path) -> io::Result<bool> {
     path.try_exists()
 }
 
-/// For a path that another node has seen. Some clients cache their listings too.
+/// Waits for a path that another node has seen, since some clients cache their listings too.
 pub fn await_path(path: &Path) -> io::Result<()> {
     let start = Instant::now();
     while !exists(path)? {
@@ -60,11 +61,12 @@ pub fn await_path(path: &Path) -> io::Result<()> {
 }
 
 fn not_seen(path: &Path) -> io::Error {
-    let (path, waited) = (path.display(), brief(CACHE_TIMEOUT));
+    let path = path.display();
+    let waited = brief(CACHE_TIMEOUT);
     io::Error::other(format!("this node still does not see {path} after {waited}"))
 }
 
-/// Other nodes may be making the same ones.
+/// Tries twice, because other nodes may be making the same directories.
 pub fn create_directories(path: &Path) -> io::Result<()> {
     match fs::create_dir_all(path) {
         Err(error) if [ErrorKind::AlreadyExists, ErrorKind::NotFound].contains(&error.kind()) => {

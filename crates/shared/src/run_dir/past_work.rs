@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct PastWork {
-    /// By the record: whether any steps were taken, the highest save, and the step of the last finish.
+    /// The events tell whether any steps were taken, the highest save, and the step of the last
+    /// finish.
     has_worked: bool,
     saved: Option<u64>,
     pub finished: Option<u64>,
@@ -19,9 +20,9 @@ impl PastWork {
             match event {
                 RunEvent::Working { .. } => past.has_worked = true,
                 RunEvent::Saved { step, .. } => past.saved = past.saved.max(Some(step)),
-                RunEvent::RunEnded { outcome: RunOutcome::Finished, steps: Some(it), .. } => {
-                    past.finished = Some(it.last)
-                }
+                RunEvent::RunEnded {
+                    outcome: RunOutcome::Finished, steps: Some(steps), ..
+                } => past.finished = Some(steps.last),
                 _ => {}
             }
         }
@@ -37,7 +38,7 @@ impl PastWork {
     /// are also left by a crash before the first save, but then the record tells of it.
     pub fn require_checkpoints(&self, run_dir: &RunDir) -> Result<()> {
         let results = [run_dir.model(), run_dir.best_model(), run_dir.metrics()];
-        let left = Vec::from_iter(results.iter().filter(|it| it.exists()));
+        let left = Vec::from_iter(results.iter().filter(|path| path.exists()));
         let step = self.saved.max(self.finished);
         let had_some =
             step.is_some() || run_dir.model().exists() || (!self.has_worked && !left.is_empty());
@@ -45,11 +46,11 @@ impl PastWork {
         if !had_some || names.iter().any(|name| name.as_encoded_bytes().starts_with(b"step-")) {
             return Ok(());
         }
-        let reached = step.map(|step| format!(", which had reached step {step}"));
+        let reached = step.map(|step| format!(", which had reached step {step},"));
         let left = Vec::from_iter(left.iter().filter_map(|path| path.file_name()?.to_str()));
         let mut error = Error::input(format_args!(
             "the checkpoints of {run_dir}{} are missing",
-            reached.map(|it| it + ",").unwrap_or_default()
+            reached.unwrap_or_default()
         ));
         if !left.is_empty() {
             error = error.note(format_args!("a new start would replace {}", left.join(", ")));

@@ -4,6 +4,7 @@ mod data;
 mod fields;
 mod model;
 mod optimizer;
+mod precision;
 mod train;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use self::fields::is_default;
 pub use self::data::{Augment, DataConfig, DataSource, ImageLayout};
 pub use self::model::{Architecture, Layer, ModelConfig, Preset};
 pub use self::optimizer::{Decay, Optimizer, Schedule};
+pub use self::precision::Precision;
 pub use self::train::{DeviceChoice, Length, Loss, TrainConfig};
 
 /// The keys in which a resumed run may differ from the one that began it.
@@ -78,14 +80,15 @@ impl Config {
         fn flatten(key: String, value: Value, keys: &mut BTreeMap<String, Value>) {
             match value {
                 Value::Null => {}
-                Value::Object(table) => table
-                    .into_iter()
-                    .for_each(|(name, item)| flatten(format!("{key}.{name}"), item, keys)),
+                Value::Object(table) => {
+                    for (name, item) in table {
+                        flatten(format!("{key}.{name}"), item, keys);
+                    }
+                }
                 Value::Array(items) if items.iter().any(Value::is_object) => {
-                    items
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(index, item)| flatten(format!("{key}.{index}"), item, keys));
+                    for (index, item) in items.into_iter().enumerate() {
+                        flatten(format!("{key}.{index}"), item, keys);
+                    }
                 }
                 value => drop(keys.insert(key.trim_start_matches('.').into(), value)),
             }

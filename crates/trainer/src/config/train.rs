@@ -5,7 +5,7 @@ use ddpl_shared::error::Result;
 use serde::{Deserialize, Serialize};
 
 use super::fields::{MAX_COUNT, MAX_WIDTH, count, either, fraction, is_default, positive};
-use crate::device::precision::Precision;
+use super::precision::Precision;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TrainConfig {
@@ -19,7 +19,7 @@ pub struct TrainConfig {
     pub label_smoothing: Option<f64>,
     pub clip_norm: Option<f64>,
     pub device: DeviceChoice,
-    /// Absent for `auto`.
+    /// This is absent for `auto`, which is settled once the device is known.
     pub precision: Option<Precision>,
     pub all_reduce_precision: Precision,
     pub cuda_graph: bool,
@@ -97,7 +97,7 @@ pub fn read_train(train: &Section) -> Result<TrainConfig> {
         device,
         precision: Precision::ALL.into_iter().find(|known| known.to_string() == precision),
         all_reduce_precision: match train
-            .optional("all_reduce_precision", |it| it.choice(&["f32", "bf16"]))?
+            .optional("all_reduce_precision", |field| field.choice(&["f32", "bf16"]))?
         {
             Some("bf16") => Precision::Bf16,
             _ => Precision::F32,

@@ -58,10 +58,12 @@ impl Number {
     pub const F32: Self = Self { kind: NumberKind::Float, bytes: 4, is_big_endian: false };
 
     pub fn read(self, bytes: &[u8]) -> f64 {
-        let (bytes, append) = (&bytes[..self.bytes], |bits, &byte| bits << 8 | u64::from(byte));
-        let bits = match self.is_big_endian {
-            true => bytes.iter().fold(0, append),
-            false => bytes.iter().rfold(0, append),
+        let bytes = &bytes[..self.bytes];
+        let append = |bits, &byte| bits << 8 | u64::from(byte);
+        let bits = if self.is_big_endian {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rfold(0, append)
         };
         let unused = 64 - 8 * self.bytes;
         match (self.kind, self.bytes) {
@@ -97,7 +99,7 @@ impl Array {
         [self.count, self.shape.height, self.shape.width, self.shape.channels]
     }
 
-    /// From the first number to the last.
+    /// Gives the bytes from the first number to the last, with whatever lies between samples.
     pub fn span(&self) -> &[u8] {
         let reaches = self.extents().into_iter().zip(self.strides);
         let last: usize = reaches.map(|(extent, stride)| (extent - 1) * stride).sum();
@@ -114,26 +116,29 @@ impl Array {
 
     /// Calls `task` with each number of a sample, row by row with channels last.
     pub fn walk(&self, sample: usize, mut task: impl FnMut(&[u8])) {
-        let [samples, rows, columns, channels] = self.strides.map(|it| it * self.number.bytes);
+        let [samples, rows, columns, channels] =
+            self.strides.map(|stride| stride * self.number.bytes);
         let first = &self.span()[sample * samples..];
         for row in 0..self.shape.height {
             for column in 0..self.shape.width {
                 let pixel = &first[row * rows + column * columns..];
-                (0..self.shape.channels).for_each(|channel| task(&pixel[channel * channels..]));
+                for channel in 0..self.shape.channels {
+                    task(&pixel[channel * channels..]);
+                }
             }
         }
     }
 
-    /// As [`Self::element`]s.
+    /// Reads one sample as [`Self::element`]s, with channels last.
     pub fn read(&self, sample: usize) -> Vec<u8> {
         let size = self.shape.size() * self.element().bytes();
         let mut bytes = Vec::with_capacity(size);
         match (self.packed(), self.element()) {
             (Some(all), _) => bytes.extend_from_slice(&all[sample * size..][..size]),
             (_, Element::Byte) => self.walk(sample, |number| bytes.push(number[0])),
-            (_, Element::Float) => {
-                self.walk(sample, |it| bytes.extend((self.number.read(it) as f32).to_le_bytes()))
-            }
+            (_, Element::Float) => self.walk(sample, |number| {
+                bytes.extend((self.number.read(number) as f32).to_le_bytes())
+            }),
         }
         bytes
     }

@@ -32,12 +32,13 @@ const MAX_DEPTH: usize = 16;
 pub struct Files {
     root: PathBuf,
     pub paths: Vec<PathBuf>,
-    /// Those with another extension.
+    /// Files with another extension are kept only to warn of them.
     pub passed_over: Vec<PathBuf>,
 }
 
 impl Files {
-    /// By its content, whatever its extension. Grey becomes colour, and alpha is dropped.
+    /// Decodes a file by its content, whatever its extension. Grey becomes colour and alpha is
+    /// dropped, so that all samples have three channels.
     pub fn decode(&self, sample: usize) -> Result<(Shape, Vec<u8>)> {
         let path = self.root.join(&self.paths[sample]);
         let image = read_image(&path).map_err(|why| unreadable(&path, why).help(REMEDY))?;
@@ -57,8 +58,10 @@ fn unreadable(path: &Path, why: ImageError) -> Error {
 /// Looks for bad files for up to `time`: first for empty ones, which is quick, then by decoding.
 /// Returns how many it has not decoded.
 pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
-    let (start, decoded) = (Instant::now(), AtomicUsize::new(0));
-    let paths = || all.iter().flat_map(|files| files.paths.iter().map(|it| files.root.join(it)));
+    let start = Instant::now();
+    let decoded = AtomicUsize::new(0);
+    let paths =
+        || all.iter().flat_map(|files| files.paths.iter().map(|path| files.root.join(path)));
     let pass = |time, test: &(dyn Fn(&Path) -> ImageResult<()> + Sync)| -> Vec<_> {
         let due = paths().take_while(|_| start.elapsed() < time).par_bridge();
         due.filter_map(|path| test(&path).err().map(|why| (path.clone(), unreadable(&path, why))))
@@ -75,7 +78,7 @@ pub fn check(all: &[&Files], time: Duration) -> Result<usize> {
         return Ok(all.iter().map(|files| files.paths.len()).sum::<usize>() - decoded.into_inner());
     };
     let others = Vec::from_iter(
-        bad[1..].iter().take(MAX_BAD_FILES_SHOWN).map(|(it, _)| it.display().to_string()),
+        bad[1..].iter().take(MAX_BAD_FILES_SHOWN).map(|(path, _)| path.display().to_string()),
     );
     let error = match bad.len() - 1 {
         0 => error.clone(),
@@ -107,22 +110,28 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
 /// The sorted names of a directory's folders, and of its files. Hidden ones are left out.
 fn list(directory: &Path) -> Result<[Vec<PathBuf>; 2]> {
     let entries = fs::read_dir(directory).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let mut found = [Vec::new(), Vec::new()];
+    let mut folders: Vec<PathBuf> = Vec::new();
+    let mut files: Vec<PathBuf> = Vec::new();
     for entry in entries.or_input(format_args!("cannot list {}", directory.display()))? {
         let name = entry.file_name();
         // Asking for each file's own type would be slow on a cluster's file system.
         let is_folder = (entry.file_type())
             .is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir());
         if !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX" {
-            found[usize::from(!is_folder)].push(name.into());
+            if is_folder {
+                folders.push(name.into());
+            } else {
+                files.push(name.into());
+            }
         }
     }
-    found.iter_mut().for_each(|names| names.sort());
-    Ok(found)
+    folders.sort();
+    files.sort();
+    Ok([folders, files])
 }
 
 fn is_among(name: Option<&std::ffi::OsStr>, known: &[&str]) -> bool {
-    name.is_some_and(|name| known.iter().any(|it| name.eq_ignore_ascii_case(it)))
+    name.is_some_and(|name| known.iter().any(|other| name.eq_ignore_ascii_case(other)))
 }
 
 fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
@@ -133,12 +142,17 @@ fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
     }
     let [folders, files] = list(&directory)?;
     found.extend(files.iter().map(|file| folder.join(file)));
-    folders.iter().try_for_each(|inner| collect(root, &folder.join(inner), found))
+    for inner in folders {
+        collect(root, &folder.join(inner), found)?;
+    }
+    Ok(())
 }
 
 /// `held_out` says whether to take only those images, or all but those.
 fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Split> {
-    let (mut paths, mut passed_over, mut labels) = (Vec::new(), Vec::new(), Vec::new());
+    let mut paths = Vec::new();
+    let mut passed_over = Vec::new();
+    let mut labels = Vec::new();
     for class in &list(root)?[0] {
         let Ok(label) = classes.binary_search(class) else {
             let why = format!("{} is no class of the training set", root.join(class).display());
@@ -149,11 +163,15 @@ fn split(root: &Path, classes: &[PathBuf], held_out: Option<bool>) -> Result<Spl
         // By name, so that adding or removing a file moves no other one between the sets.
         let lot = |path: &PathBuf| crc32c::crc32c(path.as_os_str().as_encoded_bytes()) % 1009;
         let is_held_out = |path: &PathBuf| lot(path).is_multiple_of(HELD_OUT);
-        for file in
-            files.into_iter().filter(|it| held_out.is_none_or(|wanted| wanted == is_held_out(it)))
+        for file in files
+            .into_iter()
+            .filter(|file| held_out.is_none_or(|wanted| wanted == is_held_out(file)))
         {
-            if is_among(file.extension(), &READABLE) { &mut paths } else { &mut passed_over }
-                .push(file);
+            if is_among(file.extension(), &READABLE) {
+                paths.push(file);
+            } else {
+                passed_over.push(file);
+            }
         }
         labels.resize(paths.len(), label as u32);
     }
@@ -170,13 +188,14 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     let named = |words: &[&str]| {
         let has = |folder: &Path, word: &str| {
             let name = folder.to_string_lossy();
-            name.split(|c: char| !c.is_alphabetic()).any(|it| it.eq_ignore_ascii_case(word))
+            name.split(|c: char| !c.is_alphabetic()).any(|part| part.eq_ignore_ascii_case(word))
         };
-        let with_word = words.iter().flat_map(|word| folders.iter().filter(|it| has(it, word)));
+        let with_word =
+            words.iter().flat_map(|word| folders.iter().filter(|folder| has(folder, word)));
         // There are also trains, and test images with no classes.
         with_word
-            .map(|it| path.join(it))
-            .find(|it| list(it).is_ok_and(|[inner, _]| !inner.is_empty()))
+            .map(|folder| path.join(folder))
+            .find(|folder| list(folder).is_ok_and(|[inner, _]| !inner.is_empty()))
     };
     let (train, test) = match named(&TRAIN) {
         Some(train) => (train, named(&TEST)),
@@ -193,6 +212,6 @@ pub fn load(path: &Path) -> Result<DatasetContents> {
     };
     Ok(DatasetContents {
         splits,
-        class_names: classes.iter().map(|it| it.display().to_string()).collect(),
+        class_names: classes.iter().map(|class| class.display().to_string()).collect(),
     })
 }

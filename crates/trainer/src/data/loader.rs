@@ -10,44 +10,58 @@ use ddpl_shared::text::duration::brief;
 use rayon::prelude::*;
 
 use super::{Dataset, Split};
-use crate::data::random::Random;
+use crate::random::Random;
 
 /// Batches in memory, besides the one in use and the one being made.
 const PREFETCH_BATCHES: usize = 2;
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
-/// Samples for one pass of a backend, and what the caller wants to remember about them.
-pub struct BatchRequest<T> {
-    pub samples: Vec<u32>,
-    /// The epoch's stream, in training.
-    pub augment: Option<Random>,
-    pub note: T,
+/// Samples for one pass of a backend. A request comes back with its inputs, so it may carry more.
+pub trait BatchRequest: Send {
+    fn samples(&self) -> &[u32];
+
+    /// Gives the epoch's stream in training, and nothing in a test.
+    fn augment(&self) -> Option<Random>;
 }
 
-/// With the samples' inputs in a row, unless the backend can get those by itself.
-pub type LoadedBatch<T> = Result<(BatchRequest<T>, Vec<u8>)>;
+/// Bare samples are for a test, and so are left as they are.
+impl BatchRequest for Vec<u32> {
+    fn samples(&self) -> &[u32] {
+        self
+    }
 
-/// `is_resident` if the backend holds the split.
-pub fn load<'scope, T: Send + 'scope>(
+    fn augment(&self) -> Option<Random> {
+        None
+    }
+}
+
+/// A request with its samples' inputs in a row, unless the backend can get those by itself.
+pub type LoadedBatch<T> = Result<(T, Vec<u8>)>;
+
+/// Starts no thread if the backend holds the split (`is_resident`), or can read it as it is stored.
+pub fn load<'scope, T: BatchRequest + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     data: &'scope Dataset,
     split: &'scope Split,
     is_resident: bool,
-    requests: impl Iterator<Item = BatchRequest<T>> + Send + 'scope,
+    requests: impl Iterator<Item = T> + Send + 'scope,
 ) -> Result<Box<dyn Iterator<Item = LoadedBatch<T>> + 'scope>> {
     if is_resident || data.ready(split).is_some() {
         return Ok(Box::new(requests.map(|request| Ok((request, Vec::new())))));
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build();
-    let (pool, (sender, receiver)) =
-        (pool.or_failed("cannot start threads")?, sync_channel(PREFETCH_BATCHES));
+    let pool = pool.or_failed("cannot start threads")?;
+    let (sender, receiver) = sync_channel(PREFETCH_BATCHES);
     let work = move || {
-        let mut batches = requests.map(|request| {
-            let (samples, augment) = (&request.samples, request.augment);
-            pool.install(|| inputs(data, split, samples, augment)).map(|inputs| (request, inputs))
-        });
-        // Sending fails once the batches are no longer wanted.
-        let _ = batches.try_for_each(|batch| sender.send(batch));
+        for request in requests {
+            let samples = request.samples();
+            let augment = request.augment();
+            let loaded = pool.install(|| inputs(data, split, samples, augment));
+            // Sending fails once the batches are no longer wanted.
+            if sender.send(loaded.map(|inputs| (request, inputs))).is_err() {
+                break;
+            }
+        }
     };
     Builder::new()
         .name("loader".into())
@@ -66,7 +80,7 @@ pub fn load<'scope, T: Send + 'scope>(
     })))
 }
 
-/// Those samples in a row. `augment` is the epoch's stream, in training.
+/// Prepares those samples, in a row. `augment` is the epoch's stream, in training.
 pub fn inputs(
     data: &Dataset,
     split: &Split,

@@ -11,7 +11,6 @@ mod memory;
 mod npz;
 pub mod order;
 mod pickle;
-pub mod random;
 mod stl10;
 mod synthetic;
 
@@ -24,8 +23,8 @@ use ddpl_shared::error::{Error, Result};
 
 use self::folder::Files;
 use crate::config::{self, Augment, DataSource, Loss};
-use crate::data::random::Random;
 use crate::model::{OutputSpec, Shape};
+use crate::random::Random;
 
 pub use self::array::{Array, Element};
 pub use self::augment::Draws;
@@ -34,7 +33,7 @@ const MAX_SPLIT_BYTES: usize = 1 << 36;
 
 pub struct Dataset {
     pub name: String,
-    /// Of the model's input.
+    /// The model's input has this shape. The stored images may have another.
     pub shape: Shape,
     pub element: Element,
     pub goal: OutputSpec,
@@ -50,13 +49,13 @@ pub struct Dataset {
 
 pub struct Split {
     pub inputs: Inputs,
-    /// One of the two is empty.
+    /// A split has either labels or numbers to predict, and the other is empty.
     pub labels: Vec<u32>,
     pub numbers: Vec<f32>,
 }
 
 pub enum Inputs {
-    /// One after another, and all alike.
+    /// The samples run through these arrays in turn. All have the same shape and type.
     Arrays(Vec<Array>),
     Files(Files),
 }
@@ -96,14 +95,15 @@ impl Split {
         if let Inputs::Arrays(arrays) = &self.inputs { arrays.first() } else { None }
     }
 
-    /// Row by row, with channels last.
+    /// Reads one sample row by row, with channels last.
     fn read(&self, mut sample: usize) -> Result<(Shape, Vec<u8>)> {
         match &self.inputs {
             Inputs::Files(files) => files.decode(sample),
             Inputs::Arrays(arrays) => {
                 let mut rest = &arrays[..];
                 while sample >= rest[0].count {
-                    (sample, rest) = (sample - rest[0].count, &rest[1..]);
+                    sample -= rest[0].count;
+                    rest = &rest[1..];
                 }
                 Ok((rest[0].shape, rest[0].read(sample)))
             }
@@ -156,12 +156,16 @@ impl Dataset {
         Ok(Self { name, shape, element, goal, class_names, train, test, augment, scale, offset })
     }
 
-    /// The test set's first: training would meet a bad one among those only after an epoch.
+    /// The test set's files come first, since training would meet a bad one among them only after
+    /// an epoch.
     fn image_files(&self) -> Vec<&Files> {
-        let inputs = [&self.test.inputs, &self.train.inputs].into_iter();
-        inputs
-            .filter_map(|it| if let Inputs::Files(files) = it { Some(files) } else { None })
-            .collect()
+        let mut all = Vec::new();
+        for split in [&self.test, &self.train] {
+            if let Inputs::Files(files) = &split.inputs {
+                all.push(files);
+            }
+        }
+        all
     }
 
     /// Returns how many files there was no time for.
@@ -170,9 +174,12 @@ impl Dataset {
     }
 
     pub fn warn_of_files_passed_over(&self) {
-        let all = Vec::from_iter(self.image_files().into_iter().flat_map(|it| &it.passed_over));
+        let all =
+            Vec::from_iter(self.image_files().into_iter().flat_map(|files| &files.passed_over));
         if let Some(first) = all.first() {
-            let (count, name, first) = (all.len(), &self.name, first.display());
+            let count = all.len();
+            let name = &self.name;
+            let first = first.display();
             eprintln!(
                 "warning: passed over {count} file(s) in {name} for their extensions, such as {first}"
             );
@@ -235,16 +242,16 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
             }
             Ok((shown, read(&path)?))
         };
-    let or = |path: &str, sign, marked, other| {
+    let fetch_name = |path: &str, sign, marked, other| {
         let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
         Some(if name.to_lowercase().replace('-', "").contains(sign) { marked } else { other })
     };
     match source {
         DataSource::Idx { path } => {
-            from(path, or(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
+            from(path, fetch_name(path, "fashion", "fashion-mnist", "mnist"), &idx::load)
         }
         DataSource::Cifar { path } => {
-            from(path, or(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
+            from(path, fetch_name(path, "cifar100", "cifar100", "cifar10"), &cifar::load)
         }
         DataSource::Stl10 { path } => from(path, Some("stl10"), &stl10::load),
         DataSource::Images { path } => from(path, None, &folder::load),
@@ -260,7 +267,7 @@ fn find(source: &DataSource, loss: Loss) -> Result<(String, DatasetContents)> {
     }
 }
 
-/// If it is at or below the path of `--stage`.
+/// Finds the node's own copy of a path that is at or below that of `--stage`.
 fn in_staged_copy(path: &Path) -> Option<PathBuf> {
     let [copy, source] = [channel::env::STAGED, channel::env::STAGED_FROM].map(std::env::var_os);
     let path = absolute(path).ok()?;
@@ -274,7 +281,8 @@ fn locate(path: &Path, what: &str, is_wanted: impl Fn(&Path) -> bool) -> Result<
         return Ok(path.into());
     }
     let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-    let mut inside: Vec<_> = entries.map(|entry| entry.path()).filter(|it| is_wanted(it)).collect();
+    let mut inside: Vec<_> =
+        entries.map(|entry| entry.path()).filter(|inner| is_wanted(inner)).collect();
     inside.sort();
     match &inside[..] {
         [only] => Ok(only.clone()),

@@ -8,9 +8,9 @@ use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::files;
 use serde::{Deserialize, Serialize};
 
-use crate::TrainError;
 use crate::gpu::cudnn::{Choices, Planner, Search};
 use crate::saving::store::CheckpointStore;
+use crate::worker::TrainError;
 
 const FORMAT: u32 = 1;
 /// So many fit in a line of the channel.
@@ -53,7 +53,7 @@ pub fn with_planner<T>(
     Ok(built)
 }
 
-/// Training goes on all the same.
+/// Other engines change only the rounding, so training goes on.
 fn warn(cause: impl std::fmt::Display) {
     eprintln!("warning: {cause}; a resumed run may differ by rounding from an unbroken one");
 }
@@ -76,8 +76,11 @@ fn read(CheckpointStore { run_dir, .. }: CheckpointStore) -> Result<Choices> {
 /// An empty message is the last.
 fn send(choices: &Choices, channel: &mut Client) -> Result<()> {
     let all = Vec::from_iter(choices);
-    let mut messages = all.chunks(CHOICES_IN_A_MESSAGE).chain([&[][..]]).enumerate();
-    messages.try_for_each(|(index, some)| channel.put(format!("engines/{index}"), &some))
+    let messages = all.chunks(CHOICES_IN_A_MESSAGE).chain([&[][..]]).enumerate();
+    for (index, some) in messages {
+        channel.put(format!("engines/{index}"), &some)?;
+    }
+    Ok(())
 }
 
 fn receive(channel: &mut Client) -> Result<Choices> {

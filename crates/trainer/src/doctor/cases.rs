@@ -6,12 +6,11 @@
 
 use ddpl_shared::error::Result;
 
-use crate::backend::TrainingState;
+use crate::backend::{LossScaler, TrainingState};
 use crate::config::{Augment, Layer, Optimizer};
-use crate::data::random::{Purpose, Random};
 use crate::data::{Array, Dataset, Element, Split};
-use crate::device::precision::LossScaler;
 use crate::model::{Model, Op, OutputSpec, Shape};
+use crate::random::{Purpose, Random};
 
 const CLASSES: usize = 11;
 pub const SAMPLES: usize = 300;
@@ -27,9 +26,9 @@ pub struct Case {
     pub model: Model,
     pub data: Dataset,
     pub optimizer: Optimizer,
-    /// With smoothed labels and clipping, and with each step in two batches.
+    /// A refined case smooths its labels, clips its gradients, and takes each step in two batches.
     pub is_refined: bool,
-    /// As training does. It takes long, so only one case does.
+    /// Training times cuDNN's engines. That takes long, so only one case does.
     pub times_engines: bool,
     /// The sizes of the batches. The first is the largest.
     pub batches: &'static [usize],
@@ -254,13 +253,13 @@ impl Case {
     }
 
     pub fn state(&self) -> TrainingState {
-        let (mut random, mut weights) =
-            (Random::new(0, Purpose::Weights), self.model.random_weights(0));
+        let mut random = Random::new(0, Purpose::Weights);
+        let mut weights = self.model.random_weights(0);
         let products = self
             .model
             .stages
             .iter()
-            .filter(|it| matches!(it.op, Op::Conv { .. } | Op::Linear { .. }));
+            .filter(|stage| matches!(stage.op, Op::Conv { .. } | Op::Linear { .. }));
         for (layer, stage) in products.enumerate() {
             // Each layer's values are multiples of half of the last one's.
             let units = [0.5, 0.5_f32.powi(layer as i32 + 1)];
@@ -268,7 +267,7 @@ impl Case {
                 .model
                 .parameters
                 .iter()
-                .filter(|it| stage.parameters.contains(&it.range.start));
+                .filter(|parameter| stage.parameters.contains(&parameter.range.start));
             for (parameter, unit) in own.zip(units) {
                 let choices = (2 * parameter.receptive.size() / LIVE_WEIGHTS).max(3);
                 weights[parameter.range.clone()].fill_with(|| match random.below(choices) {
@@ -279,14 +278,15 @@ impl Case {
             }
         }
         // Fused pooling takes another path for each sign of a norm's weight.
-        for stage in self.model.stages.iter().filter(|it| matches!(it.op, Op::Norm(_))) {
+        for stage in self.model.stages.iter().filter(|stage| matches!(stage.op, Op::Norm(_))) {
             let (scales, biases) =
                 weights[stage.parameters.clone()].split_at_mut(stage.input.channels);
-            scales
-                .iter_mut()
-                .zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle())
-                .for_each(|(to, &it)| *to = it);
-            biases.iter_mut().zip([0.25, -0.25].iter().cycle()).for_each(|(to, &it)| *to = it);
+            for (to, &scale) in scales.iter_mut().zip([1.0, -1.0, 0.5, 0.0, 1.0].iter().cycle()) {
+                *to = scale;
+            }
+            for (to, &bias) in biases.iter_mut().zip([0.25, -0.25].iter().cycle()) {
+                *to = bias;
+            }
         }
         // A scale that does not overflow.
         let scaler = Some(LossScaler { scale: 64.0, ..LossScaler::default() });

@@ -6,9 +6,9 @@ use ddpl_shared::error::Error;
 use serde::{Deserialize, Serialize};
 
 use super::table::Check;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 
-/// Of the median.
+/// A rank is slow below this share of the median speed.
 const SLOW_RATIO: f64 = 0.6;
 const MAX_NAMED: usize = 8;
 
@@ -28,7 +28,7 @@ pub struct GpuFindings {
     pub libraries: Vec<String>,
     pub precisions: Vec<Precision>,
     pub faults: Vec<String>,
-    /// The first that ended a test.
+    /// The first error that ended a test is kept whole, since the table has only headlines.
     pub error: Option<Error>,
     pub missing_nccl: Option<Error>,
 }
@@ -39,7 +39,10 @@ impl RankFindings {
     }
 
     pub fn into_error(self) -> Option<Error> {
-        self.gpu?.map_or_else(Some, |gpu| gpu.error.or(gpu.missing_nccl))
+        match self.gpu? {
+            Ok(gpu) => gpu.error.or(gpu.missing_nccl),
+            Err(error) => Some(error),
+        }
     }
 }
 
@@ -53,8 +56,8 @@ impl GpuFindings {
 /// A GPU that miscalculates can still take part.
 pub fn can_sum(ranks: &[RankFindings]) -> bool {
     let has_nccl =
-        |it: &RankFindings| it.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
-    ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|it| it.gpu.is_none()))
+        |rank: &RankFindings| rank.usable_gpu().is_some_and(|gpu| gpu.missing_nccl.is_none());
+    ranks.len() > 1 && (ranks.iter().all(has_nccl) || ranks.iter().all(|rank| rank.gpu.is_none()))
 }
 
 fn some_of(mut lines: impl Iterator<Item = String>, between: &str) -> String {
@@ -83,7 +86,8 @@ pub fn by_fault(
     let lines = found
         .into_iter()
         .map(|(fault, ranks)| format!("{}: {fault}", some_of(ranks.into_iter(), ", ")));
-    Some(Vec::from_iter(lines).join("\n")).filter(|text| !text.is_empty())
+    let text = Vec::from_iter(lines).join("\n");
+    if text.is_empty() { None } else { Some(text) }
 }
 
 fn by_rank(
@@ -100,7 +104,7 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
     let mut checks = vec![
         Check::ok("ranks", format!("{}: {dealt}", ranks.len())),
         Check::ok("network", format!("{} node(s), and each has reached the first", nodes.count())),
-        match by_rank(ranks, |it| it.storage.clone()) {
+        match by_rank(ranks, |rank| rank.storage.clone()) {
             None => Check::ok("run directory", format!("{run_dir} is shared and writable")),
             Some(lines) => Check::failed(
                 "run directory",
@@ -110,29 +114,34 @@ pub fn judge(ranks: &[RankFindings], run_dir: &str) -> Vec<Check> {
         },
     ];
     checks.extend(judge_gpus(ranks));
-    let fewest = ranks.iter().map(|it| it.cpus).min().unwrap_or(0);
-    checks.push(match ranks.iter().any(|it| it.gpu.is_some() && it.cpus < 2) {
-        true => Check::warning(
+    let fewest = ranks.iter().map(|rank| rank.cpus).min().unwrap_or(0);
+    checks.push(if ranks.iter().any(|rank| rank.gpu.is_some() && rank.cpus < 2) {
+        Check::warning(
             "CPUs",
             format!("{fewest} for a worker, too few to feed a GPU"),
             "raise --cpus-per-task, to 4 or more for each GPU",
-        ),
-        false => Check::ok("CPUs", format!("at least {fewest} for each worker")),
+        )
+    } else {
+        Check::ok("CPUs", format!("at least {fewest} for each worker"))
     });
-    checks.extend(ranks.iter().all(|it| it.gflops > 0.0).then(|| judge_speed(ranks)));
+    if ranks.iter().all(|rank| rank.gflops > 0.0) {
+        checks.push(judge_speed(ranks));
+    }
     let missing =
-        by_rank(ranks, |it| Some(it.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
-    checks.extend(missing.map(|lines| Check::failed("all-reduce", lines, "see the error below")));
+        by_rank(ranks, |rank| Some(rank.usable_gpu()?.missing_nccl.as_ref()?.headline().into()));
+    if let Some(lines) = missing {
+        checks.push(Check::failed("all-reduce", lines, "see the error below"));
+    }
     checks
 }
 
 fn judge_speed(ranks: &[RankFindings]) -> Check {
-    let mut speeds = Vec::from_iter(ranks.iter().map(|it| it.gflops));
+    let mut speeds = Vec::from_iter(ranks.iter().map(|rank| rank.gflops));
     speeds.sort_by(f64::total_cmp);
     let median = speeds[speeds.len() / 2];
-    let lag = |it: &RankFindings| {
-        (it.gflops < SLOW_RATIO * median)
-            .then(|| format!("{:.0}% of the others' speed", 100.0 * it.gflops / median))
+    let lag = |rank: &RankFindings| {
+        (rank.gflops < SLOW_RATIO * median)
+            .then(|| format!("{:.0}% of the others' speed", 100.0 * rank.gflops / median))
     };
     match by_rank(ranks, lag) {
         None => Check::ok(
@@ -148,7 +157,7 @@ fn judge_speed(ranks: &[RankFindings]) -> Check {
 }
 
 fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
-    if ranks.iter().all(|it| it.gpu.is_none()) {
+    if ranks.iter().all(|rank| rank.gpu.is_none()) {
         return vec![Check::warning("GPUs", "none", "under Slurm, ask for some with --gres=gpu:N")];
     }
     let gpus = Vec::from_iter(ranks.iter().filter_map(RankFindings::usable_gpu));
@@ -160,42 +169,46 @@ fn judge_gpus(ranks: &[RankFindings]) -> Vec<Check> {
     let right = some_of(kinds.iter().map(|(kind, count)| format!("{count} x {kind}")), "\n");
     let failures = [
         (
-            by_rank(ranks, |it| Some(it.gpu.as_ref()?.as_ref().err()?.headline().into())),
+            by_rank(ranks, |rank| Some(rank.gpu.as_ref()?.as_ref().err()?.headline().into())),
             "see the error below",
         ),
         (
-            by_rank(ranks, |it| it.gpu.is_none().then(|| "no GPU".into())),
+            by_rank(ranks, |rank| rank.gpu.is_none().then(|| "no GPU".into())),
             "ask for GPUs on every node",
         ),
         (
             by_fault(
                 ranks,
-                ranks.iter().map(|it| it.usable_gpu().map_or(Vec::new(), |gpu| gpu.faults.clone())),
+                ranks
+                    .iter()
+                    .map(|rank| rank.usable_gpu().map_or(Vec::new(), |gpu| gpu.faults.clone())),
             ),
             "if other GPUs pass, leave that node out with --exclude and tell the cluster's staff; if all fail, try other versions of the libraries",
         ),
     ];
     let (lines, remedies): (Vec<_>, Vec<_>) =
         failures.into_iter().filter_map(|(lines, remedy)| Some((lines?, remedy))).unzip();
-    let verdict = match lines.is_empty() {
-        true => Check::ok("GPUs", right),
-        false => Check::failed(
+    let verdict = if lines.is_empty() {
+        Check::ok("GPUs", right)
+    } else {
+        Check::failed(
             "GPUs",
             format!("{}\n{right}", lines.join("\n")).trim_end(),
             &remedies.join("; "),
-        ),
+        )
     };
     if gpus.is_empty() {
         return vec![verdict];
     }
     let all = BTreeSet::from_iter(gpus.iter().flat_map(|gpu| gpu.libraries.iter().cloned()));
-    let libraries = match all.len() > gpus[0].libraries.len() {
-        true => Check::warning(
+    let libraries = if all.len() > gpus[0].libraries.len() {
+        Check::warning(
             "libraries",
             Vec::from_iter(all).join("\n"),
             "they differ between nodes: load the same modules on all",
-        ),
-        false => Check::ok("libraries", gpus[0].libraries.join("\n")),
+        )
+    } else {
+        Check::ok("libraries", gpus[0].libraries.join("\n"))
     };
     vec![verdict, libraries]
 }

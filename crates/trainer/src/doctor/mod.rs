@@ -21,20 +21,20 @@ use self::findings::{GpuFindings, RankFindings};
 use self::operations::{Fault, Tester};
 use self::table::CheckResult;
 use crate::backend::cuda::Kernels;
+use crate::config::Precision;
 use crate::device::compute_device::open_gpu;
-use crate::device::precision::Precision;
 use crate::gpu::Gpu;
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 pub use self::table::Check;
 
 /// What `ddpl doctor` hands to its workers.
 #[derive(Serialize, Deserialize)]
 pub struct DoctorTask {
-    /// Of what only the launcher knows.
+    /// The launcher has already checked what only it knows.
     pub checks: Vec<Check>,
     pub as_json: bool,
-    /// For each wait on NCCL.
+    /// This bounds each wait on NCCL.
     pub timeout: Duration,
 }
 
@@ -52,12 +52,11 @@ pub fn examine(
         host: host.to_string_lossy().into(),
         cpus: worker.threads,
         storage,
-        gpu: gpu
-            .as_ref()
-            .err()
-            .cloned()
-            .map(Err)
-            .or_else(|| usable.map(|gpu| test_alone(gpu, &mut compiled, worker))),
+        gpu: match &gpu {
+            Ok(None) => None,
+            Ok(Some(gpu)) => Some(test_alone(gpu, &mut compiled, worker)),
+            Err(error) => Some(Err(error.clone())),
+        },
         gflops: 0.0,
     };
     match &mut own.gpu {
@@ -79,7 +78,9 @@ pub fn examine(
     let shown = if task.as_json { 0 } else { checks.len() };
     print!("{}", table::rows(&checks[..shown]));
     if channel.get("can-sum".into())? {
-        usable.inspect(|gpu| gpu.device.set_timeout(task.timeout));
+        if let Some(gpu) = usable {
+            gpu.device.set_timeout(task.timeout);
+        }
         checks.extend(test_together(usable.zip(compiled.first()), &ranks, worker, channel)?);
     }
     if worker.rank > 0 {
@@ -87,16 +88,19 @@ pub fn examine(
     }
     checks.extend(task.checks);
     print!("{}", if task.as_json { table::json(&checks) } else { table::rows(&checks[shown..]) });
-    let failed =
-        checks.iter().filter(|it| it.verdict == CheckResult::Failed).map(|it| it.check.as_str());
-    let mut error = ranks.into_iter().find_map(RankFindings::into_error);
-    if let failed @ [_, ..] = &Vec::from_iter(failed)[..] {
-        error.get_or_insert(Error::failed(format_args!("failed: {}", failed.join(", "))));
+    let failed = checks.iter().filter(|check| check.verdict == CheckResult::Failed);
+    let failed = Vec::from_iter(failed.map(|check| check.check.as_str()));
+    // A rank's own error says more than the names of the checks.
+    if let Some(error) = ranks.into_iter().find_map(RankFindings::into_error) {
+        return Err(TrainError::Final(error));
     }
-    error.map_or(Ok(()), |error| Err(TrainError::Final(error)))
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(TrainError::Final(Error::failed(format_args!("failed: {}", failed.join(", ")))))
 }
 
-/// Only rank 0 gets them.
+/// Collects a value from each rank. Only rank 0 gets them, since it alone judges.
 fn gather<T: Serialize + DeserializeOwned>(
     key: &str,
     own: &T,
@@ -110,11 +114,13 @@ fn gather<T: Serialize + DeserializeOwned>(
 
 /// Each rank writes into a directory that rank 0 has made.
 fn test_storage(worker: &WorkerEnv, channel: &mut Client) -> Result<(Fault, Option<TempDir>)> {
-    let made =
-        (worker.rank == 0).then(|| TempDir::with_prefix_in("doctor-", worker.run_dir.path()));
-    let made = made.transpose().or_input(format_args!("cannot write to {}", worker.run_dir))?;
-    if let Some(name) = made.as_ref().and_then(|it| it.path().file_name()) {
+    let mut made = None;
+    if worker.rank == 0 {
+        let directory = TempDir::with_prefix_in("doctor-", worker.run_dir.path())
+            .or_input(format_args!("cannot write to {}", worker.run_dir))?;
+        let name = directory.path().file_name().unwrap_or_default();
         channel.put("directory".into(), &name.to_string_lossy())?;
+        made = Some(directory);
     }
     let path = worker
         .run_dir
@@ -135,12 +141,16 @@ fn test_alone<'a>(
     worker: &WorkerEnv,
 ) -> Result<GpuFindings> {
     let device = gpu.device;
-    let precisions = Vec::from_iter(Precision::ALL.into_iter().filter(|&it| device.supports(it)));
-    *compiled = precisions.iter().map(|&it| Kernels::compile(gpu, it)).collect::<Result<_>>()?;
+    let precisions =
+        Vec::from_iter(Precision::ALL.into_iter().filter(|&precision| device.supports(precision)));
+    *compiled = precisions
+        .iter()
+        .map(|&precision| Kernels::compile(gpu, precision))
+        .collect::<Result<_>>()?;
     gpu.dnn(&gpu.main)?;
     let mut findings = GpuFindings {
         name: format!("{device}, {:.0} GiB", device.memory()?.1 as f64 / f64::from(1 << 30)),
-        missing_nccl: (worker.ranks > 1).then(|| gpu.nccl().err()).flatten(),
+        missing_nccl: if worker.ranks > 1 { gpu.nccl().err() } else { None },
         libraries: vec![format!("a driver for CUDA {}", device.driver_version())],
         precisions,
         faults: Vec::new(),
@@ -150,8 +160,8 @@ fn test_alone<'a>(
     for case in Case::all()? {
         let expected = operations::on_cpu(&case).map_err(TrainError::into_error)?;
         for kernels in &*compiled {
-            let (what, mut faults) =
-                (format!("in {}, {}", kernels.precision, case.name), Vec::new());
+            let what = format!("in {}, {}", kernels.precision, case.name);
+            let mut faults = Vec::new();
             let tested = Tester::new(kernels, &case).test(&case, &expected, &mut faults);
             findings.faults.extend(faults.iter().map(|fault| format!("{what}: {fault}")));
             if let Err(error) = tested {
@@ -169,28 +179,32 @@ fn test_together(
     worker: &WorkerEnv,
     channel: &mut Client,
 ) -> Result<Option<Check>, TrainError> {
-    let (mut faults, mut joined) = (Vec::new(), None);
+    let mut faults = Vec::new();
+    let mut joined = None;
     let mut remedy =
         "run this on fewer nodes to find the faulty one, and tell the cluster's staff".to_string();
     let (through, speed) = match gpu {
         Some(gpu) => {
             remedy += "; NCCL_DEBUG=INFO shows what NCCL does, and NCCL_SOCKET_IFNAME chooses its network";
             let speed = together::through_nccl(gpu, &mut joined, worker, channel, &mut faults);
-            (
-                "NCCL",
-                speed
-                    .map_err(|error| faults.push(error.into_error().headline().into()))
-                    .unwrap_or(0.0),
-            )
+            match speed {
+                Ok(speed) => ("NCCL", speed),
+                Err(error) => {
+                    faults.push(error.into_error().headline().into());
+                    ("NCCL", 0.0)
+                }
+            }
         }
         None => ("the ring", together::through_ring(worker, channel, &mut faults)?),
     };
     let faults = gather("sums", &faults, worker, channel)?;
     if worker.rank > 0 {
-        return Ok(channel.get::<()>("summed".into()).map(|()| None)?);
+        channel.get::<()>("summed".into())?;
+        return Ok(None);
     }
     channel.put("summed".into(), &())?;
-    let (workers, speed) = (worker.ranks, speed / 1e9);
+    let workers = worker.ranks;
+    let speed = speed / 1e9;
     Ok(Some(match findings::by_fault(ranks, faults) {
         Some(lines) => Check::failed("all-reduce", lines, &remedy),
         None => Check::ok(

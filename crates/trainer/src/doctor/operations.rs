@@ -5,13 +5,13 @@ use ddpl_shared::ranks::partition_range;
 use super::cases::{Case, SAMPLES};
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{CudaBackend, CudaOptions, Kernels};
-use crate::backend::{Backend, Batch, Totals, Training, TrainingState, Workload};
+use crate::backend::{Backend, Batch, LossScaler, Totals, Training, TrainingState, Workload};
 use crate::collective::{Collective, GpuGradients, SingleRank};
+use crate::config::Precision;
 use crate::data::loader;
-use crate::data::random::{Purpose, Random};
-use crate::device::precision::{LossScaler, Precision};
 use crate::gpu::cudnn::{Choices, Planner, Search};
-use crate::{TrainError, WorkerEnv};
+use crate::random::{Purpose, Random};
+use crate::worker::{TrainError, WorkerEnv};
 
 const DEFAULT_OPTIONS: CudaOptions = CudaOptions { graph: true, resident_data: true, sums: None };
 const ALTERNATE_OPTIONS: CudaOptions =
@@ -23,12 +23,12 @@ pub type Fault = Option<String>;
 
 #[derive(PartialEq)]
 pub struct CaseOutcome {
-    /// Of training, and of evaluating.
+    /// The first is from training, and the second from evaluating.
     totals: [Totals; 2],
     state: TrainingState,
 }
 
-/// For the length of an error, as a share of the length of the right values.
+/// Bounds the length of an error, as a share of the length of the right values.
 fn tolerance(precision: Precision) -> f64 {
     match precision {
         Precision::F32 => 2e-5,
@@ -54,11 +54,12 @@ fn run<B: Backend>(
     for (&size, step) in case.batches.iter().zip(1..) {
         let all: Vec<_> = order.by_ref().take(size).collect();
         let [dropout, augment] =
-            [Purpose::Dropout, Purpose::Augment].map(|it| Random::new(step, it));
-        let (mine, micro_batches) =
-            (&all[partition_range(size, rank, ranks)], 1 + usize::from(case.is_refined));
+            [Purpose::Dropout, Purpose::Augment].map(|purpose| Random::new(step, purpose));
+        let mine = &all[partition_range(size, rank, ranks)];
+        let micro_batches = 1 + usize::from(case.is_refined);
         for micro_batch in 0..micro_batches {
-            let (lr, loss_weight) = (case.optimizer.lr(), 1.0 / size.max(1) as f32);
+            let lr = case.optimizer.lr();
+            let loss_weight = 1.0 / size.max(1) as f32;
             let training = Some(Training {
                 step,
                 ends_step: micro_batch + 1 == micro_batches,
@@ -125,7 +126,8 @@ impl<'a> Tester<'a> {
         expected: &CaseOutcome,
         faults: &mut Vec<String>,
     ) -> Result<(), TrainError> {
-        let (precision, start) = (self.kernels.precision, case.state());
+        let precision = self.kernels.precision;
+        let start = case.state();
         let found = self.run(case, &start, DEFAULT_OPTIONS)?;
         // A wrong loss makes every gradient wrong, so naming those would add nothing.
         faults.extend(
@@ -155,8 +157,10 @@ fn test_overflow(case: &Case, tester: &mut Tester) -> Result<Fault, TrainError> 
     // An empty step does not overflow, and moves the statistics.
     let same = if empty > 0 { case.model.trainable } else { end.weights.len() };
     let is_unmoved = end.weights[..same] == start.weights[..same] && end.moments == start.moments;
-    Ok((!is_unmoved || end.scaler != Some(expected))
-        .then(|| "steps that overflowed were not skipped".into()))
+    if is_unmoved && end.scaler == Some(expected) {
+        return Ok(None);
+    }
+    Ok(Some("steps that overflowed were not skipped".into()))
 }
 
 /// The ranks share each batch, and must end where one CPU does. The kernels are for f32.
@@ -166,7 +170,8 @@ pub fn test_together(
     sums: Precision,
     worker: &WorkerEnv,
 ) -> Result<Fault, TrainError> {
-    let (case, options) = (Case::shared()?, CudaOptions { sums: Some(sums), ..DEFAULT_OPTIONS });
+    let case = Case::shared()?;
+    let options = CudaOptions { sums: Some(sums), ..DEFAULT_OPTIONS };
     let backend = CudaBackend::new(
         kernels,
         workload(&case),
@@ -216,8 +221,8 @@ fn compare_states(
             let length = |value: &dyn Fn(usize) -> f32| {
                 parameter.range.clone().map(|at| f64::from(value(at)).powi(2)).sum::<f64>().sqrt()
             };
-            let (error, size) =
-                (length(&|at| found[at] - expected[at]), length(&|at| expected[at]));
+            let error = length(&|at| found[at] - expected[at]);
+            let size = length(&|at| expected[at]);
             // Written so that NaN fails.
             let is_close = error <= tolerance(precision) * size;
             (!is_close).then(|| {

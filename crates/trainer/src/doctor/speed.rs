@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::TrainError;
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{CudaBackend, CudaOptions, Kernels};
 use crate::backend::{Backend, Batch, TrainingState, Workload};
@@ -11,13 +10,14 @@ use crate::config::{DataConfig, DataSource, Layer, Loss, Optimizer};
 use crate::data::Dataset;
 use crate::gpu::cudnn::Planner;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 const MEASURING_TIME: Duration = Duration::from_millis(200);
 /// A product that takes this long is large enough.
 const MIN_ROUND_TIME: Duration = Duration::from_millis(2);
 const WIDTHS: [usize; 4] = [64, 256, 1024, 2048];
 
-/// In GFLOP/s, on the largest product that is quick.
+/// Measures GFLOP/s on the largest product that is quick, so that one test suits a CPU and a GPU.
 pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, TrainError> {
     let mut speed = 0.0;
     for width in WIDTHS {
@@ -33,10 +33,8 @@ pub fn of_products(kernels: Option<&Kernels>) -> Result<f64, TrainError> {
             Model::of_layers(&[Layer::linear(width), Layer::linear(2)], data.shape, data.goal)?;
         let optimizer =
             Optimizer::Sgd { lr: 0.0, momentum: 0.0, nesterov: false, weight_decay: 0.0 };
-        let (workload, state) = (
-            Workload::plain(&model, &data, optimizer, width),
-            TrainingState::new(&model, &optimizer, model.random_weights(0)),
-        );
+        let workload = Workload::plain(&model, &data, optimizer, width);
+        let state = TrainingState::new(&model, &optimizer, model.random_weights(0));
         let options = CudaOptions { graph: false, resident_data: true, sums: None };
         let time = match kernels {
             Some(kernels) => fastest_pass(
@@ -59,7 +57,8 @@ fn fastest_pass<B: Backend>(
 ) -> Result<Duration, TrainError> {
     let samples = Vec::from_iter(0..capacity as u32);
     let batch = Batch { split: &data.train, samples: &samples, inputs: &[], training: None };
-    let (start, mut fastest) = (Instant::now(), Duration::MAX);
+    let start = Instant::now();
+    let mut fastest = Duration::MAX;
     while start.elapsed() < MEASURING_TIME * capacity as u32 / WIDTHS[2] as u32
         || fastest == Duration::MAX
     {

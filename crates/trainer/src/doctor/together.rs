@@ -5,9 +5,9 @@ use ddpl_shared::channel::Client;
 use super::{operations, speed};
 use crate::backend::cuda::Kernels;
 use crate::collective::{self, BoxedCollective, Collective, GpuGradients};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Gpu;
-use crate::{TrainError, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 /// From a few values to enough for the algorithms that large models use.
 const REDUCED_VALUES: [usize; 3] = [3, 10_007, 1 << 20];
@@ -25,7 +25,8 @@ pub fn through_ring(
     speed::of_sums(&mut *collective, load, |_| Ok(()))
 }
 
-/// The same. The collective is left in `joined`, and must live until every rank is done.
+/// Returns bytes a second. The collective is left in `joined`, since it must live until every rank
+/// is done.
 pub fn through_nccl(
     (gpu, kernels): (&Gpu, &Kernels),
     joined: &mut Option<BoxedCollective<GpuGradients>>,
@@ -38,10 +39,11 @@ pub fn through_nccl(
     for sums in [Precision::F32, Precision::Bf16] {
         faults.extend(operations::test_together(kernels, collective, sums, worker)?);
     }
-    let (values, ready_on) = (gpu.device.allocate(TIMED_BYTES)?, gpu.main.stream);
+    let values = gpu.device.allocate(TIMED_BYTES)?;
+    let ready_on = gpu.main.stream;
     ready_on.zero(values)?;
     let load = (GpuGradients { values, precision: Precision::F32, ready_on }, TIMED_BYTES);
-    speed::of_sums(collective, load, |it| it.ready_on.finish("the other ranks"))
+    speed::of_sums(collective, load, |sum| sum.ready_on.finish("the other ranks"))
 }
 
 /// Small whole numbers, whose sum is exact in any order.
@@ -60,8 +62,9 @@ fn test_sums<G>(
         collective.broadcast(&mut copied)?;
         let is_wrong =
             |&at: &usize| (summed[at], copied[at]) != (sums[at % sums.len()], value(0, at));
-        faults
-            .extend((0..count).find(is_wrong).map(|at| format!("value {at} of {count} is wrong")));
+        if let Some(at) = (0..count).find(is_wrong) {
+            faults.push(format!("value {at} of {count} is wrong"));
+        }
     }
     Ok(())
 }

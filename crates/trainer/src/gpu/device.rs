@@ -11,13 +11,13 @@ use ddpl_shared::text::duration::brief;
 
 use super::driver::Driver;
 use super::library::{self, Handle, call};
-use crate::TrainError;
-use crate::device::precision::Precision;
+use crate::config::Precision;
+use crate::worker::TrainError;
 
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
 
-/// Volta.
+/// This is Volta, the generation of the V100.
 const OLDEST_CAPABILITY: i32 = 70;
 const OLDEST_CAPABILITY_OF_CUDA_13: i32 = 75;
 const AMPERE: i32 = 80;
@@ -42,7 +42,9 @@ pub struct Device {
 impl Device {
     pub(super) fn open(index: usize) -> Result<&'static Self> {
         let driver = Driver::load()?;
-        let (mut device, mut name, mut context) = (0, [0_u8; 256], ptr::null_mut());
+        let mut device = 0;
+        let mut name = [0_u8; 256];
+        let mut context = ptr::null_mut();
         let (mut major, mut minor) = (0, 0);
         // SAFETY: every pointer is to a live local, and the name's length is given.
         let mut open = || unsafe {
@@ -66,7 +68,8 @@ impl Device {
             .note(error.headline())
             .help("compare CUDA_VISIBLE_DEVICES with nvidia-smi, and see what else runs on it")
         })?;
-        let (name, capability) = (library::text_in(&name), 10 * major + minor);
+        let name = library::text_in(&name);
+        let capability = 10 * major + minor;
         if capability < OLDEST_CAPABILITY {
             return Err(Error::input(format_args!(
                 "the {name} has compute capability {major}.{minor}, and ddpl needs 7.0 or later"
@@ -98,7 +101,7 @@ impl Device {
         format!("{}.{}", self.driver.version.0, self.driver.version.1)
     }
 
-    /// For each later wait.
+    /// Bounds each later wait.
     pub fn set_timeout(&self, timeout: Duration) {
         self.timeout.set(timeout);
     }
@@ -121,11 +124,9 @@ impl Device {
             if waited < SPIN_TIME {
                 thread::yield_now();
             } else if waited < self.timeout.get() {
-                self.error_checks
-                    .borrow()
-                    .iter()
-                    .try_for_each(|check| check())
-                    .map_err(TrainError::LostPeer)?;
+                for check in self.error_checks.borrow().iter() {
+                    check().map_err(TrainError::LostPeer)?;
+                }
                 thread::sleep(POLL_INTERVAL);
             } else {
                 return Err(Error::failed(format_args!(

@@ -69,7 +69,8 @@ impl Kernel {
     pub fn launch(self, stream: Stream, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
         // One buffer with its size, unlike a list of pointers, is never read past its end.
         let mut words = [0_u64; 32];
-        let (buffer, mut size) = (bytemuck::bytes_of_mut(&mut words), 0_usize);
+        let buffer = bytemuck::bytes_of_mut(&mut words);
+        let mut size = 0_usize;
         for (bytes, alignment) in arguments.iter().map(|argument| argument.layout()) {
             size = size.next_multiple_of(alignment) + bytes.len();
             buffer[size - bytes.len()..size].copy_from_slice(bytes);
@@ -82,7 +83,9 @@ impl Kernel {
             ptr::without_provenance_mut(CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let Grid { blocks: [bx, by], threads: [tx, ty] } = grid;
-        let (stream, driver, extra) = (stream.handle, &stream.device.driver, extra.as_mut_ptr());
+        let driver = &stream.device.driver;
+        let stream = stream.handle;
+        let extra = extra.as_mut_ptr();
         // SAFETY: the driver copies the arguments before it returns, and they point to no host memory.
         unsafe {
             call!(

@@ -50,7 +50,8 @@ impl LibrarySearch {
                 .map(Some),
         );
         let wheel = wanted.wheels[usize::from(device.cuda_majors().contains(&13))];
-        let (mut objections, was_opened) = (Vec::new(), Cell::new(false));
+        let mut objections = Vec::new();
+        let was_opened = Cell::new(false);
         let accept = |library: &Library| {
             was_opened.set(true);
             accept(library)
@@ -105,8 +106,8 @@ fn try_one<T>(
     };
     let (accepted, version) = accept(&library).map_err(objection)?;
     std::mem::forget((library, companions));
-    let worker = directory.map_or("the loader's path".into(), Path::to_string_lossy);
-    Ok(Some((accepted, format!("{} {version}, from {worker}", wanted.name))))
+    let place = directory.map_or("the loader's path".into(), Path::to_string_lossy);
+    Ok(Some((accepted, format!("{} {version}, from {place}", wanted.name))))
 }
 
 fn unusable(wanted: &LibrarySpec) -> Error {

@@ -19,7 +19,6 @@ use std::cell::OnceCell;
 
 use ddpl_shared::error::Result;
 use ddpl_shared::system::shared_library as library;
-use nix::libc;
 
 use self::cublas::Cublas;
 use self::cudnn::{Cudnn, Dnn};
@@ -96,24 +95,14 @@ impl Gpu {
 
     /// The name, version and origin of each library that is loaded.
     pub fn libraries(&self) -> Vec<&str> {
-        let lazy = [
-            self.cudnn.get().map(|cudnn| cudnn.origin.as_str()),
-            self.nccl.get().map(|nccl| nccl.origin.as_str()),
-        ];
-        [self.nvrtc.origin.as_str(), &self.cublas.origin]
-            .into_iter()
-            .chain(lazy.into_iter().flatten())
-            .collect()
-    }
-}
-
-/// Ends the process without the libraries' exit handlers, which would take them apart under any
-/// thread that is still inside NCCL.
-pub fn exit(code: u8) -> ! {
-    // SAFETY: a null stream means all of them, and `_exit` asks nothing.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(code.into())
+        let mut origins = vec![self.nvrtc.origin.as_str(), &self.cublas.origin];
+        if let Some(cudnn) = self.cudnn.get() {
+            origins.push(&cudnn.origin);
+        }
+        if let Some(nccl) = self.nccl.get() {
+            origins.push(&nccl.origin);
+        }
+        origins
     }
 }
 

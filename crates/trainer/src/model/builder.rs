@@ -19,7 +19,7 @@ type LayerError = (String, &'static str);
 
 pub struct Builder {
     model: Model,
-    /// Placed from 0, until the number of trainable values is known.
+    /// These are placed from 0, until the number of trainable values is known.
     statistics: Vec<Parameter>,
     /// The activation that the next stage takes, and its shape.
     from: usize,
@@ -62,21 +62,25 @@ impl Builder {
     }
 
     pub fn add_all(&mut self, layers: &[NamedLayer]) -> Result<()> {
-        layers.iter().try_for_each(|(name, layer)| match layer {
-            Layer::Residual { layers, shortcut } => self.add_block(
-                name,
-                &numbered(&format!("{name}.layers."), layers),
-                &numbered(&format!("{name}.shortcut."), shortcut),
-            ),
-            _ => self.add(name, layer).map_err(|error| self.blame(name, error)),
-        })
+        for (name, layer) in layers {
+            match layer {
+                Layer::Residual { layers, shortcut } => self.add_block(
+                    name,
+                    &numbered(&format!("{name}.layers."), layers),
+                    &numbered(&format!("{name}.shortcut."), shortcut),
+                )?,
+                _ => self.add(name, layer).map_err(|error| self.blame(name, error))?,
+            }
+        }
+        Ok(())
     }
 
     fn blame(&self, name: &str, (why, help): LayerError) -> Error {
-        match self.is_preset {
-            true => does_not_fit(format!("the preset's layer `{name}` {why}"))
-                .help("choose another preset, or another size with `data.resize`"),
-            false => does_not_fit(format!("`model.layers.{name}` {why}")).help(help),
+        if self.is_preset {
+            does_not_fit(format!("the preset's layer `{name}` {why}"))
+                .help("choose another preset, or another size with `data.resize`")
+        } else {
+            does_not_fit(format!("`model.layers.{name}` {why}")).help(help)
         }
     }
 
@@ -87,7 +91,8 @@ impl Builder {
         body: &[NamedLayer],
         shortcut: &[NamedLayer],
     ) -> Result<()> {
-        let (first, start) = (self.model.stages.len(), (self.from, self.shape, self.flat));
+        let first = self.model.stages.len();
+        let start = (self.from, self.shape, self.flat);
         self.sealed = first;
         self.add_all(shortcut)?;
         let (skip, skip_shape) = (self.from, self.shape);
@@ -230,10 +235,11 @@ impl Builder {
             parameters: offset..offset,
             statistics: 0..0,
         });
-        (self.from, self.shape) = (self.model.stages.len(), output);
+        self.from = self.model.stages.len();
+        self.shape = output;
     }
 
-    /// To the last stage.
+    /// Adds it to the last stage.
     fn add_parameter(
         &mut self,
         name: String,
@@ -262,11 +268,13 @@ impl Builder {
         bias: bool,
     ) -> Result<(), LayerError> {
         let outputs = shape[0];
-        let start = Initializer::Within(match self.scales_by_fan_out && shape.len() == 4 {
-            true => (6.0 / (outputs * receptive.pixels()) as f32).sqrt(),
-            // PyTorch's default.
-            false => (receptive.size() as f32).sqrt().recip(),
-        });
+        let bound = if self.scales_by_fan_out && shape.len() == 4 {
+            (6.0 / (outputs * receptive.pixels()) as f32).sqrt()
+        } else {
+            // This is PyTorch's default.
+            (receptive.size() as f32).sqrt().recip()
+        };
+        let start = Initializer::Within(bound);
         self.add_parameter(format!("{name}.weight"), shape, receptive, start)?;
         if bias {
             self.add_parameter(format!("{name}.bias"), vec![outputs], Shape::row(1), start)?;
@@ -275,7 +283,8 @@ impl Builder {
     }
 
     fn add_norm(&mut self, name: &str) -> Result<(), LayerError> {
-        let (channels, receptive) = (self.shape.channels, Shape::row(1));
+        let channels = self.shape.channels;
+        let receptive = Shape::row(1);
         self.push(Op::Norm(FusedNorm::default()), self.shape);
         for (part, value) in [("weight", 1.0), ("bias", 0.0)] {
             self.add_parameter(
@@ -302,9 +311,9 @@ impl Builder {
     pub fn finish(self) -> Model {
         let Self { mut model, statistics, shape, .. } = self;
         let trainable = model.parameter_count();
-        model.parameters.extend(statistics.into_iter().map(|it| Parameter {
-            range: trainable + it.range.start..trainable + it.range.end,
-            ..it
+        model.parameters.extend(statistics.into_iter().map(|statistic| Parameter {
+            range: trainable + statistic.range.start..trainable + statistic.range.end,
+            ..statistic
         }));
         Model { trainable, outputs: shape.channels, buckets: buckets(&model.stages), ..model }
     }

@@ -8,7 +8,7 @@ pub mod weights;
 use std::fmt;
 use std::ops::Range;
 
-use crate::data::random::{Purpose, Random};
+use crate::random::{Purpose, Random};
 
 pub use self::build::OutputSpec;
 
@@ -107,7 +107,7 @@ pub struct Stage {
     pub output: Shape,
     /// The activation that it takes. Number 0 is the model's input, and `n + 1` stage `n`'s output.
     pub from: usize,
-    /// The other one, at the end of a residual block.
+    /// At the end of a residual block, this is the other activation that it takes.
     pub skip: Option<usize>,
     pub opens_a_block: bool,
     /// Weights as `[output][row][column][input]`, then biases. Empty for an op without any.
@@ -194,7 +194,8 @@ impl Model {
     /// If a block ends in a norm with no inner ReLU, and its shortcut in a bare one: the latter's stage.
     /// A device may apply both at once.
     pub fn shortcut_norm(&self, end: &Stage) -> Option<usize> {
-        let (index, skip) = (end.skip?.checked_sub(1)?, end.skip?);
+        let skip = end.skip?;
+        let index = skip.checked_sub(1)?;
         let Stage { op, skip: its_skip, .. } = self.stages[index];
         let is_bare = op == Op::Norm(FusedNorm::default()) && its_skip.is_none();
         let is_norm = matches!(end.op, Op::Norm(FusedNorm { inner_relu: false, .. }));
@@ -210,9 +211,10 @@ impl Model {
             && self.has_one_reader(index + 1)
     }
 
-    /// Those in a buffer of that many values: all, or the trainable ones.
+    /// Gives the parameters in a buffer of that many values: all, or the trainable ones.
     pub fn parameters_in(&self, values: usize) -> &[Parameter] {
-        &self.parameters[..self.parameters.partition_point(|it| it.range.end <= values)]
+        &self.parameters
+            [..self.parameters.partition_point(|parameter| parameter.range.end <= values)]
     }
 
     pub fn random_weights(&self, seed: u64) -> Vec<f32> {

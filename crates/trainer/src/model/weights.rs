@@ -56,7 +56,8 @@ impl View for StoredTensor<'_> {
 impl Parameter {
     /// For each value in PyTorch's order, where it is in the flat buffer.
     fn positions(&self) -> impl Iterator<Item = usize> {
-        let (pixels, channels) = (self.receptive.pixels(), self.receptive.channels);
+        let pixels = self.receptive.pixels();
+        let channels = self.receptive.channels;
         let outputs = self.range.clone().step_by(self.receptive.size());
         outputs.flat_map(move |start| {
             (start..start + channels)
@@ -115,7 +116,10 @@ impl Model {
         flat: &'a [f32],
         steps: u64,
     ) -> Vec<(String, StoredTensor<'a>)> {
-        let norms = self.parameters.iter().filter_map(|it| it.name.strip_suffix("running_mean"));
+        let norms = self
+            .parameters
+            .iter()
+            .filter_map(|parameter| parameter.name.strip_suffix("running_mean"));
         let counters = norms.map(|norm| (format!("{norm}{COUNTER}"), StoredTensor::Count(steps)));
         counters.chain(self.to_tensors(flat, str::to_owned)).collect()
     }
@@ -126,11 +130,10 @@ impl Model {
         let differs = |tensor: TensorView| {
             tensor.shape() != weight.shape && tensor.shape().get(1..) == weight.shape.get(1..)
         };
-        match weight.shape.len() == 2 && file.tensor(&weight.name).is_ok_and(differs) {
-            true => {
-                &self.parameters_in(bias.range.end)[self.parameters_in(weight.range.start).len()..]
-            }
-            false => &[],
+        if weight.shape.len() == 2 && file.tensor(&weight.name).is_ok_and(differs) {
+            &self.parameters_in(bias.range.end)[self.parameters_in(weight.range.start).len()..]
+        } else {
+            &[]
         }
     }
 
@@ -152,7 +155,8 @@ impl Model {
             .or_input(format_args!("{shown} is not a whole safetensors file"))
             .map_err(|error| error.help(help))?;
         let is_unused = |name: &&str| {
-            !name.ends_with(COUNTER) && self.parameters.iter().all(|it| it.name != *name)
+            !name.ends_with(COUNTER)
+                && self.parameters.iter().all(|parameter| parameter.name != *name)
         };
         let fresh = if seed.is_some() { self.unfit_head(&file) } else { &[] };
         let mut flat = self.random_weights(seed.unwrap_or(0));
@@ -188,7 +192,8 @@ pub fn write<const N: usize>(
     // The widest first, so that each is aligned.
     tensors.sort_by_cached_key(|(name, view)| (Reverse(view.dtype().bitsize()), name.clone()));
     let metadata = Map::from_iter(metadata.map(|(key, value)| (key.into(), value.into())));
-    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), metadata.into())]), 0);
+    let mut header = Map::from_iter([("__metadata__".into(), metadata.into())]);
+    let mut end = 0;
     for (name, view) in &tensors {
         let offsets = [end, end + view.data_len()];
         let entry = json!({"dtype": view.dtype(), "shape": view.shape(), "data_offsets": offsets});
@@ -199,7 +204,10 @@ pub fn write<const N: usize>(
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    tensors.iter().try_for_each(|(_, view)| out.write_all(&view.data()))
+    for (_, view) in &tensors {
+        out.write_all(&view.data())?;
+    }
+    Ok(())
 }
 
 fn floats(tensor: &TensorView) -> Option<Vec<f32>> {

@@ -5,14 +5,14 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use ddpl_shared::error::{Context, Result};
 
 use super::store::{Best, CheckpointStore};
-use crate::TrainError;
+use crate::worker::TrainError;
 
 pub struct BestWriter<'scope, 'a> {
     scope: &'scope Scope<'scope, 'a>,
     store: CheckpointStore<'a>,
-    /// The test set's fingerprint.
+    /// The test set's fingerprint is kept, since a merit on other data cannot be compared.
     data: u32,
-    /// The merit of those in the file.
+    /// The weights in the file have this merit.
     saved: Option<f32>,
     writing: Option<(f32, ScopedJoinHandle<'scope, Result<()>>)>,
 }
@@ -36,7 +36,8 @@ impl<'scope, 'a> BestWriter<'scope, 'a> {
 
     pub fn start(&mut self, weights: Vec<f32>, step: u64, merit: f32) -> Result<(), TrainError> {
         self.collect(true)?;
-        let (store, best) = (self.store, Best { step, merit, data: self.data });
+        let store = self.store;
+        let best = Best { step, merit, data: self.data };
         let writer = thread::Builder::new()
             .name("best-weights".into())
             .spawn_scoped(self.scope, move || store.save_best(&weights, best));

@@ -6,9 +6,8 @@ use std::io::{self, Write};
 use safetensors::{SafeTensors, View};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::TrainingState;
+use crate::backend::{LossScaler, TrainingState};
 use crate::config::Optimizer;
-use crate::device::precision::LossScaler;
 use crate::model::{Model, weights};
 
 const FORMAT: u32 = 1;
@@ -116,7 +115,8 @@ impl Checkpoint {
             }
             _ => return Err(damaged(&"its format version is unreadable")),
         }
-        let (position, tensors) = (field("position")?, file.iter().collect::<BTreeMap<_, _>>());
+        let position = field("position")?;
+        let tensors = file.iter().collect::<BTreeMap<_, _>>();
         if *field("crc32c")? != checksum(position, tensors.iter().map(|(name, view)| (*name, view)))
         {
             return Err(damaged(&"its checksum does not match"));

@@ -74,7 +74,8 @@ impl CheckpointStore<'_> {
     }
 
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let (step, series) = (checkpoint.position.step, self.series());
+        let step = checkpoint.position.step;
+        let series = self.series();
         let publisher = Publisher { run_dir: self.run_dir.clone(), run: self.run_number };
         let path = series.path(step, 0);
         let write = |out: &mut dyn Write| checkpoint.write(self.model, &self.config.optimizer, out);
@@ -92,7 +93,8 @@ impl CheckpointStore<'_> {
         let write = |out: &mut dyn Write| {
             weights::write(self.model.state_dict(flat, step), [("format", "pt".into())], out)
         };
-        let (path, mut bytes) = (self.run_dir.model(), Vec::new());
+        let path = self.run_dir.model();
+        let mut bytes = Vec::new();
         if !fs::read(&path).is_ok_and(|present| write(&mut bytes).is_ok() && present == bytes) {
             self.keep_weights_unless_before(step)?;
             self.publish(path.clone(), write)?;
@@ -103,7 +105,9 @@ impl CheckpointStore<'_> {
     /// After a purge of their checkpoint, the final weights may be further on than this run.
     fn keep_weights_unless_before(&self, step: u64) -> Result<()> {
         let path = self.run_dir.model();
-        if !path.exists() || PastWork::read(self.run_dir)?.finished.is_some_and(|it| it < step) {
+        if !path.exists()
+            || PastWork::read(self.run_dir)?.finished.is_some_and(|finished| finished < step)
+        {
             return Ok(());
         }
         eprintln!("warning: the earlier final weights are now in {}", self.keep(&path)?.display());
@@ -123,7 +127,7 @@ impl CheckpointStore<'_> {
         self.publish(self.run_dir.best_model(), |out| weights::write(tensors, metadata, out))
     }
 
-    /// Nothing if that file is missing or damaged.
+    /// Reads what the best weights say of themselves, unless their file is missing or damaged.
     pub fn best(&self) -> Option<Best> {
         let bytes = fs::read(self.run_dir.best_model()).ok()?;
         let (_, header) = SafeTensors::read_metadata(&bytes).ok()?;

@@ -12,7 +12,6 @@ use serde_json::json;
 
 use super::micro_batches;
 use super::report::Score;
-use crate::TrainError;
 use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{self, CudaBackend, Kernels};
 use crate::backend::{Backend, TrainingState, Workload};
@@ -23,6 +22,7 @@ use crate::device::compute_device::ComputeDevice;
 use crate::gpu::Gpu;
 use crate::gpu::cudnn::Planner;
 use crate::model::{Model, OutputSpec, weights};
+use crate::worker::TrainError;
 
 /// Any size gives the same result, and the job's batch may be meant for many workers.
 const LARGEST_BATCH: usize = 64;
@@ -55,7 +55,7 @@ pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evalua
             let kernels = Kernels::compile(&gpu, precision)?;
             let options = cuda::CudaOptions { graph: false, resident_data: false, sums: None };
             CudaBackend::new(&kernels, workload, &state, options, &mut Planner::default())
-                .and_then(|it| score(it, workload))
+                .and_then(|backend| score(backend, workload))
         }
     };
     scored.map_err(TrainError::into_error)
@@ -65,8 +65,9 @@ fn score<B: Backend>(
     mut backend: B,
     Workload { model, data, capacity, .. }: Workload,
 ) -> Result<Evaluation, TrainError> {
-    let (mut outputs, alone, samples) =
-        (Vec::new(), &mut SingleRank::default(), data.test.samples());
+    let mut outputs = Vec::new();
+    let alone = &mut SingleRank::default();
+    let samples = data.test.samples();
     micro_batches::test(&mut backend, alone, data, (0..samples, capacity), |backend, samples| {
         backend.outputs(samples).map(|batch| outputs.extend(batch))
     })?;
@@ -77,7 +78,8 @@ fn score<B: Backend>(
         correct: 0,
     }));
     for (scores, &label) in outputs.chunks(model.outputs).zip(&data.test.labels) {
-        let (class, label) = (&mut classes[label as usize], label as usize);
+        let label = label as usize;
+        let class = &mut classes[label];
         class.samples += 1;
         class.correct += usize::from(crate::backend::best_guess(scores) == label);
     }
@@ -94,11 +96,11 @@ impl Class {
 
 impl Evaluation {
     pub fn text(&self) -> String {
-        let rows = self.classes.iter().map(|it| {
+        let rows = self.classes.iter().map(|class| {
             [
-                it.name.clone(),
-                format!("{:7}", it.samples),
-                format!("{:7.2}%", 100.0 * it.accuracy()),
+                class.name.clone(),
+                format!("{:7}", class.samples),
+                format!("{:7.2}%", 100.0 * class.accuracy()),
             ]
         });
         let heading =
@@ -111,7 +113,7 @@ impl Evaluation {
         let mut values = Metrics::from_iter([("samples".into(), self.samples.into())]);
         self.score.log("", &mut values);
         let classes = (self.classes.iter())
-            .map(|it| json!({"name": it.name, "samples": it.samples, "accuracy": it.accuracy()}));
+            .map(|class| json!({"name": class.name, "samples": class.samples, "accuracy": class.accuracy()}));
         values.insert("classes".into(), classes.collect());
         format!("{}\n", json!(values))
     }

@@ -3,15 +3,16 @@
 use ddpl_shared::channel::Metrics;
 use serde_json::json;
 
-use crate::TrainError;
 use crate::backend::Totals;
 use crate::collective::Collective;
 use crate::model::OutputSpec;
+use crate::worker::TrainError;
 
 #[derive(Clone, Copy)]
 pub struct Score {
     pub loss: f32,
-    /// Each is absent where it would say nothing.
+    /// Each is absent where it would say nothing: both in regression, and top-5 with five classes
+    /// or fewer.
     pub accuracy: Option<f32>,
     pub top5: Option<f32>,
 }
@@ -43,19 +44,24 @@ impl Score {
         for (key, value) in
             [("loss", Some(self.loss)), ("accuracy", self.accuracy), ("top5", self.top5)]
         {
-            value.into_iter().for_each(|value| log(values, &format!("{prefix}{key}"), value));
+            if let Some(value) = value {
+                log(values, &format!("{prefix}{key}"), value);
+            }
         }
     }
 
     pub fn describe_test(self) -> String {
-        let percent =
-            |name, share: Option<f32>| share.map(|it| format!(", {name} {:.2}%", 100.0 * it));
-        let shares = [percent("test accuracy", self.accuracy), percent("top-5", self.top5)];
-        format!("test loss {:.4}{}", self.loss, String::from_iter(shares.into_iter().flatten()))
+        let mut text = format!("test loss {:.4}", self.loss);
+        for (name, share) in [("test accuracy", self.accuracy), ("top-5", self.top5)] {
+            if let Some(share) = share {
+                text += &format!(", {name} {:.2}%", 100.0 * share);
+            }
+        }
+        text
     }
 }
 
-/// With the digits of an f32, and no more.
+/// Goes through text, since widening to an f64 would add digits that the value does not have.
 pub fn log(values: &mut Metrics, key: &str, value: f32) {
     values.insert(key.into(), json!(value.to_string().parse::<f64>().ok()));
 }

@@ -2,6 +2,7 @@
 
 use std::f64::consts::PI;
 
+use crate::backend::power;
 use crate::config::{Decay, Length, Schedule};
 
 pub struct Rates<'a> {
@@ -24,7 +25,7 @@ impl<'a> Rates<'a> {
     pub fn at(&self, step: u64, epoch: u64) -> f64 {
         let Self { peak, warmup_steps, .. } = *self;
         let [done, all] =
-            [step - 1, self.last_step].map(|it| it.saturating_sub(warmup_steps) as f64);
+            [step - 1, self.last_step].map(|steps| steps.saturating_sub(warmup_steps) as f64);
         let rate = match *self.decay {
             Decay::Constant => peak,
             Decay::Step { step_size, ref milestones, gamma } => {
@@ -33,12 +34,12 @@ impl<'a> Rates<'a> {
             }
             Decay::Cosine { eta_min } => half_cosine(peak, eta_min, done, all),
             Decay::OneCycle { pct_start, div_factor, final_div_factor } => {
-                let (first, top) = (peak / div_factor, pct_start * all - 1.0);
-                match done <= top {
-                    true => half_cosine(first, peak, done, top),
-                    false => {
-                        half_cosine(peak, first / final_div_factor, done - top, all - 1.0 - top)
-                    }
+                let first = peak / div_factor;
+                let top = pct_start * all - 1.0;
+                if done <= top {
+                    half_cosine(first, peak, done, top)
+                } else {
+                    half_cosine(peak, first / final_div_factor, done - top, all - 1.0 - top)
                 }
             }
         };
@@ -48,11 +49,4 @@ impl<'a> Rates<'a> {
 
 fn half_cosine(from: f64, to: f64, done: f64, all: f64) -> f64 {
     if all > 0.0 { to + (from - to) * (1.0 + (PI * done / all).cos()) / 2.0 } else { from }
-}
-
-/// By squaring, which unlike `powf` gives the same bits on every node, whatever its C library.
-pub fn power(base: f64, exponent: u64) -> f64 {
-    (0..u64::BITS).rev().fold(1.0, |result, bit| {
-        result * result * if exponent >> bit & 1 == 1 { base } else { 1.0 }
-    })
 }

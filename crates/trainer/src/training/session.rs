@@ -13,7 +13,6 @@ use ddpl_shared::text::duration::brief;
 use super::micro_batches::{self, MicroBatch};
 use super::report::{Score, log};
 use super::setup::SessionSetup;
-use crate::TrainError;
 use crate::backend::{Backend, Batch};
 use crate::collective::Collective;
 use crate::collective::timed_collective::TimedCollective;
@@ -22,6 +21,7 @@ use crate::data::loader::{self, LoadedBatch};
 use crate::data::order::SampleOrder;
 use crate::saving::best::BestWriter;
 use crate::saving::checkpoint::{Checkpoint, Position};
+use crate::worker::TrainError;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -56,7 +56,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         channel.tell(&Request::Begin { step: position.step, total: Some(setup.last_step) })?;
         let socket = std::env::var_os(channel::env::SOCKET).map(PathBuf::from);
         thread::scope(|scope| {
-            let (reported, data) = ((Instant::now(), position), setup.data);
+            let reported = (Instant::now(), position);
+            let data = setup.data;
             let is_resident = backend.holds(&data.train);
             let best = setup.store.map(|store| {
                 BestWriter::new(scope, store, data.test.fingerprint(), position.step > 0)
@@ -130,7 +131,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         let saved = self.collect_write(true).and_then(|()| self.snapshot());
         let note = match saved
             .map_err(TrainError::into_error)
-            .and_then(|it| self.setup.spare_store.save(&it))
+            .and_then(|checkpoint| self.setup.spare_store.save(&checkpoint))
         {
             Ok(()) => format!("step {} was saved", self.position.step),
             Err(why) => format!("the steps since the last save are lost: {}", why.headline()),
@@ -140,7 +141,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     fn step(&mut self) -> Result<(), TrainError> {
         while let Some(loaded) = self.times.wait_for_data(|| self.micro_batches.next()) {
-            let (loader::BatchRequest { samples, note: MicroBatch { training, seen }, .. }, inputs) =
+            let (MicroBatch { samples, training, seen }, inputs) =
                 &loaded.map_err(TrainError::Data)?;
             let batch =
                 Batch { split: &self.setup.data.train, samples, inputs, training: Some(*training) };
@@ -149,15 +150,17 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             self.backend.run(&batch, collective)?;
             if training.ends_step {
                 self.times.end_step();
-                (self.position.step, self.position.samples, self.lr) =
-                    (training.step, *seen, training.lr);
+                self.position.step = training.step;
+                self.position.samples = *seen;
+                self.lr = training.lr;
                 return Ok(());
             }
         }
         Err(Error::failed("the thread that loads the data has ended").into())
     }
 
-    /// `speed` is that of training, which is slower.
+    /// `speed` is that of training, which is slower, so the time that the agent is told to allow
+    /// errs on the long side.
     fn evaluate(&mut self, speed: f64) -> Result<Score, TrainError> {
         let SessionSetup { worker, data, capacity, .. } = self.setup;
         let seconds = (data.test.samples() as f64 / speed) as u32;
@@ -181,12 +184,13 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     /// Logs the steps since the last report, if there are any.
     fn report(&mut self, evaluate: bool) -> Result<(), TrainError> {
-        let ((since, from), Position { step, samples, .. }) = (self.reported, self.position);
+        let (since, from) = self.reported;
+        let Position { step, samples, .. } = self.position;
         if from.step == step {
             return Ok(());
         }
-        let (SessionSetup { config, data, store, .. }, totals) =
-            (self.setup, self.backend.take_totals()?);
+        let SessionSetup { config, data, store, .. } = self.setup;
+        let totals = self.backend.take_totals()?;
         let train = Score::gather(totals, data.goal, self.collective)?;
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
         let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
@@ -194,8 +198,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             return Err(self.diverged("the loss is"));
         }
         if store.is_some() {
-            let (epoch, mut values) =
-                (samples as f64 / data.train.samples() as f64, Metrics::new());
+            let epoch = samples as f64 / data.train.samples() as f64;
+            let mut values = Metrics::new();
             log(&mut values, "epoch", epoch as f32);
             train.log("", &mut values);
             log(
@@ -229,13 +233,20 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if !self.best.as_ref().is_some_and(|best| best.is_beaten_by(merit)) {
             return Ok(());
         }
-        let (weights, step) = (self.backend.weights()?, self.position.step);
+        let weights = self.backend.weights()?;
+        let step = self.position.step;
         self.require_finite(&weights)?;
-        self.best.as_mut().map_or(Ok(()), |best| best.start(weights, step, merit))
+        if let Some(best) = &mut self.best {
+            best.start(weights, step, merit)?;
+        }
+        Ok(())
     }
 
     fn collect_best(&mut self, wait: bool) -> Result<(), TrainError> {
-        self.best.as_mut().map_or(Ok(()), |best| best.collect(wait))
+        if let Some(best) = &mut self.best {
+            best.collect(wait)?;
+        }
+        Ok(())
     }
 
     fn require_finite(&self, values: &[f32]) -> Result<(), TrainError> {
@@ -253,7 +264,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         // A resume from a later step could never make the best weights again.
         self.collect_best(true)?;
         let state = self.backend.export()?;
-        state.moments.iter().chain([&state.weights]).try_for_each(|it| self.require_finite(it))?;
+        for buffer in state.moments.iter().chain([&state.weights]) {
+            self.require_finite(buffer)?;
+        }
         Ok(Checkpoint { position: self.position, state })
     }
 
@@ -309,7 +322,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     /// Gives the user time to make room.
     fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, TrainError> {
-        let (start, mut has_warned) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut has_warned = false;
         loop {
             let error = match write() {
                 Ok(written) => return Ok(written),
@@ -318,7 +332,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 }
                 Err(error) => error,
             };
-            if !std::mem::replace(&mut has_warned, true) {
+            if !has_warned {
+                has_warned = true;
                 eprintln!(
                     "warning: {}; trying again for {}",
                     error.text(),

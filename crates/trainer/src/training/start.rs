@@ -14,20 +14,26 @@ use crate::backend::cpu::{CpuBackend, Isa};
 use crate::backend::cuda::{self, CudaBackend, Kernels};
 use crate::backend::{Backend, TrainingState, Workload};
 use crate::collective::{self, Collective};
-use crate::config::{Length, TrainConfig};
+use crate::config::{Config, Length, Precision, TrainConfig};
 use crate::data::Dataset;
 use crate::data::order::SampleOrder;
 use crate::device::compute_device::{ComputeDevice, open_gpu};
-use crate::device::precision::Precision;
 use crate::device::tuning;
 use crate::gpu::Device;
 use crate::model::{Model, OutputSpec};
 use crate::saving::checkpoint::{Checkpoint, CheckpointHeader, Position};
 use crate::saving::store::CheckpointStore;
-use crate::{TrainError, TrainerTask, WorkerEnv};
+use crate::worker::{TrainError, WorkerEnv};
 
 /// Short, since the job's GPUs wait for it.
 const IMAGE_CHECK_TIME: Duration = Duration::from_secs(1);
+
+/// What `ddpl train` hands to each of its workers.
+#[derive(Serialize, Deserialize)]
+pub struct TrainerTask {
+    pub config: Config,
+    pub allow_changes: bool,
+}
 
 /// What rank 0 tells the others before it broadcasts the state.
 #[derive(Serialize, Deserialize)]
@@ -82,11 +88,14 @@ pub fn train(
         ),
     };
     if position.step >= last_step {
-        return Ok(store
-            .map_or(Ok(()), |store| say_finished(store, position.step, is_past_end, &state))?);
+        if let Some(store) = store {
+            say_finished(store, position.step, is_past_end, &state)?;
+        }
+        return Ok(());
     }
 
     let share = config.train.batch_size.min(samples).div_ceil(worker.ranks);
+    // The batches of a step are made about equal, so that the backend needs the least memory.
     let capacity = share.div_ceil(share.div_ceil(config.train.micro_batch_size.unwrap_or(share)));
     let workload = Workload {
         label_smoothing: config.train.label_smoothing.unwrap_or(0.0) as f32,
@@ -143,7 +152,8 @@ pub fn train(
     }
 }
 
-/// Only rank 0's tensors are filled in. Nothing if only the final weights of `length` steps are left.
+/// Finds where to start. Only rank 0's tensors are filled in, and a broadcast follows. There is no
+/// start if only the final weights of `length` steps are left.
 fn agree_on_start(
     task: &TrainerTask,
     data: &Dataset,
@@ -188,10 +198,11 @@ fn broadcast<G>(
     state: &mut TrainingState,
     collective: &mut dyn Collective<Gradients = G>,
 ) -> Result<(), TrainError> {
-    [&mut state.weights]
-        .into_iter()
-        .chain(&mut state.moments)
-        .try_for_each(|buffer| collective.broadcast(buffer))
+    collective.broadcast(&mut state.weights)?;
+    for moment in &mut state.moments {
+        collective.broadcast(moment)?;
+    }
+    Ok(())
 }
 
 fn say_finished(
@@ -239,10 +250,11 @@ fn resume_or_begin(
         return Ok(None);
     }
     past.require_checkpoints(store.run_dir)?;
-    Some(store.run_dir.best_model())
-        .filter(|it| it.exists())
-        .map(|it| store.keep(&it))
-        .transpose()?;
+    // A new start will replace the best weights, which may be all that is left of an earlier one.
+    let best = store.run_dir.best_model();
+    if best.exists() {
+        store.keep(&best)?;
+    }
     data.check_images(IMAGE_CHECK_TIME)?;
     let weights = store.model.starting_weights(&task.config)?;
     Ok(Some(Checkpoint {
@@ -287,7 +299,7 @@ fn describe(Workload { data, model, .. }: Workload, device: &str, position: Posi
     }
 }
 
-/// Every GPU that ddpl runs on has them.
+/// Every GPU that ddpl runs on has tensor cores, so this needs no check.
 fn warn_of_idle_tensor_cores(device: &Device) {
     let tf32 = if device.supports(Precision::Tf32) {
         ", or \"tf32\" to keep activations in 32 bits"
@@ -300,7 +312,7 @@ fn warn_of_idle_tensor_cores(device: &Device) {
     );
 }
 
-/// For a run on the CPU.
+/// A run on the CPU ignores the settings for GPUs, which the user may not expect.
 fn warn_of_unmet_wishes(wishes: &TrainConfig, worker: &WorkerEnv) {
     if worker.gpu.is_some() {
         eprintln!("warning: `train.device` is \"cpu\", so this job's GPUs are idle");

@@ -32,7 +32,8 @@ impl Buffer {
         Ok(Self(Some(pages)))
     }
 
-    /// To at least that length. The values are lost.
+    /// Grows to at least that length. The values are lost, which does no harm before the first
+    /// step.
     pub fn grow(&mut self, len: usize) -> Result<()> {
         if self.len() < len {
             *self = Self::zeros(len)?;
@@ -64,8 +65,10 @@ pub struct PerThread(Vec<Mutex<Buffer>>);
 impl PerThread {
     pub fn grow(&mut self, len: usize) -> Result<()> {
         self.0.resize_with(rayon::current_num_threads(), Mutex::default);
-        (self.0.iter_mut())
-            .try_for_each(|it| it.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len))
+        for buffer in &mut self.0 {
+            buffer.get_mut().unwrap_or_else(PoisonError::into_inner).grow(len)?;
+        }
+        Ok(())
     }
 
     /// While a thread holds it, no task that wants it may be waiting: the thread could pick that up.
@@ -74,4 +77,15 @@ impl PerThread {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Memory that all stages share, since only one of them runs at a time.
+#[derive(Default)]
+pub struct Workspace {
+    /// Holds the images that a thread is working on, between the parts of a fused stage.
+    pub scratch: PerThread,
+    /// Holds some of a convolution's filters, or their gradients, at all points.
+    pub panels: PerThread,
+    /// Holds the weights' gradient for each slice of a batch but the first, which sums in place.
+    pub sums: Buffer,
 }

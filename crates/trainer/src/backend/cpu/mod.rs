@@ -17,18 +17,18 @@ use std::mem::take;
 use ddpl_shared::error::Result;
 use rayon::prelude::*;
 
-use self::buffer::{Buffer, zeros};
-use self::conv::{Conv, Geometry, Workspace};
+use self::buffer::{Buffer, Workspace, zeros};
+use self::conv::{Conv, Geometry};
 use self::isa::vectorised;
 use self::norm::Normaliser;
 use self::optimizer::Update;
 use self::pointwise::add;
 use super::step::{self, Operations, Summand};
 use super::{Backend, Batch, Totals, Training, TrainingState, Workload};
-use crate::TrainError;
 use crate::collective::Collective;
 use crate::data::{Dataset, Element};
 use crate::model::{Model, NORM_MOMENTUM, Op, OutputSpec, Shape, Stage, Window};
+use crate::worker::TrainError;
 
 pub use self::isa::Isa;
 
@@ -37,7 +37,7 @@ trait CpuStage: Send {
     fn forward(&mut self, pass: Forward);
     fn backward(&mut self, pass: Backward);
 
-    /// A norm's, once its forward pass has run.
+    /// A norm offers this after its forward pass, so that the next convolution can apply it.
     fn normaliser(&self) -> Option<&Normaliser> {
         None
     }
@@ -52,7 +52,7 @@ struct Forward<'a> {
     /// For a convolution to apply to `x`. See [`Model::feeds_only_a_convolution`].
     norm: Option<&'a Normaliser>,
     skip: Option<&'a [f32]>,
-    /// Empty for such a norm.
+    /// This is empty for a norm that the next convolution applies.
     y: &'a mut [f32],
     workspace: &'a mut Workspace,
 }
@@ -84,7 +84,7 @@ pub struct CpuBackend<'a> {
     flows: [(u8, Buffer); 3],
     /// One for each bucket; empty while the collective has it.
     gradients: Vec<Vec<f32>>,
-    /// Those of a step's earlier pieces, if it can have several.
+    /// Sums the gradients of a step's earlier batches. It is empty if a step has only one.
     earlier: Vec<f32>,
     observed: Vec<f32>,
     samples: usize,
@@ -98,7 +98,8 @@ impl<'a> CpuBackend<'a> {
             if model.feeds_only_a_convolution(index) { 0 } else { stage.output.size() }
         });
         let sizes = Vec::from_iter([data.shape.size()].into_iter().chain(outputs));
-        let largest = model.stages.iter().map(|it| it.input.size().max(it.output.size())).max();
+        let largest =
+            model.stages.iter().map(|stage| stage.input.size().max(stage.output.size())).max();
         let flow = || Buffer::zeros(capacity * largest.unwrap_or(0));
         let mut workspace = Workspace::default();
         let kernels = model.stages.iter().map(|stage| kernel(isa, stage, capacity, &mut workspace));
@@ -126,7 +127,8 @@ impl<'a> CpuBackend<'a> {
     pub fn load(&mut self, batch: &Batch) {
         self.samples = batch.samples.len();
         self.flows.sort_unstable_by_key(|&(place, _)| place);
-        let (isa, data @ Dataset { shape, scale, offset, .. }) = (self.isa, self.workload.data);
+        let isa = self.isa;
+        let data @ Dataset { shape, scale, offset, .. } = self.workload.data;
         let images =
             self.activations[0][..self.samples * shape.size()].par_chunks_mut(shape.size());
         images.enumerate().for_each(|(row, image)| {
@@ -134,26 +136,36 @@ impl<'a> CpuBackend<'a> {
             vectorised!(isa, {
                 match data.element {
                     Element::Byte => {
-                        image.iter_mut().zip(input).for_each(|(to, &it)| *to = it.into())
+                        for (to, &byte) in image.iter_mut().zip(input) {
+                            *to = byte.into();
+                        }
                     }
-                    Element::Float => (image.iter_mut().zip(input.as_chunks().0))
-                        .for_each(|(to, &bytes)| *to = f32::from_le_bytes(bytes)),
+                    Element::Float => {
+                        for (to, &bytes) in image.iter_mut().zip(input.as_chunks().0) {
+                            *to = f32::from_le_bytes(bytes);
+                        }
+                    }
                 }
-                match (&scale[..], &offset[..]) {
-                    ([scale], [offset]) => {
-                        image.iter_mut().for_each(|it| *it = *it * scale + offset)
+                // With one channel there is no cycle, and the loop vectorises.
+                if let ([scale], [offset]) = (&scale[..], &offset[..]) {
+                    for value in image {
+                        *value = *value * scale + offset;
                     }
-                    _ => (image.iter_mut().zip(scale.iter().zip(offset).cycle()))
-                        .for_each(|(it, (scale, offset))| *it = *it * scale + offset),
+                } else {
+                    let channels = scale.iter().zip(offset).cycle();
+                    for (value, (scale, offset)) in image.iter_mut().zip(channels) {
+                        *value = *value * scale + offset;
+                    }
                 }
             })
         });
     }
 
-    /// `scale` is for the gradients.
+    /// The gradients are first multiplied by `scale`, which is how they are clipped.
     fn update_bucket(&mut self, bucket: usize, step: Training, scale: f32) {
         let range = &self.workload.model.buckets[bucket].parameters;
         let TrainingState { weights, moments, scaler } = &mut self.state;
+        // A resumed run may have skipped steps in f16, which AdamW does not count.
         let number = step.step.saturating_sub(scaler.map_or(0, |scaler| scaler.skipped));
         optimizer::update(
             self.isa,
@@ -174,10 +186,12 @@ impl Operations for CpuBackend<'_> {
         if self.samples == 0 {
             return Ok(());
         }
-        let (model, weights) = (self.workload.model, &self.state.weights);
-        let (stage, (before, after)) =
-            (&model.stages[index], self.activations.split_at_mut(index + 1));
-        let (statistics, outputs) = (stage.statistics.clone(), self.samples * stage.output.size());
+        let model = self.workload.model;
+        let weights = &self.state.weights;
+        let stage = &model.stages[index];
+        let (before, after) = self.activations.split_at_mut(index + 1);
+        let statistics = stage.statistics.clone();
+        let outputs = self.samples * stage.output.size();
         let (kernel, norm, from) = with_input(&mut self.kernels, model, index);
         kernel.forward(Forward {
             batch,
@@ -197,13 +211,16 @@ impl Operations for CpuBackend<'_> {
 
     fn loss(&mut self, Batch { split, samples, training, .. }: &Batch) -> Result<()> {
         let Workload { model, data, label_smoothing, .. } = self.workload;
-        let (weight, smoothing) =
-            training.map_or((0.0, 0.0), |it| (it.loss_weight, label_smoothing));
+        let (weight, smoothing) = match training {
+            Some(training) => (training.loss_weight, label_smoothing),
+            None => (0.0, 0.0),
+        };
         let rows = self.activations[self.kernels.len()].chunks_exact(model.outputs);
         for ((outputs, dy), &sample) in
             rows.zip(self.flows[0].1.chunks_exact_mut(model.outputs)).zip(*samples)
         {
-            let (sample, totals) = (sample as usize, &mut self.totals);
+            let sample = sample as usize;
+            let totals = &mut self.totals;
             match data.goal {
                 OutputSpec::Classes(_) => {
                     let label = split.labels[sample] as usize;
@@ -223,7 +240,8 @@ impl Operations for CpuBackend<'_> {
     }
 
     fn backward(&mut self, index: usize) -> Result<()> {
-        let (isa, model) = (self.isa, self.workload.model);
+        let isa = self.isa;
+        let model = self.workload.model;
         let stage @ Stage { input, output, parameters, .. } = &model.stages[index];
         let bucket = model.buckets.partition_point(|bucket| bucket.stages.start > index);
         let first = parameters.start - model.buckets[bucket].parameters.start;
@@ -304,9 +322,12 @@ impl Operations for CpuBackend<'_> {
 
     fn update(&mut self, step: Training) -> Result<()> {
         if let Some(most) = self.workload.clip_norm {
-            let squares = self.gradients.iter().map(|it| optimizer::sum_of_squares(self.isa, it));
+            let squares =
+                self.gradients.iter().map(|bucket| optimizer::sum_of_squares(self.isa, bucket));
             let scale = (most / (squares.sum::<f64>().sqrt() as f32 + 1e-6)).min(1.0);
-            (0..self.gradients.len()).for_each(|bucket| self.update_bucket(bucket, step, scale));
+            for bucket in 0..self.gradients.len() {
+                self.update_bucket(bucket, step, scale);
+            }
         }
         Ok(())
     }

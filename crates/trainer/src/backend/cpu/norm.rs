@@ -5,8 +5,7 @@ use std::mem::replace;
 use ddpl_shared::error::Result;
 use rayon::prelude::*;
 
-use super::buffer::{Buffer, zeros};
-use super::conv::Workspace;
+use super::buffer::{Buffer, Workspace, zeros};
 use super::isa::{Isa, vectorised};
 use super::pointwise::{add, kept_if, relu, relu_backward};
 use super::pool::Pool;
@@ -39,11 +38,13 @@ pub struct Normaliser {
 }
 
 fn repeat(row: &mut [f32], channels: usize) {
-    (channels..row.len()).step_by(channels).for_each(|at| row.copy_within(..channels, at));
+    for at in (channels..row.len()).step_by(channels) {
+        row.copy_within(..channels, at);
+    }
 }
 
 impl Normaliser {
-    /// Without the skip or the pooling.
+    /// Applies the norm and its inner ReLU, but neither the skip nor the pooling.
     #[inline(always)]
     pub fn apply(&self, x: &[f32], y: &mut [f32]) {
         let (floor, mean, scale, shift) = (self.floor, &*self.mean, &*self.scale, &*self.shift);
@@ -61,7 +62,8 @@ impl Normaliser {
     /// out again costs less than reading the output.
     #[inline(always)]
     fn recall(&self, x: &[f32]) -> impl Iterator<Item = (f32, bool)> {
-        let (floor, rows) = (self.floor, self.mean.iter().zip(&*self.scale).zip(&*self.shift));
+        let floor = self.floor;
+        let rows = self.mean.iter().zip(&*self.scale).zip(&*self.shift);
         x.iter()
             .zip(rows)
             .map(move |(x, ((mean, scale), shift))| (x - mean, (x - mean) * scale + shift > floor))
@@ -76,7 +78,7 @@ impl Normaliser {
         }
     }
 
-    /// From `dy` to `dx`.
+    /// Turns `values` from `dy` into `dx`, in place.
     #[inline(always)]
     fn go_back(&self, x: &[f32], values: &mut [f32]) {
         let rows = self.scale.iter().zip(&*self.slope).zip(&*self.offset);
@@ -125,8 +127,9 @@ impl CpuNorm {
 
     /// Sets the mean and the deviation, and adds `weight` times the statistics to `observed`.
     fn observe(&mut self, x: &[f32], running: &[f32], weight: f32, observed: &mut [f32]) {
-        let ((row, task), mean, channels) =
-            (self.lengths(), &mut *self.normaliser.mean, self.shape.channels);
+        let (row, task) = self.lengths();
+        let mean = &mut *self.normaliser.mean;
+        let channels = self.shape.channels;
         let count = (x.len() / channels) as f64;
         // Measured from any one value, the squares cannot drown the variance.
         mean[..channels].copy_from_slice(&x[x.len() / channels / 2 * channels..][..channels]);
@@ -166,20 +169,24 @@ impl CpuStage for CpuNorm {
 
     fn forward(&mut self, pass: Forward) {
         let Forward { batch, parameters, statistics: (running, observed), x, skip, y, .. } = pass;
-        let ((row, task), channels) = (self.lengths(), self.shape.channels);
+        let (row, task) = self.lengths();
+        let channels = self.shape.channels;
         if let Some(training) = batch.training {
             self.observe(x, running, training.loss_weight * batch.samples.len() as f32, observed);
         } else {
             self.normaliser.mean[..channels].copy_from_slice(&running[..channels]);
-            let pairs = self.inverse_deviation.iter_mut().zip(&running[channels..]);
-            pairs.for_each(|(to, variance)| *to = (variance + NORM_EPSILON).sqrt().recip());
+            for (to, variance) in self.inverse_deviation.iter_mut().zip(&running[channels..]) {
+                *to = (variance + NORM_EPSILON).sqrt().recip();
+            }
         }
         let Normaliser { mean, scale, shift, .. } = &mut self.normaliser;
         for (channel, inverse) in self.inverse_deviation.iter().enumerate() {
             scale[channel] = parameters[channel] * inverse;
             shift[channel] = parameters[channels + channel];
         }
-        [mean, scale, shift].into_iter().for_each(|it| repeat(it, channels));
+        for values in [mean, scale, shift] {
+            repeat(values, channels);
+        }
 
         let normalise = |first: usize, y: &mut [f32]| {
             vectorised!(self.isa, {
@@ -209,11 +216,17 @@ impl CpuStage for CpuNorm {
     }
 
     fn backward(&mut self, Backward { x, y, mut dy, mut dx, gradients, .. }: Backward) {
-        let ((row, task), Shape { channels, .. }) = (self.lengths(), self.shape);
-        let (size, count) = (self.shape.size(), (x.len() / channels) as f64);
+        let (row, task) = self.lengths();
+        let Shape { channels, .. } = self.shape;
+        let size = self.shape.size();
+        let count = (x.len() / channels) as f64;
         // Pooling's gradient is spread over whole images of `dx`, and the rest works in place there.
-        let pooled =
-            self.pool.as_ref().and_then(|pool| Some((pool, &*replace(&mut dy, dx.take()?))));
+        let mut pooled = None;
+        if let Some(pool) = &self.pool
+            && let Some(dx) = dx.take()
+        {
+            pooled = Some((pool, &*replace(&mut dy, dx)));
+        }
         let task = if pooled.is_some() { task.next_multiple_of(size) } else { task };
         let totals = self.sums.of(
             dy.par_chunks_mut(task).enumerate(),
@@ -235,14 +248,16 @@ impl CpuStage for CpuNorm {
         );
         let Normaliser { scale, slope, offset, .. } = &mut self.normaliser;
         for (channel, [sum, product]) in totals.iter().enumerate() {
-            let (inverse, scale) =
-                (f64::from(self.inverse_deviation[channel]), f64::from(scale[channel]));
+            let inverse = f64::from(self.inverse_deviation[channel]);
+            let scale = f64::from(scale[channel]);
             gradients[channel] = (product * inverse) as f32;
             gradients[channels + channel] = *sum as f32;
             slope[channel] = (scale * product * inverse * inverse / count) as f32;
             offset[channel] = (scale * sum / count) as f32;
         }
-        [slope, offset].into_iter().for_each(|it| repeat(it, channels));
+        for values in [slope, offset] {
+            repeat(values, channels);
+        }
 
         // A skip needs `dy` as it is.
         let (from, to) = match dx {

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use super::isa::{Isa, vectorised};
+use crate::backend::power;
 use crate::config::Optimizer;
-use crate::training::schedule::power;
 
 const CHUNK: usize = 1 << 14;
 
@@ -21,7 +21,7 @@ pub struct Update {
     /// Counted from 1.
     pub number: u64,
     pub lr: f64,
-    /// For the gradients.
+    /// Clipping multiplies the gradients by this.
     pub scale: f32,
 }
 
@@ -29,7 +29,9 @@ pub fn sum_of_squares(isa: Isa, values: &[f32]) -> f64 {
     let mut sums = [0.0; 16];
     vectorised!(isa, {
         for values in values.chunks(sums.len()) {
-            sums.iter_mut().zip(values).for_each(|(sum, &it)| *sum += f64::from(it).powi(2));
+            for (sum, &value) in sums.iter_mut().zip(values) {
+                *sum += f64::from(value).powi(2);
+            }
         }
     });
     sums.iter().sum()
@@ -70,10 +72,11 @@ pub fn update(
         }
         (Optimizer::AdamW { betas, eps, weight_decay, .. }, [means, squares]) => {
             let [first_correction, second_correction] = betas.map(|beta| 1.0 - power(beta, step));
-            let (step_size, root_correction) =
-                ((lr / first_correction) as f32, second_correction.sqrt().recip() as f32);
-            let (decay, eps, beta2) =
-                ((1.0 - lr * weight_decay) as f32, eps as f32, betas[1] as f32);
+            let step_size = (lr / first_correction) as f32;
+            let root_correction = second_correction.sqrt().recip() as f32;
+            let decay = (1.0 - lr * weight_decay) as f32;
+            let eps = eps as f32;
+            let beta2 = betas[1] as f32;
             let [rate1, rate2] = betas.map(|beta| (1.0 - beta) as f32);
             let moments =
                 means[start..].par_chunks_mut(CHUNK).zip(squares[start..].par_chunks_mut(CHUNK));

@@ -6,10 +6,10 @@ use rayon::prelude::*;
 use super::buffer::zeros;
 use super::isa::{Isa, vectorised};
 use super::{Backward, CpuStage, Forward};
-use crate::data::random::{DropoutThreshold, element_bits};
+use crate::random::{DropoutThreshold, element_bits};
 
-/// Otherwise zero. If the value were left as it is, a loop that works in place would be compiled to masked
-/// stores, which are many times slower on AMD's processors.
+/// Gives the value or zero. Without the `+ 0.0`, a loop that works in place would be compiled to
+/// masked stores, which are many times slower on AMD's processors.
 #[inline(always)]
 pub fn kept_if(is_kept: bool, value: f32) -> f32 {
     if is_kept { value + 0.0 } else { 0.0 }
@@ -58,7 +58,9 @@ impl CpuStage for ResidualSum {
         if self.relu {
             vectorised!(self.isa, relu_backward(y, dy));
         }
-        dx.into_iter().for_each(|dx| dx.copy_from_slice(dy));
+        if let Some(dx) = dx {
+            dx.copy_from_slice(dy);
+        }
     }
 }
 
@@ -95,10 +97,9 @@ impl CpuStage for Dropout {
     fn forward(&mut self, Forward { batch, x, y, .. }: Forward) {
         let Some(training) = batch.training else { return y.copy_from_slice(x) };
         let stream = training.dropout.fork(self.layer as u64);
-        self.keys
-            .iter_mut()
-            .zip(batch.samples)
-            .for_each(|(key, &sample)| *key = stream.fork(sample.into()).bits());
+        for (key, &sample) in self.keys.iter_mut().zip(batch.samples) {
+            *key = stream.fork(sample.into()).bits();
+        }
         self.mask(x, y);
     }
 

@@ -15,7 +15,8 @@ use crate::model::{Shape, Window};
 /// Pools one image.
 pub struct Pool {
     channels: usize,
-    /// Of the part of each window that is inside the image: its first pixel, and each from there.
+    /// Each window's first pixel inside the image, and the distances to all of them. Windows of one
+    /// shape share that list.
     windows: Vec<(usize, Arc<[usize]>)>,
 }
 
@@ -30,7 +31,8 @@ impl Pool {
                 start.saturating_sub(padding)..extent.min(start + kernel - padding)
             })
         };
-        let (mut windows, mut known) = (Vec::new(), HashMap::<_, Arc<[usize]>>::new());
+        let mut windows = Vec::new();
+        let mut known = HashMap::<_, Arc<[usize]>>::new();
         for rows in spans(kernel[0], input.height) {
             for columns in spans(kernel[1], input.width) {
                 let (height, width) = (rows.len(), columns.len());
@@ -44,7 +46,7 @@ impl Pool {
         Self { channels: input.channels, windows }
     }
 
-    /// Of the result.
+    /// Counts the values of a pooled image.
     pub fn size(&self) -> usize {
         self.windows.len() * self.channels
     }
@@ -80,7 +82,8 @@ impl Pool {
         y: &mut [f32],
         winners: &mut [u32],
     ) {
-        let (mut best, mut from) = ([f32::NEG_INFINITY; N], [*corner as u32; N]);
+        let mut best = [f32::NEG_INFINITY; N];
+        let mut from = [*corner as u32; N];
         for pixel in taps.iter().map(|tap| corner + tap) {
             let values = &x[pixel * self.channels..][..N];
             for lane in 0..N {
@@ -152,8 +155,8 @@ pub struct AvgPool {
 
 impl AvgPool {
     pub fn new(isa: Isa, kernel: [usize; 2], stride: usize, input: Shape) -> Self {
-        let (pool, share) =
-            (Pool::oblong(kernel, stride, 0, input), 1.0 / (kernel[0] * kernel[1]) as f32);
+        let pool = Pool::oblong(kernel, stride, 0, input);
+        let share = 1.0 / (kernel[0] * kernel[1]) as f32;
         Self { isa, pool, input_size: input.size(), share }
     }
 }
@@ -166,9 +169,13 @@ impl CpuStage for AvgPool {
             y.fill(0.0);
             vectorised!(isa, {
                 for (pixels, y) in pool.windows().zip(y.chunks_exact_mut(pool.channels)) {
-                    pixels.for_each(|pixel| add(&x[pixel * pool.channels..], y));
+                    for pixel in pixels {
+                        add(&x[pixel * pool.channels..], y);
+                    }
                 }
-                y.iter_mut().for_each(|sum| *sum *= share);
+                for sum in y.iter_mut() {
+                    *sum *= share;
+                }
             })
         });
     }
@@ -179,9 +186,13 @@ impl CpuStage for AvgPool {
         images.for_each(|(dy, dx)| {
             dx.fill(0.0);
             vectorised!(isa, {
-                dy.iter_mut().for_each(|dy| *dy *= share);
+                for dy in dy.iter_mut() {
+                    *dy *= share;
+                }
                 for (pixels, dy) in pool.windows().zip(dy.chunks_exact(pool.channels)) {
-                    pixels.for_each(|pixel| add(dy, &mut dx[pixel * pool.channels..]));
+                    for pixel in pixels {
+                        add(dy, &mut dx[pixel * pool.channels..]);
+                    }
                 }
             })
         });

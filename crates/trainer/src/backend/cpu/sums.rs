@@ -41,7 +41,8 @@ impl ChannelSums {
         tasks: impl IndexedParallelIterator<Item = T>,
         add: impl Fn(T, &mut [f32], &mut [f32]) + Sync,
     ) -> &[[f64; 2]] {
-        let (isa, channels) = (self.isa, self.totals.len());
+        let isa = self.isa;
+        let channels = self.totals.len();
         let row = row_length(channels);
         let partial = &mut self.partial[..tasks.len() * 2 * row];
         partial.par_chunks_mut(2 * row).zip(tasks).for_each(|(sums, task)| {
@@ -52,8 +53,9 @@ impl ChannelSums {
         self.totals.fill([0.0; 2]);
         for (index, sums) in partial.chunks_exact(row).enumerate() {
             for sums in sums.chunks_exact(channels) {
-                let totals = self.totals.iter_mut().zip(sums);
-                totals.for_each(|(total, &sum)| total[index % 2] += f64::from(sum));
+                for (total, &sum) in self.totals.iter_mut().zip(sums) {
+                    total[index % 2] += f64::from(sum);
+                }
             }
         }
         &self.totals

@@ -11,12 +11,12 @@ use ddpl_shared::error::Result;
 
 use super::kernels::{Extent, Images, Kernels, Sample, Step, threads};
 use super::tensor::GpuTensor;
-use crate::TrainError;
 use crate::backend::{Batch, Workload};
 use crate::config::Augment;
 use crate::data::{Dataset, Draws, Element, Split, loader};
 use crate::gpu::{Event, Memory, Pinned};
 use crate::model::OutputSpec;
+use crate::worker::TrainError;
 
 /// How many steps the host may run ahead. More would only delay a stop.
 const SLOTS: usize = 4;
@@ -29,7 +29,7 @@ pub struct CurrentBatch {
     all: Memory,
     pub step: Memory,
     pub samples: Memory,
-    /// Empty for classes.
+    /// This is empty for classes, whose labels are in the samples.
     pub targets: Memory,
 }
 
@@ -56,11 +56,11 @@ pub struct Feed<'a> {
 impl CurrentBatch {
     pub fn new(kernels: &Kernels, rows: usize, goal: OutputSpec) -> Result<Self> {
         let numbers = if let OutputSpec::Numbers(count) = goal { count } else { 0 };
-        let (samples, targets) =
-            (size_of::<Step>(), size_of::<Step>() + rows * size_of::<Sample>());
+        let samples = size_of::<Step>();
+        let targets = size_of::<Step>() + rows * size_of::<Sample>();
         let all = kernels.gpu.device.allocate(targets + rows * numbers * size_of::<f32>())?;
         let [step, samples, targets] =
-            [0..samples, samples..targets, targets..all.bytes].map(|it| all.slice(it));
+            [0..samples, samples..targets, targets..all.bytes].map(|bytes| all.slice(bytes));
         Ok(Self { all, step, samples, targets })
     }
 }
@@ -74,15 +74,19 @@ impl<'a> Feed<'a> {
         current: CurrentBatch,
         may_reside: bool,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.uploads);
-        let splits =
-            [&data.train, &data.test].map(|it| (may_reside && data.can_reside(it)).then_some(it));
-        let samples: usize = splits.iter().flatten().map(|it| it.samples()).sum();
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.uploads;
+        let splits = [&data.train, &data.test]
+            .map(|split| (may_reside && data.can_reside(split)).then_some(split));
+        let samples: usize = splits.iter().flatten().map(|split| split.samples()).sum();
         // The libraries allocate more during the first steps.
         let fits = samples * data.sample_bytes() <= device.memory()?.0 / 2;
-        let [train, test] =
-            splits.map(|it| it.filter(|_| fits).map(|it| upload(kernels, data, it)));
-        let resident = [train.transpose()?, test.transpose()?];
+        let mut resident = [None; 2];
+        for (memory, split) in resident.iter_mut().zip(splits) {
+            if fits && let Some(split) = split {
+                *memory = Some(upload(kernels, data, split)?);
+            }
+        }
         let streams = resident.iter().any(Option::is_none);
         let bytes = current.all.bytes + if streams { x.rows * data.sample_bytes() } else { 0 };
         let slot = |_| {
@@ -113,10 +117,12 @@ impl<'a> Feed<'a> {
 
     /// Queues the work that makes `batch` the current one, and the model's input.
     pub fn load(&mut self, kernels: &Kernels, batch: &Batch) -> Result<(), TrainError> {
-        let (main, uploads) = (kernels.gpu.main.stream, kernels.gpu.uploads);
+        let main = kernels.gpu.main.stream;
+        let uploads = kernels.gpu.uploads;
         let Self { data, x, current, .. } = *self;
-        let (resident, mut end) = (self.resident(batch.split), current.all.bytes);
-        let augment = batch.training.map(|it| it.augment);
+        let resident = self.resident(batch.split);
+        let mut end = current.all.bytes;
+        let augment = batch.training.map(|training| training.augment);
         let augment = augment.filter(|_| resident.is_some() && data.augment != Augment::default());
         let slot = &mut self.slots[self.batches % SLOTS];
         self.batches += 1;
@@ -158,15 +164,16 @@ impl<'a> Feed<'a> {
 }
 
 fn upload(kernels: &Kernels, data: &Dataset, split: &Split) -> Result<Memory, TrainError> {
-    let (count, size) = (split.samples(), data.sample_bytes());
-    let (memory, at_once) =
-        (kernels.gpu.device.allocate(count * size)?, UPLOAD_BYTES.div_ceil(size));
+    let count = split.samples();
+    let size = data.sample_bytes();
+    let memory = kernels.gpu.device.allocate(count * size)?;
+    let at_once = UPLOAD_BYTES.div_ceil(size);
     for first in (0..count).step_by(at_once) {
         let samples = first..count.min(first + at_once);
         let inputs = loader::inputs(
             data,
             split,
-            &Vec::from_iter(samples.clone().map(|it| it as u32)),
+            &Vec::from_iter(samples.clone().map(|sample| sample as u32)),
             None,
         )?;
         kernels.gpu.uploads.upload(&inputs, memory.elements(&samples, size))?;
@@ -193,10 +200,8 @@ fn describe(
     let (head, rest) = slot.split_at_mut(current.step.bytes);
     head.copy_from_slice(bytemuck::bytes_of(&step));
     let (rows, targets) = rest.split_at_mut(current.samples.bytes);
-    let (numbers, size) = (
-        bytemuck::cast_slice(&batch.split.numbers),
-        current.targets.bytes / (rows.len() / size_of::<Sample>()),
-    );
+    let numbers = bytemuck::cast_slice(&batch.split.numbers);
+    let size = current.targets.bytes / (rows.len() / size_of::<Sample>());
     for (row, (to, &index)) in
         rows.chunks_exact_mut(size_of::<Sample>()).zip(batch.samples).enumerate()
     {

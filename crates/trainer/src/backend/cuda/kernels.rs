@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use ddpl_shared::error::Result;
 
+use crate::config::Precision;
 use crate::data::Draws;
-use crate::device::precision::Precision;
 use crate::gpu::{Gpu, Grid, Kernel};
 use crate::model::Shape;
 
@@ -24,7 +24,7 @@ const SOURCE: &str = concat!(
 
 /// Values that a thread handles at once.
 pub const PACK: usize = 8;
-/// Threads.
+/// A block has this many threads.
 pub const BLOCK: u32 = 256;
 
 /// It does not depend on the GPU, because it decides the order of sums.
@@ -69,13 +69,14 @@ pub fn threads(count: u32) -> Grid {
 /// The layout for `EACH_PIXEL`, with so many pixels for each thread unless that takes too many blocks.
 pub fn over_pixels(pixels: u32, packs_per_pixel: u32, tiling: Tiling) -> Grid {
     let across = packs_per_pixel.min(tiling.most_across);
-    let (down, columns) = (BLOCK / across, packs_per_pixel.div_ceil(across));
+    let down = BLOCK / across;
+    let columns = packs_per_pixel.div_ceil(across);
     let lines =
         pixels.div_ceil(down * tiling.pixels_a_thread).min(tiling.most_blocks.div_ceil(columns));
     Grid { blocks: [columns, lines], threads: [across, down] }
 }
 
-/// For shares that a later kernel adds up. Each row of blocks leaves one.
+/// Lays out a sum whose shares a later kernel adds up. Each row of blocks leaves one.
 pub fn summing(packs: u32, packs_per_pixel: u32) -> Grid {
     let tiling = Tiling { most_across: BLOCK / PACK as u32, pixels_a_thread: 1, most_blocks: 1024 };
     over_pixels(packs / packs_per_pixel, packs_per_pixel, tiling)

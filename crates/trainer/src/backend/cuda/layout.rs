@@ -17,7 +17,7 @@ pub struct StageLayout {
     pub output: Shape,
     pub weights: Range<usize>,
     pub biases: Range<usize>,
-    /// In a buffer of their own.
+    /// These count from the end of the trainable values.
     pub statistics: Range<usize>,
 }
 
@@ -35,7 +35,9 @@ impl ModelLayout {
             _ => false,
         });
         let first = if is_spatial { image } else { Shape::row(image.size()) };
-        let (mut stages, mut start, mut statistics) = (Vec::<StageLayout>::new(), 0, 0..0);
+        let mut stages = Vec::<StageLayout>::new();
+        let mut start = 0;
+        let mut statistics = 0..0;
         for stage in &model.stages {
             let input = stage.from.checked_sub(1).map_or(first, |index| stages[index].output);
             let (outputs, inputs) = (padded(stage.output).channels, padded(input).channels);
@@ -48,10 +50,11 @@ impl ModelLayout {
                 Op::MaxPool(_) | Op::AvgPool { .. } => (stage.output, 0, 0),
                 Op::Relu | Op::Add { .. } | Op::Dropout { .. } => (input, 0, 0),
             };
-            let (weights, biases) =
-                (start..start + weights, start + weights..start + weights + biases);
+            let weights = start..start + weights;
+            let biases = weights.end..weights.end + biases;
             let lines = if stage.statistics.is_empty() { 0 } else { 2 };
-            (start, statistics) = (biases.end, statistics.end..statistics.end + lines * outputs);
+            start = biases.end;
+            statistics = statistics.end..statistics.end + lines * outputs;
             stages.push(StageLayout {
                 op: stage.op,
                 input,
@@ -113,7 +116,9 @@ impl ModelLayout {
 
     pub fn unpad(&self, device: &[f32]) -> Vec<f32> {
         let mut host = Vec::with_capacity(device.len());
-        self.runs().map_while(|run| device.get(run)).for_each(|run| host.extend_from_slice(run));
+        for run in self.runs().map_while(|run| device.get(run)) {
+            host.extend_from_slice(run);
+        }
         host
     }
 }

@@ -20,12 +20,12 @@ use self::feed::Feed;
 use self::kernels::RowTotals;
 use self::network::Network;
 use super::{Backend, Batch, Totals, TrainingState, Workload, step};
-use crate::TrainError;
 use crate::collective::{Collective, GpuGradients};
+use crate::config::Precision;
 use crate::data::Split;
-use crate::device::precision::Precision;
 use crate::gpu::Graph;
 use crate::gpu::cudnn::Planner;
+use crate::worker::TrainError;
 
 pub use self::kernels::Kernels;
 
@@ -90,7 +90,8 @@ impl Backend for CudaBackend<'_> {
     ) -> Result<(), TrainError> {
         let Self { kernels, network, feed, .. } = self;
         let mut queue = || step::run(network, network.model, batch, collective);
-        let graph = &mut self.graphs[batch.training.map_or(0, |it| 1 + usize::from(it.ends_step))];
+        let graph = &mut self.graphs
+            [batch.training.map_or(0, |training| 1 + usize::from(training.ends_step))];
         if self.uses_graphs && graph.is_none() {
             // The libraries load code and connect ranks at their first calls, which capture forbids.
             // A rehearsal that changes nothing lets every real step run in the same way.
@@ -101,7 +102,10 @@ impl Backend for CudaBackend<'_> {
         }
         feed.load(kernels, batch)?;
         self.samples += batch.samples.len() as u64;
-        graph.as_ref().map_or_else(queue, |graph| Ok(graph.launch()?))
+        match graph {
+            Some(graph) => Ok(graph.launch()?),
+            None => queue(),
+        }
     }
 
     fn take_totals(&mut self) -> Result<Totals, TrainError> {

@@ -10,14 +10,14 @@ use super::parameters::Parameters;
 use super::stage::StageKind;
 use super::weighted::Workspaces;
 use super::wiring::{self, Wired};
-use crate::TrainError;
 use crate::backend::step::{Operations, Summand};
 use crate::backend::{Batch, Training, TrainingState, Workload};
 use crate::collective::GpuGradients;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::Model;
+use crate::worker::TrainError;
 
 pub struct Network<'a> {
     kernels: &'a Kernels<'a>,
@@ -39,7 +39,8 @@ impl<'a> Network<'a> {
         sums: Option<Precision>,
         planner: &mut Planner,
     ) -> Result<Self, TrainError> {
-        let (device, layout) = (kernels.gpu.device, ModelLayout::new(model, data.shape));
+        let device = kernels.gpu.device;
+        let layout = ModelLayout::new(model, data.shape);
         let parameters = Parameters::new(kernels, &layout, workload, state, sums)?;
         let current = CurrentBatch::new(kernels, capacity, data.goal)?;
         let wired = wiring::wire(kernels, workload, &layout, &parameters, current, planner)?;
@@ -56,7 +57,7 @@ impl<'a> Network<'a> {
         Ok(Self { kernels, model, layout, parameters, wired, current, totals, workspaces })
     }
 
-    /// On the side lane, so that the backward pass goes on meanwhile.
+    /// Works on the side lane, so that the backward pass goes on meanwhile.
     fn collect(&self, summand: Summand, ends_step: bool) -> Result<GpuGradients> {
         let Self { kernels, model, ref layout, current, .. } = *self;
         let values = match summand {

@@ -6,30 +6,32 @@ use ddpl_shared::error::Result;
 
 use super::kernels::{Kernels, PACK, threads};
 use super::layout::ModelLayout;
-use crate::TrainError;
 use crate::collective::GpuGradients;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::Memory;
 use crate::model::Op;
+use crate::worker::TrainError;
 
 pub struct ParameterGradients {
-    /// In f32. A batch's statistics follow the gradients, and are treated like them.
+    /// These are in f32. A batch's statistics follow the gradients, and are treated like them.
     pub wide: Memory,
     /// Laid out like the parameters. cuDNN leaves the filters' gradients here, in their own precision,
     /// unless that is 32 bits.
     narrow: Memory,
-    /// A byte for each pack.
+    /// A byte for each pack tells the kernels whether to read it from `narrow`.
     is_narrow: Memory,
     narrow_ranges: Vec<Range<usize>>,
     /// Like `wide`, for a step's earlier batches if it can have several.
     earlier: Memory,
     /// The gradients in bf16, if they are summed so. The statistics never are.
     compressed: Memory,
-    /// Otherwise nothing needs them in one place, and the optimiser reads each where it is.
+    /// Accumulating and summing need the gradients in one place. Without those, the optimiser reads
+    /// each where it is.
     are_collected: bool,
 }
 
-/// Of a buffer that has so many bytes for each pack, if it reaches that far.
+/// Cuts `values` out of a buffer that has so many bytes for each pack. The part is empty if the
+/// buffer does not reach that far.
 fn part(memory: Memory, values: &Range<usize>, bytes: usize) -> Memory {
     let packs = values.start / PACK..values.end / PACK;
     if packs.end * bytes <= memory.bytes { memory.elements(&packs, bytes) } else { Memory::NONE }
@@ -42,19 +44,24 @@ impl ParameterGradients {
         accumulates: bool,
         sums: Option<Precision>,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.main.stream;
         let values = layout.trainable() + layout.statistics();
         let filters = layout
             .stages
             .iter()
-            .filter(|it| matches!(it.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
-        let narrow_ranges = Vec::from_iter(filters.map(|it| it.weights.clone()));
-        let (mut narrow, mut is_narrow, mut earlier) = (Memory::NONE, Memory::NONE, Memory::NONE);
+            .filter(|stage| matches!(stage.op, Op::Conv { .. }) && kernels.precision.is_16_bit());
+        let narrow_ranges = Vec::from_iter(filters.map(|stage| stage.weights.clone()));
+        let mut narrow = Memory::NONE;
+        let mut is_narrow = Memory::NONE;
+        let mut earlier = Memory::NONE;
         if !narrow_ranges.is_empty() {
             let mut flags = vec![0_u8; values / PACK];
-            narrow_ranges.iter().for_each(|it| flags[it.start / PACK..it.end / PACK].fill(1));
-            (narrow, is_narrow) =
-                (device.allocate(values * size_of::<u16>())?, stream.store(&flags)?);
+            for range in narrow_ranges.iter() {
+                flags[range.start / PACK..range.end / PACK].fill(1);
+            }
+            narrow = device.allocate(values * size_of::<u16>())?;
+            is_narrow = stream.store(&flags)?;
         }
         let wide = device.allocate(values * size_of::<f32>())?;
         if accumulates {
@@ -73,15 +80,16 @@ impl ParameterGradients {
         })
     }
 
-    /// Where a layer leaves those of a range of its parameters.
+    /// Says where a layer leaves the gradients of a range of its parameters.
     pub fn of(&self, values: &Range<usize>) -> Memory {
-        match self.narrow_ranges.contains(values) {
-            true => part(self.narrow, values, size_of::<[u16; PACK]>()),
-            false => part(self.wide, values, size_of::<[f32; PACK]>()),
+        if self.narrow_ranges.contains(values) {
+            part(self.narrow, values, size_of::<[u16; PACK]>())
+        } else {
+            part(self.wide, values, size_of::<[f32; PACK]>())
         }
     }
 
-    /// On the side lane. Returns what is to be summed, if this ends the step.
+    /// Works on the side lane. Returns what is to be summed, if this ends the step.
     pub fn collect(
         &self,
         kernels: &Kernels,
@@ -90,9 +98,9 @@ impl ParameterGradients {
         ends_step: bool,
     ) -> Result<GpuGradients> {
         let [wide, earlier] =
-            [self.wide, self.earlier].map(|it| part(it, values, size_of::<[f32; PACK]>()));
+            [self.wide, self.earlier].map(|buffer| part(buffer, values, size_of::<[f32; PACK]>()));
         let compressed = part(self.compressed, values, size_of::<[u16; PACK]>());
-        let has_narrow = self.narrow_ranges.iter().any(|it| values.contains(&it.start));
+        let has_narrow = self.narrow_ranges.iter().any(|range| values.contains(&range.start));
         if self.are_collected && (has_narrow || earlier.bytes > 0 || compressed.bytes > 0) {
             let packs = (values.len() / PACK) as u32;
             kernels.collect_gradients.launch(
@@ -118,7 +126,7 @@ impl ParameterGradients {
         Ok(GpuGradients { values, precision, ready_on: kernels.gpu.side.stream })
     }
 
-    /// Once every bucket has been summed.
+    /// Widens the sums from bf16 again. Call it once every bucket has been summed.
     pub fn decompress(&self, kernels: &Kernels) -> Result<()> {
         let packs = (self.compressed.bytes / size_of::<[u16; PACK]>()) as u32;
         if packs == 0 {

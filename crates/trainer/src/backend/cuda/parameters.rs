@@ -6,12 +6,11 @@ use super::feed::CurrentBatch;
 use super::kernels::{self, AdamW, BLOCK, Kernels, PACK, Sgd, summing, threads};
 use super::layout::ModelLayout;
 use super::parameter_gradients::ParameterGradients;
-use crate::TrainError;
-use crate::backend::{TrainingState, Workload};
-use crate::config::Optimizer;
-use crate::device::precision::{LossScaler, Precision};
+use crate::backend::{LossScaler, TrainingState, Workload};
+use crate::config::{Optimizer, Precision};
 use crate::gpu::{Argument, Grid, Memory};
 use crate::model::NORM_MOMENTUM;
+use crate::worker::TrainError;
 
 pub struct Parameters {
     /// Always f32, like the gradients and the moments.
@@ -24,10 +23,10 @@ pub struct Parameters {
     pub gradients: ParameterGradients,
     /// A batch's statistics.
     pub observed: Memory,
-    /// One after another.
+    /// The optimiser's buffers lie here one after another.
     moments: Memory,
     pub scaler: Memory,
-    /// An earlier run's, which only f16 changes.
+    /// An earlier run's scaler is kept, so that a run in another precision passes it on unchanged.
     inherited_scaler: Option<LossScaler>,
     optimizer: Optimizer,
     /// The limit, and room for the shares of the sum of squares.
@@ -51,9 +50,11 @@ impl Parameters {
         state: &TrainingState,
         sums: Option<Precision>,
     ) -> Result<Self, TrainError> {
-        let (device, stream) = (kernels.gpu.device, kernels.gpu.main.stream);
+        let device = kernels.gpu.device;
+        let stream = kernels.gpu.main.stream;
         let weights_and_running = stream.store(&layout.pad(&state.weights))?;
-        let (middle, end) = (layout.trainable() * size_of::<f32>(), weights_and_running.bytes);
+        let middle = layout.trainable() * size_of::<f32>();
+        let end = weights_and_running.bytes;
         let master = weights_and_running.slice(0..middle);
         let gradients = ParameterGradients::new(kernels, layout, workload.accumulates, sums)?;
         let moments = device.allocate(state.moments.len() * master.bytes)?;
@@ -62,8 +63,10 @@ impl Parameters {
                 .upload(&layout.pad(moment), moments.elements(&(index..index + 1), master.bytes))?;
         }
         let shares = summing(packs(master), 1).blocks[1] as usize * size_of::<[f32; PACK]>();
-        let clipping =
-            workload.clip_norm.map(|most| device.allocate(shares).map(|room| (most, room)));
+        let clipping = match workload.clip_norm {
+            Some(most) => Some((most, device.allocate(shares)?)),
+            None => None,
+        };
         let LossScaler { scale, good_steps, skipped } = state.scaler.unwrap_or_default();
         let scale = if kernels.precision == Precision::F16 { scale } else { 1.0 };
         let scaler = kernels::Scaler { skipped, scale, good_steps, has_overflowed: 0, factor: 1.0 };
@@ -78,7 +81,7 @@ impl Parameters {
             scaler: stream.store(&[scaler])?,
             inherited_scaler: state.scaler,
             optimizer: workload.optimizer,
-            clipping: clipping.transpose()?,
+            clipping,
         };
         if kernels.precision.is_16_bit() {
             new.working = device.allocate(master.bytes / 2)?;
@@ -90,10 +93,12 @@ impl Parameters {
 
     /// Needs every bucket's sum: in f16, an overflow in any of them skips the whole step.
     pub fn update(&self, kernels: &Kernels, current: CurrentBatch) -> Result<()> {
-        let (stream, statistics, packs) =
-            (kernels.gpu.main.stream, packs(self.running), packs(self.master));
-        let (gradients, scaler, step) =
-            (self.gradients.sources(), self.scaler.at(), current.step.at());
+        let stream = kernels.gpu.main.stream;
+        let statistics = packs(self.running);
+        let packs = packs(self.master);
+        let gradients = self.gradients.sources();
+        let scaler = self.scaler.at();
+        let step = current.step.at();
         self.gradients.decompress(kernels)?;
         let is_scaled = kernels.precision == Precision::F16;
         if is_scaled {
@@ -101,7 +106,8 @@ impl Parameters {
             kernels.find_overflow.launch(stream, threads(all), &[&gradients, &scaler, &all])?;
         }
         if let Some((most, shares)) = self.clipping {
-            let (grid, shares) = (summing(packs, 1), shares.at());
+            let grid = summing(packs, 1);
+            let shares = shares.at();
             kernels.square_sums.launch(stream, grid, &[&gradients, &shares, &scaler, &packs])?;
             kernels.clip.launch(
                 stream,

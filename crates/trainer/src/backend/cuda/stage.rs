@@ -9,8 +9,8 @@ use super::kernels::{Average, Extent, Kernels, threads};
 use super::norm::NormStage;
 use super::tensor::GpuTensor;
 use super::weighted::{WeightedStage, Workspaces};
-use crate::data::random::DropoutThreshold;
 use crate::gpu::{Kernel, Memory};
+use crate::random::DropoutThreshold;
 
 pub enum StageKind {
     Weighted(Box<WeightedStage>),
@@ -72,7 +72,8 @@ impl GpuStage {
         current: CurrentBatch,
         workspaces: Workspaces,
     ) -> Result<()> {
-        let (&Self { x, y, dx, .. }, dy) = (self, self.dy.first);
+        let &Self { x, y, dx, .. } = self;
+        let dy = self.dy.first;
         if self.dy.is_empty() {
             return Ok(());
         }
@@ -84,10 +85,13 @@ impl GpuStage {
             StageKind::Weighted(layer) => layer.backward(kernels, workspaces),
             StageKind::Norm(norm) => norm.backward(kernels),
             StageKind::Activation(activation) => activation.backward(kernels, dy, dx, Memory::NONE),
-            StageKind::Add { relu, activation, .. } => [Some(dx), relu.then_some(dy)]
-                .into_iter()
-                .flatten()
-                .try_for_each(|to| activation.backward(kernels, dy, to, Memory::NONE)),
+            StageKind::Add { relu, activation, .. } => {
+                activation.backward(kernels, dy, dx, Memory::NONE)?;
+                if *relu {
+                    activation.backward(kernels, dy, dy, Memory::NONE)?;
+                }
+                Ok(())
+            }
             StageKind::Average(geometry) => average(
                 kernels,
                 kernels.average_backward,

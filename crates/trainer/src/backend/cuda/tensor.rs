@@ -5,10 +5,10 @@ use half::{bf16, f16};
 
 use super::kernels::{Kernels, PACK};
 use super::layout::padded;
-use crate::TrainError;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::{Matrix, Memory};
 use crate::model::Shape;
+use crate::worker::TrainError;
 
 /// cuDNN and cuBLAS index with 32 bits.
 const MAX_VALUES: usize = i32::MAX as usize;
@@ -17,7 +17,7 @@ const MAX_VALUES: usize = i32::MAX as usize;
 pub struct GpuTensor {
     pub memory: Memory,
     pub rows: usize,
-    /// Without the padding.
+    /// The shape leaves out the padding, which the memory has.
     pub shape: Shape,
 }
 
@@ -57,19 +57,22 @@ impl GpuTensor {
 
     /// Waits for the first `rows`, and leaves the padding out.
     pub fn download(self, kernels: &Kernels, rows: usize) -> Result<Vec<f32>, TrainError> {
-        let (width, mut bytes) = (kernels.precision.bytes(), vec![0_u8; self.memory.bytes]);
+        let width = kernels.precision.bytes();
+        let mut bytes = vec![0_u8; self.memory.bytes];
         kernels.gpu.main.stream.download(self.memory, &mut bytes)?;
         let pixels =
             bytes.chunks(padded(self.shape).channels * width).take(rows * self.shape.pixels());
         let values = pixels.flat_map(|pixel| pixel.chunks(width).take(self.shape.channels));
-        Ok(Vec::from_iter(values.map(|it| match kernels.precision {
-            Precision::F32 | Precision::Tf32 => f32::from_le_bytes([it[0], it[1], it[2], it[3]]),
-            Precision::Bf16 => bf16::from_le_bytes([it[0], it[1]]).to_f32(),
-            Precision::F16 => f16::from_le_bytes([it[0], it[1]]).to_f32(),
+        Ok(Vec::from_iter(values.map(|value| match kernels.precision {
+            Precision::F32 | Precision::Tf32 => {
+                f32::from_le_bytes([value[0], value[1], value[2], value[3]])
+            }
+            Precision::Bf16 => bf16::from_le_bytes([value[0], value[1]]).to_f32(),
+            Precision::F16 => f16::from_le_bytes([value[0], value[1]]).to_f32(),
         })))
     }
 
-    /// With a row for each sample.
+    /// Views it as a matrix with a row for each sample.
     pub fn matrix(self, precision: Precision) -> Matrix {
         Matrix::new(self.memory, precision, self.rows, padded(self.shape).size())
     }

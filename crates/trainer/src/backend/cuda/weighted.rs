@@ -8,11 +8,11 @@ use super::kernels::{BLOCK, Kernels, PACK, threads};
 use super::layout::{StageLayout, padded};
 use super::parameters::Parameters;
 use super::tensor::GpuTensor;
-use crate::TrainError;
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::gpu::cudnn::{Convolution, Pass, Plan, Planner};
 use crate::gpu::{Matrix, Memory, StreamContext};
 use crate::model::{Op, Window};
+use crate::worker::TrainError;
 
 /// cuDNN's scratch memory for each lane.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ struct Plans {
 
 pub struct WeightedStage {
     x: GpuTensor,
-    /// Absent for a linear layer.
+    /// A linear layer has none, since cuBLAS needs no plan.
     plans: Option<Plans>,
     /// Its input is the product, which without pooling is in the place of its output.
     activation: ActivationStage,
@@ -56,7 +56,8 @@ impl WeightedStage {
         (dy, of_x): (Memory, Option<&mut Gradient>),
         planner: &mut Planner,
     ) -> Result<Self, TrainError> {
-        let (gpu, precision) = (kernels.gpu, kernels.precision);
+        let gpu = kernels.gpu;
+        let precision = kernels.precision;
         let (window, relu, pool) = match stage.op {
             Op::Conv { window, relu, pool, .. } => (Some(window), relu, pool),
             op => (None, op == Op::Linear { relu: true }, None),
@@ -97,7 +98,8 @@ impl WeightedStage {
             activation,
         };
         if let Some(window) = window {
-            let (input, filters) = (padded(x.shape), padded(y.shape).channels);
+            let input = padded(x.shape);
+            let filters = padded(y.shape).channels;
             let convolution = Convolution { samples: x.rows, input, filters, window, precision };
             let window = Window { stride: window.stride / stride, ..window };
             let to_read_pixels = Convolution { input: padded(read), window, ..convolution };
@@ -117,15 +119,19 @@ impl WeightedStage {
         // Trials work on these, none of which holds anything yet.
         let scratch = [self.x.memory, self.weight_gradients, self.activation.x.memory];
         let mut plan = |lane: &StreamContext, convolution, pass| {
-            scratch.into_iter().try_for_each(|memory| lane.stream.zero(memory))?;
+            for memory in scratch {
+                lane.stream.zero(memory)?;
+            }
             planner.plan(gpu.dnn(lane)?, convolution, pass, scratch)
         };
         Ok(Plans {
             output: plan(&gpu.main, convolution, Pass::Output)?,
             filter_gradient: plan(&gpu.side, convolution, Pass::FilterGradient)?,
-            input_gradient: (self.dx.bytes > 0)
-                .then(|| plan(&gpu.main, to_read_pixels, Pass::InputGradient))
-                .transpose()?,
+            input_gradient: if self.dx.bytes > 0 {
+                Some(plan(&gpu.main, to_read_pixels, Pass::InputGradient)?)
+            } else {
+                None
+            },
         })
     }
 
@@ -137,7 +143,7 @@ impl WeightedStage {
         })
     }
 
-    /// With a row for each output.
+    /// Views the weights as a matrix with a row for each output.
     fn matrix(&self, weights: Memory, precision: Precision) -> Matrix {
         Matrix::new(
             weights,
@@ -148,7 +154,9 @@ impl WeightedStage {
     }
 
     pub fn forward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
-        let (x, product, precision) = (self.x, self.activation.x, kernels.precision);
+        let x = self.x;
+        let product = self.activation.x;
+        let precision = kernels.precision;
         match &self.plans {
             Some(plans) => {
                 plans.output.run([x.memory, self.weights, product.memory], workspaces.main)?
@@ -169,8 +177,11 @@ impl WeightedStage {
 
     /// The parameters' gradients are ready on the side lane.
     pub fn backward(&self, kernels: &Kernels, workspaces: Workspaces) -> Result<()> {
-        let (main, side, precision) = (&kernels.gpu.main, &kernels.gpu.side, kernels.precision);
-        let (x, d_product) = (self.x, GpuTensor { memory: self.d_product, ..self.activation.x });
+        let main = &kernels.gpu.main;
+        let side = &kernels.gpu.side;
+        let precision = kernels.precision;
+        let x = self.x;
+        let d_product = GpuTensor { memory: self.d_product, ..self.activation.x };
         if !self.is_bare() {
             let changed =
                 if self.activation.changes_gradients() { self.d_product } else { Memory::NONE };

@@ -15,12 +15,12 @@ use super::parameters::Parameters;
 use super::stage::{GpuStage, StageKind};
 use super::tensor::GpuTensor;
 use super::weighted::WeightedStage;
-use crate::TrainError;
 use crate::backend::Workload;
-use crate::data::random::DropoutThreshold;
 use crate::gpu::Memory;
 use crate::gpu::cudnn::Planner;
 use crate::model::{FusedNorm, Model, Op};
+use crate::random::DropoutThreshold;
+use crate::worker::TrainError;
 
 pub struct Wired {
     pub input: GpuTensor,
@@ -74,10 +74,14 @@ pub fn wire(
     let d_outputs = outputs.twin(kernels)?;
     wiring.give(count, d_outputs);
     // From the back, so that each stage knows where its gradient will be.
-    let stages = (0..count).rev().map(|index| {
-        (!absorbed.contains(&index)).then(|| wiring.stage(index, planner)).transpose()
-    });
-    let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
+    let mut stages = Vec::new();
+    for index in (0..count).rev() {
+        if absorbed.contains(&index) {
+            stages.push(None);
+        } else {
+            stages.push(Some(wiring.stage(index, planner)?));
+        }
+    }
     stages.reverse();
     Ok(Wired { input, outputs, d_outputs, stages })
 }
@@ -90,8 +94,9 @@ impl Wiring<'_> {
     }
 
     fn stage(&mut self, index: usize, planner: &mut Planner) -> Result<GpuStage, TrainError> {
-        let (kernels, links, placed) =
-            (self.kernels, &self.model.stages[index], &self.layout.stages[index]);
+        let kernels = self.kernels;
+        let links = &self.model.stages[index];
+        let placed = &self.layout.stages[index];
         let (x, y) = (self.activations[links.from], self.activations[index + 1]);
         let dy = self.gradients[index + 1].unwrap_or_default();
         let work = match placed.op {
@@ -142,10 +147,9 @@ impl Wiring<'_> {
 
     /// The memory of a skip, which takes over `dy`.
     fn added(&mut self, skip: Option<usize>, dy: Gradient) -> Memory {
-        skip.map_or(Memory::NONE, |skip| {
-            self.give(skip, dy.first);
-            self.activations[skip].memory
-        })
+        let Some(skip) = skip else { return Memory::NONE };
+        self.give(skip, dy.first);
+        self.activations[skip].memory
     }
 
     fn norm(
@@ -157,8 +161,11 @@ impl Wiring<'_> {
     ) -> Result<GpuStage> {
         let stage = &self.model.stages[index];
         let skip = self.added(stage.skip, dy);
-        let of_skip = self.model.shortcut_norm(stage).map(|it| self.norm_layer(it)).transpose()?;
-        let layers = [self.norm_layer(index)?, of_skip.unwrap_or_default()];
+        let of_skip = match self.model.shortcut_norm(stage) {
+            Some(norm) => self.norm_layer(norm)?,
+            None => NormLayer::default(),
+        };
+        let layers = [self.norm_layer(index)?, of_skip];
         let norm =
             NormStage::new(self.kernels, fused, layers, [x, y], skip, dy, self.current.step)?;
         Ok(GpuStage { work: StageKind::Norm(Box::new(norm)), x, y, dy, dx: Memory::NONE })
@@ -166,8 +173,8 @@ impl Wiring<'_> {
 
     fn norm_layer(&mut self, index: usize) -> Result<NormLayer> {
         let from = self.model.stages[index].from;
-        let (x, maker) =
-            (self.activations[from], from.checked_sub(1).map(|at| self.model.stages[at].op));
+        let x = self.activations[from];
+        let maker = from.checked_sub(1).map(|at| self.model.stages[at].op);
         // Without a ReLU, such a layer does not read its output on the way back.
         let is_spent =
             matches!(maker, Some(Op::Conv { relu: false, .. } | Op::Linear { relu: false }))

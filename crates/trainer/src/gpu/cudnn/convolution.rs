@@ -8,7 +8,7 @@ use ddpl_shared::error::Result;
 
 use super::Dnn;
 use super::descriptor::{AttributeValue, Descriptor};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 use crate::model::{Shape, Window};
 
 const CUDNN_DATA_FLOAT: c_int = 0;
@@ -60,7 +60,7 @@ const CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR: c_int = 15;
 const CUDNN_ATTR_OPERATIONGRAPH_HANDLE: c_int = 800;
 const CUDNN_ATTR_OPERATIONGRAPH_OPS: c_int = 801;
 
-/// Of the input, the filters and the output, or of their gradients.
+/// These name the input, the filters and the output, or their gradients.
 pub const TENSOR_IDS: [usize; 3] = [1, 2, 3];
 const ALIGNMENT: usize = 16;
 
@@ -167,8 +167,8 @@ impl Convolution {
             Precision::F16 => CUDNN_DATA_HALF,
         };
         // The dimensions are always in this order: only the strides say that channels are last.
-        let (dimensions, strides) =
-            ([count, channels, height, width], [shape.size(), 1, width * channels, channels]);
+        let dimensions = [count, channels, height, width];
+        let strides = [shape.size(), 1, width * channels, channels];
         Descriptor::new(
             dnn,
             CUDNN_BACKEND_TENSOR_DESCRIPTOR,

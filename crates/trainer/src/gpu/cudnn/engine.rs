@@ -8,7 +8,7 @@ use ddpl_shared::error::{Error, Result};
 
 use super::Dnn;
 use super::descriptor::{AttributeValue, Descriptor};
-use crate::device::precision::Precision;
+use crate::config::Precision;
 
 const CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR: c_int = 4;
 const CUDNN_ATTR_ENGINEHEUR_MODE: c_int = 200;
@@ -48,7 +48,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// In cuDNN's order.
+    /// Keeps cuDNN's order, which puts first the engine that it expects to be fastest.
     pub fn suggested(dnn: Dnn, graph: &Rc<Descriptor>, heuristic: c_int) -> Result<Vec<Self>> {
         let answer = Descriptor::new(
             dnn,
@@ -79,7 +79,8 @@ impl Engine {
         })
     }
 
-    /// Such as `eng47_k2=2_k13=1`. Run directories store it.
+    /// Gives a name such as `eng47_k2=2_k13=1`. Run directories store it, so its form must not
+    /// change.
     pub fn name(&self) -> Result<String> {
         let choices = self.config.descriptors(
             CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,

@@ -11,9 +11,9 @@ use super::Dnn;
 use super::convolution::TENSOR_IDS;
 use super::descriptor::{AttributeValue, Descriptor};
 use super::engine::Engine;
-use crate::TrainError;
 use crate::gpu::Memory;
 use crate::gpu::library::call;
+use crate::worker::TrainError;
 
 const CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: c_int = 5;
 const CUDNN_ATTR_EXECUTION_PLAN_HANDLE: c_int = 400;
@@ -52,7 +52,7 @@ impl Plan {
         Ok(Self { dnn, descriptor: ManuallyDrop::new(descriptor), workspace_bytes })
     }
 
-    /// In a graph, or the host's share would hide the differences between small kernels.
+    /// Times it in a graph, or the host's share would hide the differences between small kernels.
     /// One round is enough for a plan that is far behind its `rival`.
     pub(super) fn time(
         &self,
@@ -61,7 +61,10 @@ impl Plan {
         rival: Duration,
     ) -> Result<Duration, TrainError> {
         let graph = self.dnn.stream.capture(|| {
-            Ok((0..RUNS_IN_A_ROUND).try_for_each(|_| self.run(operands, workspace))?)
+            for _ in 0..RUNS_IN_A_ROUND {
+                self.run(operands, workspace)?;
+            }
+            Ok(())
         })?;
         let mut best = Duration::MAX;
         for _ in 0..TIMED_ROUNDS {

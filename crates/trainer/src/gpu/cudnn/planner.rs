@@ -8,8 +8,8 @@ use ddpl_shared::error::{Error, ErrorKind};
 use super::engine::{Engine, HEURISTICS};
 use super::plan::Operands;
 use super::{Convolution, Dnn, Pass, Plan};
-use crate::TrainError;
-use crate::device::precision::Precision;
+use crate::config::Precision;
+use crate::worker::TrainError;
 
 /// Fixed, so that the choice of engine does not depend on how much memory happens to be free.
 const MAX_WORKSPACE_BYTES: usize = 1 << 30;
@@ -63,18 +63,23 @@ impl Planner {
         operands: Operands,
     ) -> Result<Plan, TrainError> {
         let Convolution { samples, input, precision, .. } = *convolution;
-        let (graph, key) = (convolution.graph(dnn, pass)?, key(dnn, convolution, pass));
+        let graph = convolution.graph(dnn, pass)?;
+        let key = key(dnn, convolution, pass);
         let mut trials = Trials { dnn, operands, refusal: None };
         let mut groups = Vec::new();
         for heuristic in HEURISTICS {
             let suggested = Engine::suggested(dnn, &graph, heuristic);
             let mut engines = trials.unless_refused(suggested)?.unwrap_or_default();
-            engines.retain(|it| it.is_acceptable(precision, self.search != Search::Fastest));
-            engines.sort_by_key(|it| !it.uses_tensor_cores());
+            engines
+                .retain(|engine| engine.is_acceptable(precision, self.search != Search::Fastest));
+            engines.sort_by_key(|engine| !engine.uses_tensor_cores());
             groups.push(engines);
         }
         if let Some(name) = self.choices.get(&key) {
-            let same = groups.iter().flatten().filter(|it| it.name().is_ok_and(|it| it == *name));
+            let same = groups
+                .iter()
+                .flatten()
+                .filter(|engine| engine.name().is_ok_and(|offered| offered == *name));
             match trials.best(same, false)? {
                 Some((plan, _)) => return Ok(plan),
                 None => self.has_dropped_a_choice = true,
@@ -132,7 +137,10 @@ impl Trials {
         engines: impl Iterator<Item = &'a Engine>,
         is_timed: bool,
     ) -> Result<Option<(Plan, &'a Engine)>, TrainError> {
-        let (stream, mut best, mut shortest, mut timed) = (self.dnn.stream, None, Duration::MAX, 0);
+        let stream = self.dnn.stream;
+        let mut best = None;
+        let mut shortest = Duration::MAX;
+        let mut timed = 0;
         for engine in engines {
             let plan = self.unless_refused(Plan::new(self.dnn, engine))?;
             let Some(plan) = plan.filter(|plan| plan.workspace_bytes <= MAX_WORKSPACE_BYTES) else {
@@ -148,7 +156,8 @@ impl Trials {
             stream.device.free(workspace)?;
             let Some(time) = self.unless_refused(trial)? else { continue };
             if time < shortest {
-                (best, shortest) = (Some((plan, engine)), time);
+                best = Some((plan, engine));
+                shortest = time;
             }
             timed += 1;
             if !is_timed || timed == MAX_TIMED_ENGINES {

@@ -20,7 +20,7 @@ use rayon::prelude::*;
 use self::plan::{Plan, Scratch};
 use self::sparse::Sparse;
 use self::tiling::Side;
-use super::buffer::zeros;
+use super::buffer::{Workspace, zeros};
 use super::isa::vectorised;
 use super::norm::Normaliser;
 use super::pointwise::{add, relu, relu_backward};
@@ -28,15 +28,15 @@ use super::sums::{ChannelSums, task_length};
 use super::{Backward, CpuStage, Forward};
 use crate::model::{Shape, Window};
 
-pub use self::plan::Workspace;
 pub use self::tiling::Geometry;
 
 pub struct Conv {
     plan: Plan,
-    /// After any pooling.
+    /// This is the shape after any pooling, unlike the geometry's.
     output: Shape,
     pooling: Option<Sparse>,
-    /// For each image. Empty without pooling.
+    /// For each image, the pixel that won each window, which is where its gradient goes. They are
+    /// empty without pooling.
     winners: Vec<Vec<u32>>,
     relu: bool,
     bias_sums: ChannelSums,
@@ -80,7 +80,9 @@ fn normalised<'a>(
 
 impl CpuStage for Conv {
     fn forward(&mut self, Forward { parameters, x, norm, y, workspace, .. }: Forward) {
-        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let plan = &self.plan;
+        let g = self.plan.g;
+        let size = self.output.size();
         let (weights, bias) = parameters.split_at(g.weights());
         let (_, in_chunk) = plan.cut(y.len() / size);
         let chunks = (
@@ -89,7 +91,8 @@ impl CpuStage for Conv {
             self.winners.par_chunks_mut(in_chunk),
         );
         chunks.into_par_iter().with_min_len(plan.slice_grain).for_each(|(x, y, winners)| {
-            let (images, mut scratch) = (y.len() / size, workspace.scratch.mine());
+            let images = y.len() / size;
+            let mut scratch = workspace.scratch.mine();
             let Scratch { inputs, outputs, normalising, unpooled } =
                 plan.divide(&mut scratch, images);
             let x = normalised(plan, norm, x, normalising);
@@ -107,7 +110,9 @@ impl CpuStage for Conv {
                         pool.forward(unpooled, y, winners);
                     }
                     if !bias.is_empty() {
-                        y.chunks_exact_mut(bias.len()).for_each(|pixel| add(bias, pixel));
+                        for pixel in y.chunks_exact_mut(bias.len()) {
+                            add(bias, pixel);
+                        }
                     }
                     if self.relu {
                         relu(y);
@@ -119,7 +124,9 @@ impl CpuStage for Conv {
 
     fn backward(&mut self, pass: Backward) {
         let Backward { parameters, x, norm, y, dy, dx, adds_to_dx, gradients, workspace } = pass;
-        let (plan, g, size) = (&self.plan, self.plan.g, self.output.size());
+        let plan = &self.plan;
+        let g = self.plan.g;
+        let size = self.output.size();
         let (gradients, bias_gradients) = gradients.split_at_mut(g.weights());
         if self.relu || !bias_gradients.is_empty() {
             let task = task_length(self.output.channels);
@@ -130,28 +137,38 @@ impl CpuStage for Conv {
                     if self.relu {
                         relu_backward(y, dy);
                     }
-                    dy.chunks(sums.len()).for_each(|row| add(row, sums));
+                    for row in dy.chunks(sums.len()) {
+                        add(row, sums);
+                    }
                 },
             );
-            bias_gradients.iter_mut().zip(totals).for_each(|(to, [sum, _])| *to = *sum as f32);
+            for (to, [sum, _]) in bias_gradients.iter_mut().zip(totals) {
+                *to = *sum as f32;
+            }
         }
 
         // Each slice has sums of its own for the weights, and those of the first are the result.
-        let (Workspace { scratch, panels, sums }, samples) = (workspace, y.len() / size);
-        let ((in_slice, in_chunk), weights) = (plan.cut(samples), &parameters[..g.weights()]);
-        self.pooling.iter_mut().for_each(|sparse| sparse.prepare(weights));
+        let Workspace { scratch, panels, sums } = workspace;
+        let samples = y.len() / size;
+        let (in_slice, in_chunk) = plan.cut(samples);
+        let weights = &parameters[..g.weights()];
+        if let Some(sparse) = &mut self.pooling {
+            sparse.prepare(weights);
+        }
         let others = &mut sums[..(samples.div_ceil(in_slice) - 1) * g.weights()];
         let mut dx = dx.unwrap_or_default().chunks_mut(in_slice * g.input.size());
         let slices = [&mut *gradients].into_iter().chain(others.chunks_mut(g.weights()));
         let slices = Vec::from_iter(slices.map(|sums| (sums, dx.next()))).into_par_iter();
         slices.enumerate().with_min_len(plan.slice_grain).for_each(|(slice, (sums, dx))| {
             let mut dx = dx.unwrap_or_default().chunks_mut(in_chunk * g.input.size());
-            let (start, mut scratch) = (slice * in_slice, scratch.mine());
+            let start = slice * in_slice;
+            let mut scratch = scratch.mine();
             sums.par_chunks_mut(g.filter_size())
                 .with_min_len(plan.block_grain)
-                .for_each(|it| it.fill(0.0));
+                .for_each(|filter| filter.fill(0.0));
             for first in (start..samples.min(start + in_slice)).step_by(in_chunk) {
-                let (images, mut dx) = (in_chunk.min(samples - first), dx.next());
+                let images = in_chunk.min(samples - first);
+                let mut dx = dx.next();
                 let Scratch { inputs, outputs, normalising, .. } =
                     plan.divide(&mut scratch, images);
                 let x = normalised(plan, norm, &x[first * g.input.size()..], normalising);
@@ -178,6 +195,10 @@ impl CpuStage for Conv {
                 }
             }
         });
-        vectorised!(g.isa, others.chunks(g.weights()).for_each(|other| add(other, gradients)));
+        vectorised!(g.isa, {
+            for other in others.chunks(g.weights()) {
+                add(other, gradients);
+            }
+        });
     }
 }

@@ -13,7 +13,7 @@ use super::patches::Patches;
 use super::tiling::{Block, GROUP, Geometry, Line, Side, Tiling};
 use super::transform::{FILTER, POOLED_FILTER};
 use super::winograd::choose;
-use crate::backend::cpu::buffer::{Buffer, PerThread};
+use crate::backend::cpu::buffer::{PerThread, Workspace};
 
 /// A block should stay in the second-level cache.
 const BLOCK_BYTES: usize = 200 << 10;
@@ -24,19 +24,8 @@ const MAX_SLICES: usize = 16;
 /// Adding up more of the slices' sums would cost more than the slices gain.
 const MAX_SUMS: usize = 1 << 20;
 
-/// Memory that all such layers share.
-#[derive(Default)]
-pub struct Workspace {
-    /// See [`Scratch`].
-    pub scratch: PerThread,
-    /// Some filters, or their gradients, at all points.
-    pub panels: PerThread,
-    /// For each slice but the first.
-    pub sums: Buffer,
-}
-
 pub struct Scratch<'a> {
-    /// Of a block.
+    /// These two hold the lines of one block.
     pub inputs: &'a mut [Line],
     pub outputs: &'a mut [Line],
     /// A chunk's input and output.
@@ -76,7 +65,8 @@ impl Plan {
         let tiling = choose(g).unwrap_or_else(|| Box::new(Patches::new(g)));
         let mut plan =
             Self { g, tiling, images: 1, rows: 1, slices: 1, slice_grain: 1, block_grain: 1 };
-        let (points, [down, across]) = (plan.tiling.points(), plan.tiles());
+        let points = plan.tiling.points();
+        let [down, across] = plan.tiles();
         let groups = [Side::Input, Side::Output].map(|side| plan.values(side).div_ceil(GROUP));
         let fitting = BLOCK_BYTES / (points * (groups[0] + groups[1]) * size_of::<Line>());
         let tiles =
@@ -85,9 +75,10 @@ impl Plan {
         plan.images = even_part(capacity, tiles / (down * across));
         let slices = capacity.div_ceil(plan.images).min(MAX_SUMS / g.weights());
         plan.slices = 1 << slices.clamp(1, MAX_SLICES).ilog2();
-        match plan.slices >= rayon::current_num_threads().min(MAX_SLICES / 2) {
-            true => plan.block_grain = usize::MAX,
-            false => plan.slice_grain = usize::MAX,
+        if plan.slices >= rayon::current_num_threads().min(MAX_SLICES / 2) {
+            plan.block_grain = usize::MAX;
+        } else {
+            plan.slice_grain = usize::MAX;
         }
         let block = (groups[0] + groups[1]) * points * plan.point_stride() * GROUP;
         workspace.scratch.grow(block + plan.images * (g.input.size() + g.output.size()))?;
@@ -97,12 +88,13 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Down and across one image.
+    /// Counts the tiles down and across one image.
     fn tiles(&self) -> [usize; 2] {
-        [self.g.output.height, self.g.output.width].map(|it| it.div_ceil(self.tiling.tile_side()))
+        [self.g.output.height, self.g.output.width]
+            .map(|extent| extent.div_ceil(self.tiling.tile_side()))
     }
 
-    /// At one point of one tile.
+    /// Counts a side's values at one point of one tile.
     fn values(&self, side: Side) -> usize {
         match side {
             Side::Input => self.g.filter_size() / self.tiling.taps(),
@@ -110,7 +102,8 @@ impl Plan {
         }
     }
 
-    /// With room for a product's spare rows. It is odd, to spread the points over the cache's sets.
+    /// The stride leaves room for a product's spare rows. It is odd, to spread the points over the
+    /// cache's sets.
     fn point_stride(&self) -> usize {
         (self.images * self.rows * self.tiles()[1] + MAX_ROWS) | 1
     }
@@ -131,9 +124,10 @@ impl Plan {
         Scratch { inputs: lines(inputs), outputs: lines(outputs), normalising, unpooled }
     }
 
-    /// Of a chunk.
+    /// Cuts a chunk of so many images into blocks that fit in the cache.
     pub fn blocks(&self, images: usize) -> impl Iterator<Item = Block> {
-        let ([down, across], point_stride) = (self.tiles(), self.point_stride());
+        let [down, across] = self.tiles();
+        let point_stride = self.point_stride();
         let group_stride = self.tiling.points() * point_stride;
         (0..down).step_by(self.rows).map(move |first| {
             let rows = first..down.min(first + self.rows);
@@ -178,14 +172,17 @@ impl Plan {
         out: &mut [Line],
         panels: &PerThread,
     ) {
-        let (span, points) = (matrices::span(self.g.isa), self.tiling.points());
+        let span = matrices::span(self.g.isa);
+        let points = self.tiling.points();
         let depth = self.values(if side == Side::Input { Side::Output } else { Side::Input });
         let tasks = out.par_chunks_mut(span * block.group_stride).with_min_len(self.block_grain);
         tasks.enumerate().for_each(|(task, out)| {
-            let (mut room, groups) = (panels.mine(), out.len() / block.group_stride);
+            let mut room = panels.mine();
+            let groups = out.len() / block.group_stride;
             let (mut filters, right) = Filters::new(self.g, &*self.tiling, &mut room);
             for first in (0..depth).step_by(PANEL_DEPTH) {
-                let (values, is_first) = (first..depth.min(first + PANEL_DEPTH), first == 0);
+                let values = first..depth.min(first + PANEL_DEPTH);
+                let is_first = first == 0;
                 for (group, panel) in
                     right.chunks_mut(points * PANEL_STRIDE).take(groups).enumerate()
                 {
@@ -197,7 +194,8 @@ impl Plan {
                         panel,
                     );
                 }
-                let (left, depth) = (&left[first / GROUP * block.group_stride..], values.len());
+                let left = &left[first / GROUP * block.group_stride..];
+                let depth = values.len();
                 matrices::compute(
                     self.g.isa,
                     Inner { block, points, left, right, depth, out, is_first },
@@ -206,7 +204,7 @@ impl Plan {
         });
     }
 
-    /// To `sums`, which are laid out like the weights.
+    /// Adds a block's share to `sums`, which are laid out like the weights.
     pub fn add_gradients(
         &self,
         outputs: &[Line],
@@ -215,7 +213,8 @@ impl Plan {
         sums: &mut [f32],
         panels: &PerThread,
     ) {
-        let (points, groups) = (self.tiling.points(), PANEL_DEPTH / GROUP);
+        let points = self.tiling.points();
+        let groups = PANEL_DEPTH / GROUP;
         let tasks = (sums.par_chunks_mut(GROUP * self.g.filter_size()))
             .zip(outputs.par_chunks(block.group_stride));
         tasks.with_min_len(self.block_grain).for_each(|(sums, left)| {

@@ -17,7 +17,7 @@ use crate::backend::cpu::pointwise::add;
 use crate::backend::cpu::pool::Pool;
 use crate::model::{Shape, Window};
 
-/// Terms in a list: one bit for each.
+/// A list has at most this many terms, since it has one bit for each.
 const WORD: usize = u64::BITS as usize;
 /// Lines that the registers can sum at once: if they lie side by side, and if each needs an address.
 const WIDE: usize = 6;
@@ -33,7 +33,7 @@ pub struct Sparse {
     /// Where each output's patch starts in that.
     patches: Vec<u32>,
     segments: Vec<Segment>,
-    /// With a line to spare.
+    /// A copy with a line to spare, so that a whole line can be read at the last weight.
     weights: Buffer,
     /// A padded image and its gradient, each with a line to spare.
     scratch: PerThread,
@@ -58,7 +58,8 @@ impl Sparse {
         let Geometry { input, output, window: Window { kernel, stride, padding }, .. } = g;
         let padded =
             Shape { height: input.height + 2 * padding, width: input.width + 2 * padding, ..input };
-        let (row, run) = (padded.width * input.channels, kernel * input.channels);
+        let row = padded.width * input.channels;
+        let run = kernel * input.channels;
         let patch = |at| stride * (at / output.width * row + at % output.width * input.channels);
         let segments = (0..kernel).flat_map(|down| {
             (0..run).step_by(GROUP).map(move |first| Segment {
@@ -79,19 +80,20 @@ impl Sparse {
         })
     }
 
-    /// Once a step, before `input_gradient`.
+    /// Copies the weights, which change with each step. Call it before `input_gradient`.
     pub fn prepare(&mut self, weights: &[f32]) {
         self.weights[..weights.len()].copy_from_slice(weights);
     }
 
     /// Where each row of the input lies in a padded image.
     fn interior(&self) -> impl Iterator<Item = Range<usize>> {
-        let (padding, Shape { height, width, channels }) = (self.g.window.padding, self.g.input);
+        let padding = self.g.window.padding;
+        let Shape { height, width, channels } = self.g.input;
         let starts = (padding..padding + height).map(move |row| row * self.padded.width + padding);
         starts.map(move |start| start * channels..(start + width) * channels)
     }
 
-    /// For some images. A task takes `grain` groups of filters.
+    /// Adds the share of some images to `sums`. A task takes `grain` groups of filters.
     pub fn add_gradients(
         &self,
         x: &[f32],
@@ -100,7 +102,8 @@ impl Sparse {
         sums: &mut [f32],
         grain: usize,
     ) {
-        let (Geometry { input, output, .. }, size) = (self.g, self.g.filter_size());
+        let Geometry { input, output, .. } = self.g;
+        let size = self.g.filter_size();
         let in_task = grain.saturating_mul(GROUP).min(output.channels);
         sums.par_chunks_mut(in_task * size).enumerate().for_each(|(task, sums)| {
             let padded = &mut self.scratch.mine()[..self.padded.size() + GROUP];
@@ -108,7 +111,9 @@ impl Sparse {
                 x.chunks(input.size()).zip(dy.chunks(self.pool.size())).zip(winners)
             {
                 let rows = x.chunks(input.width * input.channels);
-                self.interior().zip(rows).for_each(|(at, row)| padded[at].copy_from_slice(row));
+                for (at, row) in self.interior().zip(rows) {
+                    padded[at].copy_from_slice(row);
+                }
                 for first in (task * in_task..dy.len()).step_by(WORD * output.channels) {
                     self.add_windows(padded, &dy[first..], &winners[first..dy.len()], sums);
                 }
@@ -116,10 +121,14 @@ impl Sparse {
         });
     }
 
-    /// Up to a word of them. A filter's gradient is the weighted sum of the patches that won in its channel.
+    /// Takes up to `WORD` windows. A filter's gradient is the weighted sum of the patches that won
+    /// in its channel.
     fn add_windows(&self, from: &[f32], dy: &[f32], winners: &[u32], to: &mut [f32]) {
-        let (isa, channels, size) = (self.g.isa, self.g.output.channels, self.g.filter_size());
-        let (patches, segments) = (&self.patches[..], &self.segments);
+        let isa = self.g.isa;
+        let channels = self.g.output.channels;
+        let size = self.g.filter_size();
+        let patches = &self.patches[..];
+        let segments = &self.segments;
         let mut words = vec![0; to.len() / size];
         vectorised!(isa, {
             for (window, dy) in (0..WORD).zip(dy.chunks(channels)) {
@@ -137,10 +146,11 @@ impl Sparse {
         WeightedSums::<_, PATCH> { segments, lists, term, from, to }.run(isa);
     }
 
-    /// For one image. A patch's gradient is the weighted sum of the filters that won at its pixel.
+    /// Takes one image. A patch's gradient is the weighted sum of the filters that won at its
+    /// pixel.
     pub fn input_gradient(&self, dy: &[f32], winners: &[u32], adds: bool, dx: &mut [f32]) {
-        let (Geometry { isa, input, output: Shape { channels, .. }, .. }, size) =
-            (self.g, self.g.filter_size());
+        let Geometry { isa, input, output: Shape { channels, .. }, .. } = self.g;
+        let size = self.g.filter_size();
         let to = &mut self.scratch.mine()[self.padded.size() + GROUP..];
         to.fill(0.0);
         let mut lists = Vec::with_capacity(self.patches.len());
@@ -160,13 +170,14 @@ impl Sparse {
             lists.retain(|list| list.bits != 0);
             let term =
                 move |first: usize, filter: usize| (dy[first + filter], (filter * size) as u32);
-            let (segments, from) = (&self.segments, &self.weights[channel * size..]);
+            let segments = &self.segments;
+            let from = &self.weights[channel * size..];
             WeightedSums::<_, FILTER> { segments, lists: &lists, term, from, to }.run(isa);
         }
         let rows = dx.chunks_mut(input.width * input.channels);
-        self.interior().zip(rows).for_each(|(at, row)| {
+        for (at, row) in self.interior().zip(rows) {
             if adds { add(&to[at], row) } else { row.copy_from_slice(&to[at]) }
-        });
+        }
     }
 }
 
@@ -206,9 +217,10 @@ impl<F: Fn(usize, usize) -> (f32, u32), const TERMS: usize> WeightedSums<'_, F, 
                     last.starts[side] + last.length == first.starts[side] + WIDE * GROUP
                 };
                 let last = self.segments.get(WIDE - 1);
-                match last.is_some_and(|last| is_whole(last, PATCH) && is_whole(last, FILTER)) {
-                    true => self.add::<S, WIDE>(simd),
-                    false => self.add::<S, NARROW>(simd),
+                if last.is_some_and(|last| is_whole(last, PATCH) && is_whole(last, FILTER)) {
+                    self.add::<S, WIDE>(simd)
+                } else {
+                    self.add::<S, NARROW>(simd)
                 }
             }
         })
