@@ -17,7 +17,6 @@ mod run;
 mod stacks;
 mod status;
 mod submit;
-mod submit_check;
 mod torchrun;
 mod train;
 mod verify;
@@ -27,7 +26,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{ArgMatches, FromArgMatches, Parser, Subcommand, ValueEnum};
 use ddpl_shared::error::{Context, Error, ErrorKind, Result, exit};
 use ddpl_shared::text::inert;
 
@@ -113,8 +112,14 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == caller::SUBCOMMAND) {
         return caller::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    let code = match manual::command().try_get_matches().and_then(|it| Cli::from_arg_matches(&it)) {
-        Ok(cli) => execute(cli.command).unwrap_or_else(report),
+    let mut words = Vec::from_iter(std::env::args_os());
+    if words.get(1).is_some_and(|name| name == "submit") {
+        let marked = submit::words::mark_sbatch_options(words.drain(2..));
+        words.extend(marked);
+    }
+    let parsed = manual::command().try_get_matches_from(words);
+    let code = match parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+        Ok((cli, matches)) => execute(cli.command, &matches).unwrap_or_else(report),
         Err(mut usage) => {
             // Its tip to put `--` before an unknown flag is never what the user meant.
             usage.remove(clap::error::ContextKind::Suggested);
@@ -155,7 +160,7 @@ fn written(result: std::io::Result<()>) -> Result<u8> {
     }
 }
 
-fn execute(command: Command) -> Result<u8> {
+fn execute(command: Command, matches: &ArgMatches) -> Result<u8> {
     match command {
         Command::Train(arguments) => {
             start(arguments.flags.clone().with_defaults(), |placement| arguments.prepare(placement))
@@ -166,7 +171,9 @@ fn execute(command: Command) -> Result<u8> {
         Command::Launch(arguments) => start(arguments.options(), |placement| {
             arguments.prepare(placement, LauncherStyle::DistributedLaunch)
         }),
-        Command::Verify(arguments) => arguments.run(),
+        Command::Verify(arguments) => {
+            arguments.run(matches.subcommand_matches("verify").unwrap_or(matches))
+        }
         Command::Eval(arguments) => arguments.show(),
         Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),
@@ -177,7 +184,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Conclude(arguments) => arguments.run(),
         Command::Ls(arguments) => arguments.show(),
         Command::Status(arguments) => arguments.show(),
-        Command::Stacks(args) => args.show(),
+        Command::Stacks(arguments) => arguments.show(),
         Command::Logs(arguments) => arguments.show(),
         Command::Cancel(arguments) => arguments.run(),
         Command::Resume(arguments) => arguments.run(),
@@ -239,11 +246,17 @@ fn start(
 
 /// What the options name, and only the job's own nodes need have.
 fn find_on_node(Launch { options, program, .. }: &mut Launch, placement: &Placement) -> Result<()> {
-    options.job.nodes.iter().try_for_each(|wanted| placement.check_nodes(wanted))?;
-    options.node_check = options.node_check.as_deref().map(node_check::find).transpose()?;
-    options.stage.as_deref().map_or(Ok(()), stage::check)?;
-    let script = program.script().map(AsRef::as_ref);
-    let container = options.image.as_deref().map(|it| Container::find(it, script)).transpose()?;
-    container.into_iter().for_each(|container| program.put_in(container));
+    if let Some(wanted) = &options.job.nodes {
+        placement.check_nodes(wanted)?;
+    }
+    if let Some(check) = &mut options.node_check {
+        *check = node_check::find(check)?;
+    }
+    if let Some(source) = &options.stage {
+        stage::check(source)?;
+    }
+    if let Some(image) = &options.image {
+        program.put_in(Container::find(image, program.script().map(AsRef::as_ref))?);
+    }
     Ok(())
 }

@@ -142,20 +142,20 @@ impl LaunchFlags {
             };
         }
         launch.allow(&Vec::from_iter(Self::keys().iter().map(String::as_str)))?;
-        fill!(nproc_per_node with |it| it.parsed(Nproc::parse));
-        fill!(nnodes with |it| it.parsed(parse_nodes));
-        fill!(node_rank, max_requeues, max_restarts with |it| Ok(it.whole(0..=u32::MAX as usize)? as u32));
-        fill!(lead, checkpoint_every, node_timeout with |it| it.parsed(duration::parse));
-        fill!(hang_timeout, exit_timeout, join_timeout with |it| it.parsed(duration::parse));
-        fill!(notice_signal with |it| it.parsed(Signal::parse));
-        fill!(requeue with |it| it.parsed(RequeueMode::parse));
-        fill!(node_check, container, stage with |it| it.parsed(expand_path));
-        fill!(master_addr with |it| it.parsed(parse_host));
-        fill!(master_port, control_port with |it| it.parsed(parse_port));
+        fill!(nproc_per_node with |field| field.parsed(Nproc::parse));
+        fill!(nnodes with |field| field.parsed(parse_nodes));
+        fill!(node_rank, max_requeues, max_restarts with |field| Ok(field.whole(0..=u32::MAX as usize)? as u32));
+        fill!(lead, checkpoint_every, node_timeout with |field| field.parsed(duration::parse));
+        fill!(hang_timeout, exit_timeout, join_timeout with |field| field.parsed(duration::parse));
+        fill!(notice_signal with |field| field.parsed(Signal::parse));
+        fill!(requeue with |field| field.parsed(RequeueMode::parse));
+        fill!(node_check, container, stage with |field| field.parsed(expand_path));
+        fill!(master_addr with |field| field.parsed(parse_host));
+        fill!(master_port, control_port with |field| field.parsed(parse_port));
         self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
         // Its variables need not be set if the flag replaces it.
         if self.run_dir.is_none() {
-            fill!(run_dir with |it| it.parsed(expand_path));
+            fill!(run_dir with |field| field.parsed(expand_path));
         }
         Ok(self)
     }

@@ -1,8 +1,7 @@
 //! `ddpl resume`
 
-use std::collections::BTreeMap;
+use std::env;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use ddpl_shared::error::{Context, Error, Result, exit};
 use ddpl_shared::run_dir::RunDir;
@@ -10,10 +9,11 @@ use ddpl_shared::text::inert;
 
 use crate::cluster::slurm::queue::Queue;
 use crate::record::catalogue;
-use crate::record::submissions::{Submission, SubmittedJob};
+use crate::record::submissions::Submission;
 use crate::status::{MetricsWanted, RunState, StatusReport};
+use crate::submit::job::JobSpec;
+use crate::submit::paths;
 use crate::submit::queueing::JobToQueue;
-use crate::submit::{self, paths};
 
 /// These were meant for the first submission.
 const ONE_TIME_OPTIONS: [&str; 4] = ["begin", "deadline", "dependency", "hold"];
@@ -29,41 +29,34 @@ pub struct ResumeArgs {
     options: Vec<String>,
 }
 
-/// Of Slurm's `1-9:2,12%4`.
-fn indices(array: &str) -> impl Iterator<Item = u32> {
-    let ranges = array.split('%').next().unwrap_or_default().split(',').filter_map(|range| {
-        let (range, step) = range.split_once(':').unwrap_or((range, "1"));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some((first.parse().ok()?..=last.parse().ok()?).step_by(step.parse::<usize>().ok()?.max(1)))
-    });
-    ranges.flatten()
-}
-
-fn read_script(job: &SubmittedJob) -> Result<String> {
-    fs::read_to_string(&job.script)
-        .or_input(format_args!("cannot read {}", job.script.display()))
-        .map_err(|error| error.help("run ddpl submit again, with this --run-dir"))
-}
+/// A run that is to go on, with its index if it is an element of an array.
+type UnfinishedRun = (Option<u32>, RunDir);
 
 /// With the elements of an array that never started, and so have no directory.
 fn all_runs(named: RunDir) -> Result<Vec<RunDir>> {
     let mut runs = catalogue::members(&named);
-    let is_sweep = catalogue::is_sweep(&named);
-    if let Some(job) = Submission::latest_job(&named).filter(|it| it.index().is_none() && !is_sweep)
+    if let Some(job) = Submission::latest_job(&named)
+        && job.index().is_none()
+        && !catalogue::is_sweep(&named)
     {
-        let (options, _) = submit::take_apart(&read_script(&job)?)?;
-        let elements = options.value("array").into_iter().flat_map(indices);
-        let elements = elements.map(|index| RunDir::new(named.path().join(index.to_string())));
-        runs.extend(elements.filter(|it| !it.events().exists() && !it.submissions().exists()));
+        for index in JobSpec::of(&job)?.options.array_indices() {
+            let element = RunDir::new(named.path().join(index.to_string()));
+            if !element.events().exists() && !element.submissions().exists() {
+                runs.push(element);
+            }
+        }
     }
     Ok(if runs.is_empty() { vec![named] } else { runs })
 }
 
 /// Those that are not resumed would otherwise be taken for elements of the new job.
 fn keep_jobs_of_elements(array: RunDir) -> Result<()> {
-    for element in all_runs(array)?.iter().filter(|it| !it.submissions().exists()) {
-        if let Some(job) = Submission::job_of_element(element) {
-            Submission::add_to_member(element, &job.script, &job.ids, job.cluster.as_deref())
+    for element in all_runs(array)? {
+        if !element.submissions().exists()
+            && let Some(job) = Submission::job_of_element(&element)
+        {
+            job.files
+                .add_to_member(&element, &job.ids, job.cluster.as_deref())
                 .or_input(format_args!("cannot write to {element}"))?;
         }
     }
@@ -73,10 +66,12 @@ fn keep_jobs_of_elements(array: RunDir) -> Result<()> {
 impl ResumeArgs {
     pub fn run(self) -> Result<u8> {
         let (named, queue) = (catalogue::find(&self.run)?, Queue::ask());
-        let (mut by_script, mut busy) = (BTreeMap::<_, Vec<_>>::new(), None);
+        // The points of a sweep may come from several submissions.
+        let mut jobs = Vec::<(JobSpec, Vec<UnfinishedRun>)>::new();
+        let mut busy = None;
         for run_dir in all_runs(named.clone())? {
             let status =
-                StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|it| queue.state(it))?;
+                StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|job| queue.state(job))?;
             if !status.state.is_over() {
                 busy = Some(run_dir);
             } else if status.state != RunState::Finished {
@@ -84,57 +79,59 @@ impl ResumeArgs {
                     Error::input(format_args!("{run_dir} did not come from ddpl submit"))
                         .help(format_args!("run its command again, with --run-dir {run_dir}"))
                 })?;
-                by_script.entry(read_script(&job)?).or_default().push((run_dir, job));
+                let (spec, run) = (JobSpec::of(&job)?, (job.index(), run_dir));
+                match jobs.iter_mut().find(|(known, _)| *known == spec) {
+                    Some((_, runs)) => runs.push(run),
+                    None => jobs.push((spec, vec![run])),
+                }
             }
         }
-        match busy.filter(|_| by_script.is_empty()) {
-            Some(busy) => {
-                Err(Error::input(format_args!("{} is still queued or running", busy.name()))
-                    .help("wait for it, or stop it with ddpl cancel"))
+        if jobs.is_empty() {
+            if let Some(busy) = busy {
+                return Err(Error::input(format_args!(
+                    "{} is still queued or running",
+                    busy.name()
+                ))
+                .help("wait for it, or stop it with ddpl cancel"));
             }
-            None if by_script.is_empty() => {
-                eprintln!("{} has finished", inert(&named.name()));
-                Ok(exit::FINISHED)
-            }
-            None => by_script
-                .iter()
-                .try_fold(exit::FINISHED, |_, (script, runs)| self.submit(script, runs)),
+            eprintln!("{} has finished", inert(&named.name()));
         }
+        for (spec, runs) in jobs {
+            self.submit(spec, &runs)?;
+        }
+        Ok(exit::FINISHED)
     }
 
-    fn submit(&self, script: &str, runs: &[(RunDir, SubmittedJob)]) -> Result<u8> {
+    fn submit(&self, mut spec: JobSpec, runs: &[UnfinishedRun]) -> Result<u8> {
         let here = env::current_dir().or_input("cannot find the working directory")?;
-        let (mut options, body) = submit::take_apart(script)?;
-        ONE_TIME_OPTIONS.iter().for_each(|name| options.remove(name));
-        let members = runs.iter().filter_map(|(run_dir, job)| {
-            Some((job.index()?, RunDir::new(here.join(run_dir.path()))))
-        });
-        let members = Vec::from_iter(members);
-        let limit = options
-            .value("array")
-            .and_then(|it| it.split_once('%'))
-            .map(|(_, most)| format!("%{most}"));
+        let options = &mut spec.options;
+        for name in ONE_TIME_OPTIONS {
+            options.remove(name);
+        }
+        let limit =
+            options.value("array").and_then(|array| Some(array[array.find('%')?..].to_owned()));
         options.add_words(self.options.iter().cloned())?;
         options.normalise()?;
-        paths::anchor_outputs(&mut options, &here)?;
-        let (first, job) = &runs[0];
-        let mut path = here.join(first.path());
+        paths::anchor_outputs(options, &here)?;
+        let members = runs
+            .iter()
+            .filter_map(|(index, run)| Some(((*index)?, RunDir::new(here.join(run.path())))));
+        let members = Vec::from_iter(members);
+        let mut path = here.join(runs[0].1.path());
         if !members.is_empty() {
             path.pop();
             keep_jobs_of_elements(RunDir::new(path.clone()))?;
             let list = Vec::from_iter(members.iter().map(|(index, _)| index.to_string())).join(",");
             options.set("array", list + &limit.unwrap_or_default());
         }
-        if body.contains(" --frozen ") {
+        if spec.is_frozen {
             eprintln!(
                 "note: it runs the code that was frozen; for newer code, use ddpl submit again"
             );
         }
-        let (run_dir, script) = (&RunDir::new(path), submit::with_directives(&options, body)?);
-        let (submission, chain) = (&Submission::next(run_dir), job.ids.len() as u32);
-        super::print(
-            &JobToQueue { run_dir, submission, options, script, chain, members }
-                .queue(&here, || Ok(()))?,
-        )
+        let run_dir = &RunDir::new(path);
+        let job =
+            JobToQueue { run_dir, submission: &Submission::next(run_dir), spec: &spec, members };
+        super::print(&job.queue(&here, || Ok(()))?)
     }
 }

@@ -95,10 +95,9 @@ impl RunArgs {
         let words = shlex::split(text)
             .ok_or("a quote is not closed")
             .or_input("--on-resume is not valid")?;
-        self.checkpoints
-            .iter()
-            .try_for_each(|it| glob::Pattern::new(it).map(drop))
-            .or_input("--checkpoints is not valid")?;
+        if let Some(pattern) = &self.checkpoints {
+            glob::Pattern::new(pattern).or_input("--checkpoints is not valid")?;
+        }
         Ok(Some(OnResume { words, pattern: self.checkpoints.clone() }))
     }
 
@@ -134,7 +133,7 @@ impl RunArgs {
             let attempt = format!("cannot read the frozen source in {}", copy.display());
             std::fs::read_dir(copy.join("tree"))
                 .or_input(attempt)
-                .map_err(|it| it.help("submit it again"))?;
+                .map_err(|error| error.help("submit it again"))?;
             freeze::redirect(copy, &mut command);
         }
         let mut program = Program::of_user(command, python);

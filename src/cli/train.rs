@@ -13,7 +13,7 @@ use crate::launch::process::program::Program;
 use crate::launch::{Launch, RunDirLocation};
 use crate::record::experiment::{Experiment, ExperimentKind};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct ConfigFile {
     /// A TOML file with the data, the model and the optimiser
     pub config: PathBuf,
@@ -22,7 +22,7 @@ pub struct ConfigFile {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 
-    /// Those in its paths may be set only in the job.
+    /// Variables in its paths are left as they are, since they may be set only in the job.
     #[arg(skip)]
     pub leaves_variables: bool,
 }
@@ -44,6 +44,11 @@ impl ConfigFile {
         Config::read(&document.root()).map(|config| (document, config))
     }
 
+    /// Whether it would be valid with that `--set` before its own.
+    pub fn takes(&self, setting: String) -> bool {
+        Self { set: [&[setting], &self.set[..]].concat(), ..self.clone() }.read().is_ok()
+    }
+
     pub fn default_run_dir(&self, placement: &Placement) -> PathBuf {
         let stem = self.config.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let index =
@@ -59,7 +64,7 @@ impl TrainArgs {
         let of_config = || {
             let document = Document::read(&self.file.config, &self.file.set).ok()?;
             let launch = document.root().section("launch").ok()?;
-            launch.optional("run_dir", |it| it.parsed(expand_path)).ok()?
+            launch.optional("run_dir", |field| field.parsed(expand_path)).ok()?
         };
         self.flags
             .run_dir
@@ -72,9 +77,10 @@ impl TrainArgs {
         let mut flags = self.flags.or_config(&document.root().section("launch")?)?;
         flags.max_restarts.get_or_insert(3);
         let run_dir = flags.run_dir.clone().unwrap_or_else(|| self.file.default_run_dir(placement));
-        let (mut options, experiment) =
-            (flags.with_defaults(), Experiment::new(ExperimentKind::Train, config.identity()));
-        (options.job.is_hang_fatal, options.job.expects_channel) = (true, true);
+        let experiment = Experiment::new(ExperimentKind::Train, config.identity());
+        let mut options = flags.with_defaults();
+        options.job.is_hang_fatal = true;
+        options.job.expects_channel = true;
         let deterministic = config.train.deterministic;
         let task = serde_json::json!(TrainerTask { config, allow_changes: options.allow_changes })
             .to_string();

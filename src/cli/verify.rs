@@ -1,9 +1,12 @@
 //! `ddpl verify`. The runs and the comparison are the Python package's.
 
 use std::env;
+use std::ffi::{OsStr, OsString};
 use std::process::Command;
 use std::time::Duration;
 
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args};
 use ddpl_shared::error::{Context, Error, Result, exit};
 use ddpl_shared::system::subprocess;
 use ddpl_shared::text::duration;
@@ -29,27 +32,31 @@ pub struct VerifyArgs {
 }
 
 impl VerifyArgs {
-    pub fn run(self) -> Result<u8> {
+    pub fn run(self, matches: &ArgMatches) -> Result<u8> {
         let placement = Placement::for_one_process(&ProcessEnv::observe());
         if placement.agent_nodes().count() > 1 {
             return Err(Error::input("ddpl verify runs as one task, on that task's GPUs")
                 .help("start it with srun --nodes=1 --ntasks=1"));
         }
-        let words = env::args_os().skip(2).map(|word| word.into_string());
-        let mut words = words.collect::<Result<Vec<_>, _>>().map_err(|word| {
-            Error::input(format_args!("ddpl verify takes only UTF-8, which {word:?} is not"))
-        })?;
-        let program = words.split_off(words.len() - self.run.command.len());
         let own = env::current_exe().or_failed("cannot find ddpl's own path")?;
-        let before =
-            [vec![own.to_string_lossy().into(), "run".into()], launch_options(words)].concat();
+        let before = [vec![own.into(), "run".into()], flags_of_run(matches)].concat();
+        let after = [vec!["--".into()], self.run.command].concat();
+        let [before, after] = [before, after].map(|words| {
+            words.into_iter().map(OsString::into_string).collect::<Result<Vec<_>, _>>().map_err(
+                |word| {
+                    Error::input(format_args!(
+                        "ddpl verify takes only UTF-8, which {word:?} is not"
+                    ))
+                },
+            )
+        });
+        let (before, after) = (before?, after?);
 
         // Beside the user's work, since checkpoints may be too large for /tmp.
         let scratch = tempfile::TempDir::with_prefix_in(".ddpl-verify-", ".")
             .or_input("cannot make a scratch directory in the working directory")?;
         let path =
             python::unpack(scratch.path(), false).or_failed("cannot unpack the Python package")?;
-        let after = [vec!["--".into()], program].concat();
         let task = serde_json::json!([
             scratch.path(),
             self.steps,
@@ -70,15 +77,22 @@ impl VerifyArgs {
     }
 }
 
-/// Without those that `ddpl run` does not know.
-fn launch_options(words: Vec<String>) -> Vec<String> {
-    let (mut words, mut kept) = (words.into_iter(), Vec::new());
-    while let Some(word) = words.next() {
-        match word.split_once('=').map_or((&*word, false), |(name, _)| (name, true)) {
-            ("--steps" | "--timeout", false) => _ = words.next(),
-            ("--steps" | "--timeout" | "--", _) => {}
-            _ => kept.push(word),
+/// Those of `ddpl run` that the user has given.
+fn flags_of_run(matches: &ArgMatches) -> Vec<OsString> {
+    let mut words = Vec::new();
+    for flag in run::RunArgs::augment_args(clap::Command::new("run")).get_arguments() {
+        let (id, Some(name)) = (flag.get_id().as_str(), flag.get_long()) else { continue };
+        if matches.value_source(id) != Some(ValueSource::CommandLine) {
+            continue;
+        }
+        if flag.get_action().takes_values() {
+            let values = matches.get_raw(id).into_iter().flatten();
+            words.extend(
+                values.map(|value| [format!("--{name}=").as_ref(), value].join(OsStr::new(""))),
+            );
+        } else {
+            words.push(format!("--{name}").into());
         }
     }
-    kept
+    words
 }

@@ -1,4 +1,4 @@
-//! `submissions/N/`: the batch script, the config and the job's id of each `ddpl submit`.
+//! `submissions/N/`: the job, its batch script, its config and its ids, for each `ddpl submit`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -7,32 +7,42 @@ use std::{fs, io};
 
 use ddpl_shared::run_dir::{RunDir, files, names};
 
+#[derive(Clone)]
 pub struct Submission(pub PathBuf);
 
 pub struct SubmittedJob {
-    /// Several for a chain, in order.
+    /// A chain has several, in their order.
     pub ids: Vec<String>,
-    /// If sbatch named one.
+    /// sbatch names it only at a site with several.
     pub cluster: Option<String>,
     pub time: SystemTime,
     pub is_this_users: bool,
-    pub script: PathBuf,
+    /// The submission that holds its script. For an element of an array, that is the array's.
+    pub files: Submission,
     /// By `ddpl cancel`. Slurm soon forgets that, and never knows it of an element that was waiting.
     pub is_cancelled: bool,
 }
 
-fn numbered(directory: &Path) -> BTreeSet<u32> {
+fn numbers_in(directory: &Path) -> BTreeSet<u32> {
     let names = names::list(directory).unwrap_or_default();
     names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect()
 }
 
 impl Submission {
+    fn numbered(run_dir: &RunDir, number: u32) -> Self {
+        Self(run_dir.submissions().join(number.to_string()))
+    }
+
     fn count(run_dir: &RunDir) -> u32 {
-        numbered(&run_dir.submissions()).pop_last().unwrap_or(0)
+        numbers_in(&run_dir.submissions()).pop_last().unwrap_or(0)
     }
 
     pub fn next(run_dir: &RunDir) -> Self {
-        Self(run_dir.submissions().join(Self::count(run_dir).saturating_add(1).to_string()))
+        Self::numbered(run_dir, Self::count(run_dir).saturating_add(1))
+    }
+
+    pub fn spec(&self) -> PathBuf {
+        self.0.join("job.json")
     }
 
     pub fn script(&self) -> PathBuf {
@@ -65,7 +75,7 @@ impl Submission {
     }
 
     fn latest(run_dir: &RunDir) -> Self {
-        Self(run_dir.submissions().join(Self::count(run_dir).to_string()))
+        Self::numbered(run_dir, Self::count(run_dir))
     }
 
     /// Only `status` reads it, so a failure does not matter.
@@ -74,20 +84,22 @@ impl Submission {
     }
 
     pub fn record(&self, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
-        cluster.map_or(Ok(()), |name| fs::write(self.cluster(), format!("{name}\n")))?;
+        if let Some(name) = cluster {
+            fs::write(self.cluster(), format!("{name}\n"))?;
+        }
         fs::write(self.job(), ids.join("\n") + "\n")
     }
 
-    /// Tells an element of an array its own jobs. `script` is one of the array's.
+    /// Tells an element of an array which of this submission's jobs are its own.
     pub fn add_to_member(
+        &self,
         member: &RunDir,
-        script: &Path,
         ids: &[String],
         cluster: Option<&str>,
     ) -> io::Result<()> {
         let own = Self::next(member);
         fs::create_dir_all(&own.0)?;
-        let number = script.parent().and_then(Path::file_name).unwrap_or_default();
+        let number = self.0.file_name().unwrap_or_default();
         fs::write(own.of_array(), format!("{}\n", number.display()))?;
         own.record(ids, cluster)
     }
@@ -101,16 +113,20 @@ impl Submission {
 
     fn read(&self) -> Option<SubmittedJob> {
         let read = |path| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-        let script = match read(self.of_array()) {
-            Some(number) => Self(self.0.join("../../../submissions").join(number)).script(),
-            None => self.script(),
+        let files = match read(self.of_array()) {
+            Some(number) => Self(self.0.join("../../../submissions").join(number)),
+            None => self.clone(),
         };
         Some(SubmittedJob {
-            ids: read(self.job()).filter(|it| !it.is_empty())?.lines().map(String::from).collect(),
+            ids: read(self.job())
+                .filter(|ids| !ids.is_empty())?
+                .lines()
+                .map(String::from)
+                .collect(),
             cluster: read(self.cluster()),
             time: self.job().metadata().ok()?.modified().ok()?,
             is_this_users: files::is_this_users(&self.job()),
-            script,
+            files,
             is_cancelled: self.cancelled().exists(),
         })
     }
@@ -126,13 +142,13 @@ impl Submission {
 
     /// The oldest first.
     pub fn all_jobs(run_dir: &RunDir) -> Vec<SubmittedJob> {
-        let all = numbered(&run_dir.submissions()).into_iter();
-        all.filter_map(|it| Self(run_dir.submissions().join(it.to_string())).read()).collect()
+        let all = numbers_in(&run_dir.submissions()).into_iter();
+        all.filter_map(|number| Self::numbered(run_dir, number).read()).collect()
     }
 }
 
 impl SubmittedJob {
-    /// In its array.
+    /// That of an element in its array.
     pub fn index(&self) -> Option<u32> {
         self.ids[0].split_once('_')?.1.parse().ok()
     }

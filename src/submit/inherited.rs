@@ -32,18 +32,19 @@ pub fn undone(process_env: &ProcessEnv) -> Vec<(String, Option<OsString>)> {
         name.strip_prefix("SLURM_").is_some_and(|rest| is_among(rest, OF_SLURM))
             || is_among(name, OF_STEP)
             // A site's prolog makes one for each job, and its epilog removes it.
-            || (name.ends_with("TMPDIR") && value.split(|c: char| !c.is_ascii_digit()).any(|it| it == job))
+            || (name.ends_with("TMPDIR") && value.split(|c: char| !c.is_ascii_digit()).any(|number| number == job))
     };
     // What a worker has changed since is the user's own.
-    let of_worker: BTreeMap<String, String> =
-        get(channel::env::ADDED).and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default();
+    let of_worker: BTreeMap<String, String> = get(channel::env::ADDED)
+        .and_then(|added| serde_json::from_str(added).ok())
+        .unwrap_or_default();
     let inherited = process_env.variables.iter().filter(|&(name, value)| {
         is_of_job(name, value) || of_worker.get(name) == Some(value) || name.starts_with("_DDPL_")
     });
     let mut changes = Vec::from_iter(inherited.map(|(name, _)| (name.clone(), None)));
     let private = get(channel::env::SOCKET).and_then(|socket| Path::new(socket).parent());
     if let Some((private, path)) = private.zip(get("PYTHONPATH")) {
-        let own = env::join_paths(env::split_paths(path).filter(|it| !it.starts_with(private)));
+        let own = env::join_paths(env::split_paths(path).filter(|part| !part.starts_with(private)));
         changes.push(("PYTHONPATH".into(), own.ok().filter(|own| !own.is_empty())));
     }
     changes

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use ddpl_shared::config::Section;
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration;
+use serde::{Deserialize, Serialize};
 
 const CPUS_PER_WORKER: usize = 4;
 const SHORT_NAMES: [(&str, &str); 15] = [
@@ -28,7 +29,7 @@ const SHORT_NAMES: [(&str, &str); 15] = [
 const SHORTEST_SIGNALLED: u64 = 10;
 
 /// A flag such as `--time` or `-N`, and its value. As in sbatch, a later one wins.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SbatchOptions(Vec<(String, Option<String>)>);
 
 /// What the command itself means for the options.
@@ -52,7 +53,7 @@ impl SbatchOptions {
                 _ if word.starts_with("--") => self.0.push((word, None)),
                 _ if word.starts_with('-') && word.is_char_boundary(2) => self.0.push((
                     word[..2].into(),
-                    Some(word[2..].to_owned()).filter(|it| !it.is_empty()),
+                    Some(word[2..].to_owned()).filter(|value| !value.is_empty()),
                 )),
                 (_, Some((_, value @ None))) => *value = Some(word),
                 _ => {
@@ -98,9 +99,23 @@ impl SbatchOptions {
         self.0.push((format!("--{name}"), Some(value)));
     }
 
+    /// The indices of an array such as `1-9:2,12%4`.
+    pub fn array_indices(&self) -> impl Iterator<Item = u32> {
+        let list = self.value("array").and_then(|array| array.split('%').next());
+        let ranges = list.unwrap_or_default().split(',').filter_map(|range| {
+            let (range, step) = range.split_once(':').unwrap_or((range, "1"));
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some(
+                (first.parse().ok()?..=last.parse().ok()?)
+                    .step_by(step.parse::<usize>().ok()?.max(1)),
+            )
+        });
+        ranges.flatten()
+    }
+
     fn gpus_per_node(&self) -> Option<usize> {
         let of_gres =
-            self.value("gres").and_then(|all| all.split(',').find(|it| it.starts_with("gpu")));
+            self.value("gres").and_then(|all| all.split(',').find(|gres| gres.starts_with("gpu")));
         let last = of_gres.or(self.value("gpus-per-node"))?.rsplit(':').next()?;
         Some(last.parse().unwrap_or(1))
     }
@@ -153,7 +168,7 @@ impl SbatchOptions {
             self.value("time").and_then(minutes) >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
         let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
         // Without it a job has one task on each node too. With it, Slurm 22.05 gives a range its least.
-        let is_range = self.value("nodes").map_or(needs.may_shrink(), |it| it.contains('-'));
+        let is_range = self.value("nodes").map_or(needs.may_shrink(), |nodes| nodes.contains('-'));
         let text = |text: &str| Some(Some(text.to_owned()));
         let defaults = [
             ("job-name", text(needs.name)),

@@ -30,7 +30,7 @@ pub fn as_pattern(directory: &Path) -> Result<String> {
 pub fn anchor_outputs(options: &mut SbatchOptions, here: &Path) -> Result<()> {
     let base = here.join(options.value("chdir").unwrap_or_default());
     for name in OUTPUTS {
-        let relative = options.value(name).filter(|it| !it.starts_with('/') && *it != "none");
+        let relative = options.value(name).filter(|path| !path.starts_with('/') && *path != "none");
         if let Some(given) = relative.filter(|_| base.to_string_lossy().contains(['%', '\\'])) {
             options.set(name, format!("{}/{given}", as_pattern(&base)?));
         }
@@ -42,6 +42,6 @@ pub fn anchor_outputs(options: &mut SbatchOptions, here: &Path) -> Result<()> {
 pub fn output_directories(options: &SbatchOptions, here: &Path) -> Vec<PathBuf> {
     let base = here.join(options.value("chdir").unwrap_or_default());
     let parents = OUTPUTS.iter().filter_map(|name| Some(options.value(name)?.rsplit_once('/')?.0));
-    let plain = parents.filter(|it| !it.replace("%%", "").contains(['%', '\\']));
+    let plain = parents.filter(|parent| !parent.replace("%%", "").contains(['%', '\\']));
     plain.map(|parent| base.join(parent.replace("%%", "%"))).collect()
 }

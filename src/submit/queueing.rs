@@ -8,38 +8,38 @@ use ddpl_shared::error::{Context, ErrorKind, Result};
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::text::quote;
 
-use super::options::SbatchOptions;
-use super::{SbatchAnswer, paths, sbatch};
+use super::job::JobSpec;
+use super::paths;
+use super::sbatch::{SbatchAnswer, sbatch};
 use crate::cluster::slurm::controller;
 use crate::record::submissions::Submission;
 
 pub struct JobToQueue<'a> {
     pub run_dir: &'a RunDir,
     pub submission: &'a Submission,
-    pub options: SbatchOptions,
-    pub script: String,
-    /// How many jobs, one after another.
-    pub chain: u32,
+    pub spec: &'a JobSpec,
     /// Elements of the array that are to know their own job, each with its index.
     pub members: Vec<(u32, RunDir)>,
 }
 
 impl JobToQueue<'_> {
     /// Returns what to print for a script: the last job's id. `prepare` adds files that the job needs.
-    pub fn queue(mut self, here: &Path, prepare: impl FnOnce() -> Result<()>) -> Result<String> {
+    pub fn queue(self, here: &Path, prepare: impl FnOnce() -> Result<()>) -> Result<String> {
         let (run_dir, submission) = (self.run_dir, self.submission);
         let attempt = format!("cannot write to {run_dir}");
-        [run_dir.all_logs(), run_dir.submissions()]
-            .iter()
-            .try_for_each(fs::create_dir_all)
-            .or_input(&attempt)?;
-        // Only the job's nodes may be able to.
-        paths::output_directories(&self.options, here)
-            .iter()
-            .for_each(|it| drop(fs::create_dir_all(it)));
+        let script = self.spec.script()?;
+        for directory in [run_dir.all_logs(), run_dir.submissions()] {
+            fs::create_dir_all(directory).or_input(&attempt)?;
+        }
+        for directory in paths::output_directories(&self.spec.options, here) {
+            // Only the job's nodes may be able to.
+            let _ = fs::create_dir_all(directory);
+        }
+        let spec = format!("{:#}\n", serde_json::json!(self.spec));
         fs::create_dir(&submission.0).or_input(&attempt)?;
         let submitted = prepare()
-            .and_then(|()| fs::write(submission.script(), &self.script).or_input(&attempt))
+            .and_then(|()| fs::write(submission.spec(), spec).or_input(&attempt))
+            .and_then(|()| fs::write(submission.script(), script).or_input(&attempt))
             .and_then(|()| self.submit_all());
         // An sbatch that gave no answer may still have queued the job, which needs its files.
         if submitted.as_ref().map_or_else(|error| error.kind == ErrorKind::Input, Vec::is_empty) {
@@ -52,7 +52,7 @@ impl JobToQueue<'_> {
             eprintln!("sbatch takes the job, and has not submitted it");
             return Ok(String::new());
         };
-        let ids = Vec::from_iter(answers.iter().map(|it| it.id.clone()));
+        let ids = Vec::from_iter(answers.iter().map(|answer| answer.id.clone()));
         self.record_all(&ids, cluster.as_deref())
             .or_failed(format_args!("job {last} was submitted, but ddpl {attempt}"))?;
         self.announce(&ids);
@@ -61,12 +61,13 @@ impl JobToQueue<'_> {
     }
 
     /// Half a chain is taken back.
-    fn submit_all(&mut self) -> Result<Vec<SbatchAnswer>> {
+    fn submit_all(&self) -> Result<Vec<SbatchAnswer>> {
         let mut answers = Vec::<SbatchAnswer>::new();
-        for link in 1..=self.chain {
-            let answer = sbatch(&self.options, &self.submission.script()).map_err(|error| {
+        let mut options = self.spec.options.clone();
+        for link in 1..=self.spec.chain {
+            let answer = sbatch(&options, &self.submission.script()).map_err(|error| {
                 let Some(first) = answers.first() else { return error };
-                let ids = Vec::from_iter(answers.iter().map(|it| &*it.id));
+                let ids = Vec::from_iter(answers.iter().map(|answer| &*answer.id));
                 match controller::cancel(&ids, first.cluster.as_deref()) {
                     Ok(()) => error.note(format_args!(
                         "that was job {link} of the chain; the others are cancelled"
@@ -77,8 +78,8 @@ impl JobToQueue<'_> {
                 }
             })?;
             let Some(answer) = answer else { break };
-            self.options.remove("hold");
-            self.options.set("dependency", format!("afterany:{}", answer.id));
+            options.remove("hold");
+            options.set("dependency", format!("afterany:{}", answer.id));
             answers.push(answer);
         }
         Ok(answers)
@@ -88,7 +89,7 @@ impl JobToQueue<'_> {
         self.submission.record(ids, cluster)?;
         self.members.iter().try_for_each(|(index, member)| {
             let own = Vec::from_iter(ids.iter().map(|id| format!("{id}_{index}")));
-            Submission::add_to_member(member, &self.submission.script(), &own, cluster)
+            self.submission.add_to_member(member, &own, cluster)
         })
     }
 
@@ -102,10 +103,12 @@ impl JobToQueue<'_> {
             ([only], count) => format!("job {only}, with {count} run(s)"),
             _ => format!("a chain of jobs {}", ids.join(", ")),
         };
-        let member = self.members.first().map(|(_, it)| quote(&it.name()));
+        let member = self.members.first().map(|(_, member)| quote(&member.name()));
         let (follow, logs) = match member {
             Some(member) => (format!("ls {name}"), member),
-            None if self.options.has("array") => (format!("ls {name}"), format!("{name}/INDEX")),
+            None if self.spec.options.has("array") => {
+                (format!("ls {name}"), format!("{name}/INDEX"))
+            }
             None => (format!("status {name}"), name.clone()),
         };
         eprintln!(

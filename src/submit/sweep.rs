@@ -42,7 +42,8 @@ impl SweepAxis {
             }
             c == ',' && depth == 0 && quote.is_none()
         });
-        let (name, values) = (name.trim(), Vec::from_iter(values.map(|it| it.trim().to_owned())));
+        let (name, values) =
+            (name.trim(), Vec::from_iter(values.map(|value| value.trim().to_owned())));
         if name.is_empty() || values.iter().any(String::is_empty) {
             return Err(invalid("has an empty name or value"));
         }
@@ -56,8 +57,9 @@ impl SweepAxis {
 /// The last axis changes fastest. `limit` is the site's, for one array.
 pub fn points(axes: &[SweepAxis], limit: Option<usize>) -> Result<Vec<SweepPoint>> {
     let count = axes.iter().fold(1_usize, |count, axis| count.saturating_mul(axis.values.len()));
-    let (most, whose) =
-        limit.filter(|&it| it < MAX_POINTS).map_or((MAX_POINTS, "ddpl"), |it| (it, "this site"));
+    let (most, whose) = limit
+        .filter(|&most| most < MAX_POINTS)
+        .map_or((MAX_POINTS, "ddpl"), |most| (most, "this site"));
     if count > most {
         return Err(Error::input(format_args!(
             "the sweep has {count} points, and {whose} allows {most} in an array"
@@ -70,7 +72,7 @@ pub fn points(axes: &[SweepAxis], limit: Option<usize>) -> Result<Vec<SweepPoint
     let combinations = axes.iter().fold(vec![Vec::new()], |earlier, axis| {
         let longer = |start: &Vec<String>| {
             Vec::from_iter(
-                axis.values.iter().map(|it| [&start[..], std::slice::from_ref(it)].concat()),
+                axis.values.iter().map(|value| [&start[..], std::slice::from_ref(value)].concat()),
             )
         };
         earlier.iter().flat_map(longer).collect()
@@ -84,7 +86,9 @@ pub fn points(axes: &[SweepAxis], limit: Option<usize>) -> Result<Vec<SweepPoint
         format!("{:.MAX_NAME_BYTES$}", name.trim_start_matches(['-', '.']))
     };
     let mut uses = BTreeMap::<String, usize>::new();
-    combinations.iter().for_each(|values| *uses.entry(plain(values)).or_default() += 1);
+    for values in &combinations {
+        *uses.entry(plain(values)).or_default() += 1;
+    }
     let named = combinations.into_iter().map(|values| {
         let mut name = plain(&values);
         if uses[&name] > 1 {
@@ -101,18 +105,18 @@ mod tests {
 
     #[test]
     fn each_point_has_its_values_and_a_name_of_its_own() {
-        let axes =
-            ["lr=0.1, 1e-3", r#"x=[1,2],"a,b",a/b,a b"#].map(|it| SweepAxis::parse(it).unwrap());
+        let axes = ["lr=0.1, 1e-3", r#"x=[1,2],"a,b",a/b,a b"#]
+            .map(|text| SweepAxis::parse(text).unwrap());
         let all = points(&axes, Some(8)).unwrap();
         assert_eq!(
             (&*all[4].name, &all[5].values),
             ("lr-1e-3_x-_1_2_", &vec!["1e-3".into(), "\"a,b\"".into()])
         );
-        assert_eq!(BTreeSet::from_iter(all.iter().map(|it| &it.name)).len(), 8);
+        assert_eq!(BTreeSet::from_iter(all.iter().map(|point| &point.name)).len(), 8);
         assert!(
             points(&axes, Some(7))
-                .is_err_and(|it| it.text().contains("8 points, and this site allows 7"))
+                .is_err_and(|error| error.text().contains("8 points, and this site allows 7"))
         );
-        assert!(["lr", "=1", "a=1,", "a=1,1"].iter().all(|it| SweepAxis::parse(it).is_err()));
+        assert!(["lr", "=1", "a=1,", "a=1,1"].iter().all(|text| SweepAxis::parse(text).is_err()));
     }
 }

@@ -19,7 +19,8 @@ pub fn warning(options: &SbatchOptions, notice: Signal) -> Option<String> {
 
 fn of(option: &str, limit: Option<&str>, notice: Signal) -> Option<String> {
     let (flags, rest) = option.rsplit_once(':').unwrap_or(("", option));
-    let (name, seconds) = rest.split_once('@').map_or((rest, None), |(name, it)| (name, Some(it)));
+    let (name, seconds) =
+        rest.split_once('@').map_or((rest, None), |(name, time)| (name, Some(time)));
     let signal = Signal::parse(name).ok().filter(|_| !flags.contains(['B', 'b']))?;
     if signal != Signal::TERM && !signal.is_warning(notice, true) {
         return Some(format!(
@@ -28,11 +29,11 @@ fn of(option: &str, limit: Option<&str>, notice: Signal) -> Option<String> {
         ));
     }
     let ahead =
-        seconds.map_or(Some(DEFAULT_SECONDS), |it| it.parse::<u16>().ok().map(u64::from))?;
-    let limit = 60 * minutes(limit?).filter(|&it| it > 0)?;
+        seconds.map_or(Some(DEFAULT_SECONDS), |time| time.parse::<u16>().ok().map(u64::from))?;
+    let limit = 60 * minutes(limit?).filter(|&minutes| minutes > 0)?;
     let work = limit.saturating_sub(ahead + EARLY_SECONDS);
     (2 * work < limit).then(|| {
-        let [work, limit] = [work, limit].map(|it| brief(Duration::from_secs(it)));
+        let [work, limit] = [work, limit].map(|seconds| brief(Duration::from_secs(seconds)));
         format!(
             "--signal={option} may stop each run so early that only {work} of its {limit} is left for work, since Slurm sends it up to {EARLY_SECONDS} s early\n  \
              help: leave it out, and ddpl stops in time by itself; or raise --time"

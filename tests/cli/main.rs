@@ -14,6 +14,7 @@ mod run;
 mod runs;
 mod step;
 mod strangers;
+mod submissions;
 mod support;
 mod terminal;
 mod torchrun;
