@@ -184,7 +184,8 @@ def test_a_healthy_job_on_a_busy_machine_has_no_slow_rank(desk, seed):
         desk.spawn("setsid", "sh", "-c", "while :; do :; done")
     desk.run(f"{TRAIN} --evaluations={seed} --steps=160", workers=2 + seed % 2)
     record = json.loads((desk.home / "run/logs/performance.json").read_text())
-    assert all(sum(rank["split"].values()) - rank["split"]["steps"] > 8 for rank in record["ranks"])
+    seconds = [sum(rank["split"].values()) - rank["split"]["steps"] for rank in record["ranks"]]
+    assert [each > 8 for each in seconds] == [True] * (2 + seed % 2)
     print(record["findings"])
     assert record["slow_ranks"] == []
 

@@ -14,6 +14,7 @@ import safetensors
 from conftest import descendants
 from ddpl import load_weights
 
+PARTS = "run/checkpoints/.ddpl-partial-*/rank-*"
 # It needs no optimiser, which would take seconds to import. Every step changes every number.
 SCRIPT = """
     import os, random, signal, time, ddpl, numpy, torch, torch.distributed as dist
@@ -179,6 +180,14 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
         for path in desk.home.glob(pattern):
             path.unlink(missing_ok=True)
 
+    def is_held_in_a_copy(pid, rank):
+        if not (mark := desk.home / f"copying-{rank}").exists():
+            return False
+        os.kill(pid, signal.SIGSTOP)
+        if not (is_in_it := mark.exists()):
+            os.kill(pid, signal.SIGCONT)
+        return is_in_it
+
     agents = start(10**9)
     for count in range(1, kills + 1):
         desk.wait_for("pid-0", "pid-1")
@@ -187,12 +196,14 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
         is_agent = count % 8 == 0 or count == kills
         pid = agents[victim].pid if is_agent else int((desk.home / f"pid-{victim}").read_text())
         assert pid in [agents[victim].pid, *descendants(agents[victim].pid)]
-        # Most of the time goes to the writes.
+        # Chance alone seldom hits a copy. A worker that is held still cannot leave it before the kill.
         deadline = time.monotonic() + 60
-        while count % 3 == 0 and not any(desk.home.glob("copying-*")):
+        while count % 3 == 0 and not is_agent and not is_held_in_a_copy(pid, victim):
             assert time.monotonic() < deadline, "waited a minute for a copy"
+        while not (is_writing := any(desk.home.glob(PARTS))) and count % 3 == 1:
+            assert time.monotonic() < deadline, "waited a minute for a write"
         hits["copy"] += any(desk.home.glob("copying-*"))
-        hits["write"] += any(desk.home.glob("run/checkpoints/.ddpl-partial-*/rank-*"))
+        hits["write"] += is_writing
         remove("pid-*")
         os.kill(pid, signal.SIGKILL)
         remove("copying-*")
@@ -214,4 +225,4 @@ def test_random_kills_of_workers_and_agents_change_no_bit(desk, flag, kills):
         desk.home / f"run/checkpoints/step-{steps}"
     )
     print(f"{kills} kills in {steps} steps; in a copy or a write: {hits}")
-    assert kills < 100 or min(hits.values()) >= 5, hits
+    assert min(hits.values()) >= kills // 5, hits

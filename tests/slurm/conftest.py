@@ -123,6 +123,12 @@ class Lab:
     def wait_for_end(self, job):
         return self.wait(f"job {job} to end", lambda: {self.field(job, "State")} & ENDED).pop()
 
+    def wait_until_gone(self, job):
+        """Then nothing of it is left that could still ask for a requeue."""
+        self.wait(
+            f"job {job} to be gone", lambda: not self.processes("ddpl") and job not in self.queue("-O JobID")
+        )
+
     def output(self, job):
         path = self.home / f"slurm-{job}.out"
         return path.read_text() if path.exists() else ""

@@ -8,7 +8,8 @@ import time
 import pytest
 from safetensors.numpy import load_file
 
-TRAIN = "ddpl train train.toml --checkpoint-every 1s --node-timeout 15s"
+NODE_TIMEOUT_S = 15
+TRAIN = f"ddpl train train.toml --checkpoint-every 1s --node-timeout {NODE_TIMEOUT_S}s"
 CONCLUDE = "ddpl conclude $? --run-dir ddpl-runs/train"
 PAIR = "-N2 --gres=gpu:2"
 
@@ -92,7 +93,8 @@ def test_the_far_side_of_a_partition_stops_before_the_near_side_goes_on(lab):
 def test_a_suspended_job_has_not_hung(lab, unbroken):
     job = start_and_save(lab, PAIR, f"srun {TRAIN} --hang-timeout 5s")
     lab.as_root(f"scontrol suspend {job}")
-    time.sleep(20)
+    # The length is what is tested: it must pass both the hang timeout and the node timeout.
+    time.sleep(NODE_TIMEOUT_S + 2)
     lab.as_root(f"scontrol resume {job}")
     assert finish(lab, job).read_bytes() == unbroken
     assert len(lab.events("workers_started")) == 1

@@ -2,7 +2,6 @@
 
 import gzip
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -119,9 +118,9 @@ def test_scancel_leaves_a_checkpoint_and_a_cancelled_job(lab, unbroken, srun):
     assert (end["outcome"], end["exit_code"]) == ("cancelled", 143)
     assert (lab.home / f"ddpl-runs/train/checkpoints/step-{end['steps']['last']}.safetensors").exists()
 
-    # By the time that another job has finished the work, a requeued one would be back.
+    lab.wait_until_gone(job)
     lab.control("throttle", "off")
-    assert lab.wait_for_end(lab.submit(TWO_BY_TWO, f"sleep 8; srun {TRAIN}")) == "COMPLETED"
+    assert lab.wait_for_end(lab.submit(TWO_BY_TWO, f"srun {TRAIN}")) == "COMPLETED"
     assert (lab.field(job, "State"), lab.field(job, "RestartCnt")) == ("CANCELLED", "0")
     assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
 
@@ -136,7 +135,7 @@ def test_scancel_during_the_save_wins_over_the_requeue(lab):
     lab.wait_for_output(job, "saving")
     lab.shell(f"scancel {job}")
     assert lab.wait_for_end(job) == "CANCELLED"
-    time.sleep(8)
+    lab.wait_until_gone(job)
     assert (lab.field(job, "State"), lab.field(job, "RestartCnt")) == ("CANCELLED", "0")
     assert lab.output(job).count("saving") == 2
 
