@@ -37,7 +37,7 @@ use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::signal::Signal;
 use crate::job::trace::Traced;
 use crate::performance::sample::Sample;
-use crate::status::StatusReport;
+use crate::record::findings;
 
 /// How often to look again while waiting for a writing thread.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
@@ -377,7 +377,7 @@ impl<'a> EventLoop<'a> {
             && self.output.are_files_idle()
         {
             let run_dir = self.context.run_dir.clone();
-            let read = move || StatusReport::findings_of(&run_dir);
+            let read = move || findings::read(&run_dir).unwrap_or_default();
             for finding in background::within(FINAL_OUTPUT_TIMEOUT, read).unwrap_or_default() {
                 self.output.say(&format!("finding: {finding}"));
             }

@@ -4,8 +4,9 @@ use ddpl_shared::text::inert;
 
 use super::comparison::Comparison;
 use super::curves::Curve;
-use super::text::{RUN_HEADINGS, number, span};
-use super::{StatusReport, performance_charts};
+use super::text::{RUN_HEADINGS, number};
+use super::{StatusReport, performance};
+use crate::record::runs::span;
 
 const STYLE: &str = include_str!("page.css");
 
@@ -146,7 +147,7 @@ pub fn render(status: &StatusReport) -> String {
         String::from_iter(facts),
         findings.unwrap_or_default(),
         charts.unwrap_or_default(),
-        performance_charts::render(&status.performance),
+        performance::charts(&status.performance),
         timeline(status),
         cells("th", &RUN_HEADINGS.map(String::from)),
         String::from_iter(runs),

@@ -6,9 +6,10 @@ use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 
-use super::text::{date, number, span};
-use super::{MetricsWanted, RunState, StatusReport, unix};
+use super::text::{date, number};
+use super::{MetricsWanted, RunState, StatusReport};
 use crate::cluster::slurm::queue::Queue;
+use crate::record::runs::{span, unix};
 use crate::record::submissions::Submission;
 
 const HEADINGS: [&str; 8] = ["name", "state", "job", "step", "left", "loss", "age", "remark"];

@@ -2,12 +2,10 @@
 
 pub mod comparison;
 mod curves;
-mod findings;
 pub mod html;
 pub mod listing;
 pub mod logs;
-mod performance_charts;
-mod runs;
+mod performance;
 mod state;
 pub mod text;
 
@@ -15,16 +13,16 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use ddpl_shared::error::Result;
+use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
-use ddpl_shared::run_dir::{RunDir, claim};
 use serde::Serialize;
 
 use self::curves::Curve;
-use self::runs::{MemorySaveTimes, RunSummary, RunSummaryBuilder, TimeUse};
 use crate::cluster::slurm::controller;
-use crate::record::experiment::{Experiment, ExperimentKind};
+use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
+use crate::record::runs::{JobStory, MemorySaveTimes, RunSummary, TimeUse, unix};
 
 pub use self::curves::MetricsWanted;
 pub use self::state::{AskSlurm, RunState};
@@ -76,24 +74,17 @@ struct BadNode {
     excluded: bool,
 }
 
-fn unix(time: SystemTime) -> f64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-}
-
 impl StatusReport {
     pub fn read(run_dir: &RunDir) -> Result<Self> {
         Self::read_with(run_dir, MetricsWanted::Curves, &controller::queued)
     }
 
     pub fn read_with(run_dir: &RunDir, wanted: MetricsWanted, ask: AskSlurm) -> Result<Self> {
-        let saves_block =
-            Experiment::owner(run_dir)?.is_some_and(|it| it.kind == ExperimentKind::Run);
-        let (mut tellers, mut last_failure, mut saved_step) =
-            (Vec::<RunSummaryBuilder>::new(), None, None);
-        let mut bad_nodes = Vec::<BadNode>::new();
-        for (time, run, event) in events::read(run_dir)? {
+        let events = events::read(run_dir)?;
+        let (mut last_failure, mut saved_step, mut bad_nodes) = (None, None, Vec::<BadNode>::new());
+        for &(time, run, ref event) in &events {
             let time = unix(time);
-            match &event {
+            match event {
                 RunEvent::Saved { step, .. } => saved_step = Some(*step),
                 RunEvent::Failed { message }
                 | RunEvent::SaveFailed { message, .. }
@@ -114,34 +105,10 @@ impl StatusReport {
                 }
                 _ => {}
             }
-            match tellers.iter_mut().rfind(|builder| builder.number() == run) {
-                Some(builder) => builder.hear(time, event),
-                None => {
-                    let mut builder = RunSummaryBuilder::new(run, time, saves_block);
-                    builder.hear(time, event);
-                    tellers.push(builder);
-                }
-            }
         }
-        let (now, newest) =
-            (unix(SystemTime::now()), tellers.last().map(RunSummaryBuilder::number));
-        let is_alive = newest.is_some_and(|run| claim::seems_held(run_dir, run));
-        let runs = Vec::from_iter(tellers.into_iter().map(|builder| {
-            match Some(builder.number()) == newest && is_alive {
-                true => builder.finish(now, true),
-                false => {
-                    let last_sign =
-                        claim::last_heartbeat(run_dir, builder.number()).map_or(0.0, unix);
-                    builder.finish(last_sign, false)
-                }
-            }
-        }));
+        let JobStory { runs, is_alive, seconds } = JobStory::of(run_dir, events)?;
         let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, ask)?;
         let ((curves, logged), progress) = (curves::read(run_dir, wanted), Progress::read(run_dir));
-        let mut seconds = BTreeMap::new();
-        for span in runs.iter().flat_map(|run| &run.spans) {
-            *seconds.entry(span.spent_on).or_default() += span.to - span.from;
-        }
         let performance = PerformanceRecord::read(run_dir).unwrap_or_default();
         let step =
             progress.map(|it| it.step).max(logged.filter(|_| is_alive || progress.is_none()));
@@ -167,16 +134,10 @@ impl StatusReport {
             seconds,
             metrics: curves.iter().map(|curve| (curve.name.clone(), curve.latest)).collect(),
             curves,
-            now,
+            now: unix(SystemTime::now()),
         };
         (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
         Ok(status)
-    }
-
-    pub fn findings_of(run_dir: &RunDir) -> Vec<Finding> {
-        Self::read_with(run_dir, MetricsWanted::Latest, &|_| None)
-            .map(|it| it.findings)
-            .unwrap_or_default()
     }
 
     /// The number of the run that is working.

@@ -6,10 +6,9 @@ use ddpl_shared::run_dir::{RunDir, claim};
 use ddpl_shared::text::quote;
 use serde::Serialize;
 
-use super::runs::RunSummary;
-use super::unix;
 use crate::cluster::slurm::controller::{self, OtherJob, QueueState};
 use crate::record::ending;
+use crate::record::runs::{RunSummary, unix};
 use crate::record::submissions::{Submission, SubmittedJob};
 
 pub type AskSlurm<'a> = &'a dyn Fn(OtherJob) -> Option<QueueState>;

@@ -2,12 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use ddpl_shared::text::duration::brief;
 use ddpl_shared::text::{inert, table};
 
 use super::curves::Curve;
-use super::runs::{MemorySaveTimes, RunSummary};
-use super::{RunState, StatusReport, findings};
+use super::{RunState, StatusReport, performance};
+use crate::record::runs::{MemorySaveTimes, RunSummary, span};
 use crate::source::snapshot::name_files;
 
 const MAX_RUNS_SHOWN: usize = 10;
@@ -15,10 +14,6 @@ const MAX_NODES_SHOWN: usize = 4;
 /// In characters, of two by four dots.
 const PLOT_SIZE: [usize; 2] = [60, 8];
 pub const RUN_HEADINGS: [&str; 6] = ["run", "started", "took", "nodes", "steps", "end"];
-
-pub fn span(seconds: f64) -> String {
-    brief(Duration::try_from_secs_f64(seconds).unwrap_or_default())
-}
 
 /// To the minute, in UTC.
 pub fn date(unix: f64) -> String {
@@ -119,7 +114,7 @@ impl StatusReport {
         ]
         .into_iter()
         .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))
-        .chain(findings::facts(&self.performance))
+        .chain(performance::facts(&self.performance))
         .chain(self.runs.iter().rfind(|run| !run.changed_files.is_empty()).map(|run| {
             [
                 "changed".into(),

@@ -1,7 +1,63 @@
 //! From the events to each run's story, and to where its time went. Times are Unix seconds.
 
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use ddpl_shared::error::Result;
 use ddpl_shared::run_dir::events::{Actor, RunEvent, RunOutcome, Steps};
+use ddpl_shared::run_dir::{RunDir, claim};
+use ddpl_shared::text::duration::brief;
 use serde::Serialize;
+
+use super::experiment::{Experiment, ExperimentKind};
+
+pub fn unix(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+pub fn span(seconds: f64) -> String {
+    brief(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+/// All the runs that a directory has had.
+pub struct JobStory {
+    pub runs: Vec<RunSummary>,
+    /// Whether the last run still holds its claim.
+    pub is_alive: bool,
+    pub seconds: BTreeMap<TimeUse, f64>,
+}
+
+impl JobStory {
+    pub fn of(run_dir: &RunDir, events: Vec<(SystemTime, u32, RunEvent)>) -> Result<Self> {
+        let saves_block =
+            Experiment::owner(run_dir)?.is_some_and(|owner| owner.kind == ExperimentKind::Run);
+        let mut builders = Vec::<RunSummaryBuilder>::new();
+        for (time, run, event) in events {
+            // The end of a run may be recorded after the next has begun.
+            let known = builders.iter().rposition(|builder| builder.run.run == run);
+            let at = known.unwrap_or_else(|| {
+                builders.push(RunSummaryBuilder::new(run, unix(time), saves_block));
+                builders.len() - 1
+            });
+            builders[at].hear(unix(time), event);
+        }
+        let newest = builders.last().map(|builder| builder.run.run);
+        let live = newest.filter(|&run| claim::seems_held(run_dir, run));
+        let runs = Vec::from_iter(builders.into_iter().map(|builder| {
+            let run = builder.run.run;
+            if live == Some(run) {
+                builder.finish(unix(SystemTime::now()), true)
+            } else {
+                builder.finish(claim::last_heartbeat(run_dir, run).map_or(0.0, unix), false)
+            }
+        }));
+        let mut seconds = BTreeMap::new();
+        for span in runs.iter().flat_map(|run| &run.spans) {
+            *seconds.entry(span.spent_on).or_default() += span.to - span.from;
+        }
+        Ok(Self { runs, is_alive: live.is_some(), seconds })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -96,7 +152,7 @@ impl TimeUse {
 }
 
 /// Follows one run's events.
-pub struct RunSummaryBuilder {
+struct RunSummaryBuilder {
     run: RunSummary,
     /// Periodic saves hold up a user's program, but not the trainer.
     saves_block: bool,
@@ -111,7 +167,7 @@ pub struct RunSummaryBuilder {
 }
 
 impl RunSummaryBuilder {
-    pub fn new(run: u32, started: f64, saves_block: bool) -> Self {
+    fn new(run: u32, started: f64, saves_block: bool) -> Self {
         Self {
             run: RunSummary { run, started, ..RunSummary::default() },
             saves_block,
@@ -122,10 +178,6 @@ impl RunSummaryBuilder {
             is_stopping: false,
             has_failed: false,
         }
-    }
-
-    pub fn number(&self) -> u32 {
-        self.run.run
     }
 
     fn pass(&mut self, to: f64, next: TimeUse) {
@@ -142,7 +194,7 @@ impl RunSummaryBuilder {
         self.unsaved = self.run.spans.len();
     }
 
-    pub fn hear(&mut self, time: f64, event: RunEvent) {
+    fn hear(&mut self, time: f64, event: RunEvent) {
         match event {
             RunEvent::RunStarted { job, element, nodes, .. } => {
                 (self.run.job, self.run.element, self.run.nodes) = (job, element, nodes)
@@ -229,7 +281,7 @@ impl RunSummaryBuilder {
         }
     }
 
-    pub fn finish(mut self, last_sign: f64, is_alive: bool) -> RunSummary {
+    fn finish(mut self, last_sign: f64, is_alive: bool) -> RunSummary {
         if self.run.outcome.is_none() {
             self.pass(last_sign, self.now);
             if !is_alive {

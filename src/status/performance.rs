@@ -1,9 +1,10 @@
-//! The page's pictures of where the steps' time goes.
+//! Where the steps' time goes, in words and in the page's pictures.
 
-use super::findings::PART_NAMES;
-use super::text::span;
+use ddpl_shared::text::byte_size;
+
 use crate::performance::{percent, step_time};
 use crate::record::performance::{MarkKind, PerformanceRecord, RankGroup, StepSplit, Timeline};
+use crate::record::runs::span;
 
 /// The plot's place in the picture.
 const LEFT: f64 = 58.0;
@@ -11,6 +12,39 @@ const WIDTH: f64 = 462.0;
 const TOP: f64 = 10.0;
 const HEIGHT: f64 = 140.0;
 const PART_CLASSES: [&str; 3] = ["Work", "Data", "Peers"];
+const PART_NAMES: [&str; 3] = ["own work", "waiting for data", "waiting for other ranks"];
+
+/// Returns each fact with its label.
+pub fn facts(record: &PerformanceRecord) -> Vec<[String; 2]> {
+    let (mut facts, mut split) = (Vec::new(), StepSplit::default());
+    for group in &record.ranks {
+        split += group.split;
+    }
+    if split.total() > 0.0 {
+        let whole: f64 = split.means().iter().sum();
+        let parts = split.means().into_iter().zip(PART_NAMES);
+        let parts = parts.filter(|&(part, _)| part >= 0.005 * whole);
+        let parts = parts.map(|(part, name)| format!("{} {name}", percent(part / whole)));
+        let text = format!("{}: {}", step_time(whole), Vec::from_iter(parts).join(", "));
+        facts.push(["a step".into(), text]);
+    }
+    if let Some(machine) = &record.machine {
+        let [used, limit] = [machine.memory.used, machine.memory.limit].map(byte_size);
+        let (read, written) = (machine.bytes_read_per_s / 1e6, machine.bytes_written_per_s / 1e6);
+        let text = format!(
+            "{:.1} of {} CPUs busy; {used} of {limit} on {}; {read:.1} MB/s read, {written:.1} written",
+            machine.busy_cpus, machine.cpus, machine.fullest_node
+        );
+        facts.push(["machine".into(), text]);
+    }
+    if let Some(gpus) = record.gpus {
+        let [used, limit] = [gpus.memory.used, gpus.memory.limit].map(byte_size);
+        let (count, busy, watts) = (gpus.count, percent(gpus.busy), gpus.watts);
+        let text = format!("{count}, {busy} busy; up to {used} of {limit}; {watts:.0} W each");
+        facts.push(["GPUs".into(), text]);
+    }
+    facts
+}
 
 /// `highest` and `middle` label the vertical axis, and `ends` the other.
 fn figure(
@@ -137,7 +171,7 @@ fn gpus_over_time(timeline: &Timeline) -> Option<String> {
     ))
 }
 
-pub fn render(record: &PerformanceRecord) -> String {
+pub fn charts(record: &PerformanceRecord) -> String {
     let timeline = &record.timeline;
     let charts = [
         by_rank(&record.ranks, &record.slow_ranks),
@@ -170,7 +204,7 @@ mod tests {
             ..StepSplit::default()
         };
         let ranks = RankGroup::fold(&Vec::from_iter((0..512).map(|rank| (rank, split(rank)))));
-        let page = render(&PerformanceRecord {
+        let page = charts(&PerformanceRecord {
             ranks,
             slow_ranks: vec![301],
             ..PerformanceRecord::default()
