@@ -8,14 +8,12 @@ use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::score::Score;
 use super::text::number;
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
 use crate::record::experiment::{Experiment, ExperimentKind};
 
 const MAX_METRICS_SHOWN: usize = 6;
-/// Words in the names of scores, of which less is better and more.
-const COSTS: &str = "loss err error mse rmse mae ppl perplexity wer cer fid nll";
-const MERITS: &str = "acc accuracy top f auc auroc map iou miou bleu dice psnr reward";
 const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "skipped_steps"];
 
 #[derive(Serialize)]
@@ -68,14 +66,6 @@ fn settings(run_dir: &RunDir) -> Option<BTreeMap<String, Value>> {
     Some(all)
 }
 
-fn is_more_better(metric: &str) -> Option<bool> {
-    let name = metric.to_lowercase();
-    let has = |words: &str| {
-        name.split(|c: char| !c.is_alphabetic()).any(|it| words.split(' ').any(|word| word == it))
-    };
-    (has(COSTS) || has(MERITS)).then(|| !has(COSTS))
-}
-
 impl Comparison {
     pub fn read(run_dirs: &[RunDir], ask: AskSlurm) -> Result<Self> {
         let all = Vec::from_iter(run_dirs.iter().map(settings));
@@ -97,7 +87,7 @@ impl Comparison {
     pub(super) fn metrics(&self) -> Vec<&str> {
         let all = self.0.iter().flat_map(|run| run.status.metrics.keys().map(String::as_str));
         let mut names = Vec::from_iter(BTreeSet::from_iter(all));
-        names.sort_by_key(|name| (NO_RESULTS.contains(name), is_more_better(name).is_none()));
+        names.sort_by_key(|name| (NO_RESULTS.contains(name), Score::named(name).is_none()));
         names
     }
 
@@ -150,8 +140,11 @@ impl Comparison {
         };
         let shown = self.results();
         let best = shown.iter().filter_map(|&name| {
-            let (word, sign) =
-                if is_more_better(name)? { ("highest", 1.0) } else { ("lowest", -1.0) };
+            let (word, sign) = if Score::named(name)?.is_more_better() {
+                ("highest", 1.0)
+            } else {
+                ("lowest", -1.0)
+            };
             let values = rivals()
                 .filter_map(|it| Some((it, *it.metrics.get(name).filter(|it| it.is_finite())?)));
             let (best, value) = values.max_by(|a, b| (sign * a.1).total_cmp(&(sign * b.1)))?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ddpl_shared::run_dir::RunDir;
 use serde_json::{Map, Value};
 
+use super::score::Score;
 use crate::record::metrics;
 
 const MAX_CURVES: usize = 32;
@@ -60,6 +61,12 @@ impl Curve {
             })
         })
     }
+}
+
+/// Finds the curve that is named `loss`, or else the first that is a loss.
+pub fn loss<'a>(curves: impl IntoIterator<Item = &'a Curve>) -> Option<&'a Curve> {
+    let losses = curves.into_iter().filter(|curve| Score::named(&curve.name) == Some(Score::Loss));
+    losses.min_by_key(|curve| curve.name != "loss")
 }
 
 /// How much of metrics.jsonl to read.

@@ -7,7 +7,7 @@ use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 
 use super::text::{date, number};
-use super::{MetricsWanted, RunState, StatusReport};
+use super::{MetricsWanted, RunState, StatusReport, curves};
 use crate::cluster::slurm::queue::Queue;
 use crate::record::runs::{span, unix};
 use crate::record::submissions::Submission;
@@ -54,7 +54,7 @@ impl ListedRun {
             step: status.step,
             total: status.total,
             seconds_left: status.seconds_left.filter(|_| !status.state.is_over()),
-            loss: status.loss().map(|it| it.latest),
+            loss: curves::loss(&status.curves).map(|curve| curve.latest),
             created: submitted.into_iter().chain(started).reduce(f64::min),
             ..named
         }

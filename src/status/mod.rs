@@ -6,6 +6,7 @@ pub mod html;
 pub mod listing;
 pub mod logs;
 mod performance;
+mod score;
 mod state;
 pub mod text;
 
@@ -147,12 +148,6 @@ impl StatusReport {
 
     pub fn is_requeued(&self) -> bool {
         self.runs.last().is_some_and(|it| it.outcome == Some(RunOutcome::Requeued))
-    }
-
-    fn loss(&self) -> Option<&Curve> {
-        let losses =
-            || self.curves.iter().filter(|it| it.name.contains("loss") && it.name != "loss_scale");
-        losses().find(|it| it.name == "loss").or(losses().next())
     }
 
     /// In one line. A traceback says most in its last.

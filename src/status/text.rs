@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use ddpl_shared::text::{inert, table};
 
-use super::curves::Curve;
+use super::curves::{self, Curve};
+use super::score::Score;
 use super::{RunState, StatusReport, performance};
 use crate::record::runs::{MemorySaveTimes, RunSummary, span};
 use crate::source::snapshot::name_files;
@@ -76,9 +77,13 @@ impl StatusReport {
             }
             _ => format!("{}, once it runs", span(left)),
         });
-        let is_score = |curve: &&Curve| ["loss", "acc"].iter().any(|it| curve.name.contains(it));
-        let scores =
-            self.curves.iter().filter(is_score).filter(|curve| curve.name != "loss_scale").take(4);
+        let scores = self
+            .curves
+            .iter()
+            .filter(|curve| {
+                matches!(Score::named(&curve.name), Some(Score::Loss | Score::Accuracy))
+            })
+            .take(4);
         let scores =
             Vec::from_iter(scores.map(|it| Some(format!("{} {}", it.name, number(it.latest)))));
         let all: f64 = self.seconds.values().sum();
@@ -215,13 +220,8 @@ pub fn render(status: &StatusReport, has_colour: bool) -> String {
             .failure()
             .map(|(heading, message)| format!("{heading}:\n  {}\n", message.replace('\n', "\n  "))),
     );
-    let long = || status.curves.iter().filter(|curve| curve.points.len() > 1);
-    parts.extend(
-        long()
-            .find(|it| it.name == "loss")
-            .or(long().find(|it| it.name.contains("loss")))
-            .map(plot),
-    );
+    let long = status.curves.iter().filter(|curve| curve.points.len() > 1);
+    parts.extend(curves::loss(long).map(plot));
     let colour = match status.state {
         RunState::Running | RunState::Finished => 32,
         RunState::Queued | RunState::Unfinished | RunState::Cancelled => 33,
