@@ -17,7 +17,7 @@ use crate::record::submissions::{Submission, SubmittedJob};
 use crate::record::{cancel_request, catalogue};
 use crate::status::{MetricsWanted, StatusReport};
 
-/// An older ddpl does not look for the request, and NFS may hide it for a while.
+/// NFS may hide the request for a while, and a full disk may have had no room for it.
 const REACTION_TIMEOUT: Duration = Duration::from_secs(15);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -29,52 +29,58 @@ pub struct CancelArgs {
     runs: Vec<PathBuf>,
 }
 
+/// A job's cluster, if sbatch named one, and its id.
+type JobId<'a> = (Option<&'a str>, &'a str);
+
 struct Target {
     run_dir: RunDir,
     /// The run that is working.
     run: Option<u32>,
     job: Option<String>,
     is_requeued: bool,
-    /// From `ddpl submit`: all of a chain.
-    submitted: Vec<String>,
-    cluster: Option<String>,
+    submitted: Option<SubmittedJob>,
 }
 
 impl Target {
     /// A job that did not come from `ddpl submit` may have other work, unless ddpl has requeued it.
-    fn own_jobs(&self) -> impl Iterator<Item = (&Option<String>, &String)> {
-        let requeued = self.job.iter().filter(|_| self.is_requeued);
-        self.submitted.iter().chain(requeued).map(|id| (&self.cluster, id))
+    fn own_jobs(&self) -> impl Iterator<Item = JobId<'_>> {
+        let cluster = self.submitted.as_ref().and_then(|job| job.cluster.as_deref());
+        let requeued = self.job.as_deref().filter(|_| self.is_requeued);
+        self.submitted.iter().flat_map(ids_of).chain(requeued.map(|id| (cluster, id)))
+    }
+
+    fn waiting_jobs(&self) -> impl Iterator<Item = JobId<'_>> {
+        self.own_jobs().filter(|&(_, id)| self.run.is_none() || Some(id) != self.job.as_deref())
     }
 
     fn is_live(&self) -> bool {
         self.run.is_some_and(|run| claim::seems_held(&self.run_dir, run))
     }
 
-    fn is_stopping(&self) -> bool {
+    fn has_missed_the_request(&self) -> bool {
         let is_stop = |(_, run, event): &(_, u32, _)| {
             Some(*run) == self.run && matches!(event, RunEvent::Stopping { .. })
         };
-        events::read(&self.run_dir).is_ok_and(|events| events.iter().any(is_stop))
+        self.is_live()
+            && !events::read(&self.run_dir).is_ok_and(|events| events.iter().any(is_stop))
     }
 }
 
 type Scancel = fn(&[&str], Option<&str>) -> Result<(), SlurmError>;
 
-/// One call for each cluster.
-fn cancel_jobs<'a>(
-    scancel: Scancel,
-    jobs: impl Iterator<Item = (&'a Option<String>, &'a String)>,
-) -> Result<()> {
+fn cancel_jobs<'a>(scancel: Scancel, jobs: impl Iterator<Item = JobId<'a>>) -> Result<()> {
     let mut by_cluster = BTreeMap::<_, BTreeSet<&str>>::new();
-    jobs.for_each(|(cluster, id)| _ = by_cluster.entry(cluster).or_default().insert(id));
-    by_cluster.into_iter().try_for_each(|(cluster, ids)| {
-        scancel(&Vec::from_iter(ids), cluster.as_deref()).map_err(|why| Error::failed(why.text()))
-    })
+    for (cluster, id) in jobs {
+        by_cluster.entry(cluster).or_default().insert(id);
+    }
+    for (cluster, ids) in by_cluster {
+        scancel(&Vec::from_iter(ids), cluster).map_err(|why| Error::failed(why.text()))?;
+    }
+    Ok(())
 }
 
-fn jobs_of(arrays: &[SubmittedJob]) -> impl Iterator<Item = (&Option<String>, &String)> {
-    arrays.iter().flat_map(|it| it.ids.iter().map(|id| (&it.cluster, id)))
+fn ids_of(job: &SubmittedJob) -> impl Iterator<Item = JobId<'_>> {
+    job.ids.iter().map(|id| (job.cluster.as_deref(), id.as_str()))
 }
 
 fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
@@ -86,18 +92,16 @@ fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
 
 /// Asks its job to stop. Returns nothing if there is nothing left to cancel.
 fn ask_to_stop(run_dir: RunDir, queue: &Queue) -> Result<Option<Target>> {
-    let status = StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|it| queue.state(it))?;
+    let status = StatusReport::read_with(&run_dir, MetricsWanted::Latest, &|job| queue.state(job))?;
     let (run, name) = (status.live_run(), inert(&run_dir.name()));
-    let (submitted, cluster) =
-        Submission::current_job(&run_dir).map(|it| (it.ids, it.cluster)).unzip();
-    let (submitted, cluster) = (submitted.unwrap_or_default(), cluster.flatten());
+    let submitted = Submission::current_job(&run_dir);
     if status.state.is_over() {
         eprintln!("{name} is over already");
     } else {
         let asked = run.map_or(Ok(()), |run| cancel_request::make(&run_dir, run));
         if let Err(why) = &asked
             && files::is_lack_of_room(why)
-            && !submitted.is_empty()
+            && submitted.is_some()
         {
             eprintln!("warning: cannot write to {run_dir}, so scancel will stop the job: {why}");
         } else {
@@ -107,50 +111,56 @@ fn ask_to_stop(run_dir: RunDir, queue: &Queue) -> Result<Option<Target>> {
     }
     let (job, is_requeued) = (status.job_name().cloned(), status.is_requeued());
     // A chain that is over may still have jobs in the queue.
-    let has_jobs = !status.state.is_over() || submitted.len() > 1;
-    Ok(has_jobs.then_some(Target { run_dir, run, job, is_requeued, submitted, cluster }))
+    let has_jobs =
+        !status.state.is_over() || submitted.as_ref().is_some_and(|job| job.ids.len() > 1);
+    Ok(has_jobs.then_some(Target { run_dir, run, job, is_requeued, submitted }))
+}
+
+/// Only an array's own id reaches the elements that are yet to start, and so have no directory.
+fn whole_arrays(named: &[RunDir]) -> Vec<SubmittedJob> {
+    let groups = named.iter().filter(|run_dir| !run_dir.events().exists());
+    groups.filter_map(Submission::latest_job).filter(|job| job.index().is_none()).collect()
+}
+
+/// A job that misses the request gets scancel, which leaves it less time to save.
+fn wait_for_saves(targets: &[Target]) -> Result<()> {
+    wait_while(REACTION_TIMEOUT, || targets.iter().any(Target::has_missed_the_request));
+    let unaware = targets.iter().filter(|target| target.has_missed_the_request());
+    cancel_jobs(controller::cancel, unaware.flat_map(Target::own_jobs))?;
+    wait_while(SAVE_TIMEOUT, || targets.iter().any(Target::is_live));
+    Ok(())
+}
+
+fn cancel_the_rest(targets: &mut [Target], arrays: &[SubmittedJob]) -> Result<()> {
+    // A job may have been requeued just as it was asked to stop.
+    for target in targets.iter_mut().filter(|target| target.run.is_some()) {
+        let status = StatusReport::read_with(&target.run_dir, MetricsWanted::Latest, &|_| None);
+        target.is_requeued = status.is_ok_and(|status| status.is_requeued());
+    }
+    let own = targets.iter().flat_map(Target::own_jobs);
+    cancel_jobs(controller::cancel, own.chain(arrays.iter().flat_map(ids_of)))
 }
 
 impl CancelArgs {
     pub fn run(self) -> Result<u8> {
-        let named =
-            self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<Vec<_>>>()?;
+        let named = catalogue::find_all(&self.runs)?;
         let (queue, mut targets) = (Queue::ask(), Vec::new());
         for run_dir in named.iter().cloned().flat_map(catalogue::expand) {
             targets.extend(ask_to_stop(run_dir, &queue)?);
         }
-        // With the elements that are yet to start, and have no directory.
-        let arrays =
-            named.iter().filter(|it| !it.events().exists()).filter_map(Submission::latest_job);
-        let arrays = Vec::from_iter(arrays.filter(|it| it.index().is_none()));
-        // Those that wait must not start meanwhile.
-        cancel_jobs(controller::cancel_if_pending, jobs_of(&arrays))?;
-        let waiting = targets.iter().flat_map(|it| {
-            it.own_jobs().filter(|&(_, id)| it.run.is_none() || Some(id) != it.job.as_ref())
-        });
-        cancel_jobs(controller::cancel, waiting)?;
-        let is_deaf = |it: &&Target| it.is_live() && !it.is_stopping();
-        wait_while(REACTION_TIMEOUT, || targets.iter().any(|it| is_deaf(&it)));
-        cancel_jobs(controller::cancel, targets.iter().filter(is_deaf).flat_map(Target::own_jobs))?;
-        wait_while(SAVE_TIMEOUT, || targets.iter().any(Target::is_live));
-
-        // One may have been requeued just then.
-        for target in targets.iter_mut().filter(|it| it.run.is_some()) {
-            let status = StatusReport::read_with(&target.run_dir, MetricsWanted::Latest, &|_| None);
-            target.is_requeued = status.is_ok_and(|it| it.is_requeued());
+        // Those that wait must not start while the others save.
+        let arrays = whole_arrays(&named);
+        cancel_jobs(controller::cancel_if_pending, arrays.iter().flat_map(ids_of))?;
+        cancel_jobs(controller::cancel, targets.iter().flat_map(Target::waiting_jobs))?;
+        wait_for_saves(&targets)?;
+        cancel_the_rest(&mut targets, &arrays)?;
+        for run_dir in targets.iter().map(|target| &target.run_dir).chain(&named) {
+            Submission::note_cancel(run_dir);
         }
-        cancel_jobs(
-            controller::cancel,
-            targets.iter().flat_map(Target::own_jobs).chain(jobs_of(&arrays)),
-        )?;
-        targets.iter().map(|it| &it.run_dir).chain(&named).for_each(Submission::note_cancel);
-        match targets.iter().find(|it| it.is_live()) {
-            Some(it) => Err(Error::failed(format_args!(
-                "waited {} for {} to stop",
-                brief(SAVE_TIMEOUT),
-                it.run_dir
-            ))),
-            None => Ok(exit::FINISHED),
+        if let Some(Target { run_dir, .. }) = targets.iter().find(|target| target.is_live()) {
+            let waited = brief(SAVE_TIMEOUT);
+            return Err(Error::failed(format_args!("waited {waited} for {run_dir} to stop")));
         }
+        Ok(exit::FINISHED)
     }
 }

@@ -50,6 +50,6 @@ impl StacksArgs {
             "waited {} for the job of {name} to send its stacks",
             brief(ANSWER_TIMEOUT)
         ))
-        .help("it may be suspended, between two sets of workers, or run by an older ddpl"))
+        .help("it may be suspended, or between two sets of workers"))
     }
 }

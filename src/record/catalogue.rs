@@ -108,6 +108,10 @@ pub fn find(word: &Path) -> Result<RunDir> {
     }
 }
 
+pub fn find_all(words: &[PathBuf]) -> Result<Vec<RunDir>> {
+    words.iter().map(|word| find(word)).collect()
+}
+
 /// The run that `word` names, or else the newest. It must be no sweep.
 pub fn one(word: Option<&Path>) -> Result<RunDir> {
     let run_dir = word.map_or_else(newest, find)?;
