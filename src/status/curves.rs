@@ -73,6 +73,7 @@ pub fn loss<'a>(curves: impl IntoIterator<Item = &'a Curve>) -> Option<&'a Curve
 #[derive(Clone, Copy, PartialEq)]
 pub enum MetricsWanted {
     Curves,
+    /// This is for a brief report, which may also lack what performance.json holds.
     Latest,
 }
 

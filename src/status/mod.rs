@@ -110,9 +110,12 @@ impl StatusReport {
         let JobStory { runs, is_alive, seconds } = JobStory::of(run_dir, events)?;
         let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, ask)?;
         let ((curves, logged), progress) = (curves::read(run_dir, wanted), Progress::read(run_dir));
-        let performance = PerformanceRecord::read(run_dir).unwrap_or_default();
-        let step =
-            progress.map(|it| it.step).max(logged.filter(|_| is_alive || progress.is_none()));
+        let step = progress.map(|progress| progress.step);
+        let step = step.max(logged.filter(|_| is_alive || progress.is_none()));
+        // A brief report takes only a step from this file, for a script that reports none.
+        let is_needed = wanted == MetricsWanted::Curves || step.is_none();
+        let performance = if is_needed { PerformanceRecord::read(run_dir) } else { None };
+        let performance = performance.unwrap_or_default();
         let mut status = Self {
             run_dir: run_dir.to_string(),
             name: run_dir.name(),
