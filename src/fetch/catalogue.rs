@@ -3,7 +3,7 @@
 pub struct Download<'a> {
     pub name: &'a str,
     pub site: &'a str,
-    /// Each with its MD5. A `.tar.gz` is unpacked.
+    /// Each file has its name and its MD5. A `.tar.gz` is unpacked.
     pub files: &'a [(&'a str, &'a str)],
     /// What to put under `[data]`.
     pub format: &'a str,

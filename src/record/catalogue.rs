@@ -18,11 +18,13 @@ fn has_had_a_job(run_dir: &RunDir) -> bool {
     run_dir.events().exists() || run_dir.submissions().exists()
 }
 
-/// Runs, sweeps and arrays.
+/// Lists the runs, sweeps and arrays in a directory.
 pub fn children(directory: &Path) -> Vec<RunDir> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let entries = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"doctor-"));
-    let mut found = Vec::from_iter(entries.map(|it| RunDir::new(it.path())).filter(has_had_a_job));
+    let entries =
+        entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"doctor-"));
+    let mut found =
+        Vec::from_iter(entries.map(|entry| RunDir::new(entry.path())).filter(has_had_a_job));
     found.sort_by(|a, b| a.path().cmp(b.path()));
     found
 }
@@ -30,24 +32,26 @@ pub fn children(directory: &Path) -> Vec<RunDir> {
 /// The points of a sweep, or the elements of an array that have started, in order.
 pub fn members(group: &RunDir) -> Vec<RunDir> {
     let mut members = if group.events().exists() { Vec::new() } else { children(group.path()) };
-    members.sort_by_cached_key(|it| {
-        let of_job = || Submission::latest_job(it)?.index();
-        it.path().file_name().and_then(|name| name.to_str()?.parse::<u32>().ok()).or_else(of_job)
+    members.sort_by_cached_key(|member| {
+        number_in_name(member).or_else(|| Submission::latest_job(member)?.index())
     });
     members
 }
 
-/// An array's elements have numbers for names.
-pub fn is_sweep(run_dir: &RunDir) -> bool {
-    let is_number = |it: &RunDir| {
-        it.path().file_name().is_some_and(|it| it.to_string_lossy().parse::<u32>().is_ok())
-    };
-    run_dir.submissions().exists() && !members(run_dir).iter().all(is_number)
+/// An array's elements have numbers for names, and a sweep's points do not.
+fn number_in_name(member: &RunDir) -> Option<u32> {
+    member.path().file_name()?.to_str()?.parse().ok()
 }
 
-/// Its members, or else itself.
+pub fn is_sweep(run_dir: &RunDir) -> bool {
+    run_dir.submissions().exists()
+        && members(run_dir).iter().any(|member| number_in_name(member).is_none())
+}
+
+/// Returns its members, or itself if it has none.
 pub fn expand(run_dir: RunDir) -> Vec<RunDir> {
-    Some(members(&run_dir)).filter(|it| !it.is_empty()).unwrap_or(vec![run_dir])
+    let members = members(&run_dir);
+    if members.is_empty() { vec![run_dir] } else { members }
 }
 
 fn changed(run_dir: &RunDir) -> Option<SystemTime> {
@@ -57,7 +61,7 @@ fn changed(run_dir: &RunDir) -> Option<SystemTime> {
 
 pub fn newest() -> Result<RunDir> {
     let all = children(DEFAULT_ROOT.as_ref()).into_iter().chain([RunDir::new(".".into())]);
-    let dated = all.filter_map(|it| Some((changed(&it)?, it)));
+    let dated = all.filter_map(|run_dir| Some((changed(&run_dir)?, run_dir)));
     dated.max_by_key(|(time, _)| *time).map(|(_, run_dir)| run_dir).ok_or_else(|| {
         Error::input("there is no run directory in ddpl-runs/")
             .help("name one, or go to where the job was started")
@@ -67,33 +71,33 @@ pub fn newest() -> Result<RunDir> {
 fn has_job(run_dir: &RunDir, id: &str) -> bool {
     let ran = |(_, _, event): &(_, _, RunEvent)| match event {
         RunEvent::RunStarted { job, element, .. } => {
-            [job, element].iter().any(|it| it.as_deref() == Some(id))
+            [job.as_deref(), element.as_deref()].contains(&Some(id))
         }
         _ => false,
     };
-    Submission::all_jobs(run_dir).iter().any(|job| job.ids.iter().any(|it| it == id))
+    Submission::all_jobs(run_dir).iter().any(|job| job.ids.iter().any(|known| known == id))
         || events::read(run_dir).is_ok_and(|events| events.iter().any(ran))
 }
 
-/// By its path, its name, its job's id, the name of a sweep's point, or the start of a name.
+/// Finds a run by its path, its name, its job's id, the name of a sweep's point, or the start of a name.
 pub fn find(word: &Path) -> Result<RunDir> {
     let [as_path, as_name] = [word.into(), PathBuf::from(DEFAULT_ROOT).join(word)].map(RunDir::new);
-    if let Some(exact) = [&as_path, &as_name].into_iter().find(|it| has_had_a_job(it)) {
+    if let Some(exact) = [&as_path, &as_name].into_iter().find(|run_dir| has_had_a_job(run_dir)) {
         return Ok(exact.clone());
     }
     let (text, top) = (word.to_string_lossy(), children(DEFAULT_ROOT.as_ref()));
     let inner = Vec::from_iter(top.iter().flat_map(members));
     let is_id = text.split('_').all(|part| part.parse::<u32>().is_ok());
     let tests: [(&[RunDir], RunTest); 5] = [
-        (&top, &|it| is_id && has_job(it, &text)),
-        (&inner, &|it| is_id && has_job(it, &text)),
-        (&inner, &|it| !is_id && it.path().ends_with(word)),
-        (&top, &|it| !is_id && it.name().starts_with(&*text)),
-        (&inner, &|it| !is_id && it.name().starts_with(&*text)),
+        (&top, &|run| is_id && has_job(run, &text)),
+        (&inner, &|run| is_id && has_job(run, &text)),
+        (&inner, &|run| !is_id && run.path().ends_with(word)),
+        (&top, &|run| !is_id && run.name().starts_with(&*text)),
+        (&inner, &|run| !is_id && run.name().starts_with(&*text)),
     ];
     let mut found =
-        tests.iter().map(|(all, test)| Vec::from_iter(all.iter().filter(|it| test(it))));
-    match &found.find(|it| !it.is_empty()).unwrap_or_default()[..] {
+        tests.iter().map(|(all, test)| Vec::from_iter(all.iter().filter(|run| test(run))));
+    match &found.find(|runs| !runs.is_empty()).unwrap_or_default()[..] {
         [only] => Ok((*only).clone()),
         // An array's element has no directory until it starts.
         [] if Submission::job_of_element(&as_name).is_some() => Ok(as_name),
@@ -103,7 +107,11 @@ pub fn find(word: &Path) -> Result<RunDir> {
             .help("ddpl ls shows the runs in ddpl-runs/")),
         several => {
             let error = Error::input(format_args!("`{text}` could mean {} runs:", several.len()));
-            Err(several.iter().take(MAX_MATCHES_SHOWN).map(|it| it.name()).fold(error, Error::note))
+            Err(several
+                .iter()
+                .take(MAX_MATCHES_SHOWN)
+                .map(|run| run.name())
+                .fold(error, Error::note))
         }
     }
 }

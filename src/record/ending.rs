@@ -10,18 +10,18 @@ use ddpl_shared::run_dir::{RunDir, claim, files};
 #[derive(Default)]
 pub struct RunEnding {
     pub run: u32,
-    /// The latest: whether the job is to be requeued, and the exit code.
+    /// The latest verdict says whether the job is to be requeued, and gives the exit code.
     pub verdict: Option<(bool, u8)>,
     pub outcome: Option<RunOutcome>,
     pub has_started_workers: bool,
     pub has_lost_an_agent: bool,
-    /// One of those never joined.
+    /// One of the lost agents never joined.
     pub has_missed_an_agent: bool,
     /// Someone other than the leader has set out to act.
     pub is_taken_over: bool,
 }
 
-/// For a run that could not write its own end, and that Slurm knows to have finished. Slurm forgets.
+/// Writes the end that a run could not, since Slurm will forget that it finished.
 pub fn record_as_finished(run_dir: &RunDir, run: u32) -> io::Result<()> {
     let (outcome, exit_code) = (RunOutcome::Finished, exit::FINISHED);
     let time = claim::last_heartbeat(run_dir, run).filter(|&time| time >= SystemTime::UNIX_EPOCH);
@@ -31,15 +31,19 @@ pub fn record_as_finished(run_dir: &RunDir, run: u32) -> io::Result<()> {
 }
 
 impl RunEnding {
-    /// Nothing unless that run of the job was the last in the directory.
+    /// Returns nothing unless that run of the job was the last in the directory.
     pub fn read(run_dir: &RunDir, job: &str, requeues: u32) -> Option<Self> {
-        let mut ending = None;
+        let mut ending = None::<Self>;
         for (_, run, event) in events::read(run_dir).ok()? {
             if let RunEvent::RunStarted { job: its_job, requeues: its_requeues, .. } = &event {
                 let is_meant = (its_job.as_deref(), *its_requeues) == (Some(job), requeues);
                 ending = is_meant.then(|| Self { run, ..Self::default() });
             }
-            ending.iter_mut().filter(|it| it.run == run).for_each(|it| it.hear(&event));
+            if let Some(ending) = &mut ending
+                && ending.run == run
+            {
+                ending.hear(&event);
+            }
         }
         ending
     }

@@ -36,7 +36,7 @@ impl Experiment {
         &self.identity
     }
 
-    /// Whether or not it has left results.
+    /// Unlike `owner`, this also finds an experiment that has left no results.
     pub fn recorded(run_dir: &RunDir) -> Option<Self> {
         serde_json::from_slice(&std::fs::read(run_dir.experiment()).ok()?).ok()
     }
@@ -89,7 +89,7 @@ impl Experiment {
             .help("use another --run-dir, or --name in ddpl submit, for a new experiment, or pass --allow-changes to go on with this one"))
     }
 
-    /// Needs the claim.
+    /// The caller must hold the claim.
     pub fn record(&self, run_dir: &RunDir, durable: bool) -> std::io::Result<()> {
         let (path, text) = (run_dir.experiment(), format!("{:#}\n", serde_json::json!(self)));
         if durable { files::publish(&path, text.as_bytes()) } else { std::fs::write(&path, text) }

@@ -37,16 +37,18 @@ pub fn rewind(path: &Path, earlier_bytes: u64, first_step: u64, aside: &Path) ->
     if earlier_bytes == 0 || !path.try_exists()? {
         return Ok(());
     }
-    let is_kept = |at: u64, line: &[u8]| match at < earlier_bytes {
-        true => step_of(line).is_some_and(|step| step < first_step),
-        false => !line.trim_ascii().is_empty(),
+    let is_kept = |at: u64, line: &[u8]| {
+        if at < earlier_bytes {
+            step_of(line).is_some_and(|step| step < first_step)
+        } else {
+            !line.trim_ascii().is_empty()
+        }
     };
     let Some(cut) = first_to_go(path, earlier_bytes, is_kept)? else { return Ok(()) };
     let copy = |to: &File, is_wanted: bool| {
         let mut to = BufWriter::new(to);
-        for_lines(path, cut..u64::MAX, |at, line| match is_kept(at, line) == is_wanted {
-            true => to.write_all(line),
-            false => Ok(()),
+        for_lines(path, cut..u64::MAX, |at, line| {
+            if is_kept(at, line) == is_wanted { to.write_all(line) } else { Ok(()) }
         })?;
         to.flush()
     };
@@ -64,7 +66,8 @@ fn step_of(line: &[u8]) -> Option<u64> {
     struct Report {
         step: u64,
     }
-    serde_json::from_slice::<Report>(line).ok().filter(|_| line.ends_with(b"\n")).map(|it| it.step)
+    let report: Report = serde_json::from_slice(line).ok()?;
+    line.ends_with(b"\n").then_some(report.step)
 }
 
 /// Goes back from `end` until a whole stretch has no line to take out. One line would not do,

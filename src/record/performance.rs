@@ -15,7 +15,7 @@ const MAX_RANK_GROUPS: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PerformanceRecord {
-    /// Rank 0's, over all runs.
+    /// These are rank 0's steps, over all runs.
     pub steps: u64,
     pub timeline: Timeline,
     /// The rest is of the latest run.
@@ -75,7 +75,7 @@ pub struct RankGroup {
     pub split: StepSplit,
 }
 
-/// As last seen.
+/// The use of the job's nodes at the last sample.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MachineSummary {
     pub cpus: usize,
@@ -89,10 +89,10 @@ pub struct MachineSummary {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuSummary {
     pub count: usize,
-    /// Shares of the time: the mean, and the lowest.
+    /// The GPUs' mean share of busy time. `least_busy` is the lowest.
     pub busy: f64,
     pub least_busy: f64,
-    /// Of the fullest.
+    /// The memory of the fullest GPU.
     pub memory: MemoryUse,
     pub watts: f64,
 }
@@ -108,7 +108,7 @@ pub struct Timeline {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Moment {
-    /// Of all ranks.
+    /// The sum over all ranks.
     pub split: StepSplit,
     /// The number of samples, and the sums of the GPUs' mean and lowest use.
     pub gpus: [f64; 3],
@@ -159,7 +159,7 @@ impl StepSplit {
 
     /// Own work, waiting for data and waiting for other ranks, in one step.
     pub fn means(self) -> [f64; 3] {
-        [self.work, self.data, self.peers].map(|it| it / self.steps.max(1) as f64)
+        [self.work, self.data, self.peers].map(|sum| sum / self.steps.max(1) as f64)
     }
 }
 
@@ -187,7 +187,7 @@ impl RankGroup {
 
 impl Moment {
     pub fn of(split: StepSplit, gpus: Option<GpuSummary>) -> Self {
-        Self { split, gpus: gpus.map_or([0.0; 3], |it| [1.0, it.busy, it.least_busy]) }
+        Self { split, gpus: gpus.map_or([0.0; 3], |gpus| [1.0, gpus.busy, gpus.least_busy]) }
     }
 
     fn join(mut self, other: Self) -> Self {

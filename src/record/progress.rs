@@ -10,7 +10,7 @@ pub struct Progress {
     pub run: u32,
     pub step: u64,
     pub total: Option<u64>,
-    /// Since the workers' first step, pauses included.
+    /// It is measured from the workers' first step, and includes pauses.
     pub steps_per_s: Option<f64>,
 }
 

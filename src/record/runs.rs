@@ -1,4 +1,7 @@
-//! From the events to each run's story, and to where its time went. Times are Unix seconds.
+//! Turns the events into each run's story, and into where its time went. Times are Unix seconds.
+//!
+//! Steps count as kept when they are made. Only a later crash shows that those since the last save
+//! were lost, and their spans are then changed.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -85,14 +88,14 @@ pub struct RunSummary {
     pub nodes: Vec<String>,
     pub workers: u32,
     pub started: f64,
-    /// Up to its last sign of life.
+    /// It is counted up to the run's last sign of life.
     pub seconds: f64,
     pub steps: Option<Steps>,
     pub restarts: u32,
-    /// Absent while it runs, and if it was killed.
+    /// A run has none while it works, nor if it was killed.
     pub outcome: Option<RunOutcome>,
     pub cause: Option<String>,
-    /// Of the source, since the run before.
+    /// The source files that have changed since the run before.
     pub changed_files: Vec<String>,
     #[serde(skip)]
     pub memory_saves: MemorySaveTimes,
@@ -117,25 +120,26 @@ pub struct MemorySaveTimes {
 
 impl MemorySaveTimes {
     pub fn of(runs: &[RunSummary]) -> Self {
-        let all = || runs.iter().map(|run| run.memory_saves);
-        Self {
-            copies: all().map(|it| it.copies).fold(0, u32::saturating_add),
-            pause_seconds: all().fold(0.0, |sum, it| sum + it.pause_seconds),
-            write_seconds: all().fold(0.0, |sum, it| sum + it.write_seconds),
+        let mut sum = Self::default();
+        for run in runs {
+            sum.copies = sum.copies.saturating_add(run.memory_saves.copies);
+            sum.pause_seconds += run.memory_saves.pause_seconds;
+            sum.write_seconds += run.memory_saves.write_seconds;
         }
+        sum
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct RunTimeLimit {
-    /// From the start of a run to its stop.
+    /// The seconds from the start of a run to its stop.
     pub usable: f64,
     pub stop_at: f64,
 }
 
 impl RunSummary {
     pub fn is_of(&self, job: &str) -> bool {
-        [&self.job, &self.element].iter().any(|it| it.as_deref() == Some(job))
+        [self.job.as_deref(), self.element.as_deref()].contains(&Some(job))
     }
 }
 
@@ -156,10 +160,11 @@ struct RunSummaryBuilder {
     run: RunSummary,
     /// Periodic saves hold up a user's program, but not the trainer.
     saves_block: bool,
+    /// What the span that is still open is spent on.
     now: TimeUse,
-    /// The first stretch that no checkpoint holds yet.
+    /// The index of the first span that no checkpoint holds yet.
     unsaved: usize,
-    /// Those in memory, each with its step and the first stretch that it does not hold.
+    /// Each copy in memory has its step, and the first span that it does not hold.
     copies: Vec<(u64, usize)>,
     reports_steps: bool,
     is_stopping: bool,
@@ -180,6 +185,7 @@ impl RunSummaryBuilder {
         }
     }
 
+    /// Closes the open span and opens the next. An event may be dated back, but spans never overlap.
     fn pass(&mut self, to: f64, next: TimeUse) {
         let from = self.run.spans.last().map_or(self.run.started, |last| last.to);
         self.run.spans.push(TimeSpan { spent_on: self.now, from, to: to.max(from) });
@@ -187,10 +193,11 @@ impl RunSummaryBuilder {
     }
 
     fn lose_unsaved(&mut self) {
-        let unsaved = self.run.spans[self.unsaved..].iter_mut();
-        unsaved
-            .filter(|it| it.spent_on != TimeUse::StartUp)
-            .for_each(|it| it.spent_on = TimeUse::LostSteps);
+        for span in &mut self.run.spans[self.unsaved..] {
+            if span.spent_on != TimeUse::StartUp {
+                span.spent_on = TimeUse::LostSteps;
+            }
+        }
         self.unsaved = self.run.spans.len();
     }
 
@@ -208,6 +215,7 @@ impl RunSummaryBuilder {
                 (self.run.workers, self.reports_steps) = (world_size, false);
                 self.pass(time, TimeUse::KeptSteps);
             }
+            // This one does report them, so the open span was start-up after all.
             RunEvent::Working { .. } => {
                 (self.now, self.reports_steps) = (TimeUse::StartUp, true);
                 self.pass(time, TimeUse::KeptSteps);
@@ -224,7 +232,9 @@ impl RunSummaryBuilder {
             }
             RunEvent::Copied { step, age, count, paused, is_awaited } => {
                 let doing = self.now;
+                // The pauses of all copies since the last such event are shown as one.
                 self.pass(time - age - paused, TimeUse::Saving);
+                // No step follows the copy that a stop has asked for.
                 let is_last = self.is_stopping && age == 0.0;
                 self.pass(time - age, if is_awaited || is_last { TimeUse::Saving } else { doing });
                 self.copies.push((step, self.run.spans.len()));
@@ -232,9 +242,12 @@ impl RunSummaryBuilder {
                 self.run.memory_saves.pause_seconds += paused;
             }
             RunEvent::Saved { step, writing: Some(writing), .. } => {
-                let copy = self.copies.iter().rfind(|it| it.0 == step);
-                self.unsaved = self.unsaved.max(copy.map_or(0, |it| it.1));
+                // The steps went on during the write, so the disk holds only those before the copy.
+                if let Some(&(_, end)) = self.copies.iter().rfind(|(copied, _)| *copied == step) {
+                    self.unsaved = self.unsaved.max(end);
+                }
                 self.run.memory_saves.write_seconds += writing;
+                // Workers that waited for the disk go on now.
                 if self.now == TimeUse::Saving && !self.is_stopping {
                     self.pass(time, TimeUse::KeptSteps);
                     self.unsaved = self.run.spans.len();
@@ -242,10 +255,9 @@ impl RunSummaryBuilder {
             }
             RunEvent::Saved { seconds, .. } => {
                 let doing = self.now;
-                self.pass(
-                    time - seconds,
-                    if self.saves_block || self.is_stopping { TimeUse::Saving } else { doing },
-                );
+                let has_blocked = self.saves_block || self.is_stopping;
+                // A save is recorded when it ends, but holds only the steps before it began.
+                self.pass(time - seconds, if has_blocked { TimeUse::Saving } else { doing });
                 self.unsaved = self.run.spans.len();
                 if self.now == TimeUse::Saving {
                     self.pass(time, if self.is_stopping { TimeUse::Saving } else { doing });
@@ -260,8 +272,12 @@ impl RunSummaryBuilder {
             | RunEvent::Excluded { .. } => {}
             RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,
             RunEvent::Restarting { lost_nodes, .. } => {
-                let in_memory = self.copies.last().filter(|_| lost_nodes.is_empty());
-                self.unsaved = self.unsaved.max(in_memory.map_or(0, |it| it.1));
+                // The workers go on from the last copy in memory, unless a node took a part with it.
+                if let Some(&(_, end)) = self.copies.last()
+                    && lost_nodes.is_empty()
+                {
+                    self.unsaved = self.unsaved.max(end);
+                }
                 self.run.restarts += 1;
                 self.pass(time, TimeUse::StartUp);
                 self.lose_unsaved();
@@ -272,6 +288,7 @@ impl RunSummaryBuilder {
             RunEvent::RunEnded { outcome, steps, .. } => {
                 (self.run.outcome, self.run.steps) = (Some(outcome), steps);
                 self.pass(time, self.now);
+                // A program that reports no steps may have saved unseen, unless it failed.
                 let was_unsaved =
                     self.now != TimeUse::Saving && (self.reports_steps || self.has_failed);
                 if outcome != RunOutcome::Finished && was_unsaved {
@@ -288,7 +305,7 @@ impl RunSummaryBuilder {
                 self.lose_unsaved();
             }
         }
-        self.run.spans.retain(|it| it.to > it.from);
+        self.run.spans.retain(|span| span.to > span.from);
         self.run.seconds = self.run.spans.last().map_or(0.0, |last| last.to - self.run.started);
         self.run
     }
@@ -330,7 +347,11 @@ mod tests {
             TimeUse::LostSteps,
         ]
         .map(|on| {
-            run.spans.iter().filter(|it| it.spent_on == on).map(|it| it.to - it.from).sum::<f64>()
+            run.spans
+                .iter()
+                .filter(|span| span.spent_on == on)
+                .map(|span| span.to - span.from)
+                .sum::<f64>()
         });
         assert_eq!((spent, run.seconds, run.restarts), ([49.0, 7.0, 6.0, 15.0, 8.0], 85.0, 1));
     }

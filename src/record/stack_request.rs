@@ -26,20 +26,16 @@ fn listed(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 
 impl StackRequest {
     pub fn make(run_dir: &RunDir, run: u32) -> io::Result<Self> {
-        let path = run_dir.claims().join(format!(
-            "{}{:x}.request",
-            prefix(run),
-            getrandom::u64().map_err(io::Error::other)?
-        ));
+        let id = getrandom::u64().map_err(io::Error::other)?;
+        let path = run_dir.claims().join(format!("{}{id:x}.request", prefix(run)));
         files::stage(&path, b"", OWNER_ONLY)?.persist(&path)?;
         Ok(Self(path))
     }
 
     pub fn answer(&self) -> Option<String> {
         let answer = answer_path(&self.0);
-        listed(answer.parent()?)
-            .find(|it| it.path() == answer)
-            .and_then(|_| fs::read_to_string(answer).ok())
+        listed(answer.parent()?).find(|entry| entry.path() == answer)?;
+        fs::read_to_string(answer).ok()
     }
 }
 
@@ -56,19 +52,19 @@ pub fn pending(run_dir: &RunDir, run: u32) -> Vec<PathBuf> {
         let is_named = entry
             .file_name()
             .to_str()
-            .is_some_and(|it| it.starts_with(&prefix(run)) && it.ends_with(".request"));
+            .is_some_and(|name| name.starts_with(&prefix(run)) && name.ends_with(".request"));
         // A link could lead to any file of the owner's.
         is_named
-            && entry.file_type().is_ok_and(|it| it.is_file())
+            && entry.file_type().is_ok_and(|kind| kind.is_file())
             && files::is_this_users(&entry.path())
     };
-    listed(&run_dir.claims()).filter(is_request).map(|it| it.path()).collect()
+    listed(&run_dir.claims()).filter(is_request).map(|entry| entry.path()).collect()
 }
 
 pub fn answer_all(run_dir: &RunDir, run: u32, text: &str) -> io::Result<()> {
-    pending(run_dir, run).iter().try_for_each(|request| {
-        let _ = fs::remove_file(request);
-        files::stage(request, text.as_bytes(), OWNER_ONLY)?.persist(answer_path(request))?;
-        Ok(())
-    })
+    for request in pending(run_dir, run) {
+        let _ = fs::remove_file(&request);
+        files::stage(&request, text.as_bytes(), OWNER_ONLY)?.persist(answer_path(&request))?;
+    }
+    Ok(())
 }

@@ -32,7 +32,7 @@ struct Summary {
 struct Scalar {
     #[prost(string, tag = 1)]
     tag: String,
-    /// Optional, because a zero must be written too.
+    /// It is optional, because a zero must be written too.
     #[prost(float, optional, tag = 2)]
     simple_value: Option<f32>,
 }
@@ -80,13 +80,8 @@ impl TensorboardWriter {
         if std::mem::replace(&mut self.has_header, true) {
             return Vec::new();
         }
-        record(
-            0,
-            TensorboardEvent {
-                file_version: Some("brain.Event:2".into()),
-                ..TensorboardEvent::default()
-            },
-        )
+        let file_version = Some("brain.Event:2".into());
+        record(0, TensorboardEvent { file_version, ..TensorboardEvent::default() })
     }
 
     /// Makes TensorBoard forget what earlier runs logged from `first_step` on. It forgets this
@@ -94,18 +89,13 @@ impl TensorboardWriter {
     pub fn rewind(&mut self, first_step: u64, has_earlier_runs: bool) -> Vec<u8> {
         let Some(early) = self.early.take().filter(|_| has_earlier_runs) else { return Vec::new() };
         let session_log = Some(SessionLog { status: SESSION_START });
-        let mut bytes = [
-            self.header(),
-            record(first_step, TensorboardEvent { session_log, ..TensorboardEvent::default() }),
-        ]
-        .concat();
-        bytes.extend(
-            early.into_iter().filter(|&(step, _)| step >= first_step).flat_map(|(_, again)| again),
-        );
-        bytes
+        let start =
+            record(first_step, TensorboardEvent { session_log, ..TensorboardEvent::default() });
+        let again = early.into_iter().filter(|&(step, _)| step >= first_step);
+        [self.header(), start, again.flat_map(|(_, bytes)| bytes).collect()].concat()
     }
 
-    /// The numbers among `values`. Null stands for one that is not finite.
+    /// Encodes the numbers among `values`. Null stands for one that is not finite.
     pub fn scalars(&mut self, step: u64, values: &Map<String, Value>) -> Vec<u8> {
         let values = values.iter().filter_map(|(tag, value)| {
             let number = if value.is_null() { f64::NAN } else { value.as_f64()? };
@@ -114,7 +104,9 @@ impl TensorboardWriter {
         let summary = Some(Summary { values: values.collect() });
         let bytes = record(step, TensorboardEvent { summary, ..TensorboardEvent::default() });
         self.early.take_if(|early| early.len() == MAX_EARLY_REPORTS);
-        self.early.iter_mut().for_each(|early| early.push((step, bytes.clone())));
+        if let Some(early) = &mut self.early {
+            early.push((step, bytes.clone()));
+        }
         [self.header(), bytes].concat()
     }
 }

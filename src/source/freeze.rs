@@ -47,7 +47,8 @@ impl FreezePlan {
         if is_whole && bytes <= MAX_BYTES && files.len() <= MAX_FILES {
             return Ok(Self { program: program.map(Into::into), roots, files });
         }
-        let roots = Vec::from_iter(roots.iter().map(|it| it.display().to_string())).join(" and ");
+        let roots =
+            Vec::from_iter(roots.iter().map(|root| root.display().to_string())).join(" and ");
         let error = Error::input(format_args!("the source in {roots} is too large to freeze")).note(format_args!(
             "it has {} files of {} MiB; the limits are {MAX_FILES} files, {} MiB, and {MAX_ENTRIES} names to look at",
             files.len(),
@@ -71,13 +72,15 @@ impl FreezePlan {
         let parents =
             self.files.iter().flat_map(|(path, _)| path.ancestors().skip(1).take_while(is_inside));
         let inside = BTreeSet::from_iter(parents.chain(self.roots.iter().map(PathBuf::as_path)));
-        inside.iter().try_for_each(|it| fs::create_dir_all(in_copy(copy, it)))?;
-        self.files
-            .iter()
-            .try_for_each(|(path, _)| fs::copy(path, in_copy(copy, path)).map(drop))?;
+        for directory in &inside {
+            fs::create_dir_all(in_copy(copy, directory))?;
+        }
+        for (path, _) in &self.files {
+            fs::copy(path, in_copy(copy, path))?;
+        }
         let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
         let above = self.roots.iter().flat_map(|root| root.ancestors().skip(1).take(LEVELS_ABOVE));
-        let above = above.filter(|it| entries(it).nth(MAX_LINKS_ABOVE).is_none());
+        let above = above.filter(|directory| entries(directory).nth(MAX_LINKS_ABOVE).is_none());
         for entry in inside.iter().copied().chain(above).flat_map(entries) {
             let link = in_copy(copy, &entry.path());
             if entry.file_name() != "__pycache__" && link.symlink_metadata().is_err() {
@@ -90,22 +93,22 @@ impl FreezePlan {
             }
         }
         let roots =
-            Vec::from_iter(self.roots.iter().map(|it| it.as_os_str())).join(OsStr::new("\0"));
+            Vec::from_iter(self.roots.iter().map(|root| root.as_os_str())).join(OsStr::new("\0"));
         fs::write(copy.join("roots"), roots.as_encoded_bytes())?;
         CodeSnapshot::of(self.program.as_deref(), &self.files).write(copy)
     }
 }
 
-/// The copy of a file, which may itself be gone by now.
+/// Finds the copy of a file, which may itself be gone by now.
 fn find(copy: &Path, path: &Path) -> Option<PathBuf> {
     let parent = std::path::absolute(path).ok()?.parent()?.to_owned();
     let as_named = parent.canonicalize().unwrap_or(parent).join(path.file_name()?);
     // Python looks for modules beside the target of a link.
-    let mut places = path.canonicalize().into_iter().chain([as_named]).map(|it| in_copy(copy, &it));
-    places.find(|it| {
-        it.canonicalize().is_ok_and(|real| {
-            real.is_file() && copy.canonicalize().is_ok_and(|it| real.starts_with(it))
-        })
+    let places = path.canonicalize().into_iter().chain([as_named]);
+    // What the copy only links to is not frozen.
+    let real_copy = copy.canonicalize().ok()?;
+    places.map(|place| in_copy(copy, &place)).find(|frozen| {
+        frozen.canonicalize().is_ok_and(|real| real.is_file() && real.starts_with(&real_copy))
     })
 }
 
@@ -120,10 +123,10 @@ pub fn redirect(copy: &Path, command: &mut [OsString]) {
             .map_or(("", &**word), |(flag, value)| (&text[..=flag.len()], value.as_ref()));
         let flag = if start.is_empty() { &before } else { start };
         let is_no_input =
-            flag.split(|c: char| !c.is_alphabetic()).any(|it| NO_INPUTS.contains(&it));
+            flag.split(|c: char| !c.is_alphabetic()).any(|part| NO_INPUTS.contains(&part));
         let path = Path::new(value);
         let is_wanted = tree::is_code(path)
-            || path.extension().is_some_and(|it| it == "json")
+            || path.extension().is_some_and(|ending| ending == "json")
             || (at == 0 && path.components().count() > 1);
         if let Some(frozen) = find(copy, path).filter(|_| is_wanted && !is_no_input) {
             *word = [start.as_ref(), frozen.as_os_str()].join(OsStr::new(""));

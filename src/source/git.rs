@@ -18,9 +18,9 @@ fn git(directory: &Path, words: &[&str]) -> Option<String> {
     subprocess::output(command, TIMEOUT).ok()
 }
 
-/// Needs no git. A repository of the home directory is not a project's.
+/// Finds the top of the repository without git. A repository of the home directory is not a project's.
 pub fn top(directory: &Path) -> Option<PathBuf> {
-    let found = directory.ancestors().find(|it| it.join(".git").exists())?;
+    let found = directory.ancestors().find(|above| above.join(".git").exists())?;
     (Some(found) != std::env::home_dir().as_deref() || found == directory).then(|| found.into())
 }
 
@@ -29,5 +29,5 @@ pub fn commit(top: &Path) -> Option<String> {
 }
 
 pub fn uncommitted_diff(top: &Path) -> Option<String> {
-    git(top, &["diff", "--no-ext-diff", "--no-color", "HEAD"]).filter(|it| !it.is_empty())
+    git(top, &["diff", "--no-ext-diff", "--no-color", "HEAD"]).filter(|diff| !diff.is_empty())
 }

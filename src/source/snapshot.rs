@@ -22,7 +22,7 @@ pub struct CodeSnapshot {
     format: u32,
     pub command: Vec<String>,
     pub commit: Option<String>,
-    /// By their paths from the working directory, if they are below it.
+    /// Each file's fingerprint. A path below the working directory is relative to it.
     files: BTreeMap<String, String>,
     #[serde(skip)]
     diff: Option<String>,
@@ -41,23 +41,22 @@ impl CodeSnapshot {
     pub(super) fn of(program: Option<&Path>, files: &[(PathBuf, u64)]) -> Self {
         let here = std::env::current_dir().unwrap_or_default();
         // A script's results are often JSON.
-        let code = files.iter().filter(|(path, _)| path.extension().is_none_or(|it| it != "json"));
+        let code =
+            files.iter().filter(|(path, _)| path.extension().is_none_or(|ending| ending != "json"));
         let files = code.filter_map(|(path, size)| {
-            Some((
-                path.strip_prefix(&here).unwrap_or(path).to_string_lossy().into(),
-                fingerprint(path, *size)?,
-            ))
+            let name = path.strip_prefix(&here).unwrap_or(path).to_string_lossy();
+            Some((name.into(), fingerprint(path, *size)?))
         });
         let of_program = program
-            .filter(|it| tree::is_code(it))
-            .and_then(|it| git::top(&it.canonicalize().ok()?));
+            .filter(|path| tree::is_code(path))
+            .and_then(|path| git::top(&path.canonicalize().ok()?));
         let top = of_program.or_else(|| git::top(&here));
         let commit = top.as_deref().and_then(git::commit);
         let diff = top.as_deref().filter(|_| commit.is_some()).and_then(git::uncommitted_diff);
         Self { format: FORMAT, command: Vec::new(), commit, files: files.collect(), diff }
     }
 
-    /// For the built-in trainer, whose code is ddpl's.
+    /// The built-in trainer's code is ddpl's own.
     pub fn without_source() -> Self {
         Self { format: FORMAT, ..Self::default() }
     }
@@ -67,13 +66,15 @@ impl CodeSnapshot {
         Some(Self { diff: fs::read_to_string(directory.join(DIFF)).ok(), ..read })
     }
 
-    /// That of the latest run before this one that has any.
+    /// Finds the latest snapshot of an earlier run.
     pub fn before(run_dir: &RunDir, run: u32) -> Option<Self> {
         (1..run).rev().take(100).find_map(|earlier| Self::read(&run_dir.logs(earlier)))
     }
 
     pub fn write(&self, directory: &Path) -> io::Result<()> {
-        self.diff.iter().try_for_each(|diff| fs::write(directory.join(DIFF), diff))?;
+        if let Some(diff) = &self.diff {
+            fs::write(directory.join(DIFF), diff)?;
+        }
         fs::write(directory.join(RECORD), format!("{:#}\n", serde_json::json!(self)))
     }
 
@@ -90,6 +91,6 @@ impl CodeSnapshot {
 
 pub fn name_files(files: &[String]) -> String {
     let (shown, rest) = files.split_at(files.len().min(MAX_FILES_SHOWN));
-    shown.join(", ")
-        + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
+    let shown = shown.join(", ");
+    if rest.is_empty() { shown } else { format!("{shown} and {} more", rest.len()) }
 }

@@ -33,70 +33,68 @@ const SIGNS_OF_NO_SOURCE: [&str; 5] =
     ["pyvenv.cfg", "conda-meta", "events.jsonl", "submissions", "CACHEDIR.TAG"];
 
 pub struct SourceTree {
-    /// With their sizes.
+    /// Each file has its size.
     pub files: Vec<(PathBuf, u64)>,
     pub is_whole: bool,
 }
 
 pub fn is_code(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| CODE.split(' ').any(|it| ending.eq_ignore_ascii_case(it)))
+    path.extension()
+        .is_some_and(|ending| CODE.split(' ').any(|code| ending.eq_ignore_ascii_case(code)))
 }
 
-/// Where the program's source is: around the working directory and the program, and in the user's
-/// own parts of `PYTHONPATH`. None is inside another.
+fn is_installed(path: &Path) -> bool {
+    let signs = &SIGNS_OF_NO_SOURCE[..2];
+    let is_environment = |above: &Path| signs.iter().any(|sign| above.join(sign).exists());
+    path.ancestors().any(is_environment) || path.ends_with("site-packages")
+}
+
+/// The program's source is around the working directory and the program, and in the user's
+/// own parts of `PYTHONPATH`. No root is inside another.
 pub fn roots(program: Option<&Path>, more: &[PathBuf]) -> Vec<PathBuf> {
-    let program =
-        program.and_then(|it| it.canonicalize().ok()).filter(|it| files::is_this_users(it));
-    let is_installed = |it: &Path| {
-        it.ancestors().any(|it| SIGNS_OF_NO_SOURCE[..2].iter().any(|sign| it.join(sign).exists()))
-            || it.ends_with("site-packages")
-    };
+    let real = |path: &Path| path.canonicalize().ok();
+    let is_own = |path: &PathBuf| files::is_this_users(path) && !is_installed(path);
+    let program = program.and_then(real).filter(|path| is_code(path) && is_own(path));
+    let projects = [Path::new(".")].into_iter().chain(program.as_deref().and_then(Path::parent));
+    let projects = projects.filter_map(real).map(|path| git::top(&path).unwrap_or(path));
     let on_path = Vec::from_iter(env::var_os("PYTHONPATH").iter().flat_map(env::split_paths));
-    let on_path = on_path.into_iter().filter(|it| files::is_this_users(it) && !is_installed(it));
-    let beside = program
-        .filter(|it| is_code(it) && !is_installed(it))
-        .and_then(|it| Some(it.parent()?.to_owned()));
-    let projects =
-        [".".into()].into_iter().chain(beside).filter_map(|it: PathBuf| it.canonicalize().ok());
-    let others = on_path.chain(more.iter().cloned()).filter_map(|it| it.canonicalize().ok());
-    let all = BTreeSet::from_iter(projects.map(|it| git::top(&it).unwrap_or(it)).chain(others));
-    all.iter()
-        .filter(|it| !it.ancestors().skip(1).any(|above| all.contains(above)))
-        .cloned()
-        .collect()
+    let others = on_path.iter().filter(|path| is_own(path)).chain(more);
+    let all = BTreeSet::from_iter(projects.chain(others.filter_map(|path| real(path))));
+    let is_inner = |root: &Path| root.ancestors().skip(1).any(|above| all.contains(above));
+    all.iter().filter(|root| !is_inner(root)).cloned().collect()
 }
 
 fn size_if_source(entry: &DirEntry) -> Option<u64> {
     let path = entry.path();
-    let is_small_kind = path.extension().is_none_or(|it| it == "json");
-    let file = (is_code(&path) || is_small_kind)
-        .then(|| path.metadata().ok())
-        .flatten()
-        .filter(|it| it.is_file())?;
+    let is_small_kind = path.extension().is_none_or(|ending| ending == "json");
+    if !is_code(&path) && !is_small_kind {
+        return None;
+    }
+    let file = path.metadata().ok().filter(fs::Metadata::is_file)?;
     let is_wanted = path.extension().is_some() || file.permissions().mode() & 0o100 != 0;
     (is_code(&path) || (is_wanted && file.len() <= SMALL_BYTES)).then_some(file.len())
 }
 
-/// The upper directories first, until it has seen `most_entries`. It follows no link to a directory.
+/// Reads the upper directories first, up to `most_entries` names. It follows no link to a directory.
 pub fn walk(roots: &[PathBuf], mut most_entries: usize) -> SourceTree {
     let (mut queue, mut files) = (VecDeque::from_iter(roots.iter().cloned()), Vec::new());
     while let Some(directory) = queue.pop_front() {
-        let entries = Vec::from_iter(
-            fs::read_dir(&directory).into_iter().flatten().flatten().take(most_entries),
-        );
+        let entries = fs::read_dir(&directory).into_iter().flatten().flatten();
+        let entries = Vec::from_iter(entries.take(most_entries));
         most_entries -= entries.len();
         if most_entries == 0 {
             return SourceTree { files, is_whole: false };
         }
-        let names =
-            Vec::from_iter(entries.iter().map(|it| it.file_name().to_string_lossy().into_owned()));
-        let has_python = names.iter().any(|it| it.ends_with(".py"));
-        let is_marked = names.iter().any(|it| SIGNS_OF_NO_SOURCE.contains(&it.as_str()));
+        let names = Vec::from_iter(
+            entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()),
+        );
+        let has_python = names.iter().any(|name| name.ends_with(".py"));
+        let is_marked = names.iter().any(|name| SIGNS_OF_NO_SOURCE.contains(&name.as_str()));
         if (is_marked || names.len() > MANY_ENTRIES) && !has_python && !roots.contains(&directory) {
             continue;
         }
         for (entry, name) in entries.iter().zip(&names).filter(|(_, name)| !name.starts_with('.')) {
-            if !entry.file_type().is_ok_and(|it| it.is_dir()) {
+            if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 files.extend(size_if_source(entry).map(|size| (entry.path(), size)));
             } else if !NO_SOURCE.contains(&name.as_str())
                 || entry.path().join("__init__.py").exists()
