@@ -20,7 +20,7 @@ const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "ski
 pub struct ComparedRun {
     #[serde(flatten)]
     pub status: StatusReport,
-    /// Those that differ between the runs.
+    /// Only the settings that differ between the runs are kept.
     settings: BTreeMap<String, Value>,
 }
 
@@ -34,21 +34,16 @@ fn of_command(words: &[&str]) -> BTreeMap<String, Value> {
         let (name, value) = match word.split_once('=') {
             Some((name, value)) => (name.into(), value),
             None if is_flag(word) => {
-                (word.to_string(), *words.next_if(|it| !is_flag(it)).unwrap_or(&"yes"))
+                (word.to_string(), *words.next_if(|next| !is_flag(next)).unwrap_or(&"yes"))
             }
             None => {
+                let name =
+                    if operands == 0 { "program".into() } else { format!("argument {operands}") };
                 operands += 1;
-                (
-                    if operands == 1 {
-                        "program".into()
-                    } else {
-                        format!("argument {}", operands - 1)
-                    },
-                    *word,
-                )
+                (name, *word)
             }
         };
-        let earlier = settings.get(&name).and_then(Value::as_str).map(|it| format!("{it} "));
+        let earlier = settings.get(&name).and_then(Value::as_str).map(|text| format!("{text} "));
         settings.insert(name, Value::from(earlier.unwrap_or_default() + value));
     }
     settings
@@ -61,8 +56,11 @@ fn settings(run_dir: &RunDir) -> Option<BTreeMap<String, Value>> {
         Some(words) => of_command(&Vec::from_iter(words.iter().filter_map(Value::as_str))),
         None => experiment.identity().clone(),
     };
+    // A setting that names the run directory differs for every run, and so tells nothing.
     let own = std::path::absolute(run_dir.path()).ok()?;
-    all.retain(|_, value| value.as_str().is_none_or(|it| !it.contains(&*own.to_string_lossy())));
+    all.retain(|_, value| {
+        value.as_str().is_none_or(|text| !text.contains(&*own.to_string_lossy()))
+    });
     Some(all)
 }
 
@@ -70,7 +68,7 @@ impl Comparison {
     pub fn read(run_dirs: &[RunDir], ask: AskSlurm) -> Result<Self> {
         let all = Vec::from_iter(run_dirs.iter().map(settings));
         let differs = |name: &String, value: &Value| {
-            all.iter().flatten().any(|it| it.get(name) != Some(value))
+            all.iter().flatten().any(|other| other.get(name) != Some(value))
         };
         let runs = run_dirs.iter().zip(&all).map(|(run_dir, own)| {
             let mut settings = own.clone().unwrap_or_default();
@@ -83,7 +81,7 @@ impl Comparison {
         runs.collect::<Result<_>>().map(Self)
     }
 
-    /// Scores first.
+    /// Scores come first.
     pub(super) fn metrics(&self) -> Vec<&str> {
         let all = self.0.iter().flat_map(|run| run.status.metrics.keys().map(String::as_str));
         let mut names = Vec::from_iter(BTreeSet::from_iter(all));
@@ -94,12 +92,12 @@ impl Comparison {
     fn results(&self) -> Vec<&str> {
         self.metrics()
             .into_iter()
-            .filter(|it| !NO_RESULTS.contains(it))
+            .filter(|name| !NO_RESULTS.contains(name))
             .take(MAX_METRICS_SHOWN)
             .collect()
     }
 
-    /// The headings, and then a row for each run.
+    /// Returns the headings, and then a row for each run.
     pub(super) fn rows(&self) -> Vec<Vec<String>> {
         let settings = BTreeSet::from_iter(
             self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str)),
@@ -114,51 +112,44 @@ impl Comparison {
             let plain = |value: &Value| {
                 format!("{:.60}", value.as_str().map_or(value.to_string(), String::from))
             };
-            let cells = [Some(status.name.clone())].into_iter();
-            let cells = cells.chain(settings.iter().map(|&name| own.get(name).map(plain)));
-            let cells =
-                cells.chain([Some(status.state.name()), status.step.map(|it| it.to_string())]);
-            let cells = cells
-                .chain(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
-            Vec::from_iter(cells.map(Option::unwrap_or_default))
+            let mut cells = vec![Some(status.name.clone())];
+            cells.extend(settings.iter().map(|&name| own.get(name).map(plain)));
+            cells.extend([Some(status.state.name()), status.step.map(|step| step.to_string())]);
+            cells.extend(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
+            Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default))
         };
         [headings.map(String::from).collect()].into_iter().chain(self.0.iter().map(row)).collect()
     }
 
-    /// The best run by each score's latest value, and what ended those that failed.
+    /// Names the best run by each score's latest value, and what ended those that failed.
     pub(super) fn remarks(&self) -> Vec<String> {
         let all = || self.0.iter().map(|run| &run.status);
-        let has_finished = all().any(|it| it.state == RunState::Finished);
-        let rivals = || {
-            all().filter(|it| {
-                if has_finished {
-                    it.state == RunState::Finished
-                } else {
-                    it.state != RunState::Failed
-                }
-            })
+        // A score from half-way is no match for a final one.
+        let has_finished = all().any(|run| run.state == RunState::Finished);
+        let is_rival = |run: &&StatusReport| {
+            run.state == RunState::Finished || (!has_finished && run.state != RunState::Failed)
         };
-        let shown = self.results();
-        let best = shown.iter().filter_map(|&name| {
-            let (word, sign) = if Score::named(name)?.is_more_better() {
-                ("highest", 1.0)
-            } else {
-                ("lowest", -1.0)
-            };
-            let values = rivals()
-                .filter_map(|it| Some((it, *it.metrics.get(name).filter(|it| it.is_finite())?)));
+        let (shown, among) = (self.results(), if has_finished { "" } else { " so far" });
+        let mut remarks = Vec::from_iter(shown.iter().filter_map(|&name| {
+            let is_more_better = Score::named(name)?.is_more_better();
+            let (word, sign) = if is_more_better { ("highest", 1.0) } else { ("lowest", -1.0) };
+            let values =
+                all().filter(is_rival).filter_map(|run| Some((run, *run.metrics.get(name)?)));
+            let values = values.filter(|(_, value)| value.is_finite());
             let (best, value) = values.max_by(|a, b| (sign * a.1).total_cmp(&(sign * b.1)))?;
-            let among = if has_finished { "" } else { " so far" };
             Some(format!("{word} {name}{among}: {}, in {}", number(value), best.name))
-        });
-        let hidden =
-            self.metrics().into_iter().filter(|it| !NO_RESULTS.contains(it) && !shown.contains(it));
-        let hidden = Some(Vec::from_iter(hidden).join(", ")).filter(|it| !it.is_empty());
-        let failures = all()
-            .filter_map(|it| Some(format!("error in {}: {}", it.name, it.cause_of_failure()?)));
-        best.chain(failures)
-            .chain(hidden.map(|it| format!("not in the table, but in --json: {it}")))
-            .collect()
+        }));
+        for run in all() {
+            if let Some(cause) = run.cause_of_failure() {
+                remarks.push(format!("error in {}: {cause}", run.name));
+            }
+        }
+        let mut hidden = self.metrics();
+        hidden.retain(|name| !NO_RESULTS.contains(name) && !shown.contains(name));
+        if !hidden.is_empty() {
+            remarks.push(format!("not in the table, but in --json: {}", hidden.join(", ")));
+        }
+        remarks
     }
 
     pub fn text(&self) -> String {

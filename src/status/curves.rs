@@ -18,7 +18,7 @@ const LATEST_BYTES: u64 = 16 << 10;
 pub struct Curve {
     pub name: String,
     pub latest: f64,
-    /// Steps and values. Each is the mean of `span` reports, but the last may be of fewer.
+    /// Each is a step and a value: the mean of `span` reports, but the last may be of fewer.
     pub points: Vec<[f64; 2]>,
     span: usize,
     in_last: usize,
@@ -44,7 +44,7 @@ impl Curve {
         }
     }
 
-    /// The least and the greatest, of the steps and of the values.
+    /// Returns the least and the greatest step, and then the same for the values.
     pub fn bounds(&self) -> [[f64; 2]; 2] {
         [0, 1].map(|axis| {
             let all = self.points.iter().map(|point| point[axis]);
@@ -52,7 +52,7 @@ impl Curve {
         })
     }
 
-    /// The points, with both axes from 0 to 1 between the bounds.
+    /// Scales the points so that both axes run from 0 to 1 between the bounds.
     pub fn shares(&self, bounds: [[f64; 2]; 2]) -> impl Iterator<Item = [f64; 2]> {
         self.points.iter().map(move |point| {
             [0, 1].map(|axis| match bounds[axis] {
@@ -78,7 +78,7 @@ pub enum MetricsWanted {
 }
 
 fn parts_to_read(length: u64) -> Vec<Range<u64>> {
-    let end = Some(length.saturating_sub(READ_BYTES)).filter(|&it| it > READ_BYTES).unwrap_or(0);
+    let end = if length > 2 * READ_BYTES { length - READ_BYTES } else { 0 };
     let starts = (0..SAMPLES).filter(|_| end > 0).map(|index| end / SAMPLES * index);
     starts.map(|at| at..at + READ_BYTES / SAMPLES).chain(std::iter::once(end..length)).collect()
 }
@@ -113,12 +113,15 @@ pub fn read(run_dir: &RunDir, wanted: MetricsWanted) -> (Vec<Curve>, Option<u64>
     };
     let path = run_dir.metrics();
     let length = metrics::length(&path);
-    let mut parts = match wanted {
-        MetricsWanted::Curves => parts_to_read(length),
-        MetricsWanted::Latest => Vec::from_iter(Some(length.saturating_sub(LATEST_BYTES)..length)),
-    }
-    .into_iter();
-    let _ = parts.try_for_each(|part| metrics::for_lines(&path, part, &mut add));
+    // What cannot be read is left out of the curves.
+    let _ = match wanted {
+        MetricsWanted::Curves => parts_to_read(length)
+            .into_iter()
+            .try_for_each(|part| metrics::for_lines(&path, part, &mut add)),
+        MetricsWanted::Latest => {
+            metrics::for_lines(&path, length.saturating_sub(LATEST_BYTES)..length, add)
+        }
+    };
     (curves, last_step)
 }
 
@@ -141,7 +144,9 @@ mod tests {
     fn a_long_curve_is_thinned_to_means_that_still_lie_on_it() {
         let mut curve =
             Curve { name: String::new(), latest: 0.0, points: vec![[0.0; 2]], span: 1, in_last: 1 };
-        (1..100_000).for_each(|step| curve.add([step.into(), 2.0 * f64::from(step)]));
+        for step in 1..100_000 {
+            curve.add([step.into(), 2.0 * f64::from(step)]);
+        }
         assert!((MAX_POINTS / 2..=MAX_POINTS).contains(&curve.points.len()));
         assert!(curve.points.iter().all(|[step, value]| (value - 2.0 * step).abs() < 1e-6));
         assert_eq!((curve.points[0][0], curve.latest), (63.5, 199_998.0));

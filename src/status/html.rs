@@ -6,7 +6,7 @@ use super::comparison::Comparison;
 use super::curves::Curve;
 use super::text::{RUN_HEADINGS, number};
 use super::{StatusReport, performance};
-use crate::record::runs::span;
+use crate::record::runs::{TimeSpan, span};
 
 const STYLE: &str = include_str!("page.css");
 
@@ -18,7 +18,7 @@ fn cells(tag: &str, texts: &[String]) -> String {
     texts.iter().map(|text| format!("<{tag}>{}</{tag}>", escape(text))).collect()
 }
 
-/// Twelve colours, and then the same with dashes.
+/// There are twelve colours, which then repeat with dashes.
 fn pen(index: usize) -> String {
     format!("class='pen{} dash{}'", index % 12, index / 12 % 3)
 }
@@ -35,7 +35,8 @@ fn chart(caption: &str, curves: &[(usize, &str, &Curve)]) -> String {
             .shares(bounds)
             .map(|[x, y]| format!("{:.1},{:.1} ", 58.0 + 294.0 * x, 150.0 - 140.0 * y));
         let points = Vec::from_iter(points);
-        let (x, y) = points.last().and_then(|it| it.trim().split_once(',')).unwrap_or_default();
+        let (x, y) =
+            points.last().and_then(|point| point.trim().split_once(',')).unwrap_or_default();
         format!(
             "<g {}><title>{}</title><polyline points='{}'/><circle cx='{x}' cy='{y}' r='2.5'/></g>",
             pen(index),
@@ -75,7 +76,11 @@ pub fn render_comparison(comparison: &Comparison) -> String {
     });
     let charts = comparison.metrics().into_iter().filter(|&name| name != "epoch").map(|name| {
         let curves = comparison.0.iter().enumerate().filter_map(|(index, run)| {
-            Some((index, &*run.status.name, run.status.curves.iter().find(|it| it.name == name)?))
+            Some((
+                index,
+                &*run.status.name,
+                run.status.curves.iter().find(|curve| curve.name == name)?,
+            ))
         });
         chart(&escape(name), &Vec::from_iter(curves))
     });
@@ -91,21 +96,16 @@ pub fn render_comparison(comparison: &Comparison) -> String {
 fn timeline(status: &StatusReport) -> String {
     let longest = status.runs.iter().map(|run| run.seconds).fold(1e-3, f64::max);
     let rows = status.runs.iter().map(|run| {
-        let bars = run.spans.iter().map(|it| {
-            let (seconds, on) = (it.to - it.from, it.spent_on);
-            let width = 100.0 * seconds / longest;
-            format!(
-                "<i class={on:?} style='width:{width:.3}%' title='{}: {}'></i>",
-                on.name(),
-                span(seconds)
-            )
+        let bars = run.spans.iter().map(|&TimeSpan { spent_on, from, to }| {
+            let width = 100.0 * (to - from) / longest;
+            let title = format!("{}: {}", spent_on.name(), span(to - from));
+            format!("<i class={spent_on:?} style='width:{width:.3}%' title='{title}'></i>")
         });
         format!("<span>run {}</span><div>{}</div>\n", run.run, String::from_iter(bars))
     });
-    let legend = status
-        .seconds
-        .iter()
-        .map(|(on, &it)| format!("<span><i class={on:?}></i>{} {}</span>", on.name(), span(it)));
+    let legend = status.seconds.iter().map(|(on, &seconds)| {
+        format!("<span><i class={on:?}></i>{} {}</span>", on.name(), span(seconds))
+    });
     format!(
         "<div class=timeline>{}</div><p class=legend>{}</p>",
         String::from_iter(rows),
@@ -123,19 +123,16 @@ pub fn render(status: &StatusReport) -> String {
     let failure = status
         .failure()
         .map(|(heading, text)| format!("<h2>{heading}</h2><pre>{}</pre>", escape(text)));
-    let charts =
-        String::from_iter(status.curves.iter().filter(|it| it.name != "epoch").map(|it| {
-            chart(
-                &format!("{} <b>{}</b>", escape(&it.name), number(it.latest)),
-                &[(0, &it.name, it)],
-            )
-        }));
+    let curves = status.curves.iter().filter(|curve| curve.name != "epoch");
+    let charts = String::from_iter(curves.map(|curve| {
+        let caption = format!("{} <b>{}</b>", escape(&curve.name), number(curve.latest));
+        chart(&caption, &[(0, &curve.name, curve)])
+    }));
     let charts =
         (!charts.is_empty()).then(|| format!("<h2>curves</h2><div class=charts>{charts}</div>"));
-    let findings = status
-        .findings
-        .iter()
-        .map(|it| format!("<li>{}<span>{}</span></li>", escape(&it.evidence), escape(&it.remedy)));
+    let findings = status.findings.iter().map(|finding| {
+        format!("<li>{}<span>{}</span></li>", escape(&finding.evidence), escape(&finding.remedy))
+    });
     let findings = (!status.findings.is_empty()).then(|| {
         format!("<h2>findings</h2><ul class=findings>{}</ul>", String::from_iter(findings))
     });

@@ -18,7 +18,7 @@ const HEADINGS: [&str; 8] = ["name", "state", "job", "step", "left", "loss", "ag
 pub struct ListedRun {
     name: String,
     run_dir: String,
-    /// Absent if the directory cannot be read.
+    /// A directory that cannot be read has none.
     pub state: Option<RunState>,
     detail: Option<String>,
     job: Option<String>,
@@ -26,7 +26,7 @@ pub struct ListedRun {
     total: Option<u64>,
     seconds_left: Option<f64>,
     loss: Option<f64>,
-    /// Of its first submission or start.
+    /// The time of its first submission or start.
     pub created: Option<f64>,
     expected_start: Option<u64>,
 }
@@ -34,22 +34,20 @@ pub struct ListedRun {
 impl ListedRun {
     pub fn read(run_dir: &RunDir, queue: &Queue) -> Self {
         let named = Self { name: run_dir.name(), run_dir: run_dir.to_string(), ..Self::default() };
-        let status =
-            match StatusReport::read_with(run_dir, MetricsWanted::Latest, &|it| queue.state(it)) {
-                Ok(status) => status,
-                Err(error) => return Self { detail: Some(error.headline().into()), ..named },
-            };
+        let status = match StatusReport::read_with(run_dir, MetricsWanted::Latest, &|job| {
+            queue.state(job)
+        }) {
+            Ok(status) => status,
+            Err(error) => return Self { detail: Some(error.headline().into()), ..named },
+        };
         let submitted = Submission::all_jobs(run_dir).first().map(|job| unix(job.time));
         let started = status.runs.first().map(|run| run.started);
         let job = status.job_name().cloned();
-        let is_queued = status.state == RunState::Queued;
+        let queued = job.as_deref().filter(|_| status.state == RunState::Queued);
         Self {
             state: Some(status.state),
             detail: status.detail.clone().or(status.cause_of_failure()),
-            expected_start: job
-                .as_deref()
-                .filter(|_| is_queued)
-                .and_then(|it| queue.expected_start(it)),
+            expected_start: queued.and_then(|id| queue.expected_start(id)),
             job,
             step: status.step,
             total: status.total,

@@ -12,32 +12,32 @@ use crate::record::submissions::Submission;
 
 pub struct LogFile {
     pub path: PathBuf,
-    /// For each line.
+    /// It is put before each line.
     pub prefix: String,
-    /// Shown before its first.
+    /// It is shown before the first line.
     pub heading: Option<String>,
 }
 
-/// Where `ddpl submit` has Slurm put it. An array's is in the directory above.
+/// Looks where `ddpl submit` has Slurm write. An array's file is in the directory above.
 fn slurms_file(run_dir: &RunDir, job: &str) -> Option<PathBuf> {
     let places = [run_dir.all_logs(), run_dir.path().join("../logs")];
-    places.into_iter().map(|it| it.join(format!("slurm-{job}.out"))).find(|it| it.exists())
+    places.into_iter().map(|logs| logs.join(format!("slurm-{job}.out"))).find(|path| path.exists())
 }
 
 fn ranks(run_dir: &RunDir, run: u32) -> BTreeMap<u32, PathBuf> {
     let entries = fs::read_dir(run_dir.logs(run)).into_iter().flatten().flatten();
     let rank = |name: &str| name.strip_prefix("rank-")?.strip_suffix(".log")?.parse().ok();
-    entries.filter_map(|it| Some((rank(it.file_name().to_str()?)?, it.path()))).collect()
+    entries.filter_map(|entry| Some((rank(entry.file_name().to_str()?)?, entry.path()))).collect()
 }
 
-/// In order. Slurm's file is preferred, since it has all ranks in turn and the script's own errors.
+/// The oldest comes first. Slurm's file is preferred: it has all ranks, and the script's own errors.
 pub fn files(run_dir: &RunDir, rank: Option<u32>) -> Result<Vec<LogFile>> {
     let (mut dated, plain) =
         (Vec::new(), |path| LogFile { path, prefix: String::new(), heading: None });
     for (time, run, event) in events::read(run_dir)? {
         let RunEvent::RunStarted { job, element, .. } = event else { continue };
         let of_slurm = element.or(job).and_then(|job| slurms_file(run_dir, &job));
-        let mut own = match (rank, of_slurm) {
+        let own = match (rank, of_slurm) {
             (Some(rank), _) => vec![plain(run_dir.rank_log(run, rank))],
             (None, Some(path)) => {
                 dated.push((time, plain(path)));
@@ -50,15 +50,16 @@ pub fn files(run_dir: &RunDir, rank: Option<u32>) -> Result<Vec<LogFile>> {
                 ranks.chain([plain(run_dir.logs(run).join("ddpl.log"))]).collect()
             }
         };
-        own.iter_mut().for_each(|file| file.heading = Some(format!("run {run}")));
-        dated.extend(own.into_iter().map(|file| (time, file)));
+        for file in own {
+            dated.push((time, LogFile { heading: Some(format!("run {run}")), ..file }));
+        }
     }
     let submitted =
         Submission::all_jobs(run_dir).into_iter().chain(Submission::job_of_element(run_dir));
     for job in submitted.filter(|_| rank.is_none()) {
         for path in job.ids.iter().filter_map(|id| slurms_file(run_dir, id)) {
             // A job that ended before ddpl started has no run.
-            let time = path.metadata().and_then(|it| it.modified()).unwrap_or(job.time);
+            let time = path.metadata().and_then(|file| file.modified()).unwrap_or(job.time);
             if !dated.iter().any(|(_, known)| known.path == path) {
                 dated.push((time, plain(path)));
             }

@@ -40,7 +40,7 @@ pub struct StatusReport {
     total: Option<u64>,
     saved_step: Option<u64>,
     steps_per_s: Option<f64>,
-    /// Without the waits in the queue.
+    /// This leaves out the waits in the queue.
     seconds_left: Option<f64>,
     requeues_left: Option<u64>,
     runs: Vec<RunSummary>,
@@ -71,7 +71,7 @@ struct BadNode {
     node: String,
     run: u32,
     reason: String,
-    /// From the job's later runs.
+    /// Slurm keeps the job's later runs off it.
     excluded: bool,
 }
 
@@ -93,16 +93,14 @@ impl StatusReport {
                     last_failure = Some(FailureSummary { run, time, message: message.clone() })
                 }
                 RunEvent::BadNode { node, reason } => {
-                    bad_nodes.retain(|it| it.node != *node);
-                    bad_nodes.push(BadNode {
-                        node: node.clone(),
-                        run,
-                        reason: reason.clone(),
-                        excluded: false,
-                    });
+                    bad_nodes.retain(|known| known.node != *node);
+                    let (node, reason) = (node.clone(), reason.clone());
+                    bad_nodes.push(BadNode { node, run, reason, excluded: false });
                 }
                 RunEvent::Excluded { nodes } => {
-                    bad_nodes.iter_mut().for_each(|it| it.excluded |= nodes.contains(&it.node))
+                    for bad in &mut bad_nodes {
+                        bad.excluded |= nodes.contains(&bad.node);
+                    }
                 }
                 _ => {}
             }
@@ -122,10 +120,10 @@ impl StatusReport {
             state,
             detail,
             job,
-            step: step.or(Some(performance.steps).filter(|&it| it > 0)),
-            total: progress.and_then(|it| it.total),
+            step: step.or(Some(performance.steps).filter(|&steps| steps > 0)),
+            total: progress.and_then(|progress| progress.total),
             saved_step,
-            steps_per_s: progress.map_or(performance.steps_per_s, |it| it.steps_per_s),
+            steps_per_s: progress.map_or(performance.steps_per_s, |progress| progress.steps_per_s),
             seconds_left: None,
             requeues_left: None,
             findings: [performance.findings.clone(), findings::of_times(&seconds, &runs)].concat(),
@@ -146,11 +144,11 @@ impl StatusReport {
 
     /// The number of the run that is working.
     pub fn live_run(&self) -> Option<u32> {
-        self.runs.last().filter(|_| self.state == RunState::Running).map(|it| it.run)
+        self.runs.last().filter(|_| self.state == RunState::Running).map(|last| last.run)
     }
 
     pub fn is_requeued(&self) -> bool {
-        self.runs.last().is_some_and(|it| it.outcome == Some(RunOutcome::Requeued))
+        self.runs.last().is_some_and(|last| last.outcome == Some(RunOutcome::Requeued))
     }
 
     /// In one line. A traceback says most in its last.
@@ -167,12 +165,13 @@ impl StatusReport {
         Some(format!("{line:.120}"))
     }
 
-    /// As `squeue` shows it.
+    /// Names the job as `squeue` does.
     pub fn job_name(&self) -> Option<&String> {
-        let run = self.runs.last().filter(|it| it.job == self.job);
-        run.and_then(|it| it.element.as_ref()).or(self.job.as_ref())
+        let run = self.runs.last().filter(|run| run.job == self.job);
+        run.and_then(|run| run.element.as_ref()).or(self.job.as_ref())
     }
 
+    /// Estimates the seconds and the requeues that are left. Each further run pays a mean start-up.
     fn forecast(&self) -> Option<(Option<f64>, Option<u64>)> {
         let work = self.total?.saturating_sub(self.step?) as f64 / self.steps_per_s?;
         let last =
@@ -182,6 +181,7 @@ impl StatusReport {
         let is_running = self.state == RunState::Running;
         let in_this_run = if is_running { (limit.stop_at - self.now).max(0.0) } else { 0.0 };
         let more_runs = ((work - in_this_run).max(0.0) / (limit.usable - start_up).max(1.0)).ceil();
+        // A job that waits needs no requeue for its next run.
         let requeues = (more_runs as u64).saturating_sub((!is_running).into());
         Some((Some(work + more_runs * start_up), Some(requeues)))
     }

@@ -62,9 +62,9 @@ fn figure(
     )
 }
 
-/// Each has its place and its width as shares of the plot's, and what it says under the pointer.
+/// A bar has its place and its width as shares of the plot's, and what it says under the pointer.
 fn stacked_bars(bars: &[(f64, f64, String, StepSplit)]) -> ([String; 2], String) {
-    let highest = bars.iter().map(|it| it.3.means().iter().sum()).fold(1e-6, f64::max);
+    let highest = bars.iter().map(|(.., split)| split.means().iter().sum()).fold(1e-6, f64::max);
     let drawn = bars.iter().map(|(at, width, title, split)| {
         let (x, width, mut y) = (LEFT + WIDTH * at, WIDTH * width, TOP + HEIGHT);
         let parts = split.means().into_iter().zip(PART_CLASSES).map(|(part, class)| {
@@ -76,7 +76,7 @@ fn stacked_bars(bars: &[(f64, f64, String, StepSplit)]) -> ([String; 2], String)
             .means()
             .into_iter()
             .zip(PART_NAMES)
-            .map(|(it, name)| format!("\n{} {name}", step_time(it)));
+            .map(|(part, name)| format!("\n{} {name}", step_time(part)));
         format!(
             "<g><title>{title}{}</title>{}</g>",
             String::from_iter(times),
@@ -88,62 +88,46 @@ fn stacked_bars(bars: &[(f64, f64, String, StepSplit)]) -> ([String; 2], String)
 
 fn by_rank(ranks: &[RankGroup], slow_ranks: &[u32]) -> Option<String> {
     let (width, last) = (1.0 / ranks.len() as f64, ranks.last()?.last);
-    let bars = Vec::from_iter(ranks.iter().enumerate().map(|(at, it)| {
-        let among =
-            (it.first < it.last).then(|| format!(", the slowest of {} to {}", it.first, it.last));
-        (
-            width * (at as f64 + 0.1),
-            0.8 * width,
-            format!("rank {}{}", it.slowest, among.unwrap_or_default()),
-            it.split,
-        )
+    let bars = Vec::from_iter(ranks.iter().enumerate().map(|(at, group)| {
+        let mut title = format!("rank {}", group.slowest);
+        if group.first < group.last {
+            title += &format!(", the slowest of {} to {}", group.first, group.last);
+        }
+        (width * (at as f64 + 0.1), 0.8 * width, title, group.split)
     }));
     let (scale, mut body) = stacked_bars(&bars);
     let mut free_from = 0.0;
-    for (at, it) in ranks.iter().enumerate().filter(|(_, it)| slow_ranks.contains(&it.slowest)) {
+    for (at, RankGroup { slowest, .. }) in ranks.iter().enumerate() {
         let x = LEFT + WIDTH * width * (at as f64 + 0.5);
-        if x >= free_from {
-            body +=
-                &format!("<text class=slow x={x:.1} y=8 text-anchor=middle>{}</text>", it.slowest);
+        if slow_ranks.contains(slowest) && x >= free_from {
+            body += &format!("<text class=slow x={x:.1} y=8 text-anchor=middle>{slowest}</text>");
             free_from = x + 28.0;
         }
     }
     let size = ranks[0].last.saturating_sub(ranks[0].first) + 1;
     let note =
         if size > 1 { format!("; each bar is the slowest of {size}") } else { String::new() };
-    Some(figure(
-        &format!("a step by rank{note}"),
-        scale,
-        [format!("rank {}", ranks[0].first), last.to_string()],
-        &body,
-    ))
+    let ends = [format!("rank {}", ranks[0].first), last.to_string()];
+    Some(figure(&format!("a step by rank{note}"), scale, ends, &body))
 }
 
-/// With restarts and requeues marked.
+/// Draws a figure along the timeline, and marks its restarts and requeues.
 fn over_time(caption: &str, scale: [String; 2], timeline: &Timeline, body: &str) -> String {
     let end = timeline.spacing() * timeline.moments.len() as f64;
     let marks = timeline.marks.iter().map(|&(at, kind)| {
         let (x, name) = (LEFT + WIDTH * at / end, if kind == MarkKind::Restart { "restart" } else { "new run" });
         format!("<line class={kind:?} x1={x:.1} x2={x:.1} y1=4 y2=154><title>{name}, after {}</title></line>", span(at))
     });
-    figure(
-        caption,
-        scale,
-        ["start".into(), span(end)],
-        &format!("{body}{}", String::from_iter(marks)),
-    )
+    let body = format!("{body}{}", String::from_iter(marks));
+    figure(caption, scale, ["start".into(), span(end)], &body)
 }
 
 fn split_over_time(timeline: &Timeline) -> Option<String> {
     let width = 1.0 / timeline.moments.len() as f64;
-    let moments = timeline.moments.iter().enumerate().filter(|(_, it)| it.split.steps > 0);
-    let bars = Vec::from_iter(moments.map(|(at, it)| {
-        (
-            width * at as f64,
-            width,
-            format!("after {}", span(at as f64 * timeline.spacing())),
-            it.split,
-        )
+    let moments = timeline.moments.iter().enumerate().filter(|(_, moment)| moment.split.steps > 0);
+    let bars = Vec::from_iter(moments.map(|(at, moment)| {
+        let title = format!("after {}", span(at as f64 * timeline.spacing()));
+        (width * at as f64, width, title, moment.split)
     }));
     let (scale, body) = stacked_bars(&bars);
     (!bars.is_empty())
@@ -151,24 +135,20 @@ fn split_over_time(timeline: &Timeline) -> Option<String> {
 }
 
 fn gpus_over_time(timeline: &Timeline) -> Option<String> {
-    let sampled = || timeline.moments.iter().enumerate().filter(|(_, it)| it.gpus[0] > 0.0);
+    let sampled = || timeline.moments.iter().enumerate().filter(|(_, moment)| moment.gpus[0] > 0.0);
     sampled().next()?;
-    let line = |(sum, pen)| {
-        let points = sampled().map(|(at, it)| {
+    let line = |sum: usize, pen| {
+        let points = sampled().map(|(at, moment)| {
             let x = LEFT + WIDTH * (at as f64 + 0.5) / timeline.moments.len() as f64;
-            let share: f64 = it.gpus[sum as usize] / it.gpus[0];
+            let share = moment.gpus[sum] / moment.gpus[0];
             format!("{x:.1},{:.1} ", TOP + HEIGHT * (1.0 - share))
         });
         format!("<polyline class={pen} points='{}'/>", String::from_iter(points))
     };
     let caption =
         "GPU use: <span class=pen0>the mean</span> and <span class=pen1>the lowest</span>";
-    Some(over_time(
-        caption,
-        [1.0, 0.5].map(percent),
-        timeline,
-        &[(2, "pen1"), (1, "pen0")].map(line).concat(),
-    ))
+    let body = line(2, "pen1") + &line(1, "pen0");
+    Some(over_time(caption, [1.0, 0.5].map(percent), timeline, &body))
 }
 
 pub fn charts(record: &PerformanceRecord) -> String {

@@ -39,7 +39,7 @@ impl RunState {
     }
 }
 
-/// With the job, and a remark.
+/// Returns the state, the job that is in it, and a remark.
 pub(super) fn find(
     run_dir: &RunDir,
     last: Option<&RunSummary>,
@@ -60,7 +60,7 @@ pub(super) fn find(
     };
     let ran = submitted
         .as_ref()
-        .and_then(|job| job.ids.iter().position(|id| last.is_some_and(|it| it.is_of(id))));
+        .and_then(|job| job.ids.iter().position(|id| last.is_some_and(|run| run.is_of(id))));
     let is_over = |run: &RunSummary| ![None, Some(RunOutcome::Unfinished)].contains(&run.outcome);
     // The next of a chain does no work once one has ended for good.
     let next = ran.map_or(Some(0), |at| (!last.is_some_and(is_over)).then_some(at + 1));
@@ -127,7 +127,7 @@ fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
     }
 }
 
-/// For a job in which ddpl has not started. Nothing if the last run says more.
+/// Judges a job in which ddpl has not started. Returns nothing if the last run says more.
 fn of_submission(
     job: &SubmittedJob,
     id: &str,

@@ -12,11 +12,12 @@ use crate::source::snapshot::name_files;
 
 const MAX_RUNS_SHOWN: usize = 10;
 const MAX_NODES_SHOWN: usize = 4;
-/// In characters, of two by four dots.
+const MAX_SCORES_SHOWN: usize = 4;
+/// It is counted in characters, each of two by four dots.
 const PLOT_SIZE: [usize; 2] = [60, 8];
 pub const RUN_HEADINGS: [&str; 6] = ["run", "started", "took", "nodes", "steps", "end"];
 
-/// To the minute, in UTC.
+/// Shows a time to the minute, in UTC.
 pub fn date(unix: f64) -> String {
     // The formatter ends with the year 9999.
     let since = Duration::try_from_secs_f64(unix.min(2e11)).unwrap_or_default();
@@ -24,7 +25,7 @@ pub fn date(unix: f64) -> String {
     format!("{} UTC", text[..16].replace('T', " "))
 }
 
-/// With about four digits.
+/// Shows about four digits.
 pub fn number(value: f64) -> String {
     match value.abs() {
         size if size == 0.0
@@ -40,129 +41,107 @@ pub fn number(value: f64) -> String {
 
 impl StatusReport {
     pub(super) fn headline(&self) -> String {
-        let job = self.job_name().into_iter().map(|job| format!(", job {job}"));
-        let detail = self.detail.iter().map(|detail| format!(" ({detail})"));
-        job.chain(detail).fold(self.state.name(), |line, part| line + &part)
+        let mut line = self.state.name();
+        if let Some(job) = self.job_name() {
+            line += &format!(", job {job}");
+        }
+        if let Some(detail) = &self.detail {
+            line += &format!(" ({detail})");
+        }
+        line
     }
 
-    /// Each is a label and its text.
+    /// Returns each fact with its label.
     pub(super) fn facts(&self) -> Vec<[String; 2]> {
         let joined =
-            |parts: &[Option<String>]| Vec::from_iter(parts.iter().flatten().cloned()).join(", ");
+            |parts: [Option<String>; 2]| Vec::from_iter(parts.into_iter().flatten()).join(", ");
         let step = self.step.map(|step| match self.total.filter(|&total| total > 0) {
             Some(total) => {
                 format!("{step} of {total} ({}%)", u128::from(step) * 100 / u128::from(total))
             }
             None => step.to_string(),
         });
-        let saved = self
-            .saved_step
-            .filter(|_| self.state != RunState::Finished)
-            .map(|it| format!("last saved {it}"));
-        let rate =
-            |value: Option<f64>, unit| value.map(|value| format!("{} {unit}/s", number(value)));
-        let left = self.seconds_left.map(|left| match (self.state, self.requeues_left) {
-            (RunState::Running, None | Some(0)) => {
-                format!("{}, until {}", span(left), date(self.now + left))
-            }
-            (RunState::Running, Some(count)) => {
-                format!(
-                    "{} and {count} requeue(s); {} if the queue is empty",
-                    span(left),
-                    date(self.now + left)
-                )
-            }
-            (_, Some(count @ 1..)) => {
-                format!("{} and {count} more requeue(s), once it runs", span(left))
-            }
-            _ => format!("{}, once it runs", span(left)),
+        let saved = self.saved_step.filter(|_| self.state != RunState::Finished);
+        let rates =
+            [(self.steps_per_s, "steps"), (self.metrics.get("images_per_s").copied(), "images")];
+        let rates = rates.map(|(rate, unit)| Some(format!("{} {unit}/s", number(rate?))));
+        let scores = self.curves.iter().filter(|curve| {
+            matches!(Score::named(&curve.name), Some(Score::Loss | Score::Accuracy))
         });
-        let scores = self
-            .curves
-            .iter()
-            .filter(|curve| {
-                matches!(Score::named(&curve.name), Some(Score::Loss | Score::Accuracy))
-            })
-            .take(4);
-        let scores =
-            Vec::from_iter(scores.map(|it| Some(format!("{} {}", it.name, number(it.latest)))));
-        let all: f64 = self.seconds.values().sum();
-        let shares = self.seconds.iter().filter(|&(_, seconds)| seconds / all >= 5e-4);
-        let shares = Vec::from_iter(
-            shares.map(|(on, it)| Some(format!("{:.1}% {}", 100.0 * it / all, on.name()))),
-        );
+        let scores = scores.map(|curve| format!("{} {}", curve.name, number(curve.latest)));
         let MemorySaveTimes { copies, pause_seconds, write_seconds } = self.memory_saves;
         let saves = (copies > 0).then(|| {
             let (pause, writing) = (number(pause_seconds / f64::from(copies)), span(write_seconds));
             format!("{copies} through memory, with a pause of {pause}s each; {writing} of writing in all")
         });
-        [
-            ("step", joined(&[step, saved])),
-            (
-                "speed",
-                joined(&[
-                    rate(self.steps_per_s, "steps"),
-                    rate(self.metrics.get("images_per_s").copied(), "images"),
-                ]),
-            ),
-            ("to go", left.unwrap_or_default()),
-            ("latest", joined(&scores)),
-            (
-                "time",
-                if all > 0.0 {
-                    format!("{}: {}", span(all), joined(&shares))
-                } else {
-                    String::new()
-                },
-            ),
-            ("saves", saves.unwrap_or_default()),
-        ]
-        .into_iter()
-        .filter_map(|(label, text)| (!text.is_empty()).then(|| [label.into(), text]))
-        .chain(performance::facts(&self.performance))
-        .chain(self.runs.iter().rfind(|run| !run.changed_files.is_empty()).map(|run| {
-            [
-                "changed".into(),
-                format!("before run {}: {}", run.run, name_files(&run.changed_files)),
-            ]
-        }))
-        .chain(self.bad_nodes.iter().map(|it| {
-            let label = if it.excluded { "excluded" } else { "bad node" };
-            [label.into(), format!("{}, in run {}: {}", it.node, it.run, it.reason)]
-        }))
-        .collect()
+        let mut facts = vec![
+            ["step".into(), joined([step, saved.map(|step| format!("last saved {step}"))])],
+            ["speed".into(), joined(rates)],
+            ["to go".into(), self.time_to_go().unwrap_or_default()],
+            ["latest".into(), Vec::from_iter(scores.take(MAX_SCORES_SHOWN)).join(", ")],
+            ["time".into(), self.time_spent().unwrap_or_default()],
+            ["saves".into(), saves.unwrap_or_default()],
+        ];
+        facts.retain(|[_, text]| !text.is_empty());
+        facts.extend(performance::facts(&self.performance));
+        if let Some(run) = self.runs.iter().rfind(|run| !run.changed_files.is_empty()) {
+            let text = format!("before run {}: {}", run.run, name_files(&run.changed_files));
+            facts.push(["changed".into(), text]);
+        }
+        for bad in &self.bad_nodes {
+            let label = if bad.excluded { "excluded" } else { "bad node" };
+            facts.push([label.into(), format!("{}, in run {}: {}", bad.node, bad.run, bad.reason)]);
+        }
+        facts
+    }
+
+    fn time_to_go(&self) -> Option<String> {
+        let (left, end) = (span(self.seconds_left?), date(self.now + self.seconds_left?));
+        Some(match (self.state, self.requeues_left.unwrap_or(0)) {
+            (RunState::Running, 0) => format!("{left}, until {end}"),
+            (RunState::Running, count) => {
+                format!("{left} and {count} requeue(s); {end} if the queue is empty")
+            }
+            (_, 0) => format!("{left}, once it runs"),
+            (_, count) => format!("{left} and {count} more requeue(s), once it runs"),
+        })
+    }
+
+    fn time_spent(&self) -> Option<String> {
+        let all: f64 = self.seconds.values().sum();
+        // A smaller share would be shown as 0.0%.
+        let parts = self.seconds.iter().filter(|&(_, seconds)| seconds / all >= 5e-4);
+        let parts = parts.map(|(on, spent)| format!("{:.1}% {}", 100.0 * spent / all, on.name()));
+        (all > 0.0).then(|| format!("{}: {}", span(all), Vec::from_iter(parts).join(", ")))
     }
 
     pub(super) fn row(&self, run: &RunSummary) -> [String; 6] {
         let is_last = self.runs.last().is_some_and(|last| last.run == run.run);
-        let end = match run.outcome {
+        let mut end = match run.outcome {
             Some(outcome) => format!("{outcome:?}").to_lowercase(),
             None if is_last && self.state == RunState::Running => "running".into(),
             None => "killed".into(),
         };
-        let cause = run.cause.iter().map(|cause| format!(": {cause}"));
-        let restarts = (run.restarts > 0).then(|| format!(", after {} restart(s)", run.restarts));
+        if run.restarts > 0 {
+            end += &format!(", after {} restart(s)", run.restarts);
+        }
+        if let Some(cause) = &run.cause {
+            end += &format!(": {cause}");
+        }
         let nodes = match run.nodes.split_at_checked(MAX_NODES_SHOWN) {
             Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(","), rest.len()),
             _ => run.nodes.join(","),
         };
-        [
-            run.run.to_string(),
-            date(run.started),
-            span(run.seconds),
-            nodes,
-            run.steps.map(|it| format!("{}-{}", it.first, it.last)).unwrap_or_default(),
-            restarts.into_iter().chain(cause).fold(end, |line, part| line + &part),
-        ]
+        let steps = run.steps.map(|steps| format!("{}-{}", steps.first, steps.last));
+        let (started, took) = (date(run.started), span(run.seconds));
+        [run.run.to_string(), started, took, nodes, steps.unwrap_or_default(), end]
     }
 
-    /// A heading and the message.
+    /// Returns a heading and the message.
     pub(super) fn failure(&self) -> Option<(String, &str)> {
         let failure = self.last_failure.as_ref()?;
-        Some((
-            format!("last failure, in run {} at {}", failure.run, date(failure.time)),
-            &failure.message,
-        ))
+        let heading = format!("last failure, in run {} at {}", failure.run, date(failure.time));
+        Some((heading, &failure.message))
     }
 }
 
@@ -188,14 +167,14 @@ fn plot(curve: &Curve) -> String {
     }
     let [[first, last], [low, high]] = curve.bounds();
     let rows = cells.iter().enumerate().map(|(line, row)| {
-        let label = [(0, high), (lines - 1, low)]
-            .into_iter()
-            .find(|it| it.0 == line)
-            .map(|it| number(it.1));
-        let dots = row
-            .iter()
-            .map(|&it| char::from_u32(0x2800 + u32::from(it)).filter(|_| it > 0).unwrap_or(' '));
-        format!("{:>9} │{}\n", label.unwrap_or_default(), String::from_iter(dots).trim_end())
+        let label = match line {
+            0 => number(high),
+            _ if line == lines - 1 => number(low),
+            _ => String::new(),
+        };
+        let braille = |dots: u8| char::from_u32(0x2800 + u32::from(dots)).filter(|_| dots > 0);
+        let row = String::from_iter(row.map(|dots| braille(dots).unwrap_or(' ')));
+        format!("{label:>9} │{}\n", row.trim_end())
     });
     let (first, last) = (format!("step {first:.0}"), format!("{last:.0}"));
     let (rows, room) = (String::from_iter(rows), columns.saturating_sub(first.len()));
@@ -204,22 +183,19 @@ fn plot(curve: &Curve) -> String {
 
 pub fn render(status: &StatusReport, has_colour: bool) -> String {
     let mut parts = vec![table(status.facts())];
-    parts.push(status.findings.iter().map(|it| format!("finding: {it}\n")).collect());
+    parts.push(status.findings.iter().map(|finding| format!("finding: {finding}\n")).collect());
     let hidden = status.runs.len().saturating_sub(MAX_RUNS_SHOWN);
     if !status.runs.is_empty() {
         let rows = status.runs[hidden..].iter().map(|run| status.row(run));
-        let note =
-            (hidden > 0).then(|| format!("(--json and --html have the {hidden} earlier runs)\n"));
-        parts.push(
-            table([RUN_HEADINGS.map(String::from)].into_iter().chain(rows).collect())
-                + &note.unwrap_or_default(),
-        );
+        let mut runs = table([RUN_HEADINGS.map(String::from)].into_iter().chain(rows).collect());
+        if hidden > 0 {
+            runs += &format!("(--json and --html have the {hidden} earlier runs)\n");
+        }
+        parts.push(runs);
     }
-    parts.extend(
-        status
-            .failure()
-            .map(|(heading, message)| format!("{heading}:\n  {}\n", message.replace('\n', "\n  "))),
-    );
+    if let Some((heading, message)) = status.failure() {
+        parts.push(format!("{heading}:\n  {}\n", message.replace('\n', "\n  ")));
+    }
     let long = status.curves.iter().filter(|curve| curve.points.len() > 1);
     parts.extend(curves::loss(long).map(plot));
     let colour = match status.state {
@@ -229,8 +205,7 @@ pub fn render(status: &StatusReport, has_colour: bool) -> String {
     };
     let (name, headline) = (inert(&status.run_dir), inert(&status.headline()));
     let headline = if has_colour { format!("\x1b[1;{colour}m{headline}\x1b[0m") } else { headline };
-    parts.retain(|part| !part.is_empty());
-    parts
-        .iter()
-        .fold(format!("{name}: {headline}\n"), |text, part| format!("{text}\n{}", inert(part)))
+    let parts = parts.iter().filter(|part| !part.is_empty());
+    let body = String::from_iter(parts.map(|part| format!("\n{}", inert(part))));
+    format!("{name}: {headline}\n{body}")
 }
