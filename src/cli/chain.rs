@@ -20,27 +20,29 @@ pub fn gate(run_dir: PathBuf) -> Result<u8> {
     let own = SlurmJob::read(&ProcessEnv::observe())?.map(|job| job.name());
     let chain = Submission::current_job(&run_dir).map(|job| job.ids).unwrap_or_default();
     let is_own = |id: &String| {
-        Some(id) == own.as_ref() || own.as_ref().is_some_and(|it| it.starts_with(&format!("{id}_")))
+        Some(id) == own.as_ref()
+            || own.as_ref().is_some_and(|own| own.starts_with(&format!("{id}_")))
     };
     let places =
         [run_dir.clone(), RunDir::new(run_dir.path().parent().unwrap_or(run_dir.path()).into())];
-    let older = places.iter().flat_map(|it| Submission::all_jobs(it).into_iter().rev().skip(1));
+    let older =
+        places.iter().flat_map(|place| Submission::all_jobs(place).into_iter().rev().skip(1));
     if !chain.iter().any(is_own) && older.flat_map(|job| job.ids).any(|id| is_own(&id)) {
         eprintln!("ddpl: nothing to do, since a later submission has replaced this chain");
         return Ok(exit::by_signal(Signal::TERM.0));
     }
     let earlier = &chain[..chain.iter().position(|id| Some(id) == own.as_ref()).unwrap_or(0)];
-    // From the last of them that got to run ddpl.
-    let (mut first, mut is_of_chain, mut outcome) = (0, false, None);
-    let mut last_run = None;
+    // Only the last of them that got to run ddpl counts, and those after it.
+    let (mut first, mut is_of_chain, mut last_run, mut outcome) = (0, false, None, None);
     for (_, run, event) in events::read(&run_dir)? {
         match event {
             RunEvent::RunStarted { job, element, .. } => {
                 let at =
                     earlier.iter().position(|id| Some(id) == element.as_ref().or(job.as_ref()));
                 is_of_chain = at.is_some();
-                last_run = at.map(|_| run).or(last_run);
-                (first, outcome) = at.map_or((first, outcome), |at| (at, None));
+                if let Some(at) = at {
+                    (first, last_run, outcome) = (at, Some(run), None);
+                }
             }
             RunEvent::RunEnded { outcome: ended, .. } if is_of_chain => outcome = Some(ended),
             _ => {}

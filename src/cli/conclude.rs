@@ -53,7 +53,9 @@ impl ConcludeArgs {
             let ending = RunEnding::read(&run_dir, &job.exact_id(), job.requeues)?;
             Some((run_dir, ending))
         });
-        if record.as_ref().is_some_and(|(run_dir, it)| is_to_cancel(&job, run_dir, it.run)) {
+        if let Some((run_dir, ending)) = &record
+            && is_to_cancel(&job, run_dir, ending.run)
+        {
             // Slurm would call the job failed if it ended before `ddpl cancel` has noticed.
             let _ = controller::cancel(&[&job.exact_id()], None);
         }
@@ -64,7 +66,7 @@ impl ConcludeArgs {
 /// A job that did not come from `ddpl submit` may have other work.
 fn is_to_cancel(job: &SlurmJob, run_dir: &RunDir, run: u32) -> bool {
     cancel_request::is_made(run_dir, run)
-        && Submission::current_job(run_dir).is_some_and(|it| it.ids.contains(&job.name()))
+        && Submission::current_job(run_dir).is_some_and(|own| own.ids.contains(&job.name()))
 }
 
 fn named_by(command: Vec<OsString>, job: &SlurmJob) -> Option<PathBuf> {

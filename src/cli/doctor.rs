@@ -30,17 +30,11 @@ fn ask_slurm(job: &str) -> Vec<Check> {
     let status = match controller::status(job) {
         Ok(status) => status,
         Err(SlurmError::Unavailable(why) | SlurmError::Failed(why)) => {
+            let (signal, submit) =
+                ("submit with --signal=USR1@120", "use ddpl submit, whose script requeues");
             return vec![
-                Check::warning(
-                    "time limit",
-                    format!("unknown: {why}"),
-                    "submit with --signal=USR1@120",
-                ),
-                Check::warning(
-                    "requeue",
-                    "ddpl cannot ask for one",
-                    "use ddpl submit, whose script requeues",
-                ),
+                Check::warning("time limit", format!("unknown: {why}"), signal),
+                Check::warning("requeue", "ddpl cannot ask for one", submit),
             ];
         }
     };
@@ -48,18 +42,13 @@ fn ask_slurm(job: &str) -> Vec<Check> {
         Some(time) => format!("{}, of which {} are left", brief(time.whole), brief(time.left)),
         None => "none".into(),
     };
-    let requeue = match (status.is_batch, status.may_requeue) {
-        (true, true) => Check::ok("requeue", "allowed"),
-        (true, _) => Check::warning(
-            "requeue",
-            "not allowed for this job",
-            "submit with --requeue, as ddpl submit does",
-        ),
-        _ => Check::warning(
-            "requeue",
-            "only a batch job can be requeued",
-            "start long runs with ddpl submit",
-        ),
+    let refusal = |why, help| Check::warning("requeue", why, help);
+    let requeue = if !status.is_batch {
+        refusal("only a batch job can be requeued", "start long runs with ddpl submit")
+    } else if !status.may_requeue {
+        refusal("not allowed for this job", "submit with --requeue, as ddpl submit does")
+    } else {
+        Check::ok("requeue", "allowed")
     };
     vec![Check::ok("time limit", limit), requeue]
 }

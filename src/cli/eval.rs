@@ -53,19 +53,22 @@ impl EvalArgs {
                 let run_dir = RunDir::new(path.unwrap_or(self.file.default_run_dir(&placement)));
                 let path = if self.best { run_dir.best_model() } else { run_dir.model() };
                 if !path.exists() {
-                    return Err(Error::input(format_args!("there is no {}", path.display())).help(
-                        match run_dir.path().exists() {
- true => "a run has --best after its first epoch, and its last weights when it is finished",
- false => "give the same --set as in training, or --run-dir, or --weights",
-}
-                    ));
+                    let help = if run_dir.path().exists() {
+                        "a run has --best after its first epoch, and its last weights when it is finished"
+                    } else {
+                        "give the same --set as in training, or --run-dir, or --weights"
+                    };
+                    let error = Error::input(format_args!("there is no {}", path.display()));
+                    return Err(error.help(help));
                 }
                 path
             }
         };
         let found =
             ddpl_trainer::evaluate(&config, &weights, !placement.devices.visible.is_empty())?;
-        self.outputs.map_or(Ok(()), |path| found.save_outputs(&path))?;
+        if let Some(path) = self.outputs {
+            found.save_outputs(&path)?;
+        }
         let text = if self.json {
             found.json()
         } else {

@@ -8,7 +8,7 @@ use clap::builder::PossibleValuesParser;
 use ddpl_shared::error::{Context, Error, Result, exit};
 
 const TEMPLATE: &str = include_str!("init.toml");
-/// Each with the size of its synthetic images, and how many a CPU gets through in some seconds.
+/// Each has the size of its synthetic images, and how many a CPU gets through in some seconds.
 const PRESETS: [(&str, usize, usize); 4] =
     [("resnet20", 32, 2048), ("resnet18", 96, 512), ("resnet9", 32, 512), ("mlp", 32, 8192)];
 
@@ -39,7 +39,8 @@ pub struct InitArgs {
 }
 
 fn names() -> PossibleValuesParser {
-    PossibleValuesParser::new(PRESETS.map(|it| it.0).into_iter().chain(RECIPES.map(|it| it.0)))
+    let presets = PRESETS.map(|(name, ..)| name);
+    PossibleValuesParser::new(presets.into_iter().chain(RECIPES.map(|(name, _)| name)))
 }
 
 impl InitArgs {

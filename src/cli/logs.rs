@@ -33,25 +33,25 @@ pub struct LogsArgs {
     follow: bool,
 }
 
-/// How far each file has been printed, and the last heading.
 #[derive(Default)]
-struct LogPrinter(HashMap<PathBuf, u64>, Option<String>);
+struct LogPrinter {
+    printed_bytes: HashMap<PathBuf, u64>,
+    heading: Option<String>,
+}
 
 impl LogPrinter {
     fn print(&mut self, file: LogFile, is_last_time: bool) -> io::Result<()> {
         let Ok(mut reader) = File::open(&file.path).map(BufReader::new) else { return Ok(()) };
-        let (at, mut line) = (self.0.entry(file.path).or_default(), Vec::new());
+        let (at, mut line) = (self.printed_bytes.entry(file.path).or_default(), Vec::new());
         let mut out = BufWriter::new(io::stdout().lock());
         reader.seek(SeekFrom::Start(*at))?;
         while reader.read_until(b'\n', &mut line)? > 0 && (is_last_time || line.ends_with(b"\n")) {
-            if let Some(heading) = file.heading.as_ref().filter(|_| file.heading != self.1) {
+            if let Some(heading) = file.heading.as_ref().filter(|_| file.heading != self.heading) {
                 writeln!(out, "--- {heading}")?;
-                self.1.clone_from(&file.heading);
+                self.heading.clone_from(&file.heading);
             }
-            out.write_all(
-                &[file.prefix.as_bytes(), line.strip_suffix(b"\n").unwrap_or(&line), b"\n"]
-                    .concat(),
-            )?;
+            let text = line.strip_suffix(b"\n").unwrap_or(&line);
+            out.write_all(&[file.prefix.as_bytes(), text, b"\n"].concat())?;
             *at += line.len() as u64;
             line.clear();
         }
@@ -60,9 +60,8 @@ impl LogPrinter {
 }
 
 fn is_over(run_dir: &RunDir) -> Result<bool> {
-    Ok(StatusReport::read_with(run_dir, MetricsWanted::Latest, &controller::queued)?
-        .state
-        .is_over())
+    let status = StatusReport::read_with(run_dir, MetricsWanted::Latest, &controller::queued)?;
+    Ok(status.state.is_over())
 }
 
 impl LogsArgs {
@@ -82,7 +81,7 @@ impl LogsArgs {
                 break;
             }
         }
-        if printer.0.is_empty() {
+        if printer.printed_bytes.is_empty() {
             let whose = self.rank.map(|rank| format!(" from rank {rank}")).unwrap_or_default();
             eprintln!("{} has no output{whose} so far", run_dir.name());
         }

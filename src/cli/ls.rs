@@ -26,11 +26,10 @@ pub struct LsArgs {
 
 impl LsArgs {
     fn groups(&self) -> Result<Vec<Vec<RunDir>>> {
-        let named =
-            self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<Vec<_>>>()?;
-        let top = match self.runs.is_empty() {
-            true => catalogue::children(DEFAULT_ROOT.as_ref()),
-            false => named.into_iter().flat_map(catalogue::expand).collect(),
+        let top = if self.runs.is_empty() {
+            catalogue::children(DEFAULT_ROOT.as_ref())
+        } else {
+            catalogue::find_all(&self.runs)?.into_iter().flat_map(catalogue::expand).collect()
         };
         Ok(top.into_iter().map(catalogue::expand).collect())
     }
@@ -39,17 +38,19 @@ impl LsArgs {
         watch::show(self.watch, self.json, || {
             let queue = Queue::ask();
             let read = |group: Vec<RunDir>| {
-                Vec::from_iter(group.iter().map(|it| ListedRun::read(it, &queue)))
+                Vec::from_iter(group.iter().map(|run_dir| ListedRun::read(run_dir, &queue)))
             };
             let mut groups = Vec::from_iter(self.groups()?.into_iter().map(read));
             if self.runs.is_empty() {
                 groups.sort_by_key(|group| group[0].created.map(|at| (at * 1e3) as u64));
             }
             let all = Vec::from_iter(groups.into_iter().flatten());
-            let text = match self.json {
-                true => format!("{}\n", serde_json::json!(all)),
-                false if all.is_empty() => format!("there is no run in {DEFAULT_ROOT}/\n"),
-                false => listing::render(&all),
+            let text = if self.json {
+                format!("{}\n", serde_json::json!(all))
+            } else if all.is_empty() {
+                format!("there is no run in {DEFAULT_ROOT}/\n")
+            } else {
+                listing::render(&all)
             };
             Ok((text, all.iter().filter_map(|run| run.state).collect()))
         })

@@ -60,7 +60,7 @@ fn with_examples(command: clap::Command) -> clap::Command {
 /// clap_complete would offer the hidden commands too.
 fn public() -> clap::Command {
     let all = command();
-    let shown = all.get_subcommands().filter(|it| !it.is_hide_set()).cloned();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let root = clap::Command::new("ddpl").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
     root.about(all.get_about().cloned().unwrap_or_default())
         .after_help(all.get_after_help().cloned().unwrap_or_default())
@@ -72,7 +72,7 @@ pub fn completions(shell: Shell) -> Result<u8> {
     super::print(&String::from_utf8_lossy(&script))
 }
 
-/// One page, with a section for each command.
+/// Prints one page, with a section for each command.
 pub fn man() -> Result<u8> {
     let (mut root, mut page) = (public().disable_help_subcommand(true), Vec::new());
     root.build();

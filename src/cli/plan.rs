@@ -29,13 +29,14 @@ impl PlanArgs {
             (&layout.assignments[placement.local_task], &placement.devices.visible);
         let job = placement.job.as_ref();
         let mut sources = placement.sources.clone();
-        sources.extend(sources.get("devices").map(|&source| ("visible_devices", source)));
-        let given = if placement.scheduler == Scheduler::Kubeflow {
-            "MASTER_ADDR"
-        } else {
-            "--master-addr"
-        };
-        sources.extend(options.endpoints.master_addr.as_ref().map(|_| ("master_addr", given)));
+        if let Some(&source) = sources.get("devices") {
+            sources.insert("visible_devices", source);
+        }
+        if options.endpoints.master_addr.is_some() {
+            let is_kubeflow = placement.scheduler == Scheduler::Kubeflow;
+            sources
+                .insert("master_addr", if is_kubeflow { "MASTER_ADDR" } else { "--master-addr" });
+        }
         let found = match placement.scheduler {
             Scheduler::Local => Some("127.0.0.1"),
             Scheduler::Slurm => Some(&*placement.nodes[0]),
@@ -82,10 +83,9 @@ fn likely_tasks(placement: &Placement) -> Vec<TaskResources> {
         mine.on_node.and_then(|on_node| on_node.checked_div(mine.visible.len())).unwrap_or(1);
     let like_mine = |task: usize| {
         let mut devices = mine.clone();
-        devices
-            .visible
-            .iter_mut()
-            .for_each(|name| *name = format!("{}/{name}", task * shares / tasks));
+        for name in &mut devices.visible {
+            *name = format!("{}/{name}", task * shares / tasks);
+        }
         TaskResources { devices, cpus, ..TaskResources::default() }
     };
     (0..tasks).map(like_mine).collect()

@@ -32,10 +32,10 @@ pub struct StatusArgs {
 
 impl StatusArgs {
     pub fn show(self) -> Result<u8> {
-        let named = match self.runs.is_empty() {
-            true => vec![catalogue::newest()?],
-            false => self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<_>>()?,
-        };
+        let mut named = catalogue::find_all(&self.runs)?;
+        if named.is_empty() {
+            named.push(catalogue::newest()?);
+        }
         watch::show(self.watch, self.json, || match &named[..] {
             [only] if catalogue::members(only).is_empty() => self.one(only),
             _ => self.several(&Vec::from_iter(named.iter().cloned().flat_map(catalogue::expand))),
@@ -46,10 +46,11 @@ impl StatusArgs {
         let status = StatusReport::read(run_dir)?;
         self.write_page(|| html::render(&status))?;
         let has_colour =
-            watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        let text = match self.json {
-            true => format!("{}\n", serde_json::json!(status)),
-            false => text::render(&status, has_colour),
+            watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let text = if self.json {
+            format!("{}\n", serde_json::json!(status))
+        } else {
+            text::render(&status, has_colour)
         };
         Ok((text, vec![status.state]))
     }
@@ -58,9 +59,10 @@ impl StatusArgs {
         let queue = Queue::ask();
         let comparison = Comparison::read(run_dirs, &|job| queue.state(job))?;
         self.write_page(|| html::render_comparison(&comparison))?;
-        let text = match self.json {
-            true => format!("{}\n", serde_json::json!(comparison.0)),
-            false => comparison.text(),
+        let text = if self.json {
+            format!("{}\n", serde_json::json!(comparison.0))
+        } else {
+            comparison.text()
         };
         Ok((text, comparison.0.iter().map(|run| run.status.state).collect()))
     }

@@ -139,27 +139,14 @@ impl TorchrunFlags {
         let is_given = |flag: &Option<String>| {
             flag.as_deref().is_some_and(|text| !["", "default"].contains(&text))
         };
+        let plugin = "it loads a Python plugin, and ddpl is not written in Python";
+        let grep = "every line is in the run directory's logs, for grep";
+        let script = "that is a script for torchrun's own flags";
         for (flag, name, reason) in [
-            (
-                &self.logs_specs,
-                "logs-specs",
-                "it loads a Python plugin, and ddpl is not written in Python",
-            ),
-            (
-                &self.duplicate_stdout_filters,
-                "duplicate-stdout-filters",
-                "every line is in the run directory's logs, for grep",
-            ),
-            (
-                &self.duplicate_stderr_filters,
-                "duplicate-stderr-filters",
-                "every line is in the run directory's logs, for grep",
-            ),
-            (
-                &self.print_completion,
-                "print-completion",
-                "that is a script for torchrun's own flags",
-            ),
+            (&self.logs_specs, "logs-specs", plugin),
+            (&self.duplicate_stdout_filters, "duplicate-stdout-filters", grep),
+            (&self.duplicate_stderr_filters, "duplicate-stderr-filters", grep),
+            (&self.print_completion, "print-completion", script),
         ] {
             if is_given(flag) {
                 return Err(Error::input(format_args!("ddpl does not take --{name}: {reason}"))

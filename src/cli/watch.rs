@@ -11,7 +11,7 @@ use crate::status::RunState;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub fn is_terminal() -> bool {
-    std::io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|it| it != "dumb")
+    std::io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
 /// `look` gives the text, and the states of the jobs in it. It goes on until all are over.
@@ -22,12 +22,10 @@ pub fn show(
 ) -> Result<u8> {
     let mut shown = String::new();
     loop {
-        let (text, states) = look()?;
-        let text = match watches && !is_json {
-            true if is_terminal() => format!("{CLEAR_SCREEN}{text}"),
-            true => text + "\n",
-            false => text,
-        };
+        let (mut text, states) = look()?;
+        if watches && !is_json {
+            text = if is_terminal() { format!("{CLEAR_SCREEN}{text}") } else { text + "\n" };
+        }
         if text != shown {
             super::print(&text)?;
             shown = text;
