@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ddpl_shared::error::{Context, Error, Result, exit};
 use ddpl_shared::run_dir::events::{self, RunEvent};
@@ -11,6 +10,7 @@ use ddpl_shared::run_dir::{RunDir, claim, files};
 use ddpl_shared::text::duration::brief;
 use ddpl_shared::text::inert;
 
+use super::watch::wait_while;
 use crate::cluster::slurm::controller::{self, SlurmError};
 use crate::cluster::slurm::queue::Queue;
 use crate::record::submissions::{Submission, SubmittedJob};
@@ -20,7 +20,6 @@ use crate::status::{MetricsWanted, StatusReport};
 /// NFS may hide the request for a while, and a full disk may have had no room for it.
 const REACTION_TIMEOUT: Duration = Duration::from_secs(15);
 const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct CancelArgs {
@@ -81,13 +80,6 @@ fn cancel_jobs<'a>(scancel: Scancel, jobs: impl Iterator<Item = JobId<'a>>) -> R
 
 fn ids_of(job: &SubmittedJob) -> impl Iterator<Item = JobId<'_>> {
     job.ids.iter().map(|id| (job.cluster.as_deref(), id.as_str()))
-}
-
-fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while condition() && start.elapsed() < timeout {
-        thread::sleep(CHECK_INTERVAL);
-    }
 }
 
 /// Asks its job to stop. Returns nothing if there is nothing left to cancel.

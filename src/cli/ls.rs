@@ -46,7 +46,7 @@ impl LsArgs {
             }
             let all = Vec::from_iter(groups.into_iter().flatten());
             let text = if self.json {
-                format!("{}\n", serde_json::json!(all))
+                watch::json_line(&all)
             } else if all.is_empty() {
                 format!("there is no run in {DEFAULT_ROOT}/\n")
             } else {

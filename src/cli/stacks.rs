@@ -1,21 +1,20 @@
 //! `ddpl stacks`
 
 use std::path::PathBuf;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::files;
 use ddpl_shared::text::duration::brief;
 use ddpl_shared::text::inert;
 
+use super::watch::wait_while;
 use crate::cluster::slurm::controller;
 use crate::record::catalogue;
 use crate::record::stack_request::StackRequest;
 use crate::status::{MetricsWanted, StatusReport};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-const READ_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct StacksArgs {
@@ -39,12 +38,9 @@ impl StacksArgs {
         }
         let request = StackRequest::make(&run_dir, run)
             .or_failed(format_args!("cannot write in {run_dir}"))?;
-        let start = Instant::now();
-        while start.elapsed() < ANSWER_TIMEOUT {
-            if let Some(answer) = request.answer() {
-                return super::print(&inert(&answer));
-            }
-            thread::sleep(READ_INTERVAL);
+        wait_while(ANSWER_TIMEOUT, || request.answer().is_none());
+        if let Some(answer) = request.answer() {
+            return super::print(&inert(&answer));
         }
         Err(Error::failed(format_args!(
             "waited {} for the job of {name} to send its stacks",

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use ddpl_shared::error::{Context, Result};
 use ddpl_shared::run_dir::{RunDir, files};
 
-use super::watch;
+use super::watch::{self, json_line};
+use crate::cluster::slurm::controller;
 use crate::cluster::slurm::queue::Queue;
 use crate::record::catalogue;
 use crate::status::comparison::Comparison;
-use crate::status::{RunState, StatusReport, html, text};
+use crate::status::{MetricsWanted, RunState, StatusReport, html, text};
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
@@ -43,15 +44,11 @@ impl StatusArgs {
     }
 
     fn one(&self, run_dir: &RunDir) -> Result<(String, Vec<RunState>)> {
-        let status = StatusReport::read(run_dir)?;
+        let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, &controller::queued)?;
         self.write_page(|| html::render(&status))?;
         let has_colour =
             watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-        let text = if self.json {
-            format!("{}\n", serde_json::json!(status))
-        } else {
-            text::render(&status, has_colour)
-        };
+        let text = if self.json { json_line(&status) } else { text::render(&status, has_colour) };
         Ok((text, vec![status.state]))
     }
 
@@ -59,11 +56,7 @@ impl StatusArgs {
         let queue = Queue::ask();
         let comparison = Comparison::read(run_dirs, &|job| queue.state(job))?;
         self.write_page(|| html::render_comparison(&comparison))?;
-        let text = if self.json {
-            format!("{}\n", serde_json::json!(comparison.0))
-        } else {
-            comparison.text()
-        };
+        let text = if self.json { json_line(&comparison.0) } else { comparison.text() };
         Ok((text, comparison.0.iter().map(|run| run.status.state).collect()))
     }
 

@@ -1,7 +1,7 @@
-//! Showing something once, or again and again for `--watch`.
+//! Looking at a job once, or again and again.
 
 use std::io::IsTerminal;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use ddpl_shared::error::{Result, exit};
@@ -9,9 +9,21 @@ use ddpl_shared::error::{Result, exit};
 use crate::status::RunState;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn is_terminal() -> bool {
     std::io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+pub fn json_line(value: &impl serde::Serialize) -> String {
+    format!("{}\n", serde_json::json!(value))
+}
+
+pub fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while condition() && start.elapsed() < timeout {
+        thread::sleep(CHECK_INTERVAL);
+    }
 }
 
 /// `look` gives the text, and the states of the jobs in it. It goes on until all are over.

@@ -19,7 +19,6 @@ use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
 use serde::Serialize;
 
 use self::curves::Curve;
-use crate::cluster::slurm::controller;
 use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
@@ -76,10 +75,6 @@ struct BadNode {
 }
 
 impl StatusReport {
-    pub fn read(run_dir: &RunDir) -> Result<Self> {
-        Self::read_with(run_dir, MetricsWanted::Curves, &controller::queued)
-    }
-
     pub fn read_with(run_dir: &RunDir, wanted: MetricsWanted, ask: AskSlurm) -> Result<Self> {
         let events = events::read(run_dir)?;
         let (mut last_failure, mut saved_step, mut bad_nodes) = (None, None, Vec::<BadNode>::new());
