@@ -72,12 +72,9 @@ impl DoctorArgs {
         let mut options = self.flags.with_defaults();
         (options.job.requeue, options.job.expects_channel) = (RequeueMode::Never, true);
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));
-        let visit = serde_json::json!(DoctorTask {
-            checks: checks.unwrap_or_default(),
-            as_json: self.json,
-            timeout
-        });
-        let program = Program::own(["internal-doctor".into(), visit.to_string().into()]);
+        let task = DoctorTask { checks: checks.unwrap_or_default(), as_json: self.json, timeout };
+        let task = serde_json::json!(task).to_string();
+        let program = Program::own(["internal-doctor".into(), task.into()]);
         let experiment =
             Experiment::new(ExperimentKind::Run, [("command".into(), ["doctor"].into())].into());
         let mut launch =

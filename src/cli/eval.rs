@@ -47,9 +47,10 @@ impl EvalArgs {
             (Some(path), _) => path,
             (_, given) => {
                 let launch = document.root().section("launch")?;
-                let in_config = || launch.optional("run_dir", |field| field.parsed(expand_path));
-                let path = given
-                    .map_or_else(in_config, |run| Ok(Some(catalogue::find(&run)?.path().into())))?;
+                let path = match given {
+                    Some(run) => Some(catalogue::find(&run)?.path().into()),
+                    None => launch.optional("run_dir", |field| field.parsed(expand_path))?,
+                };
                 let run_dir = RunDir::new(path.unwrap_or(self.file.default_run_dir(&placement)));
                 let path = if self.best { run_dir.best_model() } else { run_dir.model() };
                 if !path.exists() {

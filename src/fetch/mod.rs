@@ -24,24 +24,21 @@ pub fn fetch(source: &Download, mirror: Option<&str>, directory: &Path) -> Resul
         .or_input(format_args!("cannot create {}", directory.display()))?;
     for &(name, expected) in source.files {
         let (path, partial) = (directory.join(name), directory.join(format!("{name}.part")));
+        let shown = path.display();
         match checksum(&path) {
             Ok(found) if found == expected => eprintln!("{name} is there already"),
             Ok(_) => {
-                return Err(Error::input(format_args!(
-                    "{} is not the published file",
-                    path.display()
-                ))
-                .help("remove it, or choose another directory"));
+                return Err(Error::input(format_args!("{shown} is not the published file"))
+                    .help("remove it, or choose another directory"));
             }
             Err(_) => {
                 let url = format!("{}/{name}", mirror.unwrap_or(source.site).trim_end_matches('/'));
                 download(&url, &partial, expected)?;
-                fs::rename(&partial, &path)
-                    .or_failed(format_args!("cannot write {}", path.display()))?;
+                fs::rename(&partial, &path).or_failed(format_args!("cannot write {shown}"))?;
             }
         }
         if name.ends_with(".tar.gz") {
-            unpack(&path, directory).or_failed(format_args!("cannot unpack {}", path.display()))?;
+            unpack(&path, directory).or_failed(format_args!("cannot unpack {shown}"))?;
         }
     }
     Ok(())
@@ -51,11 +48,9 @@ fn download(url: &str, path: &Path, expected: &str) -> Result<()> {
     eprintln!("downloading {url}");
     let mut curl = Command::new("curl");
     curl.args(CURL_OPTIONS.split(' ')).args(["--url", url]).stdin(Stdio::null());
-    curl.args(if io::stderr().is_terminal() {
-        &["--progress-bar"][..]
-    } else {
-        &["--silent", "--show-error"]
-    });
+    let progress =
+        if io::stderr().is_terminal() { "--progress-bar" } else { "--silent --show-error" };
+    curl.args(progress.split(' '));
     File::create(path).or_input(format_args!("cannot write {}", path.display()))?;
     let status = curl.arg("--output").arg(path).status();
     let error = match status.map(|status| (status.success(), checksum(path))) {

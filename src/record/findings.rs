@@ -44,16 +44,13 @@ pub fn of_times(seconds: &BTreeMap<TimeUse, f64>, runs: &[RunSummary]) -> Vec<Fi
 
 #[cfg(test)]
 mod tests {
+    use super::TimeUse::*;
     use super::*;
 
     #[test]
     fn only_a_large_share_that_is_also_long_is_a_finding() {
         let kinds = |steps, saving, start_up| {
-            let seconds = [
-                (TimeUse::KeptSteps, steps),
-                (TimeUse::Saving, saving),
-                (TimeUse::StartUp, start_up),
-            ];
+            let seconds = [(KeptSteps, steps), (Saving, saving), (StartUp, start_up)];
             Vec::from_iter(of_times(&seconds.into(), &[]).iter().map(|finding| finding.kind))
         };
         assert_eq!(kinds(60.0, 60.0, 60.0), []);

@@ -62,12 +62,13 @@ impl JobStory {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TimeUse {
     KeptSteps,
     Phases,
     Saving,
+    #[default]
     StartUp,
     LostSteps,
 }
@@ -156,6 +157,7 @@ impl TimeUse {
 }
 
 /// Follows one run's events.
+#[derive(Default)]
 struct RunSummaryBuilder {
     run: RunSummary,
     /// Periodic saves hold up a user's program, but not the trainer.
@@ -173,16 +175,8 @@ struct RunSummaryBuilder {
 
 impl RunSummaryBuilder {
     fn new(run: u32, started: f64, saves_block: bool) -> Self {
-        Self {
-            run: RunSummary { run, started, ..RunSummary::default() },
-            saves_block,
-            now: TimeUse::StartUp,
-            unsaved: 0,
-            copies: Vec::new(),
-            reports_steps: false,
-            is_stopping: false,
-            has_failed: false,
-        }
+        let run = RunSummary { run, started, ..RunSummary::default() };
+        Self { run, saves_block, ..Self::default() }
     }
 
     /// Closes the open span and opens the next. An event may be dated back, but spans never overlap.
@@ -313,6 +307,7 @@ impl RunSummaryBuilder {
 
 #[cfg(test)]
 mod tests {
+    use super::TimeUse::*;
     use super::*;
 
     #[test]
@@ -339,19 +334,9 @@ mod tests {
             builder.hear(time.into(), event);
         }
         let run = builder.finish(99.0, false);
-        let spent = [
-            TimeUse::KeptSteps,
-            TimeUse::Phases,
-            TimeUse::Saving,
-            TimeUse::StartUp,
-            TimeUse::LostSteps,
-        ]
-        .map(|on| {
-            run.spans
-                .iter()
-                .filter(|span| span.spent_on == on)
-                .map(|span| span.to - span.from)
-                .sum::<f64>()
+        let spent = [KeptSteps, Phases, Saving, StartUp, LostSteps].map(|on| {
+            let spans = run.spans.iter().filter(|span| span.spent_on == on);
+            spans.map(|span| span.to - span.from).sum::<f64>()
         });
         assert_eq!((spent, run.seconds, run.restarts), ([49.0, 7.0, 6.0, 15.0, 8.0], 85.0, 1));
     }

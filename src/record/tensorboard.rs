@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use prost::Message;
 use serde_json::{Map, Value};
 
+use super::runs::unix;
+
 const SESSION_START: i32 = 1;
 const MAX_EARLY_REPORTS: usize = 1000;
 
@@ -43,13 +45,9 @@ struct SessionLog {
     status: i32,
 }
 
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
 fn record(step: u64, event: TensorboardEvent) -> Vec<u8> {
-    let step = step.try_into().unwrap_or(i64::MAX);
-    let bytes = TensorboardEvent { wall_time: now(), step, ..event }.encode_to_vec();
+    let (wall_time, step) = (unix(SystemTime::now()), step.try_into().unwrap_or(i64::MAX));
+    let bytes = TensorboardEvent { wall_time, step, ..event }.encode_to_vec();
     let masked =
         |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let length = (bytes.len() as u64).to_le_bytes();
@@ -67,7 +65,7 @@ pub struct TensorboardWriter {
 
 impl TensorboardWriter {
     pub fn new(run: u32) -> Self {
-        let file_name = format!("events.out.tfevents.{:.0}.run-{run:06}", now());
+        let file_name = format!("events.out.tfevents.{:.0}.run-{run:06}", unix(SystemTime::now()));
         Self { file_name, has_header: false, early: Some(Vec::new()) }
     }
 

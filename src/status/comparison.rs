@@ -73,10 +73,8 @@ impl Comparison {
         let runs = run_dirs.iter().zip(&all).map(|(run_dir, own)| {
             let mut settings = own.clone().unwrap_or_default();
             settings.retain(|name, value| differs(name, value));
-            Ok(ComparedRun {
-                status: StatusReport::read_with(run_dir, MetricsWanted::Curves, ask)?,
-                settings,
-            })
+            let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, ask)?;
+            Ok(ComparedRun { status, settings })
         });
         runs.collect::<Result<_>>().map(Self)
     }
@@ -89,25 +87,20 @@ impl Comparison {
         names
     }
 
-    fn results(&self) -> Vec<&str> {
-        self.metrics()
-            .into_iter()
-            .filter(|name| !NO_RESULTS.contains(name))
-            .take(MAX_METRICS_SHOWN)
-            .collect()
+    /// Returns the results that the table shows, and those that it has no room for.
+    fn results(&self) -> (Vec<&str>, Vec<&str>) {
+        let mut shown = self.metrics();
+        shown.retain(|name| !NO_RESULTS.contains(name));
+        let hidden = shown.split_off(shown.len().min(MAX_METRICS_SHOWN));
+        (shown, hidden)
     }
 
     /// Returns the headings, and then a row for each run.
     pub(super) fn rows(&self) -> Vec<Vec<String>> {
-        let settings = BTreeSet::from_iter(
-            self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str)),
-        );
-        let metrics = self.results();
-        let headings = ["name"]
-            .into_iter()
-            .chain(settings.iter().copied())
-            .chain(["state", "step"])
-            .chain(metrics.iter().copied());
+        let names = self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str));
+        let settings = Vec::from_iter(BTreeSet::from_iter(names));
+        let (metrics, _) = self.results();
+        let headings = [&["name"], &settings[..], &["state", "step"], &metrics].concat();
         let row = |ComparedRun { status, settings: own }: &ComparedRun| {
             let plain = |value: &Value| {
                 format!("{:.60}", value.as_str().map_or(value.to_string(), String::from))
@@ -118,7 +111,8 @@ impl Comparison {
             cells.extend(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
             Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default))
         };
-        [headings.map(String::from).collect()].into_iter().chain(self.0.iter().map(row)).collect()
+        let headings = headings.into_iter().map(String::from).collect();
+        [headings].into_iter().chain(self.0.iter().map(row)).collect()
     }
 
     /// Names the best run by each score's latest value, and what ended those that failed.
@@ -129,7 +123,7 @@ impl Comparison {
         let is_rival = |run: &&StatusReport| {
             run.state == RunState::Finished || (!has_finished && run.state != RunState::Failed)
         };
-        let (shown, among) = (self.results(), if has_finished { "" } else { " so far" });
+        let ((shown, hidden), among) = (self.results(), if has_finished { "" } else { " so far" });
         let mut remarks = Vec::from_iter(shown.iter().filter_map(|&name| {
             let is_more_better = Score::named(name)?.is_more_better();
             let (word, sign) = if is_more_better { ("highest", 1.0) } else { ("lowest", -1.0) };
@@ -144,8 +138,6 @@ impl Comparison {
                 remarks.push(format!("error in {}: {cause}", run.name));
             }
         }
-        let mut hidden = self.metrics();
-        hidden.retain(|name| !NO_RESULTS.contains(name) && !shown.contains(name));
         if !hidden.is_empty() {
             remarks.push(format!("not in the table, but in --json: {}", hidden.join(", ")));
         }

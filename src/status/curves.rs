@@ -25,6 +25,10 @@ pub struct Curve {
 }
 
 impl Curve {
+    fn new(name: String, point: [f64; 2]) -> Self {
+        Self { name, latest: point[1], points: vec![point], span: 1, in_last: 1 }
+    }
+
     fn add(&mut self, point: [f64; 2]) {
         self.latest = point[1];
         if self.in_last == self.span && self.points.len() == MAX_POINTS {
@@ -100,28 +104,17 @@ pub fn read(run_dir: &RunDir, wanted: MetricsWanted) -> (Vec<Curve>, Option<u64>
                 Some(curve) if value.is_nan() => curve.latest = value,
                 Some(curve) => curve.add(point),
                 None if known == MAX_CURVES || value.is_nan() => {}
-                None => curves.push(Curve {
-                    name,
-                    latest: value,
-                    points: vec![point],
-                    span: 1,
-                    in_last: 1,
-                }),
+                None => curves.push(Curve::new(name, point)),
             }
         }
         Ok(())
     };
     let path = run_dir.metrics();
     let length = metrics::length(&path);
+    let end = length.saturating_sub(LATEST_BYTES)..length;
+    let parts = if wanted == MetricsWanted::Curves { parts_to_read(length) } else { vec![end] };
     // What cannot be read is left out of the curves.
-    let _ = match wanted {
-        MetricsWanted::Curves => parts_to_read(length)
-            .into_iter()
-            .try_for_each(|part| metrics::for_lines(&path, part, &mut add)),
-        MetricsWanted::Latest => {
-            metrics::for_lines(&path, length.saturating_sub(LATEST_BYTES)..length, add)
-        }
-    };
+    let _ = parts.into_iter().try_for_each(|part| metrics::for_lines(&path, part, &mut add));
     (curves, last_step)
 }
 
@@ -142,8 +135,7 @@ mod tests {
 
     #[test]
     fn a_long_curve_is_thinned_to_means_that_still_lie_on_it() {
-        let mut curve =
-            Curve { name: String::new(), latest: 0.0, points: vec![[0.0; 2]], span: 1, in_last: 1 };
+        let mut curve = Curve::new(String::new(), [0.0; 2]);
         for step in 1..100_000 {
             curve.add([step.into(), 2.0 * f64::from(step)]);
         }

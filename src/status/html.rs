@@ -113,28 +113,29 @@ fn timeline(status: &StatusReport) -> String {
     )
 }
 
+/// A section with nothing in it is left out.
+fn section(heading: &str, tag: &str, class: &str, body: String) -> String {
+    if body.is_empty() {
+        body
+    } else {
+        format!("<h2>{heading}</h2><{tag} class={class}>{body}</{tag}>")
+    }
+}
+
 pub fn render(status: &StatusReport) -> String {
-    let facts = status
-        .facts()
-        .into_iter()
-        .map(|[label, text]| cells("dt", &[label]) + &cells("dd", &[text]));
+    let facts = status.facts().into_iter();
+    let facts = facts.map(|[label, text]| cells("dt", &[label]) + &cells("dd", &[text]));
     let runs =
         status.runs.iter().map(|run| format!("<tr>{}</tr>\n", cells("td", &status.row(run))));
     let failure = status
         .failure()
         .map(|(heading, text)| format!("<h2>{heading}</h2><pre>{}</pre>", escape(text)));
-    let curves = status.curves.iter().filter(|curve| curve.name != "epoch");
-    let charts = String::from_iter(curves.map(|curve| {
+    let charts = status.curves.iter().filter(|curve| curve.name != "epoch").map(|curve| {
         let caption = format!("{} <b>{}</b>", escape(&curve.name), number(curve.latest));
         chart(&caption, &[(0, &curve.name, curve)])
-    }));
-    let charts =
-        (!charts.is_empty()).then(|| format!("<h2>curves</h2><div class=charts>{charts}</div>"));
+    });
     let findings = status.findings.iter().map(|finding| {
         format!("<li>{}<span>{}</span></li>", escape(&finding.evidence), escape(&finding.remedy))
-    });
-    let findings = (!status.findings.is_empty()).then(|| {
-        format!("<h2>findings</h2><ul class=findings>{}</ul>", String::from_iter(findings))
     });
     let body = format!(
         "<p class='state {:?}'>{}</p><dl>{}</dl>\n{}{}{}\n<h2>runs</h2>{}\n\
@@ -142,8 +143,8 @@ pub fn render(status: &StatusReport) -> String {
         status.state,
         escape(&status.headline()),
         String::from_iter(facts),
-        findings.unwrap_or_default(),
-        charts.unwrap_or_default(),
+        section("findings", "ul", "findings", findings.collect()),
+        section("curves", "div", "charts", charts.collect()),
         performance::charts(&status.performance),
         timeline(status),
         cells("th", &RUN_HEADINGS.map(String::from)),

@@ -37,21 +37,18 @@ pub fn files(run_dir: &RunDir, rank: Option<u32>) -> Result<Vec<LogFile>> {
     for (time, run, event) in events::read(run_dir)? {
         let RunEvent::RunStarted { job, element, .. } = event else { continue };
         let of_slurm = element.or(job).and_then(|job| slurms_file(run_dir, &job));
-        let own = match (rank, of_slurm) {
-            (Some(rank), _) => vec![plain(run_dir.rank_log(run, rank))],
-            (None, Some(path)) => {
-                dated.push((time, plain(path)));
-                continue;
-            }
+        let heading = Some(format!("run {run}"));
+        let mut add =
+            |path, prefix| dated.push((time, LogFile { path, prefix, heading: heading.clone() }));
+        match (rank, of_slurm) {
+            (Some(rank), _) => add(run_dir.rank_log(run, rank), String::new()),
+            (None, Some(path)) => dated.push((time, plain(path))),
             (None, None) => {
-                let ranks = ranks(run_dir, run).into_iter();
-                let ranks = ranks
-                    .map(|(rank, path)| LogFile { prefix: format!("[{rank}] "), ..plain(path) });
-                ranks.chain([plain(run_dir.logs(run).join("ddpl.log"))]).collect()
+                for (rank, path) in ranks(run_dir, run) {
+                    add(path, format!("[{rank}] "));
+                }
+                add(run_dir.logs(run).join("ddpl.log"), String::new());
             }
-        };
-        for file in own {
-            dated.push((time, LogFile { heading: Some(format!("run {run}")), ..file }));
         }
     }
     let submitted =
