@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use ddpl_shared::error::{Context, Result};
 use ddpl_shared::run_dir::{RunDir, files};
 
-use super::watch;
+use super::watch::{self, json_line};
+use crate::cluster::slurm::controller;
 use crate::cluster::slurm::queue::Queue;
 use crate::record::catalogue;
 use crate::status::comparison::Comparison;
-use crate::status::{RunState, StatusReport, html, text};
+use crate::status::{MetricsWanted, RunState, StatusReport, html, text};
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
@@ -32,10 +33,10 @@ pub struct StatusArgs {
 
 impl StatusArgs {
     pub fn show(self) -> Result<u8> {
-        let named = match self.runs.is_empty() {
-            true => vec![catalogue::newest()?],
-            false => self.runs.iter().map(|word| catalogue::find(word)).collect::<Result<_>>()?,
-        };
+        let mut named = catalogue::find_all(&self.runs)?;
+        if named.is_empty() {
+            named.push(catalogue::newest()?);
+        }
         watch::show(self.watch, self.json, || match &named[..] {
             [only] if catalogue::members(only).is_empty() => self.one(only),
             _ => self.several(&Vec::from_iter(named.iter().cloned().flat_map(catalogue::expand))),
@@ -43,14 +44,11 @@ impl StatusArgs {
     }
 
     fn one(&self, run_dir: &RunDir) -> Result<(String, Vec<RunState>)> {
-        let status = StatusReport::read(run_dir)?;
+        let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, &controller::queued)?;
         self.write_page(|| html::render(&status))?;
         let has_colour =
-            watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        let text = match self.json {
-            true => format!("{}\n", serde_json::json!(status)),
-            false => text::render(&status, has_colour),
-        };
+            watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let text = if self.json { json_line(&status) } else { text::render(&status, has_colour) };
         Ok((text, vec![status.state]))
     }
 
@@ -58,10 +56,7 @@ impl StatusArgs {
         let queue = Queue::ask();
         let comparison = Comparison::read(run_dirs, &|job| queue.state(job))?;
         self.write_page(|| html::render_comparison(&comparison))?;
-        let text = match self.json {
-            true => format!("{}\n", serde_json::json!(comparison.0)),
-            false => comparison.text(),
-        };
+        let text = if self.json { json_line(&comparison.0) } else { comparison.text() };
         Ok((text, comparison.0.iter().map(|run| run.status.state).collect()))
     }
 

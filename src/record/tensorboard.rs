@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use prost::Message;
 use serde_json::{Map, Value};
 
+use super::runs::unix;
+
 const SESSION_START: i32 = 1;
 const MAX_EARLY_REPORTS: usize = 1000;
 
@@ -32,7 +34,7 @@ struct Summary {
 struct Scalar {
     #[prost(string, tag = 1)]
     tag: String,
-    /// Optional, because a zero must be written too.
+    /// It is optional, because a zero must be written too.
     #[prost(float, optional, tag = 2)]
     simple_value: Option<f32>,
 }
@@ -43,13 +45,9 @@ struct SessionLog {
     status: i32,
 }
 
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
 fn record(step: u64, event: TensorboardEvent) -> Vec<u8> {
-    let step = step.try_into().unwrap_or(i64::MAX);
-    let bytes = TensorboardEvent { wall_time: now(), step, ..event }.encode_to_vec();
+    let (wall_time, step) = (unix(SystemTime::now()), step.try_into().unwrap_or(i64::MAX));
+    let bytes = TensorboardEvent { wall_time, step, ..event }.encode_to_vec();
     let masked =
         |bytes| crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let length = (bytes.len() as u64).to_le_bytes();
@@ -67,7 +65,7 @@ pub struct TensorboardWriter {
 
 impl TensorboardWriter {
     pub fn new(run: u32) -> Self {
-        let file_name = format!("events.out.tfevents.{:.0}.run-{run:06}", now());
+        let file_name = format!("events.out.tfevents.{:.0}.run-{run:06}", unix(SystemTime::now()));
         Self { file_name, has_header: false, early: Some(Vec::new()) }
     }
 
@@ -80,13 +78,8 @@ impl TensorboardWriter {
         if std::mem::replace(&mut self.has_header, true) {
             return Vec::new();
         }
-        record(
-            0,
-            TensorboardEvent {
-                file_version: Some("brain.Event:2".into()),
-                ..TensorboardEvent::default()
-            },
-        )
+        let file_version = Some("brain.Event:2".into());
+        record(0, TensorboardEvent { file_version, ..TensorboardEvent::default() })
     }
 
     /// Makes TensorBoard forget what earlier runs logged from `first_step` on. It forgets this
@@ -94,18 +87,13 @@ impl TensorboardWriter {
     pub fn rewind(&mut self, first_step: u64, has_earlier_runs: bool) -> Vec<u8> {
         let Some(early) = self.early.take().filter(|_| has_earlier_runs) else { return Vec::new() };
         let session_log = Some(SessionLog { status: SESSION_START });
-        let mut bytes = [
-            self.header(),
-            record(first_step, TensorboardEvent { session_log, ..TensorboardEvent::default() }),
-        ]
-        .concat();
-        bytes.extend(
-            early.into_iter().filter(|&(step, _)| step >= first_step).flat_map(|(_, again)| again),
-        );
-        bytes
+        let start =
+            record(first_step, TensorboardEvent { session_log, ..TensorboardEvent::default() });
+        let again = early.into_iter().filter(|&(step, _)| step >= first_step);
+        [self.header(), start, again.flat_map(|(_, bytes)| bytes).collect()].concat()
     }
 
-    /// The numbers among `values`. Null stands for one that is not finite.
+    /// Encodes the numbers among `values`. Null stands for one that is not finite.
     pub fn scalars(&mut self, step: u64, values: &Map<String, Value>) -> Vec<u8> {
         let values = values.iter().filter_map(|(tag, value)| {
             let number = if value.is_null() { f64::NAN } else { value.as_f64()? };
@@ -114,7 +102,9 @@ impl TensorboardWriter {
         let summary = Some(Summary { values: values.collect() });
         let bytes = record(step, TensorboardEvent { summary, ..TensorboardEvent::default() });
         self.early.take_if(|early| early.len() == MAX_EARLY_REPORTS);
-        self.early.iter_mut().for_each(|early| early.push((step, bytes.clone())));
+        if let Some(early) = &mut self.early {
+            early.push((step, bytes.clone()));
+        }
         [self.header(), bytes].concat()
     }
 }

@@ -8,21 +8,19 @@ use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::score::Score;
 use super::text::number;
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
 use crate::record::experiment::{Experiment, ExperimentKind};
 
 const MAX_METRICS_SHOWN: usize = 6;
-/// Words in the names of scores, of which less is better and more.
-const COSTS: &str = "loss err error mse rmse mae ppl perplexity wer cer fid nll";
-const MERITS: &str = "acc accuracy top f auc auroc map iou miou bleu dice psnr reward";
 const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "skipped_steps"];
 
 #[derive(Serialize)]
 pub struct ComparedRun {
     #[serde(flatten)]
     pub status: StatusReport,
-    /// Those that differ between the runs.
+    /// Only the settings that differ between the runs are kept.
     settings: BTreeMap<String, Value>,
 }
 
@@ -36,21 +34,16 @@ fn of_command(words: &[&str]) -> BTreeMap<String, Value> {
         let (name, value) = match word.split_once('=') {
             Some((name, value)) => (name.into(), value),
             None if is_flag(word) => {
-                (word.to_string(), *words.next_if(|it| !is_flag(it)).unwrap_or(&"yes"))
+                (word.to_string(), *words.next_if(|next| !is_flag(next)).unwrap_or(&"yes"))
             }
             None => {
+                let name =
+                    if operands == 0 { "program".into() } else { format!("argument {operands}") };
                 operands += 1;
-                (
-                    if operands == 1 {
-                        "program".into()
-                    } else {
-                        format!("argument {}", operands - 1)
-                    },
-                    *word,
-                )
+                (name, *word)
             }
         };
-        let earlier = settings.get(&name).and_then(Value::as_str).map(|it| format!("{it} "));
+        let earlier = settings.get(&name).and_then(Value::as_str).map(|text| format!("{text} "));
         settings.insert(name, Value::from(earlier.unwrap_or_default() + value));
     }
     settings
@@ -63,109 +56,92 @@ fn settings(run_dir: &RunDir) -> Option<BTreeMap<String, Value>> {
         Some(words) => of_command(&Vec::from_iter(words.iter().filter_map(Value::as_str))),
         None => experiment.identity().clone(),
     };
+    // A setting that names the run directory differs for every run, and so tells nothing.
     let own = std::path::absolute(run_dir.path()).ok()?;
-    all.retain(|_, value| value.as_str().is_none_or(|it| !it.contains(&*own.to_string_lossy())));
+    all.retain(|_, value| {
+        value.as_str().is_none_or(|text| !text.contains(&*own.to_string_lossy()))
+    });
     Some(all)
-}
-
-fn is_more_better(metric: &str) -> Option<bool> {
-    let name = metric.to_lowercase();
-    let has = |words: &str| {
-        name.split(|c: char| !c.is_alphabetic()).any(|it| words.split(' ').any(|word| word == it))
-    };
-    (has(COSTS) || has(MERITS)).then(|| !has(COSTS))
 }
 
 impl Comparison {
     pub fn read(run_dirs: &[RunDir], ask: AskSlurm) -> Result<Self> {
         let all = Vec::from_iter(run_dirs.iter().map(settings));
         let differs = |name: &String, value: &Value| {
-            all.iter().flatten().any(|it| it.get(name) != Some(value))
+            all.iter().flatten().any(|other| other.get(name) != Some(value))
         };
         let runs = run_dirs.iter().zip(&all).map(|(run_dir, own)| {
             let mut settings = own.clone().unwrap_or_default();
             settings.retain(|name, value| differs(name, value));
-            Ok(ComparedRun {
-                status: StatusReport::read_with(run_dir, MetricsWanted::Curves, ask)?,
-                settings,
-            })
+            let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, ask)?;
+            Ok(ComparedRun { status, settings })
         });
         runs.collect::<Result<_>>().map(Self)
     }
 
-    /// Scores first.
+    /// Scores come first.
     pub(super) fn metrics(&self) -> Vec<&str> {
         let all = self.0.iter().flat_map(|run| run.status.metrics.keys().map(String::as_str));
         let mut names = Vec::from_iter(BTreeSet::from_iter(all));
-        names.sort_by_key(|name| (NO_RESULTS.contains(name), is_more_better(name).is_none()));
+        names.sort_by_key(|name| (NO_RESULTS.contains(name), Score::named(name).is_none()));
         names
     }
 
-    fn results(&self) -> Vec<&str> {
-        self.metrics()
-            .into_iter()
-            .filter(|it| !NO_RESULTS.contains(it))
-            .take(MAX_METRICS_SHOWN)
-            .collect()
+    /// Returns the results that the table shows, and those that it has no room for.
+    fn results(&self) -> (Vec<&str>, Vec<&str>) {
+        let mut shown = self.metrics();
+        shown.retain(|name| !NO_RESULTS.contains(name));
+        let hidden = shown.split_off(shown.len().min(MAX_METRICS_SHOWN));
+        (shown, hidden)
     }
 
-    /// The headings, and then a row for each run.
+    /// Returns the headings, and then a row for each run.
     pub(super) fn rows(&self) -> Vec<Vec<String>> {
-        let settings = BTreeSet::from_iter(
-            self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str)),
-        );
-        let metrics = self.results();
-        let headings = ["name"]
-            .into_iter()
-            .chain(settings.iter().copied())
-            .chain(["state", "step"])
-            .chain(metrics.iter().copied());
+        let names = self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str));
+        let settings = Vec::from_iter(BTreeSet::from_iter(names));
+        let (metrics, _) = self.results();
+        let headings = [&["name"], &settings[..], &["state", "step"], &metrics].concat();
         let row = |ComparedRun { status, settings: own }: &ComparedRun| {
             let plain = |value: &Value| {
                 format!("{:.60}", value.as_str().map_or(value.to_string(), String::from))
             };
-            let cells = [Some(status.name.clone())].into_iter();
-            let cells = cells.chain(settings.iter().map(|&name| own.get(name).map(plain)));
-            let cells =
-                cells.chain([Some(status.state.name()), status.step.map(|it| it.to_string())]);
-            let cells = cells
-                .chain(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
-            Vec::from_iter(cells.map(Option::unwrap_or_default))
+            let mut cells = vec![Some(status.name.clone())];
+            cells.extend(settings.iter().map(|&name| own.get(name).map(plain)));
+            cells.extend([Some(status.state.name()), status.step.map(|step| step.to_string())]);
+            cells.extend(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
+            Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default))
         };
-        [headings.map(String::from).collect()].into_iter().chain(self.0.iter().map(row)).collect()
+        let headings = headings.into_iter().map(String::from).collect();
+        [headings].into_iter().chain(self.0.iter().map(row)).collect()
     }
 
-    /// The best run by each score's latest value, and what ended those that failed.
+    /// Names the best run by each score's latest value, and what ended those that failed.
     pub(super) fn remarks(&self) -> Vec<String> {
         let all = || self.0.iter().map(|run| &run.status);
-        let has_finished = all().any(|it| it.state == RunState::Finished);
-        let rivals = || {
-            all().filter(|it| {
-                if has_finished {
-                    it.state == RunState::Finished
-                } else {
-                    it.state != RunState::Failed
-                }
-            })
+        // A score from half-way is no match for a final one.
+        let has_finished = all().any(|run| run.state == RunState::Finished);
+        let is_rival = |run: &&StatusReport| {
+            run.state == RunState::Finished || (!has_finished && run.state != RunState::Failed)
         };
-        let shown = self.results();
-        let best = shown.iter().filter_map(|&name| {
-            let (word, sign) =
-                if is_more_better(name)? { ("highest", 1.0) } else { ("lowest", -1.0) };
-            let values = rivals()
-                .filter_map(|it| Some((it, *it.metrics.get(name).filter(|it| it.is_finite())?)));
+        let ((shown, hidden), among) = (self.results(), if has_finished { "" } else { " so far" });
+        let mut remarks = Vec::from_iter(shown.iter().filter_map(|&name| {
+            let is_more_better = Score::named(name)?.is_more_better();
+            let (word, sign) = if is_more_better { ("highest", 1.0) } else { ("lowest", -1.0) };
+            let values =
+                all().filter(is_rival).filter_map(|run| Some((run, *run.metrics.get(name)?)));
+            let values = values.filter(|(_, value)| value.is_finite());
             let (best, value) = values.max_by(|a, b| (sign * a.1).total_cmp(&(sign * b.1)))?;
-            let among = if has_finished { "" } else { " so far" };
             Some(format!("{word} {name}{among}: {}, in {}", number(value), best.name))
-        });
-        let hidden =
-            self.metrics().into_iter().filter(|it| !NO_RESULTS.contains(it) && !shown.contains(it));
-        let hidden = Some(Vec::from_iter(hidden).join(", ")).filter(|it| !it.is_empty());
-        let failures = all()
-            .filter_map(|it| Some(format!("error in {}: {}", it.name, it.cause_of_failure()?)));
-        best.chain(failures)
-            .chain(hidden.map(|it| format!("not in the table, but in --json: {it}")))
-            .collect()
+        }));
+        for run in all() {
+            if let Some(cause) = run.cause_of_failure() {
+                remarks.push(format!("error in {}: {cause}", run.name));
+            }
+        }
+        if !hidden.is_empty() {
+            remarks.push(format!("not in the table, but in --json: {}", hidden.join(", ")));
+        }
+        remarks
     }
 
     pub fn text(&self) -> String {
