@@ -35,6 +35,10 @@ fn in_copy(copy: &Path, absolute: &Path) -> PathBuf {
     copy.join("tree").join(absolute.strip_prefix("/").unwrap_or(absolute))
 }
 
+fn fits(files: &[(PathBuf, u64)]) -> bool {
+    files.len() <= MAX_FILES && files.iter().map(|(_, size)| size).sum::<u64>() <= MAX_BYTES
+}
+
 impl FreezePlan {
     pub fn new(program: Option<&Path>, more: &[PathBuf]) -> Result<Self> {
         for directory in more {
@@ -42,11 +46,14 @@ impl FreezePlan {
                 .or_input(format_args!("cannot freeze {}", directory.display()))?;
         }
         let roots = tree::roots(program, more);
-        let tree::SourceTree { mut files, is_whole } = tree::walk(&roots, MAX_ENTRIES);
-        let bytes: u64 = files.iter().map(|(_, size)| size).sum();
-        if is_whole && bytes <= MAX_BYTES && files.len() <= MAX_FILES {
+        let tree::SourceTree { mut files, tracked, is_whole } = tree::find(&roots, MAX_ENTRIES);
+        // A repository may hold a data set of small files, which the copy then links to.
+        let has_room = fits(&[&files[..], &tracked].concat());
+        files.extend(tracked.into_iter().filter(|(path, _)| has_room || tree::is_code(path)));
+        if is_whole && fits(&files) {
             return Ok(Self { program: program.map(Into::into), roots, files });
         }
+        let bytes: u64 = files.iter().map(|(_, size)| size).sum();
         let roots =
             Vec::from_iter(roots.iter().map(|root| root.display().to_string())).join(" and ");
         let error = Error::input(format_args!("the source in {roots} is too large to freeze")).note(format_args!(

@@ -24,6 +24,12 @@ pub fn top(directory: &Path) -> Option<PathBuf> {
     (Some(found) != std::env::home_dir().as_deref() || found == directory).then(|| found.into())
 }
 
+/// Those below a directory. Outside a repository there are none.
+pub fn tracked_files(directory: &Path) -> Vec<PathBuf> {
+    let listed = top(directory).and_then(|_| git(directory, &["ls-files", "-z"]));
+    listed.unwrap_or_default().split_terminator('\0').map(|name| directory.join(name)).collect()
+}
+
 pub fn commit(top: &Path) -> Option<String> {
     git(top, &["rev-parse", "HEAD"]).map(|text| text.trim().into())
 }

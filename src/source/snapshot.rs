@@ -35,7 +35,9 @@ fn fingerprint(path: &Path, size: u64) -> Option<String> {
 
 impl CodeSnapshot {
     pub fn observe(program: Option<&Path>) -> Self {
-        Self::of(program, &tree::walk(&tree::roots(program, &[]), MAX_ENTRIES).files)
+        let tree = tree::find(&tree::roots(program, &[]), MAX_ENTRIES);
+        let code = tree.tracked.into_iter().filter(|(path, _)| tree::is_code(path));
+        Self::of(program, &Vec::from_iter(tree.files.into_iter().chain(code)))
     }
 
     pub(super) fn of(program: Option<&Path>, files: &[(PathBuf, u64)]) -> Self {

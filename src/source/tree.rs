@@ -1,4 +1,5 @@
-//! Telling source from data in a directory, without reading all of a data set's names.
+//! Telling source from data. What git tracks is source, unless it is large. For the rest only names and
+//! sizes can tell, without reading all of a data set's names.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::env;
@@ -35,6 +36,8 @@ const SIGNS_OF_NO_SOURCE: [&str; 5] =
 pub struct SourceTree {
     /// Each file has its size.
     pub files: Vec<(PathBuf, u64)>,
+    /// Those that only git shows to be source.
+    pub tracked: Vec<(PathBuf, u64)>,
     pub is_whole: bool,
 }
 
@@ -75,15 +78,29 @@ fn size_if_source(entry: &DirEntry) -> Option<u64> {
     (is_code(&path) || (is_wanted && file.len() <= SMALL_BYTES)).then_some(file.len())
 }
 
+/// At most `most_entries` names are looked at, both in git and on the disk.
+pub fn find(roots: &[PathBuf], most_entries: usize) -> SourceTree {
+    let mut tree = walk(roots, most_entries);
+    let found = BTreeSet::from_iter(tree.files.iter().map(|(path, _)| path.clone()));
+    let tracked = roots.iter().flat_map(|root| git::tracked_files(root));
+    for path in tracked.filter(|path| !found.contains(path)).take(most_entries) {
+        let file = path.symlink_metadata().ok().filter(fs::Metadata::is_file);
+        if let Some(size) = file.map(|file| file.len()).filter(|&size| size <= SMALL_BYTES) {
+            tree.tracked.push((path, size));
+        }
+    }
+    tree
+}
+
 /// Reads the upper directories first, up to `most_entries` names. It follows no link to a directory.
-pub fn walk(roots: &[PathBuf], mut most_entries: usize) -> SourceTree {
+fn walk(roots: &[PathBuf], mut most_entries: usize) -> SourceTree {
     let (mut queue, mut files) = (VecDeque::from_iter(roots.iter().cloned()), Vec::new());
     while let Some(directory) = queue.pop_front() {
         let entries = fs::read_dir(&directory).into_iter().flatten().flatten();
         let entries = Vec::from_iter(entries.take(most_entries));
         most_entries -= entries.len();
         if most_entries == 0 {
-            return SourceTree { files, is_whole: false };
+            return SourceTree { files, tracked: Vec::new(), is_whole: false };
         }
         let names = Vec::from_iter(
             entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned()),
@@ -103,5 +120,5 @@ pub fn walk(roots: &[PathBuf], mut most_entries: usize) -> SourceTree {
             }
         }
     }
-    SourceTree { files, is_whole: true }
+    SourceTree { files, tracked: Vec::new(), is_whole: true }
 }

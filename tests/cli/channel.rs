@@ -1,4 +1,4 @@
-//! The worker protocol as docs/workers.md gives it, spoken by the test for idle workers.
+//! The worker protocol as docs/reference/channel.md gives it, spoken by the test for idle workers.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;

@@ -8,6 +8,7 @@ mod daily;
 mod data;
 mod faults;
 mod fetch;
+mod layers;
 mod plan;
 mod purges;
 mod run;

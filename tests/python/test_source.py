@@ -85,6 +85,18 @@ def test_a_frozen_job_reads_the_old_config_and_writes_to_the_real_output(project
     assert (project.home / "o.json").read_text() == "1"
 
 
+def test_what_git_tracks_is_frozen_whatever_its_name(project):
+    names = ["prompt.txt", "outputs/head.py", ".conf/c.yaml", "grid/0.yaml"]
+    for name in [*names, *(f"grid/{number}.yaml" for number in range(300))]:
+        project.write("old", name)
+    project.write(f"print(*[open(__file__[:-7] + name).read() for name in {names}])", "show.py")
+    git(project, "init", "-q"), git(project, "add", ".")
+    project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", "run", "show.py"))
+    for name in names:
+        project.write("new", name)
+    assert "[0] old old old old\n" in project.finish(project.spawn("bash", "job"))
+
+
 def test_a_tree_that_is_too_large_is_refused_with_its_large_files(project):
     with open(project.home / "code/kernels.so", "wb") as file:
         file.truncate(200 << 20)

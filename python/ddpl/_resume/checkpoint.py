@@ -1,4 +1,4 @@
-"""A checkpoint of `ddpl.resume`: a directory with a file for each rank. See docs/resume.md."""
+"""A checkpoint of `ddpl.resume`, which has a file for each rank. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

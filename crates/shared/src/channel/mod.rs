@@ -1,4 +1,4 @@
-//! The worker channel: JSON lines between a worker and its agent. See docs/workers.md.
+//! The worker channel: JSON lines between a worker and its agent. See docs/reference/channel.md.
 
 mod client;
 pub mod memory;

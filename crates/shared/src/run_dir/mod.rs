@@ -1,4 +1,4 @@
-//! The run directory. See docs/run-directory.md.
+//! The run directory. See docs/reference/run-directory.md.
 
 pub mod checkpoints;
 pub mod claim;

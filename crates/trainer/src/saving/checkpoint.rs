@@ -1,4 +1,4 @@
-//! The checkpoint format. See docs/run-directory.md.
+//! The checkpoint format. See docs/reference/formats.md.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
