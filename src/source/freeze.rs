@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -81,6 +81,15 @@ impl FreezePlan {
         let inside = BTreeSet::from_iter(parents.chain(self.roots.iter().map(PathBuf::as_path)));
         for directory in &inside {
             fs::create_dir_all(in_copy(copy, directory))?;
+        }
+        // A file's own mode need not keep others out, if a directory above it did.
+        for directory in
+            inside.iter().copied().chain(self.roots.iter().flat_map(|root| root.ancestors()))
+        {
+            let copied = in_copy(copy, directory);
+            let mode = copied.metadata()?.mode() & (directory.metadata()?.mode() | 0o7700);
+            // Some file systems have no modes.
+            let _ = fs::set_permissions(copied, fs::Permissions::from_mode(mode));
         }
         for (path, _) in &self.files {
             fs::copy(path, in_copy(copy, path))?;

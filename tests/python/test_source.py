@@ -90,11 +90,14 @@ def test_what_git_tracks_is_frozen_whatever_its_name(project):
     for name in [*names, *(f"grid/{number}.yaml" for number in range(300))]:
         project.write("old", name)
     project.write(f"print(*[open(__file__[:-7] + name).read() for name in {names}])", "show.py")
+    (project.home / ".conf").chmod(0o700)
     git(project, "init", "-q"), git(project, "add", ".")
     project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", "run", "show.py"))
     for name in names:
         project.write("new", name)
     assert "[0] old old old old\n" in project.finish(project.spawn("bash", "job"))
+    [private] = project.home.glob(f"ddpl-runs/*/submissions/1/source/tree{project.home}/.conf")
+    assert private.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_tree_that_is_too_large_is_refused_with_its_large_files(project):
