@@ -1,14 +1,11 @@
 """The state in which a job ends, on a Slurm and a network that misbehave."""
 
 import os
-import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
-FIRST_TEMPLATE = Path(__file__).parents[1] / "fixtures/first-template.sbatch"
 UNTIL_GO = "chain.py 1 go"
 
 
@@ -88,17 +85,13 @@ def test_a_range_gets_all_free_nodes_and_completes_without_one(lab):
 def test_a_link_that_is_down_for_a_while(lab):
     """It costs nothing by default. Past a short --node-timeout, each job's options are obeyed."""
     pair, short = "-N2 -w gpu01,gpu02", "--node-timeout 5s"
-    shutil.copy(FIRST_TEMPLATE, lab.home)
     jobs = {
         "fixed": lab.ddpl_submit("-N3", "fixed", UNTIL_GO),
         "elastic": lab.ddpl_submit("", "elastic", f"--nnodes 2:3 {UNTIL_GO}"),
         "shrinks": lab.ddpl_submit("", "shrinks", f"{short} --nnodes 2:3 {UNTIL_GO}"),
         "least": lab.ddpl_submit(pair, "least", f"{short} --nnodes 2:3 {UNTIL_GO}"),
         "zero": lab.ddpl_submit(f"{pair} --requeue", "zero", f"{short} --max-requeues 0 {UNTIL_GO}"),
-        "never": lab.sbatch(
-            f"{pair} -c1 --gres=gpu:1 {FIRST_TEMPLATE.name} run --run-dir ddpl-runs/never "
-            f"{short} --requeue never {UNTIL_GO}"
-        ),
+        "never": lab.ddpl_submit(f"{pair} --requeue", "never", f"{short} --requeue never {UNTIL_GO}"),
     }
     lab.wait_for_work(*jobs)
     lab.control("unplug-node", "gpu02")

@@ -170,12 +170,8 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
         is_at_requeue_limit: dice.below(4) == 0,
     };
     world.slurm.may_requeue = dice.below(10) > 0;
-    world.script = dice.pick(&[
-        BatchScript::Nothing,
-        BatchScript::RequeuesOn75,
-        BatchScript::Concludes,
-        BatchScript::Concludes,
-    ]);
+    world.script =
+        dice.pick(&[BatchScript::Nothing, BatchScript::Concludes, BatchScript::Concludes]);
     if world.options.is_chained {
         (world.script, world.slurm.may_requeue) = (BatchScript::Concludes, false);
     }

@@ -17,8 +17,7 @@ pub const VERSIONS: [(u8, u8); 6] = [(22, 5), (23, 2), (24, 5), (24, 11), (25, 1
 #[derive(Clone, Copy, PartialEq)]
 pub enum BatchScript {
     Nothing,
-    /// As in the first release's templates.
-    RequeuesOn75,
+
     Concludes,
 }
 
@@ -50,7 +49,7 @@ impl Controller for World {
         let acts = self.slurm.phase == JobState::Running
             || self.bug == Some(Bug::RequeuesWithoutIncomplete);
         let is_unwanted = self.heard.contains(&Signal::INT) || (acts && self.is_cancelled);
-        self.check(!is_unwanted || self.history.has_script_requeued, "a cancelled job came back");
+        self.check(!is_unwanted, "a cancelled job came back");
         if acts {
             self.history.has_stale_mark =
                 self.slurm.preempted && (24..26).contains(&self.rules.version.0);
@@ -133,12 +132,6 @@ impl World {
                     verdict if verdict.needs_requeue() => self.carry_out(Actor::BatchScript, facts),
                     verdict => verdict.code,
                 }
-            }
-            BatchScript::RequeuesOn75 if status == 75 && was_running => {
-                // It cannot know better than the status, so only the options are held against it.
-                (self.history.has_script_requeued, self.history.was_ever_silent) = (true, true);
-                let _ = self.requeue();
-                status
             }
             _ => status,
         };

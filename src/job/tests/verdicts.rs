@@ -56,7 +56,7 @@ fn slurm_does_not_requeue_against_the_options_either() {
 fn a_follower_that_is_cut_off_obeys_the_options_with_any_script() {
     let options: [fn(&mut LeaderSettings); 2] =
         [|it| it.options.requeue = RequeueMode::Never, |it| it.options.max_requeues = Some(0)];
-    for script in [BatchScript::RequeuesOn75, BatchScript::Concludes] {
+    for script in [BatchScript::Nothing, BatchScript::Concludes] {
         for adjust in options {
             let mut world = World::after_a_minute(0, adjust);
             world.script = script;

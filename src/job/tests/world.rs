@@ -70,7 +70,6 @@ pub struct SlurmHistory {
     pub has_dead_node: bool,
     /// Left by `scontrol requeue` in a grace time, on some versions.
     pub has_stale_mark: bool,
-    pub has_script_requeued: bool,
     pub is_requeued_on_exit: bool,
     pub script_code: Option<u8>,
 }
