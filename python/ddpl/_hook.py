@@ -2,7 +2,7 @@
 
 Some clusters signal every process of a job. A DataLoader's child would then die of TERM, or run a
 handler that it has inherited and save its stale copy of the model. It also lets ddpl see a
-worker's stack and its steps.
+worker's stack, its steps, and the exception that ends it.
 """
 
 from __future__ import annotations
@@ -176,6 +176,8 @@ def install() -> None:
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()
+        with contextlib.suppress(KeyError, OSError):
+            __import__("_ddpl_exception").install()
         if "DDPL_RUN_DIR" in os.environ:
             __import__("_ddpl_trackers").install()
         if "_DDPL_IMPORTS" in os.environ:

@@ -39,7 +39,9 @@ pub struct Failure {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Symptom {
     pub node_fault: Option<NodeFault>,
-    /// The same for the same error on another rank.
+    /// The one line that says most about the failure.
+    pub cause: Option<String>,
+    /// It has no numbers, and so is the same for the same error on another rank.
     pub gist: String,
     /// The OOM killer has struck while it ran, and it or a child of it was killed.
     pub is_out_of_memory: bool,

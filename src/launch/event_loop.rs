@@ -368,7 +368,8 @@ impl<'a> EventLoop<'a> {
 
     fn exit(&mut self, code: u8, error: Option<Error>) {
         let error = error.map(|it| it.note(format_args!("(on {})", self.context.placement.host())));
-        self.conclusion.get_or_insert(Conclusion { outcome: Finished, code, remark: None, error });
+        let conclusion = Conclusion { outcome: Finished, code, remark: None, error, cause: None };
+        self.conclusion.get_or_insert(conclusion);
     }
 
     /// They are read back from the record, on a thread in case its file system hangs.

@@ -359,7 +359,8 @@ impl<'a> LeaderDriver<'a> {
         // Whoever sees the end must find the last metrics too.
         output.write_back();
         if let Some(error) = &conclusion.error {
-            self.record(RunEvent::Failed { message: error.text() }, output);
+            let cause = conclusion.cause.clone();
+            self.record(RunEvent::Failed { message: error.text(), cause }, output);
         }
         self.record(RunEvent::RunEnded { outcome, exit_code, steps }, output);
         if let Some(RunDirLock { claim, .. }) = self.lock.take() {

@@ -94,7 +94,7 @@ pub(super) fn carry_out(
     verdict.remark.iter().for_each(|remark| say(remark));
     if record.is_some_and(|(_, ending)| ending.outcome.is_none()) {
         let message = "the leader's ddpl is gone: it was killed, or its node failed".into();
-        note(RunEvent::Failed { message });
+        note(RunEvent::Failed { message, cause: None });
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
     verdict

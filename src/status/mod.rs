@@ -95,7 +95,7 @@ impl StatusReport {
             let time = unix(time);
             match &event {
                 RunEvent::Saved { step, .. } => saved_step = Some(*step),
-                RunEvent::Failed { message }
+                RunEvent::Failed { message, .. }
                 | RunEvent::SaveFailed { message, .. }
                 | RunEvent::Restarting { cause: message, .. } => {
                     last_failure = Some(FailureSummary { run, time, message: message.clone() })

@@ -214,7 +214,7 @@ impl RunSummaryBuilder {
                 self.pass(time, TimeUse::StartUp);
                 self.lose_unsaved();
             }
-            RunEvent::Failed { message } => {
+            RunEvent::Failed { message, .. } => {
                 (self.run.cause, self.has_failed) = (message.lines().next().map(String::from), true)
             }
             RunEvent::RunEnded { outcome, steps, .. } => {

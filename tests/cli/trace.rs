@@ -119,6 +119,7 @@ fn a_trace_has_no_secret_and_nothing_that_a_worker_said() {
     sandbox.write("exit1", "");
     assert!(leader.finish().exits(1).stderr.contains(SECRET));
     follower.finish().exits(1);
+    assert_eq!(sandbox.events("r", "failed")[0]["cause"], SECRET);
 
     let traces = replay_all(&sandbox.path("r/logs/trace")).concat();
     for kind in ["\"put\"", "\"log\"", "\"phase\"", "\"fail\"", "\"recorded\":[", "\"Value\""] {

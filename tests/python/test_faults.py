@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,39 @@ def test_a_declared_phase_has_its_own_allowance(desk):
             time.sleep(1000)
     """)
     assert "in the phase `upload`" in desk.run("--hang-timeout=1s main.py", code=1)
+
+
+IO_ERROR = "OSError: [Errno 5] Input/output error"
+LOADER = """
+import torch
+class Data(list):
+    def __getitem__(self, index):
+        read()
+next(iter(torch.utils.data.DataLoader(Data([1]), num_workers=1)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_nodes", "cause"),
+    [
+        ("sys.excepthook = lambda *_: print('own hook'); read()", True, IO_ERROR),
+        ("try: read()\nexcept OSError as error: raise KeyError(7) from error", True, "KeyError: 7"),
+        (LOADER, True, IO_ERROR),
+        (f"print('{IO_ERROR}', file=sys.stderr); raise ValueError('a\\nb')", False, "ValueError: a"),
+        ("import ssl; raise ssl.SSLError(5, 'closed')", False, "SSLError: closed"),
+        ("subprocess.run([sys.executable, '-c', '1 / 0']); sys.exit('error: 3')", False, "error: 3"),
+        (f"sys.exit('{IO_ERROR}')", True, IO_ERROR),
+    ],
+    ids=["own hook", "cause", "loader", "only printed", "not an errno", "a child's", "no exception"],
+)
+def test_the_exception_that_ends_a_worker_tells_whether_its_node_is_at_fault(desk, ending, is_nodes, cause):
+    # Exit status 2 means bad input, which is tried again only if the node is at fault.
+    desk.write(f"{sys.executable} main.py || exit 2", "wrapper")
+    desk.write(f"import subprocess, sys\ndef read(): open('/proc/self/mem').read()\n{ending}")
+    output = desk.run("--max-restarts=1 sh wrapper", code=1 if is_nodes else 2)
+    assert len(desk.events("restarting")) == is_nodes
+    assert [event["cause"] for event in desk.events("failed")] == [cause]
+    assert ("own hook" in output) == ("own hook" in ending)
 
 
 def test_a_restart_leaves_no_step_twice_in_tensorboard(desk):

@@ -99,6 +99,8 @@ pub struct Conclusion {
     pub remark: Option<String>,
     /// Printed last.
     pub error: Option<Error>,
+    /// If the error is a worker's, this is the line of that worker's that says most.
+    pub cause: Option<String>,
 }
 
 impl Conclusion {
@@ -108,11 +110,12 @@ impl Conclusion {
             (RunOutcome::Failed, Some(text), None) => {
                 Self::failed(Error::new(ErrorKind::Exit(code), text))
             }
-            (_, remark, error) => Self { outcome, code, remark, error },
+            (_, remark, error) => Self { outcome, code, remark, error, cause: None },
         }
     }
 
     pub fn failed(error: Error) -> Self {
-        Self { outcome: RunOutcome::Failed, code: error.code(), remark: None, error: Some(error) }
+        let (outcome, code) = (RunOutcome::Failed, error.code());
+        Self { outcome, code, remark: None, error: Some(error), cause: None }
     }
 }

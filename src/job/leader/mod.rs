@@ -43,7 +43,7 @@ use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
-use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
+use self::recovery::{FailureKind, JobFailure, NodeLoss, Origin, Recovery, Remedy};
 use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
@@ -416,8 +416,9 @@ impl Leader {
         let waits = is_in_doubt
             && self.membership.node_count() > 1
             && self.escape(&[node].into()).is_some();
+        let origin = Origin { node, telling_line: failure.symptom.cause.clone() };
         let failure = JobFailure::of_worker(failure, self.membership.name(node));
-        self.recovery.fail(failure, Some(node), self.stop.is_stopping());
+        self.recovery.fail(failure, Some(origin), self.stop.is_stopping());
         self.generation.abort(now, if waits { SAME_FAULT_TIMEOUT } else { Duration::ZERO });
     }
 
@@ -581,7 +582,9 @@ impl Leader {
             (_, error) => error,
         };
         self.actions.extend(verdict.warning.clone().map(LeaderAction::Warn));
-        self.actions.push(LeaderAction::End(Conclusion::of(verdict, error)));
+        let cause = error.as_ref().and(self.recovery.telling_line());
+        self.actions
+            .push(LeaderAction::End(Conclusion { cause, ..Conclusion::of(verdict, error) }));
         self.phase = Phase::Ended;
     }
 

@@ -58,8 +58,8 @@ pub struct Recovery {
 
 struct Incident {
     cause: JobFailure,
-    /// The node of the cause, if that is a worker's failure.
-    origin: Option<usize>,
+    /// This is absent unless the cause is a worker's failure.
+    origin: Option<Origin>,
     has_looked_for_bad_nodes: bool,
     /// How the job gets away from them.
     escape: Option<Remedy>,
@@ -68,6 +68,11 @@ struct Incident {
     loss: Option<NodeLoss>,
     /// Lost agents whose connections nothing has closed, so it may be their nodes that are dead.
     silent: BTreeSet<usize>,
+}
+
+pub struct Origin {
+    pub node: usize,
+    pub telling_line: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -84,7 +89,7 @@ impl Recovery {
     }
 
     /// The first failure stands, unless it may be the echo of a later one.
-    pub fn fail(&mut self, cause: JobFailure, origin: Option<usize>, is_late: bool) {
+    pub fn fail(&mut self, cause: JobFailure, origin: Option<Origin>, is_late: bool) {
         match &mut self.incident {
             None => {
                 let (has_looked_for_bad_nodes, escape, loss, silent) = Default::default();
@@ -114,7 +119,8 @@ impl Recovery {
         let may_restart = self.may_restart();
         let incident = self.incident.as_mut().filter(|it| it.cause.1 != FailureKind::Permanent)?;
         let is_first = !std::mem::replace(&mut incident.has_looked_for_bad_nodes, true);
-        is_first.then_some(Aftermath { nodes, origin: incident.origin, may_restart })
+        let origin = incident.origin.as_ref().map(|origin| origin.node);
+        is_first.then_some(Aftermath { nodes, origin, may_restart })
     }
 
     /// Nothing if there is no way, and the node must not be used either.
@@ -188,6 +194,10 @@ impl Recovery {
             Say(plan),
             Record(RunEvent::Restarting { cause, lost_nodes }),
         ]);
+    }
+
+    pub fn telling_line(&self) -> Option<String> {
+        self.incident.as_ref()?.origin.as_ref()?.telling_line.clone()
     }
 
     pub fn error(&self) -> Option<Error> {

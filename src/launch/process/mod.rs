@@ -12,6 +12,7 @@ pub mod python;
 pub mod signals;
 mod spare_readers;
 mod starter;
+mod symptom;
 pub(super) mod sys;
 mod tree;
 pub(super) mod warm;

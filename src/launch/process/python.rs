@@ -74,6 +74,7 @@ const HOOK: &[(&str, &str)] = &package!(
     "_sitecustomize.py",
     "_hook.py",
     "_after_import.py",
+    "_exception.py",
     "_frozen.py",
     "_steps.py",
     "_preload.py",

@@ -11,8 +11,6 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use ddpl_shared::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
-use ddpl_shared::error::node_fault::{self, NodeFault};
-use ddpl_shared::system::job_memory;
 use ddpl_shared::system::procfs::Stat;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry, Token};
@@ -21,11 +19,13 @@ use nix::unistd::Pid;
 
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
+use super::program::ProgramKind;
 use super::starter::{self, KeeperStart};
+use super::symptom::Evidence;
 use super::warm::WarmPython;
 use super::{sys, tree};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
-use crate::job::failure::{Symptom, WorkerStatus};
+use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
@@ -45,11 +45,9 @@ struct WorkerProcess {
     has_exited: bool,
     /// Its keeper has nothing left to keep, but cannot exit yet.
     is_keeper_held: bool,
-    has_gpu: bool,
-    earlier_oom_kills: u64,
+
     has_sent_invalid_log: bool,
-    /// Why it said on the channel that it would fail.
-    explanation: Option<(String, Option<NodeFault>)>,
+    evidence: Evidence,
     stdout: Pipe,
     stderr: Pipe,
     channel_listener: Option<UnixListener>,
@@ -242,15 +240,15 @@ impl WorkerProcess {
             )
         };
         let ours = UnixStream::from_std(ours);
+        let is_trainer = program.kind == ProgramKind::Trainer;
         let worker = Self {
             keeper_pid: None,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
             is_keeper_held: false,
-            earlier_oom_kills: job_memory::oom_kills(),
-            has_gpu: assignment.gpu.is_some(),
+
             has_sent_invalid_log: false,
-            explanation: None,
+            evidence: Evidence::new(socket, is_trainer, assignment.gpu.is_some()),
             stdout: pipe(OwnedFd::from(stdout).into(), StdStream::Stdout, PollSource::Stdout)?,
             stderr: pipe(OwnedFd::from(stderr).into(), StdStream::Stderr, PollSource::Stderr)?,
             channel_listener: Some(listener),
@@ -284,35 +282,12 @@ impl WorkerProcess {
                 events.extend(self.read_channel(registry, output));
                 self.stderr.drain(output);
                 let exit = WorkerExit { last_stderr: self.stderr.last_lines(), ..exit };
-                events
-                    .push(WorkerEvent::Exited(WorkerExit { symptom: self.symptom(&exit), ..exit }));
+                let symptom = self.evidence.symptom(&exit);
+                events.push(WorkerEvent::Exited(WorkerExit { symptom, ..exit }));
             }
             events.extend(self.keeper.is_none().then_some(WorkerEvent::Gone));
         }
         events
-    }
-
-    fn symptom(&self, exit: &WorkerExit) -> Symptom {
-        let lines = match (&exit.status, &self.explanation) {
-            (WorkerStatus::NotStarted(_), _) => return exit.symptom.clone(),
-            (_, Some((why, _))) => std::slice::from_ref(why),
-            // It may have got over an error that it printed before it was ended.
-            (WorkerStatus::Code(0), _) => &[],
-            (WorkerStatus::Signal(signal), _) if *signal != Signal::ABRT => &[],
-            _ => exit.recorded.as_ref().unwrap_or(&exit.last_stderr),
-        };
-        let told = self.explanation.as_ref().and_then(|&(_, fault)| fault);
-        let node_fault = told.or_else(|| NodeFault::shown_by(&lines.join("\n")));
-        let node_fault = node_fault.filter(|&it| it != NodeFault::Gpu || self.has_gpu);
-        // A shell passes on the signal as 128 + N, and a DataLoader names it.
-        let killed = [WorkerStatus::Signal(Signal::KILL), WorkerStatus::Code(128 + Signal::KILL.0)];
-        let was_killed = !exit.was_provoked
-            && (killed.contains(&exit.status)
-                || lines
-                    .iter()
-                    .any(|it| it.contains("signal: Killed") || it.contains("exited unexpectedly")));
-        let is_out_of_memory = was_killed && job_memory::oom_kills() > self.earlier_oom_kills;
-        Symptom { node_fault, gist: node_fault::gist(lines), is_out_of_memory }
     }
 
     /// One connection at a time; a second waits until the first has closed.
@@ -331,7 +306,7 @@ impl WorkerProcess {
                 Some(Incoming::Message(mut request)) => {
                     match &mut request {
                         Request::Fail { message, node_fault, .. } => {
-                            self.explanation = Some((message.clone(), *node_fault))
+                            self.evidence.explanation = Some((message.clone(), *node_fault))
                         }
                         Request::Log { values, .. } => {
                             values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))

@@ -74,6 +74,9 @@ pub enum RunEvent {
     },
     Failed {
         message: String,
+        /// If a worker has failed, this is the one line of its own that says most.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<String>,
     },
     AgentLost {
         node: String,
