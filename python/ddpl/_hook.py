@@ -27,8 +27,6 @@ SESSION = os.getsid(0)
 HELPERS = [
     b"from multiprocessing.%s import " % name for name in (b"spawn", b"forkserver", b"resource_tracker")
 ]
-# Python programs that only start the worker.
-WRAPPERS = [b"conda", b"mamba", b"poetry", b"pdm", b"hatch", b"pipenv"]
 # Tells the Pythons that the worker starts from the worker itself.
 BELOW_PYTHON = "_DDPL_BELOW_PYTHON"
 
@@ -168,7 +166,8 @@ def install() -> None:
         __import__("multiprocessing.process")
         watch_children()
         return
-    if os.path.basename(words.split(b"\0")[1]) in WRAPPERS:
+    # `conda run` and the like only start the worker. The binary writes that module, from its own list.
+    if os.path.basename(os.fsdecode(words.split(b"\0")[1])) in __import__("_ddpl_wrappers").NAMES:
         return
     with contextlib.suppress(KeyError, OSError):
         offer_stack()

@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::{env, fs, io};
 
+use super::wrappers::PYTHON_LAUNCHERS;
+
 macro_rules! package {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../python/ddpl/", $name)))),*] };
 }
@@ -97,6 +99,7 @@ pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
             let name = if index == 0 { "sitecustomize.py".into() } else { format!("_ddpl{name}") };
             fs::write(hook.join(name), source)?;
         }
+        fs::write(hook.join("_ddpl_wrappers.py"), format!("NAMES = {PYTHON_LAUNCHERS:?}\n"))?;
         path.insert(0, hook);
     }
     env::join_paths(path).map_err(io::Error::other)

@@ -1,4 +1,9 @@
 //! Finding the real worker behind a shell script, `conda run` and the like, which do not `exec` it.
+//!
+//! `/proc` shows who handles a signal, but not why. `timeout` above a program looks like a worker
+//! above its loader, and `dd` like a worker that saves on USR1. Nor does the hook's pid or the
+//! channel's peer settle it: a worker may use neither, or may start a Python of its own. So these
+//! programs go by their names, and any other counts as the worker.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,17 +15,11 @@ use nix::libc::{SIGQUIT, SIGVTALRM};
 use crate::job::signal::Signal;
 
 const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
-/// `starter` is Apptainer's. The hook in Python has a list of those written in Python.
-const LAUNCHERS: [&str; 15] = [
-    "conda",
-    "mamba",
+/// `starter` is Apptainer's.
+const LAUNCHERS: [&str; 9] = [
     "micromamba",
     "uv",
     "pixi",
-    "poetry",
-    "pdm",
-    "hatch",
-    "pipenv",
     "time",
     "timeout",
     "apptainer",
@@ -28,6 +27,8 @@ const LAUNCHERS: [&str; 15] = [
     "starter",
     "starter-suid",
 ];
+/// The hook gets this list too, since it must not take one of them for the worker.
+pub const PYTHON_LAUNCHERS: [&str; 6] = ["conda", "mamba", "poetry", "pdm", "hatch", "pipenv"];
 /// They catch signals for ends of their own, while they copy files or serve a container's.
 const NEVER_WORKERS: [&str; 6] =
     ["dd", "rsync", "squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
@@ -61,10 +62,12 @@ pub fn role(pid: i32) -> ProcessRole {
     let script = String::from_utf8_lossy(script.unwrap_or_default());
     let names = [name(&binary), procfs::name(pid), name(Path::new(&*script))];
     let is_among = |known: &[&str]| names.iter().any(|name| known.contains(&name.as_str()));
-    match () {
-        _ if is_among(&SHELLS) || names[1].ends_with(".sh") => ProcessRole::Shell,
-        _ if is_among(&LAUNCHERS) => ProcessRole::Launcher,
-        _ => ProcessRole::Program,
+    if is_among(&SHELLS) || names[1].ends_with(".sh") {
+        ProcessRole::Shell
+    } else if is_among(&LAUNCHERS) || is_among(&PYTHON_LAUNCHERS) {
+        ProcessRole::Launcher
+    } else {
+        ProcessRole::Program
     }
 }
 
