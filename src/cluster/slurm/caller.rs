@@ -59,22 +59,22 @@ pub fn start() -> io::Result<()> {
     Ok(())
 }
 
-/// Nothing if there is no such process, as on a login node, or if it was killed.
-pub(super) fn run(program: &str, arguments: &[&str]) -> Option<Result<String, SlurmError>> {
+/// Runs the command itself if there is no such process, as on a login node, or if it was killed.
+pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmError> {
     let mut caller = CALLER.lock().unwrap_or_else(PoisonError::into_inner);
-    match caller.as_mut()?.call(program, arguments) {
-        Ok(answer) => Some(answer),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            Some(Err(SlurmError::Failed(format!(
+    match caller.as_mut().map(|caller| caller.call(program, arguments)) {
+        Some(Ok(answer)) => return answer,
+        Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
+            return Err(SlurmError::Failed(format!(
                 "{program} has not started in {}: it is on a disk that does not answer",
                 brief(TIMEOUT)
-            ))))
+            )));
         }
-        Err(_) => {
-            *caller = None;
-            None
-        }
+        _ => *caller = None,
     }
+    // Other threads need not wait for this command.
+    drop(caller);
+    command::output(command::prepare(program.as_ref(), arguments))
 }
 
 impl Caller {
@@ -113,7 +113,9 @@ pub fn serve() -> io::Result<()> {
         }
         let mut answer = command::output(bare);
         may_need_variables &= answer.is_err();
-        if may_need_variables && !answer.as_ref().is_err_and(SlurmError::is_controller_down) {
+        if may_need_variables
+            && !answer.as_ref().is_err_and(|error| command::seems_down(error.text()))
+        {
             answer = command::output(command::prepare(path, &arguments));
         }
         let answer: Answer = (number, answer);

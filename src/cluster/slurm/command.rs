@@ -10,8 +10,6 @@ use std::time::Duration;
 use ddpl_shared::system::subprocess;
 use serde::{Deserialize, Serialize};
 
-use super::{caller, controller};
-
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 /// Options that the user has set in the environment could filter a job out, or change the format.
 const OPTION_PREFIXES: [&str; 5] = ["SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_"];
@@ -29,18 +27,16 @@ impl SlurmError {
         text
     }
 
-    pub(super) fn is_controller_down(&self) -> bool {
-        controller::seems_down(self.text())
-    }
-
     /// Slurm has forgotten the job, or `PrivateData=jobs` hides it from other users.
     pub(super) fn is_unknown_job(&self) -> bool {
         self.text().contains("Invalid job id")
     }
 }
 
-pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmError> {
-    caller::run(program, arguments).unwrap_or_else(|| output(prepare(program.as_ref(), arguments)))
+/// Whether a command's error is that of a controller that is down or too busy.
+pub fn seems_down(error: &str) -> bool {
+    let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
+    signs.iter().any(|sign| error.contains(sign))
 }
 
 pub(super) fn prepare(program: &Path, arguments: &[impl AsRef<OsStr>]) -> Command {

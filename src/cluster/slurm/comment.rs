@@ -1,6 +1,7 @@
 //! A word in a job's comment, for an ending that could not be written to the run directory.
 
-use super::command::{self, SlurmError};
+use super::caller;
+use super::command::SlurmError;
 use super::controller::ask_squeue;
 
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ impl EndingNote {
     pub fn leave_on(self, id: &str) -> Result<(), SlurmError> {
         let comment = format!("{} {}", read(id)?, self.word());
         let changes = [format!("JobId={id}"), format!("Comment={}", comment.trim_start())];
-        command::run("scontrol", &["update", &changes[0], &changes[1]]).map(drop)
+        caller::run("scontrol", &["update", &changes[0], &changes[1]]).map(drop)
     }
 
     pub fn is_on(self, id: &str) -> bool {

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::command::{self, rows};
-use super::hostlist;
 use super::preemption::{self, PreemptRules};
+use super::{caller, hostlist};
 
-pub use super::command::SlurmError;
+pub use super::command::{SlurmError, seems_down};
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
@@ -108,7 +108,7 @@ pub struct OtherJob<'a> {
 
 pub(super) fn ask_squeue(id: &str, fields: &[&str], more: &[&str]) -> Result<String, SlurmError> {
     let format = command::format(fields);
-    command::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
+    caller::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
 }
 
 /// Nothing unless the job is running, and Slurm says so.
@@ -176,19 +176,13 @@ pub fn is_alive(id: &str, requeues: u32, is_this_users: bool) -> Option<bool> {
 /// `Incomplete` makes the controller skip a job that is no longer running. Without it, a requeue
 /// would bring back a cancelled job; with it, a retry cannot requeue twice.
 pub fn requeue(id: &str) -> Result<(), SlurmError> {
-    command::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
-}
-
-/// Whether a command's error is that of a controller that is down or too busy.
-pub fn seems_down(error: &str) -> bool {
-    let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
-    signs.iter().any(|sign| error.contains(sign))
+    caller::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
 }
 
 /// A job that is over already is no error.
 pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     let cluster = Vec::from_iter(cluster.into_iter().flat_map(|name| ["--clusters", name]));
-    command::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
+    caller::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
 }
 
 /// Not for one element of an array: Slurm 22.05 would cancel all that wait with it.
@@ -197,7 +191,7 @@ pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), Slur
 }
 
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
-    command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
+    caller::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }
 
 /// The state in which a job has ended, such as `PREEMPTED`, if Slurm still knows it.
@@ -208,14 +202,14 @@ pub fn final_state(id: &str) -> Option<String> {
     ask_squeue(id, &["State"], &[])
         .ok()
         .and_then(state)
-        .or_else(|| state(command::run("sacct", &accounted).ok()?))
+        .or_else(|| state(caller::run("sacct", &accounted).ok()?))
 }
 
 /// Whether `scancel JOB.STEP` ended the job's last step. Only accounting tells that from a KILL.
 pub fn was_step_cancelled(id: &str) -> bool {
     let ask = || {
         let arguments = ["--noheader", "--parsable", "--format=JobID,State", "--jobs", id];
-        let text = command::run("sacct", &arguments).ok()?;
+        let text = caller::run("sacct", &arguments).ok()?;
         let is_step =
             |name: &str| name.rsplit_once('.').is_some_and(|it| it.1.parse::<u32>().is_ok());
         rows(&text).filter(|[name, _]| is_step(name)).last().map(|[_, state]| state.to_owned())

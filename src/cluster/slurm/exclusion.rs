@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::command::{self, SlurmError, rows};
-use super::hostlist;
+use super::{caller, hostlist};
 
 /// For one job, on top of the user's own.
 pub const MAX_EXCLUDED: usize = 8;
@@ -38,7 +38,7 @@ impl NodeChoice {
     /// `least_wanted` is the start of the job's range of nodes, if it has one.
     pub fn ask(id: &str, least_wanted: Option<usize>) -> Result<Self, String> {
         let run = |program, words: &[&str]| {
-            command::run(program, words).map_err(|it| it.text().to_owned())
+            caller::run(program, words).map_err(|it| it.text().to_owned())
         };
         let nodes = |text, name| field(text, name).map_or(Ok(Vec::new()), hostlist::expand);
         let job = run("scontrol", &["show", "job", id])?;
@@ -113,7 +113,7 @@ impl ExclusionPlan {
             return Ok(());
         }
         let (job, list) = (format!("JobId={id}"), format!("ExcNodeList={}", self.list.join(",")));
-        command::run("scontrol", &["update", &job, &list]).map(drop)
+        caller::run("scontrol", &["update", &job, &list]).map(drop)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::caller;
 use super::command::{self, rows};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,7 +23,7 @@ pub enum PreemptMode {
 
 /// `batch_flag` is 1 more than the number of requeues that count towards `MaxBatchRequeue`.
 pub(super) fn ask(partition: &str, qos: &str, batch_flag: u32) -> Option<PreemptRules> {
-    let config = command::run("scontrol", &["show", "config"]).ok()?;
+    let config = caller::run("scontrol", &["show", "config"]).ok()?;
     let of_job = match setting(&config, "PreemptType")? {
         "preempt/qos" => ask_qos(qos),
         _ => ask_partition(partition),
@@ -32,13 +33,13 @@ pub(super) fn ask(partition: &str, qos: &str, batch_flag: u32) -> Option<Preempt
 
 /// The controller's copy, which needs no database.
 fn ask_qos(qos: &str) -> Option<String> {
-    let text = command::run("scontrol", &["show", "assoc_mgr", "flags=qos", &format!("qos={qos}")]);
+    let text = caller::run("scontrol", &["show", "assoc_mgr", "flags=qos", &format!("qos={qos}")]);
     setting(&text.ok()?, "PreemptMode").map(String::from)
 }
 
 fn ask_partition(partition: &str) -> Option<String> {
     let format = command::format(&["PreemptMode"]);
-    let text = command::run("sinfo", &["--noheader", "--partition", partition, &format]).ok()?;
+    let text = caller::run("sinfo", &["--noheader", "--partition", partition, &format]).ok()?;
     rows(&text).next().map(|[mode]| mode.into())
 }
 

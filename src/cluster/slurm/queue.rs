@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::caller;
 use super::command::{self, rows};
 use super::controller::{self, OtherJob, QueueState};
 
@@ -14,7 +15,7 @@ impl Queue {
     pub fn ask() -> Self {
         let words =
             ["--noheader", "--me", "--all", "--states=all", "--array", &command::format(&FIELDS)];
-        Self(command::run("squeue", &words).ok().map(|text| parse(&text)))
+        Self(caller::run("squeue", &words).ok().map(|text| parse(&text)))
     }
 
     pub fn state(&self, job: OtherJob) -> Option<QueueState> {
@@ -33,7 +34,7 @@ impl Queue {
 
 /// How many elements an array may have.
 pub fn array_limit() -> Option<usize> {
-    let config = command::run("scontrol", &["show", "config"]).ok()?;
+    let config = caller::run("scontrol", &["show", "config"]).ok()?;
     let after = |key: &str| {
         let rest = config.split_once(key)?.1.trim_start_matches([' ', '=']);
         rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<usize>().ok()

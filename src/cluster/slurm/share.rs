@@ -1,6 +1,6 @@
 //! What a job has on this node, for a shell that has logged in there and knows only the job's id.
 
-use super::{command, hostlist};
+use super::{caller, hostlist};
 
 #[derive(Debug, PartialEq)]
 pub enum NodeShare {
@@ -11,12 +11,12 @@ pub enum NodeShare {
 
 /// Nothing if Slurm does not tell.
 pub fn ask(job: u32, host: &str) -> Option<NodeShare> {
-    let text = match command::run("scontrol", &["--details", "show", "job", &job.to_string()]) {
+    let text = match caller::run("scontrol", &["--details", "show", "job", &job.to_string()]) {
         Err(error) if error.is_unknown_job() => return Some(NodeShare::Elsewhere),
         answer => answer.ok()?,
     };
     // Slurm's name for a node need not be its host's.
-    let aliases = command::run("scontrol", &["show", "aliases"]).unwrap_or_default();
+    let aliases = caller::run("scontrol", &["show", "aliases"]).unwrap_or_default();
     Some(parse(&text, job, &Vec::from_iter(aliases.split_whitespace().chain([host]))))
 }
 

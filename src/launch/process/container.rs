@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf, absolute};
 use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::system::subprocess::is_on_path;
 
-use super::environment::SpawnContext;
-use crate::job::layout::RankAssignment;
 use crate::job::signal::Signal;
 
 const RUNTIMES: [&str; 2] = ["apptainer", "singularity"];
@@ -22,6 +20,16 @@ pub struct Container {
     here: PathBuf,
     /// Looked up once, since a restart must not wait for the shared disk.
     script_directory: Option<PathBuf>,
+}
+
+/// What one worker needs inside its container.
+pub(super) struct Needs<'a> {
+    /// The runtime's flag for the kind of GPU, if the worker has one.
+    pub gpu_flag: Option<&'static str>,
+    pub directories: Vec<&'a Path>,
+    pub own_binary: Option<&'a Path>,
+    pub ignored_signals: Vec<Signal>,
+    pub python_path: OsString,
 }
 
 pub fn find_image(image: &Path) -> Result<PathBuf> {
@@ -52,9 +60,8 @@ impl Container {
     pub fn find(image: &Path, script: Option<&Path>) -> Result<Self> {
         let directory = script.filter(|it| it.exists()).and_then(Path::parent);
         Ok(Self {
-            script_directory: directory.and_then(|it| match it.is_absolute() {
-                true => Some(it.to_owned()),
-                false => it.canonicalize().ok(),
+            script_directory: directory.and_then(|path| {
+                if path.is_absolute() { Some(path.to_owned()) } else { path.canonicalize().ok() }
             }),
             image: find_image(image)?,
             runtime: find_runtime()?,
@@ -63,40 +70,28 @@ impl Container {
     }
 
     /// The command that runs `words` inside.
-    pub(super) fn around(
-        &self,
-        mut words: Vec<OsString>,
-        context: &SpawnContext,
-        assignment: &RankAssignment,
-    ) -> Vec<OsString> {
-        let SpawnContext { launch, placement, run_dir, private, .. } = context;
+    pub(super) fn around(&self, mut words: Vec<OsString>, needs: Needs) -> Vec<OsString> {
         let mut command = vec![self.runtime.into(), "exec".into()];
-        let gpus = if placement.devices.is_rocm { "--rocm" } else { "--nv" };
-        command.extend(assignment.gpu.map(|_| gpus.into()));
-        let shared = [
-            Some(&*self.here),
-            self.script_directory.as_deref().filter(|it| !it.starts_with(&self.here)),
-            Some(run_dir.path()),
-            Some(private.path()),
-            private.caches.as_deref(),
-            context.staged,
-            launch.program.options.frozen.as_deref(),
-        ];
-        let shared = shared.into_iter().flatten().filter(|it| it.parent().is_some());
-        command.extend(shared.flat_map(|path| bind(path, path)));
-        if let Some(own_binary) = &private.own_binary {
+        command.extend(needs.gpu_flag.map(OsString::from));
+        let of_script =
+            self.script_directory.as_deref().filter(|path| !path.starts_with(&self.here));
+        let shared = [&*self.here].into_iter().chain(of_script).chain(needs.directories);
+        // The host's root would hide the image.
+        command.extend(
+            shared.filter(|path| path.parent().is_some()).flat_map(|path| bind(path, path)),
+        );
+        if let Some(own_binary) = needs.own_binary {
             command.extend(bind(own_binary, OWN_BINARY.as_ref()));
             words[0] = OWN_BINARY.into();
         }
         // The runtime resets signals, and the image may set a PYTHONPATH of its own.
-        let (blocked, ignored) = launch.program.kind.muted_signals(launch.options.job.notice);
         let traps =
-            blocked.iter().chain(&ignored).map(|Signal(number)| format!("trap '' {number}; "));
+            needs.ignored_signals.iter().map(|Signal(number)| format!("trap '' {number}; "));
         let start = String::from_iter(traps)
             + r#"export PYTHONPATH="$1${PYTHONPATH:+${1:+:}$PYTHONPATH}"; shift; exec "$@""#;
         command.extend(["--pwd".into(), self.here.clone().into(), self.image.clone().into()]);
         command.extend(["/bin/sh".into(), "-c".into(), start.into(), "ddpl".into()]);
-        command.push(private.python_path.clone().unwrap_or_default());
+        command.push(needs.python_path);
         command.extend(words);
         command
     }

@@ -12,6 +12,7 @@ use ddpl_shared::channel::store::StoreAddress;
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::text::fill_word;
 
+use super::container::Needs;
 use super::private_dir::PrivateDir;
 use super::program::ProgramKind;
 use super::python;
@@ -71,8 +72,24 @@ impl SpawnContext<'_> {
             words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
         }
         match &program.container {
-            Some(container) => container.around(words, self, assignment),
+            Some(container) => container.around(words, self.needs(assignment)),
             None => words,
+        }
+    }
+
+    fn needs(&self, assignment: &RankAssignment) -> Needs<'_> {
+        let Self { launch: Launch { program, options, .. }, private, .. } = self;
+        let gpu_flag = if self.placement.devices.is_rocm { "--rocm" } else { "--nv" };
+        let mut directories = vec![self.run_dir.path(), private.path()];
+        let optional = [private.caches.as_deref(), self.staged, program.options.frozen.as_deref()];
+        directories.extend(optional.into_iter().flatten());
+        let (blocked, ignored) = program.kind.muted_signals(options.job.notice);
+        Needs {
+            gpu_flag: assignment.gpu.and(Some(gpu_flag)),
+            directories,
+            own_binary: private.own_binary.as_deref(),
+            ignored_signals: [blocked, ignored].concat(),
+            python_path: private.python_path.clone().unwrap_or_default(),
         }
     }
 

@@ -12,9 +12,10 @@ use std::{fs, thread};
 use ddpl_shared::run_dir::names;
 
 use super::environment::SpawnContext;
-use super::keeper::KeeperReport;
+use super::keeper::{self, KeeperReport};
 use super::warm::WarmPython;
 use crate::job::agent::WorkerExit;
+use crate::launch::json_socket::send_with_files;
 
 /// All that one keeper is started with.
 pub(super) struct KeeperStart {
@@ -50,7 +51,7 @@ pub(super) fn start_all(
             let started = match &unseen {
                 Some(why) => Err(WorkerExit::not_started("from its checkpoint", why)),
                 // A warm Python that refuses has said why.
-                None if warm.as_ref().is_some_and(|warm| warm.fork(&keeper).is_ok()) => Ok(()),
+                None if warm.as_ref().is_some_and(|warm| keeper.fork(warm).is_ok()) => Ok(()),
                 None => {
                     let command = keeper.command.stdin(keeper.stdin);
                     let process = command.stdout(keeper.stdout).stderr(keeper.stderr).spawn();
@@ -67,8 +68,19 @@ pub(super) fn start_all(
 }
 
 impl KeeperStart {
-    pub fn descriptors(&self) -> [i32; 4] {
+    /// Has the warm Python start a worker, and then its keeper. It does not wait.
+    fn fork(&self, warm: &UnixStream) -> io::Result<()> {
+        let request = serde_json::json!({
+            "binary": format!("/proc/{}/exe", std::process::id()),
+            "keeper_name": keeper::NAME.to_string_lossy(),
+            "words": self.words,
+            "environment": Vec::from_iter(self.command.get_envs()),
+            "cpus": self.cpus,
+        });
+        // In a file, so that many requests fit in the socket while it is busy with an import.
+        fs::write(&self.request_file, request.to_string())?;
         let Self { stdin, stdout, stderr, socket, .. } = self;
-        [stdin.as_raw_fd(), stdout.as_raw_fd(), stderr.as_raw_fd(), socket.as_raw_fd()]
+        let files = [stdin.as_raw_fd(), stdout.as_raw_fd(), stderr.as_raw_fd(), socket.as_raw_fd()];
+        send_with_files(warm, &self.request_file, &files).map(drop)
     }
 }

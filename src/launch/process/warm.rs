@@ -6,20 +6,17 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use ddpl_shared::channel;
-use serde_json::json;
 
 use super::environment::SpawnContext;
 use super::program::ProgramKind;
-use super::starter::KeeperStart;
-use super::{keeper, signals, sys};
+use super::{signals, sys};
 use crate::job::signal::Signal;
 use crate::launch::Launch;
 use crate::launch::background::{BackgroundResult, BackgroundTasks};
-use crate::launch::json_socket::send_with_files;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -29,9 +26,6 @@ pub struct WarmPython {
     keep_alive: Option<Sender<()>>,
     gone: Receiver<()>,
 }
-
-/// For the thread that starts the keepers.
-pub(super) struct ForkRequests(UnixStream);
 
 pub fn cold_start_warning(why: impl std::fmt::Display) -> String {
     format!("--warm-restart: workers will start cold, since {why}")
@@ -99,25 +93,9 @@ impl WarmPython {
         Ok(Some(Self { socket, keep_alive: Some(keep_alive), gone }))
     }
 
-    pub(super) fn requests(&self) -> io::Result<ForkRequests> {
-        self.socket.try_clone().map(ForkRequests)
-    }
-}
-
-impl ForkRequests {
-    /// Has the warm Python start a worker, and then its keeper. It does not wait.
-    pub fn fork(&self, keeper: &KeeperStart) -> io::Result<()> {
-        let KeeperStart { command, words, cpus, request_file: file, .. } = keeper;
-        let request = json!({
-            "binary": format!("/proc/{}/exe", std::process::id()),
-            "keeper_name": keeper::NAME.to_string_lossy(),
-            "words": words,
-            "environment": Vec::from_iter(command.get_envs()),
-            "cpus": cpus,
-        });
-        // In a file, so that many requests fit in the socket while it is busy with an import.
-        fs::write(file, request.to_string())?;
-        send_with_files(&self.0, file, &keeper.descriptors()).map(drop)
+    /// The thread that starts the keepers asks for each on this socket.
+    pub(super) fn requests(&self) -> io::Result<UnixStream> {
+        self.socket.try_clone()
     }
 }
 
