@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use ddpl_shared::run_dir::names;
-use ddpl_shared::text::{fill, fill_word};
+use ddpl_shared::text::fill;
 
 const USUAL_PLACES: [&str; 5] = [
     "{run_dir}/checkpoints/*",
@@ -59,16 +59,10 @@ impl OnResume {
         dated.max().map(|(_, _, name)| name)
     }
 
-    /// Fills in `{run_dir}` in the command too, so that the script can be told where to save.
-    pub fn complete(&self, command: &mut Vec<OsString>, run_dir: &Path, checkpoint: Option<&str>) {
-        let run_dir = run_dir.to_string_lossy();
-        let values = [("run_dir", &*run_dir), ("checkpoint", checkpoint.unwrap_or_default())];
-        command.iter_mut().for_each(|word| fill_word(word, &values[..1]));
-        command.extend(
-            self.words
-                .iter()
-                .filter(|_| checkpoint.is_some())
-                .map(|word| fill(word, &values).into()),
-        );
+    /// There are none without a checkpoint.
+    pub fn arguments(&self, run_dir: &Path, checkpoint: Option<&str>) -> Vec<OsString> {
+        let Some(checkpoint) = checkpoint else { return Vec::new() };
+        let values = [("run_dir", &*run_dir.to_string_lossy()), ("checkpoint", checkpoint)];
+        self.words.iter().map(|word| fill(word, &values).into()).collect()
     }
 }

@@ -13,7 +13,7 @@ use ddpl_shared::text::duration::{brief, seconds};
 use super::LeaderAction::{self, Record, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
-use super::saves::report_saved;
+use super::saves::{report_failed_save, report_saved};
 use super::worker_set::PartContext;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{WorkerOrder, WriteResult};
@@ -322,10 +322,7 @@ impl MemorySaves {
                 DiskState::Written
             }
             Some(Err(message)) => {
-                cx.warn(format!(
-                    "could not save step {step}: {message}\n  earlier checkpoints are unharmed"
-                ));
-                cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                report_failed_save(cx, None, step, message);
                 DiskState::Failed
             }
         };

@@ -67,6 +67,15 @@ pub fn report_saved(cx: &mut PartContext, step: u64, took: Duration, writing: Op
     cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
 }
 
+/// `rank` is absent if it was ddpl that could not write.
+pub fn report_failed_save(cx: &mut PartContext, rank: Option<u32>, step: u64, message: String) {
+    let who = rank.map(|rank| cx.workers.name_ranks([&rank]) + " ").unwrap_or_default();
+    cx.warn(format!(
+        "{who}could not save step {step}: {message}\n  earlier checkpoints are unharmed"
+    ));
+    cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+}
+
 impl SaveCoordinator {
     pub fn new(now: Instant, period: Duration) -> Self {
         Self { period: Some(period), state: SaveState::Idle { since: now }, is_publishing: false }
@@ -208,9 +217,7 @@ impl SaveCoordinator {
                 SaveState::Saving(save) if save.owing.is_empty() && !self.is_publishing => {
                     match (save.first, save.error.clone()) {
                         (Some(FirstSaver { step, .. }), Some((rank, message))) => {
-                            let rank = cx.workers.name_ranks([&rank]);
-                            cx.warn(format!("{rank} could not save step {step}: {message}\n  earlier checkpoints are unharmed"));
-                            cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                            report_failed_save(cx, Some(rank), step, message)
                         }
                         (Some(FirstSaver { step, .. }), None)
                             if save.is_whole && !save.is_in_memory =>

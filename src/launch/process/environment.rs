@@ -51,11 +51,8 @@ impl SpawnContext<'_> {
 
     /// What `--on-resume` adds to the command.
     fn resume_words(&self) -> Option<Vec<OsString>> {
-        let (on_resume, mut words) =
-            (self.launch.program.options.on_resume.as_ref()?, self.launch.program.command.clone());
-        let usual = words.len();
-        on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
-        Some(words.split_off(usual))
+        let on_resume = self.launch.program.options.on_resume.as_ref()?;
+        Some(on_resume.arguments(self.run_dir.path(), self.start.checkpoint.as_deref()))
     }
 
     /// The worker's command.
@@ -65,11 +62,13 @@ impl SpawnContext<'_> {
         if let Some(at) = program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", self.local_rank(assignment)).into());
         }
-        if let Some(on_resume) = &program.options.on_resume {
-            on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
+        if let Some(added) = self.resume_words() {
+            // So the script can be told where to save.
+            fill_words(&mut words, "run_dir", &self.run_dir.path().to_string_lossy());
+            words.extend(added);
         }
         if let Some(staged) = self.staged.and_then(Path::to_str) {
-            words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
+            fill_words(&mut words, "staged", staged);
         }
         match &program.container {
             Some(container) => container.around(words, self.needs(assignment)),
@@ -248,6 +247,12 @@ impl SpawnContext<'_> {
             defaults.extend(nccl_settings(assignment));
         }
         defaults
+    }
+}
+
+fn fill_words(words: &mut [OsString], name: &str, value: &str) {
+    for word in words {
+        fill_word(word, &[(name, value)]);
     }
 }
 
