@@ -6,7 +6,7 @@ use std::time::Instant;
 use ddpl_shared::error::{Error, Result};
 
 use super::LeaderAction;
-use super::saves::SAVE_TIMEOUT;
+use super::timers::SAVE_TIMEOUT;
 use crate::job::options::JobOptions;
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::LeaderAction;
-use super::saves::SAVE_TIMEOUT;
+use super::timers::SAVE_TIMEOUT;
 use super::worker_set::PartContext;
 use crate::job::protocol::{Order, WriteOrder, WriteResult, WriteStage};
 

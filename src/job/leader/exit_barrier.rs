@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration::brief;
 
+use super::timers::EXIT_REMINDER;
 use super::worker_set::{PartContext, WorkerSet};
 
-const REMINDER: Duration = Duration::from_secs(60);
 const HELP: &str = "if ranks are meant to end that far apart, raise --exit-timeout";
 
 pub struct ExitBarrier {
@@ -19,7 +19,7 @@ pub struct ExitBarrier {
 
 impl ExitBarrier {
     pub fn new(now: Instant, timeout: Duration) -> Self {
-        Self { timeout, quiet_since: now, owes_reminder: timeout > REMINDER }
+        Self { timeout, quiet_since: now, owes_reminder: timeout > EXIT_REMINDER }
     }
 
     pub fn progressed(&mut self, now: Instant) {
@@ -27,7 +27,7 @@ impl ExitBarrier {
     }
 
     pub fn deadline(&self, workers: &WorkerSet) -> Option<Instant> {
-        let wait = if self.owes_reminder { REMINDER } else { self.timeout };
+        let wait = if self.owes_reminder { EXIT_REMINDER } else { self.timeout };
         self.quiet_since
             .checked_add(wait)
             .filter(|_| !workers.finished.is_empty() && !workers.is_finished())

@@ -16,15 +16,13 @@ use super::recovery::{FailureKind, JobFailure};
 use super::saves::SaveCoordinator;
 use super::stack_survey::StackSurvey;
 use super::start_steps::StartSteps;
+use super::timers::{ABORT_TIMEOUT, STOP_TIMEOUT};
 use super::worker_set::{PartContext, WorkerSet};
-use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
+use super::worker_stop::{StopFacts, WorkerStop};
 use crate::job::failure::Failure;
 use crate::job::liveness::heartbeat_timeout;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
-
-/// From an abort until every agent has said that its workers are gone, if it can be heard.
-const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An error fails the job.
 type Supervised = Result<(), JobFailure>;

@@ -8,16 +8,11 @@ use ddpl_shared::text::duration::brief;
 
 use super::diagnosis::HangDiagnosis;
 use super::saves::SaveCoordinator;
+use super::timers::{
+    INSPECTION_TIMEOUT, PAUSE_REMINDER, PHASE_ALLOWANCE, SAVE_ALLOWANCE, START_UP_ALLOWANCE,
+};
 use super::worker_set::{PartContext, WorkerSet};
 use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
-
-/// Each allowance is on top of the timeout.
-const START_UP_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
-const SAVE_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
-const PHASE_ALLOWANCE: Duration = Duration::from_secs(60 * 60);
-/// Slurm stops the workers of a job that it suspends 2 s before it stops their agents.
-const PAUSE_REMINDER: Duration = Duration::from_secs(10);
-pub const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct HangDetector {
     timeout: Duration,

@@ -1,18 +1,17 @@
 //! Which agents have joined, which are lost, and which ranks the rest get.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration::brief;
 
 use super::hosts::Hosts;
+use super::timers::JOIN_REMINDER;
 use super::worker_set::WorkerSet;
 use super::{LeaderAction, LeaderSettings, StartPlan};
 use crate::job::layout::{self, TaskResources};
 use crate::job::options::JobOptions;
-
-const REMINDER: Duration = Duration::from_secs(15);
 
 pub struct Membership {
     hosts: Hosts,
@@ -90,7 +89,7 @@ impl Membership {
 
     pub fn join_deadline(&self) -> Instant {
         let timeout = self.options.join_timeout;
-        self.since + if self.has_reminded { timeout } else { timeout.min(REMINDER) }
+        self.since + if self.has_reminded { timeout } else { timeout.min(JOIN_REMINDER) }
     }
 
     /// Fails when the wait for the absent agents is over.

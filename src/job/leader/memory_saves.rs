@@ -14,13 +14,10 @@ use super::LeaderAction::{self, Record, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
 use super::saves::{report_failed_save, report_saved};
+use super::timers::{SLOW_WRITE, STOP_PATIENCE};
 use super::worker_set::PartContext;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{WorkerOrder, WriteResult};
-
-/// A write that takes less is never called slow.
-const SLOW_WRITE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(PartialEq)]
 enum Route {

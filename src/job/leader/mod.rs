@@ -25,6 +25,7 @@ mod start_steps;
 mod stop_state;
 mod store;
 mod time_limit;
+mod timers;
 mod worker_set;
 mod worker_stop;
 
@@ -48,6 +49,7 @@ use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
 use self::store::Store;
+use self::timers::{REFUSAL_TIMEOUT, SAME_FAULT_TIMEOUT};
 use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
 use super::failure::Failure;
@@ -58,11 +60,6 @@ use super::verdict::{Cause, Facts};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 
 pub use self::interface::*;
-
-/// How long agents have to join a job that has failed already, to be told so.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long other nodes have to show the same fault as one, and so to clear it.
-const SAME_FAULT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {

@@ -1,7 +1,7 @@
 //! What follows a failure: which one is the cause, and whether the job goes on.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::error::Error;
 use ddpl_shared::run_dir::events::RunEvent;
@@ -9,12 +9,9 @@ use ddpl_shared::text::list;
 
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::bad_nodes::Aftermath;
+use super::timers::KILL_SKEW;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::job::failure::Failure;
-
-/// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
-/// requeue the job for having lost the others.
-const KILL_SKEW: Duration = Duration::from_secs(2);
 
 pub struct JobFailure(pub Error, pub FailureKind);
 

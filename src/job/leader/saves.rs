@@ -8,12 +8,10 @@ use ddpl_shared::run_dir::events::RunEvent;
 use ddpl_shared::text::duration::{brief, seconds};
 
 use super::LeaderAction::{Record, Say};
+use super::timers::SAVE_TIMEOUT;
 use super::worker_set::{PartContext, WorkerSet};
 use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::WorkerOrder;
-
-/// How long ranks that have saved wait for the others.
-pub const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct SaveCoordinator {
     /// Nothing while no save is to begin but for a stop.

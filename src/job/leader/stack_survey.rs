@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::LeaderAction;
 use super::diagnosis::HangDiagnosis;
-use super::hangs::INSPECTION_TIMEOUT;
+use super::timers::INSPECTION_TIMEOUT;
 use super::worker_set::PartContext;
 use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 

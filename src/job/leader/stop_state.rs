@@ -6,13 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::LeaderSettings;
 use super::time_limit::StopTimer;
+use super::timers::{ANSWER_TIMEOUT, SOONEST_RETRY};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
 use crate::job::verdict::Cause;
-
-/// How long after a TERM to keep asking Slurm what it meant.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-const SOONEST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StopReason {

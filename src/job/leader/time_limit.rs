@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use ddpl_shared::run_dir::events::RECENT_SAVES;
 
+use super::timers::{
+    LONGEST_POLL, LONGEST_WARNING, REQUEUE_MARGIN, SHORTEST_LEAD, SHORTEST_POLL,
+    SLURM_CHECK_INTERVAL,
+};
 use crate::cluster::slurm::controller::TimeLimit;
-
-const SHORTEST_LEAD: Duration = Duration::from_secs(120);
-/// Slurm checks limits this often, so `--signal=...@N` comes up to this much early.
-const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct StopTimer {
     chosen_lead: Option<Duration>,
@@ -57,22 +57,21 @@ impl StopTimer {
 
     /// The last moment at which a requeue is still safe, whether or not the save has ended.
     pub fn requeue_deadline(&self) -> Option<Instant> {
-        self.before_end((self.lead() / 3).min(Duration::from_secs(10)))
+        self.before_end((self.lead() / 3).min(REQUEUE_MARGIN))
     }
 
     /// Whether a TERM at this moment may be `--signal=TERM@N`. N itself is not known.
     pub fn is_near_end(&self, at: Instant) -> bool {
         self.limit.is_some_and(|(whole, end)| {
             let longest_warning =
-                (whole / 4).clamp(SHORTEST_LEAD, Duration::from_secs(15 * 60)).max(self.lead());
+                (whole / 4).clamp(SHORTEST_LEAD, LONGEST_WARNING).max(self.lead());
             at + longest_warning + SLURM_CHECK_INTERVAL >= end
         })
     }
 
     /// How often to ask whether the limit has changed.
     pub fn poll_interval(&self) -> Duration {
-        let longest = Duration::from_secs(300);
-        self.limit().map_or(longest, |whole| (whole / 10).clamp(Duration::from_secs(10), longest))
+        self.limit().map_or(LONGEST_POLL, |whole| (whole / 10).clamp(SHORTEST_POLL, LONGEST_POLL))
     }
 }
 

@@ -7,16 +7,12 @@ use ddpl_shared::run_dir::events::RunEvent;
 
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::stop_state::StopReason;
+use super::timers::{HANDLER_TIMEOUT, STOP_TIMEOUT};
 use super::worker_set::{PartContext, WorkerSet};
 use crate::job::options::RequeueMode;
 use crate::job::protocol::WorkerOrder;
 use crate::job::signal::Signal;
 use crate::job::verdict::Cause;
-
-/// How long workers may take to stop, unless the lead is longer or a time limit ends them sooner.
-pub const STOP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-/// After this long, workers that have not taken the notice are reported.
-const HANDLER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What began the stop, what that meant if it is known, and the lead.
 pub type StopFacts = (StopReason, Option<Cause>, Duration);

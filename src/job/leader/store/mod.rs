@@ -13,7 +13,8 @@ use ddpl_shared::run_dir::events::RunEvent;
 use self::gathering::RankProgress;
 use self::series::{Caller, SeriesState, StoreTask};
 use super::LeaderAction::{self, Record};
-use super::saves::{SAVE_TIMEOUT, SaveCoordinator};
+use super::saves::SaveCoordinator;
+use super::timers::SAVE_TIMEOUT;
 use super::worker_set::PartContext;
 use crate::job::protocol::{ExitKind, Order, StoreCall, StoreOrder, StoreWork, WorkerOrder};
 

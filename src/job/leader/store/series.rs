@@ -1,17 +1,16 @@
 //! The checkpoints of one directory: which are being written, and what its agents are to do next.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::channel::store::{StoreAction, StoreReply};
 
 use super::gathering::{Gathering, RankProgress};
 use crate::job::leader::LeaderAction;
+use crate::job::leader::timers::NEWEST_PATIENCE;
 use crate::job::leader::worker_set::PartContext;
 use crate::job::protocol::{Order, StoreCall, StoreWork};
 
-/// How long a question for the newest checkpoint waits for ranks that have not begun their part.
-const NEWEST_PATIENCE: Duration = Duration::from_secs(10);
 const ALONE_HELP: &str = "if one rank writes the whole directory, use write(step, alone=True)";
 const ENOENT: i32 = 2;
 /// How many checkpoints a slow rank may be behind with its parts.
