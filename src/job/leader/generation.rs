@@ -19,7 +19,7 @@ use super::start_steps::StartSteps;
 use super::timers::{ABORT_TIMEOUT, STOP_TIMEOUT};
 use super::worker_set::{PartContext, WorkerSet};
 use super::worker_stop::{StopFacts, WorkerStop};
-use crate::job::failure::Failure;
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::liveness::heartbeat_timeout;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
@@ -187,7 +187,9 @@ impl Generation {
             }
             Request::Saved { step, background, error } if self.aborted_at.is_none() => {
                 error.into_iter().for_each(|why| self.saves.not_written(rank, why));
-                self.saves.saved(now, rank, step, !background).map_err(|it| self.blame(it))?
+                self.saves
+                    .saved(now, rank, step, !background)
+                    .map_err(|how| self.blame(rank, how))?
             }
             Request::Log { step, values } => out.push(LeaderAction::Log { step, values }),
             Request::Phase { name, seconds } => {
@@ -210,8 +212,9 @@ impl Generation {
         Ok(())
     }
 
-    fn blame(&self, failure: Failure) -> JobFailure {
-        let agent = &self.workers.agent_of[failure.rank as usize];
+    fn blame(&self, rank: u32, how: String) -> JobFailure {
+        let failure = Failure::new(rank, WorkerStatus::Misbehaved(how));
+        let agent = &self.workers.agent_of[rank as usize];
         JobFailure::of_worker(&failure, &self.workers.hosts.of_agents([agent]))
     }
 

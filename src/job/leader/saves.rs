@@ -10,7 +10,7 @@ use ddpl_shared::text::duration::{brief, seconds};
 use super::LeaderAction::{Record, Say};
 use super::timers::SAVE_TIMEOUT;
 use super::worker_set::{PartContext, WorkerSet};
-use crate::job::failure::{Failure, WorkerStatus};
+
 use crate::job::protocol::WorkerOrder;
 
 pub struct SaveCoordinator {
@@ -134,13 +134,8 @@ impl SaveCoordinator {
         if let SaveState::Saving(save) = &self.state { Some(&save.owing) } else { None }
     }
 
-    pub fn saved(
-        &mut self,
-        now: Instant,
-        rank: u32,
-        step: u64,
-        waits: bool,
-    ) -> Result<(), Failure> {
+    /// Fails with the rule that the rank broke.
+    pub fn saved(&mut self, now: Instant, rank: u32, step: u64, waits: bool) -> Result<(), String> {
         let SaveState::Saving(save) = &mut self.state else { return Ok(()) };
         save.owing.remove(&rank);
         save.all_wait &= waits;
@@ -148,11 +143,10 @@ impl SaveCoordinator {
         if first.step == step {
             return Ok(());
         }
-        let how = format!(
+        Err(format!(
             "saved step {step} where rank {} saved step {}, but all ranks must report the same steps",
             first.rank, first.step
-        );
-        Err(Failure::new(rank, WorkerStatus::Misbehaved(how)))
+        ))
     }
 
     pub fn not_written(&mut self, rank: u32, why: String) {
