@@ -55,8 +55,8 @@ impl Runtime {
     /// Slurm gives every vendor's variable the same list, and a user may then narrow CUDA's.
     fn guess(process_env: &ProcessEnv) -> Self {
         let [cuda, rocr] = [CUDA, ROCR].map(|name| process_env.get(name).map(parse_list));
-        let is_cudas =
-            cuda.is_some_and(|cuda| rocr.is_none_or(|all| cuda.iter().all(|it| all.contains(it))));
+        let is_cudas = cuda
+            .is_some_and(|cuda| rocr.is_none_or(|all| cuda.iter().all(|gpu| all.contains(gpu))));
         if is_cudas && process_env.get(HIP).is_none() { Self::Cuda } else { Self::Rocm }
     }
 }
@@ -213,9 +213,9 @@ mod tests {
             (Some(Cuda), "ROCR=0 HIP=0 CUDA=1,2,1", "1,2", "1,2"),
             (Some(Cuda), "ROCR=4,5", "", ""),
         ] {
-            let variables = variables.split(' ').filter_map(|it| it.split_once('='));
+            let variables = variables.split(' ').filter_map(|pair| pair.split_once('='));
             let whole =
-                |short| [CUDA, HIP, ROCR, ORDINAL].into_iter().find(|it| it.contains(short));
+                |short| [CUDA, HIP, ROCR, ORDINAL].into_iter().find(|name| name.contains(short));
             let variables =
                 variables.map(|(name, list)| (whole(name).unwrap().into(), list.into()));
             let process_env =

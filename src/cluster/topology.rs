@@ -79,11 +79,11 @@ fn usable_nvidia_gpus() -> Vec<GpuLocation> {
 /// In the order of the driver's nodes, which is ROCm's and need not be the bus's.
 fn usable_amd_gpus() -> Vec<GpuLocation> {
     let nodes =
-        (0..).map(|node| format!("{AMD_NODES}/{node}")).take_while(|it| Path::new(it).exists());
+        (0..).map(|node| format!("{AMD_NODES}/{node}")).take_while(|node| Path::new(node).exists());
     let gpus = nodes.filter_map(|node| {
         // A cgroup that hides the GPU refuses this too.
         let properties = fs::read_to_string(format!("{node}/properties")).ok()?;
-        let number = |name| procfs::number_after(&properties, name).filter(|&it| it > 0);
+        let number = |name| procfs::number_after(&properties, name).filter(|&value| value > 0);
         // A CPU is a node too.
         let minor = number("simd_count ").and(number("drm_render_minor "))?;
         // The partitions of one GPU differ in the function, and only the first is on the bus.

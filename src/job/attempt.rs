@@ -62,7 +62,8 @@ impl Attempt {
     ) -> Self {
         let status = controller.status().ok();
         // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
-        facts.requeues = status.map_or(facts.requeues, |it| it.requeues.min(facts.requeues));
+        facts.requeues =
+            status.map_or(facts.requeues, |status| status.requeues.min(facts.requeues));
         let verdict = decide(id, &facts, status.or(last_status).as_ref());
         let settled = |verdict| Self { verdict, obstacle: None, exclusions: Exclusions::default() };
         match verdict.action {

@@ -109,7 +109,7 @@ pub fn assign_ranks<'a>(
             // Different GPUs under one name have been renumbered by a cgroup.
             let gpu_access = match pools
                 .iter()
-                .filter(|it| tasks[it[0]].devices.visible == devices.visible)
+                .filter(|other| tasks[other[0]].devices.visible == devices.visible)
                 .count()
             {
                 _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
@@ -152,7 +152,10 @@ pub fn assign_ranks<'a>(
     if placed_as.iter().all(Option::is_some) {
         follow_tasks(placed_as.into_iter().zip(&mut assignments).collect());
     }
-    assignments.iter_mut().flatten().for_each(|it| (it.world_size, it.groups) = (ranks, groups));
+    assignments
+        .iter_mut()
+        .flatten()
+        .for_each(|worker| (worker.world_size, worker.groups) = (ranks, groups));
     Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
 }
 
@@ -176,9 +179,11 @@ fn bind(tasks: &[TaskResources], assignments: &mut [Vec<RankAssignment>]) {
     let sets: BTreeMap<_, _> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
     for (set, count) in sets {
         let sharers = tasks.iter().zip(&mut *assignments).filter(|(task, _)| task.cpus.set == set);
-        let workers = sharers.flat_map(|(task, own)| own.iter_mut().map(move |it| (task, it)));
+        let workers =
+            sharers.flat_map(|(task, own)| own.iter_mut().map(move |worker| (task, worker)));
         let mut workers = Vec::from_iter(workers);
-        let near = workers.iter().map(|(task, it)| Some(&task.topology.near.get(it.gpu?)?[..]));
+        let near =
+            workers.iter().map(|(task, worker)| Some(&task.topology.near.get(worker.gpu?)?[..]));
         let bound = near.collect::<Option<Vec<_>>>().and_then(|near| binding::bind(&near, count));
         for ((_, assignment), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
             // A quota may allow fewer threads than there are CPUs.

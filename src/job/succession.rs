@@ -22,7 +22,7 @@ fn recorded(ending: &RunEnding, requeues: u32) -> Option<Facts> {
 
 /// For a follower that has lost its leader.
 pub fn of_follower(ending: Option<&RunEnding>, options: &JobOptions, requeues: u32) -> Facts {
-    ending.and_then(|it| recorded(it, requeues)).unwrap_or(Facts {
+    ending.and_then(|ending| recorded(ending, requeues)).unwrap_or(Facts {
         requeue: options.requeue,
         max_requeues: options.max_requeues,
         is_chained: options.is_chained,
@@ -33,7 +33,7 @@ pub fn of_follower(ending: Option<&RunEnding>, options: &JobOptions, requeues: u
 /// Whether the status can have come from this run, and the record knows better. A later step may
 /// have failed before it left a record, or the leader's last word may not have reached the disk.
 fn accounts_for(ending: &RunEnding, status: u8) -> bool {
-    let by_user = [Signal::INT, Signal::HUP].map(|it| exit::by_signal(it.0));
+    let by_user = [Signal::INT, Signal::HUP].map(|signal| exit::by_signal(signal.0));
     match status {
         exit::FINISHED => false,
         exit::BAD_INPUT => ending.has_missed_an_agent,
@@ -53,8 +53,9 @@ pub fn of_batch_script(
 ) -> Facts {
     let is_about = |ending: &&RunEnding| accounts_for(ending, status);
     // srun itself cancels a step that it cannot launch on every node.
-    let is_cut_short = ending.is_some_and(|it| it.outcome.is_none() && it.has_started_workers);
-    let cause = match ending.filter(is_about).and_then(|it| recorded(it, requeues)) {
+    let is_cut_short =
+        ending.is_some_and(|ending| ending.outcome.is_none() && ending.has_started_workers);
+    let cause = match ending.filter(is_about).and_then(|ending| recorded(ending, requeues)) {
         Some(Facts { cause: Cause::Stopped, .. }) if is_cut_short && was_step_cancelled() => {
             Cause::Cancelled(Signal::KILL)
         }

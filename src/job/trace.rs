@@ -114,7 +114,10 @@ impl<M: Machine> Traced<M> {
 
     /// The lines since the last call.
     pub fn take_trace(&mut self) -> Vec<u8> {
-        self.recorder.as_mut().map(|it| std::mem::take(&mut it.lines)).unwrap_or_default()
+        self.recorder
+            .as_mut()
+            .map(|recorder| std::mem::take(&mut recorder.lines))
+            .unwrap_or_default()
     }
 }
 

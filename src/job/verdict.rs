@@ -70,7 +70,7 @@ pub enum SlurmAction {
 
 /// `slurm` is its word on job `id`, if it has been asked.
 pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
-    let is_batch_job = facts.is_batch_job && slurm.is_none_or(|it| it.is_batch);
+    let is_batch_job = facts.is_batch_job && slurm.is_none_or(|status| status.is_batch);
     let verdict = match facts.cause {
         Cause::Finished => Verdict::new(Finished, exit::FINISHED),
         Cause::Failed(code) => Verdict::new(Failed, code),
@@ -89,9 +89,9 @@ pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
             None => return requeue(id, facts, slurm),
         },
     };
-    match slurm
-        .filter(|it| is_batch_job && it.requeues <= facts.requeues && is_requeued_on_exit(it))
-    {
+    match slurm.filter(|status| {
+        is_batch_job && status.requeues <= facts.requeues && is_requeued_on_exit(status)
+    }) {
         None => verdict,
         Some(slurm) => in_grace_time(id, facts, slurm, verdict),
     }
@@ -102,7 +102,7 @@ fn requeue(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
     let by_scontrol = Verdict { action: Some(SlurmAction::Requeue), ..requeued.clone() };
     let Some(slurm) = slurm else { return by_scontrol };
     let marks_linger = FIRST_TO_MARK_PREEMPTED..FIRST_TO_CLEAR_THE_MARK;
-    let warning = match slurm.rules.filter(|it| marks_linger.contains(&it.version)) {
+    let warning = match slurm.rules.filter(|rules| marks_linger.contains(&rules.version)) {
         _ if slurm.requeues > facts.requeues => return requeued,
         _ if slurm.hit_time_limit => return Verdict::timed_out(),
         _ if matches!(slurm.phase, JobState::Completing | JobState::Idle) => {

@@ -93,8 +93,11 @@ impl<'a> EventLoop<'a> {
             .or_failed("cannot create a temporary directory")?;
         let mut failed_check =
             node_check::run(context).err().map(|why| ("--node-check".into(), why));
-        let mut staged =
-            options.stage.as_deref().map(|it| StagedData::locate(context, it)).transpose()?;
+        let mut staged = options
+            .stage
+            .as_deref()
+            .map(|source| StagedData::locate(context, source))
+            .transpose()?;
         if let Some((staged, source)) = staged.as_mut().zip(options.stage.as_deref())
             && (placement.local_task, &failed_check) == (0, &None)
         {
@@ -159,7 +162,8 @@ impl<'a> EventLoop<'a> {
         let mut events = Events::with_capacity(256);
         loop {
             self.settle();
-            let of_leader = self.role.leader().map(|it| it.take_trace()).unwrap_or_default();
+            let of_leader =
+                self.role.leader().map(|leader| leader.take_trace()).unwrap_or_default();
             self.traces.write([self.agent.take_trace(), of_leader], &mut self.output);
             if let Some(conclusion) = self.conclusion.take() {
                 return Ok(conclusion);
@@ -367,7 +371,8 @@ impl<'a> EventLoop<'a> {
     }
 
     fn exit(&mut self, code: u8, error: Option<Error>) {
-        let error = error.map(|it| it.note(format_args!("(on {})", self.context.placement.host())));
+        let error =
+            error.map(|error| error.note(format_args!("(on {})", self.context.placement.host())));
         let conclusion = Conclusion { outcome: Finished, code, remark: None, error, cause: None };
         self.conclusion.get_or_insert(conclusion);
     }

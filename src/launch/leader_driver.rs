@@ -76,7 +76,8 @@ impl<'a> LeaderDriver<'a> {
         let bad_nodes = settings.history.bad_nodes.clone();
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
-        let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
+        let lock =
+            lock.map_err(|error| machine.handle(Instant::now(), LeaderInput::Refuse(error))).ok();
         let next_link = Arc::default();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
@@ -130,8 +131,10 @@ impl<'a> LeaderDriver<'a> {
     pub fn handle(&mut self, now: Instant, input: LeaderInput, output: &mut Output) {
         match input {
             LeaderInput::Report(agent, Report::Sample(sample)) => {
-                let first_step =
-                    self.performance.as_mut().and_then(|it| it.hear(now, agent, *sample, output));
+                let first_step = self
+                    .performance
+                    .as_mut()
+                    .and_then(|writer| writer.hear(now, agent, *sample, output));
                 if let Some(age) = first_step.filter(|_| !self.metrics.has_begun()) {
                     self.record(RunEvent::StepsSeen { age: (age * 1e3).round() / 1e3 }, output);
                 }
@@ -143,7 +146,7 @@ impl<'a> LeaderDriver<'a> {
                 {
                     self.performance
                         .iter_mut()
-                        .for_each(|it| it.killed_for_memory(now, failure.rank));
+                        .for_each(|writer| writer.killed_for_memory(now, failure.rank));
                 }
                 self.machine.handle(now, input)
             }
@@ -154,7 +157,9 @@ impl<'a> LeaderDriver<'a> {
     pub fn perform(&mut self, now: Instant, output: &mut Output) -> Option<Conclusion> {
         match self.machine.actions.pop_front()? {
             LeaderAction::Start(plan) => {
-                self.performance.iter_mut().for_each(|it| it.workers_start(now, plan.generation));
+                self.performance
+                    .iter_mut()
+                    .for_each(|writer| writer.workers_start(now, plan.generation));
                 if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
@@ -198,7 +203,9 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Record(event) => {
                 match (&event, &mut self.performance) {
                     (RunEvent::BadNode { node, .. }, _) => self.bad_nodes.push(node.clone()),
-                    (RunEvent::TimeLimit { left, .. }, Some(it)) => it.set_time_left(now, *left),
+                    (RunEvent::TimeLimit { left, .. }, Some(writer)) => {
+                        writer.set_time_left(now, *left)
+                    }
                     _ => {}
                 }
                 self.record(event, output)
@@ -207,7 +214,8 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Warn(text) => output.warn(&text),
             LeaderAction::Began(step, total) => {
                 let AgentContext { launch, run_dir, .. } = self.context;
-                if self.lock.as_mut().is_some_and(|it| std::mem::take(&mut it.owes_experiment)) {
+                if self.lock.as_mut().is_some_and(|lock| std::mem::take(&mut lock.owes_experiment))
+                {
                     let (experiment, run_dir) = (launch.experiment.clone(), run_dir.clone());
                     output.then(move || experiment.record(&run_dir, true));
                 }
@@ -220,7 +228,7 @@ impl<'a> LeaderDriver<'a> {
                 output.then(move || stack_request::answer_all(&run_dir, run, &text));
             }
             LeaderAction::End(conclusion) => {
-                self.performance.iter_mut().for_each(|it| it.write(now, output));
+                self.performance.iter_mut().for_each(|writer| writer.write(now, output));
                 return Some(self.end(conclusion, output));
             }
         }
@@ -264,9 +272,10 @@ impl<'a> LeaderDriver<'a> {
         let given = endpoints.master_addr.as_ref().or(endpoints.local_addr.as_ref());
         // Kubeflow, or a user, may tell the first node that the master is itself.
         let given = given.filter(|host| !master_addr::is_loopback(host) || address.is_loopback());
-        let first = assignments.iter().position(|own| own.iter().any(|it| it.rank == 0));
-        let elsewhere = first.filter(|&it| nodes[it] > 0).and_then(|it| self.server.address_of(it));
-        let master_addr = elsewhere.map(|it| it.to_string()).or(given.cloned());
+        let first = assignments.iter().position(|own| own.iter().any(|worker| worker.rank == 0));
+        let elsewhere =
+            first.filter(|&agent| nodes[agent] > 0).and_then(|agent| self.server.address_of(agent));
+        let master_addr = elsewhere.map(|address| address.to_string()).or(given.cloned());
         let master_addr = master_addr.unwrap_or_else(|| address.to_string());
         let master_port = match (endpoints.master_port, elsewhere) {
             (Some(port), _) => port,
@@ -277,7 +286,7 @@ impl<'a> LeaderDriver<'a> {
 
         let mut ranks = vec![Vec::new(); nodes.last().map_or(0, |last| last + 1)];
         for (&node, own) in nodes.iter().zip(&assignments) {
-            ranks[node].extend(own.iter().map(|it| it.rank));
+            ranks[node].extend(own.iter().map(|worker| worker.rank));
         }
         let mut counts = Vec::from_iter(ranks.iter().map(Vec::len));
         let world_size = counts.iter().sum::<usize>() as u32;
@@ -338,8 +347,9 @@ impl<'a> LeaderDriver<'a> {
             return;
         };
         output.then(move || {
-            let is_own =
-                |it: SubmittedJob| it.ids.contains(&job.name()) || it.ids.contains(&job.exact_id());
+            let is_own = |submitted: SubmittedJob| {
+                submitted.ids.contains(&job.name()) || submitted.ids.contains(&job.exact_id())
+            };
             if cancel_request::is_made(&run_dir, run)
                 && Submission::current_job(&run_dir).is_some_and(is_own)
             {

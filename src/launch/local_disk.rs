@@ -47,7 +47,7 @@ fn own_directory(base: &Path) -> io::Result<PathBuf> {
 /// A `TMPDIR` may exist only on the login node.
 pub fn find() -> io::Result<PathBuf> {
     let given = ["SLURM_TMPDIR", "TMPDIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let mut existing = given.filter(|it| it.is_absolute() && it.is_dir());
+    let mut existing = given.filter(|path| path.is_absolute() && path.is_dir());
     own_directory(&existing.next().unwrap_or("/tmp".into()))
 }
 

@@ -57,7 +57,7 @@ impl<'a> LocalWorkers<'a> {
         output: &mut Output,
     ) -> io::Result<()> {
         let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
-        let staged = self.staged.as_ref().map(|it| &*it.path);
+        let staged = self.staged.as_ref().map(|data| &*data.path);
         let context = SpawnContext { launch, placement, run_dir, private, staged, start };
         self.run = start.run;
         self.slots.workers_start(start);
@@ -118,7 +118,7 @@ impl<'a> LocalWorkers<'a> {
     /// `found` is from the sampler's thread.
     pub fn sample(&mut self, found: Option<Sample>) -> Sample {
         let sample = self.sampler.complete(found);
-        sample.memory.into_iter().for_each(|it| self.slots.note_use(it));
+        sample.memory.into_iter().for_each(|memory| self.slots.note_use(memory));
         sample
     }
 }

@@ -9,7 +9,7 @@ use crate::cluster::{Placement, Scheduler};
 
 pub(super) fn is_loopback(host: &str) -> bool {
     let is_name =
-        ["localhost", "ip6-localhost"].iter().any(|it| host.split('.').next() == Some(it));
+        ["localhost", "ip6-localhost"].iter().any(|name| host.split('.').next() == Some(name));
     is_name || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
 }
 

@@ -25,17 +25,20 @@ pub struct OnResume {
 fn may_be_whole(path: &Path) -> bool {
     let has_content = match path.read_dir() {
         Ok(mut entries) => entries.next().is_some(),
-        Err(_) => path.metadata().is_ok_and(|it| it.len() > 0),
+        Err(_) => path.metadata().is_ok_and(|file| file.len() > 0),
     };
     has_content
-        && !path.extension().is_some_and(|it| UNFINISHED_ENDINGS.iter().any(|ending| it == *ending))
+        && !path
+            .extension()
+            .is_some_and(|extension| UNFINISHED_ENDINGS.iter().any(|ending| extension == *ending))
 }
 
 impl OnResume {
     /// The one that was written last. Where times are equal, `step-10` follows `step-9`.
     pub fn newest_checkpoint(&self, run_dir: &Path) -> Option<String> {
         let own = glob::Pattern::escape(run_dir.to_str()?);
-        let patterns = self.pattern.as_deref().map_or(USUAL_PLACES.to_vec(), |it| vec![it]);
+        let patterns =
+            self.pattern.as_deref().map_or(USUAL_PLACES.to_vec(), |pattern| vec![pattern]);
         for pattern in &patterns {
             // This node may remember that the place was missing, and a glob would believe it.
             let is_plain = |path: &&str| glob::Pattern::escape(path) == *path;
@@ -45,16 +48,16 @@ impl OnResume {
         }
         let options =
             glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-        let found = patterns
-            .into_iter()
-            .filter_map(|it| glob::glob_with(&fill(it, &[("run_dir", &own)]), options).ok());
+        let found = patterns.into_iter().filter_map(|pattern| {
+            glob::glob_with(&fill(pattern, &[("run_dir", &own)]), options).ok()
+        });
         let whole = found
             .flatten()
             .flatten()
-            .filter(|it| may_be_whole(it) && *it != run_dir.join("checkpoints"));
-        let dated = whole.filter_map(|it| {
-            let name = it.to_str()?.to_owned();
-            Some((it.metadata().ok()?.modified().ok()?, name.len(), name))
+            .filter(|path| may_be_whole(path) && *path != run_dir.join("checkpoints"));
+        let dated = whole.filter_map(|path| {
+            let name = path.to_str()?.to_owned();
+            Some((path.metadata().ok()?.modified().ok()?, name.len(), name))
         });
         dated.max().map(|(_, _, name)| name)
     }

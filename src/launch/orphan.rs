@@ -72,7 +72,7 @@ pub(super) fn after_losing_leader(
         is_signalled.fetch_or(takes_signal(), Ordering::Relaxed);
         thread::sleep(SIGNAL_POLL_INTERVAL);
     }
-    let code = thread.filter(|it| !is_busy(it)).and_then(|thread| thread.join().ok());
+    let code = thread.filter(|thread| !is_busy(thread)).and_then(|thread| thread.join().ok());
     Some(code.unwrap_or_else(|| decide("", &fallback, None).code))
 }
 
@@ -83,7 +83,7 @@ impl Orphan {
         let facts = |ending: Option<&RunEnding>| {
             succession::of_follower(ending, &self.options, self.job.requeues)
         };
-        let is_open = |it: &RunEnding| it.outcome.is_none() && !it.is_taken_over;
+        let is_open = |ending: &RunEnding| ending.outcome.is_none() && !ending.is_taken_over;
         // A job of fixed size is over, whether its leader is dead or alive. One that was killed in
         // a stall is only silent: its sockets close after its files, which wait for the disk.
         if !may_shrink && !self.does_disk_answer() {
@@ -95,7 +95,7 @@ impl Orphan {
             return carry_out(Actor::Follower, &id, facts(None), None).code;
         }
         let has_a_part = may_shrink || (self.was_closed && self.turn.is_some());
-        if let Some(RunEnding { run, .. }) = read().filter(|it| has_a_part && is_open(it)) {
+        if let Some(RunEnding { run, .. }) = read().filter(|ending| has_a_part && is_open(ending)) {
             // This wait also outlasts `scancel JOB.STEP`, which kills the tasks one by one.
             let is_leader_alive = claim::has_heartbeat(&self.run_dir, run);
             if is_leader_alive && may_shrink {
@@ -125,7 +125,9 @@ impl Orphan {
         let Some(turn) = self.turn else { return false };
         thread::sleep(DEPUTY_TURN * turn);
         let status = controller::status(id);
-        status.is_ok_and(|it| it.phase == JobState::Running && it.requeues <= self.job.requeues)
+        status.is_ok_and(|status| {
+            status.phase == JobState::Running && status.requeues <= self.job.requeues
+        })
     }
 
     /// With `--no-kill`, a job that loses its first node has no batch script either, and Slurm lets

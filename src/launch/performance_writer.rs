@@ -26,7 +26,8 @@ impl<'a> PerformanceWriter<'a> {
     pub fn new(run_dir: &'a RunDir) -> Self {
         let (start, earlier) = (Instant::now(), PerformanceRecord::read(run_dir));
         // The last run's findings must not be taken for this one's, however short it is.
-        let next_write = earlier.as_ref().filter(|it| !it.findings.is_empty()).map(|_| start);
+        let next_write =
+            earlier.as_ref().filter(|record| !record.findings.is_empty()).map(|_| start);
         Self { run_dir, monitor: Monitor::new(earlier), start, job_ends: None, next_write }
     }
 
@@ -40,7 +41,7 @@ impl<'a> PerformanceWriter<'a> {
 
     pub fn set_time_left(&mut self, now: Instant, seconds: f64) {
         self.job_ends =
-            Duration::try_from_secs_f64(seconds).ok().and_then(|it| now.checked_add(it));
+            Duration::try_from_secs_f64(seconds).ok().and_then(|left| now.checked_add(left));
     }
 
     pub fn killed_for_memory(&mut self, now: Instant, rank: u32) {

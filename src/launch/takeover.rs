@@ -106,13 +106,13 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;
     let least_nodes = options.least_nodes();
     let is_needed =
-        placement.node_rank == 0 || least_nodes.is_none_or(|it| placement.nodes.len() <= it);
+        placement.node_rank == 0 || least_nodes.is_none_or(|least| placement.nodes.len() <= least);
     let job = placement.job.as_ref().filter(|job| is_ours && is_needed && !job.is_login);
     let (Some(job), Some(fault)) = (job, error.node_fault()) else { return error };
     let (id, host) = (&job.exact_id(), placement.host());
     let bad_nodes = &[host.to_owned()];
-    let can_leave = |it: NodeChoice| {
-        it.excluded_count() < MAX_EXCLUDED && it.plan(bad_nodes).added == bad_nodes
+    let can_leave = |choice: NodeChoice| {
+        choice.excluded_count() < MAX_EXCLUDED && choice.plan(bad_nodes).added == bad_nodes
     };
     let facts = succession::of_follower(None, options, job.requeues);
     if !decide(id, &facts, None).needs_requeue()

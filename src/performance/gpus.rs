@@ -38,7 +38,7 @@ type Gpu<'a> = (&'a (String, String), &'a GpuHistory);
 fn names<'a>(gpus: impl IntoIterator<Item = &'a Gpu<'a>>) -> String {
     list(
         gpus.into_iter()
-            .map(|((host, _), it)| format!("GPU {} on {host}", it.latest.name))
+            .map(|((host, _), gpu)| format!("GPU {} on {host}", gpu.latest.name))
             .collect(),
     )
 }
@@ -54,8 +54,9 @@ impl GpuWatch {
             gpu.is_long_known = at - *gpu.since[1].get_or_insert(at) >= LEAST_SECONDS;
             (gpu.samples, gpu.busy) = (gpu.samples + 1.0, gpu.busy + busy);
             let speed = sample.speed.unwrap_or(1.0);
-            let matters =
-                |it: &Throttle| busy > 0.0 && (*it != Throttle::PowerCap || speed < SLOW_UNDER_CAP);
+            let matters = |throttle: &Throttle| {
+                busy > 0.0 && (*throttle != Throttle::PowerCap || speed < SLOW_UNDER_CAP)
+            };
             if let Some(throttle) = sample.throttle.filter(matters) {
                 (gpu.throttled, gpu.throttle) = (gpu.throttled + 1.0, Some(throttle));
                 gpu.throttled_speed += speed;
@@ -66,25 +67,25 @@ impl GpuWatch {
 
     /// The mean of those that are used, since the steps began.
     pub fn busy(&self) -> Option<f64> {
-        let used = Vec::from_iter(self.0.values().filter(|it| it.was_used && it.samples > 0.0));
+        let used = Vec::from_iter(self.0.values().filter(|gpu| gpu.was_used && gpu.samples > 0.0));
         (!used.is_empty())
-            .then(|| used.iter().map(|it| it.busy / it.samples).sum::<f64>() / used.len() as f64)
+            .then(|| used.iter().map(|gpu| gpu.busy / gpu.samples).sum::<f64>() / used.len() as f64)
     }
 
     pub fn summary(&self) -> Option<GpuSummary> {
-        let all = || self.0.values().map(|it| &it.latest);
-        let (busy, count) = (Vec::from_iter(all().filter_map(|it| it.busy)), self.0.len());
+        let all = || self.0.values().map(|gpu| &gpu.latest);
+        let (busy, count) = (Vec::from_iter(all().filter_map(|gpu| gpu.busy)), self.0.len());
         Some(GpuSummary {
             count,
             least_busy: busy.iter().copied().reduce(f64::min)?,
             busy: busy.iter().sum::<f64>() / busy.len() as f64,
-            memory: all().map(|it| it.memory).max_by_key(|it| it.used)?,
-            watts: all().map(|it| it.watts).sum::<f64>() / count as f64,
+            memory: all().map(|gpu| gpu.memory).max_by_key(|memory| memory.used)?,
+            watts: all().map(|gpu| gpu.watts).sum::<f64>() / count as f64,
         })
     }
 
     fn those(&self, is_wanted: impl Fn(&GpuHistory) -> bool) -> Vec<Gpu<'_>> {
-        self.0.iter().filter(|(_, it)| is_wanted(it)).collect()
+        self.0.iter().filter(|(_, gpu)| is_wanted(gpu)).collect()
     }
 
     pub fn findings(&self, ranks_on: impl Fn(&str) -> usize) -> impl Iterator<Item = Finding> {
@@ -92,9 +93,10 @@ impl GpuWatch {
     }
 
     fn unused(&self, ranks_on: impl Fn(&str) -> usize) -> Option<Finding> {
-        let idle = self.those(|it| it.is_long_known && !it.was_used);
+        let idle = self.those(|gpu| gpu.is_long_known && !gpu.was_used);
         let ((host, _), _) = idle.first()?;
-        let used = Vec::from_iter(self.0.iter().filter(|(key, it)| key.0 == *host && it.was_used));
+        let used =
+            Vec::from_iter(self.0.iter().filter(|(key, gpu)| key.0 == *host && gpu.was_used));
         Some(match (&used[..], ranks_on(host)) {
             ([only], ranks @ 2..) if only.1.latest.processes as usize >= ranks => Finding::new(
                 FindingKind::SharedGpu,
@@ -119,7 +121,7 @@ impl GpuWatch {
 
     fn throttled(&self) -> Option<Finding> {
         let slowed =
-            self.those(|it| it.is_long_known && it.throttled >= THROTTLED_SHARE * it.samples);
+            self.those(|gpu| gpu.is_long_known && gpu.throttled >= THROTTLED_SHARE * gpu.samples);
         let (_, first) = slowed.first()?;
         let cause = match first.throttle? {
             Throttle::Heat => "heat",
@@ -140,13 +142,14 @@ impl GpuWatch {
     }
 
     fn errors(&self) -> Option<Finding> {
-        let faulty = self.those(|it| it.latest.ecc_errors > 0 || !it.xids.is_empty());
+        let faulty = self.those(|gpu| gpu.latest.ecc_errors > 0 || !gpu.xids.is_empty());
         let (_, first) = faulty.first()?;
         let ecc = Some(first.latest.ecc_errors)
-            .filter(|&it| it > 0)
-            .map(|it| format!("{it} uncorrected ECC error(s)"));
-        let errors =
-            list(ecc.into_iter().chain(first.xids.iter().map(|it| format!("Xid {it}"))).collect());
+            .filter(|&count| count > 0)
+            .map(|count| format!("{count} uncorrected ECC error(s)"));
+        let errors = list(
+            ecc.into_iter().chain(first.xids.iter().map(|xid| format!("Xid {xid}"))).collect(),
+        );
         let remedy = "Xid 13, 31 and 43 mostly come from the program's own kernels; show any other error to the cluster's support";
         Some(Finding::new(
             FindingKind::GpuErrors,

@@ -61,7 +61,7 @@ impl InputWatch {
     fn most_loaded(&self) -> Option<CpuLoad<'_>> {
         let mut loads = BTreeMap::new();
         for RankInput { host, seconds, used, .. } in
-            self.0.values().filter(|it| it.seconds >= LEAST_SECONDS / 2.0)
+            self.0.values().filter(|input| input.seconds >= LEAST_SECONDS / 2.0)
         {
             let idle =
                 CpuLoad { host, cpus: used.cpus.1.max(1) as f64, running: 0.0, runnable: 0.0 };
@@ -74,11 +74,12 @@ impl InputWatch {
 
     /// `explained` are the ranks that another finding names.
     pub fn finding(&self, explained: &[u32], gpus_busy: Option<f64>) -> Option<Finding> {
-        let is_known =
-            |it: &RankInput| it.split.total() >= LEAST_SECONDS && it.split.steps >= LEAST_STEPS;
-        let waits = |(rank, it): &(&u32, &RankInput)| {
-            is_known(it)
-                && it.split.data >= DATA_SHARE * it.split.total()
+        let is_known = |input: &RankInput| {
+            input.split.total() >= LEAST_SECONDS && input.split.steps >= LEAST_STEPS
+        };
+        let waits = |(rank, input): &(&u32, &RankInput)| {
+            is_known(input)
+                && input.split.data >= DATA_SHARE * input.split.total()
                 && !explained.contains(rank)
         };
         let waiting = Vec::from_iter(self.0.iter().filter(waits));
@@ -87,7 +88,7 @@ impl InputWatch {
             format!("on {host}, {runnable:.1} threads on average are ready to run on {cpus} CPU(s)")
         };
         let Some(&(_, first)) = waiting.first().filter(|_| gpus_busy < Some(BUSY_GPU)) else {
-            let load = load.filter(|it| it.runnable > OVERSUBSCRIBED * it.cpus)?;
+            let load = load.filter(|load| load.runnable > OVERSUBSCRIBED * load.cpus)?;
             let remedy =
                 "ask for more with --cpus-per-task, or lower OMP_NUM_THREADS and num_workers";
             return Some(Finding::new(
@@ -96,9 +97,9 @@ impl InputWatch {
                 remedy,
             ));
         };
-        let is_full = |it: &CpuLoad| {
-            it.runnable > OVERSUBSCRIBED * it.cpus
-                || (it.running > FULL * it.cpus && first.loader_workers != Some(0))
+        let is_full = |load: &CpuLoad| {
+            load.runnable > OVERSUBSCRIBED * load.cpus
+                || (load.running > FULL * load.cpus && first.loader_workers != Some(0))
         };
         let (cause, remedy) = match load.filter(is_full) {
             Some(load) => (
@@ -107,11 +108,12 @@ impl InputWatch {
             ),
             None => first.cause(),
         };
-        let share = waiting.iter().map(|(_, it)| it.split.data / it.split.total()).sum::<f64>()
-            / waiting.len() as f64;
-        let ranks = name_ranks(&Vec::from_iter(waiting.iter().map(|it| *it.0)));
+        let share =
+            waiting.iter().map(|(_, input)| input.split.data / input.split.total()).sum::<f64>()
+                / waiting.len() as f64;
+        let ranks = name_ranks(&Vec::from_iter(waiting.iter().map(|&(&rank, _)| rank)));
         let gpus = gpus_busy
-            .map(|it| format!(", which leaves the GPUs {} idle", percent(1.0 - it)))
+            .map(|busy| format!(", which leaves the GPUs {} idle", percent(1.0 - busy)))
             .unwrap_or_default();
         let evidence = format!(
             "{} of the time of {ranks} goes to waiting for data{gpus}; {cause}",

@@ -35,7 +35,8 @@ impl MemoryTrend {
         self.floors.push((at, floor));
         if self.floors.len() == MAX_POINTS {
             self.spacing = 2.0 * (at - self.floors[0].0) / MAX_POINTS as f64;
-            self.floors = self.floors.chunks(2).map(|it| (it[1].0, it[0].1.min(it[1].1))).collect();
+            self.floors =
+                self.floors.chunks(2).map(|pair| (pair[1].0, pair[0].1.min(pair[1].1))).collect();
         }
     }
 
@@ -50,13 +51,14 @@ impl MemoryTrend {
 
     /// In bytes a second: the slowest between four stretches of the latest two thirds. One jump is no trend.
     fn growth(&self) -> Option<f64> {
-        let size = Some(self.floors.len() / 6).filter(|&it| it > 0)?;
-        let floor =
-            |part: &[(f64, f64)]| (part[0].0, part.iter().map(|it| it.1).fold(f64::MAX, f64::min));
+        let size = Some(self.floors.len() / 6).filter(|&size| size > 0)?;
+        let floor = |part: &[(f64, f64)]| {
+            (part[0].0, part.iter().map(|&(_, used)| used).fold(f64::MAX, f64::min))
+        };
         let parts = Vec::from_iter(self.floors.rchunks_exact(size).take(4).map(floor));
         let rate = parts
             .windows(2)
-            .map(|it| (it[0].1 - it[1].1) / (it[0].0 - it[1].0))
+            .map(|pair| (pair[0].1 - pair[1].1) / (pair[0].0 - pair[1].0))
             .fold(f64::MAX, f64::min);
         (self.seconds() >= LEAST_SECONDS && rate * (parts[0].0 - parts[3].0) >= LEAST_GROWTH)
             .then_some(rate)
@@ -65,9 +67,10 @@ impl MemoryTrend {
     /// With how soon the limit is reached, if that is within `time_left`.
     pub fn finding(&self, host: &str, time_left: Duration) -> Option<(Duration, Finding)> {
         let (rate, MemoryUse { used, limit }) = (self.growth()?, self.latest);
-        let left = Duration::try_from_secs_f64(self.latest.room() as f64 / rate)
-            .ok()
-            .filter(|&it| it < time_left && it.as_secs_f64() < LONGEST_FORECAST * self.seconds())?;
+        let left =
+            Duration::try_from_secs_f64(self.latest.room() as f64 / rate).ok().filter(|&left| {
+                left < time_left && left.as_secs_f64() < LONGEST_FORECAST * self.seconds()
+            })?;
         let [rate, used, limit] = [(60.0 * rate) as u64, used, limit].map(byte_size);
         let evidence = format!(
             "memory on {host} grows by {rate} a minute, and will go from {used} to its limit of {limit} in {}",

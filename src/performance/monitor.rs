@@ -65,7 +65,8 @@ impl Monitor {
         let host = self.workers.hosts.get(&rank);
         let trend = host.and_then(|host| self.workers.memory.get(host));
         let place = host.map(|host| format!(" on {host}")).unwrap_or_default();
-        let limit = trend.map(|it| format!(", whose limit is {}", byte_size(it.latest.limit)));
+        let limit =
+            trend.map(|trend| format!(", whose limit is {}", byte_size(trend.latest.limit)));
         let evidence = format!(
             "the kernel's OOM killer ended a process of rank {rank}{place}{}",
             limit.unwrap_or_default()
@@ -108,7 +109,7 @@ impl Monitor {
         gpus.into_iter().for_each(|gpu| self.gpus.add(at, &host, workers.has_steps, gpu));
         memory
             .into_iter()
-            .for_each(|it| workers.memory.entry(host.clone()).or_default().add(at, it));
+            .for_each(|memory| workers.memory.entry(host.clone()).or_default().add(at, memory));
     }
 
     /// To be called about as often as an agent sends a sample.
@@ -129,25 +130,26 @@ impl Monitor {
             record.ranks = RankGroup::fold(&Vec::from_iter(slow_ranks.splits()));
         }
         record.slow_ranks = slow_ranks.ranks();
-        let is_shown =
-            |it: &(&String, &MemoryTrend)| self.workers.has_steps || it.1.is_past_start_up();
-        let growth =
-            memory.iter().filter(is_shown).filter_map(|(host, it)| it.finding(host, time_left));
+        let is_shown = |trend: &MemoryTrend| self.workers.has_steps || trend.is_past_start_up();
+        let growth = memory
+            .iter()
+            .filter(|(_, trend)| is_shown(trend))
+            .filter_map(|(host, trend)| trend.finding(host, time_left));
         let findings = [
             self.out_of_memory.clone(),
-            growth.min_by_key(|it| it.0).map(|it| it.1),
+            growth.min_by_key(|&(left, _)| left).map(|(_, finding)| finding),
             slow_ranks.finding(hosts),
             input.finding(&record.slow_ranks, self.gpus.busy()),
         ];
-        let ranks_on = |host: &str| hosts.values().filter(|it| *it == host).count();
+        let ranks_on = |host: &str| hosts.values().filter(|other| *other == host).count();
         record.findings =
             findings.into_iter().flatten().chain(self.gpus.findings(ranks_on)).collect();
         record.slow_ranks.truncate(MAX_SLOW_RANKS);
         record.machine = self.workers.summary().or(record.machine.take());
-        record.gpus = self
-            .gpus
-            .summary()
-            .map(|it| GpuSummary { busy: self.gpus.busy().unwrap_or(it.busy), ..it });
+        record.gpus = self.gpus.summary().map(|summary| GpuSummary {
+            busy: self.gpus.busy().unwrap_or(summary.busy),
+            ..summary
+        });
         record.clone()
     }
 }
@@ -155,18 +157,18 @@ impl Monitor {
 impl WorkerWatch {
     fn summary(&self) -> Option<MachineSummary> {
         let rate = |part: fn(&ProcessUse) -> f64| {
-            self.processes.values().map(|(seconds, it)| part(it) / seconds).sum()
+            self.processes.values().map(|(seconds, used)| part(used) / seconds).sum()
         };
         let places = self
             .processes
             .iter()
-            .map(|(rank, (_, it))| ((self.hosts.get(rank), it.cpus), it.cpus.1));
-        let (host, fullest) = self.memory.iter().min_by_key(|(_, it)| it.latest.room())?;
+            .map(|(rank, (_, used))| ((self.hosts.get(rank), used.cpus), used.cpus.1));
+        let (host, fullest) = self.memory.iter().min_by_key(|(_, trend)| trend.latest.room())?;
         Some(MachineSummary {
             cpus: BTreeMap::from_iter(places).values().sum(),
-            busy_cpus: rate(|it| it.running),
-            bytes_read_per_s: rate(|it| it.bytes_read as f64),
-            bytes_written_per_s: rate(|it| it.bytes_written as f64),
+            busy_cpus: rate(|used| used.running),
+            bytes_read_per_s: rate(|used| used.bytes_read as f64),
+            bytes_written_per_s: rate(|used| used.bytes_written as f64),
             fullest_node: host.clone(),
             memory: fullest.latest,
         })

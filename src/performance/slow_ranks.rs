@@ -58,10 +58,11 @@ impl SlowRanks {
 
     /// Holds the windows that have come against the usual rank's latest.
     pub fn compare(&mut self) {
-        let latest = || self.0.values().map(|it| it.latest);
-        let Some(usual) = median(latest().map(|it| it.own)) else { return };
-        let others_wait = median(latest().filter(|it| it.own <= usual).map(|it| it.peers));
-        for pace in self.0.values_mut().filter(|it| !it.is_judged) {
+        let latest = || self.0.values().map(|window| window.latest);
+        let Some(usual) = median(latest().map(|window| window.own)) else { return };
+        let others_wait =
+            median(latest().filter(|window| window.own <= usual).map(|window| window.peers));
+        for pace in self.0.values_mut().filter(|pace| !pace.is_judged) {
             let StepWindow { own, split, .. } = pace.latest;
             // Ranks that never wait for one another may have work of their own.
             let is_slow = own > SLOWER * usual && others_wait >= Some((own - usual) / 2.0);
@@ -76,12 +77,12 @@ impl SlowRanks {
     }
 
     pub fn ranks(&self) -> Vec<u32> {
-        self.0.iter().filter(|(_, it)| it.is_reported()).map(|(&rank, _)| rank).collect()
+        self.0.iter().filter(|(_, pace)| pace.is_reported()).map(|(&rank, _)| rank).collect()
     }
 
     /// All of a rank's steps.
     pub fn splits(&self) -> impl Iterator<Item = (u32, StepSplit)> {
-        self.0.iter().map(|(&rank, it)| (rank, it.all))
+        self.0.iter().map(|(&rank, pace)| (rank, pace.all))
     }
 
     pub fn finding(&self, hosts: &BTreeMap<u32, String>) -> Option<Finding> {
@@ -102,7 +103,7 @@ impl SlowRanks {
             (false, _) => format!("{named} on {nodes} keep"),
         };
         let [own, usual] =
-            [worst.own, worst.usual].map(|it| step_time(it / worst.slow.steps as f64));
+            [worst.own, worst.usual].map(|seconds| step_time(seconds / worst.slow.steps as f64));
         let is_data = worst.slow.data > (worst.own - worst.usual) / 2.0
             && worst.slow.data > worst.slow.work / 2.0;
         let (cause, remedy) = match is_data {

@@ -26,36 +26,36 @@ impl StepReader {
     }
 
     fn summarise(&mut self, mut records: Vec<StepRecord>) -> Option<StepWindow> {
-        records.retain(|it| {
-            let times = [it.at, it.total, it.data, it.loading, it.peers, it.starved];
-            times.iter().all(|it| (0.0..1e9).contains(it))
+        records.retain(|step| {
+            let times = [step.at, step.total, step.data, step.loading, step.peers, step.starved];
+            times.iter().all(|time| (0.0..1e9).contains(time))
         });
-        let newest = *records.iter().max_by_key(|it| it.number)?;
+        let newest = *records.iter().max_by_key(|step| step.number)?;
         // A second program of the worker's counts from the start.
         let before = Some(std::mem::replace(&mut self.last, newest))
-            .filter(|it| it.number <= newest.number)
+            .filter(|last| last.number <= newest.number)
             .unwrap_or_default();
-        let count = Some(newest.number - before.number).filter(|&it| it > 0)?;
-        records.retain(|it| it.number > before.number && it.total > 0.0);
+        let count = Some(newest.number - before.number).filter(|&count| count > 0)?;
+        records.retain(|step| step.number > before.number && step.total > 0.0);
         // Those that were timed stand for all.
         let scale =
-            (newest.at - before.at).max(0.0) / records.iter().map(|it| it.total).sum::<f64>();
+            (newest.at - before.at).max(0.0) / records.iter().map(|step| step.total).sum::<f64>();
         let sum = |part: fn(&StepRecord) -> f64| {
-            records.iter().fold(0.0, |sum, it| sum + scale * part(it))
+            records.iter().fold(0.0, |sum, step| sum + scale * part(step))
         };
         let middle = |part: fn(&StepRecord) -> f64| median(records.iter().map(part)).unwrap_or(0.0);
         Some(StepWindow {
             count,
             split: StepSplit {
                 steps: if records.is_empty() { 0 } else { newest.number - before.number.max(1) },
-                work: sum(|it| (it.total - it.data - it.peers).max(0.0)),
-                data: sum(|it| it.data),
-                peers: sum(|it| it.peers),
+                work: sum(|step| (step.total - step.data - step.peers).max(0.0)),
+                data: sum(|step| step.data),
+                peers: sum(|step| step.peers),
             },
-            loading: sum(|it| it.loading),
+            loading: sum(|step| step.loading),
             loader_workers: newest.loader_workers.try_into().ok(),
-            own: middle(|it| (it.total - it.peers - it.starved).max(0.0)),
-            peers: middle(|it| it.peers),
+            own: middle(|step| (step.total - step.peers - step.starved).max(0.0)),
+            peers: middle(|step| step.peers),
         })
     }
 }

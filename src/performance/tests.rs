@@ -21,7 +21,7 @@ fn watch(
     monitor.workers_start(0.0, 1);
     for at in 0..seconds {
         let owns = Vec::from_iter((0..ranks).map(|rank| (rank, own(at, rank))));
-        let total = owns.iter().map(|it| it.1).fold(0.0, f64::max);
+        let total = owns.iter().map(|&(_, own)| own).fold(0.0, f64::max);
         for (node, owns) in owns.chunks(RANKS_ON_NODE as usize).enumerate() {
             let window = |&(rank, own): &(u32, f64)| {
                 let split = StepSplit {
@@ -43,8 +43,8 @@ fn watch(
             };
             let used =
                 ProcessUse { cpus: (0, 8), running: 1.0, runnable: 1.0, ..ProcessUse::default() };
-            let gpu = |it: &(u32, f64)| {
-                let name = (it.0 % RANKS_ON_NODE).to_string();
+            let gpu = |&(rank, _): &(u32, f64)| {
+                let name = (rank % RANKS_ON_NODE).to_string();
                 GpuSample {
                     uuid: name.clone(),
                     name,
@@ -58,7 +58,7 @@ fn watch(
                 host: format!("n{node}"),
                 seconds: 1.0,
                 steps: owns.iter().map(window).collect(),
-                processes: owns.iter().map(|it| (it.0, used)).collect(),
+                processes: owns.iter().map(|&(rank, _)| (rank, used)).collect(),
                 memory: Some(MemoryUse { used: 1 << 30, limit: 8 << 30 }),
                 gpus: owns.iter().map(gpu).collect(),
             };
@@ -73,7 +73,7 @@ fn watch(
 #[track_caller]
 fn only(record: &PerformanceRecord, kind: FindingKind) -> &str {
     assert_eq!(
-        Vec::from_iter(record.findings.iter().map(|it| it.kind)),
+        Vec::from_iter(record.findings.iter().map(|finding| finding.kind)),
         [kind],
         "{:?}",
         record.findings
@@ -104,7 +104,8 @@ fn a_slow_rank_or_node_is_named_even_if_it_begins_late() {
 
 #[test]
 fn ranks_that_do_not_wait_for_one_another_are_not_compared() {
-    let apart = |sample: &mut Sample| sample.steps.iter_mut().for_each(|it| it.1.peers = 0.0);
+    let apart =
+        |sample: &mut Sample| sample.steps.iter_mut().for_each(|(_, window)| window.peers = 0.0);
     assert_eq!(watch(2, 30, |_, rank| 0.1 + f64::from(rank), apart).findings, []);
 }
 
@@ -123,7 +124,7 @@ fn a_wait_for_data_gets_its_cause_unless_the_gpus_stay_busy() {
                     (used.running, used.runnable, used.runnable_in_leaves) =
                         (running, running, in_loaders);
                 }
-                sample.gpus.iter_mut().for_each(|it| it.busy = Some(busy));
+                sample.gpus.iter_mut().for_each(|gpu| gpu.busy = Some(busy));
             },
         )
     };
@@ -146,7 +147,10 @@ fn a_power_cap_counts_only_if_it_costs_much_speed() {
             1,
             30,
             |_, _| 0.1,
-            |it| (it.gpus[0].throttle, it.gpus[0].speed) = (Some(Throttle::PowerCap), Some(speed)),
+            |sample| {
+                (sample.gpus[0].throttle, sample.gpus[0].speed) =
+                    (Some(Throttle::PowerCap), Some(speed))
+            },
         )
     };
     assert_eq!(capped(0.85).findings, []);
@@ -167,7 +171,7 @@ fn the_record_stays_small_with_many_ranks_and_a_long_run() {
             (record.steps, record.ranks.last().unwrap().last),
             (10 * u64::from(seconds), ranks - 1)
         );
-        let counted: u64 = record.timeline.moments.iter().map(|it| it.split.steps).sum();
+        let counted: u64 = record.timeline.moments.iter().map(|moment| moment.split.steps).sum();
         assert_eq!(counted, record.steps * u64::from(ranks));
     }
 }

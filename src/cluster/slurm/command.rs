@@ -43,7 +43,10 @@ pub(super) fn prepare(program: &Path, arguments: &[impl AsRef<OsStr>]) -> Comman
     let mut command = Command::new(program);
     command.args(arguments).env("SLURM_TIME_FORMAT", "%s");
     for (name, _) in std::env::vars_os() {
-        if OPTION_PREFIXES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes())) {
+        if OPTION_PREFIXES
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
             command.env_remove(name);
         }
     }

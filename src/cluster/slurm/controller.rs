@@ -198,7 +198,7 @@ pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
 pub fn final_state(id: &str) -> Option<String> {
     let accounted = ["--noheader", "--parsable", "--allocations", "--format=State", "--jobs", id];
     let state =
-        |text: String| Some(rows(&text).last().map(|[it]| it)?.split(' ').next()?.to_owned());
+        |text: String| Some(rows(&text).last().map(|[state]| state)?.split(' ').next()?.to_owned());
     ask_squeue(id, &["State"], &[])
         .ok()
         .and_then(state)
@@ -211,13 +211,13 @@ pub fn was_step_cancelled(id: &str) -> bool {
         let arguments = ["--noheader", "--parsable", "--format=JobID,State", "--jobs", id];
         let text = caller::run("sacct", &arguments).ok()?;
         let is_step =
-            |name: &str| name.rsplit_once('.').is_some_and(|it| it.1.parse::<u32>().is_ok());
+            |name: &str| name.rsplit_once('.').is_some_and(|(_, step)| step.parse::<u32>().is_ok());
         rows(&text).filter(|[name, _]| is_step(name)).last().map(|[_, state]| state.to_owned())
     };
     for _ in 0..ACCOUNTING_LAG_SECONDS {
         match ask() {
             Some(state) if state == "RUNNING" => thread::sleep(Duration::from_secs(1)),
-            state => return state.is_some_and(|it| it.starts_with("CANCELLED by")),
+            state => return state.is_some_and(|state| state.starts_with("CANCELLED by")),
         }
     }
     false

@@ -143,7 +143,7 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let node_rank = by_name.map_or_else(|| index(process_env, "SLURM_NODEID", nodes.len()), Ok)?;
     let local_task = index(process_env, "SLURM_LOCALID", tasks_per_node[node_rank])?;
     let is_placed =
-        process_env.get("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
+        process_env.get("SLURM_DISTRIBUTION").is_some_and(|kind| kind.starts_with("arbitrary"));
     let mut placement = Placement {
         placed_as: number(process_env, "SLURM_PROCID")?.filter(|_| is_placed),
         nodes,
@@ -196,9 +196,9 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
 /// In the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
 fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let host = process_env.host.split('.').next().unwrap_or_default();
-    let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|it| hostlist::expand(it).ok());
+    let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|list| hostlist::expand(list).ok());
     let share = match listed {
-        Some(nodes) if !nodes.iter().any(|it| it == host) => Some(NodeShare::Elsewhere),
+        Some(nodes) if !nodes.iter().any(|node| node == host) => Some(NodeShare::Elsewhere),
         _ => process_env.ask_share.and_then(|ask| ask(job.id, host)),
     };
     let (node, gpus) = match share {

@@ -31,14 +31,16 @@ pub struct ExclusionPlan {
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let lines = text.lines().skip(1).take_while(|line| !line.trim().starts_with("Command="));
     let mut words = lines.flat_map(str::split_whitespace);
-    words.find_map(|word| word.strip_prefix(name)?.strip_prefix('=')).filter(|&it| it != "(null)")
+    words
+        .find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+        .filter(|&value| value != "(null)")
 }
 
 impl NodeChoice {
     /// `least_wanted` is the start of the job's range of nodes, if it has one.
     pub fn ask(id: &str, least_wanted: Option<usize>) -> Result<Self, String> {
         let run = |program, words: &[&str]| {
-            caller::run(program, words).map_err(|it| it.text().to_owned())
+            caller::run(program, words).map_err(|error| error.text().to_owned())
         };
         let nodes = |text, name| field(text, name).map_or(Ok(Vec::new()), hostlist::expand);
         let job = run("scontrol", &["show", "job", id])?;
@@ -61,7 +63,7 @@ impl NodeChoice {
         // Slurm 22.05 does not show what was asked for, and a job that is sized by tasks or GPUs may
         // show fewer nodes than it needs.
         let mut asked = field(&job, "ReqTRES").unwrap_or_default().split(',');
-        let least_nodes = asked.find_map(|it| it.strip_prefix("node=")?.parse().ok());
+        let least_nodes = asked.find_map(|resource| resource.strip_prefix("node=")?.parse().ok());
         Ok(Self {
             excluded: nodes(&job, "ExcNodeList")?,
             required: nodes(&job, "ReqNodeList")?,
@@ -80,7 +82,7 @@ impl NodeChoice {
     /// Only a node like one that the job has is sure to suit it.
     pub fn plan(&self, bad_nodes: &[String]) -> ExclusionPlan {
         let suitable =
-            BTreeSet::from_iter(self.allocated.iter().filter_map(|it| self.kinds.get(it)));
+            BTreeSet::from_iter(self.allocated.iter().filter_map(|node| self.kinds.get(node)));
         let mut plan = ExclusionPlan { list: self.excluded.clone(), ..ExclusionPlan::default() };
         let mut seen = BTreeSet::new();
         for (count, node) in bad_nodes.iter().filter(|&node| seen.insert(node)).enumerate() {

@@ -49,14 +49,15 @@ fn setting<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 }
 
 fn rules(config: &str, mode_of_job: Option<&str>, batch_flag: u32) -> Option<PreemptRules> {
-    let mut numbers = setting(config, "SLURM_VERSION")?.split('.').map(|it| it.parse().ok());
+    let mut numbers =
+        setting(config, "SLURM_VERSION")?.split('.').map(|number| number.parse().ok());
     // A QoS that sets no mode shows as OFF, and has the cluster's.
     let mode = mode_of_job.and_then(|mode| match mode {
         "OFF" => setting(config, "PreemptMode"),
         mode => Some(mode),
     });
-    let is_requeue = mode.is_some_and(|mode| mode.split(',').any(|it| it == "REQUEUE"));
-    let limit = setting(config, "MaxBatchRequeue").and_then(|it| it.parse().ok());
+    let is_requeue = mode.is_some_and(|mode| mode.split(',').any(|word| word == "REQUEUE"));
+    let limit = setting(config, "MaxBatchRequeue").and_then(|limit| limit.parse().ok());
     Some(PreemptRules {
         version: (numbers.next()??, numbers.next()??),
         preempt_mode: if is_requeue { PreemptMode::Requeue } else { PreemptMode::Other },
@@ -74,7 +75,9 @@ mod tests {
         let mode = |of_job| rules(config, of_job, 1).unwrap().preempt_mode;
         assert_eq!([mode(Some("OFF")), mode(Some("REQUEUE"))], [PreemptMode::Requeue; 2]);
         assert_eq!([mode(Some("CANCEL")), mode(None)], [PreemptMode::Other; 2]);
-        let at = |flag| rules(config, None, flag).map(|it| (it.version, it.is_at_requeue_limit));
+        let at = |flag| {
+            rules(config, None, flag).map(|rules| (rules.version, rules.is_at_requeue_limit))
+        };
         assert_eq!([at(2), at(3)], [Some(((24, 5), false)), Some(((24, 5), true))]);
     }
 }

@@ -23,20 +23,22 @@ pub fn ask(job: u32, host: &str) -> Option<NodeShare> {
 /// Only `scontrol` names the GPUs, in lines such as `Nodes=a[1-2] CPU_IDs=0 GRES=gpu:2(IDX:0-1)`.
 fn parse(text: &str, job: u32, names: &[&str]) -> NodeShare {
     let start = format!("JobId={job} ");
-    let lines =
-        text.lines().skip_while(|it| !it.starts_with(&start)).take_while(|it| !it.is_empty());
+    let lines = text
+        .lines()
+        .skip_while(|line| !line.starts_with(&start))
+        .take_while(|line| !line.is_empty());
     let here = lines
         .filter_map(|line| line.trim().strip_prefix("Nodes=")?.split_once(' '))
         .find_map(|(nodes, rest)| {
             let node =
-                hostlist::expand(nodes).ok()?.into_iter().find(|it| names.contains(&&**it))?;
+                hostlist::expand(nodes).ok()?.into_iter().find(|node| names.contains(&&**node))?;
             let of_kind = |(kind, _): &(&str, &str)| {
-                kind.rsplit(['=', ',']).next().is_some_and(|it| it.starts_with("gpu"))
+                kind.rsplit(['=', ',']).next().is_some_and(|name| name.starts_with("gpu"))
             };
-            let lists = rest.split(')').filter_map(|it| it.split_once("(IDX:")).filter(of_kind);
+            let lists = rest.split(')').filter_map(|gres| gres.split_once("(IDX:")).filter(of_kind);
             let indices = lists
                 .flat_map(|(_, list)| hostlist::expand(&format!("[{list}]")).unwrap_or_default());
-            Some(NodeShare::Here(node, indices.filter_map(|it| it.parse().ok()).collect()))
+            Some(NodeShare::Here(node, indices.filter_map(|index| index.parse().ok()).collect()))
         });
     here.unwrap_or(NodeShare::Elsewhere)
 }

@@ -71,11 +71,12 @@ impl WorkerGroup {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.signal_deaths.is_empty() && self.workers.iter().all(|it| matches!(it, Worker::Gone))
+        self.signal_deaths.is_empty()
+            && self.workers.iter().all(|worker| matches!(worker, Worker::Gone))
     }
 
     pub fn assert_invariants(&self, is_cut_off: bool) {
-        let is_left_alone = self.workers.iter().any(|it| matches!(it, Worker::Running(_)));
+        let is_left_alone = self.workers.iter().any(|worker| matches!(worker, Worker::Running(_)));
         assert!(!is_left_alone || !(is_cut_off || self.is_aborting), "a worker will not be killed");
         assert!(self.owes_done != self.is_gone(), "the leader is told done too early or too late");
     }
@@ -101,7 +102,8 @@ impl WorkerGroup {
         }
         let is_probe_due = self.next_probe.take_if(|at| now >= *at).is_some() && !self.is_aborting;
         for index in 0..self.workers.len() {
-            let lacks_notice = self.workers[index].running().is_some_and(|it| !it.has_notice());
+            let lacks_notice =
+                self.workers[index].running().is_some_and(|worker| !worker.has_notice());
             if is_probe_due && lacks_notice && !self.uses_channel[index] {
                 self.command(index, WorkerCommand::Probe);
                 self.next_probe = Some(now + PROBE_INTERVAL);
@@ -235,7 +237,10 @@ impl WorkerGroup {
                 if let Some(step) = self.saves.overdue_save(now, index) {
                     self.warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved"));
                 }
-                self.saves.step(index, step)?.into_iter().for_each(|it| self.reply(index, it));
+                self.saves
+                    .step(index, step)?
+                    .into_iter()
+                    .for_each(|reply| self.reply(index, reply));
                 self.report_start(index, Some(step));
                 self.report_step(index);
             }

@@ -263,7 +263,7 @@ impl Agent {
             (Order::Pong, LeaderConnection::Leased(lease)) => lease.answered(),
             (Order::Pong, _) => {}
             (Order::Start(start), _) => {
-                let ranks = start.assignments.iter().map(|it| it.rank).collect();
+                let ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
                 self.workers = WorkerGroup::new(start.generation, ranks, start.copy, &self.options);
                 self.actions.push(AgentAction::Spawn(start));
             }

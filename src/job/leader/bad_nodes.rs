@@ -74,13 +74,15 @@ impl BadNodes {
         let Aftermath { nodes, origin, may_restart } = aftermath;
         let (failures, mut faults) =
             (std::mem::take(&mut self.failures), std::mem::take(&mut self.faults));
-        let is_alone =
-            |node| failures.values().filter(|&it| Some(it) == failures.get(&node)).count() == 1;
+        let is_alone = |node| {
+            failures.values().filter(|&other| Some(other) == failures.get(&node)).count() == 1
+        };
         let origin = origin.filter(|&node| is_alone(node) && nodes > 1);
-        if let Some(node) = origin.filter(|&it| !may_restart && self.would_blame_crashes(it)) {
+        if let Some(node) = origin.filter(|&node| !may_restart && self.would_blame_crashes(node)) {
             faults.entry(node).or_insert(NodeFault::Crashes);
         }
-        let so_far = self.streak.filter(|&(node, _)| Some(node) == origin).map_or(0, |it| it.1);
+        let so_far =
+            self.streak.filter(|&(node, _)| Some(node) == origin).map_or(0, |(_, count)| count);
         self.streak = origin.map(|node| (node, so_far + 1));
         if faults.len() >= nodes && (nodes > 1 || self.fruitless >= LONE_NODES_TRIED) {
             return BTreeMap::new();

@@ -24,7 +24,7 @@ pub struct HangDiagnosis {
 }
 
 fn is_waiting(snapshot: &WorkerSnapshot) -> bool {
-    let innermost = snapshot.stack.last().filter(|it| !it.ends_with(" in wait_for_data"));
+    let innermost = snapshot.stack.last().filter(|frame| !frame.ends_with(" in wait_for_data"));
     innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
 }
 

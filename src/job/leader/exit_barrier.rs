@@ -39,7 +39,7 @@ impl ExitBarrier {
         }
         let WorkerSet { agent_of, finished, .. } = cx.workers;
         let running = &(0..agent_of.len() as u32).collect() - finished;
-        let [finished, running] = [finished, &running].map(|it| cx.workers.name_ranks(it));
+        let [finished, running] = [finished, &running].map(|ranks| cx.workers.name_ranks(ranks));
         let timeout = brief(self.timeout);
         if !std::mem::take(&mut self.owes_reminder) {
             let error = format!("{running} had not exited {timeout} after {finished} had");

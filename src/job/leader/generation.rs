@@ -101,7 +101,8 @@ impl Generation {
 
     /// The ranks that a save is waiting for, by name.
     pub fn still_saving(&self) -> Option<String> {
-        let owing = self.saves.owing().filter(|it| !it.is_empty() && self.aborted_at.is_none());
+        let owing =
+            self.saves.owing().filter(|ranks| !ranks.is_empty() && self.aborted_at.is_none());
         owing.filter(|_| self.workers.uses_channel).map(|ranks| self.workers.name_ranks(ranks))
     }
 
@@ -109,7 +110,10 @@ impl Generation {
         let WorkerSet { live, finished, .. } = &self.workers;
         assert!(!has_failed || self.aborted_at.is_some(), "workers run on after a failure");
         assert!(live.is_disjoint(finished), "a rank has finished and is alive");
-        assert!(self.saves.owing().is_none_or(|it| it.is_subset(live)), "a dead rank owes a save");
+        assert!(
+            self.saves.owing().is_none_or(|ranks| ranks.is_subset(live)),
+            "a dead rank owes a save"
+        );
     }
 
     pub fn ask_for_stacks(&mut self) {
@@ -202,7 +206,7 @@ impl Generation {
                 out.extend(waiting.into_iter().map(|rank| answer(rank, value.clone())));
             }
             Request::Get { key } => {
-                out.extend(self.store.get(rank, key).map(|it| answer(rank, it)))
+                out.extend(self.store.get(rank, key).map(|value| answer(rank, value)))
             }
             Request::Hello { .. }
             | Request::Saved { .. }

@@ -139,12 +139,17 @@ impl HangDetector {
     }
 
     pub fn advance(&mut self, cx: &mut PartContext, saves: &SaveCoordinator) -> Result<()> {
-        if self.inspection.take_if(|it| it.diagnosis.has_rank_in_debugger()).is_some() {
+        if self
+            .inspection
+            .take_if(|inspection| inspection.diagnosis.has_rank_in_debugger())
+            .is_some()
+        {
             self.progressed(cx.now);
             self.pause.iter_mut().for_each(|pause| pause.since = cx.now);
         }
-        if let Some(ended) =
-            self.inspection.take_if(|it| cx.now >= it.until || it.diagnosis.is_whole())
+        if let Some(ended) = self
+            .inspection
+            .take_if(|inspection| cx.now >= inspection.until || inspection.diagnosis.is_whole())
             && let Some(symptom) = self.take_symptom(cx, saves)
         {
             let report = ended.diagnosis.report(&symptom, cx.workers);

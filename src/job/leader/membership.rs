@@ -135,7 +135,8 @@ impl Membership {
     pub fn may_shrink_without(&self, nodes: &BTreeSet<usize>) -> bool {
         let gone = &self.lost_nodes | nodes;
         let left = self.hosts.names.len() - gone.len();
-        !gone.contains(&0) && self.options.nodes.as_ref().is_some_and(|it| left >= *it.start())
+        !gone.contains(&0)
+            && self.options.nodes.as_ref().is_some_and(|nodes| left >= *nodes.start())
     }
 
     /// Their agents stay, and get no ranks.
@@ -189,7 +190,8 @@ impl Membership {
             (!self.left_out.contains(&agents[0])).then(|| (&*self.hosts.names[agents[0]], tasks))
         });
         let layout = layout::assign_ranks(nodes, self.options.nproc)?;
-        let agents = BTreeSet::from_iter((0..self.tasks.len()).filter(|&it| !self.is_left_out(it)));
+        let agents =
+            BTreeSet::from_iter((0..self.tasks.len()).filter(|&agent| !self.is_left_out(agent)));
         let mut agent_of = vec![0; layout.assignments.iter().map(Vec::len).sum()];
         let mut assignments = vec![Vec::new(); self.tasks.len()];
         for (&agent, own) in agents.iter().zip(layout.assignments) {

@@ -72,7 +72,7 @@ impl MemorySaves {
     pub fn new(now: Instant, options: &JobOptions) -> Self {
         Self {
             disk_period: options.checkpoint_every,
-            copy_period: options.copy_every.filter(|&it| it < options.checkpoint_every),
+            copy_period: options.copy_every.filter(|&period| period < options.checkpoint_every),
             route: Route::Unknown,
             round: CopyRound::default(),
             is_awaited: false,
@@ -121,7 +121,7 @@ impl MemorySaves {
         if self.newest.is_none() {
             self.held.clear();
         }
-        self.newest.map(|it| it.slot)
+        self.newest.map(|copy| copy.slot)
     }
 
     pub fn hear(
@@ -176,14 +176,15 @@ impl MemorySaves {
     }
 
     fn free_slot(&self) -> Option<usize> {
-        let only_copy = self.newest.filter(|it| it.disk != DiskState::Written).map(|it| it.slot);
+        let only_copy =
+            self.newest.filter(|copy| copy.disk != DiskState::Written).map(|copy| copy.slot);
         let taken = [only_copy, self.write.as_ref().map(|(write, _)| write.slot())];
         (0..SLOTS).find(|&slot| !taken.contains(&Some(slot)))
     }
 
     /// A stop's own copy should not have to wait for the write of an older one, unless it is late.
     fn stop_is_late_at(&self) -> Option<Instant> {
-        let has_older = self.newest.is_some_and(|it| it.disk == DiskState::NotDue);
+        let has_older = self.newest.is_some_and(|copy| copy.disk == DiskState::NotDue);
         self.stopping_since.filter(|_| has_older).map(|since| since + STOP_PATIENCE)
     }
 
@@ -206,7 +207,7 @@ impl MemorySaves {
         if is_ending || self.is_awaited || self.route == Route::Direct {
             self.send_to_disk(cx);
         }
-        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Due)
+        if let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::Due)
             && self.write.is_none()
         {
             (copy.disk, self.writes) = (DiskState::Writing, self.writes + 1);
@@ -219,7 +220,7 @@ impl MemorySaves {
 
     fn answer_those_that_wait(&mut self, cx: &mut PartContext, is_asked: bool) {
         let is_awaited = std::mem::take(&mut self.is_awaited);
-        if is_awaited && self.newest.is_some_and(|it| it.disk == DiskState::Written) {
+        if is_awaited && self.newest.is_some_and(|copy| copy.disk == DiskState::Written) {
             cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
         } else if is_awaited || (is_asked && self.route == Route::Direct) {
             (self.newest, self.round, self.held) = Default::default();
@@ -258,7 +259,7 @@ impl MemorySaves {
             let held = &mut self.held.entry(node).or_default()[slot];
             *held = need.copy.max(*held);
         }
-        self.newest.take_if(|it| it.slot == slot);
+        self.newest.take_if(|copy| copy.slot == slot);
         self.round.grant(slot);
         cx.broadcast(WorkerOrder::Memory(MemoryReply::CopyInto { slot }));
     }
@@ -287,7 +288,7 @@ impl MemorySaves {
     }
 
     fn send_to_disk(&mut self, cx: &mut PartContext) {
-        let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::NotDue) else {
+        let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::NotDue) else {
             return;
         };
         (copy.disk, self.next_disk_save) = (DiskState::Due, cx.now + self.disk_period);
@@ -324,7 +325,7 @@ impl MemorySaves {
             }
         };
         self.write = None;
-        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Writing) {
+        if let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::Writing) {
             copy.disk = disk;
         }
     }

@@ -138,7 +138,8 @@ impl Machine for Leader {
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
                 let LeaderSettings { job, options, .. } = &self.settings;
-                let (id, is_login) = job.as_ref().map_or(("", false), |it| (&it.id, it.is_login));
+                let (id, is_login) =
+                    job.as_ref().map_or(("", false), |job| (&job.id, job.is_login));
                 let wants_requeue = !options.forbids_requeue() && !is_login;
                 self.actions.extend(self.notices.tell(
                     id,
@@ -291,7 +292,10 @@ impl Leader {
         } else if !self.is_refused()
             && let Err(error) = self.membership.await_absent(now, &mut self.actions)
         {
-            self.membership.absent().into_iter().for_each(|it| self.lose(now, it, error.clone()));
+            self.membership
+                .absent()
+                .into_iter()
+                .for_each(|agent| self.lose(now, agent, error.clone()));
             if self.membership.may_shrink() {
                 self.end_joining(now);
             } else {
@@ -439,8 +443,8 @@ impl Leader {
             (self.bad_nodes.has_failed_check(), self.bad_nodes.judge(aftermath));
         // Crashes are weak evidence: too weak for a requeue that only the batch script could try.
         let may_shrink = self.membership.may_shrink_without(&faults.keys().copied().collect());
-        faults.retain(|_, it| {
-            *it != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
+        faults.retain(|_, fault| {
+            *fault != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
         });
         let nodes = BTreeSet::from_iter(faults.keys().copied());
         let escape = self.escape(&nodes).filter(|_| !nodes.is_empty());
@@ -491,7 +495,7 @@ impl Leader {
     fn remedy(&self) -> Option<Remedy> {
         let remedy = self.recovery.remedy()?;
         let is_in_the_way =
-            self.generation.leftovers().iter().any(|&it| !self.membership.is_given_up(it));
+            self.generation.leftovers().iter().any(|&agent| !self.membership.is_given_up(agent));
         Some(if is_in_the_way { Remedy::Requeue } else { remedy })
     }
 
@@ -600,11 +604,12 @@ impl Leader {
         }
         let Some(facts) = self.cause().map(|cause| self.facts(cause)) else { return };
         if is_due && self.requeuer.would_requeue(&facts) {
-            let wait = self.generation.still_saving().map(|it| format!(" for the save of {it}"));
+            let wait =
+                self.generation.still_saving().map(|ranks| format!(" for the save of {ranks}"));
             let write = self
                 .memory
                 .step_being_written()
-                .map(|it| format!(" for step {it} to reach the disk"));
+                .map(|step| format!(" for step {step} to reach the disk"));
             let wait = wait.or(write).unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
         }

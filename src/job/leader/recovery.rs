@@ -100,8 +100,11 @@ impl Recovery {
                     silent,
                 })
             }
-            Some(it) if it.cause.1 == FailureKind::MaybeSecondary && cause.1 != it.cause.1 => {
-                (it.cause, it.origin) = (cause, origin)
+            Some(incident)
+                if incident.cause.1 == FailureKind::MaybeSecondary
+                    && cause.1 != incident.cause.1 =>
+            {
+                (incident.cause, incident.origin) = (cause, origin)
             }
             Some(_) => {}
         }
@@ -114,7 +117,8 @@ impl Recovery {
     /// Once for each incident that a bad node could explain.
     pub fn take_aftermath(&mut self, nodes: usize) -> Option<Aftermath> {
         let may_restart = self.may_restart();
-        let incident = self.incident.as_mut().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        let incident =
+            self.incident.as_mut().filter(|incident| incident.cause.1 != FailureKind::Permanent)?;
         let is_first = !std::mem::replace(&mut incident.has_looked_for_bad_nodes, true);
         let origin = incident.origin.as_ref().map(|origin| origin.node);
         is_first.then_some(Aftermath { nodes, origin, may_restart })
@@ -150,7 +154,8 @@ impl Recovery {
     }
 
     pub fn remedy(&self) -> Option<Remedy> {
-        let incident = self.incident.as_ref().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        let incident =
+            self.incident.as_ref().filter(|incident| incident.cause.1 != FailureKind::Permanent)?;
         match (incident.loss, incident.escape) {
             (Some(NodeLoss { may_shrink: false, .. }), _) => Some(Remedy::Requeue),
             (_, Some(remedy)) => Some(remedy),
@@ -161,9 +166,11 @@ impl Recovery {
 
     /// `forgives_late` if a crash in the middle of a stop is not to cost the requeue.
     pub fn is_final(&self, forgives_late: bool) -> bool {
-        let is_forgiven =
-            |it: &Incident| forgives_late && it.is_late && it.cause.1 != FailureKind::Permanent;
-        self.remedy().is_none() && self.incident.as_ref().is_some_and(|it| !is_forgiven(it))
+        let is_forgiven = |incident: &Incident| {
+            forgives_late && incident.is_late && incident.cause.1 != FailureKind::Permanent
+        };
+        self.remedy().is_none()
+            && self.incident.as_ref().is_some_and(|incident| !is_forgiven(incident))
     }
 
     /// Until when `remedy` must wait.

@@ -143,7 +143,9 @@ impl Requeuer {
             _ => {}
         }
         let verdict = decide(&self.id, &facts, None);
-        if verdict.action.is_none() && !slurm.is_some_and(|it| it.preempted && it.is_batch) {
+        if verdict.action.is_none()
+            && !slurm.is_some_and(|status| status.preempted && status.is_batch)
+        {
             return Some(verdict);
         }
         self.state = RequeueState::Asked { is_early: false };

@@ -29,8 +29,10 @@ impl SlurmNotices {
         match answer {
             Ok(status) if is_first(&mut self.has_described_job) => {
                 let warning = requeue_warning(id, &status).filter(|_| wants_requeue);
-                let limit =
-                    status.time.filter(TimeLimit::is_real).and_then(|it| describe_limit(it, timer));
+                let limit = status
+                    .time
+                    .filter(TimeLimit::is_real)
+                    .and_then(|time| describe_limit(time, timer));
                 warning.map(Warn).into_iter().chain(limit.unwrap_or_default()).collect()
             }
             Ok(status) if status.preempted && is_first(&mut self.has_told_of_preemption) => {
@@ -53,7 +55,8 @@ impl SlurmNotices {
 
 fn describe_limit(time: TimeLimit, timer: &StopTimer) -> Option<Vec<LeaderAction>> {
     let (limit, ahead) = (brief(timer.limit()?), brief(timer.lead()));
-    let [seconds, left, lead] = [time.whole, time.left, timer.lead()].map(|it| it.as_secs() as f64);
+    let [seconds, left, lead] =
+        [time.whole, time.left, timer.lead()].map(|span| span.as_secs() as f64);
     let mut out = vec![Record(RunEvent::TimeLimit { seconds, left, lead })];
     if timer.is_lead_too_long() {
         out.push(Warn(format!("ignoring --lead, which is no shorter than the limit of {limit}")));

@@ -74,7 +74,9 @@ impl World {
                 self.has_attempted = true;
                 let attempt = LeaderInput::Attempted(self.attempt(facts, last_status));
                 self.network.send(Route::Scontrol, Message::Leader(attempt));
-                if self.bug == Some(Bug::RequeuesTwice) && self.requeues.iter().any(|it| it.1) {
+                if self.bug == Some(Bug::RequeuesTwice)
+                    && self.requeues.iter().any(|&(_, was_working)| was_working)
+                {
                     let _ = self.requeue();
                 }
             }

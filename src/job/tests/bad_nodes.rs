@@ -41,18 +41,24 @@ fn a_broken_gpu_costs_its_node_and_not_the_job() {
         story(&world)
     };
     assert_eq!(after(3, |_| {}), (vec![6], "n1".into(), Some(75)));
-    assert_eq!(after(3, |it| it.options.nodes = Some(2..=3)), (vec![6, 4], "n1".into(), None));
-    assert_eq!(after(0, |it| it.options.nodes = Some(2..=3)), (vec![6], "n0".into(), Some(75)));
     assert_eq!(
-        after(3, |it| it.options.requeue = RequeueMode::Never),
+        after(3, |settings| settings.options.nodes = Some(2..=3)),
+        (vec![6, 4], "n1".into(), None)
+    );
+    assert_eq!(
+        after(0, |settings| settings.options.nodes = Some(2..=3)),
+        (vec![6], "n0".into(), Some(75))
+    );
+    assert_eq!(
+        after(3, |settings| settings.options.requeue = RequeueMode::Never),
         (vec![6], "".into(), Some(1))
     );
-    assert_eq!(after(3, |it| it.job = None), (vec![6], "".into(), Some(1)));
+    assert_eq!(after(3, |settings| settings.job = None), (vec![6], "".into(), Some(1)));
 }
 
 #[test]
 fn an_io_error_gets_one_restart() {
-    let mut world = World::after_a_minute(0, |it| it.options.max_restarts = 3);
+    let mut world = World::after_a_minute(0, |settings| settings.options.max_restarts = 3);
     strike(&mut world, &[4], Some(Storage));
     assert_eq!(story(&world), (vec![6, 6], "".into(), None));
     strike(&mut world, &[5], Some(Storage));
@@ -71,8 +77,8 @@ fn crashes_count_against_a_node_only_while_the_others_are_sound() {
     for (last, blamed_before, bad, code) in
         [(&[2][..], 0, "n1", 75), (&[2, 4], 0, "", 1), (&[2], 1, "", 1)]
     {
-        let mut world = World::after_a_minute(0, |it| {
-            (it.options.max_restarts, it.history.fruitless_blames) = (2, blamed_before);
+        let mut world = World::after_a_minute(0, |settings| {
+            (settings.options.max_restarts, settings.history.fruitless_blames) = (2, blamed_before);
         });
         [&[2], &[3], last].into_iter().for_each(|ranks| strike(&mut world, ranks, None));
         assert_eq!(story(&world), (vec![6; 3], bad.into(), Some(code)));
@@ -81,7 +87,7 @@ fn crashes_count_against_a_node_only_while_the_others_are_sound() {
 
 #[test]
 fn a_process_that_outlives_kill_points_at_its_node() {
-    let mut world = World::after_a_minute(0, |it| it.options.nodes = Some(2..=3));
+    let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
     world.freeze(world.of_rank(4), ProcessState::InKernel);
     strike(&mut world, &[0], None);
     assert_eq!(story(&world), (vec![6, 4], "n2".into(), None));

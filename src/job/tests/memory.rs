@@ -91,14 +91,14 @@ impl World {
         match &order.stage {
             WriteStage::Write if self.is_disk_full => result = Err("the disk is full".into()),
             WriteStage::Write => {
-                let own = || self.workers.iter().filter(|it| it.agent == agent);
-                let attempt = own().map(|it| it.attempt).max();
-                let own = Vec::from_iter(own().filter(|it| Some(it.attempt) == attempt));
-                files.extend(
-                    own.iter()
-                        .map(|it| self.memory.slots.get(&(agent, it.index, order.slot)).copied()),
-                );
-                (takes, result) = (self.save_time, Ok(own.iter().map(|it| (it.rank, 0)).collect()));
+                let own = || self.workers.iter().filter(|worker| worker.agent == agent);
+                let attempt = own().map(|worker| worker.attempt).max();
+                let own = Vec::from_iter(own().filter(|worker| Some(worker.attempt) == attempt));
+                files.extend(own.iter().map(|worker| {
+                    self.memory.slots.get(&(agent, worker.index, order.slot)).copied()
+                }));
+                (takes, result) =
+                    (self.save_time, Ok(own.iter().map(|worker| (worker.rank, 0)).collect()));
                 self.memory.writing.insert(agent, (order.clone(), self.network.now + takes));
             }
             WriteStage::Publish { step, checksums } => {
@@ -146,8 +146,8 @@ fn a_restart_goes_on_from_memory_without_waiting_for_the_disk() {
     let (victim, kept) = (world.of_rank(1), world.memory.kept);
     world.exit(victim, WorkerStatus::Signal(Signal::KILL));
     world.run(Duration::from_secs(10));
-    let new = Vec::from_iter(world.workers.iter().filter(|it| it.attempt == 1));
-    assert!(kept > 0 && !new.is_empty() && new.iter().all(|it| it.step > kept));
+    let new = Vec::from_iter(world.workers.iter().filter(|worker| worker.attempt == 1));
+    assert!(kept > 0 && !new.is_empty() && new.iter().all(|worker| worker.step > kept));
     assert_eq!((world.checkpoint, world.violations.len()), (0, 0));
 }
 
@@ -158,7 +158,10 @@ fn a_slow_disk_is_reported_once_and_a_stop_waits_for_it() {
     world.run(10 * MINUTE).signal_all(Signal::USR1);
     assert_eq!(world.finish(), (75, 1));
     assert!(world.has_lost_no_step() && world.memory.published.len() <= 5);
-    assert_eq!(world.warnings.iter().filter(|it| it.contains("the disk is slow")).count(), 1);
+    assert_eq!(
+        world.warnings.iter().filter(|warning| warning.contains("the disk is slow")).count(),
+        1
+    );
 }
 
 #[test]
@@ -177,7 +180,7 @@ fn without_room_the_workers_save_directly_and_are_told_once() {
     assert_eq!(world.finish(), (75, 1));
     assert!(world.has_lost_no_step() && world.memory.published.is_empty());
     assert!(world.workers[0].asked.len() <= 7, "{:?}", world.workers[0].asked);
-    assert_eq!(world.warnings.iter().filter(|it| it.contains("directly")).count(), 1);
+    assert_eq!(world.warnings.iter().filter(|warning| warning.contains("directly")).count(), 1);
 }
 
 #[test]

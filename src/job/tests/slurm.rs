@@ -67,7 +67,8 @@ impl Controller for World {
 
 impl World {
     pub fn is_requeue_allowed(&self) -> bool {
-        let is_used_up = self.options.max_requeues.is_some_and(|it| self.earlier_requeues >= it);
+        let is_used_up =
+            self.options.max_requeues.is_some_and(|most| self.earlier_requeues >= most);
         self.options.requeue != RequeueMode::Never && !is_used_up && !self.options.is_chained
     }
 
@@ -99,7 +100,7 @@ impl World {
             succession::of_follower(Some(&self.record), &self.options, self.earlier_requeues);
         let is_open = self.record.outcome.is_none() && !self.record.is_taken_over;
         let verdict = decide("1", &facts, None);
-        let is_running = |it: JobStatus| it.phase == JobState::Running;
+        let is_running = |status: JobStatus| status.phase == JobState::Running;
         if is_open && self.has_leader() && self.options.may_shrink() {
             0
         } else if is_open
@@ -118,8 +119,10 @@ impl World {
         let of_node_failure = u8::from(self.history.has_dead_node && self.rules.version >= (23, 2));
         let codes = self.exit_codes.iter().map(|code| code.unwrap_or(137));
         let status = codes.fold(of_node_failure, u8::max);
-        let (is_due, was_running) =
-            (self.record.verdict.is_some_and(|it| it.0), self.slurm.phase == JobState::Running);
+        let (is_due, was_running) = (
+            self.record.verdict.is_some_and(|(requeue, _)| requeue),
+            self.slurm.phase == JobState::Running,
+        );
         let (is_finished, requeues) =
             (self.record.outcome == Some(RunOutcome::Finished), self.requeues.len());
         let code = match self.script {
@@ -161,7 +164,7 @@ impl World {
         {
             return;
         }
-        let is_warned = |text: &str| self.warnings.iter().any(|it| it.contains(text));
+        let is_warned = |text: &str| self.warnings.iter().any(|warning| warning.contains(text));
         let (of_hold, of_mark) = (is_warned("scontrol release"), is_warned("afterok"));
         let is_held = self.history.is_requeued_on_exit && self.rules.is_at_requeue_limit;
         self.check(

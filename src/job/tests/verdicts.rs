@@ -47,15 +47,18 @@ fn where_only_scontrol_brings_it_back_the_user_is_warned() {
 #[test]
 fn slurm_does_not_requeue_against_the_options_either() {
     for version in VERSIONS {
-        let mut world = preempted(version, |it| it.options.requeue = RequeueMode::Never);
+        let mut world =
+            preempted(version, |settings| settings.options.requeue = RequeueMode::Never);
         assert_eq!((world.finish(), world.history.is_requeued_on_exit), ((1, 0), false));
     }
 }
 
 #[test]
 fn a_follower_that_is_cut_off_obeys_the_options_with_any_script() {
-    let options: [fn(&mut LeaderSettings); 2] =
-        [|it| it.options.requeue = RequeueMode::Never, |it| it.options.max_requeues = Some(0)];
+    let options: [fn(&mut LeaderSettings); 2] = [
+        |settings| settings.options.requeue = RequeueMode::Never,
+        |settings| settings.options.max_requeues = Some(0),
+    ];
     for script in [BatchScript::Nothing, BatchScript::Concludes] {
         for adjust in options {
             let mut world = World::after_a_minute(0, adjust);
@@ -69,7 +72,7 @@ fn a_follower_that_is_cut_off_obeys_the_options_with_any_script() {
 #[test]
 fn a_job_that_shrinks_and_finishes_completes() {
     for version in VERSIONS {
-        let mut world = World::after_a_minute(0, |it| it.options.nodes = Some(2..=3));
+        let mut world = World::after_a_minute(0, |settings| settings.options.nodes = Some(2..=3));
         (world.rules.version, world.script, world.total_steps) =
             (version, BatchScript::Concludes, 300);
         world.kill_agent(1, true);

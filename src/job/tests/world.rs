@@ -179,7 +179,7 @@ impl World {
             warnings: Vec::new(),
             record: RunEnding::default(),
             bad_nodes: Vec::new(),
-            unfit: (0..tasks.len()).filter(|&it| tasks[it].failed_check.is_some()).collect(),
+            unfit: (0..tasks.len()).filter(|&task| tasks[task].failed_check.is_some()).collect(),
             history: SlurmHistory::default(),
             conclusion: None,
             exit_codes: vec![None; tasks.len()],
@@ -270,7 +270,7 @@ impl World {
     }
 
     pub fn is_cut_off(&self, agent: usize) -> bool {
-        self.agents[agent].as_ref().is_some_and(|it| it.is_cut_off())
+        self.agents[agent].as_ref().is_some_and(|machine| machine.is_cut_off())
     }
 
     pub fn is_over(&self) -> bool {
@@ -280,7 +280,9 @@ impl World {
     pub fn deliver(&mut self, message: Message) {
         let now = self.network.now;
         match message {
-            Message::Agent(agent, input) => self.step_agent(agent, |it| it.handle(now, input)),
+            Message::Agent(agent, input) => {
+                self.step_agent(agent, |machine| machine.handle(now, input))
+            }
             Message::Leader(input) if self.has_leader() => {
                 if let leader::LeaderInput::Report(agent, Report::Signalled(signal)) = input
                     && self.leader.listens_to(agent)
@@ -292,7 +294,7 @@ impl World {
                     self.heard.push(Signal::INT);
                 }
                 let is_preempted =
-                    matches!(&input, leader::LeaderInput::Status(Ok(it)) if it.preempted);
+                    matches!(&input, leader::LeaderInput::Status(Ok(status)) if status.preempted);
                 self.history.was_told_of_preemption |=
                     is_preempted && !self.has_attempted && self.conclusion.is_none();
                 self.leader.handle(now, input);
@@ -315,7 +317,9 @@ impl World {
         step(machine);
         self.timers[agent] = machine.deadline();
         self.collect_traces();
-        while let Some(action) = self.agents[agent].as_mut().and_then(|it| it.actions.pop_front()) {
+        while let Some(action) =
+            self.agents[agent].as_mut().and_then(|machine| machine.actions.pop_front())
+        {
             self.act(agent, action);
         }
     }
@@ -325,8 +329,8 @@ impl World {
             return;
         }
         let agents = self.agents.iter_mut().enumerate();
-        let agents =
-            agents.filter_map(|(agent, it)| Some((Some(agent), it.as_mut()?.take_trace())));
+        let agents = agents
+            .filter_map(|(agent, machine)| Some((Some(agent), machine.as_mut()?.take_trace())));
         for (agent, lines) in agents.chain([(None, self.leader.take_trace())]) {
             let name = || agent.map_or("leader".into(), |agent| format!("agent {agent}"));
             let lines = str::from_utf8(&lines).unwrap().lines();
@@ -356,7 +360,7 @@ impl World {
             }
             for agent in 0..self.agents.len() {
                 if self.timers[agent].is_some_and(|at| now >= at) {
-                    self.step_agent(agent, |it| it.run_timers(now));
+                    self.step_agent(agent, |machine| machine.run_timers(now));
                 }
             }
             assert!(

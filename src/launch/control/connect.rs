@@ -68,7 +68,8 @@ impl Rendezvous {
                     let greeted = self.try_address(address(host), per_try).map(|greeted| {
                         // The leader may have come up between the tries, and the user's network is preferred.
                         let preferred = hosts.iter().filter(|_| !hosts.contains(host));
-                        let mut tries = preferred.map(|it| self.try_address(address(it), per_try));
+                        let mut tries =
+                            preferred.map(|host| self.try_address(address(host), per_try));
                         tries.find_map(Result::ok).unwrap_or(greeted)
                     });
                     match greeted.map(&mut accept) {

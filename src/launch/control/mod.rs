@@ -51,7 +51,7 @@ impl Rendezvous {
         let (facts, candidates) = match &placement.scheduler {
             Scheduler::Local | Scheduler::Slurm => (json!(job), CANDIDATES),
             Scheduler::Mpi { world } => (
-                json!((job, world, agents, shared.map(|it| it.path().to_string_lossy()))),
+                json!((job, world, agents, shared.map(|run_dir| run_dir.path().to_string_lossy()))),
                 CANDIDATES,
             ),
             // Two such jobs can look alike, and the second must not go on to another port unnoticed.
@@ -86,6 +86,8 @@ impl Rendezvous {
     }
 
     pub fn leader(&self) -> String {
-        self.leader_host.as_ref().map_or("the leader".into(), |it| format!("the leader on {it}"))
+        self.leader_host
+            .as_ref()
+            .map_or("the leader".into(), |host| format!("the leader on {host}"))
     }
 }

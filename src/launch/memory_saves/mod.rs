@@ -32,7 +32,7 @@ pub struct MemorySlots {
 
 impl MemorySlots {
     pub fn workers_start(&mut self, start: &StartOrder) {
-        self.ranks = start.assignments.iter().map(|it| it.rank).collect();
+        self.ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
         self.slots.resize_with(self.ranks.len(), Vec::new);
         if start.copy.is_none() {
             self.slots.iter().flatten().for_each(|slot| _ = slot.set_len(0));
@@ -40,7 +40,7 @@ impl MemorySlots {
     }
 
     fn bytes(&self) -> u64 {
-        self.slots.iter().flatten().flat_map(|slot| slot.metadata()).map(|it| it.len()).sum()
+        self.slots.iter().flatten().flat_map(|slot| slot.metadata()).map(|file| file.len()).sum()
     }
 
     pub fn note_use(&mut self, memory: MemoryUse) {

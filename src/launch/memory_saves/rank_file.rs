@@ -76,7 +76,7 @@ impl<'a> RankCopy<'a> {
     }
 
     pub fn digests(&self) -> io::Result<Digests> {
-        self.tensors.iter().map(|it| Ok((it.name.clone(), self.digest(it)?))).collect()
+        self.tensors.iter().map(|tensor| Ok((tensor.name.clone(), self.digest(tensor)?))).collect()
     }
 
     /// Leaves out the tensors that are `elsewhere`, syncs the file, and returns its CRC-32.

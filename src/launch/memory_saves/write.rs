@@ -60,7 +60,8 @@ impl WriteJob {
 
     /// In a file, since through the leader the list would be sent once for each agent.
     fn list_first_ranks_tensors(&self) -> io::Result<()> {
-        let (_, slot) = self.copies.iter().find(|it| it.0 == 0).ok_or(io::ErrorKind::NotFound)?;
+        let (_, slot) =
+            self.copies.iter().find(|(rank, _)| *rank == 0).ok_or(io::ErrorKind::NotFound)?;
         names::create_directories(&self.partial)?;
         files::replace(
             &self.digests_path(),

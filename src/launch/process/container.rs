@@ -58,7 +58,7 @@ fn bind(source: &Path, target: &Path) -> [OsString; 2] {
 
 impl Container {
     pub fn find(image: &Path, script: Option<&Path>) -> Result<Self> {
-        let directory = script.filter(|it| it.exists()).and_then(Path::parent);
+        let directory = script.filter(|script| script.exists()).and_then(Path::parent);
         Ok(Self {
             script_directory: directory.and_then(|path| {
                 if path.is_absolute() { Some(path.to_owned()) } else { path.canonicalize().ok() }

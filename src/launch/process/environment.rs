@@ -134,7 +134,8 @@ impl SpawnContext<'_> {
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
             .envs(
-                self.resume_words().map(|it| (channel::env::RESUME_WORDS, it.join("\n".as_ref()))),
+                self.resume_words()
+                    .map(|words| (channel::env::RESUME_WORDS, words.join("\n".as_ref()))),
             )
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
@@ -231,12 +232,12 @@ impl SpawnContext<'_> {
         // Gloo would offer the address of the host's name, which may be a loopback one.
         let interface = interface_facing(self.start.leader_address);
         defaults.extend(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
-        if let Some(caches) = self.private.caches.as_ref().and_then(|it| it.to_str()) {
+        if let Some(caches) = self.private.caches.as_ref().and_then(|path| path.to_str()) {
             // Their writes are atomic on a local disk, so a node's ranks can share what they compile.
             defaults.push(("TORCHINDUCTOR_CACHE_DIR", format!("{caches}/inductor")));
             let has_a_place = ["TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"]
                 .iter()
-                .any(|it| env::var_os(it).is_some());
+                .any(|name| env::var_os(name).is_some());
             defaults
                 .extend((!has_a_place).then(|| ("TRITON_CACHE_DIR", format!("{caches}/triton"))));
         }

@@ -86,7 +86,8 @@ pub fn keep(
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(NAME);
     let mut poll = Poll::new()?;
-    let notice = std::env::var(channel::env::NOTICE_SIGNAL).ok().and_then(|it| it.parse().ok());
+    let notice =
+        std::env::var(channel::env::NOTICE_SIGNAL).ok().and_then(|number| number.parse().ok());
     let notice = notice.map_or(Signal::USR1, Signal);
     let watched = signals::set_of(Signal::stops(notice).chain([Signal::CHLD]));
     watched.thread_block()?;
@@ -163,7 +164,7 @@ impl Keeper {
     fn observe(&mut self) {
         let wrapper = self.worker.filter(|&pid| {
             // Asked last, since one that begins to exit meanwhile has no role either.
-            let is_zombie = || procfs::stat(pid).is_none_or(|it| it.is_exiting);
+            let is_zombie = || procfs::stat(pid).is_none_or(|stat| stat.is_exiting);
             wrappers::role(pid) != ProcessRole::Program
                 || (is_zombie() && self.wrapper_name == Some(procfs::name(pid)))
         });
@@ -181,7 +182,7 @@ impl Keeper {
     }
 
     fn spare_the_output(&mut self) {
-        let behind = self.wrapped.iter().flat_map(|it| it.saver_pids(&self.signalled_with));
+        let behind = self.wrapped.iter().flat_map(|tree| tree.saver_pids(&self.signalled_with));
         let savers = behind.chain(self.worker.filter(|_| self.is_survivor));
         savers.for_each(|pid| self.spare_readers.stand_by(pid));
     }
@@ -211,8 +212,8 @@ impl Keeper {
             }
             match (command, self.worker) {
                 (WorkerCommand::Signal(signal), Some(pid)) => {
-                    let handlers = self.wrapped.as_ref().map(|it| it.handlers(signal));
-                    let targets = handlers.filter(|it| !it.is_empty()).unwrap_or(vec![pid]);
+                    let handlers = self.wrapped.as_ref().map(|tree| tree.handlers(signal));
+                    let targets = handlers.filter(|pids| !pids.is_empty()).unwrap_or(vec![pid]);
                     targets.into_iter().for_each(|target| sys::send(target, signal.0));
                 }
                 (WorkerCommand::SignalGroup(signal), Some(pid)) if !self.is_survivor => {
@@ -252,9 +253,9 @@ impl Keeper {
             let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
             let left = self.wrapped.take().map(|_| WrapperTree::observe());
             let survivors =
-                |signals: &[Signal]| left.iter().flat_map(|it| it.survivors(signals)).collect();
+                |signals: &[Signal]| left.iter().flat_map(|tree| tree.survivors(signals)).collect();
             let may_have_saved =
-                status.success() && by_slurm.iter().any(|it| self.caught.contains(it.0));
+                status.success() && by_slurm.iter().any(|signal| self.caught.contains(signal.0));
             if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
                 self.await_own_signal();
             }

@@ -37,7 +37,9 @@ impl ProgramKind {
             // never raise KeyboardInterrupt.
             Self::Python => (
                 Vec::new(),
-                stops.filter(|&it| it != Signal::INT && it.is_warning(notice, true)).collect(),
+                stops
+                    .filter(|&signal| signal != Signal::INT && signal.is_warning(notice, true))
+                    .collect(),
             ),
             Self::Trainer => (stops.collect(), Vec::new()),
         }

@@ -22,15 +22,17 @@ pub struct SpareReaders {
 }
 
 fn pipe_at(path: impl AsRef<Path>) -> Option<u64> {
-    fs::metadata(path).ok().filter(|it| it.file_type().is_fifo()).map(|it| it.ino())
+    fs::metadata(path).ok().filter(|file| file.file_type().is_fifo()).map(|file| file.ino())
 }
 
 /// The mode of a link in `/proc` says how its file was opened.
 fn has_reader(pipe: u64) -> bool {
     let processes = procfs::descendants(std::process::id() as i32).into_iter();
-    let files = processes.filter_map(|it| fs::read_dir(format!("/proc/{}/fd", it.pid)).ok());
+    let files =
+        processes.filter_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid)).ok());
     files.flatten().flatten().any(|file| {
-        pipe_at(file.path()) == Some(pipe) && file.metadata().is_ok_and(|it| it.mode() & 0o400 != 0)
+        pipe_at(file.path()) == Some(pipe)
+            && file.metadata().is_ok_and(|link| link.mode() & 0o400 != 0)
     })
 }
 
@@ -39,7 +41,9 @@ impl SpareReaders {
         self.pipes.extend(["/proc/self/fd/1", "/proc/self/fd/2"].into_iter().filter_map(pipe_at));
         for number in [1, 2] {
             let path = format!("/proc/{pid}/fd/{number}");
-            let Some(pipe) = pipe_at(&path).filter(|&it| self.pipes.insert(it)) else { continue };
+            let Some(pipe) = pipe_at(&path).filter(|&pipe| self.pipes.insert(pipe)) else {
+                continue;
+            };
             // Opening would block if the writer has just gone.
             let opened =
                 File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path);

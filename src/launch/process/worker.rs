@@ -93,7 +93,7 @@ impl WorkerProcesses {
     }
 
     pub fn reply_with_files(&mut self, index: usize, reply: &Reply, files: &[Arc<File>]) {
-        let Some(channel) = self.0.get_mut(index).and_then(|it| it.channel.as_mut()) else {
+        let Some(channel) = self.0.get_mut(index).and_then(|worker| worker.channel.as_mut()) else {
             return;
         };
         let files = Vec::from_iter(files.iter().map(AsRawFd::as_raw_fd));
@@ -106,12 +106,14 @@ impl WorkerProcesses {
 
     /// Nothing for one that has not started, or is gone.
     pub fn keepers(&self) -> impl Iterator<Item = Option<i32>> {
-        self.0.iter().map(|it| it.keeper_pid.filter(|_| it.keeper.is_some()))
+        self.0.iter().map(|worker| worker.keeper_pid.filter(|_| worker.keeper.is_some()))
     }
 
     /// Whether this worker's keeper has yet to be started.
     pub fn is_pending(&self, index: usize) -> bool {
-        self.0.get(index).is_some_and(|it| it.keeper.is_some() && it.keeper_pid.is_none())
+        self.0
+            .get(index)
+            .is_some_and(|worker| worker.keeper.is_some() && worker.keeper_pid.is_none())
     }
 
     /// What happened to a worker, now that the poll says that something did.
@@ -167,7 +169,7 @@ impl WorkerProcesses {
     pub fn prompt_due(&self) -> Option<Instant> {
         self.0
             .iter()
-            .flat_map(|it| [it.stdout.prompt_due(), it.stderr.prompt_due()])
+            .flat_map(|worker| [worker.stdout.prompt_due(), worker.stderr.prompt_due()])
             .flatten()
             .min()
     }
@@ -298,7 +300,7 @@ impl WorkerProcess {
                 let accepted = self.channel_listener.as_ref().map(UnixListener::accept);
                 let Some(Ok((stream, _))) = accepted else { return events };
                 let channel = JsonSocket::new(stream, registry, self.channel_token).ok();
-                self.channel = channel.map(|it| it.with_max_line(channel::MAX_LINE_BYTES));
+                self.channel = channel.map(|socket| socket.with_max_line(channel::MAX_LINE_BYTES));
                 continue;
             };
             match channel.receive() {
@@ -309,7 +311,7 @@ impl WorkerProcess {
                             self.evidence.explanation = Some((message.clone(), *node_fault))
                         }
                         Request::Log { values, .. } => {
-                            values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
+                            values.retain(|_, value| !channel::is_too_deep(value, MAX_VALUE_DEPTH))
                         }
                         _ => {}
                     }

@@ -90,9 +90,11 @@ impl WrapperTree {
     pub fn observe() -> Self {
         let (me, mut found) = (std::process::id() as i32, Vec::<WrappedProcess>::new());
         for procfs::Stat { pid, parent, .. } in procfs::descendants(me) {
-            let wrapper =
-                found.iter().find(|it| it.pid == parent && it.role != ProcessRole::Program);
-            let Some(root) = wrapper.map(|it| it.root).or((parent == me).then_some(pid)) else {
+            let wrapper = found
+                .iter()
+                .find(|process| process.pid == parent && process.role != ProcessRole::Program);
+            let Some(root) = wrapper.map(|process| process.root).or((parent == me).then_some(pid))
+            else {
                 continue;
             };
             if !NEVER_WORKERS.contains(&procfs::name(pid).as_str()) {
@@ -106,14 +108,16 @@ impl WrapperTree {
     /// Those that are to get the signal. A shell that traps it passes it on to its jobs in the
     /// background by itself, but cannot while it waits for one in the foreground.
     pub fn handlers(&self, signal: Signal) -> Vec<i32> {
-        let of = |role| self.0.iter().filter(move |it| it.role == role);
-        let programs = Vec::from_iter(of(ProcessRole::Program).filter(|it| it.handles(signal)));
-        let is_trapped = |it: &&WrappedProcess| {
-            it.handles(signal) || (programs.is_empty() && it.caught.contains(signal.0))
+        let of = |role| self.0.iter().filter(move |process| process.role == role);
+        let programs =
+            Vec::from_iter(of(ProcessRole::Program).filter(|process| process.handles(signal)));
+        let is_trapped = |process: &&WrappedProcess| {
+            process.handles(signal) || (programs.is_empty() && process.caught.contains(signal.0))
         };
         let shells = Vec::from_iter(of(ProcessRole::Shell).filter(is_trapped));
-        let unserved = programs.iter().filter(|it| shells.is_empty() || !it.is_in_background());
-        shells.iter().chain(unserved).map(|it| it.pid).collect()
+        let unserved =
+            programs.iter().filter(|process| shells.is_empty() || !process.is_in_background());
+        shells.iter().chain(unserved).map(|process| process.pid).collect()
     }
 
     /// The signals that have a handler.
@@ -124,20 +128,22 @@ impl WrapperTree {
 
     /// Those that may be saving after one of these signals. A client of the channel may ignore all.
     fn savers(&self, signals: &[Signal]) -> impl Iterator<Item = &WrappedProcess> {
-        let is_client = |it: &WrappedProcess| {
-            let ignores = |signal: &Signal| it.ignored.contains(signal.0);
-            it.role == ProcessRole::Program
+        let is_client = |process: &WrappedProcess| {
+            let ignores = |signal: &Signal| process.ignored.contains(signal.0);
+            process.role == ProcessRole::Program
                 && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
         };
-        self.0.iter().filter(move |it| is_client(it) || signals.iter().any(|&one| it.handles(one)))
+        self.0.iter().filter(move |process| {
+            is_client(process) || signals.iter().any(|&one| process.handles(one))
+        })
     }
 
     pub fn saver_pids(&self, signals: &[Signal]) -> Vec<i32> {
-        self.savers(signals).map(|it| it.pid).collect()
+        self.savers(signals).map(|process| process.pid).collect()
     }
 
     /// The children to wait for in place of a wrapper that has died.
     pub fn survivors(&self, signals: &[Signal]) -> BTreeSet<i32> {
-        self.savers(signals).map(|it| it.root).collect()
+        self.savers(signals).map(|process| process.root).collect()
     }
 }

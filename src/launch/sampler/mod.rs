@@ -59,23 +59,20 @@ impl Sampler {
     ) {
         let workers = start.assignments.iter().enumerate();
         let reader = |index| StepReader::new(&private.socket(start.attempt(), index));
-        self.steps = workers.map(|(index, it)| (it.rank, reader(index))).collect();
+        self.steps = workers.map(|(index, worker)| (worker.rank, reader(index))).collect();
         self.generation = start.generation;
         // Outside a job, a GPU without a worker is not this job's.
         let is_own = |index| {
-            placement.job.is_some() || start.assignments.iter().any(|it| it.gpu == Some(index))
+            placement.job.is_some()
+                || start.assignments.iter().any(|worker| worker.gpu == Some(index))
         };
-        let gpus = placement
-            .devices
-            .visible
-            .iter()
-            .enumerate()
-            .filter(|it| is_own(it.0) && !placement.devices.is_rocm);
+        let devices = &placement.devices;
+        let gpus = (0..devices.visible.len()).filter(|&index| is_own(index) && !devices.is_rocm);
         *self.subjects.lock().unwrap_or_else(PoisonError::into_inner) = Subjects {
             generation: start.generation,
-            world_size: start.assignments.first().map_or(0, |it| it.world_size),
+            world_size: start.assignments.first().map_or(0, |worker| worker.world_size),
             keepers: Vec::new(),
-            gpus: gpus.map(|it| it.1.clone()).collect(),
+            gpus: gpus.map(|index| devices.visible[index].clone()).collect(),
         };
     }
 
@@ -88,7 +85,7 @@ impl Sampler {
 
     /// Adds the steps since the last call to what the thread has found, if that is of these workers.
     pub fn complete(&mut self, found: Option<Sample>) -> Sample {
-        let found = found.filter(|it| it.generation == self.generation).unwrap_or_default();
+        let found = found.filter(|sample| sample.generation == self.generation).unwrap_or_default();
         let steps =
             self.steps.iter_mut().filter_map(|(rank, reader)| Some((*rank, reader.take()?)));
         Sample {
@@ -116,7 +113,7 @@ fn sample_for_ever(subjects: &Mutex<Subjects>, background: &BackgroundTasks) -> 
         let mut sample = Sample { generation, seconds, ..Sample::default() };
         if !keepers.is_empty() {
             (sample.processes, sample.memory) = (meter.measure(&keepers), MemoryUse::observe());
-            sample.gpus = gpus.iter_mut().flatten().flat_map(|it| it.sample(&names)).collect();
+            sample.gpus = gpus.iter_mut().flatten().flat_map(|gpus| gpus.sample(&names)).collect();
         }
         let for_the_leader = Duration::from_secs((world_size / RANKS_PER_SECOND).into());
         rest = (cpu_time().saturating_sub(before) * REST)

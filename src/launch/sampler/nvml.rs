@@ -76,7 +76,7 @@ impl Gpus {
             ask(|_: *mut ()| (functions.nvmlInit_v2)())?;
             let device = |index| {
                 let (handle, mut uuid) =
-                    (ask(|it| (functions.nvmlDeviceGetHandleByIndex_v2)(index, it))?, [0; 96]);
+                    (ask(|out| (functions.nvmlDeviceGetHandleByIndex_v2)(index, out))?, [0; 96]);
                 (functions.nvmlDeviceGetUUID)(
                     handle,
                     uuid.as_mut_ptr().cast(),
@@ -88,14 +88,16 @@ impl Gpus {
                     earlier_ecc_errors: None,
                 })
             };
-            let devices: Vec<_> =
-                (0..ask(|it| (functions.nvmlDeviceGetCount_v2)(it))?).filter_map(device).collect();
-            let events = ask(|it| (functions.nvmlEventSetCreate)(it)).unwrap_or(ptr::null_mut());
-            let size = |it: &Device| {
-                ask(|to| (functions.nvmlDeviceGetMemoryInfo)(it.handle, to)).map(|it| it[0])
+            let devices: Vec<_> = (0..ask(|out| (functions.nvmlDeviceGetCount_v2)(out))?)
+                .filter_map(device)
+                .collect();
+            let events = ask(|out| (functions.nvmlEventSetCreate)(out)).unwrap_or(ptr::null_mut());
+            let size = |device: &Device| {
+                ask(|out| (functions.nvmlDeviceGetMemoryInfo)(device.handle, out))
+                    .map(|[total, ..]| total)
             };
-            let has_cudas_order = devices.iter().all(|it| size(it) == size(&devices[0]))
-                || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|it| it == "PCI_BUS_ID");
+            let has_cudas_order = devices.iter().all(|device| size(device) == size(&devices[0]))
+                || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID");
             Some(Self { functions, devices, has_cudas_order, events, _library: library })
         }
     }
@@ -117,7 +119,7 @@ impl Gpus {
         let sample = |name: &String| {
             let Device { handle, uuid, earlier_ecc_errors } = match name.parse::<usize>() {
                 Ok(index) => self.devices.get_mut(index).filter(|_| self.has_cudas_order),
-                Err(_) => self.devices.iter_mut().find(|it| it.uuid.starts_with(name)),
+                Err(_) => self.devices.iter_mut().find(|device| device.uuid.starts_with(name)),
             }?;
             let (gpu, mut processes) = (*handle, 0);
             // SAFETY: the handles are NVML's own, and the pointers are to live locals with the
@@ -132,36 +134,38 @@ impl Gpus {
                     ptr::null_mut(),
                 );
                 let [limit, _, used] =
-                    ask(|it| (nvml.nvmlDeviceGetMemoryInfo)(gpu, it)).unwrap_or_default();
-                let clock = ask(|it| (nvml.nvmlDeviceGetClockInfo)(gpu, SM_CLOCK, it));
-                let highest = ask(|it| (nvml.nvmlDeviceGetMaxClockInfo)(gpu, SM_CLOCK, it));
-                let reasons = ask(|it| (nvml.nvmlDeviceGetCurrentClocksThrottleReasons)(gpu, it))
+                    ask(|out| (nvml.nvmlDeviceGetMemoryInfo)(gpu, out)).unwrap_or_default();
+                let clock = ask(|out| (nvml.nvmlDeviceGetClockInfo)(gpu, SM_CLOCK, out));
+                let highest = ask(|out| (nvml.nvmlDeviceGetMaxClockInfo)(gpu, SM_CLOCK, out));
+                let reasons = ask(|out| (nvml.nvmlDeviceGetCurrentClocksThrottleReasons)(gpu, out))
                     .unwrap_or(0);
-                let ecc = ask(|it| {
+                let ecc = ask(|out| {
                     (nvml.nvmlDeviceGetTotalEccErrors)(
                         gpu,
                         UNCORRECTED,
                         SINCE_THE_DRIVER_LOADED,
-                        it,
+                        out,
                     )
                 })
                 .unwrap_or(0);
                 Some(GpuSample {
                     name: name.clone(),
                     uuid: uuid.clone(),
-                    busy: ask(|it| (nvml.nvmlDeviceGetUtilizationRates)(gpu, it))
-                        .map(|it| f64::from(it[0]) / 100.0),
+                    busy: ask(|out| (nvml.nvmlDeviceGetUtilizationRates)(gpu, out))
+                        .map(|[kernels, _]| f64::from(kernels) / 100.0),
                     memory: MemoryUse { used, limit },
                     watts: f64::from(
-                        ask(|it| (nvml.nvmlDeviceGetPowerUsage)(gpu, it)).unwrap_or(0),
+                        ask(|out| (nvml.nvmlDeviceGetPowerUsage)(gpu, out)).unwrap_or(0),
                     ) / 1e3,
                     processes,
                     speed: clock
                         .zip(highest)
                         .map(|(clock, highest)| f64::from(clock) / f64::from(highest.max(1))),
-                    throttle: THROTTLES.iter().find(|it| reasons & it.0 != 0).map(|it| it.1),
+                    throttle: THROTTLES
+                        .into_iter()
+                        .find_map(|(bits, why)| (reasons & bits != 0).then_some(why)),
                     ecc_errors: ecc.saturating_sub(*earlier_ecc_errors.get_or_insert(ecc)),
-                    xids: xids.iter().filter(|it| it.0 == gpu).map(|it| it.1).collect(),
+                    xids: xids.iter().filter_map(|&(of, xid)| (of == gpu).then_some(xid)).collect(),
                 })
             }
         };

@@ -32,8 +32,8 @@ impl ProcessMeter {
                     let directory = procfs::thread_directory(process.pid, thread);
                     // Through the network too, and from the cache.
                     let io = fs::read_to_string(directory.join("io")).unwrap_or_default();
-                    let bytes =
-                        ["rchar:", "wchar:"].map(|it| procfs::number_after(&io, it).unwrap_or(0));
+                    let bytes = ["rchar:", "wchar:"]
+                        .map(|name| procfs::number_after(&io, name).unwrap_or(0));
                     let now = Counters { times: procfs::thread_times(&directory), bytes };
                     let before = earlier.get(&thread).copied().unwrap_or_default();
                     self.0.insert(thread, now);

@@ -45,13 +45,14 @@ impl StageKind {
         endings
             .into_iter()
             .find(|(ending, _)| name.ends_with(ending) && source.is_file())
-            .map_or(Self::Copy, |it| it.1)
+            .map_or(Self::Copy, |(_, kind)| kind)
     }
 }
 
 /// Keeps the error's kind, and gives all of its causes.
 fn about(path: &Path, error: io::Error) -> io::Error {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     let text = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
     io::Error::new(error.kind(), format!("{}: {text}", path.display()))
 }
@@ -95,7 +96,7 @@ fn copy(source: &Path, kind: StageKind, target: &Path) -> io::Result<()> {
         StageKind::Zip => zip_archive::unpack(source, target),
         StageKind::Copy => walk(source, "".as_ref(), &mut |inner, found| {
             let [from, to] = [source, target]
-                .map(|it| PathBuf::from_iter(it.components().chain(inner.components())));
+                .map(|root| PathBuf::from_iter(root.components().chain(inner.components())));
             check_signals()?;
             match found.is_dir() {
                 true => fs::create_dir(to),
@@ -119,9 +120,9 @@ fn remove(directory: &Path) {
 fn remove_abandoned(base: &Path, prefix: &str) {
     let entries = fs::read_dir(base).into_iter().flatten().flatten();
     for entry in
-        entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()))
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()))
     {
-        if let Some(_lock) = File::open(entry.path()).ok().filter(|it| it.try_lock().is_ok()) {
+        if let Some(_lock) = File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok()) {
             remove(&entry.path());
         }
     }
@@ -139,7 +140,7 @@ impl StagedData {
     ) -> Result<Self> {
         let base = local_disk::find()
             .or_input("cannot stage the data")
-            .map_err(|it| it.help("set TMPDIR to a local disk"))?;
+            .map_err(|error| error.help("set TMPDIR to a local disk"))?;
         let of_run =
             hex::encode(&Sha256::digest(run_dir.path().as_os_str().as_encoded_bytes())[..8]);
         let directory = base.join(format!("{PREFIX}{}-{of_run}", placement.host()));
@@ -156,7 +157,7 @@ impl StagedData {
             return Ok(Some(format!("cannot make {}: {why}", self.directory.display())));
         }
         let free = statvfs(&base)
-            .map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()));
+            .map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         let no_room = |needed: String| {
             Some(format!(
                 "too little room in {}: {} needs {needed}, and {} MiB are free\n\
