@@ -27,13 +27,13 @@ impl Placement {
             return Err(Error::input(format_args!("node {rank} does not know where node 0 is"))
                 .help("give its name or address with --master-addr"));
         }
-        let (scheduler, source) = match is_pod {
-            true if process_env.get("PET_NODE_RANK").is_some() => {
-                (Scheduler::Kubeflow, "PET_NODE_RANK")
-            }
-            true => (Scheduler::Kubeflow, "RANK"),
-            false if nodes == 1 => return Ok(self),
-            false => (Scheduler::Manual, "--node-rank"),
+        let (scheduler, source) = if is_pod {
+            let has_torchruns = process_env.get("PET_NODE_RANK").is_some();
+            (Scheduler::Kubeflow, if has_torchruns { "PET_NODE_RANK" } else { "RANK" })
+        } else if nodes == 1 {
+            return Ok(self);
+        } else {
+            (Scheduler::Manual, "--node-rank")
         };
         let mut placement = self.among_unnamed(scheduler, vec![1; nodes], rank);
         placement.sources.extend([("scheduler", source), ("node_rank", source)]);

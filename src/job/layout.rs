@@ -135,7 +135,9 @@ pub fn assign_ranks<'a>(
             let sharing = tasks.iter().zip(&on_node).filter(|(other, _)| other.cpus == task.cpus);
             let (cpus, sharers) =
                 (task.cpus.count, sharing.map(|(_, own)| own.len()).sum::<usize>());
-            on_node[index].iter_mut().for_each(|worker| worker.threads = (cpus / sharers).max(1));
+            for worker in &mut on_node[index] {
+                worker.threads = (cpus / sharers).max(1);
+            }
             if sharers > cpus {
                 crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
             }

@@ -99,7 +99,9 @@ impl<M: Machine> Traced<M> {
             let nanoseconds = (now - recorder.start).as_nanos() as u64;
             line = json!({ "ns": nanoseconds, "input": recorder.hide("input", &input) });
         }
-        input.into_iter().for_each(|input| self.machine.handle(now, input));
+        if let Some(input) = input {
+            self.machine.handle(now, input);
+        }
         let actions = self.machine.advance(now);
         if let Some(recorder) = &mut self.recorder {
             line["actions"] = recorder.hide("actions", &actions);
@@ -146,9 +148,11 @@ impl Recorder {
                 *text = format!("{HIDDEN}{:08x}", self.secret.hash_one(&text) as u32)
             }
             // A list of texts inside a variant, such as a stack, is no variant's name.
-            Value::Array(items) => items.iter_mut().for_each(|item| {
-                self.hide_text(is_own && !item.is_array(), item);
-            }),
+            Value::Array(items) => {
+                for item in items {
+                    self.hide_text(is_own && !item.is_array(), item);
+                }
+            }
             Value::Object(fields) => {
                 for (key, field) in fields {
                     match key.as_str() {

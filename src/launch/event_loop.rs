@@ -112,10 +112,12 @@ impl<'a> EventLoop<'a> {
         let role = if placement.agent() == 0 {
             let lock = RunDirLock::acquire(context)
                 .map_err(|error| takeover::leave_bad_node(placement, &options.job, error));
-            let warning = (lock.is_ok() && rendezvous.has_no_key).then_some(NO_KEY_WARNING);
+            let is_open_to_all = lock.is_ok() && rendezvous.has_no_key;
             let server = ControlServer::open(&rendezvous, run_dir, poll.registry())?;
             let driver = LeaderDriver::new(context, lock, server, background.clone(), &mut output);
-            warning.into_iter().for_each(|warning| output.warn(warning));
+            if is_open_to_all {
+                output.warn(NO_KEY_WARNING);
+            }
             AgentRole::Leader(Box::new(driver))
         } else {
             if placement.scheduler.keeps_nodes_apart() {
@@ -175,7 +177,9 @@ impl<'a> EventLoop<'a> {
             }
             // First, so that what a signal did to a worker is seen in its light.
             self.read_signals();
-            events.iter().for_each(|event| self.dispatch(event.token()));
+            for event in &events {
+                self.dispatch(event.token());
+            }
             if !self.is_output_paused() {
                 self.workers.processes.pump(&mut self.output);
             }
@@ -285,7 +289,9 @@ impl<'a> EventLoop<'a> {
         let mut leader = JsonSocket::new(stream, self.poll.registry(), token)?;
         // The leader listens to nothing before the introduction.
         waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
-        waiting.iter().for_each(|report| leader.send(report));
+        for report in waiting {
+            leader.send(report);
+        }
         self.role = AgentRole::Follower(leader);
         self.tell_agent(AgentInput::LeaderFound);
         Ok(())
@@ -298,7 +304,9 @@ impl<'a> EventLoop<'a> {
         if self.clock.take_gap() {
             self.tell_leader(LeaderInput::Woke);
         }
-        self.role.leader().into_iter().for_each(|leader| leader.run_timers(now));
+        if let Some(leader) = self.role.leader() {
+            leader.run_timers(now);
+        }
         if let Some((done, _)) = self.done.take_if(|(_, by)| now >= *by || self.output.is_idle()) {
             self.report(done);
         }
@@ -452,8 +460,12 @@ impl<'a> EventLoop<'a> {
         }
         self.say_findings();
         self.point_to_files(conclusion);
-        conclusion.remark.iter().for_each(|remark| self.output.say(remark));
-        conclusion.error.iter().for_each(|error| self.output.error(error));
+        if let Some(remark) = &conclusion.remark {
+            self.output.say(remark);
+        }
+        if let Some(error) = &conclusion.error {
+            self.output.error(error);
+        }
         let is_unexplained = !is_finished && conclusion.error.is_none() && placement.agent() > 0;
         if is_unexplained && placement.scheduler.keeps_nodes_apart() {
             self.output.say("the job has ended unfinished; the output of node 0 says why");

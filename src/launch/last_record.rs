@@ -40,9 +40,10 @@ impl LastRecord {
         {
             output.warn(&format!("cannot tell job {job} how this run has ended: {}", why.text()));
         }
-        let (timeout, trouble) = match is_full {
-            true => (ROOM_TIMEOUT, "refuses the record"),
-            false => (RECORD_TIMEOUT, "does not answer"),
+        let (timeout, trouble) = if is_full {
+            (ROOM_TIMEOUT, "refuses the record")
+        } else {
+            (RECORD_TIMEOUT, "does not answer")
         };
         let timeout = timeout.min(self.time_left.unwrap_or(timeout));
         output.warn(&format!("the disk of {run_dir} {trouble}; waiting up to {}", brief(timeout)));

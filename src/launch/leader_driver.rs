@@ -85,7 +85,9 @@ impl<'a> LeaderDriver<'a> {
             let element = job.filter(|job| job.array.is_some()).map(SlurmJob::name);
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.record(run_dir, run, event);
-            placement.warnings.iter().for_each(|warning| output.warn(warning));
+            for warning in &placement.warnings {
+                output.warn(warning);
+            }
             let link = job.filter(|_| launch.options.job.is_chained).map(SlurmJob::name);
             let (run_dir, next_link) = (run_dir.clone(), Arc::clone(&next_link));
             RunDirWatch { run_dir, run, link, next_link, background: background.clone() }.start();
@@ -143,10 +145,9 @@ impl<'a> LeaderDriver<'a> {
                 if let LeaderInput::Report(_, Report::Workers(_, WorkerReport::Failed(failure))) =
                     &input
                     && failure.symptom.is_out_of_memory
+                    && let Some(writer) = &mut self.performance
                 {
-                    self.performance
-                        .iter_mut()
-                        .for_each(|writer| writer.killed_for_memory(now, failure.rank));
+                    writer.killed_for_memory(now, failure.rank);
                 }
                 self.machine.handle(now, input)
             }
@@ -228,7 +229,9 @@ impl<'a> LeaderDriver<'a> {
                 output.then(move || stack_request::answer_all(&run_dir, run, &text));
             }
             LeaderAction::End(conclusion) => {
-                self.performance.iter_mut().for_each(|writer| writer.write(now, output));
+                if let Some(writer) = &mut self.performance {
+                    writer.write(now, output);
+                }
                 return Some(self.end(conclusion, output));
             }
         }
@@ -290,14 +293,18 @@ impl<'a> LeaderDriver<'a> {
         }
         let mut counts = Vec::from_iter(ranks.iter().map(Vec::len));
         let world_size = counts.iter().sum::<usize>() as u32;
-        lost_nodes.iter().rev().for_each(|&node| _ = counts.remove(node));
+        for &node in lost_nodes.iter().rev() {
+            counts.remove(node);
+        }
         let workers_per_node = hostlist::compress_counts(&counts);
         let run = self.lock.as_ref().map_or(0, |lock| lock.claim.run);
         if launch.location != RunDirLocation::Temporary {
             let size = format!("{world_size} worker(s) on {} node(s)", counts.len());
             output.say(&format!("starting {size}, in {run_dir} (run {run})"));
         }
-        checkpoint.iter().for_each(|path| output.say(&format!("resuming from {path}")));
+        if let Some(path) = &checkpoint {
+            output.say(&format!("resuming from {path}"));
+        }
         for (agent, assignments) in assignments.into_iter().enumerate() {
             let start = StartOrder {
                 assignments,
@@ -343,9 +350,8 @@ impl<'a> LeaderDriver<'a> {
     fn cancel_job_if_asked(&self, run: u32, conclusion: &Conclusion, output: &mut Output) {
         let job = self.context.placement.job.as_ref();
         let job = job.filter(|_| conclusion.outcome == RunOutcome::Cancelled);
-        let Some((job, run_dir)) = job.cloned().zip(Some(self.context.run_dir.clone())) else {
-            return;
-        };
+        let Some(job) = job.cloned() else { return };
+        let run_dir = self.context.run_dir.clone();
         output.then(move || {
             let is_own = |submitted: SubmittedJob| {
                 submitted.ids.contains(&job.name()) || submitted.ids.contains(&job.exact_id())
@@ -360,7 +366,9 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn close_server(&mut self, output: &mut Output) {
-        self.server.close().into_iter().for_each(|file| output.then(move || file.close()));
+        for file in self.server.close() {
+            output.then(move || file.close());
+        }
     }
 
     fn end(&mut self, conclusion: Conclusion, output: &mut Output) -> Conclusion {

@@ -38,9 +38,10 @@ fn own_directory(base: &Path) -> io::Result<PathBuf> {
     let path = base.join(format!("ddpl-user-{user}"));
     let made = DirBuilder::new().mode(0o700).create(&path);
     let found = path.symlink_metadata().map_err(|missing| made.err().unwrap_or(missing))?;
-    match found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
-        true => mark_as_cache(&path).map(|()| path),
-        false => Err(io::Error::other(format!("{} is not yours alone", path.display()))),
+    if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
+        mark_as_cache(&path).map(|()| path)
+    } else {
+        Err(io::Error::other(format!("{} is not yours alone", path.display())))
     }
 }
 

@@ -118,7 +118,9 @@ impl<'a> LocalWorkers<'a> {
     /// `found` is from the sampler's thread.
     pub fn sample(&mut self, found: Option<Sample>) -> Sample {
         let sample = self.sampler.complete(found);
-        sample.memory.into_iter().for_each(|memory| self.slots.note_use(memory));
+        if let Some(memory) = sample.memory {
+            self.slots.note_use(memory);
+        }
         sample
     }
 }

@@ -24,21 +24,18 @@ fn is_malformed(host: &str) -> bool {
 pub(super) fn check_spelling(placement: &mut Placement, endpoints: &mut Endpoints) -> Result<()> {
     let Some(host) = &endpoints.master_addr else { return Ok(()) };
     let knows_better = matches!(placement.scheduler, Scheduler::Slurm | Scheduler::Mpi { .. });
-    let why = match is_malformed(host) {
-        true if !knows_better => {
-            return Err(Error::input(format_args!("--master-addr `{host:.100}` is not one host"))
-                .help(
-                    "give the first node's name or address alone, and any port in --master-port",
-                ));
+    if is_malformed(host) {
+        if !knows_better {
+            let help = "give the first node's name or address alone, and any port in --master-port";
+            return Err(
+                Error::input(format!("--master-addr `{host:.100}` is not one host")).help(help)
+            );
         }
-        true => "is not one host",
-        // By hand, several nodes may be on one machine.
-        false if knows_better && placement.nodes.len() > 1 && is_loopback(host) => {
-            "is of no use to the other nodes"
-        }
-        false => return Ok(()),
-    };
-    ignore(placement, endpoints, why);
+        ignore(placement, endpoints, "is not one host");
+    } else if knows_better && placement.nodes.len() > 1 && is_loopback(host) {
+        // Only under a scheduler: by hand, several nodes may be on one machine.
+        ignore(placement, endpoints, "is of no use to the other nodes");
+    }
     Ok(())
 }
 

@@ -78,7 +78,8 @@ impl<'a> MetricsWriter<'a> {
 
     /// Returns the steps of this run so far.
     pub fn write_progress(&mut self, output: &mut Output) -> Option<Steps> {
-        if let Some((progress, run_dir)) = self.unwritten.take().zip(Some(self.run_dir.clone())) {
+        if let Some(progress) = self.unwritten.take() {
+            let run_dir = self.run_dir.clone();
             output.then(move || progress.write(&run_dir));
         }
         self.steps

@@ -116,7 +116,9 @@ fn work(order: &StoreOrder, by: &Publisher, warn: impl FnOnce(String)) -> io::Re
         _ => Ok(None),
     };
     if result.is_err() || !matches!(order.work, StoreWork::Publish { .. }) {
-        parts.iter().for_each(|part| _ = files::remove(part));
+        for part in &parts {
+            let _ = files::remove(part);
+        }
     }
     if let Some(warning) = result? {
         warn(warning);

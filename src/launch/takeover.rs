@@ -74,7 +74,9 @@ pub(super) fn carry_out(
     let mut retries = Retries::default();
     let verdict = loop {
         let attempt = Attempt::make(id, facts, None, controller);
-        attempt.exclusions.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+        for warning in &attempt.exclusions.warnings {
+            say(&format!("warning: {warning}"));
+        }
         if let Some((text, event)) = attempt.exclusions.news() {
             say(&text);
             note(event);
@@ -90,8 +92,12 @@ pub(super) fn carry_out(
         }
         thread::sleep(pause);
     };
-    verdict.warning.iter().for_each(|warning| say(&format!("warning: {warning}")));
-    verdict.remark.iter().for_each(|remark| say(remark));
+    if let Some(warning) = &verdict.warning {
+        say(&format!("warning: {warning}"));
+    }
+    if let Some(remark) = &verdict.remark {
+        say(remark);
+    }
     if record.is_some_and(|(_, ending)| ending.outcome.is_none()) {
         let message = "the leader's ddpl is gone: it was killed, or its node failed".into();
         note(RunEvent::Failed { message, cause: None });

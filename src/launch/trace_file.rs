@@ -35,6 +35,8 @@ impl TraceFiles {
             output.warn("the trace ends here, since the run directory cannot keep up with it");
         }
         let files = self.paths.iter().flatten().zip(traces).filter(|(_, lines)| !lines.is_empty());
-        files.for_each(|(path, lines)| output.append(Arc::clone(path), lines));
+        for (path, lines) in files {
+            output.append(Arc::clone(path), lines);
+        }
     }
 }

@@ -106,10 +106,12 @@ impl Monitor {
                 workers.since_tick += window.split;
             }
         }
-        gpus.into_iter().for_each(|gpu| self.gpus.add(at, &host, workers.has_steps, gpu));
-        memory
-            .into_iter()
-            .for_each(|memory| workers.memory.entry(host.clone()).or_default().add(at, memory));
+        for gpu in gpus {
+            self.gpus.add(at, &host, workers.has_steps, gpu);
+        }
+        if let Some(memory) = memory {
+            workers.memory.entry(host.clone()).or_default().add(at, memory);
+        }
     }
 
     /// To be called about as often as an agent sends a sample.

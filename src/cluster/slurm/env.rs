@@ -218,10 +218,7 @@ fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
         ),
         Some(gpus) => {
             // A cgroup that confines the session also numbers its GPUs from 0.
-            let seen = match placement.devices.is_rocm {
-                true => Some(devices::count_usable_amd_gpus()),
-                false => process_env.count_gpus.and_then(|count| count()).map(|(count, _)| count),
-            };
+            let seen = if placement.devices.is_rocm { Some(devices::count_usable_amd_gpus()) } else { process_env.count_gpus.and_then(|count| count()).map(|(count, _)| count) };
             let is_confined = seen.is_some_and(|count| count <= gpus.len());
             let indices = if is_confined { Vec::from_iter(0..gpus.len()) } else { gpus };
             let visible = Vec::from_iter(indices.iter().map(usize::to_string));

@@ -146,7 +146,9 @@ impl WorkerGroup {
             }
             WorkerOrder::ReportSteps(is_wanted) => {
                 self.reports_steps = is_wanted;
-                (0..self.ranks.len()).for_each(|index| self.report_step(index));
+                for index in 0..self.ranks.len() {
+                    self.report_step(index);
+                }
             }
             WorkerOrder::Inspect => {
                 for index in 0..self.workers.len() {
@@ -157,7 +159,9 @@ impl WorkerGroup {
             }
             WorkerOrder::Abort => self.abort(now),
         }
-        replies.into_iter().for_each(|(index, reply)| self.reply(index, reply));
+        for (index, reply) in replies {
+            self.reply(index, reply);
+        }
     }
 
     pub fn abort(&mut self, now: Instant) {

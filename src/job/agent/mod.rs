@@ -218,7 +218,9 @@ impl Machine for Agent {
                 self.cut_off(now, &format!("no word from the leader for {silence}"))
             }
             LeaderConnection::Leased(lease) => {
-                self.actions.extend(lease.ping(now).then_some(AgentAction::Report(Report::Ping)))
+                if lease.ping(now) {
+                    self.actions.push(AgentAction::Report(Report::Ping));
+                }
             }
             LeaderConnection::Ended { until, .. } if now >= *until => self.leave(),
             _ => {}

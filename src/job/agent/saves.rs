@@ -73,7 +73,11 @@ impl SaveParticipant {
             return None;
         };
         let since = since.get_or_insert(now);
-        (now >= *since + SAVE_REMINDER).then(|| *since = now).and(Some(*step))
+        if now < *since + SAVE_REMINDER {
+            return None;
+        }
+        *since = now;
+        Some(*step)
     }
 
     pub fn set_total(&mut self, worker: usize, total: Option<u64>) {

@@ -57,7 +57,9 @@ impl BadNodes {
     pub fn hear(&mut self, node: usize, failure: &Failure, may_restart: bool) -> bool {
         let Symptom { node_fault, gist, .. } = &failure.symptom;
         self.failures.entry(node).or_insert_with(|| (failure.status.clone(), gist.clone()));
-        node_fault.iter().for_each(|&fault| self.suspect(node, fault));
+        if let Some(fault) = *node_fault {
+            self.suspect(node, fault);
+        }
         let are_all_faults = self.failures.keys().all(|node| self.faults.contains_key(node));
         let ends_streak =
             self.failures.len() == 1 && !may_restart && self.would_blame_crashes(node);

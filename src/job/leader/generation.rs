@@ -190,7 +190,9 @@ impl Generation {
                 out.push(LeaderAction::Stepped(step));
             }
             Request::Saved { step, background, error } if self.aborted_at.is_none() => {
-                error.into_iter().for_each(|why| self.saves.not_written(rank, why));
+                if let Some(why) = error {
+                    self.saves.not_written(rank, why);
+                }
                 self.saves
                     .saved(now, rank, step, !background)
                     .map_err(|how| self.blame(rank, how))?
@@ -198,7 +200,9 @@ impl Generation {
             Request::Log { step, values } => out.push(LeaderAction::Log { step, values }),
             Request::Phase { name, seconds } => {
                 self.hangs.phase(now, rank, name.clone(), seconds);
-                out.extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
+                if rank == 0 {
+                    out.push(LeaderAction::Record(RunEvent::Phase { name }));
+                }
             }
             Request::Put { key, value } => {
                 let waiting = self.store.put(key, value.clone());
@@ -261,7 +265,9 @@ impl Generation {
             return Ok(());
         }
         self.survey.advance(cx);
-        stop.into_iter().for_each(|stop| self.stop.tell(cx, stop));
+        if let Some(stop) = stop {
+            self.stop.tell(cx, stop);
+        }
         if self.stop.advance(cx) {
             return Err(Error::failed(waited(STOP_TIMEOUT, "stop")));
         }

@@ -145,7 +145,9 @@ impl HangDetector {
             .is_some()
         {
             self.progressed(cx.now);
-            self.pause.iter_mut().for_each(|pause| pause.since = cx.now);
+            if let Some(pause) = &mut self.pause {
+                pause.since = cx.now;
+            }
         }
         if let Some(ended) = self
             .inspection
@@ -179,7 +181,9 @@ impl HangDetector {
         let alarms = [self.stalled_at(cx.workers, saves), self.paused_for_too_long_at()];
         let [is_stalled, is_paused] = alarms.map(|at| cx.is_due(at));
         self.is_reported |= is_stalled;
-        self.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
+        if let Some(pause) = &mut self.pause {
+            pause.is_reported |= is_stalled || is_paused;
+        }
         if !is_stalled {
             let pause = self.pause.as_ref().filter(|_| is_paused)?;
             return Some(format!("the job is held up for {}", brief(cx.now - pause.since)));

@@ -23,8 +23,12 @@ impl KvStore {
         let key_len = key.len();
         self.bytes -=
             self.values.insert(key, value).map_or(0, |old| key_len + old.len() + ENTRY_BYTES);
-        let full = || Error::failed("the workers put more than the limit of 16 MiB on the channel");
-        (self.bytes <= MAX_BYTES).then_some(waiting).ok_or_else(full)
+        if self.bytes > MAX_BYTES {
+            return Err(Error::failed(
+                "the workers put more than the limit of 16 MiB on the channel",
+            ));
+        }
+        Ok(waiting)
     }
 
     /// The value; or nothing, and then the rank waits for it.

@@ -195,7 +195,9 @@ impl Membership {
         let mut agent_of = vec![0; layout.assignments.iter().map(Vec::len).sum()];
         let mut assignments = vec![Vec::new(); self.tasks.len()];
         for (&agent, own) in agents.iter().zip(layout.assignments) {
-            own.iter().for_each(|assignment| agent_of[assignment.rank as usize] = agent);
+            for assignment in &own {
+                agent_of[assignment.rank as usize] = agent;
+            }
             assignments[agent] = own;
         }
         let (generation, hosts) = (last.generation + 1, self.hosts.clone());

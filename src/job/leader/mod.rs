@@ -162,7 +162,9 @@ impl Machine for Leader {
         if self.phase == Phase::Ended {
             return Vec::new();
         }
-        self.actions.extend(self.stop.advance(now).then_some(LeaderAction::AskSlurm));
+        if self.stop.advance(now) {
+            self.actions.push(LeaderAction::AskSlurm);
+        }
         for agent in self.heartbeats.silent(now) {
             let (host, silence) =
                 (self.membership.host(agent), brief(self.settings.options.node_timeout));
@@ -381,7 +383,9 @@ impl Leader {
     fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
         let actions = self.generation.take_actions();
         self.pass_on(actions);
-        result.unwrap_or_else(|failure| self.fail(now, failure));
+        if let Err(failure) = result {
+            self.fail(now, failure);
+        }
     }
 
     /// And learns from the saves among them.
@@ -451,13 +455,16 @@ impl Leader {
         if escape.is_some() || has_failed_check {
             self.recovery.escape(escape);
         }
-        for (&node, fault) in faults.iter().filter(|_| escape.is_some()) {
+        if escape.is_none() {
+            return;
+        }
+        for (&node, fault) in &faults {
             let (node, reason) = (self.membership.name(node).to_owned(), fault.to_string());
             self.warn(format!("{node} seems to be a bad node: {reason}"));
             self.bad_nodes.note_blame();
             self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason }));
         }
-        escape.into_iter().for_each(|_| self.membership.give_up_nodes(nodes.clone()));
+        self.membership.give_up_nodes(nodes);
     }
 
     /// Fails while no worker is running.

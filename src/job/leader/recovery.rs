@@ -28,10 +28,12 @@ impl JobFailure {
     pub fn of_worker(failure: &Failure, host: &str) -> Self {
         let is_certain =
             failure.status.is_certainly_a_cause() || failure.symptom.node_fault.is_some();
-        let kind = match is_certain {
-            _ if failure.is_permanent() => FailureKind::Permanent,
-            true => FailureKind::Certain,
-            false => FailureKind::MaybeSecondary,
+        let kind = if failure.is_permanent() {
+            FailureKind::Permanent
+        } else if is_certain {
+            FailureKind::Certain
+        } else {
+            FailureKind::MaybeSecondary
         };
         Self(failure.report(host), kind)
     }
@@ -142,7 +144,9 @@ impl Recovery {
 
     /// Its node lives, so Slurm will never find it down.
     pub fn came_back(&mut self, agent: usize) {
-        self.incident.iter_mut().for_each(|incident| _ = incident.silent.remove(&agent));
+        if let Some(incident) = &mut self.incident {
+            incident.silent.remove(&agent);
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -188,9 +192,10 @@ impl Recovery {
     pub fn go_on(&mut self, lost_nodes: Vec<String>, out: &mut Vec<LeaderAction>) {
         let Some(Incident { cause, .. }) = self.incident.take() else { return };
         self.restarts += u32::from(lost_nodes.is_empty());
-        let plan = match lost_nodes.is_empty() {
-            true => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
-            false => format!("going on without {}", list(lost_nodes.clone())),
+        let plan = if lost_nodes.is_empty() {
+            format!("restarting the workers ({} of {})", self.restarts, self.max_restarts)
+        } else {
+            format!("going on without {}", list(lost_nodes.clone()))
         };
         let cause = cause.0.text();
         out.extend([

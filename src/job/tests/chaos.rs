@@ -137,7 +137,9 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         expects_channel: dice.below(5) > 0,
         finds_checkpoint: dice.below(8) == 0,
     };
-    settings.job.iter_mut().for_each(|job| job.requeues = dice.pick(&[0, 0, 1]));
+    if let Some(job) = &mut settings.job {
+        job.requeues = dice.pick(&[0, 0, 1]);
+    }
     settings.history.idle_runs = dice.pick(&[0, 0, 0, 2]);
     settings.history.highest_saved =
         dice.pick(&[None, None, Some(30)]).filter(|_| settings.options.expects_channel);

@@ -64,9 +64,9 @@ fn a_late_message_from_an_earlier_generation_changes_nothing() {
     crash(&mut world, 0, 1);
     world.run(MINUTE);
     let failure = WorkerReport::Failed(Failure::new(2, WorkerStatus::Code(1)));
-    [failure, WorkerReport::Done]
-        .into_iter()
-        .for_each(|report| world.report(1, Report::Workers(1, report)));
+    for report in [failure, WorkerReport::Done] {
+        world.report(1, Report::Workers(1, report));
+    }
     world.order(2, Order::Workers(1, WorkerOrder::Abort));
     assert_eq!((world.finish(), world.starts.len()), ((75, 1), 2));
     assert!(world.has_lost_no_step());

@@ -86,7 +86,9 @@ fn a_killed_leader_is_requeued_once_unless_the_user_had_stopped_it() {
         for script in [BatchScript::Nothing, BatchScript::Concludes] {
             let mut world = World::after_a_minute(0, |_| {});
             (world.script, world.save_time) = (script, MINUTE);
-            signal.into_iter().for_each(|signal| world.signal_all(signal));
+            if let Some(signal) = signal {
+                world.signal_all(signal);
+            }
             world.run(Duration::from_secs(2)).kill_agent(0, false);
             world.play_out();
             assert_eq!((world.requeues.len(), &world.violations[..]), (requeues, &[][..]));

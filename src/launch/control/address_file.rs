@@ -24,7 +24,9 @@ impl LeaderAddressFile {
     pub fn publish(&self) -> io::Result<TempPath> {
         let path = |host: &str| self.directory.join(format!("{}{host}", self.prefix));
         // A leader that was killed leaves its own.
-        self.hosts().iter().for_each(|stale| drop(fs::remove_file(path(stale))));
+        for stale in self.hosts() {
+            let _ = fs::remove_file(path(&stale));
+        }
         let own = path(&nix::unistd::gethostname()?.to_string_lossy());
         files::append(&own)?;
         TempPath::try_from_path(own)

@@ -127,7 +127,9 @@ impl ControlServer {
     }
 
     pub fn broadcast(&mut self, order: &Order) {
-        self.peers.values_mut().for_each(|(link, _)| link.send(order));
+        for (link, _) in self.peers.values_mut() {
+            link.send(order);
+        }
     }
 
     /// The address at which `agent` reached this node.
@@ -182,9 +184,10 @@ impl Acceptor {
         let spare_files = allow_files(own_files + MAX_UNAUTHENTICATED).saturating_sub(own_files);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
-        let (key, key_file) = match rendezvous.has_no_key {
-            true => (Key::PUBLIC, None),
-            false => Key::publish(run_dir, &key_name).or_failed(&attempt)?,
+        let (key, key_file) = if rendezvous.has_no_key {
+            (Key::PUBLIC, None)
+        } else {
+            Key::publish(run_dir, &key_name).or_failed(&attempt)?
         };
         files.extend(key_file);
         if let Some(address_file) = &rendezvous.address_file {

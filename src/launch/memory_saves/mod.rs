@@ -35,7 +35,9 @@ impl MemorySlots {
         self.ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
         self.slots.resize_with(self.ranks.len(), Vec::new);
         if start.copy.is_none() {
-            self.slots.iter().flatten().for_each(|slot| _ = slot.set_len(0));
+            for slot in self.slots.iter().flatten() {
+                let _ = slot.set_len(0);
+            }
         }
     }
 
@@ -50,7 +52,9 @@ impl MemorySlots {
 
     /// What would be left if the job went back to its peak, as at an evaluation or a restart.
     pub fn room(&mut self) -> u64 {
-        MemoryUse::observe().into_iter().for_each(|now| self.note_use(now));
+        if let Some(now) = MemoryUse::observe() {
+            self.note_use(now);
+        }
         self.least_room.unwrap_or(0).saturating_sub(self.bytes())
     }
 

@@ -115,7 +115,9 @@ impl Pipe {
 
     pub fn drain(&mut self, output: &mut Output) {
         self.mark_ready();
-        (0..MAX_DRAINED_CHUNKS).for_each(|_| self.pump(output));
+        for _ in 0..MAX_DRAINED_CHUNKS {
+            self.pump(output);
+        }
     }
 
     pub fn finish(&mut self, output: &mut Output) {
@@ -164,7 +166,9 @@ impl Pipe {
         } else if !self.route.is_alone {
             self.show(&raw[shown..], output);
         }
-        self.route.logs.iter().for_each(|log| output.keep_worker_lines(log, raw.clone()));
+        for log in &self.route.logs {
+            output.keep_worker_lines(log, raw.clone());
+        }
     }
 
     pub fn last_lines(&self) -> Vec<String> {

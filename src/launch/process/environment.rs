@@ -143,9 +143,10 @@ impl SpawnContext<'_> {
         if let Some((staged, source)) = self.staged.zip(self.launch.options.stage.as_ref()) {
             command.env(channel::env::STAGED, staged).env(channel::env::STAGED_FROM, source);
         }
-        match options.saves_directly {
-            true => command.env_remove(channel::env::MEMORY_SAVES),
-            false => command.env(channel::env::MEMORY_SAVES, self.run_dir.path()),
+        if options.saves_directly {
+            command.env_remove(channel::env::MEMORY_SAVES)
+        } else {
+            command.env(channel::env::MEMORY_SAVES, self.run_dir.path())
         };
         if self.launch.options.allow_changes {
             command.env(channel::env::ALLOW_CHANGES, "1");
@@ -235,11 +236,11 @@ impl SpawnContext<'_> {
         if let Some(caches) = self.private.caches.as_ref().and_then(|path| path.to_str()) {
             // Their writes are atomic on a local disk, so a node's ranks can share what they compile.
             defaults.push(("TORCHINDUCTOR_CACHE_DIR", format!("{caches}/inductor")));
-            let has_a_place = ["TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"]
-                .iter()
-                .any(|name| env::var_os(name).is_some());
-            defaults
-                .extend((!has_a_place).then(|| ("TRITON_CACHE_DIR", format!("{caches}/triton"))));
+            if env::var_os("TRITON_HOME").is_none()
+                && env::var_os("TORCHINDUCTOR_CACHE_DIR").is_none()
+            {
+                defaults.push(("TRITON_CACHE_DIR", format!("{caches}/triton")));
+            }
         }
         defaults.extend_from_slice(&self.launch.program.defaults);
         if self.launch.program.kind == ProgramKind::Trainer {

@@ -184,7 +184,9 @@ impl Keeper {
     fn spare_the_output(&mut self) {
         let behind = self.wrapped.iter().flat_map(|tree| tree.saver_pids(&self.signalled_with));
         let savers = behind.chain(self.worker.filter(|_| self.is_survivor));
-        savers.for_each(|pid| self.spare_readers.stand_by(pid));
+        for pid in savers {
+            self.spare_readers.stand_by(pid);
+        }
     }
 
     /// What reaches the keeper was sent to all descendants, and so to the worker too.
@@ -214,7 +216,9 @@ impl Keeper {
                 (WorkerCommand::Signal(signal), Some(pid)) => {
                     let handlers = self.wrapped.as_ref().map(|tree| tree.handlers(signal));
                     let targets = handlers.filter(|pids| !pids.is_empty()).unwrap_or(vec![pid]);
-                    targets.into_iter().for_each(|target| sys::send(target, signal.0));
+                    for target in targets {
+                        sys::send(target, signal.0);
+                    }
                 }
                 (WorkerCommand::SignalGroup(signal), Some(pid)) if !self.is_survivor => {
                     self.provoke();
@@ -223,8 +227,9 @@ impl Keeper {
                 (WorkerCommand::SignalGroup(signal), _) => {
                     self.provoke();
                     // The group's number may be another's by now, but its orphans are ours.
-                    let orphans = procfs::descendants(std::process::id() as i32);
-                    orphans.iter().for_each(|orphan| sys::send(orphan.pid, signal.0));
+                    for orphan in procfs::descendants(std::process::id() as i32) {
+                        sys::send(orphan.pid, signal.0);
+                    }
                 }
                 (WorkerCommand::Probe, Some(_)) => self.tell(Observation::Catches(self.caught)),
                 (WorkerCommand::Inspect, _) => {

@@ -18,7 +18,9 @@ pub fn kill_children(
     let (me, start) = (std::process::id() as i32, Instant::now());
     loop {
         let tree = procfs::descendants_through(me, &doomed);
-        tree.iter().for_each(|process| sys::send(process.pid, Signal::KILL.0));
+        for process in &tree {
+            sys::send(process.pid, Signal::KILL.0);
+        }
         let children = Vec::from_iter(tree.iter().filter(|process| process.parent == me));
         if children.is_empty() || start.elapsed() > timeout {
             return;
@@ -26,6 +28,8 @@ pub fn kill_children(
         thread::sleep(
             (start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(200)),
         );
-        children.into_iter().for_each(|child| reaped(sys::reap(child.pid)));
+        for child in children {
+            reaped(sys::reap(child.pid));
+        }
     }
 }

@@ -36,16 +36,16 @@ fn obstacle(Launch { program, options, .. }: &Launch) -> Option<&'static str> {
     let is_plain = program.command.get(1..3).is_some_and(|words| {
         words[0] == "-u" && (words[1] == "-m" || !words[1].as_encoded_bytes().starts_with(b"-"))
     });
-    match () {
-        _ if options.job.max_restarts == 0 && !options.job.may_shrink() => {
-            Some("nothing restarts them; pass --max-restarts")
-        }
-        _ if program.container.is_some() => Some("they run in a container"),
-        _ if !program.options.has_python_hook => Some("--no-python-hook is given"),
-        _ if program.kind != ProgramKind::Python || !is_plain => {
-            Some("ddpl does not start their Python itself; give it the script, with no wrapper")
-        }
-        _ => None,
+    if options.job.max_restarts == 0 && !options.job.may_shrink() {
+        Some("nothing restarts them; pass --max-restarts")
+    } else if program.container.is_some() {
+        Some("they run in a container")
+    } else if !program.options.has_python_hook {
+        Some("--no-python-hook is given")
+    } else if program.kind != ProgramKind::Python || !is_plain {
+        Some("ddpl does not start their Python itself; give it the script, with no wrapper")
+    } else {
+        None
     }
 }
 

@@ -82,10 +82,14 @@ impl WorkerProcesses {
             WorkerCommand::Kill => {
                 let _ = keeper.stream().shutdown(Shutdown::Write);
                 // It may have been stopped along with its worker.
-                keeper_pid.iter().for_each(|&pid| sys::send(pid, Signal::CONT.0));
+                if let Some(pid) = *keeper_pid {
+                    sys::send(pid, Signal::CONT.0);
+                }
             }
             WorkerCommand::Reply(reply) => {
-                channel.iter_mut().for_each(|channel| channel.send(&reply))
+                if let Some(channel) = channel {
+                    channel.send(&reply);
+                }
             }
             WorkerCommand::CloseChannel => (*channel, *channel_listener) = (None, None),
             command => keeper.send(&command),
@@ -209,9 +213,10 @@ impl WorkerProcess {
         }
         // Any rank may stop in a debugger, but data that is piped in must not be split.
         let is_interactive = io::stdin().is_terminal();
-        let stdin = match assignment.rank == 0 || is_interactive {
-            true => io::stdin().as_fd().try_clone_to_owned()?,
-            false => File::open("/dev/null")?.into(),
+        let stdin = if assignment.rank == 0 || is_interactive {
+            io::stdin().as_fd().try_clone_to_owned()?
+        } else {
+            File::open("/dev/null")?.into()
         };
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
         let keeper = KeeperStart {
@@ -287,7 +292,9 @@ impl WorkerProcess {
                 let symptom = self.evidence.symptom(&exit);
                 events.push(WorkerEvent::Exited(WorkerExit { symptom, ..exit }));
             }
-            events.extend(self.keeper.is_none().then_some(WorkerEvent::Gone));
+            if self.keeper.is_none() {
+                events.push(WorkerEvent::Gone);
+            }
         }
         events
     }

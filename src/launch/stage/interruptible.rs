@@ -23,12 +23,11 @@ pub fn open(path: &Path) -> io::Result<BufReader<Interruptible>> {
 pub fn check_signals() -> io::Result<()> {
     let pending = procfs::pending_signals(std::process::id() as i32);
     // Without a terminal, INT may be a mere warning.
-    match pending.contains(Signal::TERM.0)
-        || (pending.contains(Signal::INT.0) && io::stdin().is_terminal())
-    {
-        true => Err(io::Error::other("stopped")),
-        false => Ok(()),
+    let is_interrupted = pending.contains(Signal::INT.0) && io::stdin().is_terminal();
+    if pending.contains(Signal::TERM.0) || is_interrupted {
+        return Err(io::Error::other("stopped"));
     }
+    Ok(())
 }
 
 impl Read for Interruptible {

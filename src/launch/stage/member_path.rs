@@ -15,9 +15,10 @@ pub fn inside(target: &Path, name: &Path) -> io::Result<PathBuf> {
 /// An earlier member may be a link that leads elsewhere.
 pub fn check_parent(target: &Path, path: &Path) -> io::Result<()> {
     let mut existing = path.ancestors().skip(1).filter_map(|parent| parent.canonicalize().ok());
-    match existing.next().is_some_and(|real| real.starts_with(target)) || path == target {
-        true => Ok(()),
-        false => Err(io::Error::other("a link leads it out of the archive's directory")),
+    if existing.next().is_some_and(|real| real.starts_with(target)) || path == target {
+        Ok(())
+    } else {
+        Err(io::Error::other("a link leads it out of the archive's directory"))
     }
 }
 

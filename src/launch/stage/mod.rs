@@ -70,11 +70,12 @@ fn walk(
         return Err(named(io::Error::other("a link leads back to its own directory")));
     }
     visit(inner, &found).map_err(named)?;
-    let entries = found.is_dir().then(|| fs::read_dir(&path)).transpose().map_err(named)?;
-    entries
-        .into_iter()
-        .flatten()
-        .try_for_each(|entry| walk(source, &inner.join(entry?.file_name()), visit))
+    if found.is_dir() {
+        for entry in fs::read_dir(&path).map_err(named)? {
+            walk(source, &inner.join(entry?.file_name()), visit)?;
+        }
+    }
+    Ok(())
 }
 
 /// At least so many, for what gzip has packed.
@@ -98,11 +99,12 @@ fn copy(source: &Path, kind: StageKind, target: &Path) -> io::Result<()> {
             let [from, to] = [source, target]
                 .map(|root| PathBuf::from_iter(root.components().chain(inner.components())));
             check_signals()?;
-            match found.is_dir() {
-                true => fs::create_dir(to),
-                false if found.is_file() => fs::copy(from, to).map(drop),
-                false => Ok(()),
+            if found.is_dir() {
+                fs::create_dir(to)?;
+            } else if found.is_file() {
+                fs::copy(from, to)?;
             }
+            Ok(())
         }),
     }
 }
@@ -167,9 +169,11 @@ impl StagedData {
                 free >> 20
             ))
         };
-        let copied = bytes_needed(source, kind).and_then(|needed| match needed > free {
-            true => Ok(no_room(format!("{} MiB", needed.div_ceil(1 << 20)))),
-            false => copy(source, kind, &self.path).map(|()| None),
+        let copied = bytes_needed(source, kind).and_then(|needed| {
+            if needed > free {
+                return Ok(no_room(format!("{} MiB", needed.div_ceil(1 << 20))));
+            }
+            copy(source, kind, &self.path).map(|()| None)
         });
         match copied {
             Err(_) if check_signals().is_err() => Ok(None),

@@ -21,9 +21,10 @@ const DUMPED_DIRECTORY: u8 = b'D';
 /// As with `tar`, the contents and not the name say whether it is compressed.
 pub fn unpack(source: &Path, target: &Path) -> io::Result<()> {
     let mut file = open(source)?;
-    let stream: Box<dyn Read> = match file.fill_buf()?.starts_with(&GZIP_MAGIC) {
-        true => Box::new(MultiGzDecoder::new(file)),
-        false => Box::new(file),
+    let stream: Box<dyn Read> = if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        Box::new(MultiGzDecoder::new(file))
+    } else {
+        Box::new(file)
     };
     fs::create_dir(target)?;
     let (target, mut archive) = (target.canonicalize()?, Archive::new(stream));

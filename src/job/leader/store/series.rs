@@ -169,9 +169,10 @@ impl SeriesState {
             (Some((ranks, was_published)), _) if ranks.is_disjoint(&done) => {
                 ranks.extend(&done);
                 self.usual.extend(done);
-                match *was_published && is_unsure.is_some() {
-                    true => StoreWork::Add { step, parts },
-                    false => StoreWork::Discard { parts },
+                if *was_published && is_unsure.is_some() {
+                    StoreWork::Add { step, parts }
+                } else {
+                    StoreWork::Discard { parts }
                 }
             }
             (_, Some(_)) if parts.is_empty() => {
