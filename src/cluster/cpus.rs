@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cpus {
     pub count: usize,
-    /// Equal in tasks that run on the same CPUs.
+    /// It is equal in tasks that run on the same CPUs.
     pub set: u32,
 }
 

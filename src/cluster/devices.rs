@@ -43,7 +43,7 @@ pub struct Devices {
 }
 
 impl Runtime {
-    /// Nothing if the machine has both drivers, or neither.
+    /// Returns nothing if the machine has both drivers, or neither.
     pub(super) fn observe() -> Option<Self> {
         match (has_cuda(), Path::new(SIGN_OF_ROCM).exists()) {
             (true, false) => Some(Self::Cuda),
@@ -135,7 +135,7 @@ impl Devices {
         [CUDA].into_iter().chain(overriding).map(move |name| (name, &*self.selectors[index]))
     }
 
-    /// Whether the task sees only a part of the step's GPUs on its node.
+    /// Returns whether the task sees only a part of the step's GPUs on its node.
     pub fn is_bound(&self) -> bool {
         self.on_node.is_some_and(|on_node| self.visible.len() < on_node)
     }

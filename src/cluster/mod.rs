@@ -59,7 +59,7 @@ impl ProcessEnv {
 pub enum Scheduler {
     Local,
     Slurm,
-    /// With a name for this `mpirun`, if it has one.
+    /// `world` names this `mpirun`, if it has one.
     Mpi {
         world: String,
     },
@@ -78,7 +78,7 @@ impl Scheduler {
         }
     }
 
-    /// Whether each agent's output goes to a place of its own.
+    /// Returns whether each agent's output goes to a place of its own.
     pub fn keeps_nodes_apart(&self) -> bool {
         matches!(self, Self::Kubeflow | Self::Manual)
     }
@@ -105,10 +105,10 @@ pub struct Placement {
     /// Its number among all tasks, if the user has placed them one by one.
     pub placed_as: Option<u32>,
     pub devices: Devices,
-    /// For workers that would otherwise see GPUs of other jobs.
+    /// ddpl must name the GPUs, since workers would otherwise see GPUs of other jobs.
     pub exports_devices: bool,
     pub job: Option<slurm::SlurmJob>,
-    /// For each field of the plan, the variables that it came from.
+    /// It names the variables that each field of the plan came from.
     pub sources: BTreeMap<&'static str, &'static str>,
     pub warnings: Vec<String>,
 }
@@ -125,7 +125,7 @@ impl Placement {
         }
     }
 
-    /// For work that needs no other task, and so can be done wherever it is started.
+    /// This is for work that needs no other task, and so can be done wherever it is started.
     pub fn for_one_process(process_env: &ProcessEnv) -> Self {
         let alone = |_| Self::alone(process_env, process_env.host.clone(), None);
         Self::derive(process_env).unwrap_or_else(alone)

@@ -16,10 +16,10 @@ const AMD_NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 /// The hardware threads of one core.
 pub type Core = Vec<usize>;
 
-/// Empty where it is not known for every GPU.
+/// It is empty where it is not known for every GPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topology {
-    /// For each visible device.
+    /// Each visible device has a list.
     pub near: Vec<Vec<Core>>,
 }
 
@@ -56,7 +56,7 @@ impl Topology {
     }
 }
 
-/// In the order of the bus, which is CUDA's for GPUs of one kind, and without those that a cgroup hides.
+/// They come in the bus's order, which is CUDA's for GPUs of one kind. A cgroup may hide some.
 fn usable_nvidia_gpus() -> Vec<GpuLocation> {
     let entries = fs::read_dir(NVIDIA_GPUS).into_iter().flatten().flatten();
     let mut gpus: Vec<_> = entries
@@ -76,7 +76,7 @@ fn usable_nvidia_gpus() -> Vec<GpuLocation> {
     gpus
 }
 
-/// In the order of the driver's nodes, which is ROCm's and need not be the bus's.
+/// They come in the order of the driver's nodes, which is ROCm's and need not be the bus's.
 fn usable_amd_gpus() -> Vec<GpuLocation> {
     let nodes =
         (0..).map(|node| format!("{AMD_NODES}/{node}")).take_while(|node| Path::new(node).exists());
@@ -103,7 +103,7 @@ fn is_hidden(device: &str) -> bool {
     matches!(access(device, AccessFlags::R_OK), Err(Errno::EPERM | Errno::EACCES | Errno::ENOENT))
 }
 
-/// Those of `cpus` that are in a list such as `0-19,40-59`.
+/// Returns those of `cpus` that are in a list such as `0-19,40-59`.
 fn read_list(path: &str, cpus: &[usize]) -> Option<Vec<usize>> {
     let text = fs::read_to_string(path).ok()?;
     let ranges = text.trim().split(',').map(|range| {

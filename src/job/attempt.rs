@@ -39,7 +39,7 @@ pub struct Exclusions {
 }
 
 impl Exclusions {
-    /// For the user, and for the record.
+    /// Returns a line for the user, and an event for the record.
     pub fn news(&self) -> Option<(String, RunEvent)> {
         let text = format!("the job now excludes {}", self.nodes.join(", "));
         (!self.nodes.is_empty()).then(|| (text, RunEvent::Excluded { nodes: self.nodes.clone() }))
@@ -120,7 +120,7 @@ impl Retries {
         (self.refused < ATTEMPTS_IF_REFUSED).then_some(PAUSE_IF_REFUSED)
     }
 
-    /// For the user and the record, once a long wait begins.
+    /// Returns a line for the user once a long wait begins.
     pub fn notice(&self, id: &str, attempt: &Attempt) -> Option<String> {
         let is_first = self.unreachable == 1 && attempt.obstacle == Some(Obstacle::Unreachable);
         is_first.then(|| format!("Slurm does not answer; trying to requeue job {id} until it does"))

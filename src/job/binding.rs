@@ -23,7 +23,7 @@ pub fn bind(near: &[&[Core]], cpu_count: usize) -> Option<Vec<Vec<usize>>> {
 mod tests {
     use super::*;
 
-    /// With two hardware threads each, numbered as Linux does.
+    /// Each has two hardware threads, numbered as Linux does.
     fn cores(range: std::ops::Range<usize>) -> Vec<Core> {
         range.map(|core| vec![core, core + 100]).collect()
     }

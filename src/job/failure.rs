@@ -28,7 +28,7 @@ pub struct Failure {
     pub message: Option<String>,
     /// It has said that running again would not help.
     pub is_final: bool,
-    /// Of the error that it recorded, or else of its stderr.
+    /// They come from the error that it recorded, or else of its stderr.
     pub last_lines: Vec<String>,
     pub is_recorded: bool,
     pub symptom: Symptom,
@@ -87,7 +87,7 @@ impl Failure {
         seems_so && self.symptom.node_fault.is_none_or(|fault| fault == NodeFault::Gpu)
     }
 
-    /// Whether running again would fail again.
+    /// Returns whether running again would fail again.
     pub fn is_permanent(&self) -> bool {
         let is_inputs = self.is_bad_input() && self.symptom.node_fault.is_none();
         is_inputs || self.is_final || matches!(self.status, WorkerStatus::Misbehaved(_))

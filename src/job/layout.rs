@@ -64,7 +64,7 @@ pub struct RankAssignment {
     /// An index into the task's visible devices.
     pub gpu: Option<usize>,
     pub gpu_access: GpuAccess,
-    /// Empty if it is not bound.
+    /// It is empty if it is not bound.
     pub cpus: Vec<usize>,
     pub threads: usize,
 }
@@ -81,7 +81,7 @@ pub enum GpuAccess {
 }
 
 pub struct RankLayout {
-    /// For each task, in the order given. The first has rank 0, unless the user has placed them.
+    /// Each task has a list, in the order given. The first has rank 0, unless the user has placed them.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub warnings: Vec<String>,
 }
@@ -243,7 +243,7 @@ mod tests {
         }
     }
 
-    /// For each task, its workers' rank and local rank.
+    /// Returns the rank and the local rank of each task's workers.
     fn assigned(nodes: &[&[TaskResources]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
         let layout = assign_ranks(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
         layout

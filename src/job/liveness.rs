@@ -48,7 +48,7 @@ impl Lease {
         now >= self.end
     }
 
-    /// Whether to send one now.
+    /// Returns whether to send one now.
     pub fn ping(&mut self, now: Instant) -> bool {
         let is_due = now >= self.next_ping;
         if is_due {
@@ -68,7 +68,7 @@ impl Lease {
 /// The leader's side.
 pub struct HeartbeatMonitor {
     timeout: Duration,
-    /// For each agent that is watched, when it will have been silent for too long.
+    /// It says when each watched agent will have been silent for too long.
     silent_at: Vec<Option<Instant>>,
     /// No later than the first of those, so that they are searched only now and then.
     next_search: Option<Instant>,

@@ -18,7 +18,7 @@ pub struct JobOptions {
     pub node_timeout: Duration,
     pub lead: Option<Duration>,
     pub checkpoint_every: Duration,
-    /// Between copies that stay in memory.
+    /// This is the time between copies that stay in memory.
     pub copy_every: Option<Duration>,
     pub exit_timeout: Duration,
     pub hang_timeout: Duration,
@@ -28,14 +28,14 @@ pub struct JobOptions {
     pub requeue: RequeueMode,
     pub max_requeues: Option<u32>,
     pub is_chained: bool,
-    /// Known in advance for the trainer.
+    /// It is known in advance for the trainer.
     pub expects_channel: bool,
-    /// For `--on-resume`.
+    /// `--on-resume` is given, so each start waits for a search.
     pub finds_checkpoint: bool,
 }
 
 impl JobOptions {
-    /// If it has a range.
+    /// Returns nothing unless the job has a range of nodes.
     pub fn least_nodes(&self) -> Option<usize> {
         self.nodes.as_ref().filter(|nodes| nodes.start() < nodes.end()).map(|nodes| *nodes.start())
     }

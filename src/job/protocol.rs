@@ -14,7 +14,7 @@ use super::layout::{RankAssignment, TaskResources};
 use super::signal::Signal;
 use crate::performance::sample::Sample;
 
-/// From an agent to the leader.
+/// An agent sends these to the leader.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
     Join {
@@ -25,7 +25,7 @@ pub enum Report {
     Signalled(Signal),
     /// A second Ctrl-C.
     ForceStop,
-    /// About the generation with this number.
+    /// It is about the generation with this number.
     Workers(u32, WorkerReport),
     /// A stage of the write with this number has ended.
     Written(u32, WriteResult),
@@ -78,7 +78,7 @@ pub struct StoreCall {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankStart {
     pub rank: u32,
-    /// From its last `begin`.
+    /// It comes from the rank's last `begin`.
     pub after: Option<u64>,
     pub first_step: Option<u64>,
 }
@@ -96,10 +96,10 @@ pub struct WorkerSnapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ProcessState {
     Ordinary,
-    /// In a sleep that no signal ends.
+    /// It is in a sleep that no signal ends.
     InKernel,
     Stopped,
-    /// At the prompt of Python's debugger.
+    /// It is at the prompt of Python's debugger.
     InDebugger,
 }
 
@@ -115,12 +115,12 @@ pub enum ExitKind {
     Killed(Signal),
 }
 
-/// From the leader to an agent.
+/// The leader sends these to an agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     Pong,
     Start(StartOrder),
-    /// For the generation with this number.
+    /// It is for the generation with this number.
     Workers(u32, WorkerOrder),
     Write(WriteOrder),
     Store(StoreOrder),
@@ -201,7 +201,7 @@ pub enum StoreWork {
         /// A part may yet be missing, so one more of the older ones is kept.
         is_unsure: bool,
     },
-    /// To a directory that is published already, unless that has been pruned.
+    /// Adds to a directory that is published already, unless that has been pruned.
     Add {
         step: u64,
         parts: Vec<String>,
@@ -218,14 +218,14 @@ pub struct StartOrder {
     pub generation: u32,
     pub lost_nodes: Vec<usize>,
     pub ranks_on_node: Vec<u32>,
-    /// In Slurm's notation. A list for each agent would grow with the square of the job.
+    /// It is in Slurm's notation. A list for each agent would grow with the square of the job.
     pub workers_per_node: String,
     /// Where another node reached the leader, or loopback if there is none.
     pub leader_address: IpAddr,
     pub master_addr: String,
     pub master_port: u16,
     pub run: u32,
-    /// For `--on-resume`. The leader looks, so that all ranks get the same.
+    /// `--on-resume` passes it on. The leader looks, so that all ranks get the same.
     pub checkpoint: Option<String>,
     /// The slot in which the last workers have left the newest state.
     pub copy: Option<usize>,

@@ -20,7 +20,7 @@ impl Signal {
     pub const USR1: Self = Self(libc::SIGUSR1);
     pub const USR2: Self = Self(libc::SIGUSR2);
 
-    /// Those that stop any job.
+    /// These stop any job.
     const STOPS: [Self; 5] = [Self::USR1, Self::USR2, Self::TERM, Self::INT, Self::HUP];
 
     /// These come in the ordinary life of a process, or from its own faults.

@@ -20,7 +20,7 @@ fn recorded(ending: &RunEnding, requeues: u32) -> Option<Facts> {
     Some(Facts { max_requeues: Some(u32::MAX), ..Facts::new(cause, requeues) })
 }
 
-/// For a follower that has lost its leader.
+/// A follower that has lost its leader goes by these.
 pub fn of_follower(ending: Option<&RunEnding>, options: &JobOptions, requeues: u32) -> Facts {
     ending.and_then(|ending| recorded(ending, requeues)).unwrap_or(Facts {
         requeue: options.requeue,

@@ -58,13 +58,13 @@ const OWN_TEXT_KEYS: [&str; 32] = [
 pub struct Traced<M: Machine> {
     machine: M,
     recorder: Option<Recorder>,
-    /// Decided, and not yet carried out.
+    /// These have been decided, and not yet carried out.
     pub actions: VecDeque<M::Action>,
 }
 
 struct Recorder {
     start: Instant,
-    /// Never written down, so a guess at a hidden text cannot be checked.
+    /// It is never written down, so a guess at a hidden text cannot be checked.
     secret: RandomState,
     lines: Vec<u8>,
 }

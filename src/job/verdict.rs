@@ -21,9 +21,9 @@ const FIRST_TO_CLEAR_THE_MARK: (u8, u8) = (26, 5);
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Cause {
     Finished,
-    /// With the exit code.
+    /// It holds the exit code.
     Failed(u8),
-    /// By the time limit, a warning, a preemption or a node's fault. The work could go on.
+    /// The time limit, a warning, a preemption or a node's fault has ended it. The work could go on.
     Stopped,
     RequeuedBySlurm,
     Cancelled(Signal),
@@ -40,7 +40,7 @@ pub struct Facts {
     pub is_batch_job: bool,
     /// Another job is queued to go on with the work.
     pub is_chained: bool,
-    /// Before this run.
+    /// It counts those before this run.
     pub requeues: u32,
     pub uses_channel: bool,
     /// Workers without the channel have shown that they save, or the user takes them to.
@@ -51,7 +51,7 @@ pub struct Facts {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// Once the action has been taken.
+    /// It holds once the action has been taken.
     pub outcome: RunOutcome,
     pub code: u8,
     pub action: Option<SlurmAction>,
@@ -150,7 +150,7 @@ fn in_grace_time(id: &str, facts: &Facts, slurm: &JobStatus, verdict: Verdict) -
 }
 
 impl Facts {
-    /// For a run of which little else is known.
+    /// Assumes the defaults, for a run of which little else is known.
     pub fn new(cause: Cause, requeues: u32) -> Self {
         Self {
             cause,

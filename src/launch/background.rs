@@ -21,11 +21,11 @@ pub enum BackgroundResult {
     ForAgent(agent::AgentInput),
     Warning(String),
     Sampled(Sample),
-    /// With the connection on which to answer.
+    /// It comes with the connection on which to answer.
     StoreRequest(StoreRequest, UnixStream),
 }
 
-/// For a look at the shared disk where there is no loop to wake. Nothing if it takes too long.
+/// Looks at the shared disk where there is no loop to wake. Returns nothing if it takes too long.
 pub fn within<T: Send + 'static>(
     timeout: Duration,
     work: impl FnOnce() -> T + Send + 'static,
@@ -42,7 +42,7 @@ pub struct BackgroundTasks {
 }
 
 impl BackgroundTasks {
-    /// With where the results arrive.
+    /// Also returns where the results arrive.
     pub fn new(registry: &Registry) -> io::Result<(Self, Receiver<BackgroundResult>)> {
         let (sender, results) = channel();
         let waker = Arc::new(Waker::new(registry, PollSource::Threads.token(0))?);

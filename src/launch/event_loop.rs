@@ -43,7 +43,7 @@ use crate::status::StatusReport;
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a follower's output may hold back its "done", after which the leader's report prints.
 const DONE_TIMEOUT: Duration = Duration::from_millis(500);
-/// For the followers' last lines to get through srun before the leader's report.
+/// The followers' last lines need this long to get through srun before the leader's report.
 const FORWARDING_TIME: Duration = Duration::from_millis(100);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a job that has finished waits for a reader that has stalled.
@@ -398,7 +398,7 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// For a directory that the same command would not find again.
+    /// Names a run directory that the same command would not find again.
     fn point_to_files(&mut self, conclusion: &Conclusion) {
         let AgentContext { placement, launch, run_dir } = self.context;
         let is_temporary = launch.location == RunDirLocation::Temporary;

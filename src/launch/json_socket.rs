@@ -9,7 +9,7 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Between ddpl's own processes. A report takes a few hundred bytes, but escaping can swell a
+/// This limit is for ddpl's own processes. A report is short, but escaping can swell a
 /// worker's line.
 const MAX_LINE_BYTES: usize = 4 << 20;
 /// A peer that leaves this much unread has stopped reading.
@@ -21,7 +21,7 @@ pub struct JsonSocket<S> {
     received: Vec<u8>,
     /// The start of the last line that was invalid.
     pub invalid_line: Vec<u8>,
-    /// Until the end of a line that is too long.
+    /// The rest of a line that is too long is being dropped.
     is_skipping: bool,
     unsent: VecDeque<u8>,
 }
@@ -142,7 +142,7 @@ impl<S: Read + Write + mio::event::Source> JsonSocket<S> {
         }
     }
 
-    /// For a handshake, before anything is parsed.
+    /// A handshake reads with this, so that nothing from a stranger is parsed.
     pub fn receive_bytes<const N: usize>(&mut self) -> Option<Incoming<[u8; N]>> {
         loop {
             if let Some(&bytes) = self.received.first_chunk() {

@@ -16,7 +16,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct LastRecord {
-    /// Until the job's time limit, if that would change how the job ends.
+    /// It counts until the job's time limit, if that would change how the job ends.
     pub time_left: Option<Duration>,
     /// What Slurm is to keep in case the record stays unwritten, and on which job.
     pub note: Option<(EndingNote, String)>,

@@ -40,15 +40,15 @@ pub(super) struct LeaderDriver<'a> {
     pub machine: Traced<Leader>,
     pub server: ControlServer,
     background: BackgroundTasks,
-    /// Absent if the directory was refused, and then only a trace is written to it.
+    /// It is absent if the directory was refused, and then only a trace is written to it.
     lock: Option<RunDirLock>,
     metrics: MetricsWriter<'a>,
     performance: Option<PerformanceWriter<'a>>,
     last_port: Option<u16>,
-    /// All of this job's.
+    /// They include those of the job's earlier runs.
     bad_nodes: Vec<String>,
     next_link: Arc<OnceLock<Option<String>>>,
-    /// For the agent in this process.
+    /// These are for the agent in this process.
     pub orders: VecDeque<Order>,
 }
 
@@ -325,12 +325,12 @@ impl<'a> LeaderDriver<'a> {
         Ok(())
     }
 
-    /// Whether this run has written to the run directory.
+    /// Returns whether this run has written to the run directory.
     pub fn has_a_record(&self) -> bool {
         self.performance.is_some()
     }
 
-    /// Nothing if the run directory was refused.
+    /// Returns nothing if the run directory was refused.
     pub fn last_record(&self, now: Instant, outcome: RunOutcome) -> Option<LastRecord> {
         let job = self.context.placement.job.as_ref().filter(|job| !job.is_login);
         let note = match outcome {
@@ -346,7 +346,7 @@ impl<'a> LeaderDriver<'a> {
         self.has_a_record().then_some(LastRecord { time_left, note })
     }
 
-    /// So that Slurm records a cancel, and not a failure. Any other job is not just this run's.
+    /// Has Slurm record a cancel, and not a failure. A job that ddpl did not submit may do more.
     fn cancel_job_if_asked(&self, run: u32, conclusion: &Conclusion, output: &mut Output) {
         let job = self.context.placement.job.as_ref();
         let job = job.filter(|_| conclusion.outcome == RunOutcome::Cancelled);
@@ -391,7 +391,7 @@ impl<'a> LeaderDriver<'a> {
     }
 }
 
-/// Below those that the kernel gives out, so only a server could have it.
+/// The port is below those that the kernel gives out, so only a server could have it.
 fn unlikely_port() -> Result<u16> {
     let draw = getrandom::u32().or_failed("cannot choose a port for the workers")?;
     Ok(PORTS.start + draw as u16 % PORTS.len() as u16)

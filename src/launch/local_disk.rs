@@ -52,7 +52,7 @@ pub fn find() -> io::Result<PathBuf> {
     own_directory(&existing.next().unwrap_or("/tmp".into()))
 }
 
-/// By host, in case the disk is a shared one. Triton loads libraries from its cache.
+/// Each host has its own, in case the disk is a shared one. Triton loads libraries from its cache.
 pub fn for_caches(host: &str) -> Option<PathBuf> {
     let own = find().ok().filter(|own| allows_programs(own))?;
     let path = own.join(format!("cache-{host}"));

@@ -31,7 +31,7 @@ pub(super) struct LocalWorkers<'a> {
     sampler: Sampler,
     private: PrivateDir,
     staged: Option<StagedData>,
-    /// Known from the first start on.
+    /// It is known from the first start on.
     run: u32,
 }
 

@@ -13,14 +13,14 @@ pub(super) fn is_loopback(host: &str) -> bool {
     is_name || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
 }
 
-/// Such as a list of hosts, a URL, or a host with its port.
+/// It catches a list of hosts, a URL, or a host with its port.
 fn is_malformed(host: &str) -> bool {
     let without_zone = host.split('%').next().unwrap_or_default();
     without_zone.parse::<IpAddr>().is_err()
         && !host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c))
 }
 
-/// By its spelling, so that all tasks decide alike.
+/// Goes by the spelling alone, so that all tasks decide alike.
 pub(super) fn check_spelling(placement: &mut Placement, endpoints: &mut Endpoints) -> Result<()> {
     let Some(host) = &endpoints.master_addr else { return Ok(()) };
     let knows_better = matches!(placement.scheduler, Scheduler::Slurm | Scheduler::Mpi { .. });
@@ -39,7 +39,7 @@ pub(super) fn check_spelling(placement: &mut Placement, endpoints: &mut Endpoint
     Ok(())
 }
 
-/// For the leader. Under Slurm the followers also look for it by its node's name.
+/// Only the leader checks. Under Slurm the followers also look for it by its node's name.
 pub fn check_is_this_node(placement: &mut Placement, endpoints: &mut Endpoints) -> Result<()> {
     let is_mpi = matches!(placement.scheduler, Scheduler::Mpi { .. });
     // Elsewhere it may be that of a gateway or a service.

@@ -85,7 +85,7 @@ impl<'a> MetricsWriter<'a> {
         self.steps
     }
 
-    /// Whether the present workers have said where they start.
+    /// Returns whether the present workers have said where they start.
     pub fn has_begun(&self) -> bool {
         self.earlier_bytes.is_none()
     }

@@ -61,7 +61,7 @@ pub struct LaunchOptions {
 }
 
 impl LaunchOptions {
-    /// Among the peers that these options or a pod's variables name, if there is no scheduler.
+    /// With no scheduler, places ddpl among the peers that these options or a pod's variables name.
     pub fn place(&mut self, placement: Placement, process_env: &ProcessEnv) -> Result<Placement> {
         let endpoints = &mut self.endpoints;
         let mut peers = Peers {
@@ -112,7 +112,7 @@ struct AgentContext<'a> {
 pub enum RunDirLocation {
     /// Where the same command will find it again.
     Stable(PathBuf),
-    /// Named after the job, so only a requeue finds it again.
+    /// It is named after the job, so only a requeue finds it again.
     OfJob(PathBuf),
     Temporary,
 }

@@ -19,9 +19,9 @@ use crate::job::succession;
 use crate::job::verdict::decide;
 use crate::record::ending::RunEnding;
 
-/// More than one, since nodes fail together.
+/// There is more than one, since nodes fail together.
 const DEPUTY_NODES: usize = 3;
-/// Time for the deputy before to leave its mark in the record.
+/// The deputy before has this long to leave its mark in the record.
 const DEPUTY_TURN: Duration = Duration::from_secs(1);
 /// How long the record is waited for, where the requeue can do without it.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(5);

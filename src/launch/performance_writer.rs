@@ -18,7 +18,7 @@ pub struct PerformanceWriter<'a> {
     monitor: Monitor,
     start: Instant,
     job_ends: Option<Instant>,
-    /// Absent while there is nothing new.
+    /// It is absent while there is nothing new.
     next_write: Option<Instant>,
 }
 

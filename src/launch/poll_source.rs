@@ -20,7 +20,7 @@ pub enum PollSource {
     Channel,
 }
 
-/// In the order of their declaration.
+/// They must be in the order of their declaration.
 const ALL: [PollSource; 9] =
     [Signals, Threads, Parent, ControlListener, Peer, Keeper, Stdout, Stderr, Channel];
 

@@ -17,7 +17,7 @@ use crate::job::options::JobOptions;
 use crate::job::signal::Signal;
 use crate::job::succession;
 
-/// For the claim, the key and the first lines of the record.
+/// This is room for the claim, the key and the first lines of the record.
 const NEEDED_BYTES: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(10 * 60);
 /// What is left of the time limit when the wait is given up.

@@ -19,7 +19,7 @@ pub struct RunDirLock {
     pub owes_experiment: bool,
     /// It has checkpoints, and no longer says whose they are.
     pub has_lost_experiment: bool,
-    /// Of the source, since the run before.
+    /// These source files differ from those of the run before.
     pub changed_files: Vec<String>,
 }
 

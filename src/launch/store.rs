@@ -22,7 +22,7 @@ use crate::job::protocol::{StoreOrder, StoreWork};
 /// A client sends its request as soon as it has connected.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Those that wait for an answer, by their tickets.
+/// These clients wait for an answer, and go by their tickets.
 #[derive(Default)]
 pub struct StoreClients {
     waiting: HashMap<u64, UnixStream>,

@@ -13,7 +13,7 @@ const THROTTLED_SHARE: f64 = 0.25;
 const SLOW_UNDER_CAP: f64 = 0.6;
 const MAX_XIDS: usize = 8;
 
-/// By host and UUID, since several tasks may see one GPU.
+/// GPUs go by host and UUID, since several tasks may see one GPU.
 #[derive(Default)]
 pub struct GpuWatch(BTreeMap<(String, String), GpuHistory>);
 

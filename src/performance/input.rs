@@ -32,7 +32,7 @@ struct RankInput {
     used: ProcessUse,
 }
 
-/// Of the workers that share some CPUs, in CPUs.
+/// This is the load of the workers that share some CPUs, counted in CPUs.
 #[derive(Clone, Copy)]
 struct CpuLoad<'a> {
     host: &'a str,

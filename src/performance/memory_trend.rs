@@ -12,10 +12,10 @@ use crate::record::performance::{Finding, FindingKind};
 const MAX_POINTS: usize = 64;
 /// Less than this is an allocator settling in.
 const LEAST_GROWTH: f64 = (32 << 20) as f64;
-/// As a multiple of the time watched. A cache that fills in the first epoch is no leak.
+/// It is a multiple of the time watched. A cache that fills in the first epoch is no leak.
 const LONGEST_FORECAST: f64 = 50.0;
 
-/// Of one node.
+/// Each node has one.
 #[derive(Default)]
 pub struct MemoryTrend {
     pub latest: MemoryUse,
@@ -40,7 +40,7 @@ impl MemoryTrend {
         }
     }
 
-    /// Whether all that the trend rests on came after it.
+    /// Returns whether all that the trend rests on came after it.
     pub fn is_past_start_up(&self) -> bool {
         self.seconds() >= 3.0 * START_UP_SECONDS
     }
@@ -49,7 +49,7 @@ impl MemoryTrend {
         self.floors.first().zip(self.floors.last()).map_or(0.0, |(first, last)| last.0 - first.0)
     }
 
-    /// In bytes a second: the slowest between four stretches of the latest two thirds. One jump is no trend.
+    /// Returns bytes a second: the least between four recent stretches, since one jump is no trend.
     fn growth(&self) -> Option<f64> {
         let size = Some(self.floors.len() / 6).filter(|&size| size > 0)?;
         let floor = |part: &[(f64, f64)]| {
@@ -64,7 +64,7 @@ impl MemoryTrend {
             .then_some(rate)
     }
 
-    /// With how soon the limit is reached, if that is within `time_left`.
+    /// Also says how soon the limit is reached. Returns nothing if that is past `time_left`.
     pub fn finding(&self, host: &str, time_left: Duration) -> Option<(Duration, Finding)> {
         let (rate, MemoryUse { used, limit }) = (self.growth()?, self.latest);
         let left =

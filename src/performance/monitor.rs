@@ -26,7 +26,7 @@ pub struct Monitor {
     last_tick: f64,
 }
 
-/// For one generation.
+/// It lasts for one generation.
 #[derive(Default)]
 struct WorkerWatch {
     generation: u32,
@@ -34,7 +34,7 @@ struct WorkerWatch {
     slow_ranks: SlowRanks,
     input: InputWatch,
     memory: BTreeMap<String, MemoryTrend>,
-    /// Each rank's latest, with its length.
+    /// It holds each rank's latest sample, with the seconds that it covers.
     processes: BTreeMap<u32, (f64, ProcessUse)>,
     since_tick: StepSplit,
     has_steps: bool,
@@ -114,7 +114,7 @@ impl Monitor {
         }
     }
 
-    /// To be called about as often as an agent sends a sample.
+    /// Call it about as often as an agent sends a sample.
     pub fn tick(&mut self, at: f64) {
         self.workers.slow_ranks.compare();
         let passed = at - std::mem::replace(&mut self.last_tick, at);

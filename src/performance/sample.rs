@@ -9,7 +9,7 @@ use crate::record::performance::StepSplit;
 pub struct Sample {
     pub generation: u32,
     pub host: String,
-    /// Since the sample before. The last of a generation has only steps.
+    /// So many have passed since the sample before. The last of a generation has only steps.
     pub seconds: f64,
     pub steps: Vec<(u32, StepWindow)>,
     pub processes: Vec<(u32, ProcessUse)>,
@@ -25,7 +25,7 @@ pub struct StepWindow {
     pub split: StepSplit,
     /// The part of `split.data` in which the rank itself computed, or was ready to.
     pub loading: f64,
-    /// Absent in the trainer, which loads on threads.
+    /// It is absent in the trainer, which loads on threads.
     pub loader_workers: Option<u32>,
     /// Medians, which an evaluation among the steps does not move. `own` is all but the waits for
     /// other ranks and for a free CPU.
@@ -33,7 +33,7 @@ pub struct StepWindow {
     pub peers: f64,
 }
 
-/// Of a worker and all its descendants.
+/// It covers a worker and all its descendants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ProcessUse {
     /// The first of the CPUs that it may use, and how many those are.
@@ -50,7 +50,7 @@ pub struct ProcessUse {
 /// What a GPU cannot tell is absent or zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuSample {
-    /// As the task sees it.
+    /// This is the task's name for it.
     pub name: String,
     pub uuid: String,
     /// The share of the time in which a kernel ran.

@@ -80,7 +80,7 @@ impl SlowRanks {
         self.0.iter().filter(|(_, pace)| pace.is_reported()).map(|(&rank, _)| rank).collect()
     }
 
-    /// All of a rank's steps.
+    /// Returns the sum of all steps, for each rank.
     pub fn splits(&self) -> impl Iterator<Item = (u32, StepSplit)> {
         self.0.iter().map(|(&rank, pace)| (rank, pace.all))
     }

@@ -33,7 +33,7 @@ impl SlurmError {
     }
 }
 
-/// Whether a command's error is that of a controller that is down or too busy.
+/// Returns whether a command's error is that of a controller that is down or too busy.
 pub fn seems_down(error: &str) -> bool {
     let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
     signs.iter().any(|sign| error.contains(sign))
@@ -60,7 +60,7 @@ pub(super) fn output(command: Command) -> Result<String, SlurmError> {
     })
 }
 
-/// For `--Format`. Each field is whole, and ends with `|`.
+/// Has Slurm print each field whole, and end it with `|`.
 pub(super) fn format(fields: &[&str]) -> String {
     format!("--Format={}:|", fields.join(":|,"))
 }

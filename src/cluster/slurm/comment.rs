@@ -6,9 +6,9 @@ use super::controller::ask_squeue;
 
 #[derive(Clone, Copy)]
 pub enum EndingNote {
-    /// On the next job of a chain.
+    /// It goes on the next job of a chain.
     Finished,
-    /// On the job itself, for its batch script. With its count of requeues.
+    /// It goes on the job itself, for its batch script, with the job's count of requeues.
     Failed(u32),
 }
 

@@ -57,7 +57,7 @@ pub struct JobStatus {
     pub hit_time_limit: bool,
     pub requeues: u32,
     pub preempted: bool,
-    /// Asked only once it is preempted.
+    /// It is asked only once it is preempted.
     pub rules: Option<PreemptRules>,
     pub time: Option<TimeLimit>,
     pub may_requeue: bool,
@@ -88,7 +88,7 @@ impl TimeLimit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum QueueState {
-    /// With Slurm's reason.
+    /// It holds Slurm's reason.
     Waiting(String),
     /// It waits for `scontrol release`.
     Held(String),
@@ -100,7 +100,7 @@ pub enum QueueState {
 #[derive(Clone, Copy)]
 pub struct OtherJob<'a> {
     pub id: &'a str,
-    /// Unless it is this machine's.
+    /// It is absent for this machine's own cluster.
     pub cluster: Option<&'a str>,
     /// Slurm may hide another user's job, and then answers as for one that is over.
     pub is_this_users: bool,
@@ -111,14 +111,14 @@ pub(super) fn ask_squeue(id: &str, fields: &[&str], more: &[&str]) -> Result<Str
     caller::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
 }
 
-/// Nothing unless the job is running, and Slurm says so.
+/// Returns nothing unless the job is running, and Slurm says so.
 pub fn running_nodes(id: &str) -> Option<Vec<String>> {
     let text = ask_squeue(id, &["State", "NodeList"], &[]).ok()?;
     let lists = rows(&text).map(|[state, nodes]| (state == "RUNNING").then_some(nodes));
     hostlist::expand(&lists.collect::<Option<Vec<_>>>()?.join(",")).ok()
 }
 
-/// For a job in which ddpl is not running. Nothing if Slurm does not tell.
+/// Asks about a job in which ddpl is not running. Returns nothing if Slurm does not tell.
 pub fn queued(job: OtherJob) -> Option<QueueState> {
     let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
     let text = match ask_squeue(job.id, &FIELDS, &cluster) {
@@ -185,7 +185,7 @@ pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     caller::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
 }
 
-/// Not for one element of an array: Slurm 22.05 would cancel all that wait with it.
+/// Do not use it for one element of an array: Slurm 22.05 would cancel all that wait with it.
 pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     cancel(&[&["--state=PENDING"], ids].concat(), cluster)
 }

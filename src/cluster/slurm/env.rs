@@ -15,7 +15,7 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 pub struct SlurmJob {
     pub cluster: String,
     pub id: u32,
-    /// Absent unless `srun` started this process.
+    /// It is absent unless `srun` started this process.
     pub step: Option<u32>,
     pub requeues: u32,
     /// The array's id and this element's index.
@@ -100,7 +100,7 @@ impl SlurmJob {
         }
     }
 
-    /// As `squeue` shows it.
+    /// This is the id that `squeue` shows.
     pub fn name(&self) -> String {
         self.array.map_or(self.id.to_string(), |(array, index)| format!("{array}_{index}"))
     }
@@ -162,7 +162,7 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// In the batch script or an interactive shell, with no `srun`.
+/// Places ddpl in the batch script or an interactive shell, with no `srun`.
 fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let is_in_step = step(process_env)?.is_some();
     let help =
@@ -193,7 +193,7 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// In the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
+/// Places ddpl in the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
 fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let host = process_env.host.split('.').next().unwrap_or_default();
     let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|list| hostlist::expand(list).ok());

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::command::{self, SlurmError, rows};
 use super::{caller, hostlist};
 
-/// For one job, on top of the user's own.
+/// ddpl excludes at most so many nodes for one job, on top of the user's own.
 pub const MAX_EXCLUDED: usize = 8;
 
 /// What Slurm knows of a running job and of the nodes that it could have.
 pub struct NodeChoice {
     excluded: Vec<String>,
-    /// By `--nodelist`.
+    /// The user has named these in `--nodelist`.
     required: Vec<String>,
     allocated: Vec<String>,
     least_nodes: usize,

@@ -7,7 +7,7 @@ use super::command::{self, rows};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PreemptRules {
-    /// Year and month.
+    /// Slurm numbers its releases by year and month.
     pub version: (u8, u8),
     pub preempt_mode: PreemptMode,
     /// One more requeue by Slurm itself would leave the job held.
@@ -17,7 +17,7 @@ pub struct PreemptRules {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PreemptMode {
     Requeue,
-    /// Or not known.
+    /// It also stands for a mode that is not known.
     Other,
 }
 

@@ -8,7 +8,7 @@ use super::controller::{self, OtherJob, QueueState};
 
 const FIELDS: [&str; 6] = ["JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime"];
 
-/// By each id that a job goes by. Absent if Slurm does not answer.
+/// A job is listed under each id that it goes by. The list is absent if Slurm does not answer.
 pub struct Queue(Option<HashMap<String, (QueueState, Option<u64>)>>);
 
 impl Queue {
@@ -26,7 +26,7 @@ impl Queue {
         listed.or(job.is_this_users.then_some(QueueState::Over))
     }
 
-    /// In Unix time.
+    /// Returns a Unix time.
     pub fn expected_start(&self, id: &str) -> Option<u64> {
         self.0.as_ref()?.get(id)?.1
     }

@@ -4,12 +4,12 @@ use super::{caller, hostlist};
 
 #[derive(Debug, PartialEq)]
 pub enum NodeShare {
-    /// With the node's name, and the indices of the job's GPUs on it.
+    /// It holds the node's name, and the indices of the job's GPUs on it.
     Here(String, Vec<usize>),
     Elsewhere,
 }
 
-/// Nothing if Slurm does not tell.
+/// Returns nothing if Slurm does not tell.
 pub fn ask(job: u32, host: &str) -> Option<NodeShare> {
     let text = match caller::run("scontrol", &["--details", "show", "job", &job.to_string()]) {
         Err(error) if error.is_unknown_job() => return Some(NodeShare::Elsewhere),

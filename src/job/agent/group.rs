@@ -26,7 +26,7 @@ pub struct WorkerGroup {
     ranks: Vec<u32>,
     workers: Vec<Worker>,
     uses_channel: Vec<bool>,
-    /// Until the leader has been told.
+    /// Each is kept until the leader has been told.
     starts: Vec<Option<RankStart>>,
     reports_steps: bool,
     saves: SaveParticipant,

@@ -45,7 +45,7 @@ pub enum AgentInput {
     Worker(usize, WorkerEvent),
     /// The end of an [`AgentAction::Write`] with this number.
     Written(u32, WriteResult),
-    /// With a ticket for the answer.
+    /// The number is a ticket for the answer.
     StoreRequest(u64, StoreRequest),
     /// The end of an [`AgentAction::Store`] with this number.
     Stored(u32, StoreReply),
@@ -147,7 +147,7 @@ pub enum WorkerCommand {
 }
 
 enum LeaderConnection {
-    /// In the leader's process, or not connected yet.
+    /// The agent is in the leader's process, or has not connected yet.
     None,
     Leased(Lease),
     /// This agent has to end the run by itself, once its workers are gone.
@@ -250,7 +250,7 @@ impl Machine for Agent {
 }
 
 impl Agent {
-    /// Whether workers are on their way out, so that nothing may hold them up.
+    /// Returns whether workers are on their way out, so that nothing may hold them up.
     pub fn is_ending(&self) -> bool {
         self.is_stopping || self.workers.is_aborting
     }

@@ -9,18 +9,18 @@ use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::ExitKind;
 use crate::job::signal::Signal;
 
-/// Between TERM and KILL, and between a worker's exit and KILL for what it left behind.
+/// KILL comes this long after TERM, or after a worker's exit for what it left behind.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How long killed processes may take to go. One that is stuck in a driver never does.
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub enum Worker {
     Running(RunningWorker),
-    /// Told to end, and soon made to.
+    /// It has been told to end, and will soon be made to.
     Terminating(RunningWorker, Kill),
     /// Its descendants may be left.
     Exited(Kill),
-    /// With all its descendants, or given up on.
+    /// Its descendants are gone too, or have been given up on.
     Gone,
 }
 
@@ -54,10 +54,10 @@ pub struct ExitContext {
     pub rank: u32,
     pub notice: Signal,
     pub is_aborting: bool,
-    /// Absent if it does not use the channel.
+    /// It is absent if it does not use the channel.
     pub was_told_to_stop: Option<bool>,
     pub is_stopping: bool,
-    /// If it has said how many steps there are.
+    /// It is absent unless the worker has said how many steps there are.
     pub has_steps_left: Option<bool>,
 }
 
@@ -107,7 +107,7 @@ impl Worker {
         })
     }
 
-    /// At its deadline. Returns whether to kill it now; otherwise it is given up on.
+    /// Call it at the deadline. Returns whether to kill it now; otherwise it is given up on.
     pub fn escalate(&mut self, now: Instant) -> bool {
         match self {
             Self::Terminating(_, kill @ Kill::DueAt(_)) | Self::Exited(kill @ Kill::DueAt(_)) => {
@@ -137,7 +137,7 @@ impl RunningWorker {
         self.uncaught = Some((now, signal));
     }
 
-    /// Nothing if it is saving, or has had the signal.
+    /// Returns nothing if it is saving, or has had the signal.
     pub fn forward(&mut self, signal: Signal) -> Option<WorkerCommand> {
         let is_due = self.caught == CaughtSignal::None
             && !std::mem::replace(&mut self.has_forwarded_signal, true);

@@ -13,10 +13,10 @@ const CRASHES_IN_A_ROW: u32 = 3;
 const LONE_NODES_TRIED: u32 = 2;
 
 pub struct BadNodes {
-    /// Since the last start: each node's first failure, and the faults that nodes have shown.
+    /// These two hold each node's first failure and its fault, since the last start.
     failures: BTreeMap<usize, (WorkerStatus, String)>,
     faults: BTreeMap<usize, NodeFault>,
-    /// Those that have had a restart for a fault that may pass.
+    /// These nodes have had a restart for a fault that may pass.
     retried: BTreeSet<usize>,
     /// Where the latest failures began, and how many.
     streak: Option<(usize, u32)>,
@@ -27,7 +27,7 @@ pub struct BadNodes {
 /// How the job stands once its workers are gone.
 pub struct Aftermath {
     pub nodes: usize,
-    /// Of the failure that is taken to be the cause.
+    /// This is the node of the failure that is taken to be the cause.
     pub origin: Option<usize>,
     pub may_restart: bool,
 }

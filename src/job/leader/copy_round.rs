@@ -11,17 +11,17 @@ pub struct CopyRound {
     /// The ranks that wait for an answer.
     waiting: BTreeSet<u32>,
     pub needs: BTreeMap<usize, NodeNeed>,
-    /// Once it is granted.
+    /// It is absent until the leader grants one.
     pub slot: Option<usize>,
     /// When ddpl asked for this save, if it did.
     pub asked_at: Option<Instant>,
-    /// The longest.
+    /// The slowest rank has paused for this long.
     pub pause: Duration,
     pub waits_for_disk: bool,
     pub error: Option<String>,
 }
 
-/// In bytes, of all workers on a node.
+/// These are bytes, for all of a node's workers together.
 #[derive(Clone, Copy)]
 pub struct NodeNeed {
     pub copy: u64,

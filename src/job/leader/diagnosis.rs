@@ -66,7 +66,7 @@ impl HangDiagnosis {
         stacks
     }
 
-    /// By the strongest sign that any rank shows.
+    /// Goes by the strongest sign that any rank shows.
     fn suspects(&self) -> Option<(Vec<u32>, String)> {
         let furthest = self.groups.keys().filter_map(|seen| seen.step).max();
         let hindmost =
@@ -156,7 +156,7 @@ mod tests {
 
     const WAITS: &str = "File \"/env/torch/distributed/distributed_c10d.py\", line 9 in all_reduce";
 
-    /// Of ranks that have this step and this innermost frame.
+    /// Each rank is given as its step, its innermost frame and its state.
     fn suspects(ranks: &[(u64, &str, ProcessState)]) -> Option<(Vec<u32>, String)> {
         let mut diagnosis = HangDiagnosis::awaiting((0..ranks.len() as u32).collect());
         for (rank, &(step, frame, state)) in (0..).zip(ranks) {

@@ -63,7 +63,7 @@ impl DiskWrite {
         }
     }
 
-    /// Whether it can no longer end well without this agent.
+    /// Returns whether it can no longer end well without this agent.
     pub fn needs(&self, agent: usize) -> bool {
         self.order.stage == WriteStage::Digest
             || agent == self.publisher

@@ -75,7 +75,7 @@ impl Generation {
         self.busy.is_empty()
     }
 
-    /// Whether the workers will take no more steps.
+    /// Returns whether the workers will take no more steps.
     pub fn is_over(&self) -> bool {
         self.aborted_at.is_some() || self.is_gone()
     }
@@ -85,7 +85,7 @@ impl Generation {
         &mut self.saves
     }
 
-    /// For a part that is to read the one and change the other.
+    /// Lends both at once, since the store reads the one while it changes the other.
     pub fn workers_and_saves(&mut self) -> (&WorkerSet, &mut SaveCoordinator) {
         (&self.workers, &mut self.saves)
     }
@@ -94,7 +94,7 @@ impl Generation {
         &self.leftovers
     }
 
-    /// Whether a worker caught a signal that tells it to save, or none has started.
+    /// Returns whether a worker caught a signal that tells it to save, or none has started.
     pub fn is_resumable(&self) -> bool {
         self.workers.generation == 0 || self.stop.has_savers()
     }

@@ -21,7 +21,7 @@ pub struct HangDetector {
     step: Option<u64>,
     total: Option<u64>,
     is_reported: bool,
-    /// For each rank that is in one.
+    /// It names the phase of each rank that is in one.
     phases: BTreeMap<u32, String>,
     phases_end: Instant,
     pause: Option<Pause>,

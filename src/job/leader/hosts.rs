@@ -7,7 +7,7 @@ use ddpl_shared::text::list;
 #[derive(Clone, Default)]
 pub struct Hosts {
     pub names: Vec<String>,
-    /// For each agent.
+    /// It is indexed by agent.
     pub node_of: Vec<usize>,
 }
 

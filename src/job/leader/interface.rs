@@ -28,7 +28,7 @@ pub struct JobInfo {
     pub is_login: bool,
     pub id: String,
     pub requeues: u32,
-    /// From the environment, until Slurm answers.
+    /// It comes from the environment, until Slurm answers.
     pub time: Option<TimeLimit>,
 }
 
@@ -56,7 +56,7 @@ pub enum LeaderInput {
 pub enum LeaderAction {
     /// Find the workers' address and port, and send each agent its ranks.
     Start(StartPlan),
-    /// For `--on-resume`.
+    /// Look for the checkpoint that `--on-resume` is to name.
     FindCheckpoint,
     HangUp(usize),
     Tell(usize, Order),
@@ -83,7 +83,7 @@ pub enum LeaderAction {
 #[derive(Serialize)]
 pub struct StartPlan {
     pub generation: u32,
-    /// For each agent: its ranks, and its node.
+    /// These two are indexed by agent.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub agent_nodes: Vec<usize>,
     pub lost_nodes: Vec<usize>,
@@ -97,7 +97,7 @@ pub struct Conclusion {
     pub outcome: RunOutcome,
     pub code: u8,
     pub remark: Option<String>,
-    /// Printed last.
+    /// It is printed last.
     pub error: Option<Error>,
     /// If the error is a worker's, this is the line of that worker's that says most.
     pub cause: Option<String>,

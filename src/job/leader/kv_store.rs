@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use ddpl_shared::error::{Error, Result};
 
 const MAX_BYTES: usize = 16 << 20;
-/// Charged for each entry, so that empty ones are limited too.
+/// It is charged for each entry, so that empty ones are limited too.
 const ENTRY_BYTES: usize = 64;
 
 #[derive(Default)]

@@ -55,12 +55,12 @@ impl Membership {
         &self.hosts.names[node]
     }
 
-    /// Those that were not lost.
+    /// Lost nodes do not count.
     pub fn node_count(&self) -> usize {
         self.hosts.names.len() - self.lost_nodes.len()
     }
 
-    /// Each with its node.
+    /// Returns each failed check with its node.
     pub fn failed_checks(&mut self) -> Result<Vec<(usize, Error)>> {
         self.learn_nodes()?;
         let failures = self.tasks.iter().zip(&self.hosts.node_of).filter_map(|(task, &node)| {
@@ -131,7 +131,7 @@ impl Membership {
         self.may_shrink_without(&BTreeSet::new())
     }
 
-    /// Never without the leader's own node.
+    /// The job never goes on without the leader's own node.
     pub fn may_shrink_without(&self, nodes: &BTreeSet<usize>) -> bool {
         let gone = &self.lost_nodes | nodes;
         let left = self.hosts.names.len() - gone.len();
@@ -144,7 +144,7 @@ impl Membership {
         self.lost_nodes.extend(nodes);
     }
 
-    /// Whether the next workers would have the same ranks in the same places.
+    /// Returns whether the next workers would have the same ranks in the same places.
     pub fn is_unchanged(&self) -> bool {
         self.left_out == self.lost_nodes
     }

@@ -23,17 +23,17 @@ use crate::job::protocol::{WorkerOrder, WriteResult};
 enum Route {
     Unknown,
     Memory,
-    /// For the rest of the run.
+    /// Workers write to the disk themselves for the rest of the run.
     Direct,
 }
 
-/// One that is whole on all ranks.
+/// All ranks have finished their part of this copy.
 #[derive(Clone, Copy)]
 struct WholeCopy {
     slot: usize,
     step: u64,
     made: Instant,
-    /// From the request for the save until then.
+    /// It counts from the request for the save.
     took: Duration,
     disk: DiskState,
 }
@@ -62,7 +62,7 @@ pub struct MemorySaves {
     held: BTreeMap<usize, [u64; SLOTS]>,
     /// Whether the nodes have room for one more copy, which a load makes while the slots are held.
     has_room_to_load: bool,
-    /// Those that no event has counted yet.
+    /// No event has counted these pauses yet.
     pauses: (u32, Duration),
     has_reported_slow_disk: bool,
     stopping_since: Option<Instant>,
@@ -88,7 +88,7 @@ impl MemorySaves {
         }
     }
 
-    /// Between the saves that the workers are asked for. Nothing while the disk is behind.
+    /// Returns the time between requests for a save, or nothing while the disk is behind.
     pub fn save_period(&self) -> Option<Duration> {
         match self.copy_period.filter(|_| self.is_in_use()) {
             Some(period) => self.free_slot().and(Some(period)),
@@ -96,7 +96,7 @@ impl MemorySaves {
         }
     }
 
-    /// Whether nothing is on its way to the disk.
+    /// Returns whether nothing is on its way to the disk.
     pub fn is_settled(&self) -> bool {
         self.write.is_none()
     }

@@ -63,7 +63,7 @@ pub use self::interface::*;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// With when to stop waiting if the job has failed already.
+    /// A job that has failed already waits for its agents only until then.
     Joining(Instant),
     Working,
     /// Every worker that can be reached is gone, and they may be started again.
@@ -388,7 +388,7 @@ impl Leader {
         }
     }
 
-    /// And learns from the saves among them.
+    /// Queues these actions, and learns from the saves among them.
     fn pass_on(&mut self, actions: Vec<LeaderAction>) {
         for action in actions {
             match action {

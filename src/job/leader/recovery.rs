@@ -116,7 +116,7 @@ impl Recovery {
         self.restarts < self.max_restarts
     }
 
-    /// Once for each incident that a bad node could explain.
+    /// Returns something once for each incident that a bad node could explain.
     pub fn take_aftermath(&mut self, nodes: usize) -> Option<Aftermath> {
         let may_restart = self.may_restart();
         let incident =
@@ -126,7 +126,7 @@ impl Recovery {
         is_first.then_some(Aftermath { nodes, origin, may_restart })
     }
 
-    /// Nothing if there is no way, and the node must not be used either.
+    /// Returns nothing if there is no way, and the node must not be used either.
     pub fn escape(&mut self, remedy: Option<Remedy>) {
         let Some(incident) = &mut self.incident else { return };
         incident.escape = remedy;
@@ -177,7 +177,7 @@ impl Recovery {
             && self.incident.as_ref().is_some_and(|incident| !is_forgiven(incident))
     }
 
-    /// Until when `remedy` must wait.
+    /// Returns until when `remedy` must wait.
     pub fn deadline(&self, remedy: Remedy, has_job: bool, can_ask_slurm: bool) -> Option<Instant> {
         let Incident { loss, silent, .. } = self.incident.as_ref()?;
         let loss = (*loss)?;

@@ -12,7 +12,7 @@ use crate::job::verdict::{Cause, Facts, SlurmAction, Verdict, decide};
 
 pub struct Requeuer {
     id: String,
-    /// By this job.
+    /// Only this job's saves count.
     highest_saved: Option<u64>,
     /// Runs in a row that saved no higher step, this one included.
     idle_runs: u32,
@@ -24,7 +24,7 @@ pub struct Requeuer {
 
 enum RequeueState {
     Idle,
-    /// Early if the workers were still saving.
+    /// It is early if the workers were still saving.
     Asked {
         is_early: bool,
     },
@@ -112,7 +112,7 @@ impl Requeuer {
         }
     }
 
-    /// While the workers are still saving.
+    /// Requeues while the workers are still saving.
     pub fn requeue_early(
         &mut self,
         facts: Facts,
@@ -125,7 +125,7 @@ impl Requeuer {
         }
     }
 
-    /// Nothing while Slurm has yet to answer.
+    /// Returns nothing while Slurm has yet to answer.
     pub fn conclude(
         &mut self,
         facts: Facts,

@@ -14,7 +14,7 @@ use super::worker_set::{PartContext, WorkerSet};
 use crate::job::protocol::WorkerOrder;
 
 pub struct SaveCoordinator {
-    /// Nothing while no save is to begin but for a stop.
+    /// While it is absent, only a stop begins a save.
     period: Option<Duration>,
     state: SaveState,
     /// An agent is publishing what the workers have written.
@@ -46,7 +46,7 @@ struct PendingSave {
     is_whole: bool,
     /// It is recorded when it has reached the disk, which is not known here.
     is_in_memory: bool,
-    /// Of the first rank that could not write.
+    /// It comes from the first rank that could not write.
     error: Option<(u32, String)>,
 }
 
@@ -101,7 +101,7 @@ impl SaveCoordinator {
         }
     }
 
-    /// Of the save that is under way.
+    /// Returns when the save that is under way was asked for.
     pub fn asked_at(&self) -> Option<Instant> {
         if let SaveState::Saving(save) = &self.state { Some(save.since) } else { None }
     }

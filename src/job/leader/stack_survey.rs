@@ -13,7 +13,7 @@ pub enum StackSurvey {
     #[default]
     Idle,
     Wanted,
-    /// Until when.
+    /// Answers are awaited until then.
     Asked(Instant, HangDiagnosis),
 }
 

@@ -9,7 +9,7 @@ use crate::job::protocol::RankStart;
 #[derive(Default)]
 pub struct StartSteps {
     with_steps: Option<RankStart>,
-    /// As when a rank has loaded the last checkpoint, and has nothing left to do.
+    /// A rank takes no step if it has loaded the last checkpoint, and has nothing left to do.
     without_steps: Option<RankStart>,
 }
 

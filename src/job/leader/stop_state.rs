@@ -33,7 +33,7 @@ impl fmt::Display for StopReason {
 pub struct StopState {
     timer: StopTimer,
     notice: Signal,
-    /// Before this run.
+    /// It counts those before this run.
     requeues: u32,
     is_batch_job: bool,
     is_login: bool,
@@ -46,7 +46,7 @@ pub struct StopState {
     last_status: Option<JobStatus>,
     /// The latest answer to a question asked after a TERM.
     after_term: Option<JobStatus>,
-    /// While a TERM is unexplained: when to stop asking.
+    /// Slurm is asked until then about a TERM that is unexplained.
     doubt_until: Option<Instant>,
     query: SlurmQuery,
     failures: u32,
@@ -118,7 +118,7 @@ impl StopState {
         self.query != SlurmQuery::Never
     }
 
-    /// Whether the stop is more than a warning, so that workers are not worth starting.
+    /// Returns whether the stop is more than a warning, so that workers are not worth starting.
     pub fn is_urgent(&self) -> bool {
         self.term.is_some() || self.interrupt.is_some()
     }
@@ -225,7 +225,7 @@ impl StopState {
             .min()
     }
 
-    /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM. A lost node explains
+    /// There is none unless the job is stopping and any TERM is explained. A lost node explains
     /// one too: `srun --kill-on-bad-exit` sends it when a task dies.
     pub fn cause(&self, has_lost_a_node: bool) -> Option<Cause> {
         if let Some(signal) = self.interrupt {

@@ -35,7 +35,7 @@ impl StopTimer {
         self.limit.map(|(whole, _)| whole)
     }
 
-    /// Whether `--lead` leaves no time to work in, and is ignored.
+    /// Returns whether `--lead` leaves no time to work in, and is ignored.
     pub fn is_lead_too_long(&self) -> bool {
         self.chosen_lead.zip(self.limit()).is_some_and(|(lead, whole)| lead >= whole)
     }
@@ -60,7 +60,7 @@ impl StopTimer {
         self.before_end((self.lead() / 3).min(REQUEUE_MARGIN))
     }
 
-    /// Whether a TERM at this moment may be `--signal=TERM@N`. N itself is not known.
+    /// Returns whether a TERM at this moment may be `--signal=TERM@N`. N itself is not known.
     pub fn is_near_end(&self, at: Instant) -> bool {
         self.limit.is_some_and(|(whole, end)| {
             let longest_warning =

@@ -13,7 +13,7 @@ pub struct WorkerSet {
     /// 0 stands for the time before the first start, and has no workers.
     pub generation: u32,
     pub hosts: Hosts,
-    /// For each rank.
+    /// It is indexed by rank.
     pub agent_of: Vec<usize>,
     /// The agents that were told to start.
     pub agents: BTreeSet<usize>,
@@ -51,7 +51,7 @@ impl WorkerSet {
         !self.finished.is_empty() && self.finished.len() == self.agent_of.len()
     }
 
-    /// As in "ranks 0-2, 5 on n1, n2". They must be in order.
+    /// Returns "ranks 0-2, 5 on n1, n2" or the like. The ranks must be in order.
     pub fn name_ranks<'a>(&self, ranks: impl IntoIterator<Item = &'a u32>) -> String {
         let ranks = Vec::from_iter(ranks.into_iter().copied());
         let agents = ranks.iter().map(|&rank| &self.agent_of[rank as usize]);

@@ -105,7 +105,7 @@ impl Rendezvous {
         Ok(GreetedStream { stream, port: address.port(), key_name, nonce })
     }
 
-    /// Nothing if the connection broke, as when strangers crowd it out.
+    /// Returns nothing if the connection broke, as when strangers crowd it out.
     fn authenticate(&self, greeted: GreetedStream, run_dir: &RunDir) -> Result<Option<TcpStream>> {
         let GreetedStream { mut stream, port, key_name, nonce } = greeted;
         let help = format!(

@@ -11,7 +11,7 @@ pub const TOKEN_VARIABLE: &str = "DDPL_TOKEN";
 
 pub struct Key(pub [u8; 64]);
 
-/// Random, and learnt from the leader's greeting. No follower can have looked for the file before
+/// It is random, and the leader's greeting tells it. No follower can have looked for the file before
 /// it existed, so NFS has no "not found" to remember.
 pub type KeyName = [u8; 16];
 
@@ -26,7 +26,7 @@ pub fn path(run_dir: &RunDir, name: &KeyName) -> PathBuf {
 }
 
 impl Key {
-    /// For a job that has none.
+    /// A job that has no key uses this one.
     pub const PUBLIC: Self = Self([0; 64]);
 
     pub fn from_token() -> Option<Self> {

@@ -19,7 +19,7 @@ use crate::cluster::{Placement, Scheduler};
 
 pub use self::key::TOKEN_VARIABLE;
 
-/// Below the ports that Linux hands to outgoing connections.
+/// These are below the ports that Linux hands to outgoing connections.
 pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
 
@@ -30,7 +30,7 @@ pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 
 pub struct Rendezvous {
     /// Under Slurm it stands for cluster, job, step and run.
     identity: [u8; 32],
-    /// Absent if only the address file tells.
+    /// It is absent if only the address file tells.
     leader_host: Option<String>,
     /// Slurm's name for that host, in case the user's is wrong.
     fallback_host: Option<String>,

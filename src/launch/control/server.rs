@@ -25,11 +25,11 @@ use crate::launch::poll_source::PollSource;
 const MAX_UNAUTHENTICATED: usize = 1024;
 /// Descriptors that strangers must leave for the job's own use.
 const RESERVED_FILES: usize = 512;
-/// So that a flood of callers cannot hold the loop.
+/// The limit is there so that a flood of callers cannot hold the loop.
 const ACCEPTS_PER_TURN: usize = 32;
 const LISTENER: Token = PollSource::ControlListener.token(0);
 
-/// Open until every follower has joined.
+/// It is open until every follower has joined.
 struct Acceptor {
     listener: TcpListener,
     port: u16,
@@ -37,7 +37,7 @@ struct Acceptor {
     key: Key,
     key_name: KeyName,
     max_unauthenticated: usize,
-    /// By age, each with the nonce that it was sent.
+    /// They are ordered by age, each with the nonce that it was sent.
     unauthenticated: BTreeMap<usize, (JsonSocket<TcpStream>, Block)>,
 }
 
@@ -46,11 +46,11 @@ pub struct ControlServer {
     /// The key's and the leader's address.
     files: Vec<TempPath>,
     next_peer: usize,
-    /// Those with the key, and which agent each is once it has said.
+    /// These have proved that they hold the key. Each has its agent's number once it has joined.
     peers: HashMap<usize, (JsonSocket<TcpStream>, Option<usize>)>,
-    /// Those that were hung up on, with their agents, until they show a sign of life.
+    /// These agents were hung up on, and are kept until they show a sign of life.
     half_closed: HashMap<usize, (JsonSocket<TcpStream>, usize)>,
-    /// For each agent.
+    /// It is indexed by agent.
     peer_of: Vec<Option<usize>>,
     absent: usize,
 }

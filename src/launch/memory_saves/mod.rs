@@ -21,7 +21,7 @@ use crate::job::protocol::{StartOrder, WriteOrder};
 /// A slot has no name, so no other user can open it, and it goes with the last process that has it.
 #[derive(Default)]
 pub struct MemorySlots {
-    /// By the worker's index. They outlast the workers.
+    /// They go by the worker's index, and outlast the workers.
     slots: Vec<Vec<Arc<File>>>,
     /// The lowest that was seen, had the slots been empty.
     least_room: Option<u64>,
@@ -58,7 +58,7 @@ impl MemorySlots {
         self.least_room.unwrap_or(0).saturating_sub(self.bytes())
     }
 
-    /// Fewer if the system refuses, and then the worker saves directly.
+    /// Returns fewer if the system refuses, and then the worker saves directly.
     pub fn open(&mut self, worker: usize) -> &[Arc<File>] {
         let Some(slots) = self.slots.get_mut(worker) else { return &[] };
         let new =

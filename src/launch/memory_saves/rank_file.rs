@@ -16,7 +16,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// Pages that wait for the disk count against the job's memory limit too.
 const MAX_UNSYNCED_BYTES: u64 = 128 << 20;
 
-/// By the tensors' names.
+/// They go by the tensors' names.
 pub type Digests = HashMap<String, String>;
 
 /// It is read and not mapped, since a worker could cut it short.

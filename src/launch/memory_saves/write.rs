@@ -21,7 +21,7 @@ pub struct WriteJob {
     order: WriteOrder,
     publisher: Publisher,
     partial: PathBuf,
-    /// Each with its rank.
+    /// Each comes with its rank.
     copies: Vec<(u32, Arc<File>)>,
 }
 
@@ -58,7 +58,7 @@ impl WriteJob {
         self.partial.join(format!("rank-{rank}.safetensors"))
     }
 
-    /// In a file, since through the leader the list would be sent once for each agent.
+    /// The list goes in a file, since through the leader it would be sent once for each agent.
     fn list_first_ranks_tensors(&self) -> io::Result<()> {
         let (_, slot) =
             self.copies.iter().find(|(rank, _)| *rank == 0).ok_or(io::ErrorKind::NotFound)?;

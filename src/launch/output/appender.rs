@@ -17,7 +17,7 @@ pub type OpenFile = fn(&Path) -> io::Result<File>;
 
 #[derive(Default)]
 pub struct Appender {
-    /// From their first write on.
+    /// A file stays open from its first write on.
     open: HashMap<Arc<Path>, File>,
     /// Lines of the record that the disk has refused so far, each with its file.
     owed: VecDeque<(Arc<Path>, Vec<u8>)>,

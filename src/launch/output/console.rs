@@ -17,11 +17,11 @@ pub enum StdStream {
 }
 
 pub struct Console {
-    /// Absent if it is the same file as stderr: one writer keeps the lines whole and in order.
+    /// It is absent if it is the same file as stderr, so that lines stay whole and in order.
     stdout: Option<WriteQueue<File>>,
     stderr: WriteQueue<File>,
     is_terminal: bool,
-    /// As drawn, or empty.
+    /// It is empty while none is drawn.
     bar: String,
     /// Then ddpl draws none of its own.
     has_workers_bar: bool,

@@ -37,7 +37,7 @@ pub struct Output {
     own_log: Option<Arc<Path>>,
     owes_events: Arc<AtomicBool>,
     has_reported_file_error: bool,
-    /// Since when, while the user knows of a stall.
+    /// It is set only once the user has been told of the stall.
     stalled_since: Option<Instant>,
 }
 
@@ -108,7 +108,7 @@ impl Output {
         self.files.push(line.len(), move |files| files.record(path, line));
     }
 
-    /// Whether the disk has refused an event so far, as when it is full.
+    /// Returns whether the disk has refused an event so far, as when it is full.
     pub fn owes_events(&self) -> bool {
         self.owes_events.load(Ordering::Relaxed)
     }
@@ -136,7 +136,7 @@ impl Output {
         }
     }
 
-    /// Whether workers should wait for a reader that is slow but still reading.
+    /// Returns whether workers should wait for a reader that is slow but still reading.
     pub fn is_congested(&self) -> bool {
         self.console.queues().any(WriteQueue::is_congested) || self.files.is_congested()
     }

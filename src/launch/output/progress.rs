@@ -27,7 +27,7 @@ impl ProgressDisplay {
         self.total = total;
     }
 
-    /// With the steps a second so far.
+    /// Returns the total, and the steps a second so far.
     pub fn pace(&self, now: Instant, step: u64) -> (Option<u64>, Option<f64>) {
         let moved = self.first.filter(|&(_, from)| step > from);
         (self.total, moved.map(|(since, from)| (step - from) as f64 / (now - since).as_secs_f64()))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::StdStream;
 use crate::job::layout::RankAssignment;
 
-/// As in `3`, or `0:1,1:2`: for all local ranks or for each, 1 for stdout plus 2 for stderr.
+/// `3` is for all local ranks, and `0:1,1:2` for each. Stdout counts 1, and stderr 2.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Streams(Vec<(Option<u32>, u8)>);
 
@@ -49,7 +49,7 @@ pub struct Routing {
 /// One stream of one worker.
 pub struct OutputRoute {
     pub stream: StdStream,
-    /// Absent if it is not shown.
+    /// It is absent if it is not shown.
     pub prefix: Option<String>,
     pub logs: Vec<Arc<Path>>,
     /// No other worker writes, so a line may be shown before it is whole.

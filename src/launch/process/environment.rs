@@ -223,7 +223,7 @@ impl SpawnContext<'_> {
         where_set
     }
 
-    /// Those that the user's own settings override.
+    /// The user's own settings override these.
     fn defaults(&self, assignment: &RankAssignment) -> Vec<(&'static str, String)> {
         let mut defaults = vec![
             ("OMP_NUM_THREADS", assignment.threads.to_string()),

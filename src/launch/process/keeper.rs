@@ -41,21 +41,21 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 /// Slurm may signal the worker first, and its handler may exit with 0 before the keeper's turn.
 const OWN_SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// To the agent. The socket closes when the last descendant is gone.
+/// A keeper sends these to its agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum KeeperReport {
-    /// With its own pid.
+    /// It holds the keeper's own pid.
     Started(i32),
     Observed(Observation),
     Exited(WorkerExit),
-    /// In place of that close, from a keeper whose exit has to wait for the disk.
+    /// A keeper whose exit has to wait for the disk sends this in place of that close.
     Done,
 }
 
 struct Keeper {
     agent: JsonSocket<UnixStream>,
     signals: SignalReader,
-    /// Until it is reaped, after which its number may be another process's.
+    /// It is cleared when the worker is reaped, after which its number may be another process's.
     worker: Option<i32>,
     /// Its name when it was last seen to be a wrapper, and what is behind it if it still is.
     wrapper_name: Option<String>,
@@ -70,7 +70,7 @@ struct Keeper {
     /// A thread that reads the error file has not come back.
     is_held_by_disk: bool,
     notice: Signal,
-    /// Those that it has had, from its agent or directly.
+    /// The worker has had these, from its agent or directly.
     signalled_with: Vec<Signal>,
 }
 
@@ -124,7 +124,7 @@ pub fn keep(
     Ok(())
 }
 
-/// Until no descendant is left.
+/// Returns when no descendant is left.
 fn watch(keeper: &mut Keeper, poll: &mut Poll) {
     let mut events = Events::with_capacity(4);
     loop {

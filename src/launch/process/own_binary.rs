@@ -38,7 +38,7 @@ pub fn leave_shared_disk() -> io::Result<()> {
     Err(Command::new(format!("/proc/self/fd/{}", copy.as_raw_fd())).arg0(called).args(words).exec())
 }
 
-/// For a container, which can be given only a file that has a name.
+/// A container can be given only a file that has a name.
 pub fn copy_into(directory: &Path) -> io::Result<TempPath> {
     let copy = tempfile::Builder::new().prefix(".ddpl-").tempfile_in(directory)?.into_temp_path();
     std::fs::copy(OWN_BINARY, &copy)?;

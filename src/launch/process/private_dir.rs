@@ -19,9 +19,9 @@ pub struct PrivateDir {
     directory: TempDir,
     /// ddpl's own entries, which go before the user's.
     pub python_path: Option<OsString>,
-    /// Beside it, and kept for later runs.
+    /// They lie outside this directory, and are kept for later runs.
     pub caches: Option<PathBuf>,
-    /// For the trainer in a container.
+    /// The trainer in a container runs from this copy.
     pub own_binary: Option<TempPath>,
 }
 

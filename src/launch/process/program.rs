@@ -27,7 +27,7 @@ pub enum ProgramKind {
 }
 
 impl ProgramKind {
-    /// Those that it starts with blocked, and ignored.
+    /// Returns the signals that it starts with blocked, and those that it starts with ignored.
     pub fn muted_signals(self, notice: Signal) -> (Vec<Signal>, Vec<Signal>) {
         let stops = Signal::stops(notice);
         match self {
@@ -73,7 +73,7 @@ pub struct WorkerOptions {
     pub local_rank_at: Option<usize>,
 }
 
-/// Whether the kernel could run it. A file that cannot be read may still be a binary.
+/// Returns whether the kernel could run it. A file that cannot be read may still be a binary.
 fn is_program(path: &Path) -> bool {
     let mut start = [0; 4];
     File::open(path).map_or(true, |mut file| {
@@ -139,7 +139,7 @@ impl Program {
         self.container = Some(container);
     }
 
-    /// Whether a user's program is there and, if it is a Python script, parses. Unless this
+    /// Returns whether a user's program is there and, if it is a Python script, parses. Unless this
     /// environment is the job's, only a script's presence can be known.
     pub fn check(&self, is_jobs_environment: bool) -> Result<()> {
         let (program, is_script) = (self.file(), self.script().is_some());

@@ -23,7 +23,7 @@ pub(super) struct KeeperStart {
     /// The worker's own command.
     pub words: Vec<OsString>,
     pub cpus: Vec<usize>,
-    /// For the request to a warm Python.
+    /// A request to the warm Python is written here.
     pub request_file: PathBuf,
     pub stdin: OwnedFd,
     pub stdout: PipeWriter,

@@ -78,7 +78,7 @@ pub fn expect_child_statuses() {
     let _ = unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) };
 }
 
-/// To a process, or to a group if `target` is negative. nix knows no real-time signals.
+/// Signals a process, or to a group if `target` is negative. nix knows no real-time signals.
 pub fn send(target: i32, signal: i32) {
     // SAFETY: it takes two integers and touches no memory.
     unsafe { libc::kill(target, signal) };

@@ -38,9 +38,9 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct WorkerProcesses(Vec<WorkerProcess>);
 
 struct WorkerProcess {
-    /// Unknown until the keeper speaks.
+    /// It is unknown until the keeper speaks.
     keeper_pid: Option<i32>,
-    /// Until the worker's whole tree is gone.
+    /// It is there until the worker's whole tree is gone.
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
     /// Its keeper has nothing left to keep, but cannot exit yet.
@@ -52,7 +52,7 @@ struct WorkerProcess {
     stderr: Pipe,
     channel_listener: Option<UnixListener>,
     channel: Option<JsonSocket<UnixStream>>,
-    /// For the listener and the connection alike.
+    /// The listener and the connection share it.
     channel_token: Token,
 }
 
@@ -108,12 +108,12 @@ impl WorkerProcesses {
         }
     }
 
-    /// Nothing for one that has not started, or is gone.
+    /// Returns nothing for one that has not started, or is gone.
     pub fn keepers(&self) -> impl Iterator<Item = Option<i32>> {
         self.0.iter().map(|worker| worker.keeper_pid.filter(|_| worker.keeper.is_some()))
     }
 
-    /// Whether this worker's keeper has yet to be started.
+    /// Returns whether this worker's keeper has yet to be started.
     pub fn is_pending(&self, index: usize) -> bool {
         self.0
             .get(index)

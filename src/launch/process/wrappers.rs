@@ -105,7 +105,7 @@ impl WrapperTree {
         Self(found)
     }
 
-    /// Those that are to get the signal. A shell that traps it passes it on to its jobs in the
+    /// Returns who is to get the signal. A shell that traps it passes it on to its jobs in the
     /// background by itself, but cannot while it waits for one in the foreground.
     pub fn handlers(&self, signal: Signal) -> Vec<i32> {
         let of = |role| self.0.iter().filter(move |process| process.role == role);
@@ -126,7 +126,7 @@ impl WrapperTree {
         SignalSet(handled.fold(0, |set, number| set | 1 << (number - 1)))
     }
 
-    /// Those that may be saving after one of these signals. A client of the channel may ignore all.
+    /// Returns who may be saving after one of these signals. A channel's client may ignore all.
     fn savers(&self, signals: &[Signal]) -> impl Iterator<Item = &WrappedProcess> {
         let is_client = |process: &WrappedProcess| {
             let ignores = |signal: &Signal| process.ignored.contains(signal.0);

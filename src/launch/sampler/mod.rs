@@ -23,7 +23,7 @@ use crate::performance::step_log::StepReader;
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 /// The rest after a sample, as a multiple of its CPU time.
 const REST: u32 = 400;
-/// So that the leader hears of about so many ranks a second.
+/// Agents of a large job rest longer, so that the leader hears of about so many ranks a second.
 const RANKS_PER_SECOND: u32 = 256;
 
 /// What the thread is to look at.
@@ -31,7 +31,7 @@ const RANKS_PER_SECOND: u32 = 256;
 struct Subjects {
     generation: u32,
     world_size: u32,
-    /// Each rank with its keeper.
+    /// Each rank is paired with its keeper.
     keepers: Vec<(u32, i32)>,
     gpus: Vec<String>,
 }
@@ -76,7 +76,7 @@ impl Sampler {
         };
     }
 
-    /// By the workers' indices. One that is absent has not started, or is gone.
+    /// `keepers` goes by the workers' indices. An absent one has not started, or is gone.
     pub fn watch(&self, keepers: impl Iterator<Item = Option<i32>>) {
         let known =
             self.steps.iter().zip(keepers).filter_map(|((rank, _), keeper)| Some((*rank, keeper?)));

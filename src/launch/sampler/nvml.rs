@@ -46,7 +46,7 @@ functions!(Functions {
 
 pub struct Gpus {
     functions: Functions,
-    /// Those that this process may open, in the order of the bus.
+    /// This process may open these. They are in the order of the bus.
     devices: Vec<Device>,
     /// CUDA puts the fastest first, so among unequal GPUs an index says nothing.
     has_cudas_order: bool,
@@ -57,7 +57,7 @@ pub struct Gpus {
 struct Device {
     handle: Handle,
     uuid: String,
-    /// At its first sample.
+    /// It had so many at its first sample.
     earlier_ecc_errors: Option<u64>,
 }
 

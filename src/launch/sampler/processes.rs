@@ -20,7 +20,7 @@ struct Counters {
 }
 
 impl ProcessMeter {
-    /// Since the last call, for each rank with its keeper.
+    /// Returns what each rank has used since the last call. Each is given with its keeper.
     pub fn measure(&mut self, keepers: &[(u32, i32)]) -> Vec<(u32, ProcessUse)> {
         let earlier = std::mem::take(&mut self.0);
         let of_worker = |&(rank, keeper): &(u32, i32)| {

@@ -33,7 +33,7 @@ pub struct StagedData {
     /// What the workers are told.
     pub path: PathBuf,
     directory: PathBuf,
-    /// Held by the task that has made it, and removes it.
+    /// The task that has made the directory holds this, and removes the directory.
     lock: Option<File>,
 }
 
@@ -78,7 +78,7 @@ fn walk(
     Ok(())
 }
 
-/// At least so many, for what gzip has packed.
+/// What gzip has packed needs more than this says.
 fn bytes_needed(source: &Path, kind: StageKind) -> io::Result<u64> {
     if kind == StageKind::Zip {
         return zip_archive::unpacked_size(source);
@@ -150,7 +150,7 @@ impl StagedData {
         Ok(Self { path: directory.join(name.unwrap_or("data".as_ref())), directory, lock: None })
     }
 
-    /// For the first task of a node. Returns what is wrong with this node, and fails if the source
+    /// A node's first task calls it. Returns what is wrong with this node, and fails if the source
     /// is at fault. After a signal that ends the job it returns nothing, and no worker will start.
     pub(super) fn fill(&mut self, source: &Path, host: &str) -> Result<Option<String>> {
         let (kind, base) =

@@ -30,7 +30,7 @@ fn number(digits: &[u8]) -> io::Result<u64> {
 }
 
 impl SparseFile {
-    /// Nothing for any other member.
+    /// Returns nothing for any other member.
     pub fn of(entry: &mut Entry<impl Read>) -> io::Result<Option<Self>> {
         let mut found = None::<Self>;
         // The crate cannot parse a field with a line break, as in an extended attribute.

@@ -23,7 +23,7 @@ pub struct Gathering {
     pub done: BTreeSet<u32>,
     pub parts: BTreeMap<u32, String>,
     pub has_failed: bool,
-    /// Those that have begun another checkpoint since it was opened.
+    /// These ranks have begun another checkpoint since it was opened.
     pub moved_on: BTreeSet<u32>,
     /// All ranks are known to be past it, whatever their steps say.
     pub is_passed: bool,
@@ -60,7 +60,7 @@ impl Gathering {
         })
     }
 
-    /// Whether every rank has shown that it has no more to add.
+    /// Returns whether every rank has shown that it has no more to add.
     pub fn is_certain(&self, progress: &RankProgress) -> bool {
         self.done.union(&progress.finished).count() == progress.ranks as usize
     }

@@ -21,7 +21,7 @@ use crate::job::protocol::{ExitKind, Order, StoreCall, StoreOrder, StoreWork, Wo
 #[derive(Default)]
 pub struct Store {
     series: BTreeMap<SeriesName, SeriesState>,
-    /// At most one for each series, so that its checkpoints appear in order.
+    /// A series has at most one, so that its checkpoints appear in order.
     running: BTreeMap<SeriesName, RunningTask>,
     orders: u32,
     progress: RankProgress,
@@ -52,7 +52,7 @@ impl Store {
         self.progress.reached.insert(rank, step);
     }
 
-    /// Not for a worker that ddpl has set out to end.
+    /// Do not call it for a worker that ddpl has set out to end.
     pub fn exited(&mut self, rank: u32, kind: ExitKind) {
         match kind {
             ExitKind::Finished => _ = self.progress.finished.insert(rank),
@@ -75,7 +75,7 @@ impl Store {
         (self.series, self.running) = Default::default();
     }
 
-    /// Whether no agent is at work on the disk.
+    /// Returns whether no agent is at work on the disk.
     pub fn is_settled(&self) -> bool {
         self.running.is_empty()
     }

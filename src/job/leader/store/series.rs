@@ -39,13 +39,13 @@ pub struct StoreTask {
 
 #[derive(Default)]
 pub struct SeriesState {
-    /// Each with the rank that has just left it.
+    /// Each is paired with the rank that has just left it.
     open: Vec<(Gathering, Option<Caller>)>,
     /// The ranks that took part in the last directory.
     usual: BTreeSet<u32>,
-    /// For each step, the ranks that have taken part, and whether it was published.
+    /// It says which ranks took part in each step, and whether that was published.
     closed: BTreeMap<u64, (BTreeSet<u32>, bool)>,
-    /// Those that want the newest checkpoint, and when to stop waiting for an open one.
+    /// These want the newest checkpoint, and wait for an open one only until `answer_by`.
     askers: Vec<Caller>,
     answer_by: Option<Instant>,
     pub tasks: VecDeque<StoreTask>,
@@ -110,7 +110,7 @@ impl SeriesState {
         }
     }
 
-    /// Whether a checkpoint waits to see where the ranks are.
+    /// Returns whether a checkpoint waits to see where the ranks are.
     pub fn needs_steps(&self) -> bool {
         self.open.iter().any(|(open, _)| open.writing.is_empty())
     }
