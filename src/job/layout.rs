@@ -81,7 +81,7 @@ pub enum GpuAccess {
 }
 
 pub struct RankLayout {
-    /// Each task has a list, in the order given. The first has rank 0, unless the user has placed them.
+    /// Each task has a list, in order. The first has rank 0, unless the user has placed them.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub warnings: Vec<String>,
 }
@@ -154,10 +154,9 @@ pub fn assign_ranks<'a>(
     if placed_as.iter().all(Option::is_some) {
         follow_tasks(placed_as.into_iter().zip(&mut assignments).collect());
     }
-    assignments
-        .iter_mut()
-        .flatten()
-        .for_each(|worker| (worker.world_size, worker.groups) = (ranks, groups));
+    for worker in assignments.iter_mut().flatten() {
+        (worker.world_size, worker.groups) = (ranks, groups);
+    }
     Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
 }
 

@@ -23,7 +23,7 @@ pub enum Cause {
     Finished,
     /// It holds the exit code.
     Failed(u8),
-    /// The time limit, a warning, a preemption or a node's fault has ended it. The work could go on.
+    /// The time limit, a warning, a preemption or a node's fault has cut the work short.
     Stopped,
     RequeuedBySlurm,
     Cancelled(Signal),

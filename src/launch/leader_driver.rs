@@ -158,9 +158,9 @@ impl<'a> LeaderDriver<'a> {
     pub fn perform(&mut self, now: Instant, output: &mut Output) -> Option<Conclusion> {
         match self.machine.actions.pop_front()? {
             LeaderAction::Start(plan) => {
-                self.performance
-                    .iter_mut()
-                    .for_each(|writer| writer.workers_start(now, plan.generation));
+                if let Some(writer) = &mut self.performance {
+                    writer.workers_start(now, plan.generation);
+                }
                 if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }

@@ -52,7 +52,8 @@ impl RunDirLock {
             let is_kept = launch.location != RunDirLocation::Temporary;
             launch.experiment.record(run_dir, is_kept).or_input(&attempt)?;
         }
-        [run_dir.path(), &run_dir.checkpoints()].into_iter().for_each(files::remove_partial);
+        files::remove_partial(run_dir.path());
+        files::remove_partial(&run_dir.checkpoints());
         names::create_directories(&run_dir.logs(claim.run)).or_input(&attempt)?;
         let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
         let changed_files = match launch.location {

@@ -106,7 +106,7 @@ pub(super) fn carry_out(
     verdict
 }
 
-/// Handles an error that keeps this task from joining the job, as on a node with a broken mount. With
+/// Handles an error that keeps this task from joining, as on a node with a broken mount. With
 /// no record to count attempts in, it requeues only if that gets the job off this node.
 pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error: Error) -> Error {
     let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;

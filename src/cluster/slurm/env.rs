@@ -193,7 +193,7 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// Places ddpl in the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
+/// In the shell of `salloc`, or after ssh to a node, ddpl takes the job's share of this node.
 fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let host = process_env.host.split('.').next().unwrap_or_default();
     let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|list| hostlist::expand(list).ok());

@@ -241,10 +241,9 @@ impl WorkerGroup {
                 if let Some(step) = self.saves.overdue_save(now, index) {
                     self.warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved"));
                 }
-                self.saves
-                    .step(index, step)?
-                    .into_iter()
-                    .for_each(|reply| self.reply(index, reply));
+                if let Some(reply) = self.saves.step(index, step)? {
+                    self.reply(index, reply);
+                }
                 self.report_start(index, Some(step));
                 self.report_step(index);
             }

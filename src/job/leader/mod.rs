@@ -294,10 +294,9 @@ impl Leader {
         } else if !self.is_refused()
             && let Err(error) = self.membership.await_absent(now, &mut self.actions)
         {
-            self.membership
-                .absent()
-                .into_iter()
-                .for_each(|agent| self.lose(now, agent, error.clone()));
+            for agent in self.membership.absent() {
+                self.lose(now, agent, error.clone());
+            }
             if self.membership.may_shrink() {
                 self.end_joining(now);
             } else {

@@ -11,7 +11,7 @@ pub const TOKEN_VARIABLE: &str = "DDPL_TOKEN";
 
 pub struct Key(pub [u8; 64]);
 
-/// It is random, and the leader's greeting tells it. No follower can have looked for the file before
+/// The leader's greeting gives this random name. No follower can have looked for the file before
 /// it existed, so NFS has no "not found" to remember.
 pub type KeyName = [u8; 16];
 

@@ -13,7 +13,7 @@ use super::{Output, StdStream};
 const CHUNK_BYTES: usize = 32 << 10;
 /// A longer line is broken.
 const MAX_LINE_BYTES: usize = 1 << 20;
-/// This is enough for the largest pipe. With a limit, a descendant that keeps writing cannot hold the loop.
+/// It drains the largest pipe, and yet a descendant that keeps writing cannot hold the loop.
 const MAX_DRAINED_CHUNKS: usize = 64;
 pub const LAST_LINES: usize = 20;
 const LAST_LINE_BYTES: usize = 500;

@@ -31,9 +31,9 @@ pub fn supervise() -> io::Result<u8> {
                 // A terminal's Ctrl-C has reached the agent too, and a second one would kill.
                 let sent = signals.read_signal()?.filter(|info| info.ssi_code != SI_KERNEL);
                 let signal = sent.and_then(|info| Signal::try_from(info.ssi_signo as i32).ok());
-                signal
-                    .filter(|&signal| signal != Signal::SIGCHLD)
-                    .map(|signal| kill(agent, signal));
+                if let Some(signal) = signal.filter(|&signal| signal != Signal::SIGCHLD) {
+                    let _ = kill(agent, signal);
+                }
             }
             _ => {}
         }
