@@ -18,10 +18,9 @@ impl Placement {
             return Ok(self);
         };
         if rank >= nodes || nodes > MAX_HOSTS {
-            return Err(Error::input(format_args!(
-                "this is node {rank} of {nodes}, which cannot be"
-            ))
-            .help(format_args!("--node-rank counts from 0, and --nnodes is at most {MAX_HOSTS}")));
+            let error = format!("this is node {rank} of {nodes}, which cannot be");
+            let help = format!("--node-rank counts from 0, and --nnodes is at most {MAX_HOSTS}");
+            return Err(Error::input(error).help(help));
         }
         if rank > 0 && peers.master_addr.is_none() {
             return Err(Error::input(format_args!("node {rank} does not know where node 0 is"))

@@ -55,8 +55,9 @@ impl ProcessEnv {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Scheduler {
+    #[default]
     Local,
     Slurm,
     /// `world` names this `mpirun`, if it has one.
@@ -93,7 +94,7 @@ pub struct Peers {
 }
 
 /// This process's place among the agents of a job: one agent for each task.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Placement {
     pub scheduler: Scheduler,
     /// Only Slurm tells the names of the others.
@@ -139,14 +140,11 @@ impl Placement {
             scheduler: if job.is_some() { Scheduler::Slurm } else { Scheduler::Local },
             nodes: vec![host],
             tasks_per_node: vec![1],
-            node_rank: 0,
-            local_task: 0,
-            placed_as: None,
             devices,
-            exports_devices: false,
             job,
             sources,
             warnings: Vec::from_iter(warning),
+            ..Self::default()
         }
     }
 
@@ -186,9 +184,7 @@ impl Placement {
 
     /// The node of each agent.
     pub fn agent_nodes(&self) -> impl Iterator<Item = usize> {
-        self.tasks_per_node
-            .iter()
-            .enumerate()
-            .flat_map(|(node, &tasks)| std::iter::repeat_n(node, tasks))
+        let nodes = self.tasks_per_node.iter().enumerate();
+        nodes.flat_map(|(node, &tasks)| std::iter::repeat_n(node, tasks))
     }
 }

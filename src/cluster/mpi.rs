@@ -30,11 +30,9 @@ pub fn place(process_env: &ProcessEnv, job: Option<slurm::SlurmJob>) -> Option<R
         _ => {
             let shown =
                 names.map(|name| format!("{name}={:.20}", process_env.get(name).unwrap_or("")));
-            return Some(Err(Error::input(format_args!(
-                "MPI's variables disagree: {}",
-                shown.join(" ")
-            ))
-            .help("pass them on unchanged, or unset them to run on this machine alone")));
+            let error = Error::input(format!("MPI's variables disagree: {}", shown.join(" ")));
+            let help = "pass them on unchanged, or unset them to run on this machine alone";
+            return Some(Err(error.help(help)));
         }
     };
     // The other nodes are taken to be like this one, until the leader hears from them.

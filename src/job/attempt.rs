@@ -70,10 +70,8 @@ impl Attempt {
             None | Some(SlurmAction::Exit) => settled(verdict),
             Some(SlurmAction::ForbidRequeue) => {
                 let warning = controller.forbid_requeue().err().map(|error| {
-                    format!(
-                        "Slurm may run job {id} again, since it was preempted: {}",
-                        error.text()
-                    )
+                    let why = error.text();
+                    format!("Slurm may run job {id} again, since it was preempted: {why}")
                 });
                 settled(Verdict { warning, ..verdict })
             }
@@ -94,11 +92,8 @@ impl Attempt {
 
     pub fn failed(id: &str, why: &str, obstacle: Option<Obstacle>) -> Self {
         let remark = format!("stopped unfinished, and could not requeue job {id}: {why}");
-        Self {
-            verdict: Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark),
-            obstacle,
-            exclusions: Exclusions::default(),
-        }
+        let verdict = Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark);
+        Self { verdict, obstacle, exclusions: Exclusions::default() }
     }
 }
 

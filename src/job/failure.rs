@@ -8,19 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::signal::Signal;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum WorkerStatus {
     Code(i32),
     Signal(Signal),
     /// The program could not be run.
     NotStarted(String),
     /// The process that watched it was killed.
+    #[default]
     Unknown,
     /// It is still running, but broke the channel's rules.
     Misbehaved(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub rank: u32,
     pub status: WorkerStatus,
@@ -68,16 +69,7 @@ impl fmt::Display for WorkerStatus {
 
 impl Failure {
     pub fn new(rank: u32, status: WorkerStatus) -> Self {
-        let (message, last_lines) = (None, Vec::new());
-        Self {
-            rank,
-            status,
-            message,
-            is_final: false,
-            last_lines,
-            is_recorded: false,
-            symptom: Symptom::default(),
-        }
+        Self { rank, status, ..Self::default() }
     }
 
     fn is_bad_input(&self) -> bool {

@@ -107,11 +107,8 @@ pub fn assign_ranks<'a>(
                 Nproc::Count(count) => partition_range(count, index, pools.len()).len(),
             };
             // Different GPUs under one name have been renumbered by a cgroup.
-            let gpu_access = match pools
-                .iter()
-                .filter(|other| tasks[other[0]].devices.visible == devices.visible)
-                .count()
-            {
+            let is_alike = |other: &&Vec<usize>| tasks[other[0]].devices.visible == devices.visible;
+            let gpu_access = match pools.iter().filter(is_alike).count() {
                 _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
                 2.. => GpuAccess::Confined,
                 _ => GpuAccess::Open,
@@ -232,29 +229,17 @@ mod tests {
     fn task(visible: &str, on_node: usize) -> TaskResources {
         let visible = visible.split_terminator(',').map(String::from).collect();
         TaskResources {
-            failed_check: None,
-            place: None,
-            placed_as: None,
-            nproc: None,
             devices: Devices { visible, on_node: Some(on_node), ..Devices::default() },
             cpus: Cpus { count: 8, set: 0 },
-            topology: Topology::default(),
+            ..TaskResources::default()
         }
     }
 
     /// Returns the rank and the local rank of each task's workers.
     fn assigned(nodes: &[&[TaskResources]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
         let layout = assign_ranks(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
-        layout
-            .assignments
-            .iter()
-            .map(|assignments| {
-                assignments
-                    .iter()
-                    .map(|assignment| (assignment.rank, assignment.local_rank))
-                    .collect()
-            })
-            .collect()
+        let ranks = |worker: &RankAssignment| (worker.rank, worker.local_rank);
+        layout.assignments.iter().map(|own| own.iter().map(ranks).collect()).collect()
     }
 
     #[test]

@@ -32,12 +32,8 @@ pub struct Lease {
 impl Lease {
     pub fn new(now: Instant, node_timeout: Duration) -> Self {
         let length = lease_time(node_timeout);
-        Self {
-            length,
-            unanswered: VecDeque::new(),
-            next_ping: now + PING_INTERVAL,
-            end: now + length,
-        }
+        let (next_ping, end) = (now + PING_INTERVAL, now + length);
+        Self { length, unanswered: VecDeque::new(), next_ping, end }
     }
 
     pub fn deadline(&self) -> Instant {

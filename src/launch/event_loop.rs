@@ -5,7 +5,6 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::store::StoreReply;
-use ddpl_shared::error::node_fault::NodeFault;
 use ddpl_shared::error::{Context, Error, Result, exit};
 use ddpl_shared::run_dir::events::RunOutcome::{Finished, Requeued};
 use ddpl_shared::system::suspend_aware_clock::{SuspendAwareClock, TICK};
@@ -29,8 +28,7 @@ use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
 use crate::cluster::{Cpus, Topology};
 use crate::job::Machine;
-use crate::job::agent::{Agent, AgentAction, AgentInput};
-use crate::job::failure::Symptom;
+use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerExit};
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
 use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
@@ -353,10 +351,8 @@ impl<'a> EventLoop<'a> {
             AgentAction::Store(order) => {
                 let number = order.number;
                 if let Err(why) = self.workers.store(order) {
-                    self.tell_agent(AgentInput::Stored(
-                        number,
-                        StoreReply::failed(why.to_string()),
-                    ));
+                    let reply = StoreReply::failed(why.to_string());
+                    self.tell_agent(AgentInput::Stored(number, reply));
                 }
             }
             AgentAction::StoreReply(ticket, reply) => self.store_clients.answer(ticket, &reply),
@@ -369,12 +365,7 @@ impl<'a> EventLoop<'a> {
 
     fn spawn(&mut self, start: &StartOrder) {
         if let Err(why) = self.workers.spawn(start, self.poll.registry(), &mut self.output) {
-            let (node_fault, why) = (NodeFault::of(&why), format!("its keeper: {why}"));
-            let gist = why.clone();
-            self.tell_agent(AgentInput::NotSpawned(
-                why,
-                Symptom { node_fault, gist, ..Symptom::default() },
-            ))
+            self.tell_agent(AgentInput::NotSpawned(WorkerExit::not_started("its keeper", &why)));
         }
     }
 

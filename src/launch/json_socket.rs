@@ -42,13 +42,8 @@ pub fn send_with_files(
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     let (socket, rights) = (socket.as_fd().as_raw_fd(), [ControlMessage::ScmRights(files)]);
-    let sent = sendmsg::<()>(
-        socket,
-        &[IoSlice::new(&line)],
-        &rights,
-        MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT,
-        None,
-    )?;
+    let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
+    let sent = sendmsg::<()>(socket, &[IoSlice::new(&line)], &rights, flags, None)?;
     Ok(line.split_off(sent))
 }
 

@@ -51,10 +51,8 @@ impl OnResume {
         let found = patterns.into_iter().filter_map(|pattern| {
             glob::glob_with(&fill(pattern, &[("run_dir", &own)]), options).ok()
         });
-        let whole = found
-            .flatten()
-            .flatten()
-            .filter(|path| may_be_whole(path) && *path != run_dir.join("checkpoints"));
+        let paths = found.flatten().flatten();
+        let whole = paths.filter(|path| may_be_whole(path) && *path != run_dir.join("checkpoints"));
         let dated = whole.filter_map(|path| {
             let name = path.to_str()?.to_owned();
             Some((path.metadata().ok()?.modified().ok()?, name.len(), name))

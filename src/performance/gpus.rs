@@ -36,11 +36,8 @@ struct GpuHistory {
 type Gpu<'a> = (&'a (String, String), &'a GpuHistory);
 
 fn names<'a>(gpus: impl IntoIterator<Item = &'a Gpu<'a>>) -> String {
-    list(
-        gpus.into_iter()
-            .map(|((host, _), gpu)| format!("GPU {} on {host}", gpu.latest.name))
-            .collect(),
-    )
+    let name = |((host, _), gpu): &Gpu| format!("GPU {} on {host}", gpu.latest.name);
+    list(gpus.into_iter().map(name).collect())
 }
 
 impl GpuWatch {
@@ -97,26 +94,19 @@ impl GpuWatch {
         let ((host, _), _) = idle.first()?;
         let used =
             Vec::from_iter(self.0.iter().filter(|(key, gpu)| key.0 == *host && gpu.was_used));
-        Some(match (&used[..], ranks_on(host)) {
-            ([only], ranks @ 2..) if only.1.latest.processes as usize >= ranks => Finding::new(
-                FindingKind::SharedGpu,
-                format!(
-                    "all {ranks} ranks of a node are on {}, and no kernel has run on {}",
-                    names([only]),
-                    names(&idle)
-                ),
-                "call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before anything else uses CUDA",
-            ),
-            _ => Finding::new(
-                FindingKind::UnusedGpu,
-                format!(
-                    "the job has {} GPU(s) that it has never used: no kernel has run on {}",
-                    idle.len(),
-                    names(&idle)
-                ),
-                "move the model to its GPU and start a worker for each, or ask for fewer",
-            ),
-        })
+        let (ranks, unused) = (ranks_on(host), format!("no kernel has run on {}", names(&idle)));
+        if let [only] = &used[..]
+            && (2..=only.1.latest.processes as usize).contains(&ranks)
+        {
+            let evidence =
+                format!("all {ranks} ranks of a node are on {}, and {unused}", names([only]));
+            let remedy = "call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before anything else uses CUDA";
+            return Some(Finding::new(FindingKind::SharedGpu, evidence, remedy));
+        }
+        let evidence =
+            format!("the job has {} GPU(s) that it has never used: {unused}", idle.len());
+        let remedy = "move the model to its GPU and start a worker for each, or ask for fewer";
+        Some(Finding::new(FindingKind::UnusedGpu, evidence, remedy))
     }
 
     fn throttled(&self) -> Option<Finding> {
@@ -134,27 +124,21 @@ impl GpuWatch {
             "a GPU is throttled by {cause}, to {speed} of its clock in {share} of the samples: {}",
             names(&slowed)
         );
-        Some(Finding::new(
-            FindingKind::ThrottledGpu,
-            evidence,
-            "keep the job off that node with sbatch's --exclude, and tell the cluster's support",
-        ))
+        let remedy =
+            "keep the job off that node with sbatch's --exclude, and tell the cluster's support";
+        Some(Finding::new(FindingKind::ThrottledGpu, evidence, remedy))
     }
 
     fn errors(&self) -> Option<Finding> {
         let faulty = self.those(|gpu| gpu.latest.ecc_errors > 0 || !gpu.xids.is_empty());
         let (_, first) = faulty.first()?;
-        let ecc = Some(first.latest.ecc_errors)
-            .filter(|&count| count > 0)
-            .map(|count| format!("{count} uncorrected ECC error(s)"));
+        let count = first.latest.ecc_errors;
+        let ecc = (count > 0).then(|| format!("{count} uncorrected ECC error(s)"));
         let errors = list(
             ecc.into_iter().chain(first.xids.iter().map(|xid| format!("Xid {xid}"))).collect(),
         );
         let remedy = "Xid 13, 31 and 43 mostly come from the program's own kernels; show any other error to the cluster's support";
-        Some(Finding::new(
-            FindingKind::GpuErrors,
-            format!("the driver reports {errors} for {}", names(&faulty)),
-            remedy,
-        ))
+        let evidence = format!("the driver reports {errors} for {}", names(&faulty));
+        Some(Finding::new(FindingKind::GpuErrors, evidence, remedy))
     }
 }

@@ -91,11 +91,8 @@ impl InputWatch {
             let load = load.filter(|load| load.runnable > OVERSUBSCRIBED * load.cpus)?;
             let remedy =
                 "ask for more with --cpus-per-task, or lower OMP_NUM_THREADS and num_workers";
-            return Some(Finding::new(
-                FindingKind::Cpus,
-                format!("the job has too few CPUs: {}", crowding(load)),
-                remedy,
-            ));
+            let evidence = format!("the job has too few CPUs: {}", crowding(load));
+            return Some(Finding::new(FindingKind::Cpus, evidence, remedy));
         };
         let is_full = |load: &CpuLoad| {
             load.runnable > OVERSUBSCRIBED * load.cpus
@@ -147,9 +144,7 @@ impl RankInput {
             "the file system seems slow: the loading computes only {} of its time, and a rank reads {rate}/s",
             percent(busy)
         );
-        (
-            cause,
-            "copy the data to the node with --stage, pack small files together, or raise a DataLoader's num_workers",
-        )
+        let remedy = "copy the data to the node with --stage, pack small files together, or raise a DataLoader's num_workers";
+        (cause, remedy)
     }
 }

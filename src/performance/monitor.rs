@@ -17,6 +17,7 @@ use crate::record::performance::{
 
 const MAX_SLOW_RANKS: usize = 1024;
 
+#[derive(Default)]
 pub struct Monitor {
     record: PerformanceRecord,
     workers: WorkerWatch,
@@ -44,13 +45,7 @@ impl Monitor {
     /// It goes on from the record of earlier runs. All times are seconds since this call.
     pub fn new(earlier: Option<PerformanceRecord>) -> Self {
         let record = earlier.map(PerformanceRecord::for_next_run).unwrap_or_default();
-        Self {
-            record,
-            workers: WorkerWatch::default(),
-            gpus: GpuWatch::default(),
-            out_of_memory: None,
-            last_tick: 0.0,
-        }
+        Self { record, ..Self::default() }
     }
 
     pub fn workers_start(&mut self, at: f64, generation: u32) {

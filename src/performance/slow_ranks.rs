@@ -106,16 +106,11 @@ impl SlowRanks {
             [worst.own, worst.usual].map(|seconds| step_time(seconds / worst.slow.steps as f64));
         let is_data = worst.slow.data > (worst.own - worst.usual) / 2.0
             && worst.slow.data > worst.slow.work / 2.0;
-        let (cause, remedy) = if is_data {
-            (
-                ", much of it waiting for data",
-                "see whether its samples are larger, or its way to the files is slower",
-            )
+        let cause = if is_data { ", much of it waiting for data" } else { "" };
+        let remedy = if is_data {
+            "see whether its samples are larger, or its way to the files is slower"
         } else {
-            (
-                "",
-                "even out the ranks' work; if it is even, keep the job off that node with sbatch's --exclude",
-            )
+            "even out the ranks' work; if it is even, keep the job off that node with sbatch's --exclude"
         };
         let evidence = format!(
             "{who} the others waiting: a step's own part takes {own} there{cause}, and {usual} elsewhere"

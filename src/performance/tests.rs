@@ -30,16 +30,8 @@ fn watch(
                     data: 0.0,
                     peers: 10.0 * (total - own),
                 };
-                (
-                    rank,
-                    StepWindow {
-                        count: 10,
-                        split,
-                        own,
-                        peers: total - own,
-                        ..StepWindow::default()
-                    },
-                )
+                let peers = total - own;
+                (rank, StepWindow { count: 10, split, own, peers, ..StepWindow::default() })
             };
             let used =
                 ProcessUse { cpus: (0, 8), running: 1.0, runnable: 1.0, ..ProcessUse::default() };
@@ -143,15 +135,11 @@ fn a_wait_for_data_gets_its_cause_unless_the_gpus_stay_busy() {
 #[test]
 fn a_power_cap_counts_only_if_it_costs_much_speed() {
     let capped = |speed| {
-        watch(
-            1,
-            30,
-            |_, _| 0.1,
-            |sample| {
-                (sample.gpus[0].throttle, sample.gpus[0].speed) =
-                    (Some(Throttle::PowerCap), Some(speed))
-            },
-        )
+        let cap = |sample: &mut Sample| {
+            sample.gpus[0].throttle = Some(Throttle::PowerCap);
+            sample.gpus[0].speed = Some(speed);
+        };
+        watch(1, 30, |_, _| 0.1, cap)
     };
     assert_eq!(capped(0.85).findings, []);
     assert!(only(&capped(0.4), FindingKind::ThrottledGpu).contains("to 40% of its clock"));

@@ -199,10 +199,8 @@ pub fn final_state(id: &str) -> Option<String> {
     let accounted = ["--noheader", "--parsable", "--allocations", "--format=State", "--jobs", id];
     let state =
         |text: String| Some(rows(&text).last().map(|[state]| state)?.split(' ').next()?.to_owned());
-    ask_squeue(id, &["State"], &[])
-        .ok()
-        .and_then(state)
-        .or_else(|| state(caller::run("sacct", &accounted).ok()?))
+    let in_queue = ask_squeue(id, &["State"], &[]).ok().and_then(state);
+    in_queue.or_else(|| state(caller::run("sacct", &accounted).ok()?))
 }
 
 /// Whether `scancel JOB.STEP` ended the job's last step. Only accounting tells that from a KILL.
@@ -236,6 +234,7 @@ fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
 
 fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
     let [state, reason, requeues, preempt_time, start, end, may_requeue, batch] = row;
+    let span = start.parse().ok().zip(end.parse().ok());
     Some(JobStatus {
         phase: match state {
             "SUSPENDED" | "STOPPED" => JobState::Suspended,
@@ -248,11 +247,7 @@ fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
         requeues: requeues.parse().ok()?,
         preempted: preempt_time.parse::<u64>().is_ok_and(|time| time > 0),
         rules: None,
-        time: start
-            .parse()
-            .ok()
-            .zip(end.parse().ok())
-            .and_then(|(start, end)| TimeLimit::between(start, end, now)),
+        time: span.and_then(|(start, end)| TimeLimit::between(start, end, now)),
         may_requeue: may_requeue != "0",
         is_batch: batch != "0",
     })

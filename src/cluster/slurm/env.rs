@@ -41,18 +41,13 @@ fn read<T>(
     name: &str,
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T> {
-    process_env
-        .get(name)
-        .ok_or_else(String::new)
-        .and_then(parse)
-        .map_err(|why| invalid(process_env, name, &why))
+    let parsed = process_env.get(name).ok_or_else(String::new).and_then(parse);
+    parsed.map_err(|why| invalid(process_env, name, &why))
 }
 
 fn number<T: FromStr>(process_env: &ProcessEnv, name: &str) -> Result<Option<T>> {
-    let given = process_env.get(name).filter(|text| !text.is_empty());
-    given
-        .map(|text| text.parse().map_err(|_| invalid(process_env, name, "expected a number")))
-        .transpose()
+    let Some(text) = process_env.get(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    text.parse().map(Some).map_err(|_| invalid(process_env, name, "expected a number"))
 }
 
 /// Slurm 26.05 gives the batch script its special id, as -5.
@@ -63,10 +58,8 @@ fn step(process_env: &ProcessEnv) -> Result<Option<u32>> {
 
 fn index(process_env: &ProcessEnv, name: &str, count: usize) -> Result<usize> {
     read(process_env, name, |text| {
-        text.parse()
-            .ok()
-            .filter(|&index| index < count)
-            .ok_or(format!("expected a number below {count}"))
+        let index = text.parse().ok().filter(|&index| index < count);
+        index.ok_or(format!("expected a number below {count}"))
     })
 }
 
@@ -131,11 +124,8 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let nodes = read(process_env, "SLURM_STEP_NODELIST", hostlist::expand)?;
     let tasks_per_node = read(process_env, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
     if tasks_per_node.len() != nodes.len() {
-        return Err(invalid(
-            process_env,
-            "SLURM_STEP_TASKS_PER_NODE",
-            &format!("the step has {} node(s)", nodes.len()),
-        ));
+        let why = format!("the step has {} node(s)", nodes.len());
+        return Err(invalid(process_env, "SLURM_STEP_TASKS_PER_NODE", &why));
     }
     // In a heterogeneous step the list is sorted, while `NODEID` follows the components.
     let by_name =

@@ -148,10 +148,8 @@ mod tests {
     #[test]
     fn expands_task_counts() {
         assert_eq!(expand_counts("2(x3),1"), Ok(vec![2, 2, 2, 1]));
-        assert!(
-            ["", "0", "2(x)", "2(x0)", "1024(x1025)"]
-                .iter()
-                .all(|list| expand_counts(list).is_err())
-        );
+        for list in ["", "0", "2(x)", "2(x0)", "1024(x1025)"] {
+            assert!(expand_counts(list).is_err(), "{list}");
+        }
     }
 }

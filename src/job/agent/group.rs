@@ -10,7 +10,7 @@ use ddpl_shared::system::procfs::SignalSet;
 use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
-use crate::job::failure::{Failure, Symptom, WorkerStatus};
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::options::JobOptions;
 use crate::job::protocol::{
     ExitKind, RankStart, Report, StoreCall, WorkerOrder, WorkerReport, WorkerSnapshot,
@@ -177,10 +177,10 @@ impl WorkerGroup {
         self.is_aborting = true;
     }
 
-    pub fn not_spawned(&mut self, now: Instant, why: String, symptom: Symptom) {
+    pub fn not_spawned(&mut self, now: Instant, exit: WorkerExit) {
         self.workers.fill_with(|| Worker::Gone);
         let rank = self.ranks.first().copied().unwrap_or(0);
-        self.fail(now, Failure { symptom, ..Failure::new(rank, WorkerStatus::NotStarted(why)) });
+        self.fail(now, Failure { symptom: exit.symptom, ..Failure::new(rank, exit.status) });
     }
 
     pub fn handle(&mut self, now: Instant, index: usize, event: WorkerEvent) {
@@ -313,16 +313,14 @@ impl WorkerGroup {
 
     fn judge(&mut self, now: Instant, index: usize, exit: WorkerExit) {
         let Some(worker) = self.workers[index].exit(now) else { return };
-        let (rank, notice, is_aborting) = (self.ranks[index], self.notice, self.is_aborting);
-        let was_told_to_stop = self.uses_channel[index].then(|| self.saves.was_told_to_stop(index));
-        let (is_stopping, has_steps_left) = (self.is_stopping, self.saves.has_steps_left(index));
+        let (rank, is_aborting) = (self.ranks[index], self.is_aborting);
         let context = ExitContext {
             rank,
-            notice,
+            notice: self.notice,
             is_aborting,
-            was_told_to_stop,
-            is_stopping,
-            has_steps_left,
+            was_told_to_stop: self.uses_channel[index].then(|| self.saves.was_told_to_stop(index)),
+            is_stopping: self.is_stopping,
+            has_steps_left: self.saves.has_steps_left(index),
         };
         match worker.judge(now, exit, &context) {
             ExitVerdict::Failed(failure) => self.fail(now, failure),

@@ -41,7 +41,7 @@ pub enum AgentInput {
     LeaderFound,
     LeaderLost,
     /// [`AgentAction::Spawn`] could not be carried out.
-    NotSpawned(String, Symptom),
+    NotSpawned(WorkerExit),
     Worker(usize, WorkerEvent),
     /// The end of an [`AgentAction::Write`] with this number.
     Written(u32, WriteResult),
@@ -61,7 +61,7 @@ pub enum WorkerEvent {
     Gone,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct WorkerExit {
     pub status: WorkerStatus,
     /// Its handlers at the end.
@@ -89,17 +89,7 @@ impl WorkerExit {
 
 impl From<WorkerStatus> for WorkerExit {
     fn from(status: WorkerStatus) -> Self {
-        let (caught, last_stderr, symptom) = Default::default();
-        Self {
-            status,
-            caught,
-            was_provoked: false,
-            is_wrapper: false,
-            is_survivor: false,
-            recorded: None,
-            last_stderr,
-            symptom,
-        }
+        Self { status, ..Self::default() }
     }
 }
 
@@ -191,7 +181,7 @@ impl Machine for Agent {
                 self.leader = LeaderConnection::Leased(Lease::new(now, self.options.node_timeout))
             }
             AgentInput::LeaderLost => self.cut_off(now, "the connection to the leader was lost"),
-            AgentInput::NotSpawned(why, symptom) => self.workers.not_spawned(now, why, symptom),
+            AgentInput::NotSpawned(exit) => self.workers.not_spawned(now, exit),
             AgentInput::Written(number, result) => {
                 self.actions.push(AgentAction::Report(Report::Written(number, result)))
             }
@@ -218,9 +208,7 @@ impl Machine for Agent {
                 self.cut_off(now, &format!("no word from the leader for {silence}"))
             }
             LeaderConnection::Leased(lease) => {
-                if lease.ping(now) {
-                    self.actions.push(AgentAction::Report(Report::Ping));
-                }
+                self.actions.extend(lease.ping(now).then_some(AgentAction::Report(Report::Ping)))
             }
             LeaderConnection::Ended { until, .. } if now >= *until => self.leave(),
             _ => {}

@@ -9,6 +9,7 @@ use ddpl_shared::channel::Reply;
 
 const SAVE_REMINDER: Duration = Duration::from_secs(300);
 
+#[derive(Default)]
 pub struct SaveParticipant {
     workers: Vec<StepState>,
     highest_answered: Option<u64>,
@@ -42,11 +43,7 @@ enum WorkerSave {
 
 impl SaveParticipant {
     pub fn new(workers: usize) -> Self {
-        Self {
-            workers: vec![StepState::default(); workers],
-            highest_answered: None,
-            is_holding: false,
-        }
+        Self { workers: vec![StepState::default(); workers], ..Self::default() }
     }
 
     pub fn was_told_to_stop(&self, worker: usize) -> bool {
@@ -139,16 +136,15 @@ impl SaveParticipant {
 
     /// The answers for the workers that waited for all ranks to save.
     pub fn release(&mut self, stop: bool) -> Vec<(usize, Reply)> {
-        let waiting = self
-            .workers
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, state)| state.save == WorkerSave::AwaitingOthers);
-        let answers = waiting.map(|(worker, state)| {
-            state.save = WorkerSave::None;
-            state.told_to_stop |= stop;
-            (worker, if state.told_to_stop { Reply::Stop } else { Reply::Continue })
-        });
-        answers.collect()
+        let mut answers = Vec::new();
+        for (worker, state) in self.workers.iter_mut().enumerate() {
+            if state.save == WorkerSave::AwaitingOthers {
+                state.save = WorkerSave::None;
+                state.told_to_stop |= stop;
+                answers
+                    .push((worker, if state.told_to_stop { Reply::Stop } else { Reply::Continue }));
+            }
+        }
+        answers
     }
 }

@@ -176,15 +176,12 @@ impl RunningWorker {
             || !exit.was_provoked && failure.status.is_certainly_a_cause();
         let is_chosen =
             [0, exit::UNFINISHED.into()].map(WorkerStatus::Code).contains(&failure.status);
+        let is_forced = is_aborting || self.has_forwarded_signal;
         match (&failure.status, killer) {
             // Its peers may have failed first, of having lost it.
             _ if is_aborting && is_own_fault => ExitVerdict::Failed(failure),
-            _ if is_aborting || self.has_forwarded_signal => ExitVerdict::Clean(if is_chosen {
-                ExitKind::Stopped
-            } else {
-                ExitKind::Interrupted
-            }),
-            _ if was_told && is_chosen => ExitVerdict::Clean(ExitKind::Stopped),
+            _ if is_chosen && (is_forced || was_told) => ExitVerdict::Clean(ExitKind::Stopped),
+            _ if is_forced => ExitVerdict::Clean(ExitKind::Interrupted),
             // A pipeline has the status of its last program, such as a `tee` that TERM has killed.
             (WorkerStatus::Code(_), Some(Signal::TERM)) if was_told && exit.is_wrapper => {
                 ExitVerdict::Clean(ExitKind::Stopped)

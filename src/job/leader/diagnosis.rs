@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use ddpl_shared::error::Error;
 
 use super::worker_set::WorkerSet;
-use crate::job::protocol::{ProcessState, WorkerSnapshot};
+use crate::job::protocol::ProcessState::{self, InKernel, Stopped};
+use crate::job::protocol::WorkerSnapshot;
 
 const MAX_STACKS_SHOWN: usize = 4;
 /// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
@@ -54,7 +55,11 @@ impl HangDiagnosis {
         ranks
     }
 
-    /// The largest group first.
+    fn in_state(&self, state: ProcessState) -> Vec<u32> {
+        self.ranks(|seen| seen.state == state)
+    }
+
+    /// The largest group comes first.
     fn stacks(&self) -> Vec<(&[String], Vec<u32>)> {
         let mut stacks = BTreeMap::<&[String], Vec<u32>>::new();
         for (snapshot, ranks) in self.groups.iter().filter(|(seen, _)| !seen.stack.is_empty()) {
@@ -80,45 +85,30 @@ impl HangDiagnosis {
         let usual =
             stacks.first().filter(|(_, ranks)| 2 * ranks.len() > self.ranks(|_| true).len());
         let has_waiters = self.groups.keys().any(is_waiting);
+        let is_elsewhere =
+            |seen: &WorkerSnapshot| usual.is_some_and(|(stack, _)| seen.stack != *stack);
         let signs = [
-            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal".into()),
-            (
-                Vec::from_iter(self.unheard.clone()),
-                "frozen, with the process that watches it".into(),
-            ),
-            (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), lag),
-            (
-                self.ranks(|seen| seen.state == ProcessState::InKernel),
-                "stuck in the kernel, as on a file system or a driver".into(),
-            ),
-            (
-                self.ranks(|seen| has_waiters && !is_waiting(seen)),
-                "keeping the others waiting".into(),
-            ),
-            (
-                self.ranks(|seen| usual.is_some_and(|(stack, _)| seen.stack != *stack)),
-                "not where the others are".into(),
-            ),
+            (self.in_state(Stopped), "stopped by a signal"),
+            (Vec::from_iter(self.unheard.clone()), "frozen, with the process that watches it"),
+            (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), &lag),
+            (self.in_state(InKernel), "stuck in the kernel, as on a file system or a driver"),
+            (self.ranks(|seen| has_waiters && !is_waiting(seen)), "keeping the others waiting"),
+            (self.ranks(is_elsewhere), "not where the others are"),
         ];
-        signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
+        let (ranks, sign) = signs.into_iter().find(|(ranks, _)| !ranks.is_empty())?;
+        Some((ranks, sign.into()))
     }
 
     /// Every rank, with equal stacks folded.
     pub fn list_all(&self, workers: &WorkerSet) -> String {
         let stacks = self.stacks().into_iter().map(|(stack, ranks)| {
-            format!(
-                "{}, innermost frame last:\n  {}\n",
-                workers.name_ranks(&ranks),
-                stack.join("\n  ")
-            )
+            let ranks = workers.name_ranks(&ranks);
+            format!("{ranks}, innermost frame last:\n  {}\n", stack.join("\n  "))
         });
         let remarks = [
             (self.ranks(|seen| seen.stack.is_empty()), "no Python stack"),
-            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal"),
-            (
-                self.ranks(|seen| seen.state == ProcessState::InKernel),
-                "in the kernel, as on a file system or a driver",
-            ),
+            (self.in_state(Stopped), "stopped by a signal"),
+            (self.in_state(InKernel), "in the kernel, as on a file system or a driver"),
             (Vec::from_iter(self.unheard.clone()), "no answer"),
             (Vec::from_iter(workers.finished.clone()), "finished"),
         ];

@@ -24,15 +24,8 @@ impl DiskWrite {
         let is_alone = cx.workers.agent_of.len() == 1;
         let stage = if is_alone { WriteStage::Write } else { WriteStage::Digest };
         let (busy, checksums, error) = Default::default();
-        let order = WriteOrder { number, slot, stage };
-        let mut write = Self {
-            order,
-            since: cx.now,
-            publisher: cx.workers.agent_of[0],
-            busy,
-            checksums,
-            error,
-        };
+        let (order, publisher) = (WriteOrder { number, slot, stage }, cx.workers.agent_of[0]);
+        let mut write = Self { order, since: cx.now, publisher, busy, checksums, error };
         write.give_orders(cx);
         write
     }

@@ -164,10 +164,10 @@ impl Membership {
             if *local == 0 {
                 hosts.names.push(host.clone());
             } else if hosts.names.last() != Some(host) {
-                return Err(Error::input(format!(
-                    "the tasks on {host} do not have consecutive ranks"
-                ))
-                .help("fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH"));
+                let error = format!("the tasks on {host} do not have consecutive ranks");
+                let help =
+                    "fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH";
+                return Err(Error::input(error).help(help));
             }
             hosts.node_of.push(hosts.names.len() - 1);
         }
@@ -204,14 +204,8 @@ impl Membership {
         out.extend(layout.warnings.into_iter().filter(|_| generation == 1).map(LeaderAction::Warn));
         let (agent_nodes, lost_nodes) =
             (hosts.node_of.clone(), Vec::from_iter(self.left_out.clone()));
-        out.push(LeaderAction::Start(StartPlan {
-            generation,
-            assignments,
-            agent_nodes,
-            lost_nodes,
-            copy,
-            checkpoint,
-        }));
+        let plan = StartPlan { generation, assignments, agent_nodes, lost_nodes, copy, checkpoint };
+        out.push(LeaderAction::Start(plan));
         let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
         Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })
     }

@@ -167,12 +167,8 @@ impl MemorySaves {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.write
-            .iter()
-            .map(|(write, _)| write.deadline())
-            .chain(self.slow_at())
-            .chain(self.stop_is_late_at())
-            .min()
+        let of_write = self.write.as_ref().map(|(write, _)| write.deadline());
+        [of_write, self.slow_at(), self.stop_is_late_at()].into_iter().flatten().min()
     }
 
     fn free_slot(&self) -> Option<usize> {
@@ -238,10 +234,8 @@ impl MemorySaves {
             held[slot] = held[slot].max(copy);
             (sum(held).saturating_add(loads * copy) > spare).then(|| {
                 let (host, needed) = (&cx.workers.hosts.names[node], byte_size(sum(held)));
-                format!(
-                    "its copies need {needed} on {host}, where {} can be spared",
-                    byte_size(spare)
-                )
+                let spare = byte_size(spare);
+                format!("its copies need {needed} on {host}, where {spare} can be spared")
             })
         })
     }

@@ -141,12 +141,8 @@ impl Machine for Leader {
                 let (id, is_login) =
                     job.as_ref().map_or(("", false), |job| (&job.id, job.is_login));
                 let wants_requeue = !options.forbids_requeue() && !is_login;
-                self.actions.extend(self.notices.tell(
-                    id,
-                    answer,
-                    self.stop.timer(),
-                    wants_requeue,
-                ));
+                let notices = self.notices.tell(id, answer, self.stop.timer(), wants_requeue);
+                self.actions.extend(notices);
             }
             LeaderInput::Attempted(attempt) => {
                 let has_answered = self.stop.last_status().is_some();
@@ -612,10 +608,8 @@ impl Leader {
         if is_due && self.requeuer.would_requeue(&facts) {
             let wait =
                 self.generation.still_saving().map(|ranks| format!(" for the save of {ranks}"));
-            let write = self
-                .memory
-                .step_being_written()
-                .map(|step| format!(" for step {step} to reach the disk"));
+            let step = self.memory.step_being_written();
+            let write = step.map(|step| format!(" for step {step} to reach the disk"));
             let wait = wait.or(write).unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
         }

@@ -82,6 +82,12 @@ pub struct NodeLoss {
     pub may_shrink: bool,
 }
 
+impl Incident {
+    fn is_permanent(&self) -> bool {
+        self.cause.1 == FailureKind::Permanent
+    }
+}
+
 impl Recovery {
     pub fn new(max_restarts: u32) -> Self {
         Self { max_restarts, ..Self::default() }
@@ -119,8 +125,7 @@ impl Recovery {
     /// Returns something once for each incident that a bad node could explain.
     pub fn take_aftermath(&mut self, nodes: usize) -> Option<Aftermath> {
         let may_restart = self.may_restart();
-        let incident =
-            self.incident.as_mut().filter(|incident| incident.cause.1 != FailureKind::Permanent)?;
+        let incident = self.incident.as_mut().filter(|incident| !incident.is_permanent())?;
         let is_first = !std::mem::replace(&mut incident.has_looked_for_bad_nodes, true);
         let origin = incident.origin.as_ref().map(|origin| origin.node);
         is_first.then_some(Aftermath { nodes, origin, may_restart })
@@ -158,8 +163,7 @@ impl Recovery {
     }
 
     pub fn remedy(&self) -> Option<Remedy> {
-        let incident =
-            self.incident.as_ref().filter(|incident| incident.cause.1 != FailureKind::Permanent)?;
+        let incident = self.incident.as_ref().filter(|incident| !incident.is_permanent())?;
         match (incident.loss, incident.escape) {
             (Some(NodeLoss { may_shrink: false, .. }), _) => Some(Remedy::Requeue),
             (_, Some(remedy)) => Some(remedy),
@@ -170,11 +174,9 @@ impl Recovery {
 
     /// `forgives_late` if a crash in the middle of a stop is not to cost the requeue.
     pub fn is_final(&self, forgives_late: bool) -> bool {
-        let is_forgiven = |incident: &Incident| {
-            forgives_late && incident.is_late && incident.cause.1 != FailureKind::Permanent
-        };
-        self.remedy().is_none()
-            && self.incident.as_ref().is_some_and(|incident| !is_forgiven(incident))
+        let Some(incident) = &self.incident else { return false };
+        let is_forgiven = forgives_late && incident.is_late && !incident.is_permanent();
+        self.remedy().is_none() && !is_forgiven
     }
 
     /// Returns until when `remedy` must wait.
@@ -198,11 +200,8 @@ impl Recovery {
             format!("going on without {}", list(lost_nodes.clone()))
         };
         let cause = cause.0.text();
-        out.extend([
-            Warn(cause.clone()),
-            Say(plan),
-            Record(RunEvent::Restarting { cause, lost_nodes }),
-        ]);
+        out.extend([Warn(cause.clone()), Say(plan)]);
+        out.push(Record(RunEvent::Restarting { cause, lost_nodes }));
     }
 
     pub fn telling_line(&self) -> Option<String> {

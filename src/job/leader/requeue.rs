@@ -22,17 +22,13 @@ pub struct Requeuer {
     retries: Retries,
 }
 
+/// An attempt is early if the workers were still saving.
 enum RequeueState {
     Idle,
-    /// It is early if the workers were still saving.
-    Asked {
-        is_early: bool,
-    },
+
+    Asked { is_early: bool },
     PausedUntil(Instant),
-    Settled {
-        verdict: Verdict,
-        is_early: bool,
-    },
+    Settled { verdict: Verdict, is_early: bool },
 }
 
 impl Requeuer {
@@ -87,10 +83,8 @@ impl Requeuer {
         let RequeueState::Asked { is_early } = self.state else { return };
         let pause = self.retries.after(&attempt, has_slurm_answered);
         if let Some(notice) = self.retries.notice(&self.id, &attempt) {
-            out.extend([
-                LeaderAction::Warn(notice),
-                LeaderAction::Record(RunEvent::RequeueDelayed),
-            ]);
+            out.push(LeaderAction::Warn(notice));
+            out.push(LeaderAction::Record(RunEvent::RequeueDelayed));
         }
         out.extend(attempt.exclusions.warnings.iter().cloned().map(LeaderAction::Warn));
         if let Some((text, event)) = attempt.exclusions.news() {

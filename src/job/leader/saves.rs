@@ -186,11 +186,8 @@ impl SaveCoordinator {
                     if is_due || (is_stopping && !cx.workers.live.is_empty()) =>
                 {
                     cx.broadcast(WorkerOrder::Hold);
-                    SaveState::Holding {
-                        since: cx.now,
-                        silent: cx.workers.agents.clone(),
-                        highest: None,
-                    }
+                    let silent = cx.workers.agents.clone();
+                    SaveState::Holding { since: cx.now, silent, highest: None }
                 }
                 &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
                     cx.broadcast(WorkerOrder::Save { after, stop: is_stopping });

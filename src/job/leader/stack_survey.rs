@@ -37,10 +37,8 @@ impl StackSurvey {
 
     pub fn advance(&mut self, cx: &mut PartContext) {
         if matches!(self, Self::Wanted) {
-            *self = Self::Asked(
-                cx.now + INSPECTION_TIMEOUT,
-                HangDiagnosis::awaiting(cx.workers.live.clone()),
-            );
+            let diagnosis = HangDiagnosis::awaiting(cx.workers.live.clone());
+            *self = Self::Asked(cx.now + INSPECTION_TIMEOUT, diagnosis);
             cx.broadcast(WorkerOrder::Inspect);
         }
         if let Self::Asked(until, diagnosis) = self

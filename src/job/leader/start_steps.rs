@@ -23,10 +23,9 @@ impl StartSteps {
             };
             if let Some((own, others)) = steps.filter(|(own, others)| own != others) {
                 let [rank, other] = [start, other].map(|start| workers.name_ranks([&start.rank]));
-                return Err(Error::failed(format_args!(
-                    "{rank} began {how} step {own}, but {other} {how} step {others}"
-                ))
-                .help("have every rank load the same checkpoint, as from ddpl.Checkpoints().newest(), and report the same steps"));
+                let error =
+                    format!("{rank} began {how} step {own}, but {other} {how} step {others}");
+                return Err(Error::failed(error).help("have every rank load the same checkpoint, as from ddpl.Checkpoints().newest(), and report the same steps"));
             }
         }
         match start.first_step {

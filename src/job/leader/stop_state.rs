@@ -219,10 +219,8 @@ impl StopState {
 
     pub fn deadline(&self) -> Option<Instant> {
         let query = if let SlurmQuery::At(at) = self.query { Some(at) } else { None };
-        [query, self.give_up_at(), self.timer.stop_at().filter(|_| !self.is_stopping())]
-            .into_iter()
-            .flatten()
-            .min()
+        let stop = self.timer.stop_at().filter(|_| !self.is_stopping());
+        [query, self.give_up_at(), stop].into_iter().flatten().min()
     }
 
     /// There is none unless the job is stopping and any TERM is explained. A lost node explains

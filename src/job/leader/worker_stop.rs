@@ -31,10 +31,10 @@ pub struct WorkerStop {
 impl WorkerStop {
     pub fn can_save(&mut self, rank: u32, can_save: bool) {
         if can_save {
-            self.savers.insert(rank)
+            self.savers.insert(rank);
         } else {
-            self.savers.remove(&rank)
-        };
+            self.savers.remove(&rank);
+        }
     }
 
     pub fn has_savers(&self) -> bool {

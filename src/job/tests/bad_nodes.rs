@@ -16,11 +16,8 @@ const SECOND: Duration = Duration::from_secs(1);
 /// The ranks fail a few seconds apart.
 fn strike(world: &mut World, ranks: &[u32], fault: Option<NodeFault>) {
     for &rank in ranks {
-        world.exit_with(
-            world.of_rank(rank),
-            WorkerStatus::Code(1),
-            Symptom { node_fault: fault, ..Symptom::default() },
-        );
+        let symptom = Symptom { node_fault: fault, ..Symptom::default() };
+        world.exit_with(world.of_rank(rank), WorkerStatus::Code(1), symptom);
         world.run(4 * SECOND);
     }
     world.run(MINUTE);

@@ -132,11 +132,10 @@ impl Rendezvous {
         match exchange() {
             Ok(true) => Ok(Some(stream)),
             Err(_) => Ok(None),
-            Ok(false) => Err(Error::input(format_args!(
-                "{} does not have the same key as this task",
-                self.leader()
-            ))
-            .help(help)),
+            Ok(false) => {
+                let error = format!("{} does not have the same key as this task", self.leader());
+                Err(Error::input(error).help(help))
+            }
         }
     }
 }

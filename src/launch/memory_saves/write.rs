@@ -63,10 +63,8 @@ impl WriteJob {
         let (_, slot) =
             self.copies.iter().find(|(rank, _)| *rank == 0).ok_or(io::ErrorKind::NotFound)?;
         names::create_directories(&self.partial)?;
-        files::replace(
-            &self.digests_path(),
-            &serde_json::to_vec(&RankCopy::read(slot)?.digests()?)?,
-        )
+        let digests = RankCopy::read(slot)?.digests()?;
+        files::replace(&self.digests_path(), &serde_json::to_vec(&digests)?)
     }
 
     fn write_one(&self, rank: u32, slot: &File) -> io::Result<(u32, u32)> {

@@ -65,10 +65,8 @@ impl Output {
     pub fn say(&mut self, text: &str) {
         let timed =
             format!("ddpl {} {text}\n", humantime::format_rfc3339_seconds(SystemTime::now()));
-        self.message(
-            if self.is_terminal() { format!("ddpl: {text}\n") } else { timed.clone() },
-            timed,
-        );
+        let shown = if self.is_terminal() { format!("ddpl: {text}\n") } else { timed.clone() };
+        self.message(shown, timed);
     }
 
     pub fn warn(&mut self, text: &str) {
@@ -85,10 +83,6 @@ impl Output {
         if let Some(path) = self.own_log.clone() {
             self.append(path, inert(&kept).into());
         }
-    }
-
-    fn show_bar(&mut self, bar: String) {
-        self.console.show_own_bar(bar);
     }
 
     pub fn clear_bars(&mut self) {
@@ -187,9 +181,8 @@ impl Output {
             || is_moving(self.files.stalled_for(), disk_timeout))
             && !is_interrupted()
         {
-            std::thread::sleep(
-                (start.elapsed() / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)),
-            );
+            let pause = start.elapsed() / 4;
+            std::thread::sleep(pause.clamp(Duration::from_micros(50), Duration::from_millis(20)));
         }
         self.report_trouble();
         if let lost @ 1.. = self.console.take_dropped() {

@@ -24,7 +24,8 @@ const PROMPT_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Pipe {
     receiver: Receiver,
-    is_ready: bool,
+    /// The poll has said that there may be something to read.
+    pub is_ready: bool,
     route: OutputRoute,
     /// The start of a line.
     partial: Vec<u8>,
@@ -67,14 +68,6 @@ impl Pipe {
         })
     }
 
-    pub fn mark_ready(&mut self) {
-        self.is_ready = true;
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.is_ready
-    }
-
     pub fn prompt_due(&self) -> Option<Instant> {
         self.prompt_due
     }
@@ -114,7 +107,7 @@ impl Pipe {
     }
 
     pub fn drain(&mut self, output: &mut Output) {
-        self.mark_ready();
+        self.is_ready = true;
         for _ in 0..MAX_DRAINED_CHUNKS {
             self.pump(output);
         }

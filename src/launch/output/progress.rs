@@ -61,9 +61,9 @@ impl ProgressDisplay {
             Some(total) => {
                 let filled =
                     ((step as f64 / total as f64 * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
-                output.show_bar(format!("[{:BAR_WIDTH$}] {text}", "=".repeat(filled)));
+                output.console.show_own_bar(format!("[{:BAR_WIDTH$}] {text}", "=".repeat(filled)));
             }
-            None => output.show_bar(text),
+            None => output.console.show_own_bar(text),
         }
     }
 

@@ -97,13 +97,8 @@ pub enum Python {
 
 impl Program {
     fn new(kind: ProgramKind, command: Vec<OsString>) -> Self {
-        Self {
-            kind,
-            command,
-            defaults: Vec::new(),
-            options: WorkerOptions::default(),
-            container: None,
-        }
+        let options = WorkerOptions::default();
+        Self { kind, command, defaults: Vec::new(), options, container: None }
     }
 
     /// One of ddpl's own workers.

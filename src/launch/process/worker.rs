@@ -132,8 +132,8 @@ impl WorkerProcesses {
         // An event may be left over from the workers before a restart.
         let Some(worker) = self.0.get_mut(index) else { return events };
         match source {
-            PollSource::Stdout => worker.stdout.mark_ready(),
-            PollSource::Stderr => worker.stderr.mark_ready(),
+            PollSource::Stdout => worker.stdout.is_ready = true,
+            PollSource::Stderr => worker.stderr.is_ready = true,
             PollSource::Keeper => events = worker.read_keeper(registry, output),
             _ => events = worker.read_channel(registry, output),
         }
@@ -171,15 +171,12 @@ impl WorkerProcesses {
 
     /// When to pump again, although nothing has come.
     pub fn prompt_due(&self) -> Option<Instant> {
-        self.0
-            .iter()
-            .flat_map(|worker| [worker.stdout.prompt_due(), worker.stderr.prompt_due()])
-            .flatten()
-            .min()
+        let pipes = self.0.iter().flat_map(|worker| [&worker.stdout, &worker.stderr]);
+        pipes.filter_map(Pipe::prompt_due).min()
     }
 
     pub fn has_output_waiting(&self) -> bool {
-        self.0.iter().any(|worker| worker.stdout.is_ready() || worker.stderr.is_ready())
+        self.0.iter().any(|worker| worker.stdout.is_ready || worker.stderr.is_ready)
     }
 }
 
@@ -239,12 +236,8 @@ impl WorkerProcess {
             attempt: start.attempt(),
         };
         let pipe = |receiver, stream, source: PollSource| {
-            Pipe::new(
-                receiver,
-                launch.routing.route(stream, &labels, is_interactive),
-                registry,
-                source.token(index),
-            )
+            let route = launch.routing.route(stream, &labels, is_interactive);
+            Pipe::new(receiver, route, registry, source.token(index))
         };
         let ours = UnixStream::from_std(ours);
         let is_trainer = program.kind == ProgramKind::Trainer;

@@ -88,12 +88,8 @@ impl Sampler {
         let found = found.filter(|sample| sample.generation == self.generation).unwrap_or_default();
         let steps =
             self.steps.iter_mut().filter_map(|(rank, reader)| Some((*rank, reader.take()?)));
-        Sample {
-            generation: self.generation,
-            host: self.host.clone(),
-            steps: steps.collect(),
-            ..found
-        }
+        let (host, steps) = (self.host.clone(), steps.collect());
+        Sample { generation: self.generation, host, steps, ..found }
     }
 }
 

@@ -16,6 +16,7 @@ const XID_EVENT: u64 = 0x8;
 /// The bits of the reasons for a lower clock. The hardware's is set for heat as well.
 const THROTTLES: [(u64, Throttle); 3] =
     [(0x20 | 0x40, Throttle::Heat), (0x8 | 0x80, Throttle::Hardware), (0x4, Throttle::PowerCap)];
+const UUID_BYTES: c_uint = 96;
 const MAX_EVENTS: usize = 64;
 
 #[repr(C)]
@@ -67,6 +68,11 @@ fn ask<T: Default>(call: impl FnOnce(*mut T) -> c_int) -> Option<T> {
     (call(&mut value) == 0).then_some(value)
 }
 
+/// Calls a function of NVML's with these arguments, and a place for its answer.
+macro_rules! query {
+    ($function:expr $(, $argument:expr)*) => { ask(|out| $function($($argument,)* out)) };
+}
+
 impl Gpus {
     pub fn open() -> Option<Self> {
         let library = shared_library::open("libnvidia-ml.so.1".as_ref()).ok()?;
@@ -75,26 +81,17 @@ impl Gpus {
         unsafe {
             ask(|_: *mut ()| (functions.nvmlInit_v2)())?;
             let device = |index| {
-                let (handle, mut uuid) =
-                    (ask(|out| (functions.nvmlDeviceGetHandleByIndex_v2)(index, out))?, [0; 96]);
-                (functions.nvmlDeviceGetUUID)(
-                    handle,
-                    uuid.as_mut_ptr().cast(),
-                    uuid.len() as c_uint,
-                );
-                Some(Device {
-                    handle,
-                    uuid: shared_library::text_in(&uuid),
-                    earlier_ecc_errors: None,
-                })
+                let handle = query!(functions.nvmlDeviceGetHandleByIndex_v2, index)?;
+                let mut text = [0; UUID_BYTES as usize];
+                (functions.nvmlDeviceGetUUID)(handle, text.as_mut_ptr().cast(), UUID_BYTES);
+                let uuid = shared_library::text_in(&text);
+                Some(Device { handle, uuid, earlier_ecc_errors: None })
             };
-            let devices: Vec<_> = (0..ask(|out| (functions.nvmlDeviceGetCount_v2)(out))?)
-                .filter_map(device)
-                .collect();
-            let events = ask(|out| (functions.nvmlEventSetCreate)(out)).unwrap_or(ptr::null_mut());
+            let devices: Vec<_> =
+                (0..query!(functions.nvmlDeviceGetCount_v2)?).filter_map(device).collect();
+            let events = query!(functions.nvmlEventSetCreate).unwrap_or(ptr::null_mut());
             let size = |device: &Device| {
-                ask(|out| (functions.nvmlDeviceGetMemoryInfo)(device.handle, out))
-                    .map(|[total, ..]| total)
+                query!(functions.nvmlDeviceGetMemoryInfo, device.handle).map(|[total, ..]| total)
             };
             let has_cudas_order = devices.iter().all(|device| size(device) == size(&devices[0]))
                 || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID");
@@ -128,39 +125,31 @@ impl Gpus {
                 if earlier_ecc_errors.is_none() && !self.events.is_null() {
                     (nvml.nvmlDeviceRegisterEvents)(gpu, XID_EVENT, self.events);
                 }
-                (nvml.nvmlDeviceGetComputeRunningProcesses_v3)(
-                    gpu,
-                    &mut processes,
-                    ptr::null_mut(),
-                );
+                let count_processes = nvml.nvmlDeviceGetComputeRunningProcesses_v3;
+                count_processes(gpu, &mut processes, ptr::null_mut());
                 let [limit, _, used] =
-                    ask(|out| (nvml.nvmlDeviceGetMemoryInfo)(gpu, out)).unwrap_or_default();
-                let clock = ask(|out| (nvml.nvmlDeviceGetClockInfo)(gpu, SM_CLOCK, out));
-                let highest = ask(|out| (nvml.nvmlDeviceGetMaxClockInfo)(gpu, SM_CLOCK, out));
-                let reasons = ask(|out| (nvml.nvmlDeviceGetCurrentClocksThrottleReasons)(gpu, out))
-                    .unwrap_or(0);
-                let ecc = ask(|out| {
-                    (nvml.nvmlDeviceGetTotalEccErrors)(
-                        gpu,
-                        UNCORRECTED,
-                        SINCE_THE_DRIVER_LOADED,
-                        out,
-                    )
-                })
+                    query!(nvml.nvmlDeviceGetMemoryInfo, gpu).unwrap_or_default();
+                let clock = query!(nvml.nvmlDeviceGetClockInfo, gpu, SM_CLOCK);
+                let highest = query!(nvml.nvmlDeviceGetMaxClockInfo, gpu, SM_CLOCK);
+                let reasons =
+                    query!(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu).unwrap_or(0);
+                let ecc = query!(
+                    nvml.nvmlDeviceGetTotalEccErrors,
+                    gpu,
+                    UNCORRECTED,
+                    SINCE_THE_DRIVER_LOADED
+                )
                 .unwrap_or(0);
+                let milliwatts = query!(nvml.nvmlDeviceGetPowerUsage, gpu).unwrap_or(0);
                 Some(GpuSample {
                     name: name.clone(),
                     uuid: uuid.clone(),
-                    busy: ask(|out| (nvml.nvmlDeviceGetUtilizationRates)(gpu, out))
+                    busy: query!(nvml.nvmlDeviceGetUtilizationRates, gpu)
                         .map(|[kernels, _]| f64::from(kernels) / 100.0),
                     memory: MemoryUse { used, limit },
-                    watts: f64::from(
-                        ask(|out| (nvml.nvmlDeviceGetPowerUsage)(gpu, out)).unwrap_or(0),
-                    ) / 1e3,
+                    watts: f64::from(milliwatts) / 1e3,
                     processes,
-                    speed: clock
-                        .zip(highest)
-                        .map(|(clock, highest)| f64::from(clock) / f64::from(highest.max(1))),
+                    speed: clock.zip(highest).map(|(now, most)| now as f64 / most.max(1) as f64),
                     throttle: THROTTLES
                         .into_iter()
                         .find_map(|(bits, why)| (reasons & bits != 0).then_some(why)),

@@ -39,17 +39,11 @@ impl ProcessMeter {
                     self.0.insert(thread, now);
                     let running = (now.times.running - before.times.running).max(0.0);
                     let runnable = running + (now.times.waiting - before.times.waiting).max(0.0);
-                    let [bytes_read, bytes_written] =
-                        [0, 1].map(|at| now.bytes[at].saturating_sub(before.bytes[at]));
-                    let runnable_in_leaves = if process.has_children { 0.0 } else { runnable };
-                    used += ProcessUse {
-                        cpus,
-                        running,
-                        runnable,
-                        runnable_in_leaves,
-                        bytes_read,
-                        bytes_written,
-                    };
+                    used.running += running;
+                    used.runnable += runnable;
+                    used.runnable_in_leaves += if process.has_children { 0.0 } else { runnable };
+                    used.bytes_read += now.bytes[0].saturating_sub(before.bytes[0]);
+                    used.bytes_written += now.bytes[1].saturating_sub(before.bytes[1]);
                 }
             }
             (rank, used)

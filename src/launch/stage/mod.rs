@@ -40,12 +40,12 @@ pub struct StagedData {
 impl StageKind {
     fn of(source: &Path) -> Self {
         let name = source.to_string_lossy().to_lowercase();
-        let endings =
-            [(".tar", Self::Tar), (".tar.gz", Self::Tar), (".tgz", Self::Tar), (".zip", Self::Zip)];
-        endings
-            .into_iter()
-            .find(|(ending, _)| name.ends_with(ending) && source.is_file())
-            .map_or(Self::Copy, |(_, kind)| kind)
+        match name.rsplit_once('.').filter(|_| source.is_file()) {
+            Some((_, "tar" | "tgz")) => Self::Tar,
+            Some((stem, "gz")) if stem.ends_with(".tar") => Self::Tar,
+            Some((_, "zip")) => Self::Zip,
+            _ => Self::Copy,
+        }
     }
 }
 
