@@ -1,12 +1,14 @@
 //! Which ranks hold up a hung job, as opposed to those that wait for them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use ddpl_shared::error::Error;
 
-use super::worker_set::WorkerSet;
+use super::timers::INSPECTION_TIMEOUT;
+use super::worker_set::{PartContext, WorkerSet};
 use crate::job::protocol::ProcessState::{self, InKernel, Stopped};
-use crate::job::protocol::WorkerSnapshot;
+use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 
 const MAX_STACKS_SHOWN: usize = 4;
 /// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
@@ -18,7 +20,9 @@ const WAITING_FRAMES: [&str; 5] = [
     "/ddpl/_channel.py",
 ];
 
-pub struct HangDiagnosis {
+/// All ranks are asked where they are, for a hang or for `ddpl stacks`.
+pub struct Inspection {
+    pub until: Instant,
     unheard: BTreeSet<u32>,
     /// Equal sightings are kept once.
     groups: BTreeMap<WorkerSnapshot, Vec<u32>>,
@@ -29,9 +33,11 @@ fn is_waiting(snapshot: &WorkerSnapshot) -> bool {
     innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
 }
 
-impl HangDiagnosis {
-    pub fn awaiting(ranks: BTreeSet<u32>) -> Self {
-        Self { unheard: ranks, groups: BTreeMap::new() }
+impl Inspection {
+    pub fn begin(cx: &mut PartContext) -> Self {
+        cx.broadcast(WorkerOrder::Inspect);
+        let (until, unheard) = (cx.now + INSPECTION_TIMEOUT, cx.workers.live.clone());
+        Self { until, unheard, groups: BTreeMap::new() }
     }
 
     pub fn add(&mut self, rank: u32, snapshot: WorkerSnapshot) {
@@ -40,8 +46,8 @@ impl HangDiagnosis {
         }
     }
 
-    pub fn is_whole(&self) -> bool {
-        self.unheard.is_empty()
+    pub fn is_over(&self, now: Instant) -> bool {
+        now >= self.until || self.unheard.is_empty()
     }
 
     pub fn has_rank_in_debugger(&self) -> bool {
@@ -148,7 +154,8 @@ mod tests {
 
     /// Each rank is given as its step, its innermost frame and its state.
     fn suspects(ranks: &[(u64, &str, ProcessState)]) -> Option<(Vec<u32>, String)> {
-        let mut diagnosis = HangDiagnosis::awaiting((0..ranks.len() as u32).collect());
+        let unheard = (0..ranks.len() as u32).collect();
+        let mut diagnosis = Inspection { until: Instant::now(), unheard, groups: BTreeMap::new() };
         for (rank, &(step, frame, state)) in (0..).zip(ranks) {
             let stack = frame.lines().map(String::from).collect();
             diagnosis.add(rank, WorkerSnapshot { step: Some(step), state, stack });

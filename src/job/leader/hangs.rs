@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 use ddpl_shared::error::Result;
 use ddpl_shared::text::duration::brief;
 
-use super::diagnosis::HangDiagnosis;
+use super::diagnosis::Inspection;
 use super::saves::SaveCoordinator;
-use super::timers::{
-    INSPECTION_TIMEOUT, PAUSE_REMINDER, PHASE_ALLOWANCE, SAVE_ALLOWANCE, START_UP_ALLOWANCE,
-};
+use super::timers::{PAUSE_REMINDER, PHASE_ALLOWANCE, SAVE_ALLOWANCE, START_UP_ALLOWANCE};
 use super::worker_set::{PartContext, WorkerSet};
-use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
+use crate::job::protocol::WorkerSnapshot;
 
 pub struct HangDetector {
     timeout: Duration,
@@ -34,11 +32,6 @@ struct Pause {
     since: Instant,
     is_mentioned: bool,
     is_reported: bool,
-}
-
-struct Inspection {
-    until: Instant,
-    diagnosis: HangDiagnosis,
 }
 
 impl HangDetector {
@@ -99,7 +92,7 @@ impl HangDetector {
 
     pub fn add_snapshot(&mut self, rank: u32, snapshot: WorkerSnapshot) {
         if let Some(inspection) = &mut self.inspection {
-            inspection.diagnosis.add(rank, snapshot);
+            inspection.add(rank, snapshot);
         }
     }
 
@@ -139,22 +132,16 @@ impl HangDetector {
     }
 
     pub fn advance(&mut self, cx: &mut PartContext, saves: &SaveCoordinator) -> Result<()> {
-        if self
-            .inspection
-            .take_if(|inspection| inspection.diagnosis.has_rank_in_debugger())
-            .is_some()
-        {
+        if self.inspection.take_if(|inspection| inspection.has_rank_in_debugger()).is_some() {
             self.progressed(cx.now);
             if let Some(pause) = &mut self.pause {
                 pause.since = cx.now;
             }
         }
-        if let Some(ended) = self
-            .inspection
-            .take_if(|inspection| cx.now >= inspection.until || inspection.diagnosis.is_whole())
+        if let Some(ended) = self.inspection.take_if(|inspection| inspection.is_over(cx.now))
             && let Some(symptom) = self.take_symptom(cx, saves)
         {
-            let report = ended.diagnosis.report(&symptom, cx.workers);
+            let report = ended.report(&symptom, cx.workers);
             if cx.options.is_hang_fatal {
                 return Err(report);
             }
@@ -164,9 +151,7 @@ impl HangDetector {
         let [stall, pause, reminder] =
             self.alarms(cx.workers, saves).map(|at| cx.is_due(at) && self.inspection.is_none());
         if stall || pause {
-            let diagnosis = HangDiagnosis::awaiting(cx.workers.live.clone());
-            self.inspection = Some(Inspection { until: cx.now + INSPECTION_TIMEOUT, diagnosis });
-            cx.broadcast(WorkerOrder::Inspect);
+            self.inspection = Some(Inspection::begin(cx));
         } else if let Some(pause) = self.pause.as_mut().filter(|_| reminder) {
             pause.is_mentioned = true;
             let ranks = cx.workers.name_ranks(&pause.ranks);

@@ -3,18 +3,16 @@
 use std::time::Instant;
 
 use super::LeaderAction;
-use super::diagnosis::HangDiagnosis;
-use super::timers::INSPECTION_TIMEOUT;
+use super::diagnosis::Inspection;
 use super::worker_set::PartContext;
-use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
+use crate::job::protocol::WorkerSnapshot;
 
 #[derive(Default)]
 pub enum StackSurvey {
     #[default]
     Idle,
     Wanted,
-    /// Answers are awaited until then.
-    Asked(Instant, HangDiagnosis),
+    Asked(Inspection),
 }
 
 impl StackSurvey {
@@ -26,25 +24,23 @@ impl StackSurvey {
     }
 
     pub fn add_snapshot(&mut self, rank: u32, snapshot: WorkerSnapshot) {
-        if let Self::Asked(_, diagnosis) = self {
-            diagnosis.add(rank, snapshot);
+        if let Self::Asked(inspection) = self {
+            inspection.add(rank, snapshot);
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        if let Self::Asked(until, _) = self { Some(*until) } else { None }
+        if let Self::Asked(inspection) = self { Some(inspection.until) } else { None }
     }
 
     pub fn advance(&mut self, cx: &mut PartContext) {
         if matches!(self, Self::Wanted) {
-            let diagnosis = HangDiagnosis::awaiting(cx.workers.live.clone());
-            *self = Self::Asked(cx.now + INSPECTION_TIMEOUT, diagnosis);
-            cx.broadcast(WorkerOrder::Inspect);
+            *self = Self::Asked(Inspection::begin(cx));
         }
-        if let Self::Asked(until, diagnosis) = self
-            && (cx.now >= *until || diagnosis.is_whole())
+        if let Self::Asked(inspection) = self
+            && inspection.is_over(cx.now)
         {
-            cx.out.push(LeaderAction::ShowStacks(diagnosis.list_all(cx.workers)));
+            cx.out.push(LeaderAction::ShowStacks(inspection.list_all(cx.workers)));
             *self = Self::Idle;
         }
     }

@@ -200,6 +200,7 @@ impl Keeper {
         }
     }
 
+    /// A worker that is dying already has failed by itself, whatever ddpl now sends it.
     fn provoke(&mut self) {
         self.was_provoked |=
             self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
@@ -244,47 +245,48 @@ impl Keeper {
     }
 
     fn note(&mut self, reaped: &Reaped) {
-        if let &Reaped::Paused(pid, is_paused) = reaped
-            && self.worker == Some(pid)
-        {
-            self.tell(Observation::Paused(is_paused));
+        match *reaped {
+            Reaped::Paused(pid, is_paused) if self.worker == Some(pid) => {
+                self.tell(Observation::Paused(is_paused))
+            }
+            Reaped::Child(pid, status) if self.worker == Some(pid) => self.worker_exited(status),
+            Reaped::Child(pid, _) => _ = self.survivors.remove(&pid),
+            _ => {}
         }
-        if let Reaped::Child(pid, _) = reaped {
-            self.survivors.remove(pid);
+    }
+
+    fn worker_exited(&mut self, status: ExitStatus) {
+        if let Some(pid) = self.worker.take() {
+            self.survivors.remove(&pid);
         }
-        if let &Reaped::Child(pid, status) = reaped
-            && self.worker.take_if(|worker| *worker == pid).is_some()
-        {
-            let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
-            let left = self.wrapped.take().map(|_| WrapperTree::observe());
-            let survivors =
-                |signals: &[Signal]| left.iter().flat_map(|tree| tree.survivors(signals)).collect();
-            let may_have_saved =
-                status.success() && by_slurm.iter().any(|signal| self.caught.contains(signal.0));
-            if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
-                self.await_own_signal();
-            }
-            if !self.signalled_with.is_empty() {
-                self.survivors.append(&mut survivors(&self.signalled_with));
-            }
-            if let Some(child) = self.survivors.pop_last() {
-                (self.worker, self.is_survivor) = (Some(child), true);
-                self.observe();
-                return self.spare_the_output();
-            }
-            let (caught, was_provoked) = (self.caught, self.was_provoked);
-            let mut recorded = None;
-            if !status.success() && !was_provoked {
-                let read = background::within(ERROR_FILE_TIMEOUT, recorded_error);
-                self.is_held_by_disk = read.is_none();
-                recorded = read.flatten();
-            }
-            let (is_wrapper, plain) = (left.is_some(), describe(status).into());
-            let is_survivor = self.is_survivor;
-            let exit =
-                WorkerExit { caught, was_provoked, is_wrapper, is_survivor, recorded, ..plain };
-            self.agent.send(&KeeperReport::Exited(exit));
+        let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
+        let left = self.wrapped.take().map(|_| WrapperTree::observe());
+        let survivors =
+            |signals: &[Signal]| left.iter().flat_map(|tree| tree.survivors(signals)).collect();
+        let may_have_saved =
+            status.success() && by_slurm.iter().any(|signal| self.caught.contains(signal.0));
+        // Whether this exit belongs to a stop depends on a signal that may still be on its way.
+        if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
+            self.await_own_signal();
         }
+        if !self.signalled_with.is_empty() {
+            self.survivors.append(&mut survivors(&self.signalled_with));
+        }
+        // The stop has killed a wrapper. To report that now would cut short the save behind it.
+        if let Some(child) = self.survivors.pop_last() {
+            (self.worker, self.is_survivor) = (Some(child), true);
+            self.observe();
+            return self.spare_the_output();
+        }
+        let Self { caught, was_provoked, is_survivor, .. } = *self;
+        let mut exit = WorkerExit { caught, was_provoked, is_survivor, ..describe(status).into() };
+        exit.is_wrapper = left.is_some();
+        if !status.success() && !was_provoked {
+            let read = background::within(ERROR_FILE_TIMEOUT, recorded_error);
+            self.is_held_by_disk = read.is_none();
+            exit.recorded = read.flatten();
+        }
+        self.agent.send(&KeeperReport::Exited(exit));
     }
 
     fn await_own_signal(&mut self) {
