@@ -20,7 +20,6 @@ pub use self::cpus::Cpus;
 pub use self::devices::Devices;
 pub use self::topology::{Core, Topology};
 
-/// Everything that a placement is derived from.
 #[derive(Default)]
 pub struct ProcessEnv {
     pub variables: BTreeMap<String, String>,
@@ -182,7 +181,6 @@ impl Placement {
         self.tasks_per_node[..self.node_rank].iter().sum::<usize>() + self.local_task
     }
 
-    /// The node of each agent.
     pub fn agent_nodes(&self) -> impl Iterator<Item = usize> {
         let nodes = self.tasks_per_node.iter().enumerate();
         nodes.flat_map(|(node, &tasks)| std::iter::repeat_n(node, tasks))

@@ -33,7 +33,6 @@ impl Nproc {
     }
 }
 
-/// What an agent has to offer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskResources {
     /// Its host, and which of the tasks there it is.

@@ -17,7 +17,6 @@ const FIRST_TO_MARK_PREEMPTED: (u8, u8) = (24, 5);
 /// Before this one, `scontrol requeue` leaves that mark, and it strikes when the job finishes.
 const FIRST_TO_CLEAR_THE_MARK: (u8, u8) = (26, 5);
 
-/// Why a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Cause {
     Finished,

@@ -99,7 +99,6 @@ pub struct Launch {
     pub routing: Routing,
 }
 
-/// What all parts of one agent know.
 #[derive(Clone, Copy)]
 struct AgentContext<'a> {
     placement: &'a Placement,
@@ -107,7 +106,6 @@ struct AgentContext<'a> {
     run_dir: &'a RunDir,
 }
 
-/// Where the run directory is.
 #[derive(PartialEq)]
 pub enum RunDirLocation {
     /// Where the same command will find it again.

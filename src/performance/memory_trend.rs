@@ -15,7 +15,6 @@ const LEAST_GROWTH: f64 = (32 << 20) as f64;
 /// It is a multiple of the time watched. A cache that fills in the first epoch is no leak.
 const LONGEST_FORECAST: f64 = 50.0;
 
-/// Each node has one.
 #[derive(Default)]
 pub struct MemoryTrend {
     pub latest: MemoryUse,

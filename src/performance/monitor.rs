@@ -27,7 +27,6 @@ pub struct Monitor {
     last_tick: f64,
 }
 
-/// It lasts for one generation.
 #[derive(Default)]
 struct WorkerWatch {
     generation: u32,

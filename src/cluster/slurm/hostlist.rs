@@ -97,7 +97,6 @@ pub fn expand_counts(list: &str) -> Result<Vec<usize>, String> {
     Ok(counts)
 }
 
-/// The reverse of [`expand_counts`].
 pub fn compress_counts(counts: &[usize]) -> String {
     let runs = counts.chunk_by(PartialEq::eq).map(|run| match run.len() {
         1 => run[0].to_string(),

@@ -49,7 +49,6 @@ enum CaughtSignal {
     Notice,
 }
 
-/// What a worker's agent knows when the worker exits.
 pub struct ExitContext {
     pub rank: u32,
     pub notice: Signal,

@@ -8,7 +8,6 @@ use ddpl_shared::channel::memory::MemoryRequest;
 #[derive(Default)]
 pub struct CopyRound {
     pub step: u64,
-    /// The ranks that wait for an answer.
     waiting: BTreeSet<u32>,
     pub needs: BTreeMap<usize, NodeNeed>,
     /// It is absent until the leader grants one.

@@ -91,7 +91,6 @@ pub struct StartPlan {
     pub checkpoint: Option<String>,
 }
 
-/// How a run ends.
 #[derive(Serialize)]
 pub struct Conclusion {
     pub outcome: RunOutcome,

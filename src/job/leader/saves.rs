@@ -50,7 +50,6 @@ struct PendingSave {
     error: Option<(u32, String)>,
 }
 
-/// The first rank that saved.
 #[derive(Clone, Copy)]
 struct FirstSaver {
     rank: u32,

@@ -21,7 +21,6 @@ pub struct WriteJob {
     order: WriteOrder,
     publisher: Publisher,
     partial: PathBuf,
-    /// Each comes with its rank.
     copies: Vec<(u32, Arc<File>)>,
 }
 

@@ -27,7 +27,6 @@ pub struct Pipe {
     /// The poll has said that there may be something to read.
     pub is_ready: bool,
     route: OutputRoute,
-    /// The start of a line.
     partial: Vec<u8>,
     /// How much of it has been shown as a prompt, and when to show the rest.
     shown: usize,

@@ -46,7 +46,6 @@ pub struct Routing {
     pub prefix: Option<String>,
 }
 
-/// One stream of one worker.
 pub struct OutputRoute {
     pub stream: StdStream,
     /// It is absent if it is not shown.

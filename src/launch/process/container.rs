@@ -22,7 +22,6 @@ pub struct Container {
     script_directory: Option<PathBuf>,
 }
 
-/// What one worker needs inside its container.
 pub(super) struct Needs<'a> {
     /// The runtime's flag for the kind of GPU, if the worker has one.
     pub gpu_flag: Option<&'static str>,
@@ -69,7 +68,6 @@ impl Container {
         })
     }
 
-    /// The command that runs `words` inside.
     pub(super) fn around(&self, mut words: Vec<OsString>, needs: Needs) -> Vec<OsString> {
         let mut command = vec![self.runtime.into(), "exec".into()];
         command.extend(needs.gpu_flag.map(OsString::from));

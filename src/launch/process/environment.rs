@@ -55,7 +55,6 @@ impl SpawnContext<'_> {
         Some(on_resume.arguments(self.run_dir.path(), self.start.checkpoint.as_deref()))
     }
 
-    /// The worker's command.
     pub(super) fn words(&self, assignment: &RankAssignment) -> Vec<OsString> {
         let program = &self.launch.program;
         let mut words = program.command.clone();

@@ -17,7 +17,6 @@ use super::warm::WarmPython;
 use crate::job::agent::WorkerExit;
 use crate::launch::json_socket::send_with_files;
 
-/// All that one keeper is started with.
 pub(super) struct KeeperStart {
     pub command: Command,
     /// The worker's own command.

@@ -26,12 +26,10 @@ const REST: u32 = 400;
 /// Agents of a large job rest longer, so that the leader hears of about so many ranks a second.
 const RANKS_PER_SECOND: u32 = 256;
 
-/// What the thread is to look at.
 #[derive(Clone, Default)]
 struct Subjects {
     generation: u32,
     world_size: u32,
-    /// Each rank is paired with its keeper.
     keepers: Vec<(u32, i32)>,
     gpus: Vec<String>,
 }

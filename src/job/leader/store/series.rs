@@ -16,7 +16,6 @@ const ENOENT: i32 = 2;
 /// How many checkpoints a slow rank may be behind with its parts.
 const REMEMBERED: usize = 1000;
 
-/// A process that waits for an answer.
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub rank: u32,
