@@ -8,6 +8,10 @@ use nix::sys::signal::Signal;
 use crate::step::Step;
 use crate::support::{ENDLESS, IDLE, Running, Sandbox, Start, is_alive, signal, wait_for};
 
+const NODE_TIMEOUT: &str = "--node-timeout 3s";
+/// That a timeout does not strike shows only by outlasting it. The leader adds 4 s to this one.
+const PAST_NODE_TIMEOUT_S: u64 = 8;
+
 fn start_nodes<const N: usize>(sandbox: &Sandbox, options: &str) -> [Running; N] {
     let (step, options) = (Step::new(N), format!("--run-dir r {options}"));
     let script = format!("echo $$ > worker$RANK-of$WORLD_SIZE; {IDLE}");
@@ -78,7 +82,7 @@ fn a_stopped_worker_is_named_without_the_channel() {
 fn a_frozen_trainer_is_restarted_and_a_suspended_job_is_not() {
     let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let train = format!(
-        "train c.toml --run-dir r --hang-timeout 4s --node-timeout 6s --set train.device=cpu {ENDLESS}"
+        "train c.toml --run-dir r --hang-timeout 4s {NODE_TIMEOUT} --set train.device=cpu {ENDLESS}"
     );
     let agents = [0, 1].map(|node| step.task(sandbox.ddpl(&train), node).start());
     let wait_for_steps = || {
@@ -88,7 +92,7 @@ fn a_frozen_trainer_is_restarted_and_a_suspended_job_is_not() {
     wait_for_steps();
     let everyone = sandbox.processes("");
     everyone.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
-    sleep(Duration::from_secs(12));
+    sleep(Duration::from_secs(PAST_NODE_TIMEOUT_S));
     everyone.iter().for_each(|&pid| signal(pid, Signal::SIGCONT));
     wait_for_steps();
     assert_eq!(sandbox.events("r", "workers_started").len(), 1);
@@ -139,8 +143,8 @@ fn a_job_shrinks_as_far_as_it_may() {
 #[test]
 fn a_busy_machine_is_no_lost_node() {
     let (sandbox, step) = (Sandbox::new(), Step::new(2));
-    let script = "for hog in 1 2 3 4; do (while :; do :; done) & done; sleep 12";
-    let agents =
-        [0, 1].map(|node| step.task(sandbox.shell("--node-timeout 6s", script), node).start());
+    let hogs = "for hog in 1 2 3 4; do (while :; do :; done) & done";
+    let script = format!("{hogs}; sleep {PAST_NODE_TIMEOUT_S}");
+    let agents = [0, 1].map(|node| step.task(sandbox.shell(NODE_TIMEOUT, &script), node).start());
     agents.into_iter().for_each(|agent| drop(agent.finish().exits(0)));
 }

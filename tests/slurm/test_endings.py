@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 
@@ -95,7 +94,8 @@ def test_a_link_that_is_down_for_a_while(lab):
     }
     lab.wait_for_work(*jobs)
     lab.control("unplug-node", "gpu02")
-    time.sleep(12)
+    impatient = ["shrinks", "least", "zero", "never"]
+    lab.wait("the short timeouts", lambda: all(lab.events("agent_lost", run) for run in impatient))
     lab.control("plug-node", "gpu02")
     lab.wait("a requeue long before Slurm's timeout", lambda: lab.events("run_ended", "least"), 200)
     assert [ending(lab, jobs[run]) for run in ["zero", "never"]] == [("FAILED", 0)] * 2
