@@ -2,7 +2,7 @@
 
 Some clusters signal every process of a job. A DataLoader's child would then die of TERM, or run a
 handler that it has inherited and save its stale copy of the model. It also lets ddpl see a
-worker's stack and its steps.
+worker's stack, its steps, and the exception that ends it.
 """
 
 from __future__ import annotations
@@ -27,8 +27,6 @@ SESSION = os.getsid(0)
 HELPERS = [
     b"from multiprocessing.%s import " % name for name in (b"spawn", b"forkserver", b"resource_tracker")
 ]
-# Python programs that only start the worker.
-WRAPPERS = [b"conda", b"mamba", b"poetry", b"pdm", b"hatch", b"pipenv"]
 # Tells the Pythons that the worker starts from the worker itself.
 BELOW_PYTHON = "_DDPL_BELOW_PYTHON"
 
@@ -168,7 +166,8 @@ def install() -> None:
         __import__("multiprocessing.process")
         watch_children()
         return
-    if os.path.basename(words.split(b"\0")[1]) in WRAPPERS:
+    # `conda run` and the like only start the worker. The binary writes that module, from its own list.
+    if os.path.basename(os.fsdecode(words.split(b"\0")[1])) in __import__("_ddpl_wrappers").NAMES:
         return
     with contextlib.suppress(KeyError, OSError):
         offer_stack()
@@ -176,6 +175,8 @@ def install() -> None:
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()
+        with contextlib.suppress(KeyError, OSError):
+            __import__("_ddpl_exception").install()
         if "DDPL_RUN_DIR" in os.environ:
             __import__("_ddpl_trackers").install()
         if "_DDPL_IMPORTS" in os.environ:

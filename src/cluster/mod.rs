@@ -20,7 +20,6 @@ pub use self::cpus::Cpus;
 pub use self::devices::Devices;
 pub use self::topology::{Core, Topology};
 
-/// Everything that a placement is derived from.
 #[derive(Default)]
 pub struct ProcessEnv {
     pub variables: BTreeMap<String, String>,
@@ -55,11 +54,12 @@ impl ProcessEnv {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Scheduler {
+    #[default]
     Local,
     Slurm,
-    /// With a name for this `mpirun`, if it has one.
+    /// `world` names this `mpirun`, if it has one.
     Mpi {
         world: String,
     },
@@ -78,7 +78,7 @@ impl Scheduler {
         }
     }
 
-    /// Whether each agent's output goes to a place of its own.
+    /// Returns whether each agent's output goes to a place of its own.
     pub fn keeps_nodes_apart(&self) -> bool {
         matches!(self, Self::Kubeflow | Self::Manual)
     }
@@ -93,7 +93,7 @@ pub struct Peers {
 }
 
 /// This process's place among the agents of a job: one agent for each task.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Placement {
     pub scheduler: Scheduler,
     /// Only Slurm tells the names of the others.
@@ -105,10 +105,10 @@ pub struct Placement {
     /// Its number among all tasks, if the user has placed them one by one.
     pub placed_as: Option<u32>,
     pub devices: Devices,
-    /// For workers that would otherwise see GPUs of other jobs.
+    /// ddpl must name the GPUs, since workers would otherwise see GPUs of other jobs.
     pub exports_devices: bool,
     pub job: Option<slurm::SlurmJob>,
-    /// For each field of the plan, the variables that it came from.
+    /// It names the variables that each field of the plan came from.
     pub sources: BTreeMap<&'static str, &'static str>,
     pub warnings: Vec<String>,
 }
@@ -125,7 +125,7 @@ impl Placement {
         }
     }
 
-    /// For work that needs no other task, and so can be done wherever it is started.
+    /// This is for work that needs no other task, and so can be done wherever it is started.
     pub fn for_one_process(process_env: &ProcessEnv) -> Self {
         let alone = |_| Self::alone(process_env, process_env.host.clone(), None);
         Self::derive(process_env).unwrap_or_else(alone)
@@ -139,14 +139,11 @@ impl Placement {
             scheduler: if job.is_some() { Scheduler::Slurm } else { Scheduler::Local },
             nodes: vec![host],
             tasks_per_node: vec![1],
-            node_rank: 0,
-            local_task: 0,
-            placed_as: None,
             devices,
-            exports_devices: false,
             job,
             sources,
             warnings: Vec::from_iter(warning),
+            ..Self::default()
         }
     }
 
@@ -184,11 +181,8 @@ impl Placement {
         self.tasks_per_node[..self.node_rank].iter().sum::<usize>() + self.local_task
     }
 
-    /// The node of each agent.
     pub fn agent_nodes(&self) -> impl Iterator<Item = usize> {
-        self.tasks_per_node
-            .iter()
-            .enumerate()
-            .flat_map(|(node, &tasks)| std::iter::repeat_n(node, tasks))
+        let nodes = self.tasks_per_node.iter().enumerate();
+        nodes.flat_map(|(node, &tasks)| std::iter::repeat_n(node, tasks))
     }
 }

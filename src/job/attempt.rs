@@ -39,7 +39,7 @@ pub struct Exclusions {
 }
 
 impl Exclusions {
-    /// For the user, and for the record.
+    /// Returns a line for the user, and an event for the record.
     pub fn news(&self) -> Option<(String, RunEvent)> {
         let text = format!("the job now excludes {}", self.nodes.join(", "));
         (!self.nodes.is_empty()).then(|| (text, RunEvent::Excluded { nodes: self.nodes.clone() }))
@@ -62,17 +62,16 @@ impl Attempt {
     ) -> Self {
         let status = controller.status().ok();
         // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
-        facts.requeues = status.map_or(facts.requeues, |it| it.requeues.min(facts.requeues));
+        facts.requeues =
+            status.map_or(facts.requeues, |status| status.requeues.min(facts.requeues));
         let verdict = decide(id, &facts, status.or(last_status).as_ref());
         let settled = |verdict| Self { verdict, obstacle: None, exclusions: Exclusions::default() };
         match verdict.action {
             None | Some(SlurmAction::Exit) => settled(verdict),
             Some(SlurmAction::ForbidRequeue) => {
                 let warning = controller.forbid_requeue().err().map(|error| {
-                    format!(
-                        "Slurm may run job {id} again, since it was preempted: {}",
-                        error.text()
-                    )
+                    let why = error.text();
+                    format!("Slurm may run job {id} again, since it was preempted: {why}")
                 });
                 settled(Verdict { warning, ..verdict })
             }
@@ -93,11 +92,8 @@ impl Attempt {
 
     pub fn failed(id: &str, why: &str, obstacle: Option<Obstacle>) -> Self {
         let remark = format!("stopped unfinished, and could not requeue job {id}: {why}");
-        Self {
-            verdict: Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark),
-            obstacle,
-            exclusions: Exclusions::default(),
-        }
+        let verdict = Verdict::new(RunOutcome::Unfinished, exit::UNFINISHED).saying(remark);
+        Self { verdict, obstacle, exclusions: Exclusions::default() }
     }
 }
 
@@ -119,7 +115,7 @@ impl Retries {
         (self.refused < ATTEMPTS_IF_REFUSED).then_some(PAUSE_IF_REFUSED)
     }
 
-    /// For the user and the record, once a long wait begins.
+    /// Returns a line for the user once a long wait begins.
     pub fn notice(&self, id: &str, attempt: &Attempt) -> Option<String> {
         let is_first = self.unreachable == 1 && attempt.obstacle == Some(Obstacle::Unreachable);
         is_first.then(|| format!("Slurm does not answer; trying to requeue job {id} until it does"))

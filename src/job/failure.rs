@@ -8,19 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::signal::Signal;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum WorkerStatus {
     Code(i32),
     Signal(Signal),
     /// The program could not be run.
     NotStarted(String),
     /// The process that watched it was killed.
+    #[default]
     Unknown,
     /// It is still running, but broke the channel's rules.
     Misbehaved(String),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub rank: u32,
     pub status: WorkerStatus,
@@ -28,7 +29,7 @@ pub struct Failure {
     pub message: Option<String>,
     /// It has said that running again would not help.
     pub is_final: bool,
-    /// Of the error that it recorded, or else of its stderr.
+    /// They come from the error that it recorded, or else of its stderr.
     pub last_lines: Vec<String>,
     pub is_recorded: bool,
     pub symptom: Symptom,
@@ -39,7 +40,9 @@ pub struct Failure {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Symptom {
     pub node_fault: Option<NodeFault>,
-    /// The same for the same error on another rank.
+    /// The one line that says most about the failure.
+    pub cause: Option<String>,
+    /// It has no numbers, and so is the same for the same error on another rank.
     pub gist: String,
     /// The OOM killer has struck while it ran, and it or a child of it was killed.
     pub is_out_of_memory: bool,
@@ -66,16 +69,7 @@ impl fmt::Display for WorkerStatus {
 
 impl Failure {
     pub fn new(rank: u32, status: WorkerStatus) -> Self {
-        let (message, last_lines) = (None, Vec::new());
-        Self {
-            rank,
-            status,
-            message,
-            is_final: false,
-            last_lines,
-            is_recorded: false,
-            symptom: Symptom::default(),
-        }
+        Self { rank, status, ..Self::default() }
     }
 
     fn is_bad_input(&self) -> bool {
@@ -85,7 +79,7 @@ impl Failure {
         seems_so && self.symptom.node_fault.is_none_or(|fault| fault == NodeFault::Gpu)
     }
 
-    /// Whether running again would fail again.
+    /// Returns whether running again would fail again.
     pub fn is_permanent(&self) -> bool {
         let is_inputs = self.is_bad_input() && self.symptom.node_fault.is_none();
         is_inputs || self.is_final || matches!(self.status, WorkerStatus::Misbehaved(_))

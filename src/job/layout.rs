@@ -33,7 +33,6 @@ impl Nproc {
     }
 }
 
-/// What an agent has to offer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskResources {
     /// Its host, and which of the tasks there it is.
@@ -64,7 +63,7 @@ pub struct RankAssignment {
     /// An index into the task's visible devices.
     pub gpu: Option<usize>,
     pub gpu_access: GpuAccess,
-    /// Empty if it is not bound.
+    /// It is empty if it is not bound.
     pub cpus: Vec<usize>,
     pub threads: usize,
 }
@@ -81,7 +80,7 @@ pub enum GpuAccess {
 }
 
 pub struct RankLayout {
-    /// For each task, in the order given. The first has rank 0, unless the user has placed them.
+    /// Each task has a list, in order. The first has rank 0, unless the user has placed them.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub warnings: Vec<String>,
 }
@@ -107,11 +106,8 @@ pub fn assign_ranks<'a>(
                 Nproc::Count(count) => partition_range(count, index, pools.len()).len(),
             };
             // Different GPUs under one name have been renumbered by a cgroup.
-            let gpu_access = match pools
-                .iter()
-                .filter(|it| tasks[it[0]].devices.visible == devices.visible)
-                .count()
-            {
+            let is_alike = |other: &&Vec<usize>| tasks[other[0]].devices.visible == devices.visible;
+            let gpu_access = match pools.iter().filter(is_alike).count() {
                 _ if gpus > 0 && workers > gpus => GpuAccess::Shared,
                 2.. => GpuAccess::Confined,
                 _ => GpuAccess::Open,
@@ -135,7 +131,9 @@ pub fn assign_ranks<'a>(
             let sharing = tasks.iter().zip(&on_node).filter(|(other, _)| other.cpus == task.cpus);
             let (cpus, sharers) =
                 (task.cpus.count, sharing.map(|(_, own)| own.len()).sum::<usize>());
-            on_node[index].iter_mut().for_each(|worker| worker.threads = (cpus / sharers).max(1));
+            for worker in &mut on_node[index] {
+                worker.threads = (cpus / sharers).max(1);
+            }
             if sharers > cpus {
                 crowded.get_or_insert_with(|| format!("on {host}, {sharers} workers share {cpus} CPU(s)\n  help: under Slurm, raise --cpus-per-task"));
             }
@@ -152,7 +150,9 @@ pub fn assign_ranks<'a>(
     if placed_as.iter().all(Option::is_some) {
         follow_tasks(placed_as.into_iter().zip(&mut assignments).collect());
     }
-    assignments.iter_mut().flatten().for_each(|it| (it.world_size, it.groups) = (ranks, groups));
+    for worker in assignments.iter_mut().flatten() {
+        (worker.world_size, worker.groups) = (ranks, groups);
+    }
     Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
 }
 
@@ -176,9 +176,11 @@ fn bind(tasks: &[TaskResources], assignments: &mut [Vec<RankAssignment>]) {
     let sets: BTreeMap<_, _> = tasks.iter().map(|task| (task.cpus.set, task.cpus.count)).collect();
     for (set, count) in sets {
         let sharers = tasks.iter().zip(&mut *assignments).filter(|(task, _)| task.cpus.set == set);
-        let workers = sharers.flat_map(|(task, own)| own.iter_mut().map(move |it| (task, it)));
+        let workers =
+            sharers.flat_map(|(task, own)| own.iter_mut().map(move |worker| (task, worker)));
         let mut workers = Vec::from_iter(workers);
-        let near = workers.iter().map(|(task, it)| Some(&task.topology.near.get(it.gpu?)?[..]));
+        let near =
+            workers.iter().map(|(task, worker)| Some(&task.topology.near.get(worker.gpu?)?[..]));
         let bound = near.collect::<Option<Vec<_>>>().and_then(|near| binding::bind(&near, count));
         for ((_, assignment), cpus) in workers.iter_mut().zip(bound.unwrap_or_default()) {
             // A quota may allow fewer threads than there are CPUs.
@@ -226,29 +228,17 @@ mod tests {
     fn task(visible: &str, on_node: usize) -> TaskResources {
         let visible = visible.split_terminator(',').map(String::from).collect();
         TaskResources {
-            failed_check: None,
-            place: None,
-            placed_as: None,
-            nproc: None,
             devices: Devices { visible, on_node: Some(on_node), ..Devices::default() },
             cpus: Cpus { count: 8, set: 0 },
-            topology: Topology::default(),
+            ..TaskResources::default()
         }
     }
 
-    /// For each task, its workers' rank and local rank.
+    /// Returns the rank and the local rank of each task's workers.
     fn assigned(nodes: &[&[TaskResources]], nproc: Nproc) -> Vec<Vec<(u32, u32)>> {
         let layout = assign_ranks(nodes.iter().map(|tasks| ("n", *tasks)), nproc).unwrap();
-        layout
-            .assignments
-            .iter()
-            .map(|assignments| {
-                assignments
-                    .iter()
-                    .map(|assignment| (assignment.rank, assignment.local_rank))
-                    .collect()
-            })
-            .collect()
+        let ranks = |worker: &RankAssignment| (worker.rank, worker.local_rank);
+        layout.assignments.iter().map(|own| own.iter().map(ranks).collect()).collect()
     }
 
     #[test]

@@ -32,12 +32,8 @@ pub struct Lease {
 impl Lease {
     pub fn new(now: Instant, node_timeout: Duration) -> Self {
         let length = lease_time(node_timeout);
-        Self {
-            length,
-            unanswered: VecDeque::new(),
-            next_ping: now + PING_INTERVAL,
-            end: now + length,
-        }
+        let (next_ping, end) = (now + PING_INTERVAL, now + length);
+        Self { length, unanswered: VecDeque::new(), next_ping, end }
     }
 
     pub fn deadline(&self) -> Instant {
@@ -48,7 +44,7 @@ impl Lease {
         now >= self.end
     }
 
-    /// Whether to send one now.
+    /// Returns whether to send one now.
     pub fn ping(&mut self, now: Instant) -> bool {
         let is_due = now >= self.next_ping;
         if is_due {
@@ -68,7 +64,7 @@ impl Lease {
 /// The leader's side.
 pub struct HeartbeatMonitor {
     timeout: Duration,
-    /// For each agent that is watched, when it will have been silent for too long.
+    /// It says when each watched agent will have been silent for too long.
     silent_at: Vec<Option<Instant>>,
     /// No later than the first of those, so that they are searched only now and then.
     next_search: Option<Instant>,

@@ -17,13 +17,12 @@ const FIRST_TO_MARK_PREEMPTED: (u8, u8) = (24, 5);
 /// Before this one, `scontrol requeue` leaves that mark, and it strikes when the job finishes.
 const FIRST_TO_CLEAR_THE_MARK: (u8, u8) = (26, 5);
 
-/// Why a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Cause {
     Finished,
-    /// With the exit code.
+    /// It holds the exit code.
     Failed(u8),
-    /// By the time limit, a warning, a preemption or a node's fault. The work could go on.
+    /// The time limit, a warning, a preemption or a node's fault has cut the work short.
     Stopped,
     RequeuedBySlurm,
     Cancelled(Signal),
@@ -40,7 +39,7 @@ pub struct Facts {
     pub is_batch_job: bool,
     /// Another job is queued to go on with the work.
     pub is_chained: bool,
-    /// Before this run.
+    /// It counts those before this run.
     pub requeues: u32,
     pub uses_channel: bool,
     /// Workers without the channel have shown that they save, or the user takes them to.
@@ -51,7 +50,7 @@ pub struct Facts {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// Once the action has been taken.
+    /// It holds once the action has been taken.
     pub outcome: RunOutcome,
     pub code: u8,
     pub action: Option<SlurmAction>,
@@ -70,7 +69,7 @@ pub enum SlurmAction {
 
 /// `slurm` is its word on job `id`, if it has been asked.
 pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
-    let is_batch_job = facts.is_batch_job && slurm.is_none_or(|it| it.is_batch);
+    let is_batch_job = facts.is_batch_job && slurm.is_none_or(|status| status.is_batch);
     let verdict = match facts.cause {
         Cause::Finished => Verdict::new(Finished, exit::FINISHED),
         Cause::Failed(code) => Verdict::new(Failed, code),
@@ -89,9 +88,9 @@ pub fn decide(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
             None => return requeue(id, facts, slurm),
         },
     };
-    match slurm
-        .filter(|it| is_batch_job && it.requeues <= facts.requeues && is_requeued_on_exit(it))
-    {
+    match slurm.filter(|status| {
+        is_batch_job && status.requeues <= facts.requeues && is_requeued_on_exit(status)
+    }) {
         None => verdict,
         Some(slurm) => in_grace_time(id, facts, slurm, verdict),
     }
@@ -102,7 +101,7 @@ fn requeue(id: &str, facts: &Facts, slurm: Option<&JobStatus>) -> Verdict {
     let by_scontrol = Verdict { action: Some(SlurmAction::Requeue), ..requeued.clone() };
     let Some(slurm) = slurm else { return by_scontrol };
     let marks_linger = FIRST_TO_MARK_PREEMPTED..FIRST_TO_CLEAR_THE_MARK;
-    let warning = match slurm.rules.filter(|it| marks_linger.contains(&it.version)) {
+    let warning = match slurm.rules.filter(|rules| marks_linger.contains(&rules.version)) {
         _ if slurm.requeues > facts.requeues => return requeued,
         _ if slurm.hit_time_limit => return Verdict::timed_out(),
         _ if matches!(slurm.phase, JobState::Completing | JobState::Idle) => {
@@ -150,7 +149,7 @@ fn in_grace_time(id: &str, facts: &Facts, slurm: &JobStatus, verdict: Verdict) -
 }
 
 impl Facts {
-    /// For a run of which little else is known.
+    /// Assumes the defaults, for a run of which little else is known.
     pub fn new(cause: Cause, requeues: u32) -> Self {
         Self {
             cause,

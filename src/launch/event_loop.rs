@@ -5,7 +5,6 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::store::StoreReply;
-use ddpl_shared::error::node_fault::NodeFault;
 use ddpl_shared::error::{Context, Error, Result, exit};
 use ddpl_shared::run_dir::events::RunOutcome::{Finished, Requeued};
 use ddpl_shared::system::suspend_aware_clock::{SuspendAwareClock, TICK};
@@ -29,8 +28,7 @@ use super::trace_file::{self, TraceFiles};
 use super::{AgentContext, RunDirLocation, node_check, orphan, takeover};
 use crate::cluster::{Cpus, Topology};
 use crate::job::Machine;
-use crate::job::agent::{Agent, AgentAction, AgentInput};
-use crate::job::failure::Symptom;
+use crate::job::agent::{Agent, AgentAction, AgentInput, WorkerExit};
 use crate::job::layout::TaskResources;
 use crate::job::leader::{Conclusion, Leader, LeaderInput};
 use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
@@ -43,7 +41,7 @@ use crate::record::findings;
 const RECHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a follower's output may hold back its "done", after which the leader's report prints.
 const DONE_TIMEOUT: Duration = Duration::from_millis(500);
-/// For the followers' last lines to get through srun before the leader's report.
+/// The followers' last lines need this long to get through srun before the leader's report.
 const FORWARDING_TIME: Duration = Duration::from_millis(100);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a job that has finished waits for a reader that has stalled.
@@ -93,8 +91,11 @@ impl<'a> EventLoop<'a> {
             .or_failed("cannot create a temporary directory")?;
         let mut failed_check =
             node_check::run(context).err().map(|why| ("--node-check".into(), why));
-        let mut staged =
-            options.stage.as_deref().map(|it| StagedData::locate(context, it)).transpose()?;
+        let mut staged = options
+            .stage
+            .as_deref()
+            .map(|source| StagedData::locate(context, source))
+            .transpose()?;
         if let Some((staged, source)) = staged.as_mut().zip(options.stage.as_deref())
             && (placement.local_task, &failed_check) == (0, &None)
         {
@@ -109,10 +110,12 @@ impl<'a> EventLoop<'a> {
         let role = if placement.agent() == 0 {
             let lock = RunDirLock::acquire(context)
                 .map_err(|error| takeover::leave_bad_node(placement, &options.job, error));
-            let warning = (lock.is_ok() && rendezvous.has_no_key).then_some(NO_KEY_WARNING);
+            let is_open_to_all = lock.is_ok() && rendezvous.has_no_key;
             let server = ControlServer::open(&rendezvous, run_dir, poll.registry())?;
             let driver = LeaderDriver::new(context, lock, server, background.clone(), &mut output);
-            warning.into_iter().for_each(|warning| output.warn(warning));
+            if is_open_to_all {
+                output.warn(NO_KEY_WARNING);
+            }
             AgentRole::Leader(Box::new(driver))
         } else {
             if placement.scheduler.keeps_nodes_apart() {
@@ -159,7 +162,8 @@ impl<'a> EventLoop<'a> {
         let mut events = Events::with_capacity(256);
         loop {
             self.settle();
-            let of_leader = self.role.leader().map(|it| it.take_trace()).unwrap_or_default();
+            let of_leader =
+                self.role.leader().map(|leader| leader.take_trace()).unwrap_or_default();
             self.traces.write([self.agent.take_trace(), of_leader], &mut self.output);
             if let Some(conclusion) = self.conclusion.take() {
                 return Ok(conclusion);
@@ -171,7 +175,9 @@ impl<'a> EventLoop<'a> {
             }
             // First, so that what a signal did to a worker is seen in its light.
             self.read_signals();
-            events.iter().for_each(|event| self.dispatch(event.token()));
+            for event in &events {
+                self.dispatch(event.token());
+            }
             if !self.is_output_paused() {
                 self.workers.processes.pump(&mut self.output);
             }
@@ -281,7 +287,9 @@ impl<'a> EventLoop<'a> {
         let mut leader = JsonSocket::new(stream, self.poll.registry(), token)?;
         // The leader listens to nothing before the introduction.
         waiting.sort_by_key(|report| !matches!(report, Report::Join { .. }));
-        waiting.iter().for_each(|report| leader.send(report));
+        for report in waiting {
+            leader.send(report);
+        }
         self.role = AgentRole::Follower(leader);
         self.tell_agent(AgentInput::LeaderFound);
         Ok(())
@@ -294,7 +302,9 @@ impl<'a> EventLoop<'a> {
         if self.clock.take_gap() {
             self.tell_leader(LeaderInput::Woke);
         }
-        self.role.leader().into_iter().for_each(|leader| leader.run_timers(now));
+        if let Some(leader) = self.role.leader() {
+            leader.run_timers(now);
+        }
         if let Some((done, _)) = self.done.take_if(|(_, by)| now >= *by || self.output.is_idle()) {
             self.report(done);
         }
@@ -341,10 +351,8 @@ impl<'a> EventLoop<'a> {
             AgentAction::Store(order) => {
                 let number = order.number;
                 if let Err(why) = self.workers.store(order) {
-                    self.tell_agent(AgentInput::Stored(
-                        number,
-                        StoreReply::failed(why.to_string()),
-                    ));
+                    let reply = StoreReply::failed(why.to_string());
+                    self.tell_agent(AgentInput::Stored(number, reply));
                 }
             }
             AgentAction::StoreReply(ticket, reply) => self.store_clients.answer(ticket, &reply),
@@ -357,18 +365,15 @@ impl<'a> EventLoop<'a> {
 
     fn spawn(&mut self, start: &StartOrder) {
         if let Err(why) = self.workers.spawn(start, self.poll.registry(), &mut self.output) {
-            let (node_fault, why) = (NodeFault::of(&why), format!("its keeper: {why}"));
-            let gist = why.clone();
-            self.tell_agent(AgentInput::NotSpawned(
-                why,
-                Symptom { node_fault, gist, ..Symptom::default() },
-            ))
+            self.tell_agent(AgentInput::NotSpawned(WorkerExit::not_started("its keeper", &why)));
         }
     }
 
     fn exit(&mut self, code: u8, error: Option<Error>) {
-        let error = error.map(|it| it.note(format_args!("(on {})", self.context.placement.host())));
-        self.conclusion.get_or_insert(Conclusion { outcome: Finished, code, remark: None, error });
+        let error =
+            error.map(|error| error.note(format_args!("(on {})", self.context.placement.host())));
+        let conclusion = Conclusion { outcome: Finished, code, remark: None, error, cause: None };
+        self.conclusion.get_or_insert(conclusion);
     }
 
     /// They are read back from the record, on a thread in case its file system hangs.
@@ -384,7 +389,7 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    /// For a directory that the same command would not find again.
+    /// Names a run directory that the same command would not find again.
     fn point_to_files(&mut self, conclusion: &Conclusion) {
         let AgentContext { placement, launch, run_dir } = self.context;
         let is_temporary = launch.location == RunDirLocation::Temporary;
@@ -446,8 +451,12 @@ impl<'a> EventLoop<'a> {
         }
         self.say_findings();
         self.point_to_files(conclusion);
-        conclusion.remark.iter().for_each(|remark| self.output.say(remark));
-        conclusion.error.iter().for_each(|error| self.output.error(error));
+        if let Some(remark) = &conclusion.remark {
+            self.output.say(remark);
+        }
+        if let Some(error) = &conclusion.error {
+            self.output.error(error);
+        }
         let is_unexplained = !is_finished && conclusion.error.is_none() && placement.agent() > 0;
         if is_unexplained && placement.scheduler.keeps_nodes_apart() {
             self.output.say("the job has ended unfinished; the output of node 0 says why");

@@ -16,7 +16,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct LastRecord {
-    /// Until the job's time limit, if that would change how the job ends.
+    /// It counts until the job's time limit, if that would change how the job ends.
     pub time_left: Option<Duration>,
     /// What Slurm is to keep in case the record stays unwritten, and on which job.
     pub note: Option<(EndingNote, String)>,
@@ -40,9 +40,10 @@ impl LastRecord {
         {
             output.warn(&format!("cannot tell job {job} how this run has ended: {}", why.text()));
         }
-        let (timeout, trouble) = match is_full {
-            true => (ROOM_TIMEOUT, "refuses the record"),
-            false => (RECORD_TIMEOUT, "does not answer"),
+        let (timeout, trouble) = if is_full {
+            (ROOM_TIMEOUT, "refuses the record")
+        } else {
+            (RECORD_TIMEOUT, "does not answer")
         };
         let timeout = timeout.min(self.time_left.unwrap_or(timeout));
         output.warn(&format!("the disk of {run_dir} {trouble}; waiting up to {}", brief(timeout)));

@@ -40,15 +40,15 @@ pub(super) struct LeaderDriver<'a> {
     pub machine: Traced<Leader>,
     pub server: ControlServer,
     background: BackgroundTasks,
-    /// Absent if the directory was refused, and then only a trace is written to it.
+    /// It is absent if the directory was refused, and then only a trace is written to it.
     lock: Option<RunDirLock>,
     metrics: MetricsWriter<'a>,
     performance: Option<PerformanceWriter<'a>>,
     last_port: Option<u16>,
-    /// All of this job's.
+    /// They include those of the job's earlier runs.
     bad_nodes: Vec<String>,
     next_link: Arc<OnceLock<Option<String>>>,
-    /// For the agent in this process.
+    /// These are for the agent in this process.
     pub orders: VecDeque<Order>,
 }
 
@@ -76,7 +76,8 @@ impl<'a> LeaderDriver<'a> {
         let bad_nodes = settings.history.bad_nodes.clone();
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
-        let lock = lock.map_err(|it| machine.handle(Instant::now(), LeaderInput::Refuse(it))).ok();
+        let lock =
+            lock.map_err(|error| machine.handle(Instant::now(), LeaderInput::Refuse(error))).ok();
         let next_link = Arc::default();
         if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
@@ -84,7 +85,9 @@ impl<'a> LeaderDriver<'a> {
             let element = job.filter(|job| job.array.is_some()).map(SlurmJob::name);
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.record(run_dir, run, event);
-            placement.warnings.iter().for_each(|warning| output.warn(warning));
+            for warning in &placement.warnings {
+                output.warn(warning);
+            }
             let link = job.filter(|_| launch.options.job.is_chained).map(SlurmJob::name);
             let (run_dir, next_link) = (run_dir.clone(), Arc::clone(&next_link));
             RunDirWatch { run_dir, run, link, next_link, background: background.clone() }.start();
@@ -130,8 +133,10 @@ impl<'a> LeaderDriver<'a> {
     pub fn handle(&mut self, now: Instant, input: LeaderInput, output: &mut Output) {
         match input {
             LeaderInput::Report(agent, Report::Sample(sample)) => {
-                let first_step =
-                    self.performance.as_mut().and_then(|it| it.hear(now, agent, *sample, output));
+                let first_step = self
+                    .performance
+                    .as_mut()
+                    .and_then(|writer| writer.hear(now, agent, *sample, output));
                 if let Some(age) = first_step.filter(|_| !self.metrics.has_begun()) {
                     self.record(RunEvent::StepsSeen { age: (age * 1e3).round() / 1e3 }, output);
                 }
@@ -140,10 +145,9 @@ impl<'a> LeaderDriver<'a> {
                 if let LeaderInput::Report(_, Report::Workers(_, WorkerReport::Failed(failure))) =
                     &input
                     && failure.symptom.is_out_of_memory
+                    && let Some(writer) = &mut self.performance
                 {
-                    self.performance
-                        .iter_mut()
-                        .for_each(|it| it.killed_for_memory(now, failure.rank));
+                    writer.killed_for_memory(now, failure.rank);
                 }
                 self.machine.handle(now, input)
             }
@@ -154,7 +158,9 @@ impl<'a> LeaderDriver<'a> {
     pub fn perform(&mut self, now: Instant, output: &mut Output) -> Option<Conclusion> {
         match self.machine.actions.pop_front()? {
             LeaderAction::Start(plan) => {
-                self.performance.iter_mut().for_each(|it| it.workers_start(now, plan.generation));
+                if let Some(writer) = &mut self.performance {
+                    writer.workers_start(now, plan.generation);
+                }
                 if let Err(error) = self.start(plan, output) {
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
@@ -198,7 +204,9 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Record(event) => {
                 match (&event, &mut self.performance) {
                     (RunEvent::BadNode { node, .. }, _) => self.bad_nodes.push(node.clone()),
-                    (RunEvent::TimeLimit { left, .. }, Some(it)) => it.set_time_left(now, *left),
+                    (RunEvent::TimeLimit { left, .. }, Some(writer)) => {
+                        writer.set_time_left(now, *left)
+                    }
                     _ => {}
                 }
                 self.record(event, output)
@@ -207,7 +215,8 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Warn(text) => output.warn(&text),
             LeaderAction::Began(step, total) => {
                 let AgentContext { launch, run_dir, .. } = self.context;
-                if self.lock.as_mut().is_some_and(|it| std::mem::take(&mut it.owes_experiment)) {
+                if self.lock.as_mut().is_some_and(|lock| std::mem::take(&mut lock.owes_experiment))
+                {
                     let (experiment, run_dir) = (launch.experiment.clone(), run_dir.clone());
                     output.then(move || experiment.record(&run_dir, true));
                 }
@@ -220,7 +229,9 @@ impl<'a> LeaderDriver<'a> {
                 output.then(move || stack_request::answer_all(&run_dir, run, &text));
             }
             LeaderAction::End(conclusion) => {
-                self.performance.iter_mut().for_each(|it| it.write(now, output));
+                if let Some(writer) = &mut self.performance {
+                    writer.write(now, output);
+                }
                 return Some(self.end(conclusion, output));
             }
         }
@@ -264,9 +275,10 @@ impl<'a> LeaderDriver<'a> {
         let given = endpoints.master_addr.as_ref().or(endpoints.local_addr.as_ref());
         // Kubeflow, or a user, may tell the first node that the master is itself.
         let given = given.filter(|host| !master_addr::is_loopback(host) || address.is_loopback());
-        let first = assignments.iter().position(|own| own.iter().any(|it| it.rank == 0));
-        let elsewhere = first.filter(|&it| nodes[it] > 0).and_then(|it| self.server.address_of(it));
-        let master_addr = elsewhere.map(|it| it.to_string()).or(given.cloned());
+        let first = assignments.iter().position(|own| own.iter().any(|worker| worker.rank == 0));
+        let elsewhere =
+            first.filter(|&agent| nodes[agent] > 0).and_then(|agent| self.server.address_of(agent));
+        let master_addr = elsewhere.map(|address| address.to_string()).or(given.cloned());
         let master_addr = master_addr.unwrap_or_else(|| address.to_string());
         let master_port = match (endpoints.master_port, elsewhere) {
             (Some(port), _) => port,
@@ -277,18 +289,22 @@ impl<'a> LeaderDriver<'a> {
 
         let mut ranks = vec![Vec::new(); nodes.last().map_or(0, |last| last + 1)];
         for (&node, own) in nodes.iter().zip(&assignments) {
-            ranks[node].extend(own.iter().map(|it| it.rank));
+            ranks[node].extend(own.iter().map(|worker| worker.rank));
         }
         let mut counts = Vec::from_iter(ranks.iter().map(Vec::len));
         let world_size = counts.iter().sum::<usize>() as u32;
-        lost_nodes.iter().rev().for_each(|&node| _ = counts.remove(node));
+        for &node in lost_nodes.iter().rev() {
+            counts.remove(node);
+        }
         let workers_per_node = hostlist::compress_counts(&counts);
         let run = self.lock.as_ref().map_or(0, |lock| lock.claim.run);
         if launch.location != RunDirLocation::Temporary {
             let size = format!("{world_size} worker(s) on {} node(s)", counts.len());
             output.say(&format!("starting {size}, in {run_dir} (run {run})"));
         }
-        checkpoint.iter().for_each(|path| output.say(&format!("resuming from {path}")));
+        if let Some(path) = &checkpoint {
+            output.say(&format!("resuming from {path}"));
+        }
         for (agent, assignments) in assignments.into_iter().enumerate() {
             let start = StartOrder {
                 assignments,
@@ -309,12 +325,12 @@ impl<'a> LeaderDriver<'a> {
         Ok(())
     }
 
-    /// Whether this run has written to the run directory.
+    /// Returns whether this run has written to the run directory.
     pub fn has_a_record(&self) -> bool {
         self.performance.is_some()
     }
 
-    /// Nothing if the run directory was refused.
+    /// Returns nothing if the run directory was refused.
     pub fn last_record(&self, now: Instant, outcome: RunOutcome) -> Option<LastRecord> {
         let job = self.context.placement.job.as_ref().filter(|job| !job.is_login);
         let note = match outcome {
@@ -330,16 +346,16 @@ impl<'a> LeaderDriver<'a> {
         self.has_a_record().then_some(LastRecord { time_left, note })
     }
 
-    /// So that Slurm records a cancel, and not a failure. Any other job is not just this run's.
+    /// Has Slurm record a cancel, and not a failure. A job that ddpl did not submit may do more.
     fn cancel_job_if_asked(&self, run: u32, conclusion: &Conclusion, output: &mut Output) {
         let job = self.context.placement.job.as_ref();
         let job = job.filter(|_| conclusion.outcome == RunOutcome::Cancelled);
-        let Some((job, run_dir)) = job.cloned().zip(Some(self.context.run_dir.clone())) else {
-            return;
-        };
+        let Some(job) = job.cloned() else { return };
+        let run_dir = self.context.run_dir.clone();
         output.then(move || {
-            let is_own =
-                |it: SubmittedJob| it.ids.contains(&job.name()) || it.ids.contains(&job.exact_id());
+            let is_own = |submitted: SubmittedJob| {
+                submitted.ids.contains(&job.name()) || submitted.ids.contains(&job.exact_id())
+            };
             if cancel_request::is_made(&run_dir, run)
                 && Submission::current_job(&run_dir).is_some_and(is_own)
             {
@@ -350,7 +366,9 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn close_server(&mut self, output: &mut Output) {
-        self.server.close().into_iter().for_each(|file| output.then(move || file.close()));
+        for file in self.server.close() {
+            output.then(move || file.close());
+        }
     }
 
     fn end(&mut self, conclusion: Conclusion, output: &mut Output) -> Conclusion {
@@ -359,7 +377,8 @@ impl<'a> LeaderDriver<'a> {
         // Whoever sees the end must find the last metrics too.
         output.write_back();
         if let Some(error) = &conclusion.error {
-            self.record(RunEvent::Failed { message: error.text() }, output);
+            let cause = conclusion.cause.clone();
+            self.record(RunEvent::Failed { message: error.text(), cause }, output);
         }
         self.record(RunEvent::RunEnded { outcome, exit_code, steps }, output);
         if let Some(RunDirLock { claim, .. }) = self.lock.take() {
@@ -372,7 +391,7 @@ impl<'a> LeaderDriver<'a> {
     }
 }
 
-/// Below those that the kernel gives out, so only a server could have it.
+/// The port is below those that the kernel gives out, so only a server could have it.
 fn unlikely_port() -> Result<u16> {
     let draw = getrandom::u32().or_failed("cannot choose a port for the workers")?;
     Ok(PORTS.start + draw as u16 % PORTS.len() as u16)

@@ -38,20 +38,21 @@ fn own_directory(base: &Path) -> io::Result<PathBuf> {
     let path = base.join(format!("ddpl-user-{user}"));
     let made = DirBuilder::new().mode(0o700).create(&path);
     let found = path.symlink_metadata().map_err(|missing| made.err().unwrap_or(missing))?;
-    match found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
-        true => mark_as_cache(&path).map(|()| path),
-        false => Err(io::Error::other(format!("{} is not yours alone", path.display()))),
+    if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
+        mark_as_cache(&path).map(|()| path)
+    } else {
+        Err(io::Error::other(format!("{} is not yours alone", path.display())))
     }
 }
 
 /// A `TMPDIR` may exist only on the login node.
 pub fn find() -> io::Result<PathBuf> {
     let given = ["SLURM_TMPDIR", "TMPDIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let mut existing = given.filter(|it| it.is_absolute() && it.is_dir());
+    let mut existing = given.filter(|path| path.is_absolute() && path.is_dir());
     own_directory(&existing.next().unwrap_or("/tmp".into()))
 }
 
-/// By host, in case the disk is a shared one. Triton loads libraries from its cache.
+/// Each host has its own, in case the disk is a shared one. Triton loads libraries from its cache.
 pub fn for_caches(host: &str) -> Option<PathBuf> {
     let own = find().ok().filter(|own| allows_programs(own))?;
     let path = own.join(format!("cache-{host}"));

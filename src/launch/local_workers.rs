@@ -31,7 +31,7 @@ pub(super) struct LocalWorkers<'a> {
     sampler: Sampler,
     private: PrivateDir,
     staged: Option<StagedData>,
-    /// Known from the first start on.
+    /// It is known from the first start on.
     run: u32,
 }
 
@@ -57,7 +57,7 @@ impl<'a> LocalWorkers<'a> {
         output: &mut Output,
     ) -> io::Result<()> {
         let (AgentContext { placement, launch, run_dir }, private) = (self.context, &self.private);
-        let staged = self.staged.as_ref().map(|it| &*it.path);
+        let staged = self.staged.as_ref().map(|data| &*data.path);
         let context = SpawnContext { launch, placement, run_dir, private, staged, start };
         self.run = start.run;
         self.slots.workers_start(start);
@@ -118,7 +118,9 @@ impl<'a> LocalWorkers<'a> {
     /// `found` is from the sampler's thread.
     pub fn sample(&mut self, found: Option<Sample>) -> Sample {
         let sample = self.sampler.complete(found);
-        sample.memory.into_iter().for_each(|it| self.slots.note_use(it));
+        if let Some(memory) = sample.memory {
+            self.slots.note_use(memory);
+        }
         sample
     }
 }

@@ -9,40 +9,37 @@ use crate::cluster::{Placement, Scheduler};
 
 pub(super) fn is_loopback(host: &str) -> bool {
     let is_name =
-        ["localhost", "ip6-localhost"].iter().any(|it| host.split('.').next() == Some(it));
+        ["localhost", "ip6-localhost"].iter().any(|name| host.split('.').next() == Some(name));
     is_name || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
 }
 
-/// Such as a list of hosts, a URL, or a host with its port.
+/// It catches a list of hosts, a URL, or a host with its port.
 fn is_malformed(host: &str) -> bool {
     let without_zone = host.split('%').next().unwrap_or_default();
     without_zone.parse::<IpAddr>().is_err()
         && !host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c))
 }
 
-/// By its spelling, so that all tasks decide alike.
+/// Goes by the spelling alone, so that all tasks decide alike.
 pub(super) fn check_spelling(placement: &mut Placement, endpoints: &mut Endpoints) -> Result<()> {
     let Some(host) = &endpoints.master_addr else { return Ok(()) };
     let knows_better = matches!(placement.scheduler, Scheduler::Slurm | Scheduler::Mpi { .. });
-    let why = match is_malformed(host) {
-        true if !knows_better => {
-            return Err(Error::input(format_args!("--master-addr `{host:.100}` is not one host"))
-                .help(
-                    "give the first node's name or address alone, and any port in --master-port",
-                ));
+    if is_malformed(host) {
+        if !knows_better {
+            let help = "give the first node's name or address alone, and any port in --master-port";
+            return Err(
+                Error::input(format!("--master-addr `{host:.100}` is not one host")).help(help)
+            );
         }
-        true => "is not one host",
-        // By hand, several nodes may be on one machine.
-        false if knows_better && placement.nodes.len() > 1 && is_loopback(host) => {
-            "is of no use to the other nodes"
-        }
-        false => return Ok(()),
-    };
-    ignore(placement, endpoints, why);
+        ignore(placement, endpoints, "is not one host");
+    } else if knows_better && placement.nodes.len() > 1 && is_loopback(host) {
+        // Only under a scheduler: by hand, several nodes may be on one machine.
+        ignore(placement, endpoints, "is of no use to the other nodes");
+    }
     Ok(())
 }
 
-/// For the leader. Under Slurm the followers also look for it by its node's name.
+/// Only the leader checks. Under Slurm the followers also look for it by its node's name.
 pub fn check_is_this_node(placement: &mut Placement, endpoints: &mut Endpoints) -> Result<()> {
     let is_mpi = matches!(placement.scheduler, Scheduler::Mpi { .. });
     // Elsewhere it may be that of a gateway or a service.

@@ -61,7 +61,7 @@ pub struct LaunchOptions {
 }
 
 impl LaunchOptions {
-    /// Among the peers that these options or a pod's variables name, if there is no scheduler.
+    /// With no scheduler, places ddpl among the peers that these options or a pod's variables name.
     pub fn place(&mut self, placement: Placement, process_env: &ProcessEnv) -> Result<Placement> {
         let endpoints = &mut self.endpoints;
         let mut peers = Peers {
@@ -99,7 +99,6 @@ pub struct Launch {
     pub routing: Routing,
 }
 
-/// What all parts of one agent know.
 #[derive(Clone, Copy)]
 struct AgentContext<'a> {
     placement: &'a Placement,
@@ -107,12 +106,11 @@ struct AgentContext<'a> {
     run_dir: &'a RunDir,
 }
 
-/// Where the run directory is.
 #[derive(PartialEq)]
 pub enum RunDirLocation {
     /// Where the same command will find it again.
     Stable(PathBuf),
-    /// Named after the job, so only a requeue finds it again.
+    /// It is named after the job, so only a requeue finds it again.
     OfJob(PathBuf),
     Temporary,
 }

@@ -22,7 +22,7 @@ use crate::job::protocol::{StoreOrder, StoreWork};
 /// A client sends its request as soon as it has connected.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Those that wait for an answer, by their tickets.
+/// These clients wait for an answer, and go by their tickets.
 #[derive(Default)]
 pub struct StoreClients {
     waiting: HashMap<u64, UnixStream>,
@@ -116,7 +116,9 @@ fn work(order: &StoreOrder, by: &Publisher, warn: impl FnOnce(String)) -> io::Re
         _ => Ok(None),
     };
     if result.is_err() || !matches!(order.work, StoreWork::Publish { .. }) {
-        parts.iter().for_each(|part| _ = files::remove(part));
+        for part in &parts {
+            let _ = files::remove(part);
+        }
     }
     if let Some(warning) = result? {
         warn(warning);

@@ -74,7 +74,9 @@ pub(super) fn carry_out(
     let mut retries = Retries::default();
     let verdict = loop {
         let attempt = Attempt::make(id, facts, None, controller);
-        attempt.exclusions.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+        for warning in &attempt.exclusions.warnings {
+            say(&format!("warning: {warning}"));
+        }
         if let Some((text, event)) = attempt.exclusions.news() {
             say(&text);
             note(event);
@@ -90,29 +92,33 @@ pub(super) fn carry_out(
         }
         thread::sleep(pause);
     };
-    verdict.warning.iter().for_each(|warning| say(&format!("warning: {warning}")));
-    verdict.remark.iter().for_each(|remark| say(remark));
+    if let Some(warning) = &verdict.warning {
+        say(&format!("warning: {warning}"));
+    }
+    if let Some(remark) = &verdict.remark {
+        say(remark);
+    }
     if record.is_some_and(|(_, ending)| ending.outcome.is_none()) {
         let message = "the leader's ddpl is gone: it was killed, or its node failed".into();
-        note(RunEvent::Failed { message });
+        note(RunEvent::Failed { message, cause: None });
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
     verdict
 }
 
-/// For an error that keeps this task from joining the job, as on a node with a broken mount. With
+/// Handles an error that keeps this task from joining, as on a node with a broken mount. With
 /// no record to count attempts in, it requeues only if that gets the job off this node.
 pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error: Error) -> Error {
     let is_ours = placement.scheduler == Scheduler::Slurm && placement.local_task == 0;
     let least_nodes = options.least_nodes();
     let is_needed =
-        placement.node_rank == 0 || least_nodes.is_none_or(|it| placement.nodes.len() <= it);
+        placement.node_rank == 0 || least_nodes.is_none_or(|least| placement.nodes.len() <= least);
     let job = placement.job.as_ref().filter(|job| is_ours && is_needed && !job.is_login);
     let (Some(job), Some(fault)) = (job, error.node_fault()) else { return error };
     let (id, host) = (&job.exact_id(), placement.host());
     let bad_nodes = &[host.to_owned()];
-    let can_leave = |it: NodeChoice| {
-        it.excluded_count() < MAX_EXCLUDED && it.plan(bad_nodes).added == bad_nodes
+    let can_leave = |choice: NodeChoice| {
+        choice.excluded_count() < MAX_EXCLUDED && choice.plan(bad_nodes).added == bad_nodes
     };
     let facts = succession::of_follower(None, options, job.requeues);
     if !decide(id, &facts, None).needs_requeue()

@@ -13,7 +13,7 @@ const THROTTLED_SHARE: f64 = 0.25;
 const SLOW_UNDER_CAP: f64 = 0.6;
 const MAX_XIDS: usize = 8;
 
-/// By host and UUID, since several tasks may see one GPU.
+/// GPUs go by host and UUID, since several tasks may see one GPU.
 #[derive(Default)]
 pub struct GpuWatch(BTreeMap<(String, String), GpuHistory>);
 
@@ -36,11 +36,8 @@ struct GpuHistory {
 type Gpu<'a> = (&'a (String, String), &'a GpuHistory);
 
 fn names<'a>(gpus: impl IntoIterator<Item = &'a Gpu<'a>>) -> String {
-    list(
-        gpus.into_iter()
-            .map(|((host, _), it)| format!("GPU {} on {host}", it.latest.name))
-            .collect(),
-    )
+    let name = |((host, _), gpu): &Gpu| format!("GPU {} on {host}", gpu.latest.name);
+    list(gpus.into_iter().map(name).collect())
 }
 
 impl GpuWatch {
@@ -54,8 +51,9 @@ impl GpuWatch {
             gpu.is_long_known = at - *gpu.since[1].get_or_insert(at) >= LEAST_SECONDS;
             (gpu.samples, gpu.busy) = (gpu.samples + 1.0, gpu.busy + busy);
             let speed = sample.speed.unwrap_or(1.0);
-            let matters =
-                |it: &Throttle| busy > 0.0 && (*it != Throttle::PowerCap || speed < SLOW_UNDER_CAP);
+            let matters = |throttle: &Throttle| {
+                busy > 0.0 && (*throttle != Throttle::PowerCap || speed < SLOW_UNDER_CAP)
+            };
             if let Some(throttle) = sample.throttle.filter(matters) {
                 (gpu.throttled, gpu.throttle) = (gpu.throttled + 1.0, Some(throttle));
                 gpu.throttled_speed += speed;
@@ -66,25 +64,25 @@ impl GpuWatch {
 
     /// The mean of those that are used, since the steps began.
     pub fn busy(&self) -> Option<f64> {
-        let used = Vec::from_iter(self.0.values().filter(|it| it.was_used && it.samples > 0.0));
+        let used = Vec::from_iter(self.0.values().filter(|gpu| gpu.was_used && gpu.samples > 0.0));
         (!used.is_empty())
-            .then(|| used.iter().map(|it| it.busy / it.samples).sum::<f64>() / used.len() as f64)
+            .then(|| used.iter().map(|gpu| gpu.busy / gpu.samples).sum::<f64>() / used.len() as f64)
     }
 
     pub fn summary(&self) -> Option<GpuSummary> {
-        let all = || self.0.values().map(|it| &it.latest);
-        let (busy, count) = (Vec::from_iter(all().filter_map(|it| it.busy)), self.0.len());
+        let all = || self.0.values().map(|gpu| &gpu.latest);
+        let (busy, count) = (Vec::from_iter(all().filter_map(|gpu| gpu.busy)), self.0.len());
         Some(GpuSummary {
             count,
             least_busy: busy.iter().copied().reduce(f64::min)?,
             busy: busy.iter().sum::<f64>() / busy.len() as f64,
-            memory: all().map(|it| it.memory).max_by_key(|it| it.used)?,
-            watts: all().map(|it| it.watts).sum::<f64>() / count as f64,
+            memory: all().map(|gpu| gpu.memory).max_by_key(|memory| memory.used)?,
+            watts: all().map(|gpu| gpu.watts).sum::<f64>() / count as f64,
         })
     }
 
     fn those(&self, is_wanted: impl Fn(&GpuHistory) -> bool) -> Vec<Gpu<'_>> {
-        self.0.iter().filter(|(_, it)| is_wanted(it)).collect()
+        self.0.iter().filter(|(_, gpu)| is_wanted(gpu)).collect()
     }
 
     pub fn findings(&self, ranks_on: impl Fn(&str) -> usize) -> impl Iterator<Item = Finding> {
@@ -92,34 +90,28 @@ impl GpuWatch {
     }
 
     fn unused(&self, ranks_on: impl Fn(&str) -> usize) -> Option<Finding> {
-        let idle = self.those(|it| it.is_long_known && !it.was_used);
+        let idle = self.those(|gpu| gpu.is_long_known && !gpu.was_used);
         let ((host, _), _) = idle.first()?;
-        let used = Vec::from_iter(self.0.iter().filter(|(key, it)| key.0 == *host && it.was_used));
-        Some(match (&used[..], ranks_on(host)) {
-            ([only], ranks @ 2..) if only.1.latest.processes as usize >= ranks => Finding::new(
-                FindingKind::SharedGpu,
-                format!(
-                    "all {ranks} ranks of a node are on {}, and no kernel has run on {}",
-                    names([only]),
-                    names(&idle)
-                ),
-                "call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before anything else uses CUDA",
-            ),
-            _ => Finding::new(
-                FindingKind::UnusedGpu,
-                format!(
-                    "the job has {} GPU(s) that it has never used: no kernel has run on {}",
-                    idle.len(),
-                    names(&idle)
-                ),
-                "move the model to its GPU and start a worker for each, or ask for fewer",
-            ),
-        })
+        let used =
+            Vec::from_iter(self.0.iter().filter(|(key, gpu)| key.0 == *host && gpu.was_used));
+        let (ranks, unused) = (ranks_on(host), format!("no kernel has run on {}", names(&idle)));
+        if let [only] = &used[..]
+            && (2..=only.1.latest.processes as usize).contains(&ranks)
+        {
+            let evidence =
+                format!("all {ranks} ranks of a node are on {}, and {unused}", names([only]));
+            let remedy = "call torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"])) before anything else uses CUDA";
+            return Some(Finding::new(FindingKind::SharedGpu, evidence, remedy));
+        }
+        let evidence =
+            format!("the job has {} GPU(s) that it has never used: {unused}", idle.len());
+        let remedy = "move the model to its GPU and start a worker for each, or ask for fewer";
+        Some(Finding::new(FindingKind::UnusedGpu, evidence, remedy))
     }
 
     fn throttled(&self) -> Option<Finding> {
         let slowed =
-            self.those(|it| it.is_long_known && it.throttled >= THROTTLED_SHARE * it.samples);
+            self.those(|gpu| gpu.is_long_known && gpu.throttled >= THROTTLED_SHARE * gpu.samples);
         let (_, first) = slowed.first()?;
         let cause = match first.throttle? {
             Throttle::Heat => "heat",
@@ -132,26 +124,21 @@ impl GpuWatch {
             "a GPU is throttled by {cause}, to {speed} of its clock in {share} of the samples: {}",
             names(&slowed)
         );
-        Some(Finding::new(
-            FindingKind::ThrottledGpu,
-            evidence,
-            "keep the job off that node with sbatch's --exclude, and tell the cluster's support",
-        ))
+        let remedy =
+            "keep the job off that node with sbatch's --exclude, and tell the cluster's support";
+        Some(Finding::new(FindingKind::ThrottledGpu, evidence, remedy))
     }
 
     fn errors(&self) -> Option<Finding> {
-        let faulty = self.those(|it| it.latest.ecc_errors > 0 || !it.xids.is_empty());
+        let faulty = self.those(|gpu| gpu.latest.ecc_errors > 0 || !gpu.xids.is_empty());
         let (_, first) = faulty.first()?;
-        let ecc = Some(first.latest.ecc_errors)
-            .filter(|&it| it > 0)
-            .map(|it| format!("{it} uncorrected ECC error(s)"));
-        let errors =
-            list(ecc.into_iter().chain(first.xids.iter().map(|it| format!("Xid {it}"))).collect());
+        let count = first.latest.ecc_errors;
+        let ecc = (count > 0).then(|| format!("{count} uncorrected ECC error(s)"));
+        let errors = list(
+            ecc.into_iter().chain(first.xids.iter().map(|xid| format!("Xid {xid}"))).collect(),
+        );
         let remedy = "Xid 13, 31 and 43 mostly come from the program's own kernels; show any other error to the cluster's support";
-        Some(Finding::new(
-            FindingKind::GpuErrors,
-            format!("the driver reports {errors} for {}", names(&faulty)),
-            remedy,
-        ))
+        let evidence = format!("the driver reports {errors} for {}", names(&faulty));
+        Some(Finding::new(FindingKind::GpuErrors, evidence, remedy))
     }
 }

@@ -12,10 +12,9 @@ use crate::record::performance::{Finding, FindingKind};
 const MAX_POINTS: usize = 64;
 /// Less than this is an allocator settling in.
 const LEAST_GROWTH: f64 = (32 << 20) as f64;
-/// As a multiple of the time watched. A cache that fills in the first epoch is no leak.
+/// It is a multiple of the time watched. A cache that fills in the first epoch is no leak.
 const LONGEST_FORECAST: f64 = 50.0;
 
-/// Of one node.
 #[derive(Default)]
 pub struct MemoryTrend {
     pub latest: MemoryUse,
@@ -35,11 +34,12 @@ impl MemoryTrend {
         self.floors.push((at, floor));
         if self.floors.len() == MAX_POINTS {
             self.spacing = 2.0 * (at - self.floors[0].0) / MAX_POINTS as f64;
-            self.floors = self.floors.chunks(2).map(|it| (it[1].0, it[0].1.min(it[1].1))).collect();
+            self.floors =
+                self.floors.chunks(2).map(|pair| (pair[1].0, pair[0].1.min(pair[1].1))).collect();
         }
     }
 
-    /// Whether all that the trend rests on came after it.
+    /// Returns whether all that the trend rests on came after it.
     pub fn is_past_start_up(&self) -> bool {
         self.seconds() >= 3.0 * START_UP_SECONDS
     }
@@ -48,26 +48,28 @@ impl MemoryTrend {
         self.floors.first().zip(self.floors.last()).map_or(0.0, |(first, last)| last.0 - first.0)
     }
 
-    /// In bytes a second: the slowest between four stretches of the latest two thirds. One jump is no trend.
+    /// Returns bytes a second: the least between four recent stretches, since one jump is no trend.
     fn growth(&self) -> Option<f64> {
-        let size = Some(self.floors.len() / 6).filter(|&it| it > 0)?;
-        let floor =
-            |part: &[(f64, f64)]| (part[0].0, part.iter().map(|it| it.1).fold(f64::MAX, f64::min));
+        let size = Some(self.floors.len() / 6).filter(|&size| size > 0)?;
+        let floor = |part: &[(f64, f64)]| {
+            (part[0].0, part.iter().map(|&(_, used)| used).fold(f64::MAX, f64::min))
+        };
         let parts = Vec::from_iter(self.floors.rchunks_exact(size).take(4).map(floor));
         let rate = parts
             .windows(2)
-            .map(|it| (it[0].1 - it[1].1) / (it[0].0 - it[1].0))
+            .map(|pair| (pair[0].1 - pair[1].1) / (pair[0].0 - pair[1].0))
             .fold(f64::MAX, f64::min);
         (self.seconds() >= LEAST_SECONDS && rate * (parts[0].0 - parts[3].0) >= LEAST_GROWTH)
             .then_some(rate)
     }
 
-    /// With how soon the limit is reached, if that is within `time_left`.
+    /// Also says how soon the limit is reached. Returns nothing if that is past `time_left`.
     pub fn finding(&self, host: &str, time_left: Duration) -> Option<(Duration, Finding)> {
         let (rate, MemoryUse { used, limit }) = (self.growth()?, self.latest);
-        let left = Duration::try_from_secs_f64(self.latest.room() as f64 / rate)
-            .ok()
-            .filter(|&it| it < time_left && it.as_secs_f64() < LONGEST_FORECAST * self.seconds())?;
+        let left =
+            Duration::try_from_secs_f64(self.latest.room() as f64 / rate).ok().filter(|&left| {
+                left < time_left && left.as_secs_f64() < LONGEST_FORECAST * self.seconds()
+            })?;
         let [rate, used, limit] = [(60.0 * rate) as u64, used, limit].map(byte_size);
         let evidence = format!(
             "memory on {host} grows by {rate} a minute, and will go from {used} to its limit of {limit} in {}",

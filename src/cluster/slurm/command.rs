@@ -10,8 +10,6 @@ use std::time::Duration;
 use ddpl_shared::system::subprocess;
 use serde::{Deserialize, Serialize};
 
-use super::{caller, controller};
-
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 /// Options that the user has set in the environment could filter a job out, or change the format.
 const OPTION_PREFIXES: [&str; 5] = ["SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_"];
@@ -29,25 +27,26 @@ impl SlurmError {
         text
     }
 
-    pub(super) fn is_controller_down(&self) -> bool {
-        controller::seems_down(self.text())
-    }
-
     /// Slurm has forgotten the job, or `PrivateData=jobs` hides it from other users.
     pub(super) fn is_unknown_job(&self) -> bool {
         self.text().contains("Invalid job id")
     }
 }
 
-pub(super) fn run(program: &str, arguments: &[&str]) -> Result<String, SlurmError> {
-    caller::run(program, arguments).unwrap_or_else(|| output(prepare(program.as_ref(), arguments)))
+/// Returns whether a command's error is that of a controller that is down or too busy.
+pub fn seems_down(error: &str) -> bool {
+    let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
+    signs.iter().any(|sign| error.contains(sign))
 }
 
 pub(super) fn prepare(program: &Path, arguments: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).env("SLURM_TIME_FORMAT", "%s");
     for (name, _) in std::env::vars_os() {
-        if OPTION_PREFIXES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes())) {
+        if OPTION_PREFIXES
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
             command.env_remove(name);
         }
     }
@@ -61,7 +60,7 @@ pub(super) fn output(command: Command) -> Result<String, SlurmError> {
     })
 }
 
-/// For `--Format`. Each field is whole, and ends with `|`.
+/// Has Slurm print each field whole, and end it with `|`.
 pub(super) fn format(fields: &[&str]) -> String {
     format!("--Format={}:|", fields.join(":|,"))
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::command::{self, rows};
-use super::hostlist;
 use super::preemption::{self, PreemptRules};
+use super::{caller, hostlist};
 
-pub use super::command::SlurmError;
+pub use super::command::{SlurmError, seems_down};
 
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
@@ -57,7 +57,7 @@ pub struct JobStatus {
     pub hit_time_limit: bool,
     pub requeues: u32,
     pub preempted: bool,
-    /// Asked only once it is preempted.
+    /// It is asked only once it is preempted.
     pub rules: Option<PreemptRules>,
     pub time: Option<TimeLimit>,
     pub may_requeue: bool,
@@ -88,7 +88,7 @@ impl TimeLimit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum QueueState {
-    /// With Slurm's reason.
+    /// It holds Slurm's reason.
     Waiting(String),
     /// It waits for `scontrol release`.
     Held(String),
@@ -100,7 +100,7 @@ pub enum QueueState {
 #[derive(Clone, Copy)]
 pub struct OtherJob<'a> {
     pub id: &'a str,
-    /// Unless it is this machine's.
+    /// It is absent for this machine's own cluster.
     pub cluster: Option<&'a str>,
     /// Slurm may hide another user's job, and then answers as for one that is over.
     pub is_this_users: bool,
@@ -108,17 +108,17 @@ pub struct OtherJob<'a> {
 
 pub(super) fn ask_squeue(id: &str, fields: &[&str], more: &[&str]) -> Result<String, SlurmError> {
     let format = command::format(fields);
-    command::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
+    caller::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
 }
 
-/// Nothing unless the job is running, and Slurm says so.
+/// Returns nothing unless the job is running, and Slurm says so.
 pub fn running_nodes(id: &str) -> Option<Vec<String>> {
     let text = ask_squeue(id, &["State", "NodeList"], &[]).ok()?;
     let lists = rows(&text).map(|[state, nodes]| (state == "RUNNING").then_some(nodes));
     hostlist::expand(&lists.collect::<Option<Vec<_>>>()?.join(",")).ok()
 }
 
-/// For a job in which ddpl is not running. Nothing if Slurm does not tell.
+/// Asks about a job in which ddpl is not running. Returns nothing if Slurm does not tell.
 pub fn queued(job: OtherJob) -> Option<QueueState> {
     let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
     let text = match ask_squeue(job.id, &FIELDS, &cluster) {
@@ -176,54 +176,46 @@ pub fn is_alive(id: &str, requeues: u32, is_this_users: bool) -> Option<bool> {
 /// `Incomplete` makes the controller skip a job that is no longer running. Without it, a requeue
 /// would bring back a cancelled job; with it, a retry cannot requeue twice.
 pub fn requeue(id: &str) -> Result<(), SlurmError> {
-    command::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
-}
-
-/// Whether a command's error is that of a controller that is down or too busy.
-pub fn seems_down(error: &str) -> bool {
-    let signs = ["Unable to contact", "timed out", "Zero Bytes", "standby mode", "gave no answer"];
-    signs.iter().any(|sign| error.contains(sign))
+    caller::run("scontrol", &["requeue", "Incomplete", id]).map(drop)
 }
 
 /// A job that is over already is no error.
 pub fn cancel(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     let cluster = Vec::from_iter(cluster.into_iter().flat_map(|name| ["--clusters", name]));
-    command::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
+    caller::run("scancel", &[&["--quiet"], &cluster[..], ids].concat()).map(drop)
 }
 
-/// Not for one element of an array: Slurm 22.05 would cancel all that wait with it.
+/// Do not use it for one element of an array: Slurm 22.05 would cancel all that wait with it.
 pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), SlurmError> {
     cancel(&[&["--state=PENDING"], ids].concat(), cluster)
 }
 
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
-    command::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
+    caller::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }
 
 /// The state in which a job has ended, such as `PREEMPTED`, if Slurm still knows it.
 pub fn final_state(id: &str) -> Option<String> {
     let accounted = ["--noheader", "--parsable", "--allocations", "--format=State", "--jobs", id];
     let state =
-        |text: String| Some(rows(&text).last().map(|[it]| it)?.split(' ').next()?.to_owned());
-    ask_squeue(id, &["State"], &[])
-        .ok()
-        .and_then(state)
-        .or_else(|| state(command::run("sacct", &accounted).ok()?))
+        |text: String| Some(rows(&text).last().map(|[state]| state)?.split(' ').next()?.to_owned());
+    let in_queue = ask_squeue(id, &["State"], &[]).ok().and_then(state);
+    in_queue.or_else(|| state(caller::run("sacct", &accounted).ok()?))
 }
 
 /// Whether `scancel JOB.STEP` ended the job's last step. Only accounting tells that from a KILL.
 pub fn was_step_cancelled(id: &str) -> bool {
     let ask = || {
         let arguments = ["--noheader", "--parsable", "--format=JobID,State", "--jobs", id];
-        let text = command::run("sacct", &arguments).ok()?;
+        let text = caller::run("sacct", &arguments).ok()?;
         let is_step =
-            |name: &str| name.rsplit_once('.').is_some_and(|it| it.1.parse::<u32>().is_ok());
+            |name: &str| name.rsplit_once('.').is_some_and(|(_, step)| step.parse::<u32>().is_ok());
         rows(&text).filter(|[name, _]| is_step(name)).last().map(|[_, state]| state.to_owned())
     };
     for _ in 0..ACCOUNTING_LAG_SECONDS {
         match ask() {
             Some(state) if state == "RUNNING" => thread::sleep(Duration::from_secs(1)),
-            state => return state.is_some_and(|it| it.starts_with("CANCELLED by")),
+            state => return state.is_some_and(|state| state.starts_with("CANCELLED by")),
         }
     }
     false
@@ -242,6 +234,7 @@ fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
 
 fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
     let [state, reason, requeues, preempt_time, start, end, may_requeue, batch] = row;
+    let span = start.parse().ok().zip(end.parse().ok());
     Some(JobStatus {
         phase: match state {
             "SUSPENDED" | "STOPPED" => JobState::Suspended,
@@ -254,11 +247,7 @@ fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
         requeues: requeues.parse().ok()?,
         preempted: preempt_time.parse::<u64>().is_ok_and(|time| time > 0),
         rules: None,
-        time: start
-            .parse()
-            .ok()
-            .zip(end.parse().ok())
-            .and_then(|(start, end)| TimeLimit::between(start, end, now)),
+        time: span.and_then(|(start, end)| TimeLimit::between(start, end, now)),
         may_requeue: may_requeue != "0",
         is_batch: batch != "0",
     })

@@ -15,7 +15,7 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 pub struct SlurmJob {
     pub cluster: String,
     pub id: u32,
-    /// Absent unless `srun` started this process.
+    /// It is absent unless `srun` started this process.
     pub step: Option<u32>,
     pub requeues: u32,
     /// The array's id and this element's index.
@@ -41,18 +41,13 @@ fn read<T>(
     name: &str,
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T> {
-    process_env
-        .get(name)
-        .ok_or_else(String::new)
-        .and_then(parse)
-        .map_err(|why| invalid(process_env, name, &why))
+    let parsed = process_env.get(name).ok_or_else(String::new).and_then(parse);
+    parsed.map_err(|why| invalid(process_env, name, &why))
 }
 
 fn number<T: FromStr>(process_env: &ProcessEnv, name: &str) -> Result<Option<T>> {
-    let given = process_env.get(name).filter(|text| !text.is_empty());
-    given
-        .map(|text| text.parse().map_err(|_| invalid(process_env, name, "expected a number")))
-        .transpose()
+    let Some(text) = process_env.get(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    text.parse().map(Some).map_err(|_| invalid(process_env, name, "expected a number"))
 }
 
 /// Slurm 26.05 gives the batch script its special id, as -5.
@@ -63,10 +58,8 @@ fn step(process_env: &ProcessEnv) -> Result<Option<u32>> {
 
 fn index(process_env: &ProcessEnv, name: &str, count: usize) -> Result<usize> {
     read(process_env, name, |text| {
-        text.parse()
-            .ok()
-            .filter(|&index| index < count)
-            .ok_or(format!("expected a number below {count}"))
+        let index = text.parse().ok().filter(|&index| index < count);
+        index.ok_or(format!("expected a number below {count}"))
     })
 }
 
@@ -100,7 +93,7 @@ impl SlurmJob {
         }
     }
 
-    /// As `squeue` shows it.
+    /// This is the id that `squeue` shows.
     pub fn name(&self) -> String {
         self.array.map_or(self.id.to_string(), |(array, index)| format!("{array}_{index}"))
     }
@@ -131,11 +124,8 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let nodes = read(process_env, "SLURM_STEP_NODELIST", hostlist::expand)?;
     let tasks_per_node = read(process_env, "SLURM_STEP_TASKS_PER_NODE", hostlist::expand_counts)?;
     if tasks_per_node.len() != nodes.len() {
-        return Err(invalid(
-            process_env,
-            "SLURM_STEP_TASKS_PER_NODE",
-            &format!("the step has {} node(s)", nodes.len()),
-        ));
+        let why = format!("the step has {} node(s)", nodes.len());
+        return Err(invalid(process_env, "SLURM_STEP_TASKS_PER_NODE", &why));
     }
     // In a heterogeneous step the list is sorted, while `NODEID` follows the components.
     let by_name =
@@ -143,7 +133,7 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let node_rank = by_name.map_or_else(|| index(process_env, "SLURM_NODEID", nodes.len()), Ok)?;
     let local_task = index(process_env, "SLURM_LOCALID", tasks_per_node[node_rank])?;
     let is_placed =
-        process_env.get("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with("arbitrary"));
+        process_env.get("SLURM_DISTRIBUTION").is_some_and(|kind| kind.starts_with("arbitrary"));
     let mut placement = Placement {
         placed_as: number(process_env, "SLURM_PROCID")?.filter(|_| is_placed),
         nodes,
@@ -162,7 +152,7 @@ fn place_task(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// In the batch script or an interactive shell, with no `srun`.
+/// Places ddpl in the batch script or an interactive shell, with no `srun`.
 fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let is_in_step = step(process_env)?.is_some();
     let help =
@@ -193,12 +183,12 @@ fn place_shell(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     Ok(placement)
 }
 
-/// In the shell of `salloc`, or after ssh to a node. It takes the job's share of this node.
+/// In the shell of `salloc`, or after ssh to a node, ddpl takes the job's share of this node.
 fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
     let host = process_env.host.split('.').next().unwrap_or_default();
-    let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|it| hostlist::expand(it).ok());
+    let listed = process_env.get("SLURM_JOB_NODELIST").and_then(|list| hostlist::expand(list).ok());
     let share = match listed {
-        Some(nodes) if !nodes.iter().any(|it| it == host) => Some(NodeShare::Elsewhere),
+        Some(nodes) if !nodes.iter().any(|node| node == host) => Some(NodeShare::Elsewhere),
         _ => process_env.ask_share.and_then(|ask| ask(job.id, host)),
     };
     let (node, gpus) = match share {
@@ -218,10 +208,7 @@ fn place_login(process_env: &ProcessEnv, job: SlurmJob) -> Result<Placement> {
         ),
         Some(gpus) => {
             // A cgroup that confines the session also numbers its GPUs from 0.
-            let seen = match placement.devices.is_rocm {
-                true => Some(devices::count_usable_amd_gpus()),
-                false => process_env.count_gpus.and_then(|count| count()).map(|(count, _)| count),
-            };
+            let seen = if placement.devices.is_rocm { Some(devices::count_usable_amd_gpus()) } else { process_env.count_gpus.and_then(|count| count()).map(|(count, _)| count) };
             let is_confined = seen.is_some_and(|count| count <= gpus.len());
             let indices = if is_confined { Vec::from_iter(0..gpus.len()) } else { gpus };
             let visible = Vec::from_iter(indices.iter().map(usize::to_string));

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::command::{self, SlurmError, rows};
-use super::hostlist;
+use super::{caller, hostlist};
 
-/// For one job, on top of the user's own.
+/// ddpl excludes at most so many nodes for one job, on top of the user's own.
 pub const MAX_EXCLUDED: usize = 8;
 
 /// What Slurm knows of a running job and of the nodes that it could have.
 pub struct NodeChoice {
     excluded: Vec<String>,
-    /// By `--nodelist`.
+    /// The user has named these in `--nodelist`.
     required: Vec<String>,
     allocated: Vec<String>,
     least_nodes: usize,
@@ -31,14 +31,16 @@ pub struct ExclusionPlan {
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let lines = text.lines().skip(1).take_while(|line| !line.trim().starts_with("Command="));
     let mut words = lines.flat_map(str::split_whitespace);
-    words.find_map(|word| word.strip_prefix(name)?.strip_prefix('=')).filter(|&it| it != "(null)")
+    words
+        .find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+        .filter(|&value| value != "(null)")
 }
 
 impl NodeChoice {
     /// `least_wanted` is the start of the job's range of nodes, if it has one.
     pub fn ask(id: &str, least_wanted: Option<usize>) -> Result<Self, String> {
         let run = |program, words: &[&str]| {
-            command::run(program, words).map_err(|it| it.text().to_owned())
+            caller::run(program, words).map_err(|error| error.text().to_owned())
         };
         let nodes = |text, name| field(text, name).map_or(Ok(Vec::new()), hostlist::expand);
         let job = run("scontrol", &["show", "job", id])?;
@@ -61,7 +63,7 @@ impl NodeChoice {
         // Slurm 22.05 does not show what was asked for, and a job that is sized by tasks or GPUs may
         // show fewer nodes than it needs.
         let mut asked = field(&job, "ReqTRES").unwrap_or_default().split(',');
-        let least_nodes = asked.find_map(|it| it.strip_prefix("node=")?.parse().ok());
+        let least_nodes = asked.find_map(|resource| resource.strip_prefix("node=")?.parse().ok());
         Ok(Self {
             excluded: nodes(&job, "ExcNodeList")?,
             required: nodes(&job, "ReqNodeList")?,
@@ -80,7 +82,7 @@ impl NodeChoice {
     /// Only a node like one that the job has is sure to suit it.
     pub fn plan(&self, bad_nodes: &[String]) -> ExclusionPlan {
         let suitable =
-            BTreeSet::from_iter(self.allocated.iter().filter_map(|it| self.kinds.get(it)));
+            BTreeSet::from_iter(self.allocated.iter().filter_map(|node| self.kinds.get(node)));
         let mut plan = ExclusionPlan { list: self.excluded.clone(), ..ExclusionPlan::default() };
         let mut seen = BTreeSet::new();
         for (count, node) in bad_nodes.iter().filter(|&node| seen.insert(node)).enumerate() {
@@ -113,7 +115,7 @@ impl ExclusionPlan {
             return Ok(());
         }
         let (job, list) = (format!("JobId={id}"), format!("ExcNodeList={}", self.list.join(",")));
-        command::run("scontrol", &["update", &job, &list]).map(drop)
+        caller::run("scontrol", &["update", &job, &list]).map(drop)
     }
 }
 

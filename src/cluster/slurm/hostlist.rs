@@ -97,7 +97,6 @@ pub fn expand_counts(list: &str) -> Result<Vec<usize>, String> {
     Ok(counts)
 }
 
-/// The reverse of [`expand_counts`].
 pub fn compress_counts(counts: &[usize]) -> String {
     let runs = counts.chunk_by(PartialEq::eq).map(|run| match run.len() {
         1 => run[0].to_string(),
@@ -148,10 +147,8 @@ mod tests {
     #[test]
     fn expands_task_counts() {
         assert_eq!(expand_counts("2(x3),1"), Ok(vec![2, 2, 2, 1]));
-        assert!(
-            ["", "0", "2(x)", "2(x0)", "1024(x1025)"]
-                .iter()
-                .all(|list| expand_counts(list).is_err())
-        );
+        for list in ["", "0", "2(x)", "2(x0)", "1024(x1025)"] {
+            assert!(expand_counts(list).is_err(), "{list}");
+        }
     }
 }

@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 
+use super::caller;
 use super::command::{self, rows};
 use super::controller::{self, OtherJob, QueueState};
 
 const FIELDS: [&str; 6] = ["JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime"];
 
-/// By each id that a job goes by. Absent if Slurm does not answer.
+/// A job is listed under each id that it goes by. The list is absent if Slurm does not answer.
 pub struct Queue(Option<HashMap<String, (QueueState, Option<u64>)>>);
 
 impl Queue {
     pub fn ask() -> Self {
         let words =
             ["--noheader", "--me", "--all", "--states=all", "--array", &command::format(&FIELDS)];
-        Self(command::run("squeue", &words).ok().map(|text| parse(&text)))
+        Self(caller::run("squeue", &words).ok().map(|text| parse(&text)))
     }
 
     pub fn state(&self, job: OtherJob) -> Option<QueueState> {
@@ -25,7 +26,7 @@ impl Queue {
         listed.or(job.is_this_users.then_some(QueueState::Over))
     }
 
-    /// In Unix time.
+    /// Returns a Unix time.
     pub fn expected_start(&self, id: &str) -> Option<u64> {
         self.0.as_ref()?.get(id)?.1
     }
@@ -33,7 +34,7 @@ impl Queue {
 
 /// How many elements an array may have.
 pub fn array_limit() -> Option<usize> {
-    let config = command::run("scontrol", &["show", "config"]).ok()?;
+    let config = caller::run("scontrol", &["show", "config"]).ok()?;
     let after = |key: &str| {
         let rest = config.split_once(key)?.1.trim_start_matches([' ', '=']);
         rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<usize>().ok()

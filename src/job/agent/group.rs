@@ -10,7 +10,7 @@ use ddpl_shared::system::procfs::SignalSet;
 use super::saves::SaveParticipant;
 use super::worker::{ExitContext, ExitVerdict, RunningWorker, SignalDeath, Worker};
 use super::{AgentAction, Observation, SIGNAL_SKEW, WorkerCommand, WorkerEvent, WorkerExit};
-use crate::job::failure::{Failure, Symptom, WorkerStatus};
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::options::JobOptions;
 use crate::job::protocol::{
     ExitKind, RankStart, Report, StoreCall, WorkerOrder, WorkerReport, WorkerSnapshot,
@@ -26,7 +26,7 @@ pub struct WorkerGroup {
     ranks: Vec<u32>,
     workers: Vec<Worker>,
     uses_channel: Vec<bool>,
-    /// Until the leader has been told.
+    /// Each is kept until the leader has been told.
     starts: Vec<Option<RankStart>>,
     reports_steps: bool,
     saves: SaveParticipant,
@@ -71,11 +71,12 @@ impl WorkerGroup {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.signal_deaths.is_empty() && self.workers.iter().all(|it| matches!(it, Worker::Gone))
+        self.signal_deaths.is_empty()
+            && self.workers.iter().all(|worker| matches!(worker, Worker::Gone))
     }
 
     pub fn assert_invariants(&self, is_cut_off: bool) {
-        let is_left_alone = self.workers.iter().any(|it| matches!(it, Worker::Running(_)));
+        let is_left_alone = self.workers.iter().any(|worker| matches!(worker, Worker::Running(_)));
         assert!(!is_left_alone || !(is_cut_off || self.is_aborting), "a worker will not be killed");
         assert!(self.owes_done != self.is_gone(), "the leader is told done too early or too late");
     }
@@ -101,7 +102,8 @@ impl WorkerGroup {
         }
         let is_probe_due = self.next_probe.take_if(|at| now >= *at).is_some() && !self.is_aborting;
         for index in 0..self.workers.len() {
-            let lacks_notice = self.workers[index].running().is_some_and(|it| !it.has_notice());
+            let lacks_notice =
+                self.workers[index].running().is_some_and(|worker| !worker.has_notice());
             if is_probe_due && lacks_notice && !self.uses_channel[index] {
                 self.command(index, WorkerCommand::Probe);
                 self.next_probe = Some(now + PROBE_INTERVAL);
@@ -144,7 +146,9 @@ impl WorkerGroup {
             }
             WorkerOrder::ReportSteps(is_wanted) => {
                 self.reports_steps = is_wanted;
-                (0..self.ranks.len()).for_each(|index| self.report_step(index));
+                for index in 0..self.ranks.len() {
+                    self.report_step(index);
+                }
             }
             WorkerOrder::Inspect => {
                 for index in 0..self.workers.len() {
@@ -155,7 +159,9 @@ impl WorkerGroup {
             }
             WorkerOrder::Abort => self.abort(now),
         }
-        replies.into_iter().for_each(|(index, reply)| self.reply(index, reply));
+        for (index, reply) in replies {
+            self.reply(index, reply);
+        }
     }
 
     pub fn abort(&mut self, now: Instant) {
@@ -171,10 +177,10 @@ impl WorkerGroup {
         self.is_aborting = true;
     }
 
-    pub fn not_spawned(&mut self, now: Instant, why: String, symptom: Symptom) {
+    pub fn not_spawned(&mut self, now: Instant, exit: WorkerExit) {
         self.workers.fill_with(|| Worker::Gone);
         let rank = self.ranks.first().copied().unwrap_or(0);
-        self.fail(now, Failure { symptom, ..Failure::new(rank, WorkerStatus::NotStarted(why)) });
+        self.fail(now, Failure { symptom: exit.symptom, ..Failure::new(rank, exit.status) });
     }
 
     pub fn handle(&mut self, now: Instant, index: usize, event: WorkerEvent) {
@@ -235,7 +241,9 @@ impl WorkerGroup {
                 if let Some(step) = self.saves.overdue_save(now, index) {
                     self.warn(format!("rank {rank} has still not said that it saved step {step}, and until it does nothing more is saved"));
                 }
-                self.saves.step(index, step)?.into_iter().for_each(|it| self.reply(index, it));
+                if let Some(reply) = self.saves.step(index, step)? {
+                    self.reply(index, reply);
+                }
                 self.report_start(index, Some(step));
                 self.report_step(index);
             }
@@ -305,16 +313,14 @@ impl WorkerGroup {
 
     fn judge(&mut self, now: Instant, index: usize, exit: WorkerExit) {
         let Some(worker) = self.workers[index].exit(now) else { return };
-        let (rank, notice, is_aborting) = (self.ranks[index], self.notice, self.is_aborting);
-        let was_told_to_stop = self.uses_channel[index].then(|| self.saves.was_told_to_stop(index));
-        let (is_stopping, has_steps_left) = (self.is_stopping, self.saves.has_steps_left(index));
+        let (rank, is_aborting) = (self.ranks[index], self.is_aborting);
         let context = ExitContext {
             rank,
-            notice,
+            notice: self.notice,
             is_aborting,
-            was_told_to_stop,
-            is_stopping,
-            has_steps_left,
+            was_told_to_stop: self.uses_channel[index].then(|| self.saves.was_told_to_stop(index)),
+            is_stopping: self.is_stopping,
+            has_steps_left: self.saves.has_steps_left(index),
         };
         match worker.judge(now, exit, &context) {
             ExitVerdict::Failed(failure) => self.fail(now, failure),

@@ -41,11 +41,11 @@ pub enum AgentInput {
     LeaderFound,
     LeaderLost,
     /// [`AgentAction::Spawn`] could not be carried out.
-    NotSpawned(String, Symptom),
+    NotSpawned(WorkerExit),
     Worker(usize, WorkerEvent),
     /// The end of an [`AgentAction::Write`] with this number.
     Written(u32, WriteResult),
-    /// With a ticket for the answer.
+    /// The number is a ticket for the answer.
     StoreRequest(u64, StoreRequest),
     /// The end of an [`AgentAction::Store`] with this number.
     Stored(u32, StoreReply),
@@ -61,7 +61,7 @@ pub enum WorkerEvent {
     Gone,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct WorkerExit {
     pub status: WorkerStatus,
     /// Its handlers at the end.
@@ -89,17 +89,7 @@ impl WorkerExit {
 
 impl From<WorkerStatus> for WorkerExit {
     fn from(status: WorkerStatus) -> Self {
-        let (caught, last_stderr, symptom) = Default::default();
-        Self {
-            status,
-            caught,
-            was_provoked: false,
-            is_wrapper: false,
-            is_survivor: false,
-            recorded: None,
-            last_stderr,
-            symptom,
-        }
+        Self { status, ..Self::default() }
     }
 }
 
@@ -147,7 +137,7 @@ pub enum WorkerCommand {
 }
 
 enum LeaderConnection {
-    /// In the leader's process, or not connected yet.
+    /// The agent is in the leader's process, or has not connected yet.
     None,
     Leased(Lease),
     /// This agent has to end the run by itself, once its workers are gone.
@@ -191,7 +181,7 @@ impl Machine for Agent {
                 self.leader = LeaderConnection::Leased(Lease::new(now, self.options.node_timeout))
             }
             AgentInput::LeaderLost => self.cut_off(now, "the connection to the leader was lost"),
-            AgentInput::NotSpawned(why, symptom) => self.workers.not_spawned(now, why, symptom),
+            AgentInput::NotSpawned(exit) => self.workers.not_spawned(now, exit),
             AgentInput::Written(number, result) => {
                 self.actions.push(AgentAction::Report(Report::Written(number, result)))
             }
@@ -248,7 +238,7 @@ impl Machine for Agent {
 }
 
 impl Agent {
-    /// Whether workers are on their way out, so that nothing may hold them up.
+    /// Returns whether workers are on their way out, so that nothing may hold them up.
     pub fn is_ending(&self) -> bool {
         self.is_stopping || self.workers.is_aborting
     }
@@ -263,7 +253,7 @@ impl Agent {
             (Order::Pong, LeaderConnection::Leased(lease)) => lease.answered(),
             (Order::Pong, _) => {}
             (Order::Start(start), _) => {
-                let ranks = start.assignments.iter().map(|it| it.rank).collect();
+                let ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
                 self.workers = WorkerGroup::new(start.generation, ranks, start.copy, &self.options);
                 self.actions.push(AgentAction::Spawn(start));
             }

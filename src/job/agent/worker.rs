@@ -9,18 +9,18 @@ use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::protocol::ExitKind;
 use crate::job::signal::Signal;
 
-/// Between TERM and KILL, and between a worker's exit and KILL for what it left behind.
+/// KILL comes this long after TERM, or after a worker's exit for what it left behind.
 const KILL_DELAY: Duration = Duration::from_secs(1);
 /// How long killed processes may take to go. One that is stuck in a driver never does.
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub enum Worker {
     Running(RunningWorker),
-    /// Told to end, and soon made to.
+    /// It has been told to end, and will soon be made to.
     Terminating(RunningWorker, Kill),
     /// Its descendants may be left.
     Exited(Kill),
-    /// With all its descendants, or given up on.
+    /// Its descendants are gone too, or have been given up on.
     Gone,
 }
 
@@ -49,15 +49,14 @@ enum CaughtSignal {
     Notice,
 }
 
-/// What a worker's agent knows when the worker exits.
 pub struct ExitContext {
     pub rank: u32,
     pub notice: Signal,
     pub is_aborting: bool,
-    /// Absent if it does not use the channel.
+    /// It is absent if it does not use the channel.
     pub was_told_to_stop: Option<bool>,
     pub is_stopping: bool,
-    /// If it has said how many steps there are.
+    /// It is absent unless the worker has said how many steps there are.
     pub has_steps_left: Option<bool>,
 }
 
@@ -107,7 +106,7 @@ impl Worker {
         })
     }
 
-    /// At its deadline. Returns whether to kill it now; otherwise it is given up on.
+    /// Call it at the deadline. Returns whether to kill it now; otherwise it is given up on.
     pub fn escalate(&mut self, now: Instant) -> bool {
         match self {
             Self::Terminating(_, kill @ Kill::DueAt(_)) | Self::Exited(kill @ Kill::DueAt(_)) => {
@@ -137,7 +136,7 @@ impl RunningWorker {
         self.uncaught = Some((now, signal));
     }
 
-    /// Nothing if it is saving, or has had the signal.
+    /// Returns nothing if it is saving, or has had the signal.
     pub fn forward(&mut self, signal: Signal) -> Option<WorkerCommand> {
         let is_due = self.caught == CaughtSignal::None
             && !std::mem::replace(&mut self.has_forwarded_signal, true);
@@ -174,21 +173,14 @@ impl RunningWorker {
         let is_own_fault = failure.is_final
             || failure.symptom.node_fault.is_some()
             || !exit.was_provoked && failure.status.is_certainly_a_cause();
+        let is_chosen =
+            [0, exit::UNFINISHED.into()].map(WorkerStatus::Code).contains(&failure.status);
+        let is_forced = is_aborting || self.has_forwarded_signal;
         match (&failure.status, killer) {
             // Its peers may have failed first, of having lost it.
             _ if is_aborting && is_own_fault => ExitVerdict::Failed(failure),
-            _ if is_aborting || self.has_forwarded_signal => {
-                let is_chosen = [0, exit::UNFINISHED.into()].map(WorkerStatus::Code);
-                ExitVerdict::Clean(match is_chosen.contains(&failure.status) {
-                    true => ExitKind::Stopped,
-                    false => ExitKind::Interrupted,
-                })
-            }
-            (WorkerStatus::Code(code), _)
-                if was_told && [0, exit::UNFINISHED.into()].contains(code) =>
-            {
-                ExitVerdict::Clean(ExitKind::Stopped)
-            }
+            _ if is_chosen && (is_forced || was_told) => ExitVerdict::Clean(ExitKind::Stopped),
+            _ if is_forced => ExitVerdict::Clean(ExitKind::Interrupted),
             // A pipeline has the status of its last program, such as a `tee` that TERM has killed.
             (WorkerStatus::Code(_), Some(Signal::TERM)) if was_told && exit.is_wrapper => {
                 ExitVerdict::Clean(ExitKind::Stopped)

@@ -13,10 +13,10 @@ const CRASHES_IN_A_ROW: u32 = 3;
 const LONE_NODES_TRIED: u32 = 2;
 
 pub struct BadNodes {
-    /// Since the last start: each node's first failure, and the faults that nodes have shown.
+    /// These two hold each node's first failure and its fault, since the last start.
     failures: BTreeMap<usize, (WorkerStatus, String)>,
     faults: BTreeMap<usize, NodeFault>,
-    /// Those that have had a restart for a fault that may pass.
+    /// These nodes have had a restart for a fault that may pass.
     retried: BTreeSet<usize>,
     /// Where the latest failures began, and how many.
     streak: Option<(usize, u32)>,
@@ -27,7 +27,7 @@ pub struct BadNodes {
 /// How the job stands once its workers are gone.
 pub struct Aftermath {
     pub nodes: usize,
-    /// Of the failure that is taken to be the cause.
+    /// This is the node of the failure that is taken to be the cause.
     pub origin: Option<usize>,
     pub may_restart: bool,
 }
@@ -57,7 +57,9 @@ impl BadNodes {
     pub fn hear(&mut self, node: usize, failure: &Failure, may_restart: bool) -> bool {
         let Symptom { node_fault, gist, .. } = &failure.symptom;
         self.failures.entry(node).or_insert_with(|| (failure.status.clone(), gist.clone()));
-        node_fault.iter().for_each(|&fault| self.suspect(node, fault));
+        if let Some(fault) = *node_fault {
+            self.suspect(node, fault);
+        }
         let are_all_faults = self.failures.keys().all(|node| self.faults.contains_key(node));
         let ends_streak =
             self.failures.len() == 1 && !may_restart && self.would_blame_crashes(node);
@@ -74,13 +76,15 @@ impl BadNodes {
         let Aftermath { nodes, origin, may_restart } = aftermath;
         let (failures, mut faults) =
             (std::mem::take(&mut self.failures), std::mem::take(&mut self.faults));
-        let is_alone =
-            |node| failures.values().filter(|&it| Some(it) == failures.get(&node)).count() == 1;
+        let is_alone = |node| {
+            failures.values().filter(|&other| Some(other) == failures.get(&node)).count() == 1
+        };
         let origin = origin.filter(|&node| is_alone(node) && nodes > 1);
-        if let Some(node) = origin.filter(|&it| !may_restart && self.would_blame_crashes(it)) {
+        if let Some(node) = origin.filter(|&node| !may_restart && self.would_blame_crashes(node)) {
             faults.entry(node).or_insert(NodeFault::Crashes);
         }
-        let so_far = self.streak.filter(|&(node, _)| Some(node) == origin).map_or(0, |it| it.1);
+        let so_far =
+            self.streak.filter(|&(node, _)| Some(node) == origin).map_or(0, |(_, count)| count);
         self.streak = origin.map(|node| (node, so_far + 1));
         if faults.len() >= nodes && (nodes > 1 || self.fruitless >= LONE_NODES_TRIED) {
             return BTreeMap::new();

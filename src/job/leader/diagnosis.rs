@@ -1,11 +1,14 @@
 //! Which ranks hold up a hung job, as opposed to those that wait for them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use ddpl_shared::error::Error;
 
-use super::worker_set::WorkerSet;
-use crate::job::protocol::{ProcessState, WorkerSnapshot};
+use super::timers::INSPECTION_TIMEOUT;
+use super::worker_set::{PartContext, WorkerSet};
+use crate::job::protocol::ProcessState::{self, InKernel, Stopped};
+use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
 
 const MAX_STACKS_SHOWN: usize = 4;
 /// An innermost frame with one of these in it waits for other ranks. DDP does in the backward pass.
@@ -17,20 +20,24 @@ const WAITING_FRAMES: [&str; 5] = [
     "/ddpl/_channel.py",
 ];
 
-pub struct HangDiagnosis {
+/// All ranks are asked where they are, for a hang or for `ddpl stacks`.
+pub struct Inspection {
+    pub until: Instant,
     unheard: BTreeSet<u32>,
     /// Equal sightings are kept once.
     groups: BTreeMap<WorkerSnapshot, Vec<u32>>,
 }
 
 fn is_waiting(snapshot: &WorkerSnapshot) -> bool {
-    let innermost = snapshot.stack.last().filter(|it| !it.ends_with(" in wait_for_data"));
+    let innermost = snapshot.stack.last().filter(|frame| !frame.ends_with(" in wait_for_data"));
     innermost.is_some_and(|frame| WAITING_FRAMES.iter().any(|part| frame.contains(part)))
 }
 
-impl HangDiagnosis {
-    pub fn awaiting(ranks: BTreeSet<u32>) -> Self {
-        Self { unheard: ranks, groups: BTreeMap::new() }
+impl Inspection {
+    pub fn begin(cx: &mut PartContext) -> Self {
+        cx.broadcast(WorkerOrder::Inspect);
+        let (until, unheard) = (cx.now + INSPECTION_TIMEOUT, cx.workers.live.clone());
+        Self { until, unheard, groups: BTreeMap::new() }
     }
 
     pub fn add(&mut self, rank: u32, snapshot: WorkerSnapshot) {
@@ -39,8 +46,8 @@ impl HangDiagnosis {
         }
     }
 
-    pub fn is_whole(&self) -> bool {
-        self.unheard.is_empty()
+    pub fn is_over(&self, now: Instant) -> bool {
+        now >= self.until || self.unheard.is_empty()
     }
 
     pub fn has_rank_in_debugger(&self) -> bool {
@@ -54,7 +61,11 @@ impl HangDiagnosis {
         ranks
     }
 
-    /// The largest group first.
+    fn in_state(&self, state: ProcessState) -> Vec<u32> {
+        self.ranks(|seen| seen.state == state)
+    }
+
+    /// The largest group comes first.
     fn stacks(&self) -> Vec<(&[String], Vec<u32>)> {
         let mut stacks = BTreeMap::<&[String], Vec<u32>>::new();
         for (snapshot, ranks) in self.groups.iter().filter(|(seen, _)| !seen.stack.is_empty()) {
@@ -66,7 +77,7 @@ impl HangDiagnosis {
         stacks
     }
 
-    /// By the strongest sign that any rank shows.
+    /// Goes by the strongest sign that any rank shows.
     fn suspects(&self) -> Option<(Vec<u32>, String)> {
         let furthest = self.groups.keys().filter_map(|seen| seen.step).max();
         let hindmost =
@@ -80,45 +91,30 @@ impl HangDiagnosis {
         let usual =
             stacks.first().filter(|(_, ranks)| 2 * ranks.len() > self.ranks(|_| true).len());
         let has_waiters = self.groups.keys().any(is_waiting);
+        let is_elsewhere =
+            |seen: &WorkerSnapshot| usual.is_some_and(|(stack, _)| seen.stack != *stack);
         let signs = [
-            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal".into()),
-            (
-                Vec::from_iter(self.unheard.clone()),
-                "frozen, with the process that watches it".into(),
-            ),
-            (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), lag),
-            (
-                self.ranks(|seen| seen.state == ProcessState::InKernel),
-                "stuck in the kernel, as on a file system or a driver".into(),
-            ),
-            (
-                self.ranks(|seen| has_waiters && !is_waiting(seen)),
-                "keeping the others waiting".into(),
-            ),
-            (
-                self.ranks(|seen| usual.is_some_and(|(stack, _)| seen.stack != *stack)),
-                "not where the others are".into(),
-            ),
+            (self.in_state(Stopped), "stopped by a signal"),
+            (Vec::from_iter(self.unheard.clone()), "frozen, with the process that watches it"),
+            (self.ranks(|seen| Some(seen.step) == behind && !is_waiting(seen)), &lag),
+            (self.in_state(InKernel), "stuck in the kernel, as on a file system or a driver"),
+            (self.ranks(|seen| has_waiters && !is_waiting(seen)), "keeping the others waiting"),
+            (self.ranks(is_elsewhere), "not where the others are"),
         ];
-        signs.into_iter().find(|(ranks, _)| !ranks.is_empty())
+        let (ranks, sign) = signs.into_iter().find(|(ranks, _)| !ranks.is_empty())?;
+        Some((ranks, sign.into()))
     }
 
     /// Every rank, with equal stacks folded.
     pub fn list_all(&self, workers: &WorkerSet) -> String {
         let stacks = self.stacks().into_iter().map(|(stack, ranks)| {
-            format!(
-                "{}, innermost frame last:\n  {}\n",
-                workers.name_ranks(&ranks),
-                stack.join("\n  ")
-            )
+            let ranks = workers.name_ranks(&ranks);
+            format!("{ranks}, innermost frame last:\n  {}\n", stack.join("\n  "))
         });
         let remarks = [
             (self.ranks(|seen| seen.stack.is_empty()), "no Python stack"),
-            (self.ranks(|seen| seen.state == ProcessState::Stopped), "stopped by a signal"),
-            (
-                self.ranks(|seen| seen.state == ProcessState::InKernel),
-                "in the kernel, as on a file system or a driver",
-            ),
+            (self.in_state(Stopped), "stopped by a signal"),
+            (self.in_state(InKernel), "in the kernel, as on a file system or a driver"),
             (Vec::from_iter(self.unheard.clone()), "no answer"),
             (Vec::from_iter(workers.finished.clone()), "finished"),
         ];
@@ -156,9 +152,10 @@ mod tests {
 
     const WAITS: &str = "File \"/env/torch/distributed/distributed_c10d.py\", line 9 in all_reduce";
 
-    /// Of ranks that have this step and this innermost frame.
+    /// Each rank is given as its step, its innermost frame and its state.
     fn suspects(ranks: &[(u64, &str, ProcessState)]) -> Option<(Vec<u32>, String)> {
-        let mut diagnosis = HangDiagnosis::awaiting((0..ranks.len() as u32).collect());
+        let unheard = (0..ranks.len() as u32).collect();
+        let mut diagnosis = Inspection { until: Instant::now(), unheard, groups: BTreeMap::new() };
         for (rank, &(step, frame, state)) in (0..).zip(ranks) {
             let stack = frame.lines().map(String::from).collect();
             diagnosis.add(rank, WorkerSnapshot { step: Some(step), state, stack });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::LeaderAction;
-use super::saves::SAVE_TIMEOUT;
+use super::timers::SAVE_TIMEOUT;
 use super::worker_set::PartContext;
 use crate::job::protocol::{Order, WriteOrder, WriteResult, WriteStage};
 
@@ -24,15 +24,8 @@ impl DiskWrite {
         let is_alone = cx.workers.agent_of.len() == 1;
         let stage = if is_alone { WriteStage::Write } else { WriteStage::Digest };
         let (busy, checksums, error) = Default::default();
-        let order = WriteOrder { number, slot, stage };
-        let mut write = Self {
-            order,
-            since: cx.now,
-            publisher: cx.workers.agent_of[0],
-            busy,
-            checksums,
-            error,
-        };
+        let (order, publisher) = (WriteOrder { number, slot, stage }, cx.workers.agent_of[0]);
+        let mut write = Self { order, since: cx.now, publisher, busy, checksums, error };
         write.give_orders(cx);
         write
     }
@@ -63,7 +56,7 @@ impl DiskWrite {
         }
     }
 
-    /// Whether it can no longer end well without this agent.
+    /// Returns whether it can no longer end well without this agent.
     pub fn needs(&self, agent: usize) -> bool {
         self.order.stage == WriteStage::Digest
             || agent == self.publisher

@@ -16,15 +16,13 @@ use super::recovery::{FailureKind, JobFailure};
 use super::saves::SaveCoordinator;
 use super::stack_survey::StackSurvey;
 use super::start_steps::StartSteps;
+use super::timers::{ABORT_TIMEOUT, STOP_TIMEOUT};
 use super::worker_set::{PartContext, WorkerSet};
-use super::worker_stop::{STOP_TIMEOUT, StopFacts, WorkerStop};
-use crate::job::failure::Failure;
+use super::worker_stop::{StopFacts, WorkerStop};
+use crate::job::failure::{Failure, WorkerStatus};
 use crate::job::liveness::heartbeat_timeout;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{ExitKind, Order, WorkerOrder, WorkerReport};
-
-/// From an abort until every agent has said that its workers are gone, if it can be heard.
-const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An error fails the job.
 type Supervised = Result<(), JobFailure>;
@@ -77,7 +75,7 @@ impl Generation {
         self.busy.is_empty()
     }
 
-    /// Whether the workers will take no more steps.
+    /// Returns whether the workers will take no more steps.
     pub fn is_over(&self) -> bool {
         self.aborted_at.is_some() || self.is_gone()
     }
@@ -87,7 +85,7 @@ impl Generation {
         &mut self.saves
     }
 
-    /// For a part that is to read the one and change the other.
+    /// Lends both at once, since the store reads the one while it changes the other.
     pub fn workers_and_saves(&mut self) -> (&WorkerSet, &mut SaveCoordinator) {
         (&self.workers, &mut self.saves)
     }
@@ -96,14 +94,15 @@ impl Generation {
         &self.leftovers
     }
 
-    /// Whether a worker caught a signal that tells it to save, or none has started.
+    /// Returns whether a worker caught a signal that tells it to save, or none has started.
     pub fn is_resumable(&self) -> bool {
         self.workers.generation == 0 || self.stop.has_savers()
     }
 
     /// The ranks that a save is waiting for, by name.
     pub fn still_saving(&self) -> Option<String> {
-        let owing = self.saves.owing().filter(|it| !it.is_empty() && self.aborted_at.is_none());
+        let owing =
+            self.saves.owing().filter(|ranks| !ranks.is_empty() && self.aborted_at.is_none());
         owing.filter(|_| self.workers.uses_channel).map(|ranks| self.workers.name_ranks(ranks))
     }
 
@@ -111,7 +110,10 @@ impl Generation {
         let WorkerSet { live, finished, .. } = &self.workers;
         assert!(!has_failed || self.aborted_at.is_some(), "workers run on after a failure");
         assert!(live.is_disjoint(finished), "a rank has finished and is alive");
-        assert!(self.saves.owing().is_none_or(|it| it.is_subset(live)), "a dead rank owes a save");
+        assert!(
+            self.saves.owing().is_none_or(|ranks| ranks.is_subset(live)),
+            "a dead rank owes a save"
+        );
     }
 
     pub fn ask_for_stacks(&mut self) {
@@ -188,13 +190,19 @@ impl Generation {
                 out.push(LeaderAction::Stepped(step));
             }
             Request::Saved { step, background, error } if self.aborted_at.is_none() => {
-                error.into_iter().for_each(|why| self.saves.not_written(rank, why));
-                self.saves.saved(now, rank, step, !background).map_err(|it| self.blame(it))?
+                if let Some(why) = error {
+                    self.saves.not_written(rank, why);
+                }
+                self.saves
+                    .saved(now, rank, step, !background)
+                    .map_err(|how| self.blame(rank, how))?
             }
             Request::Log { step, values } => out.push(LeaderAction::Log { step, values }),
             Request::Phase { name, seconds } => {
                 self.hangs.phase(now, rank, name.clone(), seconds);
-                out.extend((rank == 0).then_some(LeaderAction::Record(RunEvent::Phase { name })));
+                if rank == 0 {
+                    out.push(LeaderAction::Record(RunEvent::Phase { name }));
+                }
             }
             Request::Put { key, value } => {
                 let waiting = self.store.put(key, value.clone());
@@ -202,7 +210,7 @@ impl Generation {
                 out.extend(waiting.into_iter().map(|rank| answer(rank, value.clone())));
             }
             Request::Get { key } => {
-                out.extend(self.store.get(rank, key).map(|it| answer(rank, it)))
+                out.extend(self.store.get(rank, key).map(|value| answer(rank, value)))
             }
             Request::Hello { .. }
             | Request::Saved { .. }
@@ -212,8 +220,9 @@ impl Generation {
         Ok(())
     }
 
-    fn blame(&self, failure: Failure) -> JobFailure {
-        let agent = &self.workers.agent_of[failure.rank as usize];
+    fn blame(&self, rank: u32, how: String) -> JobFailure {
+        let failure = Failure::new(rank, WorkerStatus::Misbehaved(how));
+        let agent = &self.workers.agent_of[rank as usize];
         JobFailure::of_worker(&failure, &self.workers.hosts.of_agents([agent]))
     }
 
@@ -256,7 +265,9 @@ impl Generation {
             return Ok(());
         }
         self.survey.advance(cx);
-        stop.into_iter().for_each(|stop| self.stop.tell(cx, stop));
+        if let Some(stop) = stop {
+            self.stop.tell(cx, stop);
+        }
         if self.stop.advance(cx) {
             return Err(Error::failed(waited(STOP_TIMEOUT, "stop")));
         }

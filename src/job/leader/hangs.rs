@@ -6,18 +6,11 @@ use std::time::{Duration, Instant};
 use ddpl_shared::error::Result;
 use ddpl_shared::text::duration::brief;
 
-use super::diagnosis::HangDiagnosis;
+use super::diagnosis::Inspection;
 use super::saves::SaveCoordinator;
+use super::timers::{PAUSE_REMINDER, PHASE_ALLOWANCE, SAVE_ALLOWANCE, START_UP_ALLOWANCE};
 use super::worker_set::{PartContext, WorkerSet};
-use crate::job::protocol::{WorkerOrder, WorkerSnapshot};
-
-/// Each allowance is on top of the timeout.
-const START_UP_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
-const SAVE_ALLOWANCE: Duration = Duration::from_secs(30 * 60);
-const PHASE_ALLOWANCE: Duration = Duration::from_secs(60 * 60);
-/// Slurm stops the workers of a job that it suspends 2 s before it stops their agents.
-const PAUSE_REMINDER: Duration = Duration::from_secs(10);
-pub const INSPECTION_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::job::protocol::WorkerSnapshot;
 
 pub struct HangDetector {
     timeout: Duration,
@@ -26,7 +19,7 @@ pub struct HangDetector {
     step: Option<u64>,
     total: Option<u64>,
     is_reported: bool,
-    /// For each rank that is in one.
+    /// It names the phase of each rank that is in one.
     phases: BTreeMap<u32, String>,
     phases_end: Instant,
     pause: Option<Pause>,
@@ -39,11 +32,6 @@ struct Pause {
     since: Instant,
     is_mentioned: bool,
     is_reported: bool,
-}
-
-struct Inspection {
-    until: Instant,
-    diagnosis: HangDiagnosis,
 }
 
 impl HangDetector {
@@ -104,7 +92,7 @@ impl HangDetector {
 
     pub fn add_snapshot(&mut self, rank: u32, snapshot: WorkerSnapshot) {
         if let Some(inspection) = &mut self.inspection {
-            inspection.diagnosis.add(rank, snapshot);
+            inspection.add(rank, snapshot);
         }
     }
 
@@ -144,15 +132,16 @@ impl HangDetector {
     }
 
     pub fn advance(&mut self, cx: &mut PartContext, saves: &SaveCoordinator) -> Result<()> {
-        if self.inspection.take_if(|it| it.diagnosis.has_rank_in_debugger()).is_some() {
+        if self.inspection.take_if(|inspection| inspection.has_rank_in_debugger()).is_some() {
             self.progressed(cx.now);
-            self.pause.iter_mut().for_each(|pause| pause.since = cx.now);
+            if let Some(pause) = &mut self.pause {
+                pause.since = cx.now;
+            }
         }
-        if let Some(ended) =
-            self.inspection.take_if(|it| cx.now >= it.until || it.diagnosis.is_whole())
+        if let Some(ended) = self.inspection.take_if(|inspection| inspection.is_over(cx.now))
             && let Some(symptom) = self.take_symptom(cx, saves)
         {
-            let report = ended.diagnosis.report(&symptom, cx.workers);
+            let report = ended.report(&symptom, cx.workers);
             if cx.options.is_hang_fatal {
                 return Err(report);
             }
@@ -162,9 +151,7 @@ impl HangDetector {
         let [stall, pause, reminder] =
             self.alarms(cx.workers, saves).map(|at| cx.is_due(at) && self.inspection.is_none());
         if stall || pause {
-            let diagnosis = HangDiagnosis::awaiting(cx.workers.live.clone());
-            self.inspection = Some(Inspection { until: cx.now + INSPECTION_TIMEOUT, diagnosis });
-            cx.broadcast(WorkerOrder::Inspect);
+            self.inspection = Some(Inspection::begin(cx));
         } else if let Some(pause) = self.pause.as_mut().filter(|_| reminder) {
             pause.is_mentioned = true;
             let ranks = cx.workers.name_ranks(&pause.ranks);
@@ -179,7 +166,9 @@ impl HangDetector {
         let alarms = [self.stalled_at(cx.workers, saves), self.paused_for_too_long_at()];
         let [is_stalled, is_paused] = alarms.map(|at| cx.is_due(at));
         self.is_reported |= is_stalled;
-        self.pause.iter_mut().for_each(|pause| pause.is_reported |= is_stalled || is_paused);
+        if let Some(pause) = &mut self.pause {
+            pause.is_reported |= is_stalled || is_paused;
+        }
         if !is_stalled {
             let pause = self.pause.as_ref().filter(|_| is_paused)?;
             return Some(format!("the job is held up for {}", brief(cx.now - pause.since)));

@@ -1,18 +1,17 @@
 //! Which agents have joined, which are lost, and which ranks the rest get.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration::brief;
 
 use super::hosts::Hosts;
+use super::timers::JOIN_REMINDER;
 use super::worker_set::WorkerSet;
 use super::{LeaderAction, LeaderSettings, StartPlan};
 use crate::job::layout::{self, TaskResources};
 use crate::job::options::JobOptions;
-
-const REMINDER: Duration = Duration::from_secs(15);
 
 pub struct Membership {
     hosts: Hosts,
@@ -56,12 +55,12 @@ impl Membership {
         &self.hosts.names[node]
     }
 
-    /// Those that were not lost.
+    /// Lost nodes do not count.
     pub fn node_count(&self) -> usize {
         self.hosts.names.len() - self.lost_nodes.len()
     }
 
-    /// Each with its node.
+    /// Returns each failed check with its node.
     pub fn failed_checks(&mut self) -> Result<Vec<(usize, Error)>> {
         self.learn_nodes()?;
         let failures = self.tasks.iter().zip(&self.hosts.node_of).filter_map(|(task, &node)| {
@@ -90,7 +89,7 @@ impl Membership {
 
     pub fn join_deadline(&self) -> Instant {
         let timeout = self.options.join_timeout;
-        self.since + if self.has_reminded { timeout } else { timeout.min(REMINDER) }
+        self.since + if self.has_reminded { timeout } else { timeout.min(JOIN_REMINDER) }
     }
 
     /// Fails when the wait for the absent agents is over.
@@ -132,11 +131,12 @@ impl Membership {
         self.may_shrink_without(&BTreeSet::new())
     }
 
-    /// Never without the leader's own node.
+    /// The job never goes on without the leader's own node.
     pub fn may_shrink_without(&self, nodes: &BTreeSet<usize>) -> bool {
         let gone = &self.lost_nodes | nodes;
         let left = self.hosts.names.len() - gone.len();
-        !gone.contains(&0) && self.options.nodes.as_ref().is_some_and(|it| left >= *it.start())
+        !gone.contains(&0)
+            && self.options.nodes.as_ref().is_some_and(|nodes| left >= *nodes.start())
     }
 
     /// Their agents stay, and get no ranks.
@@ -144,7 +144,7 @@ impl Membership {
         self.lost_nodes.extend(nodes);
     }
 
-    /// Whether the next workers would have the same ranks in the same places.
+    /// Returns whether the next workers would have the same ranks in the same places.
     pub fn is_unchanged(&self) -> bool {
         self.left_out == self.lost_nodes
     }
@@ -164,10 +164,10 @@ impl Membership {
             if *local == 0 {
                 hosts.names.push(host.clone());
             } else if hosts.names.last() != Some(host) {
-                return Err(Error::input(format!(
-                    "the tasks on {host} do not have consecutive ranks"
-                ))
-                .help("fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH"));
+                let error = format!("the tasks on {host} do not have consecutive ranks");
+                let help =
+                    "fill one node after another: --map-by slot in Open MPI, -ppn N in MPICH";
+                return Err(Error::input(error).help(help));
             }
             hosts.node_of.push(hosts.names.len() - 1);
         }
@@ -190,25 +190,22 @@ impl Membership {
             (!self.left_out.contains(&agents[0])).then(|| (&*self.hosts.names[agents[0]], tasks))
         });
         let layout = layout::assign_ranks(nodes, self.options.nproc)?;
-        let agents = BTreeSet::from_iter((0..self.tasks.len()).filter(|&it| !self.is_left_out(it)));
+        let agents =
+            BTreeSet::from_iter((0..self.tasks.len()).filter(|&agent| !self.is_left_out(agent)));
         let mut agent_of = vec![0; layout.assignments.iter().map(Vec::len).sum()];
         let mut assignments = vec![Vec::new(); self.tasks.len()];
         for (&agent, own) in agents.iter().zip(layout.assignments) {
-            own.iter().for_each(|assignment| agent_of[assignment.rank as usize] = agent);
+            for assignment in &own {
+                agent_of[assignment.rank as usize] = agent;
+            }
             assignments[agent] = own;
         }
         let (generation, hosts) = (last.generation + 1, self.hosts.clone());
         out.extend(layout.warnings.into_iter().filter(|_| generation == 1).map(LeaderAction::Warn));
         let (agent_nodes, lost_nodes) =
             (hosts.node_of.clone(), Vec::from_iter(self.left_out.clone()));
-        out.push(LeaderAction::Start(StartPlan {
-            generation,
-            assignments,
-            agent_nodes,
-            lost_nodes,
-            copy,
-            checkpoint,
-        }));
+        let plan = StartPlan { generation, assignments, agent_nodes, lost_nodes, copy, checkpoint };
+        out.push(LeaderAction::Start(plan));
         let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
         Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })
     }

@@ -13,30 +13,27 @@ use ddpl_shared::text::duration::{brief, seconds};
 use super::LeaderAction::{self, Record, Warn};
 use super::copy_round::{CopyRound, NodeNeed};
 use super::disk_write::DiskWrite;
-use super::saves::report_saved;
+use super::saves::{report_failed_save, report_saved};
+use super::timers::{SLOW_WRITE, STOP_PATIENCE};
 use super::worker_set::PartContext;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{WorkerOrder, WriteResult};
-
-/// A write that takes less is never called slow.
-const SLOW_WRITE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(PartialEq)]
 enum Route {
     Unknown,
     Memory,
-    /// For the rest of the run.
+    /// Workers write to the disk themselves for the rest of the run.
     Direct,
 }
 
-/// One that is whole on all ranks.
+/// All ranks have finished their part of this copy.
 #[derive(Clone, Copy)]
 struct WholeCopy {
     slot: usize,
     step: u64,
     made: Instant,
-    /// From the request for the save until then.
+    /// It counts from the request for the save.
     took: Duration,
     disk: DiskState,
 }
@@ -65,7 +62,7 @@ pub struct MemorySaves {
     held: BTreeMap<usize, [u64; SLOTS]>,
     /// Whether the nodes have room for one more copy, which a load makes while the slots are held.
     has_room_to_load: bool,
-    /// Those that no event has counted yet.
+    /// No event has counted these pauses yet.
     pauses: (u32, Duration),
     has_reported_slow_disk: bool,
     stopping_since: Option<Instant>,
@@ -75,7 +72,7 @@ impl MemorySaves {
     pub fn new(now: Instant, options: &JobOptions) -> Self {
         Self {
             disk_period: options.checkpoint_every,
-            copy_period: options.copy_every.filter(|&it| it < options.checkpoint_every),
+            copy_period: options.copy_every.filter(|&period| period < options.checkpoint_every),
             route: Route::Unknown,
             round: CopyRound::default(),
             is_awaited: false,
@@ -91,7 +88,7 @@ impl MemorySaves {
         }
     }
 
-    /// Between the saves that the workers are asked for. Nothing while the disk is behind.
+    /// Returns the time between requests for a save, or nothing while the disk is behind.
     pub fn save_period(&self) -> Option<Duration> {
         match self.copy_period.filter(|_| self.is_in_use()) {
             Some(period) => self.free_slot().and(Some(period)),
@@ -99,7 +96,7 @@ impl MemorySaves {
         }
     }
 
-    /// Whether nothing is on its way to the disk.
+    /// Returns whether nothing is on its way to the disk.
     pub fn is_settled(&self) -> bool {
         self.write.is_none()
     }
@@ -124,7 +121,7 @@ impl MemorySaves {
         if self.newest.is_none() {
             self.held.clear();
         }
-        self.newest.map(|it| it.slot)
+        self.newest.map(|copy| copy.slot)
     }
 
     pub fn hear(
@@ -170,23 +167,20 @@ impl MemorySaves {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.write
-            .iter()
-            .map(|(write, _)| write.deadline())
-            .chain(self.slow_at())
-            .chain(self.stop_is_late_at())
-            .min()
+        let of_write = self.write.as_ref().map(|(write, _)| write.deadline());
+        [of_write, self.slow_at(), self.stop_is_late_at()].into_iter().flatten().min()
     }
 
     fn free_slot(&self) -> Option<usize> {
-        let only_copy = self.newest.filter(|it| it.disk != DiskState::Written).map(|it| it.slot);
+        let only_copy =
+            self.newest.filter(|copy| copy.disk != DiskState::Written).map(|copy| copy.slot);
         let taken = [only_copy, self.write.as_ref().map(|(write, _)| write.slot())];
         (0..SLOTS).find(|&slot| !taken.contains(&Some(slot)))
     }
 
     /// A stop's own copy should not have to wait for the write of an older one, unless it is late.
     fn stop_is_late_at(&self) -> Option<Instant> {
-        let has_older = self.newest.is_some_and(|it| it.disk == DiskState::NotDue);
+        let has_older = self.newest.is_some_and(|copy| copy.disk == DiskState::NotDue);
         self.stopping_since.filter(|_| has_older).map(|since| since + STOP_PATIENCE)
     }
 
@@ -209,7 +203,7 @@ impl MemorySaves {
         if is_ending || self.is_awaited || self.route == Route::Direct {
             self.send_to_disk(cx);
         }
-        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Due)
+        if let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::Due)
             && self.write.is_none()
         {
             (copy.disk, self.writes) = (DiskState::Writing, self.writes + 1);
@@ -222,7 +216,7 @@ impl MemorySaves {
 
     fn answer_those_that_wait(&mut self, cx: &mut PartContext, is_asked: bool) {
         let is_awaited = std::mem::take(&mut self.is_awaited);
-        if is_awaited && self.newest.is_some_and(|it| it.disk == DiskState::Written) {
+        if is_awaited && self.newest.is_some_and(|copy| copy.disk == DiskState::Written) {
             cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
         } else if is_awaited || (is_asked && self.route == Route::Direct) {
             (self.newest, self.round, self.held) = Default::default();
@@ -240,10 +234,8 @@ impl MemorySaves {
             held[slot] = held[slot].max(copy);
             (sum(held).saturating_add(loads * copy) > spare).then(|| {
                 let (host, needed) = (&cx.workers.hosts.names[node], byte_size(sum(held)));
-                format!(
-                    "its copies need {needed} on {host}, where {} can be spared",
-                    byte_size(spare)
-                )
+                let spare = byte_size(spare);
+                format!("its copies need {needed} on {host}, where {spare} can be spared")
             })
         })
     }
@@ -261,7 +253,7 @@ impl MemorySaves {
             let held = &mut self.held.entry(node).or_default()[slot];
             *held = need.copy.max(*held);
         }
-        self.newest.take_if(|it| it.slot == slot);
+        self.newest.take_if(|copy| copy.slot == slot);
         self.round.grant(slot);
         cx.broadcast(WorkerOrder::Memory(MemoryReply::CopyInto { slot }));
     }
@@ -290,7 +282,7 @@ impl MemorySaves {
     }
 
     fn send_to_disk(&mut self, cx: &mut PartContext) {
-        let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::NotDue) else {
+        let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::NotDue) else {
             return;
         };
         (copy.disk, self.next_disk_save) = (DiskState::Due, cx.now + self.disk_period);
@@ -322,15 +314,12 @@ impl MemorySaves {
                 DiskState::Written
             }
             Some(Err(message)) => {
-                cx.warn(format!(
-                    "could not save step {step}: {message}\n  earlier checkpoints are unharmed"
-                ));
-                cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                report_failed_save(cx, None, step, message);
                 DiskState::Failed
             }
         };
         self.write = None;
-        if let Some(copy) = self.newest.as_mut().filter(|it| it.disk == DiskState::Writing) {
+        if let Some(copy) = self.newest.as_mut().filter(|copy| copy.disk == DiskState::Writing) {
             copy.disk = disk;
         }
     }

@@ -25,6 +25,7 @@ mod start_steps;
 mod stop_state;
 mod store;
 mod time_limit;
+mod timers;
 mod worker_set;
 mod worker_stop;
 
@@ -43,11 +44,12 @@ use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
-use self::recovery::{FailureKind, JobFailure, NodeLoss, Recovery, Remedy};
+use self::recovery::{FailureKind, JobFailure, NodeLoss, Origin, Recovery, Remedy};
 use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
 use self::store::Store;
+use self::timers::{REFUSAL_TIMEOUT, SAME_FAULT_TIMEOUT};
 use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
 use super::failure::Failure;
@@ -59,14 +61,9 @@ use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 
 pub use self::interface::*;
 
-/// How long agents have to join a job that has failed already, to be told so.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long other nodes have to show the same fault as one, and so to clear it.
-const SAME_FAULT_TIMEOUT: Duration = Duration::from_secs(15);
-
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// With when to stop waiting if the job has failed already.
+    /// A job that has failed already waits for its agents only until then.
     Joining(Instant),
     Working,
     /// Every worker that can be reached is gone, and they may be started again.
@@ -141,14 +138,11 @@ impl Machine for Leader {
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
                 let LeaderSettings { job, options, .. } = &self.settings;
-                let (id, is_login) = job.as_ref().map_or(("", false), |it| (&it.id, it.is_login));
+                let (id, is_login) =
+                    job.as_ref().map_or(("", false), |job| (&job.id, job.is_login));
                 let wants_requeue = !options.forbids_requeue() && !is_login;
-                self.actions.extend(self.notices.tell(
-                    id,
-                    answer,
-                    self.stop.timer(),
-                    wants_requeue,
-                ));
+                let notices = self.notices.tell(id, answer, self.stop.timer(), wants_requeue);
+                self.actions.extend(notices);
             }
             LeaderInput::Attempted(attempt) => {
                 let has_answered = self.stop.last_status().is_some();
@@ -164,7 +158,9 @@ impl Machine for Leader {
         if self.phase == Phase::Ended {
             return Vec::new();
         }
-        self.actions.extend(self.stop.advance(now).then_some(LeaderAction::AskSlurm));
+        if self.stop.advance(now) {
+            self.actions.push(LeaderAction::AskSlurm);
+        }
         for agent in self.heartbeats.silent(now) {
             let (host, silence) =
                 (self.membership.host(agent), brief(self.settings.options.node_timeout));
@@ -294,7 +290,9 @@ impl Leader {
         } else if !self.is_refused()
             && let Err(error) = self.membership.await_absent(now, &mut self.actions)
         {
-            self.membership.absent().into_iter().for_each(|it| self.lose(now, it, error.clone()));
+            for agent in self.membership.absent() {
+                self.lose(now, agent, error.clone());
+            }
             if self.membership.may_shrink() {
                 self.end_joining(now);
             } else {
@@ -380,10 +378,12 @@ impl Leader {
     fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
         let actions = self.generation.take_actions();
         self.pass_on(actions);
-        result.unwrap_or_else(|failure| self.fail(now, failure));
+        if let Err(failure) = result {
+            self.fail(now, failure);
+        }
     }
 
-    /// And learns from the saves among them.
+    /// Queues these actions, and learns from the saves among them.
     fn pass_on(&mut self, actions: Vec<LeaderAction>) {
         for action in actions {
             match action {
@@ -416,8 +416,9 @@ impl Leader {
         let waits = is_in_doubt
             && self.membership.node_count() > 1
             && self.escape(&[node].into()).is_some();
+        let origin = Origin { node, telling_line: failure.symptom.cause.clone() };
         let failure = JobFailure::of_worker(failure, self.membership.name(node));
-        self.recovery.fail(failure, Some(node), self.stop.is_stopping());
+        self.recovery.fail(failure, Some(origin), self.stop.is_stopping());
         self.generation.abort(now, if waits { SAME_FAULT_TIMEOUT } else { Duration::ZERO });
     }
 
@@ -441,21 +442,24 @@ impl Leader {
             (self.bad_nodes.has_failed_check(), self.bad_nodes.judge(aftermath));
         // Crashes are weak evidence: too weak for a requeue that only the batch script could try.
         let may_shrink = self.membership.may_shrink_without(&faults.keys().copied().collect());
-        faults.retain(|_, it| {
-            *it != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
+        faults.retain(|_, fault| {
+            *fault != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
         });
         let nodes = BTreeSet::from_iter(faults.keys().copied());
         let escape = self.escape(&nodes).filter(|_| !nodes.is_empty());
         if escape.is_some() || has_failed_check {
             self.recovery.escape(escape);
         }
-        for (&node, fault) in faults.iter().filter(|_| escape.is_some()) {
+        if escape.is_none() {
+            return;
+        }
+        for (&node, fault) in &faults {
             let (node, reason) = (self.membership.name(node).to_owned(), fault.to_string());
             self.warn(format!("{node} seems to be a bad node: {reason}"));
             self.bad_nodes.note_blame();
             self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason }));
         }
-        escape.into_iter().for_each(|_| self.membership.give_up_nodes(nodes.clone()));
+        self.membership.give_up_nodes(nodes);
     }
 
     /// Fails while no worker is running.
@@ -493,7 +497,7 @@ impl Leader {
     fn remedy(&self) -> Option<Remedy> {
         let remedy = self.recovery.remedy()?;
         let is_in_the_way =
-            self.generation.leftovers().iter().any(|&it| !self.membership.is_given_up(it));
+            self.generation.leftovers().iter().any(|&agent| !self.membership.is_given_up(agent));
         Some(if is_in_the_way { Remedy::Requeue } else { remedy })
     }
 
@@ -581,7 +585,9 @@ impl Leader {
             (_, error) => error,
         };
         self.actions.extend(verdict.warning.clone().map(LeaderAction::Warn));
-        self.actions.push(LeaderAction::End(Conclusion::of(verdict, error)));
+        let cause = error.as_ref().and(self.recovery.telling_line());
+        self.actions
+            .push(LeaderAction::End(Conclusion { cause, ..Conclusion::of(verdict, error) }));
         self.phase = Phase::Ended;
     }
 
@@ -600,11 +606,10 @@ impl Leader {
         }
         let Some(facts) = self.cause().map(|cause| self.facts(cause)) else { return };
         if is_due && self.requeuer.would_requeue(&facts) {
-            let wait = self.generation.still_saving().map(|it| format!(" for the save of {it}"));
-            let write = self
-                .memory
-                .step_being_written()
-                .map(|it| format!(" for step {it} to reach the disk"));
+            let wait =
+                self.generation.still_saving().map(|ranks| format!(" for the save of {ranks}"));
+            let step = self.memory.step_being_written();
+            let write = step.map(|step| format!(" for step {step} to reach the disk"));
             let wait = wait.or(write).unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
         }

@@ -1,7 +1,7 @@
 //! What follows a failure: which one is the cause, and whether the job goes on.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::error::Error;
 use ddpl_shared::run_dir::events::RunEvent;
@@ -9,12 +9,9 @@ use ddpl_shared::text::list;
 
 use super::LeaderAction::{self, Record, Say, Warn};
 use super::bad_nodes::Aftermath;
+use super::timers::KILL_SKEW;
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 use crate::job::failure::Failure;
-
-/// `scancel JOB.STEP` kills all tasks without a word. This leader must not outrun its own end, and
-/// requeue the job for having lost the others.
-const KILL_SKEW: Duration = Duration::from_secs(2);
 
 pub struct JobFailure(pub Error, pub FailureKind);
 
@@ -31,10 +28,12 @@ impl JobFailure {
     pub fn of_worker(failure: &Failure, host: &str) -> Self {
         let is_certain =
             failure.status.is_certainly_a_cause() || failure.symptom.node_fault.is_some();
-        let kind = match is_certain {
-            _ if failure.is_permanent() => FailureKind::Permanent,
-            true => FailureKind::Certain,
-            false => FailureKind::MaybeSecondary,
+        let kind = if failure.is_permanent() {
+            FailureKind::Permanent
+        } else if is_certain {
+            FailureKind::Certain
+        } else {
+            FailureKind::MaybeSecondary
         };
         Self(failure.report(host), kind)
     }
@@ -58,8 +57,8 @@ pub struct Recovery {
 
 struct Incident {
     cause: JobFailure,
-    /// The node of the cause, if that is a worker's failure.
-    origin: Option<usize>,
+    /// This is absent unless the cause is a worker's failure.
+    origin: Option<Origin>,
     has_looked_for_bad_nodes: bool,
     /// How the job gets away from them.
     escape: Option<Remedy>,
@@ -70,6 +69,11 @@ struct Incident {
     silent: BTreeSet<usize>,
 }
 
+pub struct Origin {
+    pub node: usize,
+    pub telling_line: Option<String>,
+}
+
 #[derive(Clone, Copy)]
 pub struct NodeLoss {
     pub noticed: Instant,
@@ -78,13 +82,19 @@ pub struct NodeLoss {
     pub may_shrink: bool,
 }
 
+impl Incident {
+    fn is_permanent(&self) -> bool {
+        self.cause.1 == FailureKind::Permanent
+    }
+}
+
 impl Recovery {
     pub fn new(max_restarts: u32) -> Self {
         Self { max_restarts, ..Self::default() }
     }
 
     /// The first failure stands, unless it may be the echo of a later one.
-    pub fn fail(&mut self, cause: JobFailure, origin: Option<usize>, is_late: bool) {
+    pub fn fail(&mut self, cause: JobFailure, origin: Option<Origin>, is_late: bool) {
         match &mut self.incident {
             None => {
                 let (has_looked_for_bad_nodes, escape, loss, silent) = Default::default();
@@ -98,8 +108,11 @@ impl Recovery {
                     silent,
                 })
             }
-            Some(it) if it.cause.1 == FailureKind::MaybeSecondary && cause.1 != it.cause.1 => {
-                (it.cause, it.origin) = (cause, origin)
+            Some(incident)
+                if incident.cause.1 == FailureKind::MaybeSecondary
+                    && cause.1 != incident.cause.1 =>
+            {
+                (incident.cause, incident.origin) = (cause, origin)
             }
             Some(_) => {}
         }
@@ -109,15 +122,16 @@ impl Recovery {
         self.restarts < self.max_restarts
     }
 
-    /// Once for each incident that a bad node could explain.
+    /// Returns something once for each incident that a bad node could explain.
     pub fn take_aftermath(&mut self, nodes: usize) -> Option<Aftermath> {
         let may_restart = self.may_restart();
-        let incident = self.incident.as_mut().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        let incident = self.incident.as_mut().filter(|incident| !incident.is_permanent())?;
         let is_first = !std::mem::replace(&mut incident.has_looked_for_bad_nodes, true);
-        is_first.then_some(Aftermath { nodes, origin: incident.origin, may_restart })
+        let origin = incident.origin.as_ref().map(|origin| origin.node);
+        is_first.then_some(Aftermath { nodes, origin, may_restart })
     }
 
-    /// Nothing if there is no way, and the node must not be used either.
+    /// Returns nothing if there is no way, and the node must not be used either.
     pub fn escape(&mut self, remedy: Option<Remedy>) {
         let Some(incident) = &mut self.incident else { return };
         incident.escape = remedy;
@@ -135,7 +149,9 @@ impl Recovery {
 
     /// Its node lives, so Slurm will never find it down.
     pub fn came_back(&mut self, agent: usize) {
-        self.incident.iter_mut().for_each(|incident| _ = incident.silent.remove(&agent));
+        if let Some(incident) = &mut self.incident {
+            incident.silent.remove(&agent);
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -147,7 +163,7 @@ impl Recovery {
     }
 
     pub fn remedy(&self) -> Option<Remedy> {
-        let incident = self.incident.as_ref().filter(|it| it.cause.1 != FailureKind::Permanent)?;
+        let incident = self.incident.as_ref().filter(|incident| !incident.is_permanent())?;
         match (incident.loss, incident.escape) {
             (Some(NodeLoss { may_shrink: false, .. }), _) => Some(Remedy::Requeue),
             (_, Some(remedy)) => Some(remedy),
@@ -158,12 +174,12 @@ impl Recovery {
 
     /// `forgives_late` if a crash in the middle of a stop is not to cost the requeue.
     pub fn is_final(&self, forgives_late: bool) -> bool {
-        let is_forgiven =
-            |it: &Incident| forgives_late && it.is_late && it.cause.1 != FailureKind::Permanent;
-        self.remedy().is_none() && self.incident.as_ref().is_some_and(|it| !is_forgiven(it))
+        let Some(incident) = &self.incident else { return false };
+        let is_forgiven = forgives_late && incident.is_late && !incident.is_permanent();
+        self.remedy().is_none() && !is_forgiven
     }
 
-    /// Until when `remedy` must wait.
+    /// Returns until when `remedy` must wait.
     pub fn deadline(&self, remedy: Remedy, has_job: bool, can_ask_slurm: bool) -> Option<Instant> {
         let Incident { loss, silent, .. } = self.incident.as_ref()?;
         let loss = (*loss)?;
@@ -178,16 +194,18 @@ impl Recovery {
     pub fn go_on(&mut self, lost_nodes: Vec<String>, out: &mut Vec<LeaderAction>) {
         let Some(Incident { cause, .. }) = self.incident.take() else { return };
         self.restarts += u32::from(lost_nodes.is_empty());
-        let plan = match lost_nodes.is_empty() {
-            true => format!("restarting the workers ({} of {})", self.restarts, self.max_restarts),
-            false => format!("going on without {}", list(lost_nodes.clone())),
+        let plan = if lost_nodes.is_empty() {
+            format!("restarting the workers ({} of {})", self.restarts, self.max_restarts)
+        } else {
+            format!("going on without {}", list(lost_nodes.clone()))
         };
         let cause = cause.0.text();
-        out.extend([
-            Warn(cause.clone()),
-            Say(plan),
-            Record(RunEvent::Restarting { cause, lost_nodes }),
-        ]);
+        out.extend([Warn(cause.clone()), Say(plan)]);
+        out.push(Record(RunEvent::Restarting { cause, lost_nodes }));
+    }
+
+    pub fn telling_line(&self) -> Option<String> {
+        self.incident.as_ref()?.origin.as_ref()?.telling_line.clone()
     }
 
     pub fn error(&self) -> Option<Error> {

@@ -12,7 +12,7 @@ use crate::job::verdict::{Cause, Facts, SlurmAction, Verdict, decide};
 
 pub struct Requeuer {
     id: String,
-    /// By this job.
+    /// Only this job's saves count.
     highest_saved: Option<u64>,
     /// Runs in a row that saved no higher step, this one included.
     idle_runs: u32,
@@ -22,17 +22,13 @@ pub struct Requeuer {
     retries: Retries,
 }
 
+/// An attempt is early if the workers were still saving.
 enum RequeueState {
     Idle,
-    /// Early if the workers were still saving.
-    Asked {
-        is_early: bool,
-    },
+
+    Asked { is_early: bool },
     PausedUntil(Instant),
-    Settled {
-        verdict: Verdict,
-        is_early: bool,
-    },
+    Settled { verdict: Verdict, is_early: bool },
 }
 
 impl Requeuer {
@@ -87,10 +83,8 @@ impl Requeuer {
         let RequeueState::Asked { is_early } = self.state else { return };
         let pause = self.retries.after(&attempt, has_slurm_answered);
         if let Some(notice) = self.retries.notice(&self.id, &attempt) {
-            out.extend([
-                LeaderAction::Warn(notice),
-                LeaderAction::Record(RunEvent::RequeueDelayed),
-            ]);
+            out.push(LeaderAction::Warn(notice));
+            out.push(LeaderAction::Record(RunEvent::RequeueDelayed));
         }
         out.extend(attempt.exclusions.warnings.iter().cloned().map(LeaderAction::Warn));
         if let Some((text, event)) = attempt.exclusions.news() {
@@ -112,7 +106,7 @@ impl Requeuer {
         }
     }
 
-    /// While the workers are still saving.
+    /// Requeues while the workers are still saving.
     pub fn requeue_early(
         &mut self,
         facts: Facts,
@@ -125,7 +119,7 @@ impl Requeuer {
         }
     }
 
-    /// Nothing while Slurm has yet to answer.
+    /// Returns nothing while Slurm has yet to answer.
     pub fn conclude(
         &mut self,
         facts: Facts,
@@ -143,7 +137,9 @@ impl Requeuer {
             _ => {}
         }
         let verdict = decide(&self.id, &facts, None);
-        if verdict.action.is_none() && !slurm.is_some_and(|it| it.preempted && it.is_batch) {
+        if verdict.action.is_none()
+            && !slurm.is_some_and(|status| status.preempted && status.is_batch)
+        {
             return Some(verdict);
         }
         self.state = RequeueState::Asked { is_early: false };

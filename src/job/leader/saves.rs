@@ -8,15 +8,13 @@ use ddpl_shared::run_dir::events::RunEvent;
 use ddpl_shared::text::duration::{brief, seconds};
 
 use super::LeaderAction::{Record, Say};
+use super::timers::SAVE_TIMEOUT;
 use super::worker_set::{PartContext, WorkerSet};
-use crate::job::failure::{Failure, WorkerStatus};
+
 use crate::job::protocol::WorkerOrder;
 
-/// How long ranks that have saved wait for the others.
-pub const SAVE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-
 pub struct SaveCoordinator {
-    /// Nothing while no save is to begin but for a stop.
+    /// While it is absent, only a stop begins a save.
     period: Option<Duration>,
     state: SaveState,
     /// An agent is publishing what the workers have written.
@@ -48,11 +46,10 @@ struct PendingSave {
     is_whole: bool,
     /// It is recorded when it has reached the disk, which is not known here.
     is_in_memory: bool,
-    /// Of the first rank that could not write.
+    /// It comes from the first rank that could not write.
     error: Option<(u32, String)>,
 }
 
-/// The first rank that saved.
 #[derive(Clone, Copy)]
 struct FirstSaver {
     rank: u32,
@@ -65,6 +62,15 @@ pub fn report_saved(cx: &mut PartContext, step: u64, took: Duration, writing: Op
     let writing = writing.map(seconds);
     cx.out.push(Record(RunEvent::Saved { step, seconds: seconds(took), writing }));
     cx.out.push(Say(format!("saved step {step} in {}", brief(took))));
+}
+
+/// `rank` is absent if it was ddpl that could not write.
+pub fn report_failed_save(cx: &mut PartContext, rank: Option<u32>, step: u64, message: String) {
+    let who = rank.map(|rank| cx.workers.name_ranks([&rank]) + " ").unwrap_or_default();
+    cx.warn(format!(
+        "{who}could not save step {step}: {message}\n  earlier checkpoints are unharmed"
+    ));
+    cx.out.push(Record(RunEvent::SaveFailed { step, message }));
 }
 
 impl SaveCoordinator {
@@ -94,7 +100,7 @@ impl SaveCoordinator {
         }
     }
 
-    /// Of the save that is under way.
+    /// Returns when the save that is under way was asked for.
     pub fn asked_at(&self) -> Option<Instant> {
         if let SaveState::Saving(save) = &self.state { Some(save.since) } else { None }
     }
@@ -127,13 +133,8 @@ impl SaveCoordinator {
         if let SaveState::Saving(save) = &self.state { Some(&save.owing) } else { None }
     }
 
-    pub fn saved(
-        &mut self,
-        now: Instant,
-        rank: u32,
-        step: u64,
-        waits: bool,
-    ) -> Result<(), Failure> {
+    /// Fails with the rule that the rank broke.
+    pub fn saved(&mut self, now: Instant, rank: u32, step: u64, waits: bool) -> Result<(), String> {
         let SaveState::Saving(save) = &mut self.state else { return Ok(()) };
         save.owing.remove(&rank);
         save.all_wait &= waits;
@@ -141,11 +142,10 @@ impl SaveCoordinator {
         if first.step == step {
             return Ok(());
         }
-        let how = format!(
+        Err(format!(
             "saved step {step} where rank {} saved step {}, but all ranks must report the same steps",
             first.rank, first.step
-        );
-        Err(Failure::new(rank, WorkerStatus::Misbehaved(how)))
+        ))
     }
 
     pub fn not_written(&mut self, rank: u32, why: String) {
@@ -185,11 +185,8 @@ impl SaveCoordinator {
                     if is_due || (is_stopping && !cx.workers.live.is_empty()) =>
                 {
                     cx.broadcast(WorkerOrder::Hold);
-                    SaveState::Holding {
-                        since: cx.now,
-                        silent: cx.workers.agents.clone(),
-                        highest: None,
-                    }
+                    let silent = cx.workers.agents.clone();
+                    SaveState::Holding { since: cx.now, silent, highest: None }
                 }
                 &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
                     cx.broadcast(WorkerOrder::Save { after, stop: is_stopping });
@@ -208,9 +205,7 @@ impl SaveCoordinator {
                 SaveState::Saving(save) if save.owing.is_empty() && !self.is_publishing => {
                     match (save.first, save.error.clone()) {
                         (Some(FirstSaver { step, .. }), Some((rank, message))) => {
-                            let rank = cx.workers.name_ranks([&rank]);
-                            cx.warn(format!("{rank} could not save step {step}: {message}\n  earlier checkpoints are unharmed"));
-                            cx.out.push(Record(RunEvent::SaveFailed { step, message }));
+                            report_failed_save(cx, Some(rank), step, message)
                         }
                         (Some(FirstSaver { step, .. }), None)
                             if save.is_whole && !save.is_in_memory =>

@@ -6,13 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::LeaderSettings;
 use super::time_limit::StopTimer;
+use super::timers::{ANSWER_TIMEOUT, SOONEST_RETRY};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
 use crate::job::signal::Signal;
 use crate::job::verdict::Cause;
-
-/// How long after a TERM to keep asking Slurm what it meant.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-const SOONEST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StopReason {
@@ -36,7 +33,7 @@ impl fmt::Display for StopReason {
 pub struct StopState {
     timer: StopTimer,
     notice: Signal,
-    /// Before this run.
+    /// It counts those before this run.
     requeues: u32,
     is_batch_job: bool,
     is_login: bool,
@@ -49,7 +46,7 @@ pub struct StopState {
     last_status: Option<JobStatus>,
     /// The latest answer to a question asked after a TERM.
     after_term: Option<JobStatus>,
-    /// While a TERM is unexplained: when to stop asking.
+    /// Slurm is asked until then about a TERM that is unexplained.
     doubt_until: Option<Instant>,
     query: SlurmQuery,
     failures: u32,
@@ -121,7 +118,7 @@ impl StopState {
         self.query != SlurmQuery::Never
     }
 
-    /// Whether the stop is more than a warning, so that workers are not worth starting.
+    /// Returns whether the stop is more than a warning, so that workers are not worth starting.
     pub fn is_urgent(&self) -> bool {
         self.term.is_some() || self.interrupt.is_some()
     }
@@ -222,13 +219,11 @@ impl StopState {
 
     pub fn deadline(&self) -> Option<Instant> {
         let query = if let SlurmQuery::At(at) = self.query { Some(at) } else { None };
-        [query, self.give_up_at(), self.timer.stop_at().filter(|_| !self.is_stopping())]
-            .into_iter()
-            .flatten()
-            .min()
+        let stop = self.timer.stop_at().filter(|_| !self.is_stopping());
+        [query, self.give_up_at(), stop].into_iter().flatten().min()
     }
 
-    /// Nothing while the job is not stopping, or Slurm has yet to explain a TERM. A lost node explains
+    /// There is none unless the job is stopping and any TERM is explained. A lost node explains
     /// one too: `srun --kill-on-bad-exit` sends it when a task dies.
     pub fn cause(&self, has_lost_a_node: bool) -> Option<Cause> {
         if let Some(signal) = self.interrupt {

@@ -68,7 +68,8 @@ impl Rendezvous {
                     let greeted = self.try_address(address(host), per_try).map(|greeted| {
                         // The leader may have come up between the tries, and the user's network is preferred.
                         let preferred = hosts.iter().filter(|_| !hosts.contains(host));
-                        let mut tries = preferred.map(|it| self.try_address(address(it), per_try));
+                        let mut tries =
+                            preferred.map(|host| self.try_address(address(host), per_try));
                         tries.find_map(Result::ok).unwrap_or(greeted)
                     });
                     match greeted.map(&mut accept) {
@@ -104,7 +105,7 @@ impl Rendezvous {
         Ok(GreetedStream { stream, port: address.port(), key_name, nonce })
     }
 
-    /// Nothing if the connection broke, as when strangers crowd it out.
+    /// Returns nothing if the connection broke, as when strangers crowd it out.
     fn authenticate(&self, greeted: GreetedStream, run_dir: &RunDir) -> Result<Option<TcpStream>> {
         let GreetedStream { mut stream, port, key_name, nonce } = greeted;
         let help = format!(
@@ -131,11 +132,10 @@ impl Rendezvous {
         match exchange() {
             Ok(true) => Ok(Some(stream)),
             Err(_) => Ok(None),
-            Ok(false) => Err(Error::input(format_args!(
-                "{} does not have the same key as this task",
-                self.leader()
-            ))
-            .help(help)),
+            Ok(false) => {
+                let error = format!("{} does not have the same key as this task", self.leader());
+                Err(Error::input(error).help(help))
+            }
         }
     }
 }

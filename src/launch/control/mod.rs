@@ -19,7 +19,7 @@ use crate::cluster::{Placement, Scheduler};
 
 pub use self::key::TOKEN_VARIABLE;
 
-/// Below the ports that Linux hands to outgoing connections.
+/// These are below the ports that Linux hands to outgoing connections.
 pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
 
@@ -30,7 +30,7 @@ pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 
 pub struct Rendezvous {
     /// Under Slurm it stands for cluster, job, step and run.
     identity: [u8; 32],
-    /// Absent if only the address file tells.
+    /// It is absent if only the address file tells.
     leader_host: Option<String>,
     /// Slurm's name for that host, in case the user's is wrong.
     fallback_host: Option<String>,
@@ -51,7 +51,7 @@ impl Rendezvous {
         let (facts, candidates) = match &placement.scheduler {
             Scheduler::Local | Scheduler::Slurm => (json!(job), CANDIDATES),
             Scheduler::Mpi { world } => (
-                json!((job, world, agents, shared.map(|it| it.path().to_string_lossy()))),
+                json!((job, world, agents, shared.map(|run_dir| run_dir.path().to_string_lossy()))),
                 CANDIDATES,
             ),
             // Two such jobs can look alike, and the second must not go on to another port unnoticed.
@@ -86,6 +86,8 @@ impl Rendezvous {
     }
 
     pub fn leader(&self) -> String {
-        self.leader_host.as_ref().map_or("the leader".into(), |it| format!("the leader on {it}"))
+        self.leader_host
+            .as_ref()
+            .map_or("the leader".into(), |host| format!("the leader on {host}"))
     }
 }

@@ -21,7 +21,7 @@ use crate::job::protocol::{StartOrder, WriteOrder};
 /// A slot has no name, so no other user can open it, and it goes with the last process that has it.
 #[derive(Default)]
 pub struct MemorySlots {
-    /// By the worker's index. They outlast the workers.
+    /// They go by the worker's index, and outlast the workers.
     slots: Vec<Vec<Arc<File>>>,
     /// The lowest that was seen, had the slots been empty.
     least_room: Option<u64>,
@@ -32,15 +32,17 @@ pub struct MemorySlots {
 
 impl MemorySlots {
     pub fn workers_start(&mut self, start: &StartOrder) {
-        self.ranks = start.assignments.iter().map(|it| it.rank).collect();
+        self.ranks = start.assignments.iter().map(|assignment| assignment.rank).collect();
         self.slots.resize_with(self.ranks.len(), Vec::new);
         if start.copy.is_none() {
-            self.slots.iter().flatten().for_each(|slot| _ = slot.set_len(0));
+            for slot in self.slots.iter().flatten() {
+                let _ = slot.set_len(0);
+            }
         }
     }
 
     fn bytes(&self) -> u64 {
-        self.slots.iter().flatten().flat_map(|slot| slot.metadata()).map(|it| it.len()).sum()
+        self.slots.iter().flatten().flat_map(|slot| slot.metadata()).map(|file| file.len()).sum()
     }
 
     pub fn note_use(&mut self, memory: MemoryUse) {
@@ -50,11 +52,13 @@ impl MemorySlots {
 
     /// What would be left if the job went back to its peak, as at an evaluation or a restart.
     pub fn room(&mut self) -> u64 {
-        MemoryUse::observe().into_iter().for_each(|now| self.note_use(now));
+        if let Some(now) = MemoryUse::observe() {
+            self.note_use(now);
+        }
         self.least_room.unwrap_or(0).saturating_sub(self.bytes())
     }
 
-    /// Fewer if the system refuses, and then the worker saves directly.
+    /// Returns fewer if the system refuses, and then the worker saves directly.
     pub fn open(&mut self, worker: usize) -> &[Arc<File>] {
         let Some(slots) = self.slots.get_mut(worker) else { return &[] };
         let new =

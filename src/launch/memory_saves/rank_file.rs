@@ -16,7 +16,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// Pages that wait for the disk count against the job's memory limit too.
 const MAX_UNSYNCED_BYTES: u64 = 128 << 20;
 
-/// By the tensors' names.
+/// They go by the tensors' names.
 pub type Digests = HashMap<String, String>;
 
 /// It is read and not mapped, since a worker could cut it short.
@@ -76,7 +76,7 @@ impl<'a> RankCopy<'a> {
     }
 
     pub fn digests(&self) -> io::Result<Digests> {
-        self.tensors.iter().map(|it| Ok((it.name.clone(), self.digest(it)?))).collect()
+        self.tensors.iter().map(|tensor| Ok((tensor.name.clone(), self.digest(tensor)?))).collect()
     }
 
     /// Leaves out the tensors that are `elsewhere`, syncs the file, and returns its CRC-32.

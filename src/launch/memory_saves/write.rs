@@ -21,7 +21,6 @@ pub struct WriteJob {
     order: WriteOrder,
     publisher: Publisher,
     partial: PathBuf,
-    /// Each with its rank.
     copies: Vec<(u32, Arc<File>)>,
 }
 
@@ -58,14 +57,13 @@ impl WriteJob {
         self.partial.join(format!("rank-{rank}.safetensors"))
     }
 
-    /// In a file, since through the leader the list would be sent once for each agent.
+    /// The list goes in a file, since through the leader it would be sent once for each agent.
     fn list_first_ranks_tensors(&self) -> io::Result<()> {
-        let (_, slot) = self.copies.iter().find(|it| it.0 == 0).ok_or(io::ErrorKind::NotFound)?;
+        let (_, slot) =
+            self.copies.iter().find(|(rank, _)| *rank == 0).ok_or(io::ErrorKind::NotFound)?;
         names::create_directories(&self.partial)?;
-        files::replace(
-            &self.digests_path(),
-            &serde_json::to_vec(&RankCopy::read(slot)?.digests()?)?,
-        )
+        let digests = RankCopy::read(slot)?.digests()?;
+        files::replace(&self.digests_path(), &serde_json::to_vec(&digests)?)
     }
 
     fn write_one(&self, rank: u32, slot: &File) -> io::Result<(u32, u32)> {

@@ -37,7 +37,7 @@ pub struct Output {
     own_log: Option<Arc<Path>>,
     owes_events: Arc<AtomicBool>,
     has_reported_file_error: bool,
-    /// Since when, while the user knows of a stall.
+    /// It is set only once the user has been told of the stall.
     stalled_since: Option<Instant>,
 }
 
@@ -65,10 +65,8 @@ impl Output {
     pub fn say(&mut self, text: &str) {
         let timed =
             format!("ddpl {} {text}\n", humantime::format_rfc3339_seconds(SystemTime::now()));
-        self.message(
-            if self.is_terminal() { format!("ddpl: {text}\n") } else { timed.clone() },
-            timed,
-        );
+        let shown = if self.is_terminal() { format!("ddpl: {text}\n") } else { timed.clone() };
+        self.message(shown, timed);
     }
 
     pub fn warn(&mut self, text: &str) {
@@ -85,10 +83,6 @@ impl Output {
         if let Some(path) = self.own_log.clone() {
             self.append(path, inert(&kept).into());
         }
-    }
-
-    fn show_bar(&mut self, bar: String) {
-        self.console.show_own_bar(bar);
     }
 
     pub fn clear_bars(&mut self) {
@@ -108,7 +102,7 @@ impl Output {
         self.files.push(line.len(), move |files| files.record(path, line));
     }
 
-    /// Whether the disk has refused an event so far, as when it is full.
+    /// Returns whether the disk has refused an event so far, as when it is full.
     pub fn owes_events(&self) -> bool {
         self.owes_events.load(Ordering::Relaxed)
     }
@@ -136,7 +130,7 @@ impl Output {
         }
     }
 
-    /// Whether workers should wait for a reader that is slow but still reading.
+    /// Returns whether workers should wait for a reader that is slow but still reading.
     pub fn is_congested(&self) -> bool {
         self.console.queues().any(WriteQueue::is_congested) || self.files.is_congested()
     }
@@ -187,9 +181,8 @@ impl Output {
             || is_moving(self.files.stalled_for(), disk_timeout))
             && !is_interrupted()
         {
-            std::thread::sleep(
-                (start.elapsed() / 4).clamp(Duration::from_micros(50), Duration::from_millis(20)),
-            );
+            let pause = start.elapsed() / 4;
+            std::thread::sleep(pause.clamp(Duration::from_micros(50), Duration::from_millis(20)));
         }
         self.report_trouble();
         if let lost @ 1.. = self.console.take_dropped() {

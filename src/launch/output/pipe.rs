@@ -13,7 +13,7 @@ use super::{Output, StdStream};
 const CHUNK_BYTES: usize = 32 << 10;
 /// A longer line is broken.
 const MAX_LINE_BYTES: usize = 1 << 20;
-/// Enough for the largest pipe, so that a descendant that keeps writing cannot hold the loop.
+/// It drains the largest pipe, and yet a descendant that keeps writing cannot hold the loop.
 const MAX_DRAINED_CHUNKS: usize = 64;
 pub const LAST_LINES: usize = 20;
 const LAST_LINE_BYTES: usize = 500;
@@ -24,9 +24,9 @@ const PROMPT_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Pipe {
     receiver: Receiver,
-    is_ready: bool,
+    /// The poll has said that there may be something to read.
+    pub is_ready: bool,
     route: OutputRoute,
-    /// The start of a line.
     partial: Vec<u8>,
     /// How much of it has been shown as a prompt, and when to show the rest.
     shown: usize,
@@ -65,14 +65,6 @@ impl Pipe {
             bar_shown_at: None,
             last_lines: VecDeque::new(),
         })
-    }
-
-    pub fn mark_ready(&mut self) {
-        self.is_ready = true;
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.is_ready
     }
 
     pub fn prompt_due(&self) -> Option<Instant> {
@@ -114,8 +106,10 @@ impl Pipe {
     }
 
     pub fn drain(&mut self, output: &mut Output) {
-        self.mark_ready();
-        (0..MAX_DRAINED_CHUNKS).for_each(|_| self.pump(output));
+        self.is_ready = true;
+        for _ in 0..MAX_DRAINED_CHUNKS {
+            self.pump(output);
+        }
     }
 
     pub fn finish(&mut self, output: &mut Output) {
@@ -164,7 +158,9 @@ impl Pipe {
         } else if !self.route.is_alone {
             self.show(&raw[shown..], output);
         }
-        self.route.logs.iter().for_each(|log| output.keep_worker_lines(log, raw.clone()));
+        for log in &self.route.logs {
+            output.keep_worker_lines(log, raw.clone());
+        }
     }
 
     pub fn last_lines(&self) -> Vec<String> {

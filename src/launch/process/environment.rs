@@ -12,6 +12,7 @@ use ddpl_shared::channel::store::StoreAddress;
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::text::fill_word;
 
+use super::container::Needs;
 use super::private_dir::PrivateDir;
 use super::program::ProgramKind;
 use super::python;
@@ -50,29 +51,43 @@ impl SpawnContext<'_> {
 
     /// What `--on-resume` adds to the command.
     fn resume_words(&self) -> Option<Vec<OsString>> {
-        let (on_resume, mut words) =
-            (self.launch.program.options.on_resume.as_ref()?, self.launch.program.command.clone());
-        let usual = words.len();
-        on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
-        Some(words.split_off(usual))
+        let on_resume = self.launch.program.options.on_resume.as_ref()?;
+        Some(on_resume.arguments(self.run_dir.path(), self.start.checkpoint.as_deref()))
     }
 
-    /// The worker's command.
     pub(super) fn words(&self, assignment: &RankAssignment) -> Vec<OsString> {
         let program = &self.launch.program;
         let mut words = program.command.clone();
         if let Some(at) = program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", self.local_rank(assignment)).into());
         }
-        if let Some(on_resume) = &program.options.on_resume {
-            on_resume.complete(&mut words, self.run_dir.path(), self.start.checkpoint.as_deref());
+        if let Some(added) = self.resume_words() {
+            // So the script can be told where to save.
+            fill_words(&mut words, "run_dir", &self.run_dir.path().to_string_lossy());
+            words.extend(added);
         }
         if let Some(staged) = self.staged.and_then(Path::to_str) {
-            words.iter_mut().for_each(|word| fill_word(word, &[("staged", staged)]));
+            fill_words(&mut words, "staged", staged);
         }
         match &program.container {
-            Some(container) => container.around(words, self, assignment),
+            Some(container) => container.around(words, self.needs(assignment)),
             None => words,
+        }
+    }
+
+    fn needs(&self, assignment: &RankAssignment) -> Needs<'_> {
+        let Self { launch: Launch { program, options, .. }, private, .. } = self;
+        let gpu_flag = if self.placement.devices.is_rocm { "--rocm" } else { "--nv" };
+        let mut directories = vec![self.run_dir.path(), private.path()];
+        let optional = [private.caches.as_deref(), self.staged, program.options.frozen.as_deref()];
+        directories.extend(optional.into_iter().flatten());
+        let (blocked, ignored) = program.kind.muted_signals(options.job.notice);
+        Needs {
+            gpu_flag: assignment.gpu.and(Some(gpu_flag)),
+            directories,
+            own_binary: private.own_binary.as_deref(),
+            ignored_signals: [blocked, ignored].concat(),
+            python_path: private.python_path.clone().unwrap_or_default(),
         }
     }
 
@@ -118,7 +133,8 @@ impl SpawnContext<'_> {
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
             .envs(
-                self.resume_words().map(|it| (channel::env::RESUME_WORDS, it.join("\n".as_ref()))),
+                self.resume_words()
+                    .map(|words| (channel::env::RESUME_WORDS, words.join("\n".as_ref()))),
             )
             .env_remove(channel::env::OWNER)
             .env_remove(channel::env::BELOW_PYTHON)
@@ -126,9 +142,10 @@ impl SpawnContext<'_> {
         if let Some((staged, source)) = self.staged.zip(self.launch.options.stage.as_ref()) {
             command.env(channel::env::STAGED, staged).env(channel::env::STAGED_FROM, source);
         }
-        match options.saves_directly {
-            true => command.env_remove(channel::env::MEMORY_SAVES),
-            false => command.env(channel::env::MEMORY_SAVES, self.run_dir.path()),
+        if options.saves_directly {
+            command.env_remove(channel::env::MEMORY_SAVES)
+        } else {
+            command.env(channel::env::MEMORY_SAVES, self.run_dir.path())
         };
         if self.launch.options.allow_changes {
             command.env(channel::env::ALLOW_CHANGES, "1");
@@ -205,7 +222,7 @@ impl SpawnContext<'_> {
         where_set
     }
 
-    /// Those that the user's own settings override.
+    /// The user's own settings override these.
     fn defaults(&self, assignment: &RankAssignment) -> Vec<(&'static str, String)> {
         let mut defaults = vec![
             ("OMP_NUM_THREADS", assignment.threads.to_string()),
@@ -215,14 +232,14 @@ impl SpawnContext<'_> {
         // Gloo would offer the address of the host's name, which may be a loopback one.
         let interface = interface_facing(self.start.leader_address);
         defaults.extend(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
-        if let Some(caches) = self.private.caches.as_ref().and_then(|it| it.to_str()) {
+        if let Some(caches) = self.private.caches.as_ref().and_then(|path| path.to_str()) {
             // Their writes are atomic on a local disk, so a node's ranks can share what they compile.
             defaults.push(("TORCHINDUCTOR_CACHE_DIR", format!("{caches}/inductor")));
-            let has_a_place = ["TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR"]
-                .iter()
-                .any(|it| env::var_os(it).is_some());
-            defaults
-                .extend((!has_a_place).then(|| ("TRITON_CACHE_DIR", format!("{caches}/triton"))));
+            if env::var_os("TRITON_HOME").is_none()
+                && env::var_os("TORCHINDUCTOR_CACHE_DIR").is_none()
+            {
+                defaults.push(("TRITON_CACHE_DIR", format!("{caches}/triton")));
+            }
         }
         defaults.extend_from_slice(&self.launch.program.defaults);
         if self.launch.program.kind == ProgramKind::Trainer {
@@ -231,6 +248,12 @@ impl SpawnContext<'_> {
             defaults.extend(nccl_settings(assignment));
         }
         defaults
+    }
+}
+
+fn fill_words(words: &mut [OsString], name: &str, value: &str) {
+    for word in words {
+        fill_word(word, &[(name, value)]);
     }
 }
 

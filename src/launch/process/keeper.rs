@@ -41,21 +41,21 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 /// Slurm may signal the worker first, and its handler may exit with 0 before the keeper's turn.
 const OWN_SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// To the agent. The socket closes when the last descendant is gone.
+/// A keeper sends these to its agent. The socket closes when the last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) enum KeeperReport {
-    /// With its own pid.
+    /// It holds the keeper's own pid.
     Started(i32),
     Observed(Observation),
     Exited(WorkerExit),
-    /// In place of that close, from a keeper whose exit has to wait for the disk.
+    /// A keeper whose exit has to wait for the disk sends this in place of that close.
     Done,
 }
 
 struct Keeper {
     agent: JsonSocket<UnixStream>,
     signals: SignalReader,
-    /// Until it is reaped, after which its number may be another process's.
+    /// It is cleared when the worker is reaped, after which its number may be another process's.
     worker: Option<i32>,
     /// Its name when it was last seen to be a wrapper, and what is behind it if it still is.
     wrapper_name: Option<String>,
@@ -70,7 +70,7 @@ struct Keeper {
     /// A thread that reads the error file has not come back.
     is_held_by_disk: bool,
     notice: Signal,
-    /// Those that it has had, from its agent or directly.
+    /// The worker has had these, from its agent or directly.
     signalled_with: Vec<Signal>,
 }
 
@@ -86,7 +86,8 @@ pub fn keep(
     nix::sys::prctl::set_child_subreaper(true)?;
     let _ = nix::sys::prctl::set_name(NAME);
     let mut poll = Poll::new()?;
-    let notice = std::env::var(channel::env::NOTICE_SIGNAL).ok().and_then(|it| it.parse().ok());
+    let notice =
+        std::env::var(channel::env::NOTICE_SIGNAL).ok().and_then(|number| number.parse().ok());
     let notice = notice.map_or(Signal::USR1, Signal);
     let watched = signals::set_of(Signal::stops(notice).chain([Signal::CHLD]));
     watched.thread_block()?;
@@ -123,7 +124,7 @@ pub fn keep(
     Ok(())
 }
 
-/// Until no descendant is left.
+/// Returns when no descendant is left.
 fn watch(keeper: &mut Keeper, poll: &mut Poll) {
     let mut events = Events::with_capacity(4);
     loop {
@@ -163,7 +164,7 @@ impl Keeper {
     fn observe(&mut self) {
         let wrapper = self.worker.filter(|&pid| {
             // Asked last, since one that begins to exit meanwhile has no role either.
-            let is_zombie = || procfs::stat(pid).is_none_or(|it| it.is_exiting);
+            let is_zombie = || procfs::stat(pid).is_none_or(|stat| stat.is_exiting);
             wrappers::role(pid) != ProcessRole::Program
                 || (is_zombie() && self.wrapper_name == Some(procfs::name(pid)))
         });
@@ -181,9 +182,11 @@ impl Keeper {
     }
 
     fn spare_the_output(&mut self) {
-        let behind = self.wrapped.iter().flat_map(|it| it.saver_pids(&self.signalled_with));
+        let behind = self.wrapped.iter().flat_map(|tree| tree.saver_pids(&self.signalled_with));
         let savers = behind.chain(self.worker.filter(|_| self.is_survivor));
-        savers.for_each(|pid| self.spare_readers.stand_by(pid));
+        for pid in savers {
+            self.spare_readers.stand_by(pid);
+        }
     }
 
     /// What reaches the keeper was sent to all descendants, and so to the worker too.
@@ -197,6 +200,7 @@ impl Keeper {
         }
     }
 
+    /// A worker that is dying already has failed by itself, whatever ddpl now sends it.
     fn provoke(&mut self) {
         self.was_provoked |=
             self.worker.and_then(procfs::stat).is_some_and(|stat| !stat.is_exiting);
@@ -211,9 +215,11 @@ impl Keeper {
             }
             match (command, self.worker) {
                 (WorkerCommand::Signal(signal), Some(pid)) => {
-                    let handlers = self.wrapped.as_ref().map(|it| it.handlers(signal));
-                    let targets = handlers.filter(|it| !it.is_empty()).unwrap_or(vec![pid]);
-                    targets.into_iter().for_each(|target| sys::send(target, signal.0));
+                    let handlers = self.wrapped.as_ref().map(|tree| tree.handlers(signal));
+                    let targets = handlers.filter(|pids| !pids.is_empty()).unwrap_or(vec![pid]);
+                    for target in targets {
+                        sys::send(target, signal.0);
+                    }
                 }
                 (WorkerCommand::SignalGroup(signal), Some(pid)) if !self.is_survivor => {
                     self.provoke();
@@ -222,8 +228,9 @@ impl Keeper {
                 (WorkerCommand::SignalGroup(signal), _) => {
                     self.provoke();
                     // The group's number may be another's by now, but its orphans are ours.
-                    let orphans = procfs::descendants(std::process::id() as i32);
-                    orphans.iter().for_each(|orphan| sys::send(orphan.pid, signal.0));
+                    for orphan in procfs::descendants(std::process::id() as i32) {
+                        sys::send(orphan.pid, signal.0);
+                    }
                 }
                 (WorkerCommand::Probe, Some(_)) => self.tell(Observation::Catches(self.caught)),
                 (WorkerCommand::Inspect, _) => {
@@ -238,47 +245,48 @@ impl Keeper {
     }
 
     fn note(&mut self, reaped: &Reaped) {
-        if let &Reaped::Paused(pid, is_paused) = reaped
-            && self.worker == Some(pid)
-        {
-            self.tell(Observation::Paused(is_paused));
+        match *reaped {
+            Reaped::Paused(pid, is_paused) if self.worker == Some(pid) => {
+                self.tell(Observation::Paused(is_paused))
+            }
+            Reaped::Child(pid, status) if self.worker == Some(pid) => self.worker_exited(status),
+            Reaped::Child(pid, _) => _ = self.survivors.remove(&pid),
+            _ => {}
         }
-        if let Reaped::Child(pid, _) = reaped {
-            self.survivors.remove(pid);
+    }
+
+    fn worker_exited(&mut self, status: ExitStatus) {
+        if let Some(pid) = self.worker.take() {
+            self.survivors.remove(&pid);
         }
-        if let &Reaped::Child(pid, status) = reaped
-            && self.worker.take_if(|worker| *worker == pid).is_some()
-        {
-            let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
-            let left = self.wrapped.take().map(|_| WrapperTree::observe());
-            let survivors =
-                |signals: &[Signal]| left.iter().flat_map(|it| it.survivors(signals)).collect();
-            let may_have_saved =
-                status.success() && by_slurm.iter().any(|it| self.caught.contains(it.0));
-            if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
-                self.await_own_signal();
-            }
-            if !self.signalled_with.is_empty() {
-                self.survivors.append(&mut survivors(&self.signalled_with));
-            }
-            if let Some(child) = self.survivors.pop_last() {
-                (self.worker, self.is_survivor) = (Some(child), true);
-                self.observe();
-                return self.spare_the_output();
-            }
-            let (caught, was_provoked) = (self.caught, self.was_provoked);
-            let mut recorded = None;
-            if !status.success() && !was_provoked {
-                let read = background::within(ERROR_FILE_TIMEOUT, recorded_error);
-                self.is_held_by_disk = read.is_none();
-                recorded = read.flatten();
-            }
-            let (is_wrapper, plain) = (left.is_some(), describe(status).into());
-            let is_survivor = self.is_survivor;
-            let exit =
-                WorkerExit { caught, was_provoked, is_wrapper, is_survivor, recorded, ..plain };
-            self.agent.send(&KeeperReport::Exited(exit));
+        let by_slurm = [Signal::USR1, Signal::USR2, Signal::TERM, self.notice];
+        let left = self.wrapped.take().map(|_| WrapperTree::observe());
+        let survivors =
+            |signals: &[Signal]| left.iter().flat_map(|tree| tree.survivors(signals)).collect();
+        let may_have_saved =
+            status.success() && by_slurm.iter().any(|signal| self.caught.contains(signal.0));
+        // Whether this exit belongs to a stop depends on a signal that may still be on its way.
+        if may_have_saved || !BTreeSet::is_empty(&survivors(&by_slurm)) {
+            self.await_own_signal();
         }
+        if !self.signalled_with.is_empty() {
+            self.survivors.append(&mut survivors(&self.signalled_with));
+        }
+        // The stop has killed a wrapper. To report that now would cut short the save behind it.
+        if let Some(child) = self.survivors.pop_last() {
+            (self.worker, self.is_survivor) = (Some(child), true);
+            self.observe();
+            return self.spare_the_output();
+        }
+        let Self { caught, was_provoked, is_survivor, .. } = *self;
+        let mut exit = WorkerExit { caught, was_provoked, is_survivor, ..describe(status).into() };
+        exit.is_wrapper = left.is_some();
+        if !status.success() && !was_provoked {
+            let read = background::within(ERROR_FILE_TIMEOUT, recorded_error);
+            self.is_held_by_disk = read.is_none();
+            exit.recorded = read.flatten();
+        }
+        self.agent.send(&KeeperReport::Exited(exit));
     }
 
     fn await_own_signal(&mut self) {

@@ -11,8 +11,6 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use ddpl_shared::channel::{self, MAX_VALUE_DEPTH, Reply, Request};
-use ddpl_shared::error::node_fault::{self, NodeFault};
-use ddpl_shared::system::job_memory;
 use ddpl_shared::system::procfs::Stat;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Interest, Registry, Token};
@@ -21,11 +19,13 @@ use nix::unistd::Pid;
 
 use super::environment::SpawnContext;
 use super::keeper::{self, KeeperReport};
+use super::program::ProgramKind;
 use super::starter::{self, KeeperStart};
+use super::symptom::Evidence;
 use super::warm::WarmPython;
 use super::{sys, tree};
 use crate::job::agent::{WorkerCommand, WorkerEvent, WorkerExit};
-use crate::job::failure::{Symptom, WorkerStatus};
+use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
 use crate::launch::json_socket::{Incoming, JsonSocket, send_with_files};
 use crate::launch::output::routing::WorkerLabels;
@@ -38,23 +38,21 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct WorkerProcesses(Vec<WorkerProcess>);
 
 struct WorkerProcess {
-    /// Unknown until the keeper speaks.
+    /// It is unknown until the keeper speaks.
     keeper_pid: Option<i32>,
-    /// Until the worker's whole tree is gone.
+    /// It is there until the worker's whole tree is gone.
     keeper: Option<JsonSocket<UnixStream>>,
     has_exited: bool,
     /// Its keeper has nothing left to keep, but cannot exit yet.
     is_keeper_held: bool,
-    has_gpu: bool,
-    earlier_oom_kills: u64,
+
     has_sent_invalid_log: bool,
-    /// Why it said on the channel that it would fail.
-    explanation: Option<(String, Option<NodeFault>)>,
+    evidence: Evidence,
     stdout: Pipe,
     stderr: Pipe,
     channel_listener: Option<UnixListener>,
     channel: Option<JsonSocket<UnixStream>>,
-    /// For the listener and the connection alike.
+    /// The listener and the connection share it.
     channel_token: Token,
 }
 
@@ -84,10 +82,14 @@ impl WorkerProcesses {
             WorkerCommand::Kill => {
                 let _ = keeper.stream().shutdown(Shutdown::Write);
                 // It may have been stopped along with its worker.
-                keeper_pid.iter().for_each(|&pid| sys::send(pid, Signal::CONT.0));
+                if let Some(pid) = *keeper_pid {
+                    sys::send(pid, Signal::CONT.0);
+                }
             }
             WorkerCommand::Reply(reply) => {
-                channel.iter_mut().for_each(|channel| channel.send(&reply))
+                if let Some(channel) = channel {
+                    channel.send(&reply);
+                }
             }
             WorkerCommand::CloseChannel => (*channel, *channel_listener) = (None, None),
             command => keeper.send(&command),
@@ -95,7 +97,7 @@ impl WorkerProcesses {
     }
 
     pub fn reply_with_files(&mut self, index: usize, reply: &Reply, files: &[Arc<File>]) {
-        let Some(channel) = self.0.get_mut(index).and_then(|it| it.channel.as_mut()) else {
+        let Some(channel) = self.0.get_mut(index).and_then(|worker| worker.channel.as_mut()) else {
             return;
         };
         let files = Vec::from_iter(files.iter().map(AsRawFd::as_raw_fd));
@@ -106,14 +108,16 @@ impl WorkerProcesses {
         }
     }
 
-    /// Nothing for one that has not started, or is gone.
+    /// Returns nothing for one that has not started, or is gone.
     pub fn keepers(&self) -> impl Iterator<Item = Option<i32>> {
-        self.0.iter().map(|it| it.keeper_pid.filter(|_| it.keeper.is_some()))
+        self.0.iter().map(|worker| worker.keeper_pid.filter(|_| worker.keeper.is_some()))
     }
 
-    /// Whether this worker's keeper has yet to be started.
+    /// Returns whether this worker's keeper has yet to be started.
     pub fn is_pending(&self, index: usize) -> bool {
-        self.0.get(index).is_some_and(|it| it.keeper.is_some() && it.keeper_pid.is_none())
+        self.0
+            .get(index)
+            .is_some_and(|worker| worker.keeper.is_some() && worker.keeper_pid.is_none())
     }
 
     /// What happened to a worker, now that the poll says that something did.
@@ -128,8 +132,8 @@ impl WorkerProcesses {
         // An event may be left over from the workers before a restart.
         let Some(worker) = self.0.get_mut(index) else { return events };
         match source {
-            PollSource::Stdout => worker.stdout.mark_ready(),
-            PollSource::Stderr => worker.stderr.mark_ready(),
+            PollSource::Stdout => worker.stdout.is_ready = true,
+            PollSource::Stderr => worker.stderr.is_ready = true,
             PollSource::Keeper => events = worker.read_keeper(registry, output),
             _ => events = worker.read_channel(registry, output),
         }
@@ -167,15 +171,12 @@ impl WorkerProcesses {
 
     /// When to pump again, although nothing has come.
     pub fn prompt_due(&self) -> Option<Instant> {
-        self.0
-            .iter()
-            .flat_map(|it| [it.stdout.prompt_due(), it.stderr.prompt_due()])
-            .flatten()
-            .min()
+        let pipes = self.0.iter().flat_map(|worker| [&worker.stdout, &worker.stderr]);
+        pipes.filter_map(Pipe::prompt_due).min()
     }
 
     pub fn has_output_waiting(&self) -> bool {
-        self.0.iter().any(|worker| worker.stdout.is_ready() || worker.stderr.is_ready())
+        self.0.iter().any(|worker| worker.stdout.is_ready || worker.stderr.is_ready)
     }
 }
 
@@ -209,9 +210,10 @@ impl WorkerProcess {
         }
         // Any rank may stop in a debugger, but data that is piped in must not be split.
         let is_interactive = io::stdin().is_terminal();
-        let stdin = match assignment.rank == 0 || is_interactive {
-            true => io::stdin().as_fd().try_clone_to_owned()?,
-            false => File::open("/dev/null")?.into(),
+        let stdin = if assignment.rank == 0 || is_interactive {
+            io::stdin().as_fd().try_clone_to_owned()?
+        } else {
+            File::open("/dev/null")?.into()
         };
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
         let keeper = KeeperStart {
@@ -234,23 +236,19 @@ impl WorkerProcess {
             attempt: start.attempt(),
         };
         let pipe = |receiver, stream, source: PollSource| {
-            Pipe::new(
-                receiver,
-                launch.routing.route(stream, &labels, is_interactive),
-                registry,
-                source.token(index),
-            )
+            let route = launch.routing.route(stream, &labels, is_interactive);
+            Pipe::new(receiver, route, registry, source.token(index))
         };
         let ours = UnixStream::from_std(ours);
+        let is_trainer = program.kind == ProgramKind::Trainer;
         let worker = Self {
             keeper_pid: None,
             keeper: Some(JsonSocket::new(ours, registry, PollSource::Keeper.token(index))?),
             has_exited: false,
             is_keeper_held: false,
-            earlier_oom_kills: job_memory::oom_kills(),
-            has_gpu: assignment.gpu.is_some(),
+
             has_sent_invalid_log: false,
-            explanation: None,
+            evidence: Evidence::new(socket, is_trainer, assignment.gpu.is_some()),
             stdout: pipe(OwnedFd::from(stdout).into(), StdStream::Stdout, PollSource::Stdout)?,
             stderr: pipe(OwnedFd::from(stderr).into(), StdStream::Stderr, PollSource::Stderr)?,
             channel_listener: Some(listener),
@@ -284,35 +282,14 @@ impl WorkerProcess {
                 events.extend(self.read_channel(registry, output));
                 self.stderr.drain(output);
                 let exit = WorkerExit { last_stderr: self.stderr.last_lines(), ..exit };
-                events
-                    .push(WorkerEvent::Exited(WorkerExit { symptom: self.symptom(&exit), ..exit }));
+                let symptom = self.evidence.symptom(&exit);
+                events.push(WorkerEvent::Exited(WorkerExit { symptom, ..exit }));
             }
-            events.extend(self.keeper.is_none().then_some(WorkerEvent::Gone));
+            if self.keeper.is_none() {
+                events.push(WorkerEvent::Gone);
+            }
         }
         events
-    }
-
-    fn symptom(&self, exit: &WorkerExit) -> Symptom {
-        let lines = match (&exit.status, &self.explanation) {
-            (WorkerStatus::NotStarted(_), _) => return exit.symptom.clone(),
-            (_, Some((why, _))) => std::slice::from_ref(why),
-            // It may have got over an error that it printed before it was ended.
-            (WorkerStatus::Code(0), _) => &[],
-            (WorkerStatus::Signal(signal), _) if *signal != Signal::ABRT => &[],
-            _ => exit.recorded.as_ref().unwrap_or(&exit.last_stderr),
-        };
-        let told = self.explanation.as_ref().and_then(|&(_, fault)| fault);
-        let node_fault = told.or_else(|| NodeFault::shown_by(&lines.join("\n")));
-        let node_fault = node_fault.filter(|&it| it != NodeFault::Gpu || self.has_gpu);
-        // A shell passes on the signal as 128 + N, and a DataLoader names it.
-        let killed = [WorkerStatus::Signal(Signal::KILL), WorkerStatus::Code(128 + Signal::KILL.0)];
-        let was_killed = !exit.was_provoked
-            && (killed.contains(&exit.status)
-                || lines
-                    .iter()
-                    .any(|it| it.contains("signal: Killed") || it.contains("exited unexpectedly")));
-        let is_out_of_memory = was_killed && job_memory::oom_kills() > self.earlier_oom_kills;
-        Symptom { node_fault, gist: node_fault::gist(lines), is_out_of_memory }
     }
 
     /// One connection at a time; a second waits until the first has closed.
@@ -323,7 +300,7 @@ impl WorkerProcess {
                 let accepted = self.channel_listener.as_ref().map(UnixListener::accept);
                 let Some(Ok((stream, _))) = accepted else { return events };
                 let channel = JsonSocket::new(stream, registry, self.channel_token).ok();
-                self.channel = channel.map(|it| it.with_max_line(channel::MAX_LINE_BYTES));
+                self.channel = channel.map(|socket| socket.with_max_line(channel::MAX_LINE_BYTES));
                 continue;
             };
             match channel.receive() {
@@ -331,10 +308,10 @@ impl WorkerProcess {
                 Some(Incoming::Message(mut request)) => {
                     match &mut request {
                         Request::Fail { message, node_fault, .. } => {
-                            self.explanation = Some((message.clone(), *node_fault))
+                            self.evidence.explanation = Some((message.clone(), *node_fault))
                         }
                         Request::Log { values, .. } => {
-                            values.retain(|_, it| !channel::is_too_deep(it, MAX_VALUE_DEPTH))
+                            values.retain(|_, value| !channel::is_too_deep(value, MAX_VALUE_DEPTH))
                         }
                         _ => {}
                     }

@@ -1,4 +1,9 @@
 //! Finding the real worker behind a shell script, `conda run` and the like, which do not `exec` it.
+//!
+//! `/proc` shows who handles a signal, but not why. `timeout` above a program looks like a worker
+//! above its loader, and `dd` like a worker that saves on USR1. Nor does the hook's pid or the
+//! channel's peer settle it: a worker may use neither, or may start a Python of its own. So these
+//! programs go by their names, and any other counts as the worker.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,17 +15,11 @@ use nix::libc::{SIGQUIT, SIGVTALRM};
 use crate::job::signal::Signal;
 
 const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"];
-/// `starter` is Apptainer's. The hook in Python has a list of those written in Python.
-const LAUNCHERS: [&str; 15] = [
-    "conda",
-    "mamba",
+/// `starter` is Apptainer's.
+const LAUNCHERS: [&str; 9] = [
     "micromamba",
     "uv",
     "pixi",
-    "poetry",
-    "pdm",
-    "hatch",
-    "pipenv",
     "time",
     "timeout",
     "apptainer",
@@ -28,6 +27,8 @@ const LAUNCHERS: [&str; 15] = [
     "starter",
     "starter-suid",
 ];
+/// The hook gets this list too, since it must not take one of them for the worker.
+pub const PYTHON_LAUNCHERS: [&str; 6] = ["conda", "mamba", "poetry", "pdm", "hatch", "pipenv"];
 /// They catch signals for ends of their own, while they copy files or serve a container's.
 const NEVER_WORKERS: [&str; 6] =
     ["dd", "rsync", "squashfuse", "squashfuse_ll", "fuse-overlayfs", "fuse2fs"];
@@ -61,10 +62,12 @@ pub fn role(pid: i32) -> ProcessRole {
     let script = String::from_utf8_lossy(script.unwrap_or_default());
     let names = [name(&binary), procfs::name(pid), name(Path::new(&*script))];
     let is_among = |known: &[&str]| names.iter().any(|name| known.contains(&name.as_str()));
-    match () {
-        _ if is_among(&SHELLS) || names[1].ends_with(".sh") => ProcessRole::Shell,
-        _ if is_among(&LAUNCHERS) => ProcessRole::Launcher,
-        _ => ProcessRole::Program,
+    if is_among(&SHELLS) || names[1].ends_with(".sh") {
+        ProcessRole::Shell
+    } else if is_among(&LAUNCHERS) || is_among(&PYTHON_LAUNCHERS) {
+        ProcessRole::Launcher
+    } else {
+        ProcessRole::Program
     }
 }
 
@@ -87,9 +90,11 @@ impl WrapperTree {
     pub fn observe() -> Self {
         let (me, mut found) = (std::process::id() as i32, Vec::<WrappedProcess>::new());
         for procfs::Stat { pid, parent, .. } in procfs::descendants(me) {
-            let wrapper =
-                found.iter().find(|it| it.pid == parent && it.role != ProcessRole::Program);
-            let Some(root) = wrapper.map(|it| it.root).or((parent == me).then_some(pid)) else {
+            let wrapper = found
+                .iter()
+                .find(|process| process.pid == parent && process.role != ProcessRole::Program);
+            let Some(root) = wrapper.map(|process| process.root).or((parent == me).then_some(pid))
+            else {
                 continue;
             };
             if !NEVER_WORKERS.contains(&procfs::name(pid).as_str()) {
@@ -100,17 +105,19 @@ impl WrapperTree {
         Self(found)
     }
 
-    /// Those that are to get the signal. A shell that traps it passes it on to its jobs in the
+    /// Returns who is to get the signal. A shell that traps it passes it on to its jobs in the
     /// background by itself, but cannot while it waits for one in the foreground.
     pub fn handlers(&self, signal: Signal) -> Vec<i32> {
-        let of = |role| self.0.iter().filter(move |it| it.role == role);
-        let programs = Vec::from_iter(of(ProcessRole::Program).filter(|it| it.handles(signal)));
-        let is_trapped = |it: &&WrappedProcess| {
-            it.handles(signal) || (programs.is_empty() && it.caught.contains(signal.0))
+        let of = |role| self.0.iter().filter(move |process| process.role == role);
+        let programs =
+            Vec::from_iter(of(ProcessRole::Program).filter(|process| process.handles(signal)));
+        let is_trapped = |process: &&WrappedProcess| {
+            process.handles(signal) || (programs.is_empty() && process.caught.contains(signal.0))
         };
         let shells = Vec::from_iter(of(ProcessRole::Shell).filter(is_trapped));
-        let unserved = programs.iter().filter(|it| shells.is_empty() || !it.is_in_background());
-        shells.iter().chain(unserved).map(|it| it.pid).collect()
+        let unserved =
+            programs.iter().filter(|process| shells.is_empty() || !process.is_in_background());
+        shells.iter().chain(unserved).map(|process| process.pid).collect()
     }
 
     /// The signals that have a handler.
@@ -119,22 +126,24 @@ impl WrapperTree {
         SignalSet(handled.fold(0, |set, number| set | 1 << (number - 1)))
     }
 
-    /// Those that may be saving after one of these signals. A client of the channel may ignore all.
+    /// Returns who may be saving after one of these signals. A channel's client may ignore all.
     fn savers(&self, signals: &[Signal]) -> impl Iterator<Item = &WrappedProcess> {
-        let is_client = |it: &WrappedProcess| {
-            let ignores = |signal: &Signal| it.ignored.contains(signal.0);
-            it.role == ProcessRole::Program
+        let is_client = |process: &WrappedProcess| {
+            let ignores = |signal: &Signal| process.ignored.contains(signal.0);
+            process.role == ProcessRole::Program
                 && [Signal::TERM, Signal::USR1, Signal::USR2].iter().all(ignores)
         };
-        self.0.iter().filter(move |it| is_client(it) || signals.iter().any(|&one| it.handles(one)))
+        self.0.iter().filter(move |process| {
+            is_client(process) || signals.iter().any(|&one| process.handles(one))
+        })
     }
 
     pub fn saver_pids(&self, signals: &[Signal]) -> Vec<i32> {
-        self.savers(signals).map(|it| it.pid).collect()
+        self.savers(signals).map(|process| process.pid).collect()
     }
 
     /// The children to wait for in place of a wrapper that has died.
     pub fn survivors(&self, signals: &[Signal]) -> BTreeSet<i32> {
-        self.savers(signals).map(|it| it.root).collect()
+        self.savers(signals).map(|process| process.root).collect()
     }
 }

@@ -23,15 +23,13 @@ use crate::performance::step_log::StepReader;
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 /// The rest after a sample, as a multiple of its CPU time.
 const REST: u32 = 400;
-/// So that the leader hears of about so many ranks a second.
+/// Agents of a large job rest longer, so that the leader hears of about so many ranks a second.
 const RANKS_PER_SECOND: u32 = 256;
 
-/// What the thread is to look at.
 #[derive(Clone, Default)]
 struct Subjects {
     generation: u32,
     world_size: u32,
-    /// Each rank with its keeper.
     keepers: Vec<(u32, i32)>,
     gpus: Vec<String>,
 }
@@ -59,27 +57,24 @@ impl Sampler {
     ) {
         let workers = start.assignments.iter().enumerate();
         let reader = |index| StepReader::new(&private.socket(start.attempt(), index));
-        self.steps = workers.map(|(index, it)| (it.rank, reader(index))).collect();
+        self.steps = workers.map(|(index, worker)| (worker.rank, reader(index))).collect();
         self.generation = start.generation;
         // Outside a job, a GPU without a worker is not this job's.
         let is_own = |index| {
-            placement.job.is_some() || start.assignments.iter().any(|it| it.gpu == Some(index))
+            placement.job.is_some()
+                || start.assignments.iter().any(|worker| worker.gpu == Some(index))
         };
-        let gpus = placement
-            .devices
-            .visible
-            .iter()
-            .enumerate()
-            .filter(|it| is_own(it.0) && !placement.devices.is_rocm);
+        let devices = &placement.devices;
+        let gpus = (0..devices.visible.len()).filter(|&index| is_own(index) && !devices.is_rocm);
         *self.subjects.lock().unwrap_or_else(PoisonError::into_inner) = Subjects {
             generation: start.generation,
-            world_size: start.assignments.first().map_or(0, |it| it.world_size),
+            world_size: start.assignments.first().map_or(0, |worker| worker.world_size),
             keepers: Vec::new(),
-            gpus: gpus.map(|it| it.1.clone()).collect(),
+            gpus: gpus.map(|index| devices.visible[index].clone()).collect(),
         };
     }
 
-    /// By the workers' indices. One that is absent has not started, or is gone.
+    /// `keepers` goes by the workers' indices. An absent one has not started, or is gone.
     pub fn watch(&self, keepers: impl Iterator<Item = Option<i32>>) {
         let known =
             self.steps.iter().zip(keepers).filter_map(|((rank, _), keeper)| Some((*rank, keeper?)));
@@ -88,15 +83,11 @@ impl Sampler {
 
     /// Adds the steps since the last call to what the thread has found, if that is of these workers.
     pub fn complete(&mut self, found: Option<Sample>) -> Sample {
-        let found = found.filter(|it| it.generation == self.generation).unwrap_or_default();
+        let found = found.filter(|sample| sample.generation == self.generation).unwrap_or_default();
         let steps =
             self.steps.iter_mut().filter_map(|(rank, reader)| Some((*rank, reader.take()?)));
-        Sample {
-            generation: self.generation,
-            host: self.host.clone(),
-            steps: steps.collect(),
-            ..found
-        }
+        let (host, steps) = (self.host.clone(), steps.collect());
+        Sample { generation: self.generation, host, steps, ..found }
     }
 }
 
@@ -116,7 +107,7 @@ fn sample_for_ever(subjects: &Mutex<Subjects>, background: &BackgroundTasks) -> 
         let mut sample = Sample { generation, seconds, ..Sample::default() };
         if !keepers.is_empty() {
             (sample.processes, sample.memory) = (meter.measure(&keepers), MemoryUse::observe());
-            sample.gpus = gpus.iter_mut().flatten().flat_map(|it| it.sample(&names)).collect();
+            sample.gpus = gpus.iter_mut().flatten().flat_map(|gpus| gpus.sample(&names)).collect();
         }
         let for_the_leader = Duration::from_secs((world_size / RANKS_PER_SECOND).into());
         rest = (cpu_time().saturating_sub(before) * REST)

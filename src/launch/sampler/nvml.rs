@@ -16,6 +16,7 @@ const XID_EVENT: u64 = 0x8;
 /// The bits of the reasons for a lower clock. The hardware's is set for heat as well.
 const THROTTLES: [(u64, Throttle); 3] =
     [(0x20 | 0x40, Throttle::Heat), (0x8 | 0x80, Throttle::Hardware), (0x4, Throttle::PowerCap)];
+const UUID_BYTES: c_uint = 96;
 const MAX_EVENTS: usize = 64;
 
 #[repr(C)]
@@ -46,7 +47,7 @@ functions!(Functions {
 
 pub struct Gpus {
     functions: Functions,
-    /// Those that this process may open, in the order of the bus.
+    /// This process may open these. They are in the order of the bus.
     devices: Vec<Device>,
     /// CUDA puts the fastest first, so among unequal GPUs an index says nothing.
     has_cudas_order: bool,
@@ -57,7 +58,7 @@ pub struct Gpus {
 struct Device {
     handle: Handle,
     uuid: String,
-    /// At its first sample.
+    /// It had so many at its first sample.
     earlier_ecc_errors: Option<u64>,
 }
 
@@ -65,6 +66,11 @@ struct Device {
 fn ask<T: Default>(call: impl FnOnce(*mut T) -> c_int) -> Option<T> {
     let mut value = T::default();
     (call(&mut value) == 0).then_some(value)
+}
+
+/// Calls a function of NVML's with these arguments, and a place for its answer.
+macro_rules! query {
+    ($function:expr $(, $argument:expr)*) => { ask(|out| $function($($argument,)* out)) };
 }
 
 impl Gpus {
@@ -75,27 +81,20 @@ impl Gpus {
         unsafe {
             ask(|_: *mut ()| (functions.nvmlInit_v2)())?;
             let device = |index| {
-                let (handle, mut uuid) =
-                    (ask(|it| (functions.nvmlDeviceGetHandleByIndex_v2)(index, it))?, [0; 96]);
-                (functions.nvmlDeviceGetUUID)(
-                    handle,
-                    uuid.as_mut_ptr().cast(),
-                    uuid.len() as c_uint,
-                );
-                Some(Device {
-                    handle,
-                    uuid: shared_library::text_in(&uuid),
-                    earlier_ecc_errors: None,
-                })
+                let handle = query!(functions.nvmlDeviceGetHandleByIndex_v2, index)?;
+                let mut text = [0; UUID_BYTES as usize];
+                (functions.nvmlDeviceGetUUID)(handle, text.as_mut_ptr().cast(), UUID_BYTES);
+                let uuid = shared_library::text_in(&text);
+                Some(Device { handle, uuid, earlier_ecc_errors: None })
             };
             let devices: Vec<_> =
-                (0..ask(|it| (functions.nvmlDeviceGetCount_v2)(it))?).filter_map(device).collect();
-            let events = ask(|it| (functions.nvmlEventSetCreate)(it)).unwrap_or(ptr::null_mut());
-            let size = |it: &Device| {
-                ask(|to| (functions.nvmlDeviceGetMemoryInfo)(it.handle, to)).map(|it| it[0])
+                (0..query!(functions.nvmlDeviceGetCount_v2)?).filter_map(device).collect();
+            let events = query!(functions.nvmlEventSetCreate).unwrap_or(ptr::null_mut());
+            let size = |device: &Device| {
+                query!(functions.nvmlDeviceGetMemoryInfo, device.handle).map(|[total, ..]| total)
             };
-            let has_cudas_order = devices.iter().all(|it| size(it) == size(&devices[0]))
-                || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|it| it == "PCI_BUS_ID");
+            let has_cudas_order = devices.iter().all(|device| size(device) == size(&devices[0]))
+                || std::env::var_os("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID");
             Some(Self { functions, devices, has_cudas_order, events, _library: library })
         }
     }
@@ -117,7 +116,7 @@ impl Gpus {
         let sample = |name: &String| {
             let Device { handle, uuid, earlier_ecc_errors } = match name.parse::<usize>() {
                 Ok(index) => self.devices.get_mut(index).filter(|_| self.has_cudas_order),
-                Err(_) => self.devices.iter_mut().find(|it| it.uuid.starts_with(name)),
+                Err(_) => self.devices.iter_mut().find(|device| device.uuid.starts_with(name)),
             }?;
             let (gpu, mut processes) = (*handle, 0);
             // SAFETY: the handles are NVML's own, and the pointers are to live locals with the
@@ -126,42 +125,36 @@ impl Gpus {
                 if earlier_ecc_errors.is_none() && !self.events.is_null() {
                     (nvml.nvmlDeviceRegisterEvents)(gpu, XID_EVENT, self.events);
                 }
-                (nvml.nvmlDeviceGetComputeRunningProcesses_v3)(
-                    gpu,
-                    &mut processes,
-                    ptr::null_mut(),
-                );
+                let count_processes = nvml.nvmlDeviceGetComputeRunningProcesses_v3;
+                count_processes(gpu, &mut processes, ptr::null_mut());
                 let [limit, _, used] =
-                    ask(|it| (nvml.nvmlDeviceGetMemoryInfo)(gpu, it)).unwrap_or_default();
-                let clock = ask(|it| (nvml.nvmlDeviceGetClockInfo)(gpu, SM_CLOCK, it));
-                let highest = ask(|it| (nvml.nvmlDeviceGetMaxClockInfo)(gpu, SM_CLOCK, it));
-                let reasons = ask(|it| (nvml.nvmlDeviceGetCurrentClocksThrottleReasons)(gpu, it))
-                    .unwrap_or(0);
-                let ecc = ask(|it| {
-                    (nvml.nvmlDeviceGetTotalEccErrors)(
-                        gpu,
-                        UNCORRECTED,
-                        SINCE_THE_DRIVER_LOADED,
-                        it,
-                    )
-                })
+                    query!(nvml.nvmlDeviceGetMemoryInfo, gpu).unwrap_or_default();
+                let clock = query!(nvml.nvmlDeviceGetClockInfo, gpu, SM_CLOCK);
+                let highest = query!(nvml.nvmlDeviceGetMaxClockInfo, gpu, SM_CLOCK);
+                let reasons =
+                    query!(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu).unwrap_or(0);
+                let ecc = query!(
+                    nvml.nvmlDeviceGetTotalEccErrors,
+                    gpu,
+                    UNCORRECTED,
+                    SINCE_THE_DRIVER_LOADED
+                )
                 .unwrap_or(0);
+                let milliwatts = query!(nvml.nvmlDeviceGetPowerUsage, gpu).unwrap_or(0);
                 Some(GpuSample {
                     name: name.clone(),
                     uuid: uuid.clone(),
-                    busy: ask(|it| (nvml.nvmlDeviceGetUtilizationRates)(gpu, it))
-                        .map(|it| f64::from(it[0]) / 100.0),
+                    busy: query!(nvml.nvmlDeviceGetUtilizationRates, gpu)
+                        .map(|[kernels, _]| f64::from(kernels) / 100.0),
                     memory: MemoryUse { used, limit },
-                    watts: f64::from(
-                        ask(|it| (nvml.nvmlDeviceGetPowerUsage)(gpu, it)).unwrap_or(0),
-                    ) / 1e3,
+                    watts: f64::from(milliwatts) / 1e3,
                     processes,
-                    speed: clock
-                        .zip(highest)
-                        .map(|(clock, highest)| f64::from(clock) / f64::from(highest.max(1))),
-                    throttle: THROTTLES.iter().find(|it| reasons & it.0 != 0).map(|it| it.1),
+                    speed: clock.zip(highest).map(|(now, most)| now as f64 / most.max(1) as f64),
+                    throttle: THROTTLES
+                        .into_iter()
+                        .find_map(|(bits, why)| (reasons & bits != 0).then_some(why)),
                     ecc_errors: ecc.saturating_sub(*earlier_ecc_errors.get_or_insert(ecc)),
-                    xids: xids.iter().filter(|it| it.0 == gpu).map(|it| it.1).collect(),
+                    xids: xids.iter().filter_map(|&(of, xid)| (of == gpu).then_some(xid)).collect(),
                 })
             }
         };

@@ -20,7 +20,7 @@ struct Counters {
 }
 
 impl ProcessMeter {
-    /// Since the last call, for each rank with its keeper.
+    /// Returns what each rank has used since the last call. Each is given with its keeper.
     pub fn measure(&mut self, keepers: &[(u32, i32)]) -> Vec<(u32, ProcessUse)> {
         let earlier = std::mem::take(&mut self.0);
         let of_worker = |&(rank, keeper): &(u32, i32)| {
@@ -32,24 +32,18 @@ impl ProcessMeter {
                     let directory = procfs::thread_directory(process.pid, thread);
                     // Through the network too, and from the cache.
                     let io = fs::read_to_string(directory.join("io")).unwrap_or_default();
-                    let bytes =
-                        ["rchar:", "wchar:"].map(|it| procfs::number_after(&io, it).unwrap_or(0));
+                    let bytes = ["rchar:", "wchar:"]
+                        .map(|name| procfs::number_after(&io, name).unwrap_or(0));
                     let now = Counters { times: procfs::thread_times(&directory), bytes };
                     let before = earlier.get(&thread).copied().unwrap_or_default();
                     self.0.insert(thread, now);
                     let running = (now.times.running - before.times.running).max(0.0);
                     let runnable = running + (now.times.waiting - before.times.waiting).max(0.0);
-                    let [bytes_read, bytes_written] =
-                        [0, 1].map(|at| now.bytes[at].saturating_sub(before.bytes[at]));
-                    let runnable_in_leaves = if process.has_children { 0.0 } else { runnable };
-                    used += ProcessUse {
-                        cpus,
-                        running,
-                        runnable,
-                        runnable_in_leaves,
-                        bytes_read,
-                        bytes_written,
-                    };
+                    used.running += running;
+                    used.runnable += runnable;
+                    used.runnable_in_leaves += if process.has_children { 0.0 } else { runnable };
+                    used.bytes_read += now.bytes[0].saturating_sub(before.bytes[0]);
+                    used.bytes_written += now.bytes[1].saturating_sub(before.bytes[1]);
                 }
             }
             (rank, used)

@@ -33,25 +33,26 @@ pub struct StagedData {
     /// What the workers are told.
     pub path: PathBuf,
     directory: PathBuf,
-    /// Held by the task that has made it, and removes it.
+    /// The task that has made the directory holds this, and removes the directory.
     lock: Option<File>,
 }
 
 impl StageKind {
     fn of(source: &Path) -> Self {
         let name = source.to_string_lossy().to_lowercase();
-        let endings =
-            [(".tar", Self::Tar), (".tar.gz", Self::Tar), (".tgz", Self::Tar), (".zip", Self::Zip)];
-        endings
-            .into_iter()
-            .find(|(ending, _)| name.ends_with(ending) && source.is_file())
-            .map_or(Self::Copy, |it| it.1)
+        match name.rsplit_once('.').filter(|_| source.is_file()) {
+            Some((_, "tar" | "tgz")) => Self::Tar,
+            Some((stem, "gz")) if stem.ends_with(".tar") => Self::Tar,
+            Some((_, "zip")) => Self::Zip,
+            _ => Self::Copy,
+        }
     }
 }
 
 /// Keeps the error's kind, and gives all of its causes.
 fn about(path: &Path, error: io::Error) -> io::Error {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     let text = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
     io::Error::new(error.kind(), format!("{}: {text}", path.display()))
 }
@@ -69,14 +70,15 @@ fn walk(
         return Err(named(io::Error::other("a link leads back to its own directory")));
     }
     visit(inner, &found).map_err(named)?;
-    let entries = found.is_dir().then(|| fs::read_dir(&path)).transpose().map_err(named)?;
-    entries
-        .into_iter()
-        .flatten()
-        .try_for_each(|entry| walk(source, &inner.join(entry?.file_name()), visit))
+    if found.is_dir() {
+        for entry in fs::read_dir(&path).map_err(named)? {
+            walk(source, &inner.join(entry?.file_name()), visit)?;
+        }
+    }
+    Ok(())
 }
 
-/// At least so many, for what gzip has packed.
+/// What gzip has packed needs more than this says.
 fn bytes_needed(source: &Path, kind: StageKind) -> io::Result<u64> {
     if kind == StageKind::Zip {
         return zip_archive::unpacked_size(source);
@@ -95,13 +97,14 @@ fn copy(source: &Path, kind: StageKind, target: &Path) -> io::Result<()> {
         StageKind::Zip => zip_archive::unpack(source, target),
         StageKind::Copy => walk(source, "".as_ref(), &mut |inner, found| {
             let [from, to] = [source, target]
-                .map(|it| PathBuf::from_iter(it.components().chain(inner.components())));
+                .map(|root| PathBuf::from_iter(root.components().chain(inner.components())));
             check_signals()?;
-            match found.is_dir() {
-                true => fs::create_dir(to),
-                false if found.is_file() => fs::copy(from, to).map(drop),
-                false => Ok(()),
+            if found.is_dir() {
+                fs::create_dir(to)?;
+            } else if found.is_file() {
+                fs::copy(from, to)?;
             }
+            Ok(())
         }),
     }
 }
@@ -119,9 +122,9 @@ fn remove(directory: &Path) {
 fn remove_abandoned(base: &Path, prefix: &str) {
     let entries = fs::read_dir(base).into_iter().flatten().flatten();
     for entry in
-        entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()))
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()))
     {
-        if let Some(_lock) = File::open(entry.path()).ok().filter(|it| it.try_lock().is_ok()) {
+        if let Some(_lock) = File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok()) {
             remove(&entry.path());
         }
     }
@@ -139,7 +142,7 @@ impl StagedData {
     ) -> Result<Self> {
         let base = local_disk::find()
             .or_input("cannot stage the data")
-            .map_err(|it| it.help("set TMPDIR to a local disk"))?;
+            .map_err(|error| error.help("set TMPDIR to a local disk"))?;
         let of_run =
             hex::encode(&Sha256::digest(run_dir.path().as_os_str().as_encoded_bytes())[..8]);
         let directory = base.join(format!("{PREFIX}{}-{of_run}", placement.host()));
@@ -147,7 +150,7 @@ impl StagedData {
         Ok(Self { path: directory.join(name.unwrap_or("data".as_ref())), directory, lock: None })
     }
 
-    /// For the first task of a node. Returns what is wrong with this node, and fails if the source
+    /// A node's first task calls it. Returns what is wrong with this node, and fails if the source
     /// is at fault. After a signal that ends the job it returns nothing, and no worker will start.
     pub(super) fn fill(&mut self, source: &Path, host: &str) -> Result<Option<String>> {
         let (kind, base) =
@@ -156,7 +159,7 @@ impl StagedData {
             return Ok(Some(format!("cannot make {}: {why}", self.directory.display())));
         }
         let free = statvfs(&base)
-            .map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()));
+            .map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         let no_room = |needed: String| {
             Some(format!(
                 "too little room in {}: {} needs {needed}, and {} MiB are free\n\
@@ -166,9 +169,11 @@ impl StagedData {
                 free >> 20
             ))
         };
-        let copied = bytes_needed(source, kind).and_then(|needed| match needed > free {
-            true => Ok(no_room(format!("{} MiB", needed.div_ceil(1 << 20)))),
-            false => copy(source, kind, &self.path).map(|()| None),
+        let copied = bytes_needed(source, kind).and_then(|needed| {
+            if needed > free {
+                return Ok(no_room(format!("{} MiB", needed.div_ceil(1 << 20))));
+            }
+            copy(source, kind, &self.path).map(|()| None)
         });
         match copied {
             Err(_) if check_signals().is_err() => Ok(None),

@@ -1,23 +1,21 @@
 //! The checkpoints of one directory: which are being written, and what its agents are to do next.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ddpl_shared::channel::store::{StoreAction, StoreReply};
 
 use super::gathering::{Gathering, RankProgress};
 use crate::job::leader::LeaderAction;
+use crate::job::leader::timers::NEWEST_PATIENCE;
 use crate::job::leader::worker_set::PartContext;
 use crate::job::protocol::{Order, StoreCall, StoreWork};
 
-/// How long a question for the newest checkpoint waits for ranks that have not begun their part.
-const NEWEST_PATIENCE: Duration = Duration::from_secs(10);
 const ALONE_HELP: &str = "if one rank writes the whole directory, use write(step, alone=True)";
 const ENOENT: i32 = 2;
 /// How many checkpoints a slow rank may be behind with its parts.
 const REMEMBERED: usize = 1000;
 
-/// A process that waits for an answer.
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub rank: u32,
@@ -40,13 +38,13 @@ pub struct StoreTask {
 
 #[derive(Default)]
 pub struct SeriesState {
-    /// Each with the rank that has just left it.
+    /// Each is paired with the rank that has just left it.
     open: Vec<(Gathering, Option<Caller>)>,
     /// The ranks that took part in the last directory.
     usual: BTreeSet<u32>,
-    /// For each step, the ranks that have taken part, and whether it was published.
+    /// It says which ranks took part in each step, and whether that was published.
     closed: BTreeMap<u64, (BTreeSet<u32>, bool)>,
-    /// Those that want the newest checkpoint, and when to stop waiting for an open one.
+    /// These want the newest checkpoint, and wait for an open one only until `answer_by`.
     askers: Vec<Caller>,
     answer_by: Option<Instant>,
     pub tasks: VecDeque<StoreTask>,
@@ -111,7 +109,7 @@ impl SeriesState {
         }
     }
 
-    /// Whether a checkpoint waits to see where the ranks are.
+    /// Returns whether a checkpoint waits to see where the ranks are.
     pub fn needs_steps(&self) -> bool {
         self.open.iter().any(|(open, _)| open.writing.is_empty())
     }
@@ -170,9 +168,10 @@ impl SeriesState {
             (Some((ranks, was_published)), _) if ranks.is_disjoint(&done) => {
                 ranks.extend(&done);
                 self.usual.extend(done);
-                match *was_published && is_unsure.is_some() {
-                    true => StoreWork::Add { step, parts },
-                    false => StoreWork::Discard { parts },
+                if *was_published && is_unsure.is_some() {
+                    StoreWork::Add { step, parts }
+                } else {
+                    StoreWork::Discard { parts }
                 }
             }
             (_, Some(_)) if parts.is_empty() => {
