@@ -63,6 +63,8 @@ struct FailureSummary {
     run: u32,
     time: f64,
     message: String,
+    #[serde(skip)]
+    cause: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -82,10 +84,14 @@ impl StatusReport {
             let time = unix(time);
             match event {
                 RunEvent::Saved { step, .. } => saved_step = Some(*step),
-                RunEvent::Failed { message, .. }
-                | RunEvent::SaveFailed { message, .. }
+                RunEvent::Failed { message, cause } => {
+                    let (message, cause) = (message.clone(), cause.clone());
+                    last_failure = Some(FailureSummary { run, time, message, cause })
+                }
+                RunEvent::SaveFailed { message, .. }
                 | RunEvent::Restarting { cause: message, .. } => {
-                    last_failure = Some(FailureSummary { run, time, message: message.clone() })
+                    last_failure =
+                        Some(FailureSummary { run, time, message: message.clone(), cause: None })
                 }
                 RunEvent::BadNode { node, reason } => {
                     bad_nodes.retain(|known| known.node != *node);
@@ -146,18 +152,13 @@ impl StatusReport {
         self.runs.last().is_some_and(|last| last.outcome == Some(RunOutcome::Requeued))
     }
 
-    /// In one line. A traceback says most in its last.
+    /// Says it in one line.
     fn cause_of_failure(&self) -> Option<String> {
+        let failure = self.last_failure.as_ref();
+        let recorded = failure.map(|failure| failure.cause.as_ref().unwrap_or(&failure.message));
         // A job that ended before ddpl started has only a remark.
-        let recorded = self.last_failure.as_ref().map(|it| &it.message);
         let text = self.detail.as_ref().or(recorded).filter(|_| self.state == RunState::Failed)?;
-        let mut quoted = text.lines().filter_map(|line| line.strip_prefix("  | "));
-        let names_an_error = |line: &&str| {
-            !line.starts_with(' ')
-                && ["Error", "Exception", "error:"].iter().any(|it| line.contains(it))
-        };
-        let line = quoted.rfind(names_an_error).or(text.lines().next())?;
-        Some(format!("{line:.120}"))
+        Some(format!("{:.120}", text.lines().next()?))
     }
 
     /// Names the job as `squeue` does.

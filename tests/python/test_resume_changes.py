@@ -1,6 +1,7 @@
 """What the user has changed takes effect, and optimisers are loaded whole and in place."""
 
 import sys
+import types
 from collections import UserList
 
 import pytest
@@ -119,7 +120,7 @@ def test_state_that_is_wider_sparse_or_of_another_shape(same_with_stops):
     same_with_stops(script, [2, 4])
 
 
-def test_what_only_its_library_can_save_is_refused_by_name_in_the_first_steps(start):
+def test_what_only_its_library_can_save_is_refused_by_name_in_the_first_steps(start, monkeypatch):
     class Packed(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, *_, **__):
@@ -135,7 +136,9 @@ def test_what_only_its_library_can_save_is_refused_by_name_in_the_first_steps(st
     with pytest.raises(TypeError, match=r"`optimizer\.state\.0\.moment`, a .*Packed"):
         start(script)
     # A stand-in, since DeepSpeed is not among the tests' packages.
-    engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})()
+    module = types.SimpleNamespace(DeepSpeedEngine=type("DeepSpeedEngine", (nn.Module,), {}))
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", module)
+    engine = module.DeepSpeedEngine()
     with pytest.raises(TypeError, match="`engine`, since DeepSpeed"):
         start(lambda resume: resume(model=nn.Linear(1, 1)))
     del engine

@@ -14,13 +14,13 @@ from .checkpoint import Checkpoint
 from .encoding import FUNCTION, Encoder, decode
 from .optimizers import optimizer_of
 from .passes import has_state
-from .torch_internals import compiled_class, flat_shards, is_fsdp1, is_sharded, shard_of, sharded_like
+from .torch_internals import compiled_class, flat_shards, is_fsdp1, is_sharded, loaded, shard_of, sharded_like
 
 _MOST_NAMED = 5
 
 
 def refuse_engine(name: str, value: object) -> None:
-    if any(kind.__module__ == "deepspeed.runtime.engine" for kind in type(value).__mro__):
+    if issubclass(type(value), loaded("deepspeed.runtime.engine", "DeepSpeedEngine")):
         raise TypeError(
             f"ddpl cannot save `{name}`, since DeepSpeed keeps the weights outside its state dict."
             " In place of ddpl.resume, call its save_checkpoint when ddpl.checkpoint_due says so"

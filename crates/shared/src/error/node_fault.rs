@@ -88,12 +88,6 @@ impl fmt::Display for NodeFault {
     }
 }
 
-/// What an error says without its numbers, so that ranks with the same error have the same gist.
-pub fn gist(lines: &[String]) -> String {
-    let telling = lines.iter().rfind(|line| line.contains("rror") || line.contains("Exception"));
-    telling.or(lines.last()).map(|line| line.replace(char::is_numeric, "")).unwrap_or_default()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
