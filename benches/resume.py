@@ -15,8 +15,8 @@ from ddpl._resume.askers import Askers
 from ddpl._resume.encoding import Encoder
 from ddpl._resume.passes import open_pass
 from ddpl._resume.schedule import Schedule
+from ddpl._resume.scopes import Place
 from ddpl._resume.state import TrainingState
-from ddpl._resume.variables import Place
 from torch.utils.data import DataLoader, Dataset
 
 STEP_S, BATCH, SAMPLES, ROUNDS = 0.01, 64, 1_000_000, 7

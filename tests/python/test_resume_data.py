@@ -238,17 +238,19 @@ def test_arrays_of_objects_and_masked_ones(same_with_stops):
     same_with_stops(script, [2, 3])
 
 
-def test_a_generator_in_an_object_that_each_epoch_makes(same_with_stops):
+def test_generators_that_each_epoch_puts_in_objects(same_with_stops):
     class Feeder:
-        def __init__(self, epoch):
+        def begin(self, epoch):
             self.items = (epoch + it * random.random() for it in itertools.count())
+            return self
 
     def script(resume):
-        run, seen = resume(), []
+        run, seen, lasting = resume(), [], Feeder()
         for epoch in run.epochs(2):
-            feeder = Feeder(epoch)
+            new = Feeder().begin(epoch)
+            lasting.begin(epoch)
             for _ in run.steps(4):
-                seen.append(next(feeder.items))
+                seen.append([next(new.items), next(lasting.items)])
         return seen
 
     same_with_stops(script, [2, 7])

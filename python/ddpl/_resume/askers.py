@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from . import holders, interpreter
 from .passes import MOST_REWOUND
+from .scopes import Place
 from .sources import Source
-from .variables import Place
 
 # The identity of each frame's code, and the place in it. Hashing the code itself would slow each step.
 Site = tuple[tuple[int, int], ...]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections import defaultdict
 from types import FrameType
 from typing import Any
 
@@ -69,7 +70,9 @@ class Changes:
         self.unrestorable: list[str] = []
         # Places that are left for the resumed script to fill again.
         self.set_up: dict[str, None] = {}
+        # For each variable, the bytes that it adds, and the time that comparing it has taken.
         self.sizes: dict[str, int] = {}
+        self.seconds = defaultdict[str, float](float)
         self._is_in_a_moment = False
         self._given, self._writer, self._remade, self._set_up = given, writer, remade, set_up
 

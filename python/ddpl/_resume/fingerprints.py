@@ -11,9 +11,9 @@ from typing import Any
 from . import generators, objects
 from .encoding import Encoder
 from .marks import label_of
+from .scopes import Place
 from .state import TrainingState
 from .tensor_file import raw_bytes
-from .variables import Place
 
 
 def _fingerprint(kind: str, name: str, state: Any) -> Iterator[dict[str, Any]]:

@@ -94,7 +94,7 @@ class Progress:
 
     def report(self, cursor: Cursor, item: object, own: FrameType, ends_the_run: bool) -> None:
         cursor.owes_a_report, schedule = False, self._session.schedule
-        self._state.variables.refuse_if_lost_was_used()
+        self._state.variables.notices.refuse_if_lost_was_used()
         if not self._is_checked:
             self._is_checked = True
             self._state.check_first_update(place_of_script(own))
@@ -114,7 +114,7 @@ class Progress:
         cursor.is_stopping = False
 
     def save_the_end(self, cursor: Cursor, own: FrameType, ending: str, left_by: str | None) -> None:
-        self._state.variables.refuse_if_lost_was_used()
+        self._state.variables.notices.refuse_if_lost_was_used()
         self.agree_on_the_step()
         self._save(cursor.position(None) | {"ending": ending, "left_by": left_by}, own)
 

@@ -16,10 +16,11 @@ from .loop_data import LoopData
 from .marks import Holder, Scope, label_of
 from .objects import some_of
 from .optimizers import copy_in_place
+from .scopes import Place
 from .torch_internals import is_sharded, local_part, reparametrise
 from .value_reader import ValueReader
 from .values import ABSENT, is_clock
-from .variables import SUSPENDED, Place, Variables
+from .variables import SUSPENDED, Variables
 
 
 class Restoration:
@@ -71,7 +72,9 @@ class Restoration:
 
     def at(self, place: Place) -> list[str]:
         """Where the save was made. Returns the names of what it has restored."""
-        self._variables.refuse_unrestorable([it[1] for it in self._compared if it[0] == "unrestorable"])
+        self._variables.notices.refuse_unrestorable(
+            [it[1] for it in self._compared if it[0] == "unrestorable"]
+        )
         if unmade := [label_of(it[1]) for it in self._compared if it[0] == "set up"]:
             self._say(f"{some_of(unmade)} is left for the script to make again, as in its first step")
         # First, since an iterator may change variables as it is read.
@@ -195,7 +198,7 @@ class Restoration:
                 if digests[1] == saved[1] and (data.is_in_an_epoch or id(data.batches) in self._marks.paths):
                     self._say(f"{difference}. Unless you have changed it, seed what chooses it")
                 else:
-                    self._variables.note_difference(difference)
+                    self._variables.notices.note_difference(difference)
 
     def _compare(self) -> None:
         """A number that was made after `ddpl.resume` may follow from the weights that it has loaded."""

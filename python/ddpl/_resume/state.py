@@ -23,11 +23,12 @@ from .optimizers import optimizer_of, parameters_of
 from .ranks import Ranks
 from .replay import Saved
 from .restoring import Restoration
+from .scopes import Place
 from .settings import Settings
 from .torch_internals import is_fsdp1, is_fsdp2, local_optimizer
 from .updates import Updates
 from .value_reader import ValueReader
-from .variables import Place, Variables
+from .variables import Variables
 
 
 def _digest_of_script(frames: Sequence[FrameType], ranks: int) -> str:
@@ -134,7 +135,7 @@ class TrainingState:
         notes = {name: self._notes_on(name, state[name]) for name in self.objects}
         self._leave_to_state_dicts()
         changes = self.variables.changes(*place, self.updates.spent())
-        self.variables.tell_of(changes)
+        self.variables.notices.tell_of(changes)
         position |= {"generators": self.generators.snapshot(), "names": self._names, "notes": notes}
         position |= {"arguments": sys.argv[1:], "script": self.script, "repeats_with": self._repeats_with}
         return state | {
@@ -226,7 +227,7 @@ class TrainingState:
     def compare_with(self, saved: Saved) -> None:
         self.variables.is_same_script = self.is_same_script(saved)
         is_seeded = saved.position.get("repeats_with") == self._repeats_with
-        self.variables.is_repeatable = self.is_unchanged(saved) and is_seeded
+        self.variables.notices.is_repeatable = self.is_unchanged(saved) and is_seeded
 
     def _restoration(self, saved: Saved, reader: ValueReader | None = None) -> Restoration:
         self.compare_with(saved)

@@ -94,7 +94,7 @@ class ValueReader:
         return self._is_spare(own) and own is not ABSENT and kind_of(own) is not Kind.VALUE
 
     def _lost(self) -> Lost:
-        return Lost(self.name, self._variables.uses_of_lost)
+        return self._variables.notices.lost(self.name)
 
     def _keep(self, number: int, made: Any) -> None:
         self._made[number] = made
@@ -298,7 +298,9 @@ class ValueReader:
 
     def _compare(self, source: Counted, position: Any) -> None:
         if source.position()[1:] != position[1:]:
-            self._variables.note_difference(f"`{source.name}` will give other items than before the stop")
+            self._variables.notices.note_difference(
+                f"`{source.name}` will give other items than before the stop"
+            )
 
     def _view(self, _: int, own: Any, path: str, shape: list[int], stride: list[int], offset: int) -> Any:
         base = self._marks.values.get(path)

@@ -6,14 +6,13 @@ A place that is as it was when the outermost loop began is a setting, and keeps 
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
-from . import holders, interpreter, iterators
+from . import holders, iterators
 from .changes import (
     ALWAYS,
     COMPARED,
@@ -27,37 +26,19 @@ from .changes import (
     variable_of,
 )
 from .checksums import digest_inside
+from .epoch_iterators import EpochIterators
 from .holders import ATOMS, Kind, contents_of, kind_of
 from .loop_data import LoopData
-from .lost import remedy_for
-from .marks import Given, Holder, Marks, Outline, Scope, counted, label_of
+from .marks import Given, Holder, Marks, Outline, Scope, label_of
+from .notices import Notices
 from .ranks import Ranks
+from .scopes import Place, scopes_of, unused_name
 from .sources import Counted
 from .value_writer import ValueWriter
 from .values import ABSENT, is_clock
 
 _NUMBERS = (bool, int, float, type(None))
-_LARGE_BYTES, _SLOW_S = 64 << 20, 1.0
 SUSPENDED = "suspended "
-# The stack, and the generators on it through which the loop is asked.
-Place = tuple[Sequence[FrameType], Sequence[FrameType]]
-
-
-def _scopes(frames: Sequence[FrameType], askers: Sequence[FrameType], prefix: str = "") -> dict[str, Any]:
-    """The script's frames and their globals, and generators through which it asks, from the outermost."""
-    found: dict[str, Any] = {}
-    for frame in reversed(frames):
-        is_own = holders.is_own(frame.f_globals)
-        if is_own and not any(it is frame.f_globals for it in found.values()):
-            found[_unused(f"{frame.f_globals.get('__name__')}:", found)] = frame.f_globals
-        is_ddpls = str(frame.f_globals.get("__name__")).startswith("ddpl.")
-        if interpreter.is_function(frame) and (is_own or (frame in askers and not is_ddpls)):
-            found[_unused(f"{prefix}{frame.f_code.co_name}():", found)] = frame
-    return found
-
-
-def _unused(name: str, taken: dict[str, Any]) -> str:
-    return _unused(f"'{name}", taken) if name in taken else name
 
 
 def _no_marks() -> Marks:
@@ -69,7 +50,7 @@ class Variables:
         self, given: Given, state: dict[Any, Any], frames: Sequence[FrameType], ranks: Ranks
     ) -> None:
         self.given, self.state, self.ranks = given, state, ranks
-        self._origin = Outline(Marks(_scopes(frames, ()), given))
+        self._origin = Outline(Marks(scopes_of(frames, ()), given))
         self.marks = _no_marks()
         # What was set between `ddpl.resume` and the loop, and so may follow from what a resume has loaded.
         self.later_keys: list[tuple[Holder, list[Any]]] = []
@@ -84,23 +65,18 @@ class Variables:
         self.moments: dict[str | int, list[tuple[Holder, Any]]] = {}
         # The places that the code above the inner loop assigns, and so a resume assigns again.
         self._remade: dict[str, int] = {}
-        # The iterators among those, each with its holder and key.
-        self._counted: list[tuple[Any, Any, Counted]] = []
-        # Iterators of earlier epochs, by their identities.
-        self._outliving: dict[int, Any] = {}
+        self._iterators = EpochIterators()
         self.data: LoopData | None = None
         self._set_up = SetUp()
-        # As in the run that made the checkpoint. A repeatable one is seeded too, and allows no change.
-        self.is_same_script = self.is_repeatable = False
-        self.uses_of_lost: list[RuntimeError] = []
-        self._seconds = defaultdict[str, float](float)
-        self._has_spoken_of_size = self._has_spoken_of_time = False
+        # It is the script that made the checkpoint, with the same arguments.
+        self.is_same_script = False
+        self.notices = Notices(given, ranks.say)
 
     def mark(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> None:
         """When an outermost loop begins."""
-        self.marks, self._inner = Marks(_scopes(frames, askers), self.given), {}
+        self.marks, self._inner = Marks(scopes_of(frames, askers), self.given), {}
         self.marks.take_digests()
-        self._remade, self._counted = {}, []
+        self._remade, self._iterators = {}, EpochIterators()
         named = (it for it in self.marks.holders if it.path.endswith(":") or kind_of(it.value) is Kind.OBJECT)
         self._named = [it for it in named if not it.scope.is_in_a_module and not it.scope.library]
         self.plain = [it for it in self.marks.holders if not it.scope.is_in_a_module and not it.scope.library]
@@ -113,19 +89,17 @@ class Variables:
     def release(self) -> None:
         """The marks would keep alive what the script drops."""
         self.marks, self.later_keys, self._named = _no_marks(), [], []
-        self.plain, self.moments, self._counted, self._outliving = [], {}, [], {}
+        self.plain, self.moments, self._iterators = [], {}, EpochIterators()
 
     def inner_scopes(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> dict[str, Any]:
         new = [it for it in frames if id(it) not in self.marks.paths]
-        return {path: it for path, it in _scopes(new, askers, "inner ").items() if isinstance(it, FrameType)}
+        return {
+            path: it for path, it in scopes_of(new, askers, "inner ").items() if isinstance(it, FrameType)
+        }
 
     def mark_inner(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> None:
         """When a loop inside an epoch begins."""
-        made: dict[int, Counted] = {}
-        for path, scope in _scopes(frames, ()).items():
-            for name, value in contents_of(scope).items():
-                if not self.given.ignores(path + name):
-                    self._count(scope, name, value, path + name, made)
+        self._iterators.count_new(scopes_of(frames, ()), self.marks.paths, self.given)
         started = {holder.path: then for holder, then in self.moments.get(EPOCH, ())}
         self._remade = {
             holder.path_of(key): id(it)
@@ -138,34 +112,21 @@ class Variables:
             for path, frame in self.inner_scopes(frames, askers).items()
         }
 
-    def _count(self, holder: Any, key: str, value: Any, path: str, made: dict[int, Counted]) -> None:
-        """An iterator that the code above the loop has made, also in an object such as a prefetcher."""
-        if id(value) in self.marks.paths or id(value) in self._outliving:
-            return
-        if kind_of(value) is Kind.ITERATOR and (counter := counted(value, path, made)) is not value:
-            holders.put(holder, key, counter)
-            self._counted.append((holder, key, counter))
-        elif kind_of(value) is Kind.OBJECT and holders.is_own_class(type(value)):
-            for name, attribute in contents_of(value).items():
-                if kind_of(attribute) is Kind.ITERATOR:
-                    self._count(value, name, attribute, f"{path}.{name}", made)
-
     def suspended_scopes(self) -> dict[str, FrameType]:
         """The frames of the script's generators that a resume reads forward."""
-        counters = [*self.marks.sources.values(), *(it for _, _, it in self._counted)]
+        counters = [*self.marks.sources.values(), *self._iterators.all()]
         streams: dict[str, object] = {it.name: it.iterator for it in counters if isinstance(it, Counted)}
         streams[DATA_PATH] = self.data and self.data.stream()
         found: dict[str, FrameType] = {}
         for name, stream in streams.items():
             for frame in iterators.suspended_frames(stream):
                 if holders.is_own(frame.f_globals) and frame not in found.values():
-                    found[_unused(f"{name.replace(':', ' ')} {frame.f_code.co_name}():", found)] = frame
+                    found[unused_name(f"{name.replace(':', ' ')} {frame.f_code.co_name}():", found)] = frame
         return found
 
     def changes(self, frames: Sequence[FrameType], askers: Sequence[FrameType], spent: set[int]) -> Changes:
         inner = self.inner_scopes(frames, askers)
         changes = Changes(self._writer(inner, spent), self.given, self._remade, self._set_up)
-        self._seconds.clear()
         if self.data and self.data.origin is not None:
             changes.add_data(self.data.to_save(self.marks.paths))
         self._add_holders(changes)
@@ -198,9 +159,8 @@ class Variables:
 
     def _writer(self, inner: dict[str, Any], spent: set[int]) -> ValueWriter:
         scopes = {it.path: it.value for it in self._named if it.path.endswith(":")} | inner
-        writer = ValueWriter(
-            self.marks, self.state, {p: it for p, it in scopes.items() if type(it) is FrameType}
-        )
+        frames = {path: scope for path, scope in scopes.items() if type(scope) is FrameType}
+        writer = ValueWriter(self.marks, self.state, frames)
         writer.spent = spent
         for path, scope in scopes.items() if self.given.ignored else ():
             ignored = (it for name, it in contents_of(scope).items() if self.given.ignores(path + name))
@@ -214,7 +174,7 @@ class Variables:
             if holder.digest is not None:
                 start = time.perf_counter()
                 is_changed_inside = digest_inside(holder.first, self.marks.paths) != holder.digest
-                self._seconds[variable_of(holder.path)] += time.perf_counter() - start
+                changes.seconds[variable_of(holder.path)] += time.perf_counter() - start
             if is_changed_inside or not is_same(holder.first, now):
                 group = groups.setdefault(holder.scope.library or holder.path, [])
                 group.append((holder, now, is_changed_inside))
@@ -234,7 +194,7 @@ class Variables:
             elif stamp.path in self._later_stamps:
                 changes.add_contents(stamp, value, ALWAYS if stamp.is_weight else IF_SAME)
             elif not stamp.is_tensor and not stamp.is_small:
-                self._seconds[variable_of(stamp.path)] += time.perf_counter() - start
+                changes.seconds[variable_of(stamp.path)] += time.perf_counter() - start
             if stamp.is_tensor:
                 changes.add_gradient(stamp, value)
                 changes.add_tensor_hooks(stamp, value, self.marks.paths)
@@ -242,25 +202,8 @@ class Variables:
     def check_first_update(self, place: Place, spent: set[int]) -> None:
         changes = self.changes(*place, spent)
         self._set_up.is_first_update = False
-        self._name_the_lost(changes)
-        self.refuse_unrestorable(changes.unrestorable)
-
-    def refuse_unrestorable(self, paths: list[str]) -> None:
-        for name in (label_of(it) for it in paths if not self.given.ignores(it)):
-            raise TypeError(f"training changes `{name}` in a way that ddpl cannot save. {remedy_for(name)}")
-
-    def refuse_if_lost_was_used(self) -> None:
-        if self.uses_of_lost:
-            raise self.uses_of_lost[0]
-
-    def note_difference(self, difference: str) -> None:
-        """From an unbroken run. For a script that is not seeded, or was changed, there is no such run."""
-        if self.is_repeatable:
-            raise RuntimeError(
-                f"{difference}. If the weights choose those, keep the choice in a variable that is set in"
-                " the loop or below it. To go on all the same, start the script with --allow-changes"
-            )
-        self.ranks.say(f"{difference}, so this run may repeat or miss samples")
+        self.notices.name_the_lost(changes)
+        self.notices.refuse_unrestorable(changes.unrestorable)
 
     def plain_values(
         self, frames: Sequence[FrameType], askers: Sequence[FrameType]
@@ -275,42 +218,10 @@ class Variables:
                 if is_plain and holder.has_place(key) and not self.given.ignores(holder.path_of(key)):
                     yield label_of(holder.path_of(key)), value
 
-    def _name_the_lost(self, changes: Changes) -> None:
-        for name in map(label_of, changes.lost):
-            self.ranks.say(
-                f"training has changed `{name}`, which cannot be saved, so a resumed script stops if it"
-                f" reads that. {remedy_for(name)}"
-            )
-
-    def tell_of(self, changes: Changes) -> None:
-        self._name_the_lost(changes)
-        for name in map(label_of, changes.unrestorable):
-            self.ranks.say(f"`{name}` cannot be saved, so a resume will stop. {remedy_for(name)}")
-        if (seconds := sum(self._seconds.values())) > _SLOW_S and not self._has_spoken_of_time:
-            self._has_spoken_of_time, slowest = True, max(self._seconds, key=self._seconds.__getitem__)
-            self.ranks.say(
-                f"a save looks for changes for {seconds:.0f} s, mostly in `{slowest}`. If training leaves"
-                f' that alone, say run.ignore("{slowest}")'
-            )
-        total = sum(changes.sizes.values())
-        if total > _LARGE_BYTES and not self._has_spoken_of_size:
-            self._has_spoken_of_size, largest = True, max(changes.sizes, key=changes.sizes.__getitem__)
-            self.ranks.say(
-                f"a save holds {total / 1e6:,.0f} MB of variables, with {changes.sizes[largest] / 1e6:,.0f}"
-                f' MB in `{largest}`. If no later step reads that, say run.ignore("{largest}")'
-            )
-
     def begin_epoch(self, *, keeps_moment: bool) -> dict[str, int]:
         """Returns how far the iterators have got."""
         self.moments = {}
-        # One that outlives its epoch cannot be read forward from that epoch's start.
-        for holder, key, counter in self._counted:
-            if contents_of(holder).get(key) is counter:
-                holders.put(holder, key, counter.iterator)
-        self._counted, self._outliving = [], {}
-        for holder in self._named if keeps_moment else ():
-            now = contents_of(holder.value).values()
-            self._outliving |= {id(it): it for it in now if kind_of(it) is Kind.ITERATOR}
+        self._iterators.begin_epoch(it.value for it in self._named if keeps_moment)
         if keeps_moment:
             self.keep_moment(EPOCH, ())
         return {path: it.count for path, it in self.marks.sources.items() if isinstance(it, Counted)}
