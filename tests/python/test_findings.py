@@ -93,6 +93,8 @@ COMPILED = """
         return loss
 
     print([(step().item(), first.step()) for _ in range(10)], dict(counters["stats"]))
+    # A thread of Gloo's that still holds a tensor when Python ends aborts the process.
+    torch.distributed.barrier()
 """
 
 

@@ -111,7 +111,8 @@ def test_spaces_quotes_and_dollars_survive(lab):
     )
     assert lab.wait_for_end(again) == "COMPLETED"
     for each in [job.stdout.strip(), again]:
-        output = (run_dir / f"logs/slurm-{each}.out").read_text()
+        # ddpl's own lines go to stderr, and may fall between any two.
+        output = re.sub(r"(?m)^ddpl .*\n", "", (run_dir / f"logs/slurm-{each}.out").read_text())
         assert f"<{NASTY}><><--><a\n[0] b><{NASTY}><x  y><{run_dir}>" in output
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 
 class Loss(enum.IntEnum):
-    # It leads to one of ddpl's loops, which finds its own place.
+    # Nothing is missed, as for what leads to one of ddpl's loops, which finds its own place.
     NONE = 0
     # A connection or a file, which each run opens for itself.
     LIVE = 1

@@ -236,6 +236,10 @@ class StreamPass(Pass):
     def has_lasting_state(self) -> bool:
         return self._stateful is not None
 
+    def close(self) -> None:
+        super().close()
+        self._stream = iter(())
+
     def stream(self) -> object:
         return self._stream if self._stateful is None else None
 

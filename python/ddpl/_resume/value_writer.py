@@ -8,6 +8,7 @@ import functools
 import gc
 import logging
 import sys
+import weakref
 from types import (
     BuiltinMethodType,
     CellType,
@@ -153,6 +154,9 @@ class ValueWriter:
             return ["cell", FRESH if contents is ABSENT else self.write(contents)]
         if isinstance(value, logging.Logger):
             return ["logger", value.name]
+        if isinstance(value, weakref.ref):
+            # Its owner must cope with one that has died.
+            raise Unsavable(Loss.NONE)
         if type(value) is Lost:
             raise Unsavable(Loss.CERTAIN)
         raise Unsavable(Loss.LIVE if kind is Kind.LIVE or holders.is_live(value) else Loss.UNLESS_REMADE)
