@@ -215,6 +215,19 @@ def test_an_iterator_that_the_loop_makes_again(same_with_stops, kind):
     same_with_stops(script, [2, 5, 7, 10])
 
 
+def test_an_iterator_that_one_epoch_makes_for_the_later_ones(same_with_stops):
+    def script(resume):
+        run, items, seen = resume(), iter(range(50)), []
+        for epoch in run.epochs(4):
+            if epoch == 1:
+                items = iter([*range(100, 150)])
+            for _ in run.batches(range(3)):
+                seen.append(next(items))
+        return seen
+
+    same_with_stops(script, [4, 6, 8])
+
+
 def test_an_iterator_that_has_come_to_its_end(same_with_stops):
     def script(resume):
         first, total = (it for it in [5, 6]), 0

@@ -21,13 +21,15 @@ class EpochIterators:
     def all(self) -> list[Counted]:
         return [counter for _, _, counter in self._counted]
 
-    def begin_epoch(self, objects: Iterable[Any]) -> None:
+    def end_epoch(self) -> None:
         """One that outlives its epoch cannot be read forward from that epoch's start, so its count ends."""
         for holder, key, counter in self._counted:
             if contents_of(holder).get(key) is counter:
                 holders.put(holder, key, counter.iterator)
-        values = (value for holder in objects for value in contents_of(holder).values())
         self._counted = []
+
+    def begin_epoch(self, objects: Iterable[Any]) -> None:
+        values = (value for holder in objects for value in contents_of(holder).values())
         self._outliving = {id(value): value for value in values if kind_of(value) is Kind.ITERATOR}
 
     def count_new(self, scopes: dict[str, Any], known: Container[int], given: Given) -> None:

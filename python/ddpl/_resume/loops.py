@@ -71,7 +71,7 @@ class Loops:
         progress.end_batch(cursor)
         left = (cursor.length or 0) - cursor.at.epoch
         cursor.go_to_next_epoch()
-        self._state.variables.moments.clear()
+        self._state.variables.end_epoch()
         # With no loop inside it, an epoch is a step.
         if cursor.inner_loops == 0:
             progress.tell_total(cursor, left)

@@ -195,6 +195,7 @@ class Outermost:
         if cursor.epoch_askers:
             self._progress.go_to(self._progress.step + (cursor.inner_loops == 0))
             cursor.go_to_next_epoch()
+            self._state.variables.end_epoch()
         with _failing_the_script():
             self._end(cursor, own, ending, left_by)
 

@@ -226,6 +226,10 @@ class Variables:
             self.keep_moment(EPOCH, ())
         return {path: it.count for path, it in self.marks.sources.items() if isinstance(it, Counted)}
 
+    def end_epoch(self) -> None:
+        self.moments.clear()
+        self._iterators.end_epoch()
+
     def keep_moment(self, moment: str | int, frames: Sequence[FrameType]) -> None:
         inner = [Holder(path, it, Scope(), {}) for path, it in self.inner_scopes(frames, ()).items()]
         held = ((it, contents_of(it.value)) for it in [*self.plain, *inner])
