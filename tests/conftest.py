@@ -66,9 +66,22 @@ def disk():
 
 
 @pytest.fixture(scope="session")
-def nvml(wheels, tmp_path_factory):
-    """A directory with a stand-in for NVIDIA's management library."""
-    directory, source = tmp_path_factory.mktemp("nvml"), ROOT / "tests/findings/nvml.c"
-    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-isystem{wheels}/cu13/include"]
-    subprocess.run(["gcc", *flags, source, "-o", directory / "libnvidia-ml.so.1"], check=True, timeout=100)
-    return directory
+def build_nvml(wheels, tmp_path_factory):
+    """Returns a directory with a stand-in for NVIDIA's management library, with these functions renamed."""
+
+    def build(**renamed):
+        directory, source = tmp_path_factory.mktemp("nvml"), ROOT / "tests/findings/nvml.c"
+        flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-isystem{wheels}/cu13/include"]
+        text = source.read_text()
+        for old, new in renamed.items():
+            text = text.replace(old, new)
+        command = ["gcc", *flags, "-xc", "-", "-o", directory / "libnvidia-ml.so.1"]
+        subprocess.run(command, input=text, text=True, check=True, timeout=100)
+        return directory
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def nvml(build_nvml):
+    return build_nvml()

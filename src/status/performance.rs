@@ -40,7 +40,11 @@ pub fn facts(record: &PerformanceRecord) -> Vec<[String; 2]> {
     if let Some(gpus) = record.gpus {
         let [used, limit] = [gpus.memory.used, gpus.memory.limit].map(byte_size);
         let (count, busy, watts) = (gpus.count, percent(gpus.busy), gpus.watts);
-        let text = format!("{count}, {busy} busy; up to {used} of {limit}; {watts:.0} W each");
+        let mut text = format!("{count}, {busy} busy; up to {used} of {limit}");
+        // Not every GPU or driver tells its power.
+        if watts > 0.0 {
+            text += &format!("; {watts:.0} W each");
+        }
         facts.push(["GPUs".into(), text]);
     }
     facts

@@ -19,7 +19,9 @@ def command(desk, *words, code=0):
     return desk.finish(desk.spawn(desk.ddpl, *words), code)
 
 
-def test_a_slow_rank_and_bad_gpus_are_found_and_the_stacks_are_shown(desk, nvml):
+def test_a_slow_rank_and_bad_gpus_are_found_and_the_stacks_are_shown(desk, build_nvml):
+    # A later driver, with a new name for one function and no figure for the power.
+    nvml = build_nvml(CurrentClocksThrottleReasons="CurrentClocksEventReasons", GetPowerUsage="Gone")
     gpus = {"CUDA_VISIBLE_DEVICES": "GPU-1,0", "NVML_GPUS": "faulty hot idle", "LD_LIBRARY_PATH": str(nvml)}
     job = desk.start(f"{TRAIN} --sleeps --slower=3 --steps=200", workers=2, **gpus)
     record = desk.home / "run/logs/performance.json"
@@ -46,7 +48,7 @@ def test_a_slow_rank_and_bad_gpus_are_found_and_the_stacks_are_shown(desk, nvml)
         assert re.search(r"rank 1 on \S+ keeps the others waiting", said)
         assert re.search(r"by heat, to 25% of its clock in 100% of the samples: GPU GPU-1 on", said)
         assert "2 uncorrected ECC error(s), Xid 48 for GPU 0 on" in said
-    assert re.search(r"GPUs +2, 80% busy; up to 20.0 GiB of 80.0 GiB; 300 W each", text)
+    assert re.search(r"GPUs +2, 80% busy; up to 20.0 GiB of 80.0 GiB$", text, re.M)
     assert "is not running" in command(desk, "stacks", "run", code=2)
 
 

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::ptr;
 
 use ddpl_shared::system::job_memory::MemoryUse;
-use ddpl_shared::system::shared_library::{self, Handle, functions};
+use ddpl_shared::system::shared_library::{self, Handle};
 
 use crate::performance::sample::{GpuSample, Throttle};
 
@@ -18,6 +18,7 @@ const THROTTLES: [(u64, Throttle); 3] =
     [(0x20 | 0x40, Throttle::Heat), (0x8 | 0x80, Throttle::Hardware), (0x4, Throttle::PowerCap)];
 const UUID_BYTES: c_uint = 96;
 const MAX_EVENTS: usize = 64;
+const FUNCTION_NOT_FOUND: c_int = 13;
 
 #[repr(C)]
 pub struct Event {
@@ -27,23 +28,47 @@ pub struct Event {
     instances: [c_uint; 2],
 }
 
-functions!(Functions {
-    fn nvmlInit_v2() -> c_int;
-    fn nvmlDeviceGetCount_v2(*mut c_uint) -> c_int;
-    fn nvmlDeviceGetHandleByIndex_v2(c_uint, *mut Handle) -> c_int;
-    fn nvmlDeviceGetUUID(Handle, *mut c_char, c_uint) -> c_int;
-    fn nvmlDeviceGetUtilizationRates(Handle, *mut [c_uint; 2]) -> c_int;
-    fn nvmlDeviceGetMemoryInfo(Handle, *mut [u64; 3]) -> c_int;
-    fn nvmlDeviceGetPowerUsage(Handle, *mut c_uint) -> c_int;
-    fn nvmlDeviceGetClockInfo(Handle, c_int, *mut c_uint) -> c_int;
-    fn nvmlDeviceGetMaxClockInfo(Handle, c_int, *mut c_uint) -> c_int;
-    fn nvmlDeviceGetCurrentClocksThrottleReasons(Handle, *mut u64) -> c_int;
-    fn nvmlDeviceGetTotalEccErrors(Handle, c_int, c_int, *mut u64) -> c_int;
-    fn nvmlDeviceGetComputeRunningProcesses_v3(Handle, *mut c_uint, Handle) -> c_int;
-    fn nvmlEventSetCreate(*mut Handle) -> c_int;
-    fn nvmlDeviceRegisterEvents(Handle, u64, Handle) -> c_int;
-    fn nvmlEventSetWait_v2(Handle, *mut Event, c_uint) -> c_int;
-});
+/// Drivers add functions and remove them. One that is missing fails when it is called, as one does
+/// that the GPU does not support.
+macro_rules! functions {
+    ($(fn $name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Functions {
+            $($name: unsafe extern "C" fn($($argument),*) -> c_int,)*
+        }
+
+        impl Functions {
+            fn bind(library: &libloading::Library) -> Self {
+                Self {$($name: {
+                    extern "C" fn missing($(_: $argument),*) -> c_int {
+                        FUNCTION_NOT_FOUND
+                    }
+                    // SAFETY: the signature is the one in NVIDIA's header.
+                    unsafe { library.get(stringify!($name)) }.map_or(missing as _, |found| *found)
+                },)*}
+            }
+        }
+    };
+}
+
+functions! {
+    fn nvmlInit_v2();
+    fn nvmlDeviceGetCount_v2(*mut c_uint);
+    fn nvmlDeviceGetHandleByIndex_v2(c_uint, *mut Handle);
+    fn nvmlDeviceGetUUID(Handle, *mut c_char, c_uint);
+    fn nvmlDeviceGetUtilizationRates(Handle, *mut [c_uint; 2]);
+    fn nvmlDeviceGetMemoryInfo(Handle, *mut [u64; 3]);
+    fn nvmlDeviceGetPowerUsage(Handle, *mut c_uint);
+    fn nvmlDeviceGetClockInfo(Handle, c_int, *mut c_uint);
+    fn nvmlDeviceGetMaxClockInfo(Handle, c_int, *mut c_uint);
+    fn nvmlDeviceGetCurrentClocksEventReasons(Handle, *mut u64);
+    fn nvmlDeviceGetCurrentClocksThrottleReasons(Handle, *mut u64);
+    fn nvmlDeviceGetTotalEccErrors(Handle, c_int, c_int, *mut u64);
+    fn nvmlDeviceGetComputeRunningProcesses_v3(Handle, *mut c_uint, Handle);
+    fn nvmlEventSetCreate(*mut Handle);
+    fn nvmlDeviceRegisterEvents(Handle, u64, Handle);
+    fn nvmlEventSetWait_v2(Handle, *mut Event, c_uint);
+}
 
 pub struct Gpus {
     functions: Functions,
@@ -76,7 +101,7 @@ macro_rules! query {
 impl Gpus {
     pub fn open() -> Option<Self> {
         let library = shared_library::open("libnvidia-ml.so.1".as_ref()).ok()?;
-        let functions = Functions::bind(&library).ok()?;
+        let functions = Functions::bind(&library);
         // SAFETY: the pointers are to live locals, and the text's length is its buffer's.
         unsafe {
             ask(|_: *mut ()| (functions.nvmlInit_v2)())?;
@@ -131,8 +156,10 @@ impl Gpus {
                     query!(nvml.nvmlDeviceGetMemoryInfo, gpu).unwrap_or_default();
                 let clock = query!(nvml.nvmlDeviceGetClockInfo, gpu, SM_CLOCK);
                 let highest = query!(nvml.nvmlDeviceGetMaxClockInfo, gpu, SM_CLOCK);
-                let reasons =
-                    query!(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu).unwrap_or(0);
+                // Older drivers have only the second name, which CUDA 13 has deprecated.
+                let reasons = query!(nvml.nvmlDeviceGetCurrentClocksEventReasons, gpu)
+                    .or_else(|| query!(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu))
+                    .unwrap_or(0);
                 let ecc = query!(
                     nvml.nvmlDeviceGetTotalEccErrors,
                     gpu,
