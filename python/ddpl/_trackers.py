@@ -14,6 +14,7 @@ from typing import Any
 RUN_DIR, RANK = os.environ["DDPL_RUN_DIR"], os.environ.get("RANK")
 START = f"{os.environ.get('DDPL_RUN_NUMBER')}.{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
 RESUME_WORDS = os.environ.get("_DDPL_RESUME_WORDS", "").split("\n")
+CHANGED = ".changed-"
 
 
 def _path(name: str) -> str:
@@ -119,16 +120,27 @@ def _adjust_mlflow(module: Any) -> None:
         _remember(name, run.info.run_id)
         return run
 
-    # MLflow refuses to change a parameter, such as the checkpoint that a script has resumed from.
+    def key_for(run_id: str, key: str, value: Any) -> str | None:
+        """MLflow refuses to change a parameter, so a new value gets a new key. An old one needs none."""
+        kept = kept_params.get(run_id, {})
+        if key not in kept:
+            return key
+        later = sorted(it for it in kept if it.startswith(f"{key}{CHANGED}"))
+        return None if kept[[key, *later][-1]] == str(value) else f"{key}{CHANGED}{len(later) + 1:03}"
+
     @_wrap(module.TrackingServiceClient, "log_param")
     def _(log: Any, client: Any, run_id: str, key: str, value: Any, *words: Any, **named: Any) -> Any:
-        return log(client, run_id, key, kept_params.get(run_id, {}).get(key, value), *words, **named)
+        if new_key := key_for(run_id, key, value):
+            return log(client, run_id, new_key, value, *words, **named)
+        # The caller may wait for the answer.
+        return log(client, run_id, key, kept_params[run_id][key], *words, **named)
 
     @_wrap(module.TrackingServiceClient, "log_batch")
     def _(
         log: Any, client: Any, run_id: str, metrics: Any = (), params: Any = (), *words: Any, **named: Any
     ) -> Any:
-        params = [param for param in params if param.key not in kept_params.get(run_id, {})]
+        keyed = ((key_for(run_id, param.key, param.value), param) for param in params)
+        params = [type(param)(key, param.value) for key, param in keyed if key]
         return log(client, run_id, metrics, params, *words, **named)
 
 
