@@ -7,11 +7,22 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import os
 import sys
 
 MAX_TEXT = 16_000
 TRACEBACK = "Traceback (most recent call last):"
+# Python's functions that start a process.
+FORKS = {"fork", "forkpty", "fork_exec", "_fork_exec", "posix_spawn", "posix_spawnp"}
+
+
+def is_from_a_fork(error: BaseException) -> bool:
+    """A lock or a socket that would block has the same errno."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return entry is not None and not FORKS.isdisjoint(entry.tb_frame.f_code.co_names)
 
 
 def errnos(error: BaseException | None) -> list[int]:
@@ -21,7 +32,8 @@ def errnos(error: BaseException | None) -> list[int]:
         seen.add(id(error))
         # These two modules put numbers of their own there.
         is_systems = isinstance(error, OSError) and type(error).__module__ not in ("ssl", "socket")
-        if is_systems and type(number := getattr(error, "errno", None)) is int:
+        number = getattr(error, "errno", None)
+        if is_systems and type(number) is int and (number != errno.EAGAIN or is_from_a_fork(error)):
             numbers.append(number)
         error = error.__cause__ if error.__suppress_context__ else error.__context__
     return numbers

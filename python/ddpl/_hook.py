@@ -167,11 +167,13 @@ def install() -> None:
         watch_children()
         return
     # `conda run` and the like only start the worker. The binary writes that module, from its own list.
-    if os.path.basename(os.fsdecode(words.split(b"\0")[1])) in __import__("_ddpl_wrappers").NAMES:
+    if os.path.basename(os.fsdecode(words.split(b"\0")[1])) in __import__("_ddpl_constants").PYTHON_LAUNCHERS:
         return
     with contextlib.suppress(KeyError, OSError):
         offer_stack()
     __import__("_ddpl_steps").install()
+    if "_DDPL_SOURCE" in os.environ:
+        __import__("_ddpl_configs").install()
     if os.getppid() == SESSION or BELOW_PYTHON not in os.environ:
         os.environ[BELOW_PYTHON] = "1"
         wait_for_the_notice_instead_of_term()

@@ -1,20 +1,18 @@
 //! `ddpl conclude`
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::PathBuf;
 
 use clap::Parser;
 use ddpl_shared::error::{Error, Result, exit};
-use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::{RunDir, claim};
 
-use super::options::default_run_dir;
 use super::{Cli, Command};
 use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, ProcessEnv};
 use crate::job::signal::Signal;
 use crate::launch::process::signals;
-use crate::launch::takeover;
+use crate::launch::{job_dirs, takeover};
 use crate::record::cancel_request;
 use crate::record::ending::RunEnding;
 use crate::record::submissions::Submission;
@@ -65,8 +63,7 @@ impl ConcludeArgs {
 
 /// A job that did not come from `ddpl submit` may have other work.
 fn is_to_cancel(job: &SlurmJob, run_dir: &RunDir, run: u32) -> bool {
-    cancel_request::is_made(run_dir, run)
-        && Submission::current_job(run_dir).is_some_and(|own| own.ids.contains(&job.name()))
+    cancel_request::is_made(run_dir, run) && Submission::has_made(run_dir, &[job.name()])
 }
 
 fn named_by(command: Vec<OsString>, job: &SlurmJob) -> Option<PathBuf> {
@@ -83,14 +80,11 @@ fn named_by(command: Vec<OsString>, job: &SlurmJob) -> Option<PathBuf> {
     given.or_else(|| of_last_step(job))
 }
 
-/// `run` names its directory after the job and the step. An earlier run may have had more steps.
+/// `run` names its directory after the job. An earlier run may have had more steps.
 fn of_last_step(job: &SlurmJob) -> Option<PathBuf> {
-    let prefix = format!("{}.", job.name());
-    let entries = fs::read_dir(default_run_dir("")).ok()?.flatten();
-    let steps = entries.filter_map(|entry| {
-        let step: u32 = entry.file_name().to_str()?.strip_prefix(&prefix)?.parse().ok()?;
-        RunEnding::read(&RunDir::new(entry.path()), &job.exact_id(), job.requeues)?;
-        Some((step, entry.path()))
+    let steps = job_dirs::named_after(job).into_iter().filter_map(|run_dir| {
+        RunEnding::read(&run_dir, &job.exact_id(), job.requeues)?;
+        Some((claim::last_job(&run_dir)?.step?, run_dir.path().to_owned()))
     });
     steps.max().map(|(_, path)| path)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ddpl_shared::error::Result;
+use ddpl_shared::error::{Result, exit};
 use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
 
 use super::watch;
@@ -52,7 +52,7 @@ impl LsArgs {
             } else {
                 listing::render(&all)
             };
-            Ok((text, all.iter().filter_map(|run| run.state).collect()))
+            Ok((text, all.iter().filter_map(|run| run.state).collect(), exit::FINISHED))
         })
     }
 }

@@ -256,7 +256,7 @@ fn find_on_node(Launch { options, program, .. }: &mut Launch, placement: &Placem
         stage::check(source)?;
     }
     if let Some(image) = &options.image {
-        program.put_in(Container::find(image, program.script().map(AsRef::as_ref))?);
+        program.put_in(Container::find(image, program.original_script().as_deref())?);
     }
     Ok(())
 }

@@ -14,9 +14,10 @@ use crate::cluster::Placement;
 use crate::job::options::RequeueMode;
 use crate::launch::on_resume::OnResume;
 use crate::launch::process::program::{Program, Python, WorkerOptions};
-use crate::launch::{Launch, LaunchOptions, RunDirLocation};
+use crate::launch::{Launch, LaunchOptions, RunDirLocation, job_dirs};
 use crate::record::experiment::{Experiment, ExperimentKind};
-use crate::source::freeze;
+use crate::source::frozen::FrozenSource;
+use crate::source::{configs, tree};
 
 /// The launcher whose way of starting a script is followed.
 #[derive(PartialEq)]
@@ -98,7 +99,9 @@ impl RunArgs {
         if let Some(pattern) = &self.checkpoints {
             glob::Pattern::new(pattern).or_input("--checkpoints is not valid")?;
         }
-        Ok(Some(OnResume { words, pattern: self.checkpoints.clone() }))
+        let knows_run_dir =
+            self.command.iter().any(|word| word.to_string_lossy().contains("{run_dir}"));
+        Ok(Some(OnResume { words, pattern: self.checkpoints.clone(), knows_run_dir }))
     }
 
     pub fn prepare(self, placement: &Placement, peer: LauncherStyle) -> Result<Launch> {
@@ -110,14 +113,6 @@ impl RunArgs {
             .into_iter()
             .chain(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         let words: Vec<String> = words.collect();
-        // Without srun a job has no steps to tell its commands apart.
-        let name = placement.job.as_ref().map(|job| {
-            format!(
-                "{}.{}",
-                job.name(),
-                job.step.map_or_else(|| short_hash(&words), |step| step.to_string())
-            )
-        });
         let python = match (self.module, self.no_python) {
             _ if self.torchrun.run_path => Python::Script,
             (true, true) => {
@@ -128,22 +123,22 @@ impl RunArgs {
             _ => Python::Auto,
         };
         let own_arguments = self.command.len() - 1;
-        let mut command = self.command;
-        if let Some(copy) = &self.frozen {
-            let attempt = format!("cannot read the frozen source in {}", copy.display());
-            std::fs::read_dir(copy.join("tree"))
-                .or_input(attempt)
-                .map_err(|error| error.help("submit it again"))?;
-            freeze::redirect(copy, &mut command);
-        }
-        let mut program = Program::of_user(command, python);
+        let named_configs = configs::named_by(&Vec::from_iter(words.iter().map(OsString::from)));
+        let mut frozen = self.frozen.as_deref().map(FrozenSource::open).transpose()?;
+        let source_roots = tree::roots(Some(self.command[0].as_ref()), &[]);
+        let mut program = match &mut frozen {
+            Some(frozen) => Program::of_frozen(self.command, python, frozen),
+            None => Program::of_user(self.command, python),
+        };
         let takes_local_rank = peer == LauncherStyle::DistributedLaunch && !self.torchrun.use_env;
         program.options = WorkerOptions {
             keeps_slurm_env: self.keep_slurm_env,
             has_python_hook: !self.no_python_hook,
             saves_directly: self.direct_saves,
             restarts_warm: self.warm_restart,
-            frozen: self.frozen,
+            frozen,
+            named_configs,
+            source_roots,
             on_resume,
             local_rank_at: takes_local_rank.then_some(program.command.len() - own_arguments),
             ..self.torchrun.worker_options()
@@ -152,19 +147,18 @@ impl RunArgs {
         if self.torchrun.standalone {
             (options.job.nodes, options.node_rank) = (options.job.nodes.or(Some(1..=1)), Some(0));
         }
-        Ok(Launch {
-            location: match (run_dir, name) {
-                (Some(path), _) => RunDirLocation::Stable(path),
-                (None, Some(name)) => RunDirLocation::OfJob(default_run_dir(&name)),
-                (None, None) => RunDirLocation::Temporary,
-            },
-            options,
-            program,
-            experiment: Experiment::new(
-                ExperimentKind::Run,
-                [("command".into(), words.into())].into(),
-            ),
-            routing: self.torchrun.routing(),
-        })
+        let hash = short_hash(&words);
+        let experiment =
+            Experiment::new(ExperimentKind::Run, [("command".into(), words.into())].into());
+        let location = match (run_dir, &placement.job) {
+            (Some(path), _) => RunDirLocation::Stable(path),
+            (None, Some(job)) => RunDirLocation::OfJob(match job.step {
+                Some(step) => job_dirs::of_step(job, step, &experiment),
+                // Without srun a job has no steps to tell its commands apart.
+                None => default_run_dir(&format!("{}.{hash}", job.name())),
+            }),
+            (None, None) => RunDirLocation::Temporary,
+        };
+        Ok(Launch { location, options, program, experiment, routing: self.torchrun.routing() })
     }
 }

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use ddpl_shared::error::{Context, Result};
+use ddpl_shared::error::{Context, Result, exit};
 use ddpl_shared::run_dir::{RunDir, files};
 
 use super::watch::{self, json_line};
@@ -22,7 +22,7 @@ pub struct StatusArgs {
     #[arg(long)]
     json: bool,
 
-    /// Show it again every few seconds, until the job is over
+    /// Show it again every few seconds, until the job is over, and exit as the job did
     #[arg(long)]
     watch: bool,
 
@@ -43,21 +43,28 @@ impl StatusArgs {
         })
     }
 
-    fn one(&self, run_dir: &RunDir) -> Result<(String, Vec<RunState>)> {
+    fn one(&self, run_dir: &RunDir) -> Result<(String, Vec<RunState>, u8)> {
         let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, &controller::queued)?;
         self.write_page(|| html::render(&status))?;
         let has_colour =
             watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         let text = if self.json { json_line(&status) } else { text::render(&status, has_colour) };
-        Ok((text, vec![status.state]))
+        Ok(self.shown(text, &[&status]))
     }
 
-    fn several(&self, run_dirs: &[RunDir]) -> Result<(String, Vec<RunState>)> {
+    fn several(&self, run_dirs: &[RunDir]) -> Result<(String, Vec<RunState>, u8)> {
         let queue = Queue::ask();
         let comparison = Comparison::read(run_dirs, &|job| queue.state(job))?;
         self.write_page(|| html::render_comparison(&comparison))?;
         let text = if self.json { json_line(&comparison.0) } else { comparison.text() };
-        Ok((text, comparison.0.iter().map(|run| run.status.state).collect()))
+        Ok(self.shown(text, &Vec::from_iter(comparison.0.iter().map(|run| &run.status))))
+    }
+
+    /// Of several runs, a failure has the lowest code, and so wins over a stop.
+    fn shown(&self, text: String, runs: &[&StatusReport]) -> (String, Vec<RunState>, u8) {
+        let codes = runs.iter().map(|run| run.exit_code()).filter(|&code| code != exit::FINISHED);
+        let code = codes.min().filter(|_| self.watch).unwrap_or(exit::FINISHED);
+        (text, runs.iter().map(|run| run.state).collect(), code)
     }
 
     fn write_page(&self, render: impl Fn() -> String) -> Result<()> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args};
 use ddpl_shared::error::{Context, Error, Result, exit};
+use ddpl_shared::run_dir::files;
 use ddpl_shared::system::subprocess;
 use ddpl_shared::text::duration;
 use nix::sys::signal::{SigSet, Signal};
@@ -53,7 +54,7 @@ impl VerifyArgs {
         let (before, after) = (before?, after?);
 
         // Beside the user's work, since checkpoints may be too large for /tmp.
-        let scratch = tempfile::TempDir::with_prefix_in(".ddpl-verify-", ".")
+        let scratch = files::private_temporary_directory(".ddpl-verify-", ".".as_ref())
             .or_input("cannot make a scratch directory in the working directory")?;
         let path =
             python::unpack(scratch.path(), false).or_failed("cannot unpack the Python package")?;

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use ddpl_shared::error::{Result, exit};
+use ddpl_shared::error::Result;
 
 use crate::status::RunState;
 
@@ -27,14 +27,15 @@ pub fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
 }
 
 /// `look` gives the text, and the states of the jobs in it. It goes on until all are over.
+/// It returns the code that `look` gave last.
 pub fn show(
     watches: bool,
     is_json: bool,
-    look: impl Fn() -> Result<(String, Vec<RunState>)>,
+    look: impl Fn() -> Result<(String, Vec<RunState>, u8)>,
 ) -> Result<u8> {
     let mut shown = String::new();
     loop {
-        let (mut text, states) = look()?;
+        let (mut text, states, code) = look()?;
         if watches && !is_json {
             text = if is_terminal() { format!("{CLEAR_SCREEN}{text}") } else { text + "\n" };
         }
@@ -43,7 +44,7 @@ pub fn show(
             shown = text;
         }
         if !watches || states.iter().all(|state| state.is_over()) {
-            return Ok(exit::FINISHED);
+            return Ok(code);
         }
         // Anything but one running job costs Slurm's controller a question each time.
         let is_cheap = states == [RunState::Running] && is_terminal();

@@ -3,7 +3,7 @@
 use ddpl_shared::error::{Error, Result};
 
 use super::slurm::hostlist::MAX_HOSTS;
-use super::{Peers, Placement, ProcessEnv, Scheduler, kubeflow};
+use super::{ONE_SRUN, Peers, Placement, ProcessEnv, Scheduler, kubeflow};
 
 impl Placement {
     /// Changes nothing under Slurm or MPI, which know better.
@@ -12,6 +12,11 @@ impl Placement {
         match self.scheduler {
             Scheduler::Local if is_pod => kubeflow::complete(process_env, peers)?,
             Scheduler::Local => {}
+            // It would train alone, beside the node that it is meant to join.
+            Scheduler::Slurm if self.tasks_per_node == [1] && peers.node_rank > Some(0) => {
+                let error = "--node-rank is above 0, but srun has started ddpl on one node only";
+                return Err(Error::input(error).help(ONE_SRUN));
+            }
             _ => return Ok(self),
         }
         let (nodes, Some(rank)) = (peers.nodes.unwrap_or(1), peers.node_rank) else {

@@ -20,6 +20,8 @@ pub use self::cpus::Cpus;
 pub use self::devices::Devices;
 pub use self::topology::{Core, Topology};
 
+const ONE_SRUN: &str = "ask Slurm for all the nodes, and start ddpl on them with one srun: srun ddpl ...\n  each srun is a training of its own";
+
 #[derive(Default)]
 pub struct ProcessEnv {
     pub variables: BTreeMap<String, String>,
@@ -167,6 +169,7 @@ impl Placement {
         let wanted = if least == most { least.to_string() } else { format!("{least}:{most}") };
         Err(Error::input(format_args!("--nnodes is {wanted}, but ddpl runs on {nodes} node(s)"))
             .help(match self.scheduler {
+                Scheduler::Slurm if nodes < *least => ONE_SRUN,
                 Scheduler::Slurm => "leave it out: the nodes are those that srun starts ddpl on",
                 _ => "without a scheduler, start ddpl on each node, with --node-rank and --master-addr",
             }))

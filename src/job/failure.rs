@@ -42,7 +42,7 @@ pub struct Symptom {
     pub node_fault: Option<NodeFault>,
     /// The one line that says most about the failure.
     pub cause: Option<String>,
-    /// It has no numbers, and so is the same for the same error on another rank.
+    /// A checksum that is the same for the same error on another rank or node.
     pub gist: String,
     /// The OOM killer has struck while it ran, and it or a child of it was killed.
     pub is_out_of_memory: bool,

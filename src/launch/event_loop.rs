@@ -13,7 +13,7 @@ use mio::{Events, Poll, Token};
 
 use super::background::{self, BackgroundResult, BackgroundTasks};
 use super::control::server::ControlServer;
-use super::control::{NO_KEY_WARNING, Rendezvous};
+use super::control::{KEY_HELP, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
 use super::leader_driver::LeaderDriver;
 use super::local_workers::LocalWorkers;
@@ -110,12 +110,8 @@ impl<'a> EventLoop<'a> {
         let role = if placement.agent() == 0 {
             let lock = RunDirLock::acquire(context)
                 .map_err(|error| takeover::leave_bad_node(placement, &options.job, error));
-            let is_open_to_all = lock.is_ok() && rendezvous.has_no_key;
             let server = ControlServer::open(&rendezvous, run_dir, poll.registry())?;
             let driver = LeaderDriver::new(context, lock, server, background.clone(), &mut output);
-            if is_open_to_all {
-                output.warn(NO_KEY_WARNING);
-            }
             AgentRole::Leader(Box::new(driver))
         } else {
             if placement.scheduler.keeps_nodes_apart() {
@@ -257,8 +253,14 @@ impl<'a> EventLoop<'a> {
             }
             (ControlListener, AgentRole::Leader(driver)) => driver.server.accept(registry),
             (Peer, AgentRole::Leader(driver)) => {
+                let has_warned = driver.server.keyless_caller().is_some();
                 while let Some(input) = driver.server.receive(index) {
                     driver.handle(self.clock.now(), input, &mut self.output);
+                }
+                if let Some(caller) = driver.server.keyless_caller().filter(|_| !has_warned) {
+                    self.output.warn(&format!(
+                        "{caller} cannot join without the job's key\n  help: {KEY_HELP}"
+                    ));
                 }
             }
             _ => self.read_orders(),

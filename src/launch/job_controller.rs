@@ -7,6 +7,7 @@ use crate::job::attempt::{Controller, Exclusions};
 pub(super) struct JobController<'a> {
     pub id: &'a str,
     pub bad_nodes: &'a [String],
+    pub cleared_nodes: &'a [String],
     pub least_nodes: Option<usize>,
 }
 
@@ -16,9 +17,11 @@ impl Controller for JobController<'_> {
     }
 
     fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
-        let plan = match self.bad_nodes {
-            [] => Ok(ExclusionPlan::default()),
-            nodes => NodeChoice::ask(self.id, self.least_nodes).map(|choice| choice.plan(nodes)),
+        let plan = match (self.bad_nodes, self.cleared_nodes) {
+            ([], []) => Ok(ExclusionPlan::default()),
+            (bad, cleared) => {
+                NodeChoice::ask(self.id, self.least_nodes).map(|choice| choice.plan(bad, cleared))
+            }
         };
         controller::requeue(self.id)?;
         let applied = plan.and_then(|plan| match plan.apply(self.id) {
@@ -26,8 +29,8 @@ impl Controller for JobController<'_> {
             Err(error) => Err(error.text().into()),
         });
         Ok(applied.unwrap_or_else(|why| {
-            let warning = format!("not excluding {}: {why}", self.bad_nodes.join(", "));
-            Exclusions { nodes: Vec::new(), warnings: vec![warning] }
+            let warning = |node| format!("not excluding {node}: {why}");
+            Exclusions { nodes: Vec::new(), warnings: self.bad_nodes.iter().map(warning).collect() }
         }))
     }
 

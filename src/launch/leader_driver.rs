@@ -7,14 +7,16 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use ddpl_shared::error::{Context, Error, Result};
-use ddpl_shared::run_dir::events::{RunEvent, RunOutcome};
+use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
 
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
 use super::control::server::ControlServer;
 use super::job_controller::JobController;
+use super::job_dirs::Bookmark;
 use super::last_record::LastRecord;
 use super::metrics_writer::MetricsWriter;
+use super::on_resume::Search;
 use super::output::Output;
 use super::performance_writer::PerformanceWriter;
 use super::run_dir_lock::RunDirLock;
@@ -29,7 +31,7 @@ use crate::job::leader::{
 };
 use crate::job::protocol::{Order, Report, StartOrder, WorkerReport};
 use crate::job::trace::Traced;
-use crate::record::submissions::{Submission, SubmittedJob};
+use crate::record::submissions::Submission;
 use crate::record::{cancel_request, stack_request};
 use crate::source::snapshot::name_files;
 
@@ -47,6 +49,7 @@ pub(super) struct LeaderDriver<'a> {
     last_port: Option<u16>,
     /// They include those of the job's earlier runs.
     bad_nodes: Vec<String>,
+    cleared_nodes: Vec<String>,
     next_link: Arc<OnceLock<Option<String>>>,
     /// These are for the agent in this process.
     pub orders: VecDeque<Order>,
@@ -71,26 +74,29 @@ impl<'a> LeaderDriver<'a> {
             agent_nodes: placement.agent_nodes().collect(),
             options: launch.options.job.clone(),
             job: id.clone().map(|id| JobInfo { id, requeues, time, is_login }),
+            allow_changes: launch.options.allow_changes,
             history: lock.as_ref().map(|lock| lock.history.clone()).unwrap_or_default(),
         };
-        let bad_nodes = settings.history.bad_nodes.clone();
+        let History { bad_nodes, cleared_nodes, .. } = settings.history.clone();
         let mut machine = Traced::<Leader>::new(Instant::now(), settings, trace_file::is_wanted());
         // The followers must hear of a refusal, so it goes the way of any other failure.
         let lock =
             lock.map_err(|error| machine.handle(Instant::now(), LeaderInput::Refuse(error))).ok();
         let next_link = Arc::default();
-        if let Some(run) = lock.as_ref().map(|lock| lock.claim.run) {
+        if let Some(lock) = &lock {
+            let run = lock.claim.run;
             output.keep_messages_in(&run_dir.logs(run).join("ddpl.log"));
             let (version, nodes) = (env!("CARGO_PKG_VERSION").into(), placement.nodes.clone());
             let element = job.filter(|job| job.array.is_some()).map(SlurmJob::name);
             let event = RunEvent::RunStarted { version, job: id, element, requeues, nodes };
             output.record(run_dir, run, event);
-            for warning in &placement.warnings {
+            for warning in placement.warnings.iter().chain(&lock.warnings) {
                 output.warn(warning);
             }
             let link = job.filter(|_| launch.options.job.is_chained).map(SlurmJob::name);
             let (run_dir, next_link) = (run_dir.clone(), Arc::clone(&next_link));
-            RunDirWatch { run_dir, run, link, next_link, background: background.clone() }.start();
+            let (named_configs, background) = (lock.named_configs.clone(), background.clone());
+            RunDirWatch { run_dir, run, link, next_link, named_configs, background }.start();
         }
         if let Some(lock) = lock.as_ref().filter(|lock| !lock.changed_files.is_empty()) {
             let files = lock.changed_files.clone();
@@ -106,11 +112,6 @@ impl<'a> LeaderDriver<'a> {
             ));
             output.record(run_dir, lock.claim.run, RunEvent::CodeChanged { files });
         }
-        if lock.as_ref().is_some_and(|lock| lock.has_lost_experiment) {
-            output.warn(&format!(
-                "{run_dir}/experiment.json is missing, so ddpl takes the files there for this experiment's"
-            ));
-        }
         let metrics = MetricsWriter::new(run_dir, lock.as_ref().map_or(0, |lock| lock.claim.run));
         let (last_port, orders) = Default::default();
         let performance = lock.as_ref().map(|_| PerformanceWriter::new(run_dir));
@@ -124,6 +125,7 @@ impl<'a> LeaderDriver<'a> {
             performance,
             last_port,
             bad_nodes,
+            cleared_nodes,
             next_link,
             orders,
         }
@@ -166,13 +168,15 @@ impl<'a> LeaderDriver<'a> {
                 }
             }
             LeaderAction::FindCheckpoint => {
-                let AgentContext { launch, run_dir, .. } = self.context;
-                let (on_resume, run_dir) =
-                    (launch.program.options.on_resume.clone(), run_dir.clone());
-                let search = move || {
-                    let found = on_resume.and_then(|flag| flag.newest_checkpoint(run_dir.path()));
-                    BackgroundResult::ForLeader(LeaderInput::FoundCheckpoint(found))
+                let AgentContext { placement, launch, run_dir } = self.context;
+                let search = Search {
+                    on_resume: launch.program.options.on_resume.clone().unwrap_or_default(),
+                    run_dir: run_dir.clone(),
+                    is_requeued: placement.job.as_ref().is_some_and(|job| job.requeues > 0),
+                    allow_changes: launch.options.allow_changes,
                 };
+                let search =
+                    move || BackgroundResult::ForLeader(LeaderInput::FoundCheckpoint(search.run()));
                 if let Err(why) = self.background.spawn(search) {
                     let error = Error::failed(format_args!("cannot start a thread: {why}"));
                     self.machine.handle(now, LeaderInput::NotStarted(error));
@@ -188,10 +192,15 @@ impl<'a> LeaderDriver<'a> {
                 }
             }
             LeaderAction::AttemptVerdict(facts, last_status) => {
-                let bad_nodes = self.bad_nodes.clone();
+                let (bad, cleared) = (self.bad_nodes.clone(), self.cleared_nodes.clone());
                 let least_nodes = self.context.launch.options.job.least_nodes();
                 let attempt = move |id: &str| {
-                    let controller = &mut JobController { id, bad_nodes: &bad_nodes, least_nodes };
+                    let controller = &mut JobController {
+                        id,
+                        bad_nodes: &bad,
+                        cleared_nodes: &cleared,
+                        least_nodes,
+                    };
                     LeaderInput::Attempted(Attempt::make(id, facts, last_status, controller))
                 };
                 if let Err(why) = self.call_slurm(attempt) {
@@ -203,7 +212,17 @@ impl<'a> LeaderDriver<'a> {
             }
             LeaderAction::Record(event) => {
                 match (&event, &mut self.performance) {
-                    (RunEvent::BadNode { node, .. }, _) => self.bad_nodes.push(node.clone()),
+                    (RunEvent::BadNode { node, .. }, _) => {
+                        self.cleared_nodes.retain(|cleared| cleared != node);
+                        self.bad_nodes.push(node.clone());
+                    }
+                    (RunEvent::NodeCleared { node }, _) => {
+                        self.bad_nodes.retain(|bad| bad != node);
+                        self.cleared_nodes.push(node.clone());
+                    }
+                    (RunEvent::Saved { .. } | RunEvent::Stopping { .. }, _) => {
+                        self.with_bookmark(Bookmark::set, output)
+                    }
                     (RunEvent::TimeLimit { left, .. }, Some(writer)) => {
                         writer.set_time_left(now, *left)
                     }
@@ -250,6 +269,15 @@ impl<'a> LeaderDriver<'a> {
     fn record(&self, event: RunEvent, output: &mut Output) {
         if let Some(RunDirLock { claim, .. }) = &self.lock {
             output.record(self.context.run_dir, claim.run, event);
+        }
+    }
+
+    fn with_bookmark(&self, work: fn(&Bookmark), output: &mut Output) {
+        if let Some(bookmark) = self.lock.as_ref().and_then(|lock| lock.bookmark.clone()) {
+            output.then(move || {
+                work(&bookmark);
+                Ok(())
+            });
         }
     }
 
@@ -321,7 +349,14 @@ impl<'a> LeaderDriver<'a> {
             };
             self.tell(agent, Order::Start(start));
         }
-        self.record(RunEvent::WorkersStarted { world_size, master_addr, master_port }, output);
+        let is_given_a_checkpoint = checkpoint.is_some();
+        let event = RunEvent::WorkersStarted {
+            world_size,
+            master_addr,
+            master_port,
+            is_given_a_checkpoint,
+        };
+        self.record(event, output);
         Ok(())
     }
 
@@ -353,11 +388,8 @@ impl<'a> LeaderDriver<'a> {
         let Some(job) = job.cloned() else { return };
         let run_dir = self.context.run_dir.clone();
         output.then(move || {
-            let is_own = |submitted: SubmittedJob| {
-                submitted.ids.contains(&job.name()) || submitted.ids.contains(&job.exact_id())
-            };
             if cancel_request::is_made(&run_dir, run)
-                && Submission::current_job(&run_dir).is_some_and(is_own)
+                && Submission::has_made(&run_dir, &[job.name(), job.exact_id()])
             {
                 let _ = controller::cancel(&[&job.exact_id()], None);
             }
@@ -381,7 +413,13 @@ impl<'a> LeaderDriver<'a> {
             self.record(RunEvent::Failed { message: error.text(), cause }, output);
         }
         self.record(RunEvent::RunEnded { outcome, exit_code, steps }, output);
-        if let Some(RunDirLock { claim, .. }) = self.lock.take() {
+        if ![RunOutcome::Requeued, RunOutcome::Unfinished].contains(&outcome) {
+            self.with_bookmark(Bookmark::remove, output);
+        }
+        if let Some(RunDirLock { claim, named_configs, .. }) = self.lock.take() {
+            let frozen = self.context.launch.program.options.frozen.clone();
+            output.then(move || named_configs.map_or(Ok(()), |named| named.note_reads()));
+            output.then(move || frozen.map_or(Ok(()), |frozen| frozen.deliver_outputs()));
             self.cancel_job_if_asked(claim.run, &conclusion, output);
             output.then(claim.into_release());
         }

@@ -5,6 +5,7 @@ mod background;
 pub mod control;
 mod event_loop;
 mod job_controller;
+pub mod job_dirs;
 pub mod json_socket;
 mod last_record;
 mod leader_driver;
@@ -126,7 +127,7 @@ pub fn launch(placement: &Placement, launch: &Launch) -> Result<u8> {
             .map_err(|error| takeover::leave_bad_node(placement, &launch.options.job, error))
     };
     let (RunDirLocation::Stable(path) | RunDirLocation::OfJob(path)) = &launch.location else {
-        let temporary = tempfile::Builder::new().prefix("ddpl-run-").tempdir();
+        let temporary = files::private_temporary_directory("ddpl-run-", &std::env::temp_dir());
         let path = temporary.or_input("cannot create a temporary run directory")?.keep();
         let run_dir = RunDir::new(absolute(path).or_input("cannot find the working directory")?);
         let code = run(&run_dir);

@@ -1,15 +1,21 @@
 //! Making the run directory this run's, unless it is another experiment's or in use.
 
+use std::sync::Arc;
+
 use ddpl_shared::error::{Context, Result};
 use ddpl_shared::run_dir::claim::{self, Claim, ClaimHolder};
 use ddpl_shared::run_dir::events::History;
 use ddpl_shared::run_dir::{RunDir, files, names};
 
+use super::job_dirs::{self, Bookmark};
 use super::process::program::{Program, ProgramKind};
 use super::{AgentContext, RunDirLocation};
 use crate::cluster::slurm::controller;
-use crate::record::experiment::ExperimentKind;
-use crate::source::snapshot::CodeSnapshot;
+use crate::record::experiment::{Experiment, ExperimentKind};
+use crate::record::submissions::Submission;
+use crate::source::configs::{self, NamedConfigs};
+use crate::source::frozen::FrozenSource;
+use crate::source::snapshot::{CodeSnapshot, name_files};
 
 pub struct RunDirLock {
     pub claim: Claim,
@@ -17,19 +23,34 @@ pub struct RunDirLock {
     /// The directory still names the config that `--allow-changes` is to replace. The new one
     /// is recorded only once the trainer has accepted the checkpoint under it.
     pub owes_experiment: bool,
-    /// It has checkpoints, and no longer says whose they are.
-    pub has_lost_experiment: bool,
+    pub warnings: Vec<String>,
     /// These source files differ from those of the run before.
     pub changed_files: Vec<String>,
+    pub named_configs: Option<Arc<NamedConfigs>>,
+    pub bookmark: Option<Bookmark>,
 }
 
 impl RunDirLock {
     pub(super) fn acquire(
         AgentContext { placement, launch, run_dir }: AgentContext,
     ) -> Result<Self> {
-        let replaces_another =
-            || launch.experiment.replaces_another(run_dir, launch.options.allow_changes);
+        let (allow_changes, mut warnings) = (launch.options.allow_changes, Vec::new());
+        let replaces_another = || launch.experiment.replaces_another(run_dir, allow_changes);
         replaces_another()?;
+        let frozen = launch.program.options.frozen.as_ref();
+        let changed_configs = configs::check(run_dir, frozen, allow_changes)?;
+        // That of `ddpl submit` always comes back to the same directory.
+        let users_job = placement.job.as_ref().filter(|job| {
+            !job.is_login && !Submission::has_made(run_dir, &[job.name(), job.exact_id()])
+        });
+        if let Some(job) = users_job
+            && let Err(error) = job_dirs::refuse_second_start(job, run_dir, &launch.experiment)
+        {
+            if !allow_changes || matches!(launch.location, RunDirLocation::OfJob(_)) {
+                return Err(error);
+            }
+            warnings.push(error.headline().into());
+        }
         let job = placement.job.as_ref().map(|job| claim::HolderJob {
             cluster: job.cluster.clone(),
             id: job.exact_id(),
@@ -44,10 +65,24 @@ impl RunDirLock {
             }
         })?;
         // Asked again, for the last holder may have been writing until now.
-        let owes_experiment =
-            replaces_another()? && launch.experiment.kind == ExperimentKind::Train;
+        let is_another = replaces_another()?;
+        let is_new =
+            is_another || !changed_configs.is_empty() || Experiment::owner(run_dir)?.is_none();
+        let owes_experiment = is_another && launch.experiment.kind == ExperimentKind::Train;
         let attempt = format!("cannot write to {run_dir}");
-        let has_lost_experiment = !run_dir.experiment().exists() && run_dir.has_trained_weights();
+        if !run_dir.experiment().exists() && run_dir.has_trained_weights() {
+            warnings.push(format!(
+                "{run_dir}/experiment.json is missing, so ddpl takes the files there for this experiment's"
+            ));
+        }
+        if !changed_configs.is_empty() {
+            warnings.push(format!("going on with the changed {}", name_files(&changed_configs)));
+        }
+        if let Some(job) = users_job.filter(|_| claim.run == 1)
+            && matches!(launch.location, RunDirLocation::OfJob(_))
+        {
+            job_dirs::record_variables(job, run_dir).or_input(&attempt)?;
+        }
         if !owes_experiment {
             let is_kept = launch.location != RunDirLocation::Temporary;
             launch.experiment.record(run_dir, is_kept).or_input(&attempt)?;
@@ -56,11 +91,29 @@ impl RunDirLock {
         files::remove_partial(&run_dir.checkpoints());
         names::create_directories(&run_dir.logs(claim.run)).or_input(&attempt)?;
         let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
-        let changed_files = match launch.location {
-            RunDirLocation::Temporary => Vec::new(),
-            _ => record_code(&launch.program, run_dir, claim.run).or_input(&attempt)?,
-        };
-        Ok(Self { claim, history, owes_experiment, has_lost_experiment, changed_files })
+        let (program, mut changed_files, mut named_configs) = (&launch.program, Vec::new(), None);
+        if launch.location != RunDirLocation::Temporary {
+            changed_files = record_code(program, run_dir, claim.run).or_input(&attempt)?;
+            if program.kind != ProgramKind::Trainer {
+                configs::begin(run_dir, is_new).or_input(&attempt)?;
+                named_configs =
+                    NamedConfigs::watch(run_dir, &program.options.named_configs, frozen)
+                        .map(Arc::new);
+            }
+        }
+        warnings.extend(frozen.into_iter().flat_map(FrozenSource::replaced).map(|path| {
+            format!("the source has changed since it was frozen, so the program gets the path of the copy of {}", path.display())
+        }));
+        let bookmark = users_job.map(|job| Bookmark::new(job, run_dir));
+        Ok(Self {
+            claim,
+            history,
+            owes_experiment,
+            warnings,
+            changed_files,
+            named_configs,
+            bookmark,
+        })
     }
 }
 
@@ -68,7 +121,7 @@ impl RunDirLock {
 fn record_code(program: &Program, run_dir: &RunDir, run: u32) -> std::io::Result<Vec<String>> {
     let mut code = match &program.options.frozen {
         _ if program.kind == ProgramKind::Trainer => CodeSnapshot::without_source(),
-        Some(copy) => CodeSnapshot::read(copy).unwrap_or_default(),
+        Some(copy) => CodeSnapshot::read(&copy.directory).unwrap_or_else(CodeSnapshot::lost),
         None => CodeSnapshot::observe(Some(program.file().as_ref())),
     };
     code.command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();

@@ -11,6 +11,7 @@ use super::background::{BackgroundResult, BackgroundTasks};
 use crate::job::leader::LeaderInput;
 use crate::record::submissions::Submission;
 use crate::record::{cancel_request, stack_request};
+use crate::source::configs::NamedConfigs;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -21,6 +22,7 @@ pub(super) struct RunDirWatch {
     pub link: Option<String>,
     /// Read ahead of time, since it is needed when the disk does not answer.
     pub next_link: Arc<OnceLock<Option<String>>>,
+    pub named_configs: Option<Arc<NamedConfigs>>,
     pub background: BackgroundTasks,
 }
 
@@ -43,6 +45,7 @@ impl RunDirWatch {
                 tell(LeaderInput::AskForStacks);
             }
             self.find_next_link();
+            let _ = self.named_configs.as_deref().map(NamedConfigs::note_reads);
             thread::sleep(INTERVAL);
         }
         // Nothing that the workers do could be saved any more.

@@ -66,11 +66,8 @@ pub(super) fn carry_out(
     };
     note(RunEvent::Verdict { by, requeue: true, exit_code: exit::UNFINISHED });
     let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());
-    let controller = &mut JobController {
-        id,
-        bad_nodes: &history.unwrap_or_default().bad_nodes,
-        least_nodes: None,
-    };
+    let History { bad_nodes, cleared_nodes, .. } = &history.unwrap_or_default();
+    let controller = &mut JobController { id, bad_nodes, cleared_nodes, least_nodes: None };
     let mut retries = Retries::default();
     let verdict = loop {
         let attempt = Attempt::make(id, facts, None, controller);
@@ -118,7 +115,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     let (id, host) = (&job.exact_id(), placement.host());
     let bad_nodes = &[host.to_owned()];
     let can_leave = |choice: NodeChoice| {
-        choice.excluded_count() < MAX_EXCLUDED && choice.plan(bad_nodes).added == bad_nodes
+        choice.excluded_count() < MAX_EXCLUDED && choice.plan(bad_nodes, &[]).added == bad_nodes
     };
     let facts = succession::of_follower(None, options, job.requeues);
     if !decide(id, &facts, None).needs_requeue()
@@ -126,8 +123,12 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     {
         return error;
     }
-    let Attempt { verdict, .. } =
-        Attempt::make(id, facts, None, &mut JobController { id, bad_nodes, least_nodes });
+    let Attempt { verdict, .. } = Attempt::make(
+        id,
+        facts,
+        None,
+        &mut JobController { id, bad_nodes, cleared_nodes: &[], least_nodes },
+    );
     if verdict.outcome != RunOutcome::Requeued {
         return error;
     }

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::run_dir::events::{self, RunEvent};
 use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
+use ddpl_shared::text::list;
 
 use super::submissions::Submission;
 
@@ -81,6 +82,15 @@ fn has_job(run_dir: &RunDir, id: &str) -> bool {
 
 /// Finds a run by its path, its name, its job's id, the name of a sweep's point, or the start of a name.
 pub fn find(word: &Path) -> Result<RunDir> {
+    search(word, true)
+}
+
+/// For a command that stops or removes: a slip must not reach a run whose name begins alike.
+pub fn find_exact(word: &Path) -> Result<RunDir> {
+    search(word, false)
+}
+
+fn search(word: &Path, takes_prefix: bool) -> Result<RunDir> {
     let [as_path, as_name] = [word.into(), PathBuf::from(DEFAULT_ROOT).join(word)].map(RunDir::new);
     if let Some(exact) = [&as_path, &as_name].into_iter().find(|run_dir| has_had_a_job(run_dir)) {
         return Ok(exact.clone());
@@ -88,12 +98,13 @@ pub fn find(word: &Path) -> Result<RunDir> {
     let (text, top) = (word.to_string_lossy(), children(DEFAULT_ROOT.as_ref()));
     let inner = Vec::from_iter(top.iter().flat_map(members));
     let is_id = text.split('_').all(|part| part.parse::<u32>().is_ok());
+    let begins_so = |run: &RunDir| !is_id && run.name().starts_with(&*text);
     let tests: [(&[RunDir], RunTest); 5] = [
         (&top, &|run| is_id && has_job(run, &text)),
         (&inner, &|run| is_id && has_job(run, &text)),
         (&inner, &|run| !is_id && run.path().ends_with(word)),
-        (&top, &|run| !is_id && run.name().starts_with(&*text)),
-        (&inner, &|run| !is_id && run.name().starts_with(&*text)),
+        (&top, &|run| takes_prefix && begins_so(run)),
+        (&inner, &|run| takes_prefix && begins_so(run)),
     ];
     let mut found =
         tests.iter().map(|(all, test)| Vec::from_iter(all.iter().filter(|run| test(run))));
@@ -103,8 +114,14 @@ pub fn find(word: &Path) -> Result<RunDir> {
         [] if Submission::job_of_element(&as_name).is_some() => Ok(as_name),
         [] if word.join(DEFAULT_ROOT).is_dir() => Ok(RunDir::new(word.join(DEFAULT_ROOT))),
         [] if word.exists() || Submission::job_of_element(&as_path).is_some() => Ok(as_path),
-        [] => Err(Error::input(format_args!("no run has the path, name or job `{text}`"))
-            .help("ddpl ls shows the runs in ddpl-runs/")),
+        [] => {
+            let alike = top.iter().chain(&inner).filter(|run| begins_so(run)).map(RunDir::name);
+            let help = match Vec::from_iter(alike) {
+                alike if alike.is_empty() => "ddpl ls shows the runs in ddpl-runs/".into(),
+                alike => format!("this command takes only a whole name, such as {}", list(alike)),
+            };
+            Err(Error::input(format_args!("no run has the path, name or job `{text}`")).help(help))
+        }
         several => {
             let error = Error::input(format_args!("`{text}` could mean {} runs:", several.len()));
             Err(several

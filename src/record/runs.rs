@@ -32,8 +32,7 @@ pub struct JobStory {
 
 impl JobStory {
     pub fn of(run_dir: &RunDir, events: Vec<(SystemTime, u32, RunEvent)>) -> Result<Self> {
-        let saves_block =
-            Experiment::owner(run_dir)?.is_some_and(|owner| owner.kind == ExperimentKind::Run);
+        let saves_block = Experiment::kind_in(run_dir)? == Some(ExperimentKind::Run);
         let mut builders = Vec::<RunSummaryBuilder>::new();
         for (time, run, event) in events {
             // The end of a run may be recorded after the next has begun.
@@ -95,6 +94,8 @@ pub struct RunSummary {
     pub restarts: u32,
     /// A run has none while it works, nor if it was killed.
     pub outcome: Option<RunOutcome>,
+    #[serde(skip)]
+    pub exit_code: Option<u8>,
     pub cause: Option<String>,
     /// The source files that have changed since the run before.
     pub changed_files: Vec<String>,
@@ -263,6 +264,7 @@ impl RunSummaryBuilder {
             RunEvent::SaveFailed { .. }
             | RunEvent::AgentLost { .. }
             | RunEvent::BadNode { .. }
+            | RunEvent::NodeCleared { .. }
             | RunEvent::Excluded { .. } => {}
             RunEvent::RequeueDelayed => self.run.is_requeue_delayed = true,
             RunEvent::Restarting { lost_nodes, .. } => {
@@ -279,7 +281,8 @@ impl RunSummaryBuilder {
             RunEvent::Failed { message, .. } => {
                 (self.run.cause, self.has_failed) = (message.lines().next().map(String::from), true)
             }
-            RunEvent::RunEnded { outcome, steps, .. } => {
+            RunEvent::RunEnded { outcome, steps, exit_code } => {
+                self.run.exit_code = Some(exit_code);
                 (self.run.outcome, self.run.steps) = (Some(outcome), steps);
                 self.pass(time, self.now);
                 // A program that reports no steps may have saved unseen, unless it failed.
@@ -316,6 +319,7 @@ mod tests {
             world_size: 2,
             master_addr: String::new(),
             master_port: 1,
+            is_given_a_checkpoint: false,
         };
         let mut builder = RunSummaryBuilder::new(1, 0.0, true);
         for (time, event) in [

@@ -140,6 +140,17 @@ impl Submission {
         Self::latest_job(run_dir).or_else(|| Self::job_of_element(run_dir))
     }
 
+    /// The same with those of earlier submissions, which may still be in the queue.
+    pub fn jobs_of_run(run_dir: &RunDir) -> Vec<SubmittedJob> {
+        let own = Self::all_jobs(run_dir);
+        if own.is_empty() { Vec::from_iter(Self::job_of_element(run_dir)) } else { own }
+    }
+
+    /// Whether `ddpl submit` has made a job for the run that goes by one of these ids.
+    pub fn has_made(run_dir: &RunDir, ids: &[String]) -> bool {
+        Self::jobs_of_run(run_dir).iter().any(|job| job.ids.iter().any(|id| ids.contains(id)))
+    }
+
     /// The oldest first.
     pub fn all_jobs(run_dir: &RunDir) -> Vec<SubmittedJob> {
         let all = numbers_in(&run_dir.submissions()).into_iter();

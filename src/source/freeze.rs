@@ -1,14 +1,15 @@
-//! A copy of the source for `submit --freeze`. It has each file at its absolute path below `tree/`,
-//! and links for all that is around them, so that a path from `__file__` still leads to the data.
+//! Making the copy of the source for `submit --freeze`. It has each file at its absolute path below
+//! `tree/`, and no link, so that whoever copies a run directory gets only the run.
 
-use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::ffi::OsStr;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::run_dir::files;
 
+use super::frozen::in_copy;
 use super::snapshot::CodeSnapshot;
 use super::tree;
 
@@ -16,23 +17,11 @@ const MAX_BYTES: u64 = 100 << 20;
 const MAX_FILES: usize = 20_000;
 const MAX_ENTRIES: usize = 500_000;
 const LARGE_FILES_SHOWN: usize = 5;
-/// How many directories above the source have links too, unless they are crowded.
-const LEVELS_ABOVE: usize = 2;
-const MAX_LINKS_ABOVE: usize = 200;
-/// Words in a flag whose file is written, or is a name that Hydra looks up.
-const NO_INPUTS: [&str; 12] = [
-    "o", "out", "output", "outfile", "save", "dump", "write", "log", "result", "results", "name",
-    "cn",
-];
 
 pub struct FreezePlan {
     program: Option<PathBuf>,
     roots: Vec<PathBuf>,
     files: Vec<(PathBuf, u64)>,
-}
-
-fn in_copy(copy: &Path, absolute: &Path) -> PathBuf {
-    copy.join("tree").join(absolute.strip_prefix("/").unwrap_or(absolute))
 }
 
 fn fits(files: &[(PathBuf, u64)]) -> bool {
@@ -47,7 +36,7 @@ impl FreezePlan {
         }
         let roots = tree::roots(program, more);
         let tree::SourceTree { mut files, tracked, is_whole } = tree::find(&roots, MAX_ENTRIES);
-        // A repository may hold a data set of small files, which the copy then links to.
+        // A repository may hold a data set of small files, which is then left where it is.
         let has_room = fits(&[&files[..], &tracked].concat());
         files.extend(tracked.into_iter().filter(|(path, _)| has_room || tree::is_code(path)));
         if is_whole && fits(&files) {
@@ -75,78 +64,19 @@ impl FreezePlan {
     }
 
     fn write(&self, copy: &Path) -> io::Result<()> {
-        let is_inside = |path: &&Path| self.roots.iter().any(|root| path.starts_with(root));
-        let parents =
-            self.files.iter().flat_map(|(path, _)| path.ancestors().skip(1).take_while(is_inside));
-        let inside = BTreeSet::from_iter(parents.chain(self.roots.iter().map(PathBuf::as_path)));
-        for directory in &inside {
-            fs::create_dir_all(in_copy(copy, directory))?;
-        }
-        // A file's own mode need not keep others out, if a directory above it did.
-        for directory in
-            inside.iter().copied().chain(self.roots.iter().flat_map(|root| root.ancestors()))
-        {
-            let copied = in_copy(copy, directory);
-            let mode = copied.metadata()?.mode() & (directory.metadata()?.mode() | 0o7700);
-            // Some file systems have no modes.
-            let _ = fs::set_permissions(copied, fs::Permissions::from_mode(mode));
-        }
+        // A file's own mode need not keep others out, if a directory above it or its group did.
+        files::create_private_directories(&copy.join("tree"))?;
         for (path, _) in &self.files {
-            fs::copy(path, in_copy(copy, path))?;
-        }
-        let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
-        let above = self.roots.iter().flat_map(|root| root.ancestors().skip(1).take(LEVELS_ABOVE));
-        let above = above.filter(|directory| entries(directory).nth(MAX_LINKS_ABOVE).is_none());
-        for entry in inside.iter().copied().chain(above).flat_map(entries) {
-            let link = in_copy(copy, &entry.path());
-            if entry.file_name() != "__pycache__" && link.symlink_metadata().is_err() {
-                symlink(entry.path(), link).map_err(|why| {
-                    io::Error::other(format!(
-                        "--freeze needs symbolic links there, and cannot make one: {why}\n  \
-                         help: put the run directory on another file system, or leave out --freeze"
-                    ))
-                })?;
-            }
+            let frozen = in_copy(copy, path);
+            files::create_private_directories(frozen.parent().unwrap_or(copy))?;
+            let modified = path.metadata()?.modified()?;
+            fs::copy(path, &frozen)?;
+            // It only spares the job a comparison.
+            let _ = File::open(frozen).and_then(|file| file.set_modified(modified));
         }
         let roots =
             Vec::from_iter(self.roots.iter().map(|root| root.as_os_str())).join(OsStr::new("\0"));
         fs::write(copy.join("roots"), roots.as_encoded_bytes())?;
         CodeSnapshot::of(self.program.as_deref(), &self.files).write(copy)
-    }
-}
-
-/// Finds the copy of a file, which may itself be gone by now.
-fn find(copy: &Path, path: &Path) -> Option<PathBuf> {
-    let parent = std::path::absolute(path).ok()?.parent()?.to_owned();
-    let as_named = parent.canonicalize().unwrap_or(parent).join(path.file_name()?);
-    // Python looks for modules beside the target of a link.
-    let places = path.canonicalize().into_iter().chain([as_named]);
-    // What the copy only links to is not frozen.
-    let real_copy = copy.canonicalize().ok()?;
-    places.map(|place| in_copy(copy, &place)).find(|frozen| {
-        frozen.canonicalize().is_ok_and(|real| real.is_file() && real.starts_with(&real_copy))
-    })
-}
-
-/// Puts the copies in place of the program, and of the code and configs that its arguments name.
-pub fn redirect(copy: &Path, command: &mut [OsString]) {
-    let mut before = String::new();
-    for (at, word) in command.iter_mut().enumerate() {
-        let text = word.to_string_lossy().into_owned();
-        let (start, value) = text
-            .split_once('=')
-            .filter(|_| at > 0)
-            .map_or(("", &**word), |(flag, value)| (&text[..=flag.len()], value.as_ref()));
-        let flag = if start.is_empty() { &before } else { start };
-        let is_no_input =
-            flag.split(|c: char| !c.is_alphabetic()).any(|part| NO_INPUTS.contains(&part));
-        let path = Path::new(value);
-        let is_wanted = tree::is_code(path)
-            || path.extension().is_some_and(|ending| ending == "json")
-            || (at == 0 && path.components().count() > 1);
-        if let Some(frozen) = find(copy, path).filter(|_| is_wanted && !is_no_input) {
-            *word = [start.as_ref(), frozen.as_os_str()].join(OsStr::new(""));
-        }
-        before = if text.starts_with('-') && !text.contains('=') { text } else { String::new() };
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::{RunDir, files};
 use serde::{Deserialize, Serialize};
 
 use super::{git, tree};
@@ -24,6 +24,9 @@ pub struct CodeSnapshot {
     pub commit: Option<String>,
     /// Each file's fingerprint. A path below the working directory is relative to it.
     files: BTreeMap<String, String>,
+    /// The parts that could not be had, each with the reason.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub missing: BTreeMap<String, String>,
     #[serde(skip)]
     diff: Option<String>,
 }
@@ -37,7 +40,12 @@ impl CodeSnapshot {
     pub fn observe(program: Option<&Path>) -> Self {
         let tree = tree::find(&tree::roots(program, &[]), MAX_ENTRIES);
         let code = tree.tracked.into_iter().filter(|(path, _)| tree::is_code(path));
-        Self::of(program, &Vec::from_iter(tree.files.into_iter().chain(code)))
+        let mut snapshot = Self::of(program, &Vec::from_iter(tree.files.into_iter().chain(code)));
+        if !tree.is_whole {
+            let why = format!("only the first {MAX_ENTRIES} names were looked at");
+            snapshot.missing.insert("files".into(), why);
+        }
+        snapshot
     }
 
     pub(super) fn of(program: Option<&Path>, files: &[(PathBuf, u64)]) -> Self {
@@ -53,9 +61,22 @@ impl CodeSnapshot {
             .filter(|path| tree::is_code(path))
             .and_then(|path| git::top(&path.canonicalize().ok()?));
         let top = of_program.or_else(|| git::top(&here));
-        let commit = top.as_deref().and_then(git::commit);
-        let diff = top.as_deref().filter(|_| commit.is_some()).and_then(git::uncommitted_diff);
-        Self { format: FORMAT, command: Vec::new(), commit, files: files.collect(), diff }
+        let mut missing = BTreeMap::new();
+        let mut ask = |part: &str, git: fn(&Path) -> io::Result<String>| {
+            let answer = git(top.as_deref()?);
+            answer.map_err(|why| missing.insert(part.into(), why.to_string())).ok()
+        };
+        let commit = ask("commit", git::commit);
+        let diff = commit.as_ref().and_then(|_| ask("diff", git::uncommitted_diff));
+        let diff = diff.filter(|diff| !diff.is_empty());
+        Self { format: FORMAT, command: Vec::new(), commit, files: files.collect(), missing, diff }
+    }
+
+    /// For a frozen copy that has lost its record.
+    pub fn lost() -> Self {
+        let missing =
+            ["commit", "diff", "files"].map(|part| (part.into(), "its record is gone".into()));
+        Self { missing: missing.into(), ..Self::without_source() }
     }
 
     /// The built-in trainer's code is ddpl's own.
@@ -75,9 +96,10 @@ impl CodeSnapshot {
 
     pub fn write(&self, directory: &Path) -> io::Result<()> {
         if let Some(diff) = &self.diff {
-            fs::write(directory.join(DIFF), diff)?;
+            files::write_private(&directory.join(DIFF), diff.as_bytes())?;
         }
-        fs::write(directory.join(RECORD), format!("{:#}\n", serde_json::json!(self)))
+        let record = format!("{:#}\n", serde_json::json!(self));
+        files::write_private(&directory.join(RECORD), record.as_bytes())
     }
 
     /// A new file counts only if it is Python, since scripts write configs too.

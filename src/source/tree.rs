@@ -13,12 +13,17 @@ use super::git;
 
 const CODE: &str =
     "py pyi pyx pxd so sh bash jl r lua c cc cpp cu cuh h hpp yaml yml toml cfg ini gin jinja j2";
+/// Settings, as opposed to code.
+pub const CONFIGS: [&str; 9] =
+    ["json", "jsonnet", "yaml", "yml", "toml", "cfg", "conf", "ini", "gin"];
+/// A shell or another language runs these, with no hook to give it the frozen ones.
+const SCRIPTS: [&str; 5] = ["sh", "bash", "jl", "r", "lua"];
 /// Larger files of JSON, or programs with no extension, are taken for data.
 const SMALL_BYTES: u64 = 100 << 10;
 /// A directory with more entries, and none of Python, is data.
 const MANY_ENTRIES: usize = 200;
 /// What programs write, and what is installed.
-const NO_SOURCE: [&str; 9] = [
+pub const NO_SOURCE: [&str; 9] = [
     "__pycache__",
     "ddpl-runs",
     "lightning_logs",
@@ -41,9 +46,21 @@ pub struct SourceTree {
     pub is_whole: bool,
 }
 
+fn has_extension<'a>(path: &Path, among: impl IntoIterator<Item = &'a str>) -> bool {
+    let ending = path.extension().unwrap_or_default();
+    among.into_iter().any(|known| ending.eq_ignore_ascii_case(known))
+}
+
 pub fn is_code(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|ending| CODE.split(' ').any(|code| ending.eq_ignore_ascii_case(code)))
+    has_extension(path, CODE.split(' '))
+}
+
+pub fn is_config(path: &Path) -> bool {
+    has_extension(path, CONFIGS)
+}
+
+pub fn is_script(path: &Path) -> bool {
+    has_extension(path, SCRIPTS)
 }
 
 fn is_installed(path: &Path) -> bool {
@@ -69,7 +86,7 @@ pub fn roots(program: Option<&Path>, more: &[PathBuf]) -> Vec<PathBuf> {
 
 fn size_if_source(entry: &DirEntry) -> Option<u64> {
     let path = entry.path();
-    let is_small_kind = path.extension().is_none_or(|ending| ending == "json");
+    let is_small_kind = path.extension().is_none() || is_config(&path);
     if !is_code(&path) && !is_small_kind {
         return None;
     }

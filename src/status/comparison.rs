@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::score::Score;
 use super::text::number;
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
-use crate::record::experiment::{Experiment, ExperimentKind};
+use crate::record::experiment::Experiment;
 
 const MAX_METRICS_SHOWN: usize = 6;
 const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "skipped_steps"];
@@ -26,36 +26,8 @@ pub struct ComparedRun {
 
 pub struct Comparison(pub Vec<ComparedRun>);
 
-/// Takes `--lr 0.1`, `--lr=0.1` and `lr=0.1` for settings, and numbers any other word.
-fn of_command(words: &[&str]) -> BTreeMap<String, Value> {
-    let is_flag = |word: &str| word.starts_with('-') && word.parse::<f64>().is_err();
-    let (mut words, mut settings, mut operands) = (words.iter().peekable(), BTreeMap::new(), 0);
-    while let Some(word) = words.next() {
-        let (name, value) = match word.split_once('=') {
-            Some((name, value)) => (name.into(), value),
-            None if is_flag(word) => {
-                (word.to_string(), *words.next_if(|next| !is_flag(next)).unwrap_or(&"yes"))
-            }
-            None => {
-                let name =
-                    if operands == 0 { "program".into() } else { format!("argument {operands}") };
-                operands += 1;
-                (name, *word)
-            }
-        };
-        let earlier = settings.get(&name).and_then(Value::as_str).map(|text| format!("{text} "));
-        settings.insert(name, Value::from(earlier.unwrap_or_default() + value));
-    }
-    settings
-}
-
 fn settings(run_dir: &RunDir) -> Option<BTreeMap<String, Value>> {
-    let experiment = Experiment::recorded(run_dir)?;
-    let words = experiment.identity().get("command").and_then(Value::as_array);
-    let mut all = match words.filter(|_| experiment.kind == ExperimentKind::Run) {
-        Some(words) => of_command(&Vec::from_iter(words.iter().filter_map(Value::as_str))),
-        None => experiment.identity().clone(),
-    };
+    let mut all = Experiment::recorded(run_dir)?.settings();
     // A setting that names the run directory differs for every run, and so tells nothing.
     let own = std::path::absolute(run_dir.path()).ok()?;
     all.retain(|_, value| {

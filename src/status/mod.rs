@@ -13,12 +13,13 @@ pub mod text;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use ddpl_shared::error::Result;
+use ddpl_shared::error::{Result, exit};
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
 use serde::Serialize;
 
 use self::curves::Curve;
+use crate::job::signal::Signal;
 use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
@@ -37,12 +38,12 @@ pub struct StatusReport {
     job: Option<String>,
     step: Option<u64>,
     total: Option<u64>,
-    saved_step: Option<u64>,
+    pub saved_step: Option<u64>,
     steps_per_s: Option<f64>,
     /// This leaves out the waits in the queue.
     seconds_left: Option<f64>,
     requeues_left: Option<u64>,
-    runs: Vec<RunSummary>,
+    pub runs: Vec<RunSummary>,
     last_failure: Option<FailureSummary>,
     bad_nodes: Vec<BadNode>,
     seconds: BTreeMap<TimeUse, f64>,
@@ -93,11 +94,12 @@ impl StatusReport {
                     last_failure =
                         Some(FailureSummary { run, time, message: message.clone(), cause: None })
                 }
-                RunEvent::BadNode { node, reason } => {
+                RunEvent::BadNode { node, reason, .. } => {
                     bad_nodes.retain(|known| known.node != *node);
                     let (node, reason) = (node.clone(), reason.clone());
                     bad_nodes.push(BadNode { node, run, reason, excluded: false });
                 }
+                RunEvent::NodeCleared { node } => bad_nodes.retain(|known| known.node != *node),
                 RunEvent::Excluded { nodes } => {
                     for bad in &mut bad_nodes {
                         bad.excluded |= nodes.contains(&bad.node);
@@ -148,8 +150,18 @@ impl StatusReport {
         self.runs.last().filter(|_| self.state == RunState::Running).map(|last| last.run)
     }
 
-    pub fn is_requeued(&self) -> bool {
-        self.runs.last().is_some_and(|last| last.outcome == Some(RunOutcome::Requeued))
+    /// For a job that is over. Its last run need not be how it ended.
+    pub fn exit_code(&self) -> u8 {
+        let recorded =
+            |outcome| self.runs.last().filter(|last| last.outcome == Some(outcome))?.exit_code;
+        match self.state {
+            RunState::Finished => exit::FINISHED,
+            RunState::Unfinished => recorded(RunOutcome::Unfinished).unwrap_or(exit::UNFINISHED),
+            RunState::Cancelled => {
+                recorded(RunOutcome::Cancelled).unwrap_or(exit::by_signal(Signal::TERM.0))
+            }
+            _ => recorded(RunOutcome::Failed).unwrap_or(exit::FAILED),
+        }
     }
 
     /// Says it in one line.

@@ -68,8 +68,7 @@ pub(super) fn find(
         let (cluster, is_this_users, ids) =
             (job.cluster.as_deref(), job.is_this_users, &job.ids[next?..]);
         let waits = |id: &&String| {
-            let state = ask(OtherJob { id, cluster, is_this_users });
-            matches!(state, Some(QueueState::Waiting(_) | QueueState::Held(_)))
+            ask(OtherJob { id, cluster, is_this_users }).is_some_and(|state| !state.is_over())
         };
         Some((job, ids.iter().filter(|_| ids.len() > 1).find(waits).or(ids.first())?))
     });
@@ -116,6 +115,7 @@ fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
     let on_cluster = job.cluster.map(|name| format!("-M {} ", quote(name))).unwrap_or_default();
     match state {
         Some(QueueState::Waiting(reason)) => Some(reason.clone()),
+        Some(QueueState::Suspended) => Some("suspended".into()),
         Some(QueueState::Held(reason)) if reason == "JobHoldMaxRequeue" => Some(format!(
             "held: {reason}; run scancel {on_cluster}{0}, or have an administrator run: scontrol release {0}",
             job.id

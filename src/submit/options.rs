@@ -7,8 +7,7 @@ use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration;
 use serde::{Deserialize, Serialize};
 
-const CPUS_PER_WORKER: usize = 4;
-const SHORT_NAMES: [(&str, &str); 15] = [
+const SHORT_NAMES: [(&str, &str); 16] = [
     ("-a", "array"),
     ("-b", "begin"),
     ("-c", "cpus-per-task"),
@@ -24,6 +23,7 @@ const SHORT_NAMES: [(&str, &str); 15] = [
     ("-Q", "quiet"),
     ("-t", "time"),
     ("-W", "wait"),
+    ("--tasks-per-node", "ntasks-per-node"),
 ];
 /// In minutes. In a shorter job, Slurm's signal could come before ddpl's own stop.
 const SHORTEST_SIGNALLED: u64 = 10;
@@ -113,11 +113,9 @@ impl SbatchOptions {
         ranges.flatten()
     }
 
-    fn gpus_per_node(&self) -> Option<usize> {
-        let of_gres =
-            self.value("gres").and_then(|all| all.split(',').find(|gres| gres.starts_with("gpu")));
-        let last = of_gres.or(self.value("gpus-per-node"))?.rsplit(':').next()?;
-        Some(last.parse().unwrap_or(1))
+    /// It goes first, so that one of the user's wins even if it is abbreviated.
+    pub fn add_default(&mut self, name: &str, value: String) {
+        self.0.insert(0, (format!("--{name}"), Some(value)));
     }
 
     /// Spells a time such as `90m` as Slurm wants it, and deals with options that ddpl cannot pass on.
@@ -148,27 +146,9 @@ impl SbatchOptions {
             ))
             .help("leave one of the two out"));
         }
-        let has_any = |names: &[&str]| names.iter().any(|name| self.has(name));
-        let has_tasks =
-            has_any(&["ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket"]);
-        let tasks = self.value("ntasks-per-node").and_then(|count| count.parse().ok());
-        let tasks = tasks.or((!has_tasks).then_some(1));
-        let cpus = match self
-            .gpus_per_node()
-            .zip(tasks)
-            .and_then(|(gpus, tasks)| gpus.checked_div(tasks))
-        {
-            _ if has_any(&["cpus-per-task", "cpus-per-gpu", "exclusive"]) => None,
-            None if has_any(&["gpus", "gpus-per-task"]) => Some(("cpus-per-gpu", CPUS_PER_WORKER)),
-            gpus => {
-                Some(("cpus-per-task", CPUS_PER_WORKER.saturating_mul(gpus.unwrap_or(1).max(1))))
-            }
-        };
         let is_signalled =
             self.value("time").and_then(minutes) >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
         let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
-        // Without it a job has one task on each node too. With it, Slurm 22.05 gives a range its least.
-        let is_range = self.value("nodes").map_or(needs.may_shrink(), |nodes| nodes.contains('-'));
         let text = |text: &str| Some(Some(text.to_owned()));
         let defaults = [
             ("job-name", text(needs.name)),
@@ -178,8 +158,6 @@ impl SbatchOptions {
             ("no-requeue", (!self.has("requeue") && needs.forbids_requeue).then_some(None)),
             ("nodes", nodes.map(Some)),
             ("no-kill", needs.may_shrink().then_some(None)),
-            ("ntasks-per-node", text("1").filter(|_| !has_tasks && !is_range)),
-            (cpus.unwrap_or_default().0, cpus.map(|(_, count)| Some(count.to_string()))),
             // For nodes from which ddpl cannot ask for the time limit.
             ("signal", text("USR1@60").filter(|_| is_signalled)),
         ];
@@ -221,37 +199,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_the_user_left_open_is_added() {
-        for (given, added) in [
-            ("", "--ntasks-per-node=1 --cpus-per-task=4"),
-            (
-                "-N2 --gres gpu:a100:8 -t 2h",
-                "--ntasks-per-node=1 --cpus-per-task=32 --signal=USR1@60",
-            ),
-            ("--gres=gpu:4 --ntasks-per-node=4 --time=5", "--cpus-per-task=4"),
-            ("--gres=gpu:4 --ntasks-per-node=2 -t 1-12", "--cpus-per-task=8 --signal=USR1@60"),
-            ("-c2 -n1 -t 9:59", ""),
-            ("-N2-3 --gres=gpu:2", "--cpus-per-task=8"),
-            ("-G 16 -n16", "--cpus-per-gpu=4"),
-            ("--exclusive --signal=TERM@9 -t1-00:00:00", "--ntasks-per-node=1"),
+    fn only_a_job_of_ten_minutes_or_more_gets_the_warning_signal() {
+        for (given, signal) in [
+            ("", None),
+            ("-t 2h", Some("USR1@60")),
+            ("-t 1-12", Some("USR1@60")),
+            ("-t 9:59", None),
+            ("--signal=TERM@9 -t1-00:00:00", Some("TERM@9")),
         ] {
             let mut options = SbatchOptions::default();
             options.add_words(given.split_whitespace().map(String::from)).unwrap();
-            options
-                .complete(&JobNeeds {
-                    name: "n",
-                    output: "o",
-                    nodes: None,
-                    has_own_lead: false,
-                    forbids_requeue: false,
-                })
-                .unwrap();
-            let all = options.words(str::to_owned).join(" ");
-            assert!(all.ends_with(format!("--open-mode=append --requeue {added}").trim()), "{all}");
-            assert!(
-                !given.contains("2h") || all.starts_with("-N2 --gres=gpu:a100:8 -t120 "),
-                "{all}"
-            );
+            let (nodes, has_own_lead, forbids_requeue) = Default::default();
+            let needs = JobNeeds { name: "n", output: "o", nodes, has_own_lead, forbids_requeue };
+            options.complete(&needs).unwrap();
+            assert_eq!(options.value("signal"), signal, "{given}");
+            assert!(!given.contains("2h") || options.value("time") == Some("120"));
         }
     }
 }

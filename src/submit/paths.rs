@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ddpl_shared::error::{Error, Result};
+use ddpl_shared::text::fill;
 
 use super::options::SbatchOptions;
 
@@ -24,6 +25,16 @@ pub fn as_pattern(directory: &Path) -> Result<String> {
         .help("rename it, or give --output an absolute path elsewhere")),
         text => Ok(text.replace('%', "%%")),
     }
+}
+
+/// It is the whole array's, since that of an element does not exist when Slurm opens its output.
+pub fn fill_run_dir(options: &mut SbatchOptions, run_dir: &Path) -> Result<()> {
+    for name in OUTPUTS {
+        if let Some(given) = options.value(name).filter(|path| path.contains("{run_dir}")) {
+            options.set(name, fill(given, &[("run_dir", &as_pattern(run_dir)?)]));
+        }
+    }
+    Ok(())
 }
 
 /// Slurm puts the working directory in front of a relative name, and reads patterns in that too.

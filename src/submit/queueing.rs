@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use ddpl_shared::error::{Context, ErrorKind, Result};
-use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::{RunDir, files};
 use ddpl_shared::text::quote;
 
 use super::job::JobSpec;
@@ -38,8 +38,12 @@ impl JobToQueue<'_> {
         let spec = format!("{:#}\n", serde_json::json!(self.spec));
         fs::create_dir(&submission.0).or_input(&attempt)?;
         let submitted = prepare()
-            .and_then(|()| fs::write(submission.spec(), spec).or_input(&attempt))
-            .and_then(|()| fs::write(submission.script(), script).or_input(&attempt))
+            .and_then(|()| {
+                files::write_private(&submission.spec(), spec.as_bytes()).or_input(&attempt)
+            })
+            .and_then(|()| {
+                files::write_private(&submission.script(), script.as_bytes()).or_input(&attempt)
+            })
             .and_then(|()| self.submit_all());
         // An sbatch that gave no answer may still have queued the job, which needs its files.
         if submitted.as_ref().map_or_else(|error| error.kind == ErrorKind::Input, Vec::is_empty) {

@@ -9,6 +9,20 @@ use super::job::{JobCommand, JobCommands, JobLaunch, JobSpec, Word, Work};
 pub const DIRECTIVE: &str = "#SBATCH ";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
 
+/// Unlike `set -e`, the trap lets a function or a sourced file get over a failure of its own.
+const BEFORE_SETUP: &str = r#"# A set-up line that fails ends the job. It may hold a secret, so the log that quotes it becomes private.
+setup_failed() {
+    [ ${#BASH_SOURCE[@]} = 2 ] || return 0
+    [ ! -f /dev/stderr ] || chmod go= /dev/stderr
+    echo "error: this set-up line failed with status $1: $(sed -n "$2p" "$0")" >&2
+    echo "  help: mend it, or end it with '|| true' if that does no harm" >&2
+    exit "$1"
+}
+trap 'setup_failed $? $LINENO' ERR
+"#;
+/// A sourced file may have set those options for itself.
+const AFTER_SETUP: &str = "trap - ERR; set +eu\n";
+
 impl JobSpec {
     pub fn script(&self) -> Result<String> {
         let mut script = String::from("#!/bin/bash\n# Written by ddpl submit.\n\n");
@@ -53,7 +67,8 @@ fn body(launch: &JobLaunch) -> String {
     let ddpl = quote(&launch.ddpl);
     let mut start = format!("cd {} || exit\n\n", quote(&launch.directory));
     if !launch.setup.is_empty() {
-        start += &format!("set -e\n{}\nset +e\n\n", launch.setup.join("\n").replace("\r\n", "\n"));
+        let lines = launch.setup.join("\n").replace("\r\n", "\n");
+        start += &format!("{BEFORE_SETUP}{lines}\n{AFTER_SETUP}\n");
     }
     let (arguments, run_dir) = match &launch.commands {
         JobCommands::One(command) => (arguments_of(command), in_shell(&command.run_dir)),

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{CONFIG, ENDLESS, Sandbox, Start, repository, wait_for};
+use crate::support::{CONFIG, ENDLESS, IDLE, Sandbox, Start, repository, wait_for};
 
 fn status(sandbox: &Sandbox) -> Value {
     serde_json::from_str(&sandbox.run("status --json").stdout).unwrap_or_default()
@@ -147,4 +147,28 @@ fn the_manual_and_the_completions_have_every_flag_and_nothing_internal() {
     let page = sandbox.run("man").exits(0).stdout;
     let first = page.lines().find(|line| line.starts_with(".SH \"ddpl "));
     assert_eq!(first, Some(".SH \"ddpl train\""));
+}
+
+#[test]
+fn watching_ends_with_the_outcomes_code() {
+    let sandbox = Sandbox::new();
+    for (name, code) in [("good", 0), ("bad", 1), ("wrong", 2)] {
+        sandbox.shell(&format!("--run-dir {name}"), &format!("exit {code}")).start().finish();
+        sandbox.run(&format!("status {name} --watch")).exits(code);
+        sandbox.run(&format!("status {name}")).exits(0);
+    }
+    sandbox.run("status good bad --watch").exits(1);
+}
+
+#[test]
+fn cancel_takes_no_prefix_and_says_what_was_saved() {
+    let sandbox = Sandbox::new();
+    let job = sandbox.shell("--run-dir ddpl-runs/lr-0.15", &format!("echo up >&2; {IDLE}")).start();
+    job.wait_for_stderr("up");
+    wait_for("the record", || sandbox.events("ddpl-runs/lr-0.15", "workers_started").pop());
+    sandbox.run("status lr-0.1").exits(0);
+    sandbox.run("cancel lr-0.1").exits(2).says_once("a whole name, such as lr-0.15");
+    sandbox.run("cancel lr-0.15").exits(0).says_once("has reported no save");
+    job.finish().exits(143);
+    sandbox.run("status lr-0.15 --watch").exits(143);
 }

@@ -148,3 +148,31 @@ fn a_busy_machine_is_no_lost_node() {
     let agents = [0, 1].map(|node| step.task(sandbox.shell(NODE_TIMEOUT, &script), node).start());
     agents.into_iter().for_each(|agent| drop(agent.finish().exits(0)));
 }
+
+#[test]
+fn the_report_shows_the_error_and_not_the_frames() {
+    let sandbox = Sandbox::new();
+    let frames =
+        String::from_iter((0..40).map(|n| format!("frame #{n}: c10d::run() + 0x7fab{n}e\n")));
+    let error = "  what():  [Rank 1] CUDA error: uncorrectable ECC error encountered\n\
+        CUDA kernel errors might be asynchronously reported\nException raised from check:\n";
+    sandbox.write("abort", format!("{error}{frames}"));
+    let done = sandbox.shell("--run-dir r", "cat abort >&2; kill -ABRT $$").start().finish();
+    let (_, report) = done.stderr.split_once("error: rank 0").unwrap();
+    assert!(report.contains("uncorrectable ECC") && !report.contains("frame #"), "{report}");
+    assert_eq!(sandbox.events("r", "failed")[0]["cause"], error.lines().next().unwrap().trim());
+}
+
+#[test]
+fn words_on_stderr_do_not_outweigh_an_exit_with_2() {
+    for (line, restarts) in [
+        ("ls: cannot access 'x': Stale file handle", 0),
+        ("OSError: [Errno 5] Input/output error", 0),
+        ("python3: can't open file 'a.py': [Errno 116] Stale file handle", 1),
+    ] {
+        let sandbox = Sandbox::new();
+        let script = format!("echo \"{line}\" >&2; exit 2");
+        sandbox.shell("--run-dir r --max-restarts 1", &script).start().finish();
+        assert_eq!(sandbox.events("r", "restarting").len(), restarts, "{line}");
+    }
+}

@@ -289,7 +289,7 @@ fn a_run_directory_with_results_refuses_another_command() {
     let sandbox = Sandbox::new();
     sandbox.run("run --run-dir r mistyped").exits(2);
     sandbox.shell("--run-dir r", "echo > $DDPL_RUN_DIR/result").start().finish().exits(0);
-    sandbox.run("run --run-dir r true").exits(2).says_once("`command` was");
+    sandbox.run("run --run-dir r true").exits(2).says_once("`program` was");
     sandbox.run("run --run-dir r --allow-changes true").exits(0);
 }
 

@@ -102,29 +102,6 @@ fn every_point_of_a_sweep_is_checked() {
 }
 
 #[test]
-fn arguments_for_a_resume_come_only_with_a_checkpoint() {
-    let sandbox = Sandbox::new();
-    sandbox.write(
-        "job.sh",
-        "echo \"$@\"; [ $# -gt 1 ] || { echo > $1/b.pt; echo > $1/c.pt.tmp; exit 1; }",
-    );
-    let run = |options: &str| {
-        let mut command =
-            sandbox.ddpl(&format!("run --run-dir r[1] --max-restarts 1 {options} --on-resume"));
-        command
-            .args(["--resume '{checkpoint} x'", "sh", "job.sh", "{run_dir}"])
-            .start()
-            .finish()
-            .exits(0)
-            .stdout
-    };
-    let run_dir = sandbox.path("r[1]").display().to_string();
-    assert_eq!(run(""), format!("[0] {run_dir}\n[0] {run_dir} --resume {run_dir}/b.pt x\n"));
-    ["out/step-9", "out/step-10"].iter().for_each(|name| sandbox.write(name, "1"));
-    assert!(run("--checkpoints out/step-*").ends_with("--resume out/step-10 x\n"));
-}
-
-#[test]
 fn staged_data_is_there_for_the_workers_and_gone_after_them() {
     let sandbox = Sandbox::new();
     sandbox.write("d/inner/a", "text\n");

@@ -30,6 +30,14 @@ impl Step {
         command
     }
 
+    /// The one task of that step, after so many requeues.
+    pub fn again(&self, command: Command, step: u32, requeues: u32) -> Command {
+        let mut task = self.task(command, 0);
+        task.env("SLURM_STEP_ID", step.to_string()).env("CUDA_VISIBLE_DEVICES", "");
+        task.env("SLURM_RESTART_COUNT", requeues.to_string());
+        task
+    }
+
     pub fn port(&self, index: usize) -> u16 {
         let identity = Sha256::digest(format!(r#"["",{},0,0]"#, self.job));
         20_000 + u16::from_le_bytes([identity[2 * index], identity[2 * index + 1]]) % 10_000

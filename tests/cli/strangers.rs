@@ -80,6 +80,22 @@ fn a_flood_on_the_all_reduce_changes_nothing() {
 }
 
 #[test]
+fn by_hand_only_a_node_with_the_key_joins() {
+    let (sandbox, port) = (Sandbox::new(), Step::new(1).port(0));
+    let node = |rank: u32, more: &str| {
+        let flags = format!("--nnodes 2 --master-addr 127.0.0.1 --control-port {port} {more}");
+        sandbox.shell(&format!("{flags} --node-rank {rank}"), "echo $WORLD_SIZE").start()
+    };
+    let leader = node(0, "--run-dir shared");
+    wait_for("the leader to listen", || listening_port(leader.pid()));
+    node(1, "--run-dir elsewhere --join-timeout 4s").finish().exits(2).says_once("DDPL_TOKEN");
+    leader.wait_for_stderr("cannot join without the job's key");
+    assert_eq!(node(1, "--run-dir shared").finish().exits(0).stdout, "[1] 2\n");
+    leader.finish().exits(0);
+    node(0, "--join-timeout 1s").finish().exits(1).says_once("DDPL_TOKEN");
+}
+
+#[test]
 fn the_key_is_in_no_command_line_environment_log_or_event() {
     let (sandbox, step) = (Sandbox::new(), Step::new(2));
     let script = "env; cat /proc/$PPID/cmdline /proc/$PPID/environ; exit 1";

@@ -10,9 +10,13 @@ use crate::support::{Sandbox, repository};
 fn with_slurm() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("ids", "51\n");
-    for (name, script) in
-        [("sbatch", "read id <ids; echo $((id + 1)) >ids; echo $id"), ("squeue", "")]
-    {
+    for (name, script) in [
+        (
+            "sbatch",
+            "case $* in *--test-only*) exit; esac; read id <ids; echo $((id + 1)) >ids; echo $id",
+        ),
+        ("squeue", ""),
+    ] {
         let path = format!("bin/{name}");
         sandbox.write(&path, format!("#!/bin/sh\n{script}\n"));
         fs::set_permissions(sandbox.path(&path), fs::Permissions::from_mode(0o755)).unwrap();

@@ -132,7 +132,7 @@ fn a_trace_has_no_secret_and_nothing_that_a_worker_said() {
 fn a_trace_is_written_only_when_asked_for_and_outlasts_a_temporary_run_directory() {
     let sandbox = Sandbox::new();
     sandbox.run("run --run-dir r true").exits(0);
-    assert_eq!(sandbox.names_in("r/logs"), ["run-1"]);
+    assert_eq!(sandbox.names_in("r/logs"), ["configs", "run-1"]);
     let traced = sandbox.ddpl("run true").env("DDPL_LOG", "debug").start().finish().exits(0);
     let (_, directory) = traced.stderr.trim_end().split_once("writing traces to ").unwrap();
     assert_eq!(replay_all(directory.as_ref()).len(), 2);

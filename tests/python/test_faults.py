@@ -45,6 +45,10 @@ def test_a_declared_phase_has_its_own_allowance(desk):
     assert "in the phase `upload`" in desk.run("--hang-timeout=1s main.py", code=1)
 
 
+LOCK = """
+import fcntl
+for file in [open("lock", "w") for _ in "ab"]: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+"""
 IO_ERROR = "OSError: [Errno 5] Input/output error"
 LOADER = """
 import torch
@@ -64,9 +68,9 @@ next(iter(torch.utils.data.DataLoader(Data([1]), num_workers=1)))
         (f"print('{IO_ERROR}', file=sys.stderr); raise ValueError('a\\nb')", False, "ValueError: a"),
         ("import ssl; raise ssl.SSLError(5, 'closed')", False, "SSLError: closed"),
         ("subprocess.run([sys.executable, '-c', '1 / 0']); sys.exit('error: 3')", False, "error: 3"),
-        (f"sys.exit('{IO_ERROR}')", True, IO_ERROR),
+        (LOCK, False, "BlockingIOError: [Errno 11] Resource temporarily unavailable"),
     ],
-    ids=["own hook", "cause", "loader", "only printed", "not an errno", "a child's", "no exception"],
+    ids=["own hook", "cause", "loader", "only printed", "not an errno", "a child's", "a lock"],
 )
 def test_the_exception_that_ends_a_worker_tells_whether_its_node_is_at_fault(desk, ending, is_nodes, cause):
     # Exit status 2 means bad input, which is tried again only if the node is at fault.

@@ -60,7 +60,7 @@ class Pods:
             process = subprocess.Popen(
                 ["ip", "netns", "exec", self.spaces[1 + pod], *box, *script],
                 cwd=self.home / f"pod{pod}",
-                env={"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": GPUS[pod]} | env,
+                env={"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": GPUS[pod], "DDPL_TOKEN": "secret"} | env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -129,14 +129,12 @@ def test_a_term_ends_in_a_checkpoint_and_the_next_pods_resume(pods, environment)
     os.kill(children(started[2].pid)[0], signal.SIGTERM)
     pods.finish(started, 143)
     assert "starting 4 worker(s) on 3 node(s)" in pods.output(0)
-    assert "".join(map(pods.output, range(3))).count("without DDPL_TOKEN") == 1
 
     [checkpoint] = (pods.home / "pod0/run/checkpoints").iterdir()
     step = int(checkpoint.stem.removeprefix("step-"))
     longer = [*TRAIN, f"--set=train.steps={step + 9}"]
-    pods.finish(pods.start_all(longer, lambda pod: environment(pod) | {"DDPL_TOKEN": "secret"}))
+    pods.finish(pods.start_all(longer, environment))
     assert f"resuming after step {step}" in pods.output(0)
-    assert "DDPL_TOKEN" not in pods.output(0)
     alone = [pods.ddpl, *longer, "--nproc-per-node=4"]
     subprocess.run(alone, cwd=pods.home / "pod1", check=True, capture_output=True, timeout=100)
     weights = [(pods.home / f"pod{pod}/run/model.safetensors").read_bytes() for pod in [0, 1]]
@@ -146,6 +144,14 @@ def test_a_term_ends_in_a_checkpoint_and_the_next_pods_resume(pods, environment)
 def test_pytorch_reaches_a_master_that_calls_itself_localhost(pods):
     pods.finish(pods.start_all(["run", "main.py"], operator_1_6))
     assert "[2] sum 10 at 10.78.0.1" in pods.output(1)
+
+
+def test_pods_with_neither_a_token_nor_a_shared_directory_stop(pods):
+    words = ["run", "--join-timeout=5s", "main.py"]
+    started = pods.start_all(words, lambda pod: operator_1_6(pod) | {"DDPL_TOKEN": ""})
+    assert [process.wait(200) for process in started] == [1, 2, 2]
+    assert all("the same secret in DDPL_TOKEN" in pods.output(pod) for pod in range(3))
+    assert "sum" not in pods.output(0)
 
 
 def test_process_1_reaps_orphans(pods):
@@ -178,7 +184,7 @@ def test_the_manifests_command_runs_in_its_pods(pods):
     words = [word.removeprefix("/") for word in container["command"][1:]]
     for pod in range(3):
         (pods.home / f"pod{pod}/train.py").write_text("print('trained')")
-    secrets = {variable["name"]: "secret" for variable in container["env"]}
+    secrets = {"DDPL_TOKEN": ""} | {variable["name"]: "secret" for variable in container["env"]}
     pods.finish(pods.start_all(words, lambda pod: operator_1_9(pod) | secrets))
     assert "[3] trained" in pods.output(2)
     assert "DDPL_TOKEN" not in pods.output(0)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -67,7 +68,7 @@ def test_a_frozen_job_has_the_old_code_and_the_present_data(project, program):
     for name in MODULES[:2]:
         (project.home / name).unlink()
     assert "[0] old old old old old new new old\n" in project.finish(project.spawn("bash", "job"))
-    assert not [*project.home.glob("ddpl-runs/r/submissions/1/source/tree/**/a.txt")]
+    assert not [it for it in project.home.glob("ddpl-runs/**/*") if it.is_symlink() or it.name == "a.txt"]
 
 
 def test_a_frozen_job_reads_the_old_config_and_writes_to_the_real_output(project):
@@ -77,12 +78,50 @@ def test_a_frozen_job_reads_the_old_config_and_writes_to_the_real_output(project
     (project.home / "link.py").symlink_to("code/convert.py")
     for name in ["c.json", "o.json"]:
         project.write("1", name)
-    command = ["run", "link.py", "--config=c.json", "--out-file", "o.json"]
+    command = ["run", "link.py", "--config=c.json", "--metrics", "o.json"]
     project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", *command))
     for name in ["c.json", "o.json"]:
         project.write("2", name)
     project.finish(project.spawn("bash", "job"))
     assert (project.home / "o.json").read_text() == "1"
+
+
+def test_a_frozen_job_reads_the_same_after_its_source_is_gone_and_sees_what_it_writes(project):
+    project.write(
+        """
+        import glob, inspect, json, os, pathlib, runpy, helper, package.inner
+        here = pathlib.Path(__file__).parent
+        assert (here, helper.__file__) == (pathlib.Path.cwd() / "code", str(here / "helper.py"))
+        assert os.path.isfile("conf/a.yaml") and "'old'" in inspect.getsource(helper)
+        print(*(open(it).read() for it in glob.glob("conf/*.yaml")), runpy.run_path("src/editable.py")["WORD"])
+        count = json.load(open("count.json"))
+        json.dump(count + 1, open("count.json", "w"))
+        (here / "out.txt").write_text(f"{package.inner.WORD} {json.load(open('count.json'))}")
+        """,
+        "code/work.py",
+    )
+    for name, text in [("conf/a.yaml", "a"), ("count.json", "0")]:
+        project.write(text, name)
+    project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", "run", "code/work.py"))
+    for name in ["conf", "package", "src"]:
+        shutil.rmtree(project.home / name)
+    for name in ["code/work.py", "code/helper.py"]:
+        project.write("raise SystemExit(9)", name)
+    for count in [1, 2]:
+        assert "[0] a old\n" in project.finish(project.spawn("bash", "job"))
+        assert (project.home / "code/out.txt").read_text() == f"old {count}"
+
+
+def test_a_frozen_shell_script_gets_the_old_config_and_its_output_arrives(project):
+    project.write('. "$(dirname "$0")/words.sh"; echo "$WORD $(cat $1)" >$2', "work.sh")
+    for name, text in [("words.sh", "WORD=old"), ("o.json", "1")]:
+        project.write(text, name)
+    command = ["run", "sh", "work.sh", "c.yaml", "o.json"]
+    project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", *command))
+    for name in ["words.sh", "c.yaml", "o.json"]:
+        project.write("WORD=new", name)
+    project.finish(project.spawn("bash", "job"))
+    assert (project.home / "o.json").read_text() == "old old\n"
 
 
 def test_what_git_tracks_is_frozen_whatever_its_name(project):
@@ -127,3 +166,38 @@ def test_a_run_records_its_code_and_the_next_names_what_has_changed(project, has
     assert packages.startswith(f"# Python {sys.version.split()[0]}")
     assert f"\npytest=={pytest.__version__}\n" in packages
     assert not any(b"a-secret" in it.read_bytes() for it in logs.parent.parent.rglob("*") if it.is_file())
+
+
+def test_a_record_says_what_git_has_not_told(project):
+    for words in ["init -q", "add .", "commit -qm first"]:
+        git(project, *words.split())
+    tools = project.home.parent / "site-packages"
+    (tools / "git").write_text(f'#!/bin/sh\ncase $* in *" diff "*) exit 1; esac; {shutil.which("git")} "$@"')
+    (tools / "git").chmod(0o755)
+    project.run("code/main.py c.yaml")
+    record = json.loads((project.home / "run/logs/run-1/code.json").read_text())
+    assert (len(record["commit"]), [*record["missing"]]) == (40, ["diff"])
+
+
+def test_no_file_that_others_can_read_holds_an_argument_or_a_private_files_text(project):
+    project.write("A=1", ".env"), project.write("a", "vault.txt")
+    project.write("vault.txt diff=crypt", ".gitattributes")
+    (project.home / ".env").chmod(0o600)
+    for words in ["init -q", "add .", "commit -qm first"]:
+        git(project, *words.split())
+    git(project, "config", "diff.crypt.textconv", "sed s/b/decrypted-sesame/")
+    project.write("A=sesame", ".env"), project.write("b", "vault.txt")
+    project.write("key: sesame", "c.yaml")
+    project.write("import ddpl\nopen('c.yaml').read()\nfor _ in ddpl.resume().steps(2): pass", "t.py")
+    setup = "--setup=export KEY=sesame"
+    submit = ["submit", "--freeze", "--name=r", setup, "--", "run", "t.py", "--api-key", "sesame"]
+    project.finish(project.spawn(project.ddpl, *submit))
+    project.finish(project.spawn("bash", "job"))
+
+    run_dir = project.home / "ddpl-runs/r"
+    telling = [it for it in run_dir.rglob("*") if it.is_file() and b"sesame" in it.read_bytes()]
+    assert {"code.diff", "code.json", "experiment.json", "job.sbatch", ".env"} <= {it.name for it in telling}
+    for path in telling:
+        inside = [path, *(it for it in path.parents if run_dir in it.parents)]
+        assert any(it.stat().st_mode & 0o077 == 0 for it in inside), path
+        assert b"decrypted" not in path.read_bytes()

@@ -5,7 +5,7 @@ import pytest
 # Reading this file fails with a real I/O error.
 UNREADABLE = "/proc/self/mem"
 WORKER = f"""import os, resource, sys, time
-if os.environ["SLURMD_NODENAME"] in sys.argv[2:]:
+if {{os.environ["SLURMD_NODENAME"], os.environ["RANK"]}} & {{*sys.argv[2:]}}:
     if sys.argv[1] == "fork":
         resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
         os.fork()
@@ -47,7 +47,10 @@ def test_a_job_gets_away_from_a_node_whose_workers_fail(lab):
     everywhere = lab.ddpl_submit("-H -N2", "everywhere", "worker.py io gpu01 gpu02 gpu03")
     crashes = lab.ddpl_submit("-H -N2", "crashes", "--max-restarts 2 worker.py crash gpu02")
     buggy = lab.ddpl_submit("-H -N2", "buggy", "--max-restarts 2 worker.py crash gpu01 gpu02 gpu03")
+    follows = lab.ddpl_submit("-H -N2", "follows", "worker.py io 0")
     start_together(lab)
+    assert outcome(lab, follows)[:2] == ("FAILED", 1)
+    assert lab.status("follows")["bad_nodes"] == []
     assert outcome(lab, alone) == ("COMPLETED", 1, "gpu[01,03]")
     assert outcome(lab, elastic) == ("COMPLETED", 0, "")
     assert outcome(lab, everywhere) == outcome(lab, buggy) == ("FAILED", 0, "")

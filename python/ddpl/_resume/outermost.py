@@ -90,7 +90,7 @@ class Outermost:
             self._load(saved)
             return None
         ending = saved.position.get("ending")
-        is_same = saved.position["arguments"] == sys.argv[1:] and saved.position.get("length") == length
+        is_same = saved.has_same_arguments and saved.position.get("length") == length
         if saved is not replay.newest or (ending in ("break", "exit") and is_same):
             yield from self._pass_through(saved, askers, own, samples)
             return None

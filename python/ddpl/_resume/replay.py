@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
 import shutil
 import sys
@@ -33,12 +34,21 @@ class Position:
         return self.outer, self.epoch, self.inner
 
 
+def digest_of_arguments(arguments: list[str]) -> str:
+    """One may be a secret, and others may read a checkpoint."""
+    return hashlib.sha256(ascii(arguments).encode()).hexdigest()
+
+
 class Saved:
     """A checkpoint, as one rank sees it."""
 
     def __init__(self, found: Checkpoint, ranks: Ranks, gpu: int | None = None) -> None:
         self.checkpoint, self.restorer = found, Restorer(found, ranks.rank % found.ranks, gpu)
         self.position: dict[str, Any] = self.restorer.read("run.position")
+        arguments = self.position["arguments"]
+        # The first format has their text.
+        arguments = digest_of_arguments(arguments) if isinstance(arguments, list) else arguments
+        self.has_same_arguments: bool = arguments == digest_of_arguments(sys.argv[1:])
         self.at = Position(*(self.position["at"][it] for it in ("outer", "epoch", "inner", "done")))
         self.call: int = self.position.get("call", 0)
         self.steps_of_all_calls: int = self.position.get("steps_of_all_calls", self.position["step"])

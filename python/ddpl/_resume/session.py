@@ -73,7 +73,7 @@ class Session:
                 " the same sample, but not to the same bits. Unless the script divides its batch among"
                 f" the ranks, the global batch is {self.ranks.count / found.ranks:.3g} times what it was"
             )
-        if isinstance(self.schedule, Timer) and saved.position["arguments"] != sys.argv[1:]:
+        if isinstance(self.schedule, Timer) and not saved.has_same_arguments:
             self.ranks.say(
                 f"that run had other arguments. To start afresh, remove {self._directory} or set DDPL_RUN_DIR"
             )

@@ -21,7 +21,7 @@ from .generators import Generators, is_generator
 from .marks import Given
 from .optimizers import optimizer_of, parameters_of
 from .ranks import Ranks
-from .replay import Saved
+from .replay import Saved, digest_of_arguments
 from .restoring import Restoration
 from .scopes import Place
 from .settings import Settings
@@ -137,7 +137,8 @@ class TrainingState:
         changes = self.variables.changes(*place, self.updates.spent())
         self.variables.notices.tell_of(changes)
         position |= {"generators": self.generators.snapshot(), "names": self._names, "notes": notes}
-        position |= {"arguments": sys.argv[1:], "script": self.script, "repeats_with": self._repeats_with}
+        position["arguments"] = digest_of_arguments(sys.argv[1:])
+        position |= {"script": self.script, "repeats_with": self._repeats_with}
         return state | {
             "run.state": self.values,
             checkpoint.VARIABLES: changes.entries,

@@ -5,12 +5,12 @@ mod plan;
 pub mod words;
 
 use std::cell::LazyCell;
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use clap::Args;
 use ddpl_shared::error::{Context, Error, Result};
-use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::{RunDir, files};
 use ddpl_shared::text::quote;
 
 use self::check::USAGE;
@@ -23,7 +23,7 @@ use crate::status::{MetricsWanted, StatusReport};
 use crate::submit::job::{FORMAT, INDEX, JobCommands, JobLaunch, JobSpec, Work};
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::queueing::JobToQueue;
-use crate::submit::{paths, warning_signal};
+use crate::submit::{paths, sbatch, sizing, warning_signal};
 
 const MAX_CHAIN: i64 = 1000;
 
@@ -115,7 +115,7 @@ impl SubmitArgs {
                 plan.copy_to(&submission.source())?;
             }
             if let Some((_, text)) = &checked.config {
-                fs::write(submission.config(), text)
+                files::write_private(&submission.config(), text.as_bytes())
                     .or_input(format_args!("cannot write to {run_dir}"))?;
             }
             Ok(())
@@ -161,6 +161,7 @@ impl SubmitArgs {
         let job_options = &first.checked.launch.options.job;
         let mut options = self.sbatch_options(first, runs.len())?;
         first.warn_of_unfilled_names(is_sweep);
+        paths::fill_run_dir(&mut options, run_dir.path())?;
         paths::anchor_outputs(&mut options, here)?;
         let log = if options.has("array") { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         let mut output = String::new();
@@ -175,6 +176,7 @@ impl SubmitArgs {
             forbids_requeue: job_options.forbids_requeue(),
         };
         options.complete(&needs)?;
+        let options = sizing::complete(&options, sbatch::would_run);
         if let Some(warning) = warning_signal::warning(&options, job_options.notice) {
             eprintln!("warning: {warning}");
         }

@@ -13,6 +13,7 @@ use crate::cli::options::{default_run_dir, short_hash};
 use crate::cluster::slurm::queue;
 use crate::record::catalogue;
 use crate::record::submissions::Submission;
+use crate::source::configs;
 use crate::submit::job::{INDEX, JobCommand, Word};
 use crate::submit::paths;
 use crate::submit::sweep::{self, SweepAxis, SweepPoint};
@@ -56,7 +57,7 @@ impl SubmitArgs {
         let keys =
             Vec::from_iter(axes.iter().filter(|_| is_training).map(|axis| config_key(words, axis)));
         for SweepAxis { name, .. } in &axes {
-            if !is_training && !words.iter().any(|word| word.contains(&format!("{{{name}}}"))) {
+            if !is_training && words.iter().all(|word| fill(word, &[(name, "")]) == *word) {
                 return Err(Error::input(format_args!(
                     "no argument has {{{name}}}, so its values would all run the same"
                 ))
@@ -123,7 +124,8 @@ impl PlannedRun {
             (launch.program.options.on_resume.is_some(), launch.options.stage.is_some());
         let is_unfilled = |name: &&str| match *name {
             "staged" => !stages,
-            "run_dir" | "checkpoint" => !resumes,
+            "run_dir" => false,
+            "checkpoint" => !resumes,
             _ => {
                 (is_sweep || resumes)
                     && !name.is_empty()
@@ -143,6 +145,7 @@ impl PlannedRun {
         let (CheckedCommand { launch, config, .. }, run_dir) = (&self.checked, &self.run_dir);
         paths::as_text(run_dir.path())?;
         launch.experiment.replaces_another(run_dir, launch.options.allow_changes)?;
+        configs::check(run_dir, None, launch.options.allow_changes)?;
         let past = PastWork::read(run_dir)?;
         if config.is_some() && past.final_step(run_dir).is_none() {
             past.require_checkpoints(run_dir)?;

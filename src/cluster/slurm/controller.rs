@@ -92,8 +92,15 @@ pub enum QueueState {
     Waiting(String),
     /// It waits for `scontrol release`.
     Held(String),
+    Suspended,
     Cancelled,
     Over,
+}
+
+impl QueueState {
+    pub fn is_over(&self) -> bool {
+        matches!(self, Self::Cancelled | Self::Over)
+    }
 }
 
 /// A job that need not be this process's own.
@@ -128,6 +135,13 @@ pub fn queued(job: OtherJob) -> Option<QueueState> {
     queue_state(&text).or((job.is_this_users && text.is_empty()).then_some(QueueState::Over))
 }
 
+/// The path of the job's batch script, as sbatch was given it.
+pub fn script_of(job: OtherJob) -> Option<String> {
+    let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
+    let text = ask_squeue(job.id, &["Command"], &cluster).ok()?;
+    rows(&text).next().map(|[path]| path.into())
+}
+
 /// An array has a line for each element, and is over when all are.
 fn queue_state(text: &str) -> Option<QueueState> {
     let all = || rows::<{ FIELDS.len() }>(text);
@@ -142,6 +156,7 @@ pub(super) fn state_in_queue(state: &str, reason: &str) -> QueueState {
         _ if HOLDS.contains(&state) || reason == "JobHoldMaxRequeue" => {
             QueueState::Held(reason.into())
         }
+        ("SUSPENDED", _) => QueueState::Suspended,
         ("PENDING", "None") => QueueState::Waiting("pending".into()),
         ("PENDING", _) => QueueState::Waiting(format!("pending: {reason}")),
         ("RUNNING" | "CONFIGURING", _) => QueueState::Waiting("starting".into()),

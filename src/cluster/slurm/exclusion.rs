@@ -24,6 +24,7 @@ pub struct ExclusionPlan {
     pub added: Vec<String>,
     /// The whole list: an update replaces it.
     list: Vec<String>,
+    is_shorter: bool,
     pub warnings: Vec<String>,
 }
 
@@ -80,10 +81,12 @@ impl NodeChoice {
     }
 
     /// Only a node like one that the job has is sure to suit it.
-    pub fn plan(&self, bad_nodes: &[String]) -> ExclusionPlan {
+    pub fn plan(&self, bad_nodes: &[String], cleared: &[String]) -> ExclusionPlan {
         let suitable =
             BTreeSet::from_iter(self.allocated.iter().filter_map(|node| self.kinds.get(node)));
         let mut plan = ExclusionPlan { list: self.excluded.clone(), ..ExclusionPlan::default() };
+        plan.list.retain(|node| !cleared.contains(node));
+        plan.is_shorter = plan.list.len() < self.excluded.len();
         let mut seen = BTreeSet::new();
         for (count, node) in bad_nodes.iter().filter(|&node| seen.insert(node)).enumerate() {
             let usable = self.kinds.iter().filter(|&(name, kind)| {
@@ -111,7 +114,7 @@ impl NodeChoice {
 impl ExclusionPlan {
     /// Slurm allows it only once the job has been requeued.
     pub fn apply(&self, id: &str) -> Result<(), SlurmError> {
-        if self.added.is_empty() {
+        if self.added.is_empty() && !self.is_shorter {
             return Ok(());
         }
         let (job, list) = (format!("JobId={id}"), format!("ExcNodeList={}", self.list.join(",")));
@@ -134,10 +137,12 @@ mod tests {
             least_nodes: 2,
             kinds: names(all).into_iter().map(kind).collect(),
         };
-        let plan = choice("a[1-4],b[1-9]", &[]).plan(&names("a2,a2,a1"));
+        let plan = choice("a[1-4],b[1-9]", &[]).plan(&names("a2,a2,a1"), &[]);
         assert_eq!((plan.list, plan.added), (names("a4,a2"), names("a2")));
         assert_eq!(plan.warnings, ["not excluding a1: too few nodes like the job's would be left"]);
-        assert!(choice("a[1-9]", &["a2"]).plan(&names("a2")).added.is_empty());
-        assert_eq!(choice("a[1-99]", &[]).plan(&names("a[11-30]")).added, names("a[11-18]"));
+        assert!(choice("a[1-9]", &["a2"]).plan(&names("a2"), &[]).added.is_empty());
+        assert_eq!(choice("a[1-99]", &[]).plan(&names("a[11-30]"), &[]).added, names("a[11-18]"));
+        let cleared = choice("a[1-4]", &[]).plan(&[], &names("a4"));
+        assert!(cleared.is_shorter && cleared.list.is_empty());
     }
 }

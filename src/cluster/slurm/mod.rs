@@ -10,6 +10,7 @@ pub mod hostlist;
 pub mod preemption;
 pub mod queue;
 pub mod share;
+pub mod variables;
 
 pub use self::env::SlurmJob;
 pub(super) use self::env::place;

@@ -43,13 +43,13 @@ pub fn array_limit() -> Option<usize> {
 }
 
 fn parse(text: &str) -> HashMap<String, (QueueState, Option<u64>)> {
-    let mut jobs = HashMap::new();
+    let mut jobs = HashMap::<String, (QueueState, _)>::new();
     for [id, array, index, state, reason, start] in rows(text) {
         let start = start.parse().ok().filter(|_| state == "PENDING");
         let state = controller::state_in_queue(state, reason);
         for name in [id.into(), array.into(), format!("{array}_{index}")] {
             // An array is over when all of its elements are.
-            if !matches!(jobs.get(&name), Some((QueueState::Waiting(_) | QueueState::Held(_), _))) {
+            if jobs.get(&name).is_none_or(|(known, _)| known.is_over()) {
                 jobs.insert(name, (state.clone(), start));
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ddpl_shared::error::node_fault::NodeFault;
-use ddpl_shared::run_dir::events::History;
+use ddpl_shared::run_dir::events::{BlamedFailure, History};
 
 use crate::job::failure::{Failure, Symptom, WorkerStatus};
 
@@ -14,7 +14,7 @@ const LONE_NODES_TRIED: u32 = 2;
 
 pub struct BadNodes {
     /// These two hold each node's first failure and its fault, since the last start.
-    failures: BTreeMap<usize, (WorkerStatus, String)>,
+    failures: BTreeMap<usize, (WorkerStatus, BlamedFailure)>,
     faults: BTreeMap<usize, NodeFault>,
     /// These nodes have had a restart for a fault that may pass.
     retried: BTreeSet<usize>,
@@ -22,6 +22,15 @@ pub struct BadNodes {
     streak: Option<(usize, u32)>,
     /// How many were blamed since the job last got anywhere.
     fruitless: u32,
+    /// The failures that were held against nodes. One has no node once it is known to be the script's.
+    suspects: Vec<(Option<String>, BlamedFailure)>,
+}
+
+#[derive(Default)]
+pub struct Judgement {
+    pub bad: BTreeMap<usize, (NodeFault, Option<BlamedFailure>)>,
+    /// The nodes that were blamed for what has now happened on another, each with the rank.
+    pub cleared: Vec<(String, u32)>,
 }
 
 /// How the job stands once its workers are gone.
@@ -35,14 +44,17 @@ pub struct Aftermath {
 impl BadNodes {
     pub fn new(history: &History) -> Self {
         let (failures, faults, retried, streak) = Default::default();
-        Self { failures, faults, retried, streak, fruitless: history.fruitless_blames }
+        let suspects = history.suspects.iter().cloned();
+        let suspects = suspects.map(|(node, failure)| (Some(node), failure)).collect();
+        Self { failures, faults, retried, streak, fruitless: history.fruitless_blames, suspects }
     }
 
     pub fn has_failed_check(&self) -> bool {
         self.faults.values().any(|&fault| fault == NodeFault::Check)
     }
 
-    pub fn note_progress(&mut self) {
+    pub fn note_progress(&mut self, saved: u64) {
+        self.suspects.retain(|(_, failure)| !failure.is_passed_at(saved));
         self.fruitless = 0;
     }
 
@@ -54,9 +66,16 @@ impl BadNodes {
     }
 
     /// Returns whether to let the other nodes run on a little, to see if they fail alike.
-    pub fn hear(&mut self, node: usize, failure: &Failure, may_restart: bool) -> bool {
+    pub fn hear(
+        &mut self,
+        node: usize,
+        failure: &Failure,
+        step: Option<u64>,
+        may_restart: bool,
+    ) -> bool {
         let Symptom { node_fault, gist, .. } = &failure.symptom;
-        self.failures.entry(node).or_insert_with(|| (failure.status.clone(), gist.clone()));
+        let blamed = BlamedFailure { rank: failure.rank, gist: gist.clone(), step };
+        self.failures.entry(node).or_insert((failure.status.clone(), blamed));
         if let Some(fault) = *node_fault {
             self.suspect(node, fault);
         }
@@ -72,13 +91,39 @@ impl BadNodes {
     }
 
     /// Call it once for each incident.
-    pub fn judge(&mut self, aftermath: Aftermath) -> BTreeMap<usize, NodeFault> {
-        let Aftermath { nodes, origin, may_restart } = aftermath;
-        let (failures, mut faults) =
-            (std::mem::take(&mut self.failures), std::mem::take(&mut self.faults));
-        let is_alone = |node| {
-            failures.values().filter(|&other| Some(other) == failures.get(&node)).count() == 1
-        };
+    pub fn judge(&mut self, aftermath: Aftermath, name: impl Fn(usize) -> String) -> Judgement {
+        let failures = std::mem::take(&mut self.failures);
+        let mut judgement = Judgement::default();
+        let mut faults = self.faults_of_some_nodes(aftermath, &failures);
+        for (&node, (_, failure)) in &failures {
+            for (suspect, earlier) in &mut self.suspects {
+                let is_same = (earlier.rank, &earlier.gist) == (failure.rank, &failure.gist);
+                if is_same && *suspect != Some(name(node)) {
+                    judgement.cleared.extend(suspect.take().map(|node| (node, failure.rank)));
+                    faults.retain(|&other, &mut fault| {
+                        other != node || fault == NodeFault::Leftovers
+                    });
+                }
+            }
+        }
+        for (node, fault) in faults {
+            let failure = failures.get(&node).map(|(_, failure)| failure.clone());
+            judgement.bad.insert(node, (fault, failure));
+        }
+        judgement
+    }
+
+    /// There are none if every node has one.
+    fn faults_of_some_nodes(
+        &mut self,
+        Aftermath { nodes, origin, may_restart }: Aftermath,
+        failures: &BTreeMap<usize, (WorkerStatus, BlamedFailure)>,
+    ) -> BTreeMap<usize, NodeFault> {
+        let mut faults = std::mem::take(&mut self.faults);
+        let look =
+            |node: &usize| failures.get(node).map(|(status, failure)| (status, &failure.gist));
+        let is_alone =
+            |node| failures.keys().filter(|other| look(other) == look(&node)).count() == 1;
         let origin = origin.filter(|&node| is_alone(node) && nodes > 1);
         if let Some(node) = origin.filter(|&node| !may_restart && self.would_blame_crashes(node)) {
             faults.entry(node).or_insert(NodeFault::Crashes);
@@ -94,7 +139,8 @@ impl BadNodes {
         faults
     }
 
-    pub fn note_blame(&mut self) {
+    pub fn note_blame(&mut self, node: &str, failure: Option<BlamedFailure>) {
         self.fruitless += 1;
+        self.suspects.extend(failure.map(|failure| (Some(node.into()), failure)));
     }
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use ddpl_shared::error::{Error, Result};
 
-use super::LeaderAction;
 use super::timers::SAVE_TIMEOUT;
+use super::{FoundCheckpoint, LeaderAction};
 use crate::job::options::JobOptions;
 
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub enum CheckpointSearch {
     NotBegun,
     Until(Instant),
     Found(Option<String>),
+    Failed(Error),
 }
 
 impl CheckpointSearch {
@@ -35,8 +36,16 @@ impl CheckpointSearch {
                 Err(Error::failed("waited half an hour for the disk to show the checkpoints"))
             }
             Self::Until(_) => Ok(false),
+            Self::Failed(ref error) => Err(error.clone()),
             Self::NotBegun | Self::Found(_) => Ok(true),
         }
+    }
+
+    pub fn hear(&mut self, answer: Result<FoundCheckpoint>, out: &mut Vec<LeaderAction>) {
+        *self = answer.map_or_else(Self::Failed, |FoundCheckpoint { path, warnings }| {
+            out.extend(warnings.into_iter().map(LeaderAction::Warn));
+            Self::Found(path)
+        });
     }
 
     pub fn deadline(&self) -> Option<Instant> {

@@ -90,6 +90,11 @@ impl Generation {
         (&self.workers, &mut self.saves)
     }
 
+    /// The last that rank 0 has reported.
+    pub fn last_step(&self) -> Option<u64> {
+        self.hangs.step()
+    }
+
     pub fn leftovers(&self) -> &BTreeSet<usize> {
         &self.leftovers
     }

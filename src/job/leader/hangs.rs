@@ -60,6 +60,10 @@ impl HangDetector {
         self.progressed(now);
     }
 
+    pub fn step(&self) -> Option<u64> {
+        self.step
+    }
+
     pub fn stepped(&mut self, now: Instant, step: u64) {
         self.step = Some(step);
         self.progressed(now);

@@ -19,6 +19,7 @@ pub struct LeaderSettings {
     pub agent_nodes: Vec<usize>,
     pub options: JobOptions,
     pub job: Option<JobInfo>,
+    pub allow_changes: bool,
     pub history: History,
 }
 
@@ -45,7 +46,7 @@ pub enum LeaderInput {
     /// The user has run `ddpl stacks`.
     AskForStacks,
     /// The end of [`LeaderAction::FindCheckpoint`].
-    FoundCheckpoint(Option<String>),
+    FoundCheckpoint(Result<FoundCheckpoint, Error>),
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`LeaderAction::Start`] could not be carried out.
@@ -117,4 +118,11 @@ impl Conclusion {
         let (outcome, code) = (RunOutcome::Failed, error.code());
         Self { outcome, code, remark: None, error: Some(error), cause: None }
     }
+}
+
+/// What `--on-resume` has found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FoundCheckpoint {
+    pub path: Option<String>,
+    pub warnings: Vec<String>,
 }

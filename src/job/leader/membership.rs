@@ -100,7 +100,7 @@ impl Membership {
         let (timeout, hosts) = (self.options.join_timeout, self.hosts.of_agents(&self.absent));
         if now >= self.since + timeout {
             let error = format!("waited {} for the tasks on {hosts} to join", brief(timeout));
-            let help = "see their output for errors; they must be able to reach this node over TCP";
+            let help = "see their output for errors; they must reach this node over TCP, and share its run directory or its DDPL_TOKEN";
             return Err(Error::failed(error).help(help));
         }
         self.has_reminded = true;

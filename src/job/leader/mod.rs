@@ -14,6 +14,7 @@ mod hangs;
 mod hosts;
 mod interface;
 mod kv_store;
+mod lost_save;
 mod membership;
 mod memory_saves;
 mod recovery;
@@ -39,9 +40,10 @@ use ddpl_shared::error::{Error, exit};
 use ddpl_shared::run_dir::events::RunEvent;
 use ddpl_shared::text::duration::brief;
 
-use self::bad_nodes::BadNodes;
+use self::bad_nodes::{BadNodes, Judgement};
 use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
+use self::lost_save::LostSave;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
 use self::recovery::{FailureKind, JobFailure, NodeLoss, Origin, Recovery, Remedy};
@@ -55,7 +57,7 @@ use super::Machine;
 use super::failure::Failure;
 use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
-use super::protocol::{Order, Report, WorkerOrder, WorkerReport};
+use super::protocol::{Order, RankStart, Report, WorkerOrder, WorkerReport};
 use super::verdict::{Cause, Facts};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 
@@ -81,6 +83,7 @@ pub struct Leader {
     memory: MemorySaves,
     store: Store,
     search: CheckpointSearch,
+    lost_save: LostSave,
     recovery: Recovery,
     bad_nodes: BadNodes,
     stop: StopState,
@@ -108,6 +111,7 @@ impl Machine for Leader {
             memory: MemorySaves::new(now, options),
             store: Store::default(),
             search: CheckpointSearch::default(),
+            lost_save: LostSave::new(&settings),
             recovery: Recovery::new(options.max_restarts),
             bad_nodes: BadNodes::new(history),
             stop: StopState::new(now, &settings),
@@ -148,7 +152,7 @@ impl Machine for Leader {
                 let has_answered = self.stop.last_status().is_some();
                 self.requeuer.attempted(now, attempt, has_answered, &mut self.actions)
             }
-            LeaderInput::FoundCheckpoint(found) => self.search = CheckpointSearch::Found(found),
+            LeaderInput::FoundCheckpoint(found) => self.search.hear(found, &mut self.actions),
             LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
@@ -267,6 +271,12 @@ impl Leader {
                 {
                     self.store.exited(rank, kind);
                 }
+                if let WorkerReport::Started(RankStart { rank: 0, first_step: Some(step), .. }) =
+                    report
+                    && let Err(error) = self.lost_save.check(step, &mut self.actions)
+                {
+                    self.fail(now, JobFailure(error, FailureKind::Permanent));
+                }
                 let result = self.generation.hear(now, agent, report);
                 self.collect(now, result);
             }
@@ -377,6 +387,9 @@ impl Leader {
     /// Takes over what the generation has decided.
     fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
         let actions = self.generation.take_actions();
+        if actions.iter().any(|action| matches!(action, LeaderAction::Stepped(_))) {
+            self.stop.note_step(now, self.generation.workers().generation);
+        }
         self.pass_on(actions);
         if let Err(failure) = result {
             self.fail(now, failure);
@@ -389,8 +402,9 @@ impl Leader {
             match action {
                 LeaderAction::Record(RunEvent::Saved { step, seconds, .. }) => {
                     self.stop.note_save(Duration::from_secs_f64(seconds));
+                    self.lost_save.note_save(step);
                     if self.requeuer.note_save(step) {
-                        self.bad_nodes.note_progress();
+                        self.bad_nodes.note_progress(step);
                     }
                 }
                 LeaderAction::Broadcast(Order::Workers(_, WorkerOrder::Memory(reply))) => {
@@ -412,7 +426,8 @@ impl Leader {
         if failure.symptom.is_out_of_memory {
             self.memory.ran_out_of_memory(&mut self.actions);
         }
-        let is_in_doubt = self.bad_nodes.hear(node, failure, self.recovery.may_restart());
+        let step = self.generation.last_step();
+        let is_in_doubt = self.bad_nodes.hear(node, failure, step, self.recovery.may_restart());
         let waits = is_in_doubt
             && self.membership.node_count() > 1
             && self.escape(&[node].into()).is_some();
@@ -438,11 +453,18 @@ impl Leader {
         for &agent in self.generation.leftovers() {
             self.bad_nodes.suspect(self.membership.node(agent), NodeFault::Leftovers);
         }
-        let (has_failed_check, mut faults) =
-            (self.bad_nodes.has_failed_check(), self.bad_nodes.judge(aftermath));
+        let has_failed_check = self.bad_nodes.has_failed_check();
+        let Judgement { bad: mut faults, cleared } =
+            self.bad_nodes.judge(aftermath, |node| self.membership.name(node).into());
+        for (node, rank) in cleared {
+            self.warn(format!(
+                "the same error has followed rank {rank} to another node, so {node} was not to blame"
+            ));
+            self.actions.push(LeaderAction::Record(RunEvent::NodeCleared { node }));
+        }
         // Crashes are weak evidence: too weak for a requeue that only the batch script could try.
         let may_shrink = self.membership.may_shrink_without(&faults.keys().copied().collect());
-        faults.retain(|_, fault| {
+        faults.retain(|_, (fault, _)| {
             *fault != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
         });
         let nodes = BTreeSet::from_iter(faults.keys().copied());
@@ -453,11 +475,11 @@ impl Leader {
         if escape.is_none() {
             return;
         }
-        for (&node, fault) in &faults {
+        for (node, (fault, failure)) in faults {
             let (node, reason) = (self.membership.name(node).to_owned(), fault.to_string());
             self.warn(format!("{node} seems to be a bad node: {reason}"));
-            self.bad_nodes.note_blame();
-            self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason }));
+            self.bad_nodes.note_blame(&node, failure.clone());
+            self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason, failure }));
         }
         self.membership.give_up_nodes(nodes);
     }

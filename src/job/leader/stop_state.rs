@@ -94,6 +94,10 @@ impl StopState {
         self.timer.note_save(took);
     }
 
+    pub fn note_step(&mut self, now: Instant, generation: u32) {
+        self.timer.note_step(now, generation);
+    }
+
     pub fn requeues(&self) -> u32 {
         self.requeues
     }

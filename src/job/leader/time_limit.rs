@@ -13,13 +13,18 @@ use crate::cluster::slurm::controller::TimeLimit;
 pub struct StopTimer {
     chosen_lead: Option<Duration>,
     recent_saves: Vec<Duration>,
+    /// When rank 0 last reported a step, and in which generation.
+    last_step: Option<(Instant, u32)>,
+    /// With any evaluation or other work that came before its report.
+    longest_step: Duration,
     /// The whole limit, and when it ends.
     limit: Option<(Duration, Instant)>,
 }
 
 impl StopTimer {
     pub fn new(chosen_lead: Option<Duration>, recent_saves: &[Duration]) -> Self {
-        Self { chosen_lead, recent_saves: recent_saves.into(), limit: None }
+        let (last_step, longest_step, limit) = Default::default();
+        Self { chosen_lead, recent_saves: recent_saves.into(), last_step, longest_step, limit }
     }
 
     pub fn set(&mut self, now: Instant, time: Option<TimeLimit>) {
@@ -29,6 +34,13 @@ impl StopTimer {
     pub fn note_save(&mut self, took: Duration) {
         self.recent_saves.push(took);
         self.recent_saves.drain(..self.recent_saves.len().saturating_sub(RECENT_SAVES));
+    }
+
+    pub fn note_step(&mut self, now: Instant, generation: u32) {
+        let last = self.last_step.replace((now, generation));
+        if let Some((then, _)) = last.filter(|(_, its_generation)| *its_generation == generation) {
+            self.longest_step = self.longest_step.max(now.saturating_duration_since(then));
+        }
     }
 
     pub fn limit(&self) -> Option<Duration> {
@@ -43,6 +55,7 @@ impl StopTimer {
     pub fn lead(&self) -> Duration {
         let default = SHORTEST_LEAD
             .max(3 * self.recent_saves.iter().copied().max().unwrap_or_default())
+            .max(2 * self.longest_step)
             .min(self.limit().map_or(Duration::MAX, |whole| whole / 4));
         self.chosen_lead.filter(|_| !self.is_lead_too_long()).unwrap_or(default)
     }

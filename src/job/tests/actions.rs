@@ -61,7 +61,7 @@ impl World {
                 self.broadcast(&order);
             }
             LeaderAction::FindCheckpoint => {
-                let found = Message::Leader(LeaderInput::FoundCheckpoint(None));
+                let found = Message::Leader(LeaderInput::FoundCheckpoint(Ok(Default::default())));
                 self.network.after(self.save_time, found);
             }
             LeaderAction::HangUp(agent) => self.hang_up(agent),

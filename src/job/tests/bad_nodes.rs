@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ddpl_shared::error::node_fault::NodeFault::{self, Gpu, Storage};
+use ddpl_shared::run_dir::events::BlamedFailure;
 
 use super::scenario::Scenario;
 use super::world::{MINUTE, World};
@@ -60,6 +61,23 @@ fn an_io_error_gets_one_restart() {
     assert_eq!(story(&world), (vec![6, 6], "".into(), None));
     strike(&mut world, &[5], Some(Storage));
     assert_eq!(story(&world), (vec![6, 6], "n2".into(), Some(75)));
+}
+
+#[test]
+fn a_fault_that_follows_a_rank_to_another_node_clears_the_first() {
+    for (earlier_node, earlier_rank, bad, code) in
+        [("n7", 3, "", 1), ("n7", 2, "n1", 75), ("n1", 3, "n1", 75)]
+    {
+        let mut world = World::after_a_minute(0, |settings| {
+            let failure =
+                BlamedFailure { rank: earlier_rank, gist: String::new(), step: Some(1 << 40) };
+            settings.history.suspects.push((earlier_node.into(), failure));
+        });
+        strike(&mut world, &[3], Some(Gpu));
+        assert_eq!(story(&world), (vec![6], bad.into(), Some(code)));
+        let is_cleared = world.warnings.iter().any(|text| text.contains("n7 was not to blame"));
+        assert_eq!(is_cleared, bad.is_empty());
+    }
 }
 
 #[test]

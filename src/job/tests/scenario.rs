@@ -43,6 +43,7 @@ impl Default for Scenario {
                 notice: Signal::USR1,
             },
             job: Some(JobInfo { id: "1".into(), requeues: 0, time: None, is_login: false }),
+            allow_changes: false,
             history: History::default(),
         };
 

@@ -25,6 +25,16 @@ fn ranks_save_the_same_steps_whenever_and_wherever_the_notice_comes() {
 }
 
 #[test]
+fn the_stop_begins_early_enough_for_a_long_evaluation() {
+    for minutes in 3..=7 {
+        let mut world = World::new(minutes.into(), |_| {});
+        world.evaluation_time = minutes * MINUTE;
+        assert_eq!(world.finish(), (75, 1), "{minutes} minutes");
+        assert!(!world.requeues[0].1 && world.has_lost_no_step(), "{minutes} minutes");
+    }
+}
+
+#[test]
 fn a_term_means_what_slurm_says() {
     for (slurm, expected) in [
         (Some(JobStatus { preempted: true, ..RUNNING }), (75, 1)),

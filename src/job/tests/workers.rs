@@ -83,7 +83,10 @@ impl World {
         if self.workers[worker].step == self.total_steps {
             return self.exit(worker, WorkerStatus::Code(0));
         }
-        let takes = self.network.up_to(Duration::from_secs(1));
+        let mut takes = self.network.up_to(Duration::from_secs(1));
+        if self.workers[worker].step % 100 == 99 {
+            takes += self.evaluation_time;
+        }
         self.network.after(takes, Message::Worker(worker, WorkerTimer::FinishStep));
     }
 

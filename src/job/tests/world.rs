@@ -101,6 +101,8 @@ pub struct World {
     pub end: Duration,
     pub total_steps: u64,
     pub save_time: Duration,
+    /// What every hundredth step takes on top, for an evaluation.
+    pub evaluation_time: Duration,
     pub saves_in_background: bool,
     pub memory: ScriptedMemory,
     pub is_disk_full: bool,
@@ -166,6 +168,7 @@ impl World {
             is_cancelled: false,
             end: LIMIT,
             total_steps: u64::MAX,
+            evaluation_time: Duration::ZERO,
             save_time: Duration::from_secs(1),
             saves_in_background: false,
             memory: ScriptedMemory::default(),

@@ -11,7 +11,7 @@ use ddpl_shared::text::duration::brief;
 
 use super::handshake::{self, Block, Prover, Transcript};
 use super::key::{self, Key, KeyName};
-use super::{Rendezvous, TOKEN_VARIABLE};
+use super::{KEY_HELP, Rendezvous};
 
 /// A problem with the key may be a slow file system, or a stranger who poses as the leader.
 const KEY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,12 +30,17 @@ impl Rendezvous {
     }
 
     pub fn connect(&self, run_dir: &RunDir, timeout: Duration) -> Result<TcpStream> {
-        let mut first_trouble = None;
-        let found = self.search(timeout, |greeted| match self.authenticate(greeted, run_dir) {
-            Err(_) if first_trouble.get_or_insert_with(Instant::now).elapsed() < KEY_TIMEOUT => {
-                None
+        let mut first_trouble = None::<Instant>;
+        let found = self.search(timeout, |greeted| {
+            let is_last_try =
+                first_trouble.is_some_and(|since| since.elapsed() >= KEY_TIMEOUT.min(timeout / 2));
+            match self.authenticate(greeted, run_dir, is_last_try) {
+                Err(_) if !is_last_try => {
+                    first_trouble.get_or_insert_with(Instant::now);
+                    None
+                }
+                result => result.transpose(),
             }
-            result => result.transpose(),
         });
         found.unwrap_or_else(|why| {
             Err(Error::failed(format_args!("waited {} for {}", brief(timeout), self.leader()))
@@ -106,16 +111,22 @@ impl Rendezvous {
     }
 
     /// Returns nothing if the connection broke, as when strangers crowd it out.
-    fn authenticate(&self, greeted: GreetedStream, run_dir: &RunDir) -> Result<Option<TcpStream>> {
+    fn authenticate(
+        &self,
+        greeted: GreetedStream,
+        run_dir: &RunDir,
+        is_last_try: bool,
+    ) -> Result<Option<TcpStream>> {
         let GreetedStream { mut stream, port, key_name, nonce } = greeted;
-        let help = format!(
-            "give every task the same secret in {TOKEN_VARIABLE}; under Slurm and MPI, a run directory that all nodes share also does"
-        );
-        let key = if self.has_no_key { Ok(Key::PUBLIC) } else { Key::read(run_dir, &key_name) };
+        let key = Key::read(run_dir, &key_name);
+        if key.is_err() && is_last_try {
+            // The leader then tells why this node does not join.
+            let _ = stream.write_all(&handshake::NO_KEY);
+        }
         let path = key::path(run_dir, &key_name);
         let is_missing = key.as_ref().is_err_and(|why| why.kind() == io::ErrorKind::NotFound);
         let key = key.or_input(format_args!("cannot read the job's key {}", path.display()));
-        let key = key.map_err(|error| if is_missing { error.help(&help) } else { error })?;
+        let key = key.map_err(|error| if is_missing { error.help(KEY_HELP) } else { error })?;
         let mut exchange = || {
             let follower_nonce: Block = key::random()?;
             let transcript = Transcript {
@@ -134,7 +145,7 @@ impl Rendezvous {
             Err(_) => Ok(None),
             Ok(false) => {
                 let error = format!("{} does not have the same key as this task", self.leader());
-                Err(Error::input(error).help(help))
+                Err(Error::input(error).help(KEY_HELP))
             }
         }
     }

@@ -9,12 +9,14 @@ use sha2::Sha256;
 use super::key::{Key, KeyName};
 
 /// Changes whenever `job::protocol` does.
-const MAGIC: [u8; 16] = *b"ddpl control v7\n";
+const MAGIC: [u8; 16] = *b"ddpl control v8\n";
 
 pub type Block = [u8; 32];
 pub type Greeting = [u8; 96];
 /// The follower's nonce, then its proof.
 pub type Answer = [u8; 64];
+/// The answer of a follower that gives up for want of the key.
+pub const NO_KEY: Answer = [b'?'; 64];
 
 #[derive(Clone, Copy)]
 pub enum Prover {

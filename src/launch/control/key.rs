@@ -8,6 +8,7 @@ use sha2::{Digest, Sha512};
 use tempfile::TempPath;
 
 pub const TOKEN_VARIABLE: &str = "DDPL_TOKEN";
+pub const KEY_HELP: &str = "give every node the same secret in DDPL_TOKEN, or a run directory that they all share\n  `openssl rand -hex 32` makes such a secret";
 
 pub struct Key(pub [u8; 64]);
 
@@ -26,10 +27,7 @@ pub fn path(run_dir: &RunDir, name: &KeyName) -> PathBuf {
 }
 
 impl Key {
-    /// A job that has no key uses this one.
-    pub const PUBLIC: Self = Self([0; 64]);
-
-    pub fn from_token() -> Option<Self> {
+    fn from_token() -> Option<Self> {
         let token = env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty())?;
         Some(Self(Sha512::digest(token.as_encoded_bytes()).into()))
     }
@@ -40,7 +38,7 @@ impl Key {
             return Ok((key, None));
         }
         let (key, path) = (Self(random()?), path(run_dir, name));
-        files::stage(&path, &key.0, 0o600)?.persist(&path)?;
+        files::write_private(&path, &key.0)?;
         Ok((key, Some(TempPath::try_from_path(path)?)))
     }
 

@@ -13,17 +13,14 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use self::address_file::LeaderAddressFile;
-use self::key::Key;
 use super::Endpoints;
 use crate::cluster::{Placement, Scheduler};
 
-pub use self::key::TOKEN_VARIABLE;
+pub use self::key::{KEY_HELP, TOKEN_VARIABLE};
 
 /// These are below the ports that Linux hands to outgoing connections.
 pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CANDIDATES: usize = 8;
-
-pub const NO_KEY_WARNING: &str = "without DDPL_TOKEN, anyone who can reach node 0 while it waits can join this job\n  help: give every node the same secret in that variable";
 
 /// What every agent of a job derives alike.
 #[derive(Clone)]
@@ -38,8 +35,6 @@ pub struct Rendezvous {
     ports: Vec<u16>,
     agents: usize,
     is_single_node: bool,
-    /// The agents may share no directory, and have no token.
-    pub has_no_key: bool,
 }
 
 impl Rendezvous {
@@ -71,7 +66,6 @@ impl Rendezvous {
             prefix: format!("leader-{}-", hex::encode(&identity[..8])),
         });
         let loopback = (placement.node_rank == 0).then(|| Ipv4Addr::LOCALHOST.to_string());
-        let may_share_nothing = is_apart || (job.is_none() && known.is_some() && !is_single_node);
         Self {
             identity,
             fallback_host: of_slurm
@@ -81,7 +75,6 @@ impl Rendezvous {
             ports: endpoints.control_port.map_or_else(|| derived.collect(), |port| vec![port]),
             agents,
             is_single_node,
-            has_no_key: may_share_nothing && agents > 1 && Key::from_token().is_none(),
         }
     }
 

@@ -37,6 +37,8 @@ struct Acceptor {
     key: Key,
     key_name: KeyName,
     max_unauthenticated: usize,
+    /// The first caller that has said that it has no key.
+    keyless: Option<IpAddr>,
     /// They are ordered by age, each with the nonce that it was sent.
     unauthenticated: BTreeMap<usize, (JsonSocket<TcpStream>, Block)>,
 }
@@ -120,6 +122,11 @@ impl ControlServer {
         }
     }
 
+    /// It may be a stranger, so it is no reason to stop waiting for the others.
+    pub fn keyless_caller(&self) -> Option<IpAddr> {
+        Some(self.acceptor.as_ref()?.keyless?.to_canonical())
+    }
+
     pub fn tell(&mut self, agent: usize, order: &Order) {
         if let Some((link, _)) = self.peer_of[agent].and_then(|peer| self.peers.get_mut(&peer)) {
             link.send(order);
@@ -184,11 +191,7 @@ impl Acceptor {
         let spare_files = allow_files(own_files + MAX_UNAUTHENTICATED).saturating_sub(own_files);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
-        let (key, key_file) = if rendezvous.has_no_key {
-            (Key::PUBLIC, None)
-        } else {
-            Key::publish(run_dir, &key_name).or_failed(&attempt)?
-        };
+        let (key, key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
         files.extend(key_file);
         if let Some(address_file) = &rendezvous.address_file {
             files.push(address_file.publish().or_failed(&attempt)?);
@@ -199,7 +202,16 @@ impl Acceptor {
         let _ = listen(&listener, Backlog::MAXALLOWABLE);
         let (identity, unauthenticated) = (rendezvous.identity, BTreeMap::new());
         let max_unauthenticated = spare_files.clamp(16, MAX_UNAUTHENTICATED);
-        Ok(Self { listener, port, identity, key, key_name, max_unauthenticated, unauthenticated })
+        Ok(Self {
+            listener,
+            port,
+            identity,
+            key,
+            key_name,
+            max_unauthenticated,
+            keyless: None,
+            unauthenticated,
+        })
     }
 
     /// The connection, once it has proved that it holds the key.
@@ -207,6 +219,9 @@ impl Acceptor {
         let incoming = self.unauthenticated.get_mut(&peer)?.0.receive_bytes()?;
         let (mut link, nonce) = self.unauthenticated.remove(&peer)?;
         let Incoming::<Answer>::Message(answer) = incoming else { return None };
+        if answer == handshake::NO_KEY {
+            self.keyless = self.keyless.or(link.stream().peer_addr().ok().map(|peer| peer.ip()));
+        }
         let (follower_nonce, proof) = answer.split_at(size_of::<Block>());
         let transcript = Transcript {
             key: &self.key,

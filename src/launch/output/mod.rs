@@ -25,7 +25,7 @@ use self::console::Console;
 use self::queue::WriteQueue;
 
 pub use self::console::StdStream;
-pub use self::pipe::{LAST_LINES, Pipe, excerpt};
+pub use self::pipe::{LAST_LINES, Pipe, excerpt, is_stack_frame};
 
 /// A write that takes so long is no longer slow, but stalled.
 const STALL_WARNING_AFTER: Duration = Duration::from_secs(10);

@@ -46,6 +46,12 @@ pub fn excerpt(line: &[u8]) -> String {
     String::from_utf8_lossy(&visible[..visible.len().min(LAST_LINE_BYTES)]).into_owned()
 }
 
+/// PyTorch's C++ code follows an error with dozens of these, which would push it out of a report.
+pub fn is_stack_frame(line: &[u8]) -> bool {
+    let is_numbered = |part: &[u8]| part.starts_with(b"frame #") && part[7].is_ascii_digit();
+    line.windows(8).any(is_numbered)
+}
+
 impl Pipe {
     pub fn new(
         mut receiver: Receiver,
@@ -148,8 +154,9 @@ impl Pipe {
         let (raw, shown) = (std::mem::take(&mut self.partial), std::mem::take(&mut self.shown));
         let lines: Vec<_> = raw.split_inclusive(|&byte| byte == b'\n').collect();
         if self.route.stream == StdStream::Stderr {
-            let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
-            self.last_lines.extend(last.iter().map(|line| excerpt(line)));
+            let told = lines.iter().rev().filter(|line| !is_stack_frame(line));
+            let last = Vec::from_iter(told.take(LAST_LINES));
+            self.last_lines.extend(last.into_iter().rev().map(|line| excerpt(line)));
             self.last_lines.drain(..self.last_lines.len().saturating_sub(LAST_LINES));
         }
         if self.bar_shown_at.take().is_some() {

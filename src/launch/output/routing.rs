@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use ddpl_shared::text::fill_word;
+
 use super::StdStream;
 use crate::job::layout::RankAssignment;
 
@@ -61,6 +63,7 @@ pub struct OutputRoute {
 pub struct WorkerLabels<'a> {
     pub assignment: &'a RankAssignment,
     pub own_log: &'a Path,
+    pub run_dir: &'a Path,
     pub run_id: &'a str,
     pub role: &'a str,
     pub host: &'a str,
@@ -87,7 +90,11 @@ impl Routing {
         let copy = self.log_dir.as_ref().filter(|_| is_redirected || is_teed).map(|directory| {
             let file = if stream == StdStream::Stdout { "stdout" } else { "stderr" };
             let job = format!("{}_{group_rank}", run_id.replace('/', "_"));
-            directory.join(format!("{job}/attempt_{attempt}/{local_rank}/{file}.log")).into()
+            let mut directory = directory.clone().into_os_string();
+            fill_word(&mut directory, &[("run_dir", &labels.run_dir.to_string_lossy())]);
+            Path::new(&directory)
+                .join(format!("{job}/attempt_{attempt}/{local_rank}/{file}.log"))
+                .into()
         });
         OutputRoute {
             stream,

@@ -61,11 +61,11 @@ impl SpawnContext<'_> {
         if let Some(at) = program.options.local_rank_at {
             words.insert(at, format!("--local-rank={}", self.local_rank(assignment)).into());
         }
-        if let Some(added) = self.resume_words() {
-            // So the script can be told where to save.
+        // The trainer's one argument is its task, in JSON.
+        if program.kind != ProgramKind::Trainer {
             fill_words(&mut words, "run_dir", &self.run_dir.path().to_string_lossy());
-            words.extend(added);
         }
+        words.extend(self.resume_words().unwrap_or_default());
         if let Some(staged) = self.staged.and_then(Path::to_str) {
             fill_words(&mut words, "staged", staged);
         }
@@ -79,7 +79,8 @@ impl SpawnContext<'_> {
         let Self { launch: Launch { program, options, .. }, private, .. } = self;
         let gpu_flag = if self.placement.devices.is_rocm { "--rocm" } else { "--nv" };
         let mut directories = vec![self.run_dir.path(), private.path()];
-        let optional = [private.caches.as_deref(), self.staged, program.options.frozen.as_deref()];
+        let frozen = program.options.frozen.as_ref().map(|frozen| frozen.directory.as_path());
+        let optional = [private.caches.as_deref(), self.staged, frozen];
         directories.extend(optional.into_iter().flatten());
         let (blocked, ignored) = program.kind.muted_signals(options.job.notice);
         Needs {
@@ -131,7 +132,7 @@ impl SpawnContext<'_> {
             .env(channel::env::STORE, self.store_address(assignment))
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
-            .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, copy)))
+            .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, &copy.directory)))
             .envs(
                 self.resume_words()
                     .map(|words| (channel::env::RESUME_WORDS, words.join("\n".as_ref()))),
@@ -141,6 +142,11 @@ impl SpawnContext<'_> {
             .env_remove(TOKEN_VARIABLE);
         if let Some((staged, source)) = self.staged.zip(self.launch.options.stage.as_ref()) {
             command.env(channel::env::STAGED, staged).env(channel::env::STAGED_FROM, source);
+        }
+        if let (Ok(here), [_, ..]) = (env::current_dir(), &options.source_roots[..]) {
+            let places = [&here].into_iter().chain(&options.source_roots);
+            let places = Vec::from_iter(places.map(|path| path.as_os_str()));
+            command.env(channel::env::SOURCE, places.join("\n".as_ref()));
         }
         if options.saves_directly {
             command.env_remove(channel::env::MEMORY_SAVES)

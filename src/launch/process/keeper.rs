@@ -29,7 +29,7 @@ use crate::job::failure::WorkerStatus;
 use crate::job::signal::Signal;
 use crate::launch::background;
 use crate::launch::json_socket::{Incoming, JsonSocket};
-use crate::launch::output::{LAST_LINES, excerpt};
+use crate::launch::output::{LAST_LINES, excerpt, is_stack_frame};
 use crate::launch::poll_source::PollSource;
 
 const MAX_ERROR_FILE_BYTES: u64 = 1 << 20;
@@ -304,8 +304,8 @@ fn recorded_error() -> Option<Vec<String>> {
     let record: serde_json::Value = serde_json::from_reader(io::BufReader::new(file)).ok()?;
     let message = &record["message"];
     let texts = [&message["extraInfo"]["py_callstack"], &message["message"], message];
-    let lines: Vec<_> =
-        texts.into_iter().find_map(|text| text.as_str())?.trim_end().lines().collect();
+    let lines = texts.into_iter().find_map(|text| text.as_str())?.trim_end().lines();
+    let lines = Vec::from_iter(lines.filter(|line| !is_stack_frame(line.as_bytes())));
     let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
     Some(last.iter().map(|line| excerpt(line.as_bytes())).collect())
 }

@@ -2,10 +2,9 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use ddpl_shared::run_dir::{RunDir, names};
+use ddpl_shared::run_dir::{RunDir, files, names};
 use tempfile::{TempDir, TempPath};
 
 use super::program::{Program, ProgramKind};
@@ -28,8 +27,7 @@ pub struct PrivateDir {
 impl PrivateDir {
     /// Call it before the loop starts: peers would take a slow file system for silence.
     pub fn create(program: &Program, host: &str, run_dir: &RunDir) -> io::Result<Self> {
-        let mut builder = tempfile::Builder::new();
-        builder.prefix("ddpl-").permissions(PermissionsExt::from_mode(0o700));
+        let create = |parent: PathBuf| files::private_temporary_directory("ddpl-", &parent);
         // A job's TMPDIR can be too long for a socket, or exist only on the login node. It can also
         // be on the shared disk, which the loop must not touch.
         let is_fit = |path: &PathBuf| {
@@ -40,8 +38,8 @@ impl PrivateDir {
         let directory = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()]
             .into_iter()
             .filter(is_fit)
-            .find_map(|path| builder.tempdir_in(path).ok())
-            .map_or_else(|| builder.tempdir_in("/tmp"), Ok)?;
+            .find_map(|path| create(path).ok())
+            .map_or_else(|| create("/tmp".into()), Ok)?;
         local_disk::mark_as_cache(directory.path())?;
         let python_path = (program.kind != ProgramKind::Trainer)
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))

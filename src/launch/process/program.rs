@@ -13,6 +13,7 @@ use ddpl_shared::system::subprocess::{self, OWN_BINARY, is_executable, is_on_pat
 use super::container::Container;
 use crate::job::signal::Signal;
 use crate::launch::on_resume::OnResume;
+use crate::source::frozen::FrozenSource;
 
 const PARSE_SCRIPT: &str = "import sys, zipfile
 sys.tracebacklimit = 0
@@ -68,7 +69,9 @@ pub struct WorkerOptions {
     pub restarts_warm: bool,
     pub on_resume: Option<OnResume>,
     /// The copy of the source that it runs.
-    pub frozen: Option<PathBuf>,
+    pub frozen: Option<FrozenSource>,
+    pub named_configs: Vec<PathBuf>,
+    pub source_roots: Vec<PathBuf>,
     /// Where in the command `--local-rank=N` goes, as under torch.distributed.launch.
     pub local_rank_at: Option<usize>,
 }
@@ -118,6 +121,31 @@ impl Program {
             }
             _ => None,
         }
+    }
+
+    /// Where the user has the script, even if a frozen copy of it runs.
+    pub fn original_script(&self) -> Option<PathBuf> {
+        let script = Path::new(self.script()?);
+        Some(
+            self.options.frozen.as_ref().map_or(script.into(), |frozen| frozen.original_of(script)),
+        )
+    }
+
+    /// The hook sees to all but the script, and a Python that has none must not run the original.
+    pub fn of_frozen(
+        mut command: Vec<OsString>,
+        python: Python,
+        frozen: &mut FrozenSource,
+    ) -> Self {
+        let mut program = Self::of_user(command.clone(), python);
+        if program.kind != ProgramKind::Python {
+            frozen.redirect(&mut command);
+            return Self::of_user(command, python);
+        }
+        if let Some(copy) = program.script().and_then(|script| frozen.copy_of(script.as_ref())) {
+            program.command[2] = copy.into();
+        }
+        program
     }
 
     /// The script, or else the program.

@@ -5,6 +5,8 @@ use std::path::Path;
 use std::{env, fs, io};
 
 use super::wrappers::PYTHON_LAUNCHERS;
+use crate::source::configs::MAX_BYTES;
+use crate::source::tree::{CONFIGS, NO_SOURCE};
 
 macro_rules! package {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../python/ddpl/", $name)))),*] };
@@ -79,6 +81,7 @@ const HOOK: &[(&str, &str)] = &package!(
     "_sitecustomize.py",
     "_hook.py",
     "_after_import.py",
+    "_configs.py",
     "_exception.py",
     "_frozen.py",
     "_steps.py",
@@ -102,7 +105,10 @@ pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
             let name = if index == 0 { "sitecustomize.py".into() } else { format!("_ddpl{name}") };
             fs::write(hook.join(name), source)?;
         }
-        fs::write(hook.join("_ddpl_wrappers.py"), format!("NAMES = {PYTHON_LAUNCHERS:?}\n"))?;
+        let constants = format!(
+            "PYTHON_LAUNCHERS = {PYTHON_LAUNCHERS:?}\nCONFIGS = {CONFIGS:?}\nNO_SOURCE = {NO_SOURCE:?}\nMAX_CONFIG_BYTES = {MAX_BYTES}\n"
+        );
+        fs::write(hook.join("_ddpl_constants.py"), constants)?;
         path.insert(0, hook);
     }
     env::join_paths(path).map_err(io::Error::other)

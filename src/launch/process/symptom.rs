@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use ddpl_shared::error::exit::BAD_INPUT;
 use ddpl_shared::error::node_fault::NodeFault;
 use ddpl_shared::system::job_memory;
 use serde::Deserialize;
@@ -14,6 +15,10 @@ use crate::launch::output::excerpt;
 
 /// This is how a DataLoader says that a child of its was killed.
 const KILLED_CHILD_WORDS: [&str; 2] = ["signal: Killed", "exited unexpectedly"];
+/// Python and dash exit with 2 after these words, though no input is bad.
+const NOT_STARTED_WORDS: [&str; 2] = ["can't open file", "Cannot fork"];
+/// C++ puts this before the text of an exception that aborts the program.
+const UNCAUGHT: &str = "what():";
 
 /// Collects what is known of one worker from its start on.
 pub struct Evidence {
@@ -62,7 +67,7 @@ impl Evidence {
         Symptom {
             node_fault: node_fault.filter(|&fault| fault != NodeFault::Gpu || self.has_gpu),
             cause: first_line.map(|line| excerpt(line.as_bytes())),
-            gist: telling.unwrap_or_default().replace(char::is_numeric, ""),
+            gist: gist(&telling.unwrap_or_default()),
             is_out_of_memory: was_killed
                 && !exit.was_provoked
                 && job_memory::oom_kills() > self.earlier_oom_kills,
@@ -88,8 +93,45 @@ impl Evidence {
             return Account { known_fault, text, telling: Some(line) };
         }
         let lines = exit.recorded.as_ref().unwrap_or(&exit.last_stderr);
-        let error = lines.iter().rfind(|line| line.contains("rror") || line.contains("Exception"));
-        let telling = error.or(lines.last()).cloned();
-        Account { known_fault: None, text: lines.join("\n"), telling }
+        Account::of_lines(lines, exit.status == WorkerStatus::Code(BAD_INPUT.into()))
+    }
+}
+
+impl Account {
+    /// A program may print an error that it gets over, so only the one that it ends with counts.
+    fn of_lines(lines: &[String], says_bad_input: bool) -> Self {
+        let last = |is_meant: fn(&str) -> bool| lines.iter().rfind(|line| is_meant(line));
+        let of_gpu = last(|line| NodeFault::shown_by(line) == Some(NodeFault::Gpu));
+        let last_words = last(|line| !line.trim().is_empty());
+        let telling = last(|line| line.contains(UNCAUGHT))
+            .or(of_gpu)
+            .or(last(|line| line.contains("rror") || line.contains("Exception")))
+            .or(last_words);
+        let mut evidence = Vec::from_iter([of_gpu, telling, last_words].into_iter().flatten());
+        if says_bad_input {
+            evidence.retain(|line| NOT_STARTED_WORDS.iter().any(|words| line.contains(words)));
+        }
+        let text = evidence.into_iter().map(|line| format!("{line}\n")).collect();
+        Self { known_fault: None, text, telling: telling.map(|line| line.trim().into()) }
+    }
+}
+
+/// Leaves out each word that has a digit, such as a rank, an address or a host.
+fn gist(error: &str) -> String {
+    let words = error.split(|c: char| !c.is_alphanumeric());
+    let same_anywhere = String::from_iter(words.filter(|word| !word.contains(char::is_numeric)));
+    format!("{:08x}", crc32c::crc32c(same_anywhere.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_crash_has_one_gist_on_every_node() {
+        let of =
+            |rank, address| gist(&format!("[Rank {rank}] gpu0{rank}: bad free at 0x7f{address}"));
+        assert_eq!(of(1, "ab"), of(12, "3c"));
+        assert_ne!(of(1, "ab"), gist("[Rank 1] gpu01: timeout"));
     }
 }

@@ -230,6 +230,7 @@ impl WorkerProcess {
         let labels = WorkerLabels {
             assignment,
             own_log: &run_dir.rank_log(start.run, assignment.rank),
+            run_dir: run_dir.path(),
             run_id: &context.run_id(),
             role: program.options.role(),
             host: placement.host(),

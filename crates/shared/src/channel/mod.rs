@@ -27,6 +27,8 @@ pub mod env {
     pub const OWNER: &str = "_DDPL_CHANNEL_OWNER";
     /// For the hook: the copy of the source to import from.
     pub const FROZEN: &str = "_DDPL_FROZEN";
+    /// For the hook: the working directory, and then those that hold the source. One on each line.
+    pub const SOURCE: &str = "_DDPL_SOURCE";
     /// Set by the hook, and of no meaning to a new job.
     pub const BELOW_PYTHON: &str = "_DDPL_BELOW_PYTHON";
     /// A JSON object of what the agent has set, so that a worker's `ddpl submit` can leave it out.

@@ -23,7 +23,7 @@ const ERRNOS: [(Errno, NodeFault); 4] = [
     (Errno::EAGAIN, NodeFault::Fork),
 ];
 /// As CUDA, NCCL and PyTorch put it, whose errors reach ddpl only as text.
-const GPU_WORDS: [&str; 9] = [
+const GPU_WORDS: [&str; 15] = [
     "fallen off the bus",
     "GPU is lost",
     "uncorrectable ECC error",
@@ -33,15 +33,16 @@ const GPU_WORDS: [&str; 9] = [
     "CUDA unknown error",
     "CUDA driver initialization failed",
     "system not yet initialized",
+    "no CUDA-capable device is detected",
+    "no GPUs found",
+    "unsupported display driver",
+    "CUDA error: unknown error",
+    "Error 999: unknown error",
+    "Cuda failure 999",
 ];
-/// Of Rust, Python and the shells. The system's own words would fit a socket's timeout too.
-const FORK_WORDS: [&str; 5] = [
-    "(os error 11)",
-    "[Errno 11] Resource temporarily unavailable",
-    "fork: Resource temporarily unavailable",
-    "Cannot fork",
-    "can't start new thread",
-];
+/// Of the shells and Python. The words of `EAGAIN` alone would fit a lock or a socket too.
+const FORK_WORDS: [&str; 3] =
+    ["fork: Resource temporarily unavailable", "Cannot fork", "can't start new thread"];
 
 impl NodeFault {
     pub fn of(error: &io::Error) -> Option<Self> {
@@ -97,7 +98,13 @@ mod tests {
         use NodeFault::*;
         for (text, fault) in [
             ("OSError: [Errno 5] Input/output error: 'a.png'", Some(Storage)),
-            ("BlockingIOError: [Errno 11] Resource temporarily unavailable", Some(Fork)),
+            ("BlockingIOError: [Errno 11] Resource temporarily unavailable", None),
+            ("bash: fork: Resource temporarily unavailable", Some(Fork)),
+            ("RuntimeError: CUDA error: no CUDA-capable device is detected", Some(Gpu)),
+            ("Error 803: system has unsupported display driver / cuda driver", Some(Gpu)),
+            ("torch.AcceleratorError: CUDA error: unknown error", Some(Gpu)),
+            ("NCCL WARN Cuda failure 999 'unknown error'", Some(Gpu)),
+            ("ValueError: unknown error function", None),
             ("RuntimeError: CUDA error: uncorrectable ECC error encountered", Some(Gpu)),
             ("RuntimeError: CUDA error: device-side assert triggered", None),
             ("torch.OutOfMemoryError: CUDA out of memory", None),

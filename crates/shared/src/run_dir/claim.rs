@@ -169,6 +169,13 @@ fn is_running_beside(holder: &ClaimHolder, me: &ClaimHolder) -> Option<bool> {
     Some(procfs::stat(holder.pid).is_some_and(is_same))
 }
 
+/// The job of the latest claim, released or not.
+pub fn last_job(run_dir: &RunDir) -> Option<HolderJob> {
+    let last = path(run_dir, highest(&run_dir.claims(), "").ok()?);
+    let text = files::read_if_present(&last).ok()??;
+    serde_json::from_slice::<ClaimHolder>(text.split(|&byte| byte == b'\n').next()?).ok()?.job
+}
+
 pub fn last_heartbeat(run_dir: &RunDir, run: u32) -> Option<SystemTime> {
     modified(&path(run_dir, run))
 }

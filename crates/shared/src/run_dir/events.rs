@@ -27,6 +27,9 @@ pub enum RunEvent {
         world_size: u32,
         master_addr: String,
         master_port: u16,
+        /// By `--on-resume`.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_given_a_checkpoint: bool,
     },
     TimeLimit {
         seconds: f64,
@@ -85,6 +88,13 @@ pub enum RunEvent {
     BadNode {
         node: String,
         reason: String,
+        /// It is absent unless a worker has failed there.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        failure: Option<BlamedFailure>,
+    },
+    /// Its failure has followed the rank to another node.
+    NodeCleared {
+        node: String,
     },
     /// Slurm now keeps the job off these.
     Excluded {
@@ -103,6 +113,15 @@ pub enum RunEvent {
         exit_code: u8,
         steps: Option<Steps>,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlamedFailure {
+    pub rank: u32,
+    /// A checksum of the error.
+    pub gist: String,
+    /// The last that the job had reported.
+    pub step: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -188,6 +207,25 @@ pub struct History {
     pub bad_nodes: Vec<String>,
     /// How many of those were found since the job last saved a higher step, or ran until it was stopped.
     pub fruitless_blames: u32,
+    /// The failures of bad nodes that the job has yet to get past.
+    pub suspects: Vec<(String, BlamedFailure)>,
+    pub cleared_nodes: Vec<String>,
+    /// The latest save of any job, unless the work has been finished since.
+    pub last_save: Option<LastSave>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastSave {
+    pub step: u64,
+    pub is_this_jobs: bool,
+    /// The workers stopped there, so the next ones can have no reason to start elsewhere.
+    pub is_of_a_stop: bool,
+}
+
+impl BlamedFailure {
+    pub fn is_passed_at(&self, saved: u64) -> bool {
+        Some(saved) > self.step
+    }
 }
 
 impl History {
@@ -197,32 +235,49 @@ impl History {
 
     fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
         let mut history = Self::default();
-        let mut is_this_job = false;
+        let (mut is_this_job, mut is_stopping) = (false, false);
         let mut saves = Vec::new();
         for (time, event) in events {
             match event {
                 RunEvent::RunStarted { job, .. } => {
-                    is_this_job = job.as_deref() == this_job;
+                    (is_this_job, is_stopping) = (job.as_deref() == this_job, false);
                     history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
                 }
                 RunEvent::Saved { step, seconds, .. } => {
                     let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
                     saves.push((time, took));
+                    history.suspects.retain(|(_, failure)| !failure.is_passed_at(step));
+                    history.last_save = Some(LastSave {
+                        step,
+                        is_this_jobs: is_this_job,
+                        is_of_a_stop: is_stopping,
+                    });
                     if is_this_job && Some(step) > history.highest_saved {
                         history.fruitless_blames = 0;
                         history.highest_saved = Some(step);
                         history.idle_runs = 0;
                     }
                 }
-                RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => history.idle_runs = 0,
+                RunEvent::RunEnded { outcome: RunOutcome::Finished, .. } => {
+                    (history.idle_runs, history.last_save) = (0, None)
+                }
                 // Another try on other nodes is no waste, and exclusions have a limit of their own.
                 RunEvent::Excluded { .. } => {
                     history.idle_runs = history.idle_runs.saturating_sub(1)
                 }
-                RunEvent::Stopping { .. } => history.fruitless_blames = 0,
-                RunEvent::BadNode { node, .. } if is_this_job => {
+                RunEvent::Stopping { .. } => {
+                    (history.fruitless_blames, is_stopping) = (0, true);
+                    history.suspects.retain(|(_, failure)| failure.step.is_some());
+                }
+                RunEvent::BadNode { node, failure, .. } if is_this_job => {
                     history.fruitless_blames += 1;
+                    history.suspects.extend(failure.map(|failure| (node.clone(), failure)));
+                    history.cleared_nodes.retain(|cleared| *cleared != node);
                     history.bad_nodes.push(node);
+                }
+                RunEvent::NodeCleared { node } if is_this_job => {
+                    history.bad_nodes.retain(|bad| *bad != node);
+                    history.cleared_nodes.push(node);
                 }
                 _ => {}
             }

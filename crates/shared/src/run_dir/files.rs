@@ -1,17 +1,20 @@
 //! Writing files so that a kill at any moment leaves them whole.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::names;
 
 pub const PARTIAL_PREFIX: &str = ".ddpl-partial-";
 /// Narrowed by the umask, as for any new file.
 pub const ORDINARY_MODE: u32 = 0o666;
+/// For whatever holds the user's arguments, or the text of a file of theirs.
+pub const PRIVATE_MODE: u32 = 0o600;
+pub const PRIVATE_DIRECTORY_MODE: u32 = 0o700;
 
 fn parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
@@ -55,6 +58,29 @@ pub fn stage_synced(
 /// Replaces a file without the cost of a sync, so nothing may depend on it after a crash.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(stage(path, bytes, ORDINARY_MODE)?.persist(path).map(drop)?)
+}
+
+/// Like [`replace`], for a file that only the user may read.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    Ok(stage(path, bytes, PRIVATE_MODE)?.persist(path).map(drop)?)
+}
+
+/// Like [`publish`], for a file that only the user may read.
+pub fn publish_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let file = stage(path, bytes, PRIVATE_MODE)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    sync_directory(parent(path)?)
+}
+
+/// Those above it that are missing become private too.
+pub fn create_private_directories(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(PRIVATE_DIRECTORY_MODE).create(path)
+}
+
+pub fn private_temporary_directory(prefix: &str, parent: &Path) -> io::Result<TempDir> {
+    let private = Permissions::from_mode(PRIVATE_DIRECTORY_MODE);
+    tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)
 }
 
 pub fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -98,6 +98,10 @@ impl RunDir {
         self.0.join("logs")
     }
 
+    pub fn configs(&self) -> PathBuf {
+        self.all_logs().join("configs")
+    }
+
     pub fn traces(&self) -> PathBuf {
         self.all_logs().join("trace")
     }

@@ -11,6 +11,7 @@ pub struct PastWork {
     has_worked: bool,
     saved: Option<u64>,
     pub finished: Option<u64>,
+    was_requeued: bool,
 }
 
 impl PastWork {
@@ -23,10 +24,18 @@ impl PastWork {
                 RunEvent::RunEnded {
                     outcome: RunOutcome::Finished, steps: Some(steps), ..
                 } => past.finished = Some(steps.last),
+                RunEvent::RunEnded { outcome: RunOutcome::Requeued, .. } => {
+                    past.was_requeued = true
+                }
                 _ => {}
             }
         }
         Ok(past)
+    }
+
+    /// A program may save outside the run directory, and need not report that.
+    pub fn may_have_saved(&self) -> bool {
+        self.saved.is_some() || self.was_requeued
     }
 
     /// The step of the trainer's final weights, if they are there and no work has followed them.

@@ -17,7 +17,7 @@ use crate::text::duration::brief;
 
 /// Always the running binary, even after an upgrade has replaced its file.
 pub const OWN_BINARY: &str = "/proc/self/exe";
-const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+pub const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 const MAX_ERROR_BYTES: u64 = 2000;
 const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 

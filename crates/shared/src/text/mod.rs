@@ -59,7 +59,7 @@ pub fn table<R: AsRef<[String]>>(rows: Vec<R>) -> String {
     rows.iter().map(line).collect()
 }
 
-/// Replaces each `{name}` once, so that braces in a value stay text.
+/// Replaces each `{name}` once, so that braces in a value stay text. `${name}` is a shell's or Hydra's.
 pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
     let mut parts = word.split('{');
     let mut filled = parts.next().unwrap_or_default().to_owned();
@@ -68,6 +68,7 @@ pub fn fill(word: &str, values: &[(&str, &str)]) -> String {
             let (_, value) = values.iter().find(|(known, _)| *known == name)?;
             Some((*value, rest))
         });
+        let known = known.filter(|_| !filled.ends_with('$'));
         let (value, rest) = known.unwrap_or(("{", part));
         filled.push_str(value);
         filled.push_str(rest);
@@ -88,5 +89,6 @@ mod tests {
     #[test]
     fn only_known_names_are_filled_and_only_once() {
         assert_eq!(fill("{{a}} {b}{c} {a", &[("a", "{b}"), ("b", "2")]), "{{b}} 2{c} {a");
+        assert_eq!(fill("${a} {a}", &[("a", "1")]), "${a} 1");
     }
 }

@@ -1,0 +1,80 @@
+"""`ddpl submit` and `ddpl cancel` among Slurm's options, a site's scripts, and other users."""
+
+import itertools
+import json
+
+import pytest
+
+GPUS = [
+    "",
+    "--gres=gpu:2",
+    "--gpus=3",
+    "--gpus-per-node=2",
+    "--gpus-per-task=1",
+    "--gpus=4 --gpus-per-task=1",
+    "--gpus-per-socket=1 --sockets-per-node=1",
+    "--tres-per-task=gres/gpu=1",
+]
+TASKS = ["", "-N2", "-n2", "--tasks-per-node=2", "--ntasks-per-gpu=1", "-n2 --ntasks-per-socket=2", "-n16 -N1"]
+CPUS = ["", "-c2", "--cpus-per-gpu=2", "--tres-per-task=cpu=2", "--mem-per-cpu=1500", "--exclusive"]
+ALL = [" ".join(parts) for parts in itertools.product(GPUS, TASKS, CPUS)]
+
+
+@pytest.mark.parametrize("every", [11, pytest.param(1, marks=pytest.mark.slow)])
+def test_what_plain_sbatch_runs_ddpl_submit_runs(lab, every):
+    (lab.home / "all").write_text("".join(f"{options}\n" for options in ALL[::every]))
+    lab.shell("""
+        while read -r options; do
+            sbatch --test-only $options --wrap true 2>&- || continue
+            sbatch -o /dev/null -J "plain $options" $options --wrap 'srun true' >&2
+            ddpl submit -J "ddpl $options" --name $((n += 1)) $options -- run true || exit
+        done < all
+    """)
+    states = {}
+
+    def are_over():
+        for line in lab.shell("squeue -h -t all -o %T:%j").stdout.splitlines():
+            states[line.partition(":")[2]] = line.partition(":")[0]
+        return not lab.queue()
+
+    lab.wait("the jobs", are_over, seconds=3000 if every == 1 else 400)
+    ran = [name[5:] for name, state in states.items() if name.startswith("plain") and state == "COMPLETED"]
+    assert len(ran) > len(ALL[::every]) / 3
+    assert [options for options in ran if states[f"ddpl{options}"] != "COMPLETED"] == []
+
+
+def test_a_sites_scripts_work_as_in_a_plain_batch_script(lab):
+    (lab.home / "profile").write_text("optional() { test -d /none; }\noptional\nfalse\nset -u\nexport A=set\n")
+    wrapper = 'echo Welcome; id=$(PATH=${PATH#*:} sbatch "$@") && echo "Submitted batch job $id"'
+    (lab.home / "bin/sbatch").write_text(f"#!/bin/sh\n{wrapper}\n")
+    (lab.home / "bin/sbatch").chmod(0o755)
+    lines = "--setup '. profile' --setup 'if [ -d /none ]; then' --setup false --setup fi"
+    works = lab.ddpl_submit(lines, "works", "printenv A")
+    fails = lab.ddpl_submit("--setup true --setup 'module load none'", "fails", "true")
+    assert [lab.wait_for_end(job) for job in (works, fails)] == ["COMPLETED", "FAILED"]
+    assert "[0] set\n" in lab.log("works")
+    assert "set-up line failed with status 127: module load none\n" in lab.log("fails")
+    [log] = lab.home.glob("ddpl-runs/fails/logs/*.out")
+    assert log.stat().st_mode & 0o077 == 0
+
+    lab.home.chmod(0o755)
+    colleague = "setpriv --reuid=65534 --regid=65534 --clear-groups ddpl status works fails --json"
+    lab.env["SLURMLAB_USER"] = "root"
+    assert [run["state"] for run in json.loads(lab.shell(colleague).stdout)] == ["finished", "failed"]
+
+
+def test_cancel_stops_all_of_a_runs_jobs_and_promises_no_save_that_it_cannot_have(lab):
+    waiting = [lab.ddpl_submit("--begin=now+999", "twice", "true") for _ in range(2)]
+    other = lab.sbatch("--begin=now+999 --wrap true")
+    # As after a reset of Slurm's ids.
+    (lab.home / "ddpl-runs/twice/submissions/1/job").write_text(f"{waiting[0]}\n{other}\n")
+    lab.shell("ddpl cancel twice")
+    assert [lab.field(job, "State") for job in [*waiting, other]] == ["CANCELLED", "CANCELLED", "PENDING"]
+
+    awake, asleep = (lab.ddpl_submit("", name, "chain.py 1 gate") for name in ["awake", "asleep"])
+    lab.wait_for_work("awake", "asleep")
+    lab.as_root(f"scontrol suspend {asleep}")
+    said = lab.shell("ddpl cancel awake asleep").stderr
+    assert "asleep, which is suspended and so cannot save" in said
+    assert f"awake has saved step {lab.events('saved', 'awake')[0]['step']} and stopped" in said
+    assert [lab.wait_for_end(job) for job in (awake, asleep)] == ["CANCELLED"] * 2
