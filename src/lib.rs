@@ -2,6 +2,7 @@
 //! benchmarks can share it: it offers no public API, and anything in it may change.
 #![doc(hidden)]
 
+mod checkpoints;
 pub mod cli;
 pub mod cluster;
 mod fetch;

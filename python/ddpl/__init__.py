@@ -22,7 +22,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Optional, SupportsFloat, SupportsIndex, Union
 
-from . import _logged
+from . import _kept, _logged
 from ._channel import channel
 from ._channel import count as _count
 from ._checkpoints import Checkpoints
@@ -117,6 +117,7 @@ def log(
     step, values = __step, __values
     if rank() == 0:
         plain = _logged.plain({**(values or {}), **more})
+        channel.has_unreported_score |= _kept.BEST in plain
         for line in _logged.lines(plain):
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
         if trial and not trial.is_replaying:

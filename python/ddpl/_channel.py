@@ -90,6 +90,8 @@ class Channel:
         self._has_joined = False
         self._owed_step: int | None = None
         self._last_step = 0
+        # The value that `--keep-best` names has been logged since the last report.
+        self.has_unreported_score = False
         # Added to the script's steps, so that they go on rising when it trains a second model.
         self.offset = 0
 
@@ -159,7 +161,7 @@ class Channel:
                 f"a checkpoint was due at step {self._owed_step}, but this rank did not call"
                 f" ddpl.checkpoint_done({self._owed_step}). Every rank must, even one that writes nothing"
             )
-        self._last_step = step + self.offset
+        self._last_step, self.has_unreported_score = step + self.offset, False
         if trial:
             self._owed_step = step if trial.is_stop(self._last_step) else None
             return self._owed_step is not None
@@ -183,6 +185,10 @@ class Channel:
 
     def owes_a_save(self) -> bool:
         return self._owed_step is not None
+
+    def step_to_save(self) -> int | None:
+        """As ddpl counts it."""
+        return None if self._owed_step is None else self._last_step
 
     def confirm_save(self, step: int, error: str | None) -> bool:
         """Whether to exit."""

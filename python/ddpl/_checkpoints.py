@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from . import _names, _standalone
-from ._channel import count
+from . import _kept, _names, _standalone
+from ._channel import channel, count
 from ._files import Series, remove, run_dir, sync, world_size
 from ._store import Store
 from ._trial import trial
@@ -27,7 +27,7 @@ class Checkpoints:
         if trial and run_dir() not in self.directory.parents:
             # A trial leaves the user's own checkpoints alone.
             self.directory = run_dir() / self.directory.relative_to("/")
-        self._suffix, self._keep = suffix, min(operator.index(keep), 2**32)
+        self._suffix, self._keep = suffix, _kept.NEWEST or min(operator.index(keep), 2**32)
 
     def _series(self) -> Series:
         return Series(self.directory, self._suffix, self._keep)
@@ -48,6 +48,12 @@ class Checkpoints:
         part, to be put together with those of the others, unless this rank writes it `alone`.
         """
         step, series = count(step), self._series()
+        if _kept.MARKS_STEPS and channel.step_to_save() not in (None, step):
+            raise ValueError(
+                f"ddpl has asked for step {channel.step_to_save()}, and could not keep it under the name"
+                f" of step {step}. With --keep-every or --keep-best, count the steps through the whole job,"
+                " and give write() the one that checkpoint_due() was given"
+            )
         _names.make_directories(self.directory)
         store, partial = Store(series), series.hidden_path()
         has_peers = world_size() > 1 and not alone

@@ -69,16 +69,19 @@ def _note_read(path: str, source: str) -> None:
         is_allowed = "DDPL_ALLOW_CHANGES" in os.environ or is_written(path)
         if not is_allowed and _contents(copy) != _contents(source):
             _refuse(path, copy)
-    elif found.st_size <= _constants.MAX_CONFIG_BYTES and _is_in_the_project(path):
-        if found.st_mtime_ns <= os.stat(os.path.join(NOTES, "begun")).st_mtime_ns:
-            partial = os.path.join(NOTES, f".{os.getpid()}")
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(_contents(source))
-            os.rename(partial, copy)
+    elif (
+        found.st_size <= _constants.MAX_CONFIG_BYTES
+        and _is_in_the_project(path)
+        and found.st_mtime_ns <= os.stat(os.path.join(NOTES, "begun")).st_mtime_ns
+    ):
+        partial = os.path.join(NOTES, f".{os.getpid()}")
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(_contents(source))
+        os.rename(partial, copy)
 
 
 def _refuse(path: str, copy: str) -> None:
-    """The file was edited after the launcher had looked, as before a restart. No handler may go on with it."""
+    """The file was edited after the launcher had looked, as before a restart. No handler may go on."""
     print(
         f"error: {path.removeprefix(HERE)} has changed since this job first read it, so it would mix two"
         f" experiments\n  help: put it back from {copy}, or pass --allow-changes",

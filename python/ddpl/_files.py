@@ -58,6 +58,14 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        # Some file systems have no links.
+        sync(Path(shutil.copy(source, target)))
+
+
 @dataclass(frozen=True)
 class Series:
     """The checkpoints step-N and a suffix in one directory."""

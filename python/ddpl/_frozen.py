@@ -23,7 +23,7 @@ COPY = os.path.realpath(os.environ["_DDPL_FROZEN"])
 TREE = os.path.join(COPY, "tree")
 with open(os.path.join(COPY, "roots"), "rb") as file:
     ROOTS = tuple(os.path.join(os.fsdecode(root), "") for root in file.read().split(b"\0"))
-_stat, _scandir = os.stat, os.scandir
+_stat, _scandir, _rename_code = os.stat, os.scandir, vars(_imp)["_fix_co_filename"]
 # The files that the user has been told of.
 _named: set[str] = set()
 
@@ -161,7 +161,7 @@ def _load_changed_modules_from_the_copy() -> None:
         twin = object.__new__(type(loader))
         vars(twin).update(vars(loader), path=copy)
         if code := plain(twin, name):
-            _imp._fix_co_filename(code, loader.path)
+            _rename_code(code, loader.path)
         return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
@@ -211,7 +211,7 @@ def _run_the_copy_as_the_original(words: list[str]) -> None:
 
     def rename(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec" and getattr(arguments[0], "co_filename", None) in names:
-            _imp._fix_co_filename(arguments[0], original)
+            _rename_code(arguments[0], original)
             sys.modules["__main__"].__file__ = original
             sys.path[:], sys.argv[:] = map(original_of, sys.path), [it.replace(TREE, "") for it in sys.argv]
 
@@ -230,7 +230,12 @@ def install(words: list[str]) -> None:
     if "tokenize" in sys.modules:
         vars(sys.modules["tokenize"])["_builtin_open"] = io.open
     _replace(io, "open_code", lambda plain, path: plain(changed_copy_of(path) or path))
-    for name, wrapper in [("stat", _or_the_copy), ("lstat", _or_the_copy), ("listdir", _listdir), ("scandir", _scan)]:
+    for name, wrapper in [
+        ("stat", _or_the_copy),
+        ("lstat", _or_the_copy),
+        ("listdir", _listdir),
+        ("scandir", _scan),
+    ]:
         _replace(os, name, wrapper)
     _load_changed_modules_from_the_copy()
     sys.path_hooks.insert(0, Finder)

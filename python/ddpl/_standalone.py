@@ -1,6 +1,6 @@
 """Publishing checkpoints where no ddpl can do it, as under plain `python` or torchrun.
 
-`publish` follows record/checkpoints.rs. Both are held to publishing.json in the tests' fixtures.
+`publish` follows run_dir/checkpoints.rs. Both are held to publishing.json in the tests' fixtures.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import _names
+from . import _kept, _names
 from ._files import PARTIAL_PREFIX, Series, rank, remove, sync, world_size
 
 _PRUNED = "pruned-"
@@ -39,7 +39,10 @@ def publish(series: Series, partial: Path, step: int, claim: tuple[Path, int] | 
     partial.replace(whole)
     sync(series.directory)
 
-    for path in [path for *_, path in reversed(older) if path != whole][series.keep - 1 :]:
+    older = [found for found in older if found[2] != whole]
+    saved = [step, *(found[0] for found in older)]
+    marked = _kept.marked_steps(claim[0] if claim else series.directory.parent, saved)
+    for path in [path for old, _, path in older[::-1][series.keep - 1 :] if old not in marked]:
         try:
             # Half of a directory that is being removed would pass for a checkpoint.
             path.replace(series.hidden_path(_PRUNED))

@@ -19,10 +19,13 @@ import torch
 from torch.utils import data
 
 import ddpl
+from ddpl import _kept
 from ddpl._channel import channel
 from ddpl._resume import passes
+from ddpl._resume.divergence import ModelCheck
 from ddpl._resume.encoding import Encoder, decode
 from ddpl._resume.generators import Generators
+from ddpl._resume.settings import Settings, firsts_of
 from ddpl._signals import survive
 
 # The two distributions of Lightning do not accept each other's callbacks.
@@ -38,6 +41,7 @@ if tuple(map(int, _VERSION.split(".")[:2])) < (2, 1):
     raise SystemExit(f"ddpl's callback needs Lightning 2.1 or later, and this is {_VERSION}.")
 
 
+_STATES = ("optimizer_states", "lr_schedulers")
 # Any other may have a way of its own to go on in the middle of an epoch.
 _STOCK_SAMPLERS = (
     data.SequentialSampler,
@@ -54,6 +58,12 @@ def _is_ordinary(loader: Any) -> bool:
     is_batched = type(loader.batch_sampler) is data.BatchSampler
     sampler = loader.batch_sampler.sampler if is_batched else loader.sampler  # type: ignore[union-attr]
     return (is_batched or loader.batch_sampler is None) and type(sampler) in _STOCK_SAMPLERS
+
+
+def _with_settings(trainer: pl.Trainer) -> dict[str, Any]:
+    """Named after their states in a checkpoint."""
+    groups: list[list[Any]] = [trainer.optimizers, [it.scheduler for it in trainer.lr_scheduler_configs]]
+    return {f"{kind}.{at}": it for kind, group in zip(_STATES, groups) for at, it in enumerate(group)}
 
 
 class _Resuming:
@@ -103,20 +113,54 @@ class Callback(pl.Callback):
     def __init__(self, directory: str | os.PathLike[str] | None = None, *, keep: int = 3) -> None:
         self._checkpoints = ddpl.Checkpoints(directory, suffix=".ckpt", keep=keep)
         self._reported = 0
-        self._has_put_off = False
+        self._has_put_off = self._has_told_of_late_best = False
         self._loader: _Resuming | None = None
         # For each rank: what was loaded, and what is being saved.
         self._loaded: list[dict[str, Any]] = []
-        self._saving: list[Any] = []
+        self._saving: list[Any] | None = None
+        # What the script has given its optimisers and schedulers, now and in the run that saved.
+        self._firsts: dict[str, Any] = {}
+        self._parents: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """As JSON and tensors, which `torch.load` takes with `weights_only`."""
+        if self._saving is None:
+            return {}
         encoder = Encoder()
         positions = encoder.encode(self._saving, "positions")
-        return {"format": 1, "positions": positions, "tensors": encoder.tensors} if self._saving else {}
+        firsts = encoder.encode(self._firsts, "firsts")
+        return {"format": 1, "positions": positions, "tensors": encoder.tensors, "firsts": firsts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded[:] = decode(state["positions"], lambda node: state["tensors"][node["tensor"]].cpu())
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if channel.join_saves() and _kept.parents_step(ddpl.run_dir()) == checkpoint.get("global_step"):
+            self._parents = checkpoint
+            # Some strategies load after they have made the optimisers.
+            if self._firsts:
+                self._take_new_settings(trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._firsts = {name: firsts_of(it) for name, it in _with_settings(trainer).items()}
+        self._take_new_settings(trainer)
+
+    def _take_new_settings(self, trainer: pl.Trainer) -> None:
+        """In a branch, amends the checkpoint before Lightning loads it over them."""
+        checkpoint, self._parents = self._parents, None
+        if checkpoint is None:
+            return
+        own = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        if "firsts" not in own:
+            trainer.print("ddpl: that checkpoint is from an older ddpl, so its rates and schedules stay")
+            return
+        given, firsts = _with_settings(trainer), decode(own["firsts"], own["tensors"].get)
+        places = {f"{kind}.{at}": (kind, at) for kind in _STATES for at in range(len(checkpoint[kind]))}
+        notes = {name: {"firsts": firsts.get(name, {})} for name in given}
+        saved = {name: checkpoint[kind][at] for name, (kind, at) in places.items()}
+        settings = Settings(given, notes, saved.__getitem__, lambda text: trainer.print(f"ddpl: {text}"))
+        for name, (kind, at) in places.items():
+            checkpoint[kind][at] = settings.amend(name, saved[name])
 
     def _take_over_loader(self, trainer: pl.Trainer) -> None:
         combined, fetcher = trainer.fit_loop._combined_loader, trainer.fit_loop._data_fetcher
@@ -150,6 +194,7 @@ class Callback(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._take_over_term(trainer)
         self._take_over_loader(trainer)
+        self._check = ModelCheck(pl_module, trainer.optimizers)
         self._reported = trainer.global_step
         ddpl.begin(trainer.global_step, trainer.max_steps if trainer.max_steps > 0 else None)
 
@@ -195,6 +240,11 @@ class Callback(pl.Callback):
         channel.tell({"type": "phase", "name": None})
         if not trainer.sanity_checking:
             self._log(trainer)
+            if channel.has_unreported_score and not self._has_put_off and not self._has_told_of_late_best:
+                self._has_told_of_late_best = True
+                trainer.print(
+                    "ddpl: after a validation inside an epoch, the best checkpoint is one step later"
+                )
 
     def _log(self, trainer: pl.Trainer) -> None:
         # Reading the metrics may reduce them across ranks, so every rank does.
@@ -203,6 +253,7 @@ class Callback(pl.Callback):
 
     def _save(self, trainer: pl.Trainer) -> None:
         """Every rank takes part. One writes a file, or all fill a directory."""
+        self._check.require_finite(trainer.global_step)
         own = self._loader.position() if self._loader is not None else None
         positions = [own] * trainer.world_size
         if trainer.world_size > 1 and self._loader is not None:
@@ -217,4 +268,4 @@ class Callback(pl.Callback):
                     writer._executor = ThreadPoolExecutor(1)
         else:
             trainer.save_checkpoint(trainer.strategy.broadcast(""), weights_only=False)
-        self._saving = []
+        self._saving = None

@@ -69,6 +69,7 @@ impl DoctorArgs {
             None => RunDirLocation::Temporary,
         };
         let timeout = *self.flags.join_timeout.get_or_insert(JOIN_TIMEOUT);
+        self.flags.keeping = Default::default();
         let mut options = self.flags.with_defaults();
         (options.job.requeue, options.job.expects_channel) = (RequeueMode::Never, true);
         let checks = job.filter(|_| placement.agent() == 0).map(|job| ask_slurm(&job.exact_id()));

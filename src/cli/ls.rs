@@ -9,6 +9,7 @@ use super::watch;
 use crate::cluster::slurm::queue::Queue;
 use crate::record::catalogue;
 use crate::status::listing::{self, ListedRun};
+use crate::status::score::by_best;
 
 #[derive(clap::Args)]
 pub struct LsArgs {
@@ -44,7 +45,8 @@ impl LsArgs {
             if self.runs.is_empty() {
                 groups.sort_by_key(|group| group[0].created.map(|at| (at * 1e3) as u64));
             }
-            let all = Vec::from_iter(groups.into_iter().flatten());
+            let mut all = Vec::from_iter(groups.into_iter().flatten());
+            all.sort_by(|one, other| by_best(&one.best, &other.best));
             let text = if self.json {
                 watch::json_line(&all)
             } else if all.is_empty() {

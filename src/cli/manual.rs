@@ -35,6 +35,12 @@ const EXAMPLES: &[(&str, &str)] = &[
     ),
     ("cancel", "ddpl cancel first 4711"),
     ("resume", "ddpl resume first --time=20:00:00"),
+    ("checkpoints", "ddpl checkpoints first\nddpl checkpoints first --pin 4000"),
+    (
+        "export",
+        "ddpl export first model.safetensors\nddpl export first@best ema.safetensors --name ema",
+    ),
+    ("clean", "ddpl clean first second\nddpl clean first second --yes"),
     ("ls", "ddpl ls --watch"),
     ("logs", "ddpl logs --follow\nddpl logs 4711 --rank 3"),
     ("stacks", "ddpl stacks\nddpl stacks 4711"),

@@ -2,11 +2,15 @@
 
 mod cancel;
 mod chain;
+mod checkpoints;
+mod clean;
 mod conclude;
 mod doctor;
 mod eval;
+mod export;
 mod fetch;
 mod init;
+mod keeping;
 mod logs;
 mod ls;
 mod manual;
@@ -28,6 +32,7 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, FromArgMatches, Parser, Subcommand, ValueEnum};
 use ddpl_shared::error::{Context, Error, ErrorKind, Result, exit};
+use ddpl_shared::run_dir::events::RunOutcome;
 use ddpl_shared::text::inert;
 
 use self::options::{default_run_dir, short_hash};
@@ -37,6 +42,7 @@ use crate::cluster::{Placement, ProcessEnv, Scheduler};
 use crate::launch::process::container::Container;
 use crate::launch::process::program::ProgramKind;
 use crate::launch::process::{self, keeper, own_binary, signals};
+use crate::launch::user_commands::at_end::JobEnd;
 use crate::launch::{self, Launch, LaunchOptions, RunDirLocation, master_addr, node_check, stage};
 
 /// A Slurm-native launcher for data-parallel training: one line to launch, and no step lost.
@@ -76,6 +82,12 @@ enum Command {
     Cancel(cancel::CancelArgs),
     /// Submit a stopped or failed job again
     Resume(resume::ResumeArgs),
+    /// List a run's checkpoints, or protect one
+    Checkpoints(checkpoints::CheckpointsArgs),
+    /// Write a checkpoint's weights to one safetensors file
+    Export(export::ExportArgs),
+    /// Remove the checkpoints that runs no longer need
+    Clean(clean::CleanArgs),
     /// Write a config to start from
     Init(init::InitArgs),
     /// Test an allocation before it is trusted with a long job
@@ -188,6 +200,9 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<u8> {
         Command::Logs(arguments) => arguments.show(),
         Command::Cancel(arguments) => arguments.run(),
         Command::Resume(arguments) => arguments.run(),
+        Command::Checkpoints(arguments) => arguments.run(),
+        Command::Export(arguments) => arguments.run(),
+        Command::Clean(arguments) => arguments.run(),
         Command::Init(arguments) => arguments.write(),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man => manual::man(),
@@ -221,12 +236,32 @@ fn start(
         // Without it the agent runs the commands itself.
         let _ = caller::start();
     }
-    let mut launch = match prepare(&placement) {
-        Ok(launch) => launch,
-        Err(error) => return launch::refuse(&placement, &of_flags, error),
+    let (mut on_end, is_leader) = (of_flags.on_end.clone(), placement.agent() == 0);
+    let job = placement.job.clone();
+    let result = match prepare(&placement) {
+        Ok(launch) => {
+            on_end = launch.options.on_end.clone();
+            place_and_launch(launch, placement, &process_env)
+        }
+        Err(error) => launch::refuse(&placement, &of_flags, error),
     };
+    // A job that has got as far as its event loop returns a code, and has run the command itself.
+    if let (Err(error), Some(line)) = (&result, on_end.filter(|_| is_leader))
+        && error.code() != exit::UNFINISHED
+    {
+        let (outcome, exit_code) = (RunOutcome::Failed, error.code());
+        let _ = JobEnd { run_dir: None, job, outcome, exit_code }.announce_and_report(&line);
+    }
+    result
+}
+
+fn place_and_launch(
+    mut launch: Launch,
+    placement: Placement,
+    process_env: &ProcessEnv,
+) -> Result<u8> {
     signals::hold_stops(launch.options.job.notice);
-    let mut placement = launch.options.place(placement, &process_env)?;
+    let mut placement = launch.options.place(placement, process_env)?;
     master_addr::check_is_this_node(&mut placement, &mut launch.options.endpoints)?;
     // The job will be started again, or its tasks must share the directory.
     if launch.location == RunDirLocation::Temporary

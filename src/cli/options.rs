@@ -10,6 +10,7 @@ use ddpl_shared::run_dir::DEFAULT_ROOT;
 use ddpl_shared::text::duration;
 use sha2::{Digest, Sha256};
 
+use super::keeping::KeepFlags;
 use crate::job::layout::Nproc;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::signal::Signal;
@@ -38,7 +39,7 @@ pub struct LaunchFlags {
     #[arg(long)]
     allow_changes: bool,
 
-    /// How long before the time limit to stop [default: 2m, or 3 times the slowest recent save; at most a quarter of the limit]
+    /// How long before the time limit to stop [default: 2m, or more after slow saves or steps; at most a quarter of the limit]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     lead: Option<Duration>,
 
@@ -109,6 +110,9 @@ pub struct LaunchFlags {
     /// The port on which ddpl's own processes meet [default: derived from the job]
     #[arg(long, value_name = "PORT", value_parser = parse_port)]
     control_port: Option<u16>,
+
+    #[command(flatten)]
+    pub keeping: KeepFlags,
 }
 
 /// An IPv6 address may be in brackets.
@@ -152,6 +156,7 @@ impl LaunchFlags {
         fill!(node_check, container, stage with |field| field.parsed(expand_path));
         fill!(master_addr with |field| field.parsed(parse_host));
         fill!(master_port, control_port with |field| field.parsed(parse_port));
+        self.keeping = self.keeping.or_config(launch)?;
         self.no_cpu_bind |= launch.or("no_cpu_bind", false, Field::boolean)?;
         // Its variables need not be set if the flag replaces it.
         if self.run_dir.is_none() {
@@ -188,6 +193,7 @@ impl LaunchFlags {
                 lead: self.lead,
                 checkpoint_every: self.checkpoint_every.unwrap_or(Duration::from_secs(600)),
                 copy_every: None,
+                keep: self.keeping.rules(),
                 exit_timeout: self.exit_timeout.unwrap_or(Duration::from_secs(30 * 60)),
                 hang_timeout: self.hang_timeout.unwrap_or(Duration::from_secs(600)),
                 is_hang_fatal: self.hang_timeout.is_some(),
@@ -199,6 +205,9 @@ impl LaunchFlags {
                 expects_channel: false,
                 finds_checkpoint: false,
             },
+            from: self.keeping.from,
+            on_checkpoint: self.keeping.on_checkpoint,
+            on_end: self.keeping.on_end,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `ddpl run` and `ddpl launch`
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::FalseyValueParser;
@@ -106,6 +106,7 @@ impl RunArgs {
 
     pub fn prepare(self, placement: &Placement, peer: LauncherStyle) -> Result<Launch> {
         self.torchrun.check(placement)?;
+        self.flags.keeping.check()?;
         let (mut options, on_resume) = (self.options(), self.on_resume()?);
         let words = self
             .module
@@ -122,6 +123,11 @@ impl RunArgs {
             (_, true) => Python::Never,
             _ => Python::Auto,
         };
+        let stem = Path::new(&self.command[0])
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
         let own_arguments = self.command.len() - 1;
         let named_configs = configs::named_by(&Vec::from_iter(words.iter().map(OsString::from)));
         let mut frozen = self.frozen.as_deref().map(FrozenSource::open).transpose()?;
@@ -157,6 +163,10 @@ impl RunArgs {
                 // Without srun a job has no steps to tell its commands apart.
                 None => default_run_dir(&format!("{}.{hash}", job.name())),
             }),
+            // The temporary directory may be on a disk that takes no link to the parent's files.
+            (None, None) if options.from.is_some() => RunDirLocation::Stable(
+                self.flags.keeping.default_run_dir(default_run_dir(&format!("{stem}-{hash}"))),
+            ),
             (None, None) => RunDirLocation::Temporary,
         };
         Ok(Launch { location, options, program, experiment, routing: self.torchrun.routing() })

@@ -44,7 +44,9 @@ impl StatusArgs {
     }
 
     fn one(&self, run_dir: &RunDir) -> Result<(String, Vec<RunState>, u8)> {
-        let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, &controller::queued)?;
+        let mut status =
+            StatusReport::read_with(run_dir, MetricsWanted::Curves, &controller::queued)?;
+        status.measure_size(run_dir);
         self.write_page(|| html::render(&status))?;
         let has_colour =
             watch::is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());

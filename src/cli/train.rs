@@ -66,24 +66,28 @@ impl TrainArgs {
             let launch = document.root().section("launch").ok()?;
             launch.optional("run_dir", |field| field.parsed(expand_path)).ok()?
         };
-        self.flags
-            .run_dir
-            .or_else(of_config)
-            .unwrap_or_else(|| self.file.default_run_dir(placement))
+        let default = || self.flags.keeping.default_run_dir(self.file.default_run_dir(placement));
+        self.flags.run_dir.clone().or_else(of_config).unwrap_or_else(default)
     }
 
     pub fn prepare(self, placement: &Placement) -> Result<Launch> {
-        let (document, config) = self.file.read()?;
+        let (document, mut config) = self.file.read()?;
         let mut flags = self.flags.or_config(&document.root().section("launch")?)?;
         flags.max_restarts.get_or_insert(3);
-        let run_dir = flags.run_dir.clone().unwrap_or_else(|| self.file.default_run_dir(placement));
+        flags.keeping.check()?;
+        let keep = flags.keeping.rules();
+        ddpl_trainer::check_score(&keep)?;
+        config.train.keep_checkpoints = keep.newest.unwrap_or(config.train.keep_checkpoints);
+        let default = || flags.keeping.default_run_dir(self.file.default_run_dir(placement));
+        let run_dir = flags.run_dir.clone().unwrap_or_else(default);
         let experiment = Experiment::new(ExperimentKind::Train, config.identity());
         let mut options = flags.with_defaults();
         options.job.is_hang_fatal = true;
         options.job.expects_channel = true;
         let deterministic = config.train.deterministic;
-        let task = serde_json::json!(TrainerTask { config, allow_changes: options.allow_changes })
-            .to_string();
+        let task =
+            serde_json::json!(TrainerTask { config, allow_changes: options.allow_changes, keep })
+                .to_string();
         let mut program = Program::own(["internal-train".into(), task.into()]);
         // An NVSwitch does not always sum in the same order.
         program.defaults.extend(deterministic.then(|| ("NCCL_NVLS_ENABLE", "0".into())));

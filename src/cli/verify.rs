@@ -13,6 +13,7 @@ use ddpl_shared::system::subprocess;
 use ddpl_shared::text::duration;
 use nix::sys::signal::{SigSet, Signal};
 
+use super::keeping::KeepFlags;
 use super::run;
 use crate::cluster::{Placement, ProcessEnv};
 use crate::launch::process::python;
@@ -83,7 +84,9 @@ fn flags_of_run(matches: &ArgMatches) -> Vec<OsString> {
     let mut words = Vec::new();
     for flag in run::RunArgs::augment_args(clap::Command::new("run")).get_arguments() {
         let (id, Some(name)) = (flag.get_id().as_str(), flag.get_long()) else { continue };
-        if matches.value_source(id) != Some(ValueSource::CommandLine) {
+        // A trial keeps nothing, and runs none of the user's commands.
+        let is_for_the_real_job = KeepFlags::names().iter().any(|name| name == id);
+        if is_for_the_real_job || matches.value_source(id) != Some(ValueSource::CommandLine) {
             continue;
         }
         if flag.get_action().takes_values() {

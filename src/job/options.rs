@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ddpl_shared::run_dir::kept::KeepRules;
 use serde::{Deserialize, Serialize};
 
 use super::layout::Nproc;
@@ -20,6 +21,7 @@ pub struct JobOptions {
     pub checkpoint_every: Duration,
     /// This is the time between copies that stay in memory.
     pub copy_every: Option<Duration>,
+    pub keep: KeepRules,
     pub exit_timeout: Duration,
     pub hang_timeout: Duration,
     pub is_hang_fatal: bool,

@@ -2,6 +2,7 @@
 //!
 //! A generation is one set of workers, from their start until a restart replaces them.
 
+use std::io;
 use std::net::IpAddr;
 
 use ddpl_shared::channel::Request;
@@ -36,7 +37,20 @@ pub enum Report {
 }
 
 /// The ranks whose files were written, each with its checksum.
-pub type WriteResult = Result<Vec<(u32, u32)>, String>;
+pub type WriteResult = Result<Vec<(u32, u32)>, WriteError>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WriteError {
+    Failed(String),
+    /// This trained tensor is not finite.
+    Diverged(String),
+}
+
+impl From<io::Error> for WriteError {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WorkerReport {
@@ -55,6 +69,11 @@ pub enum WorkerReport {
     Saving(u32),
     /// Steps wait for their answers now; this is the highest that has had one.
     Held(Option<u64>),
+    /// Rank 0 has finished this step, which may have to be kept. All ranks wait there for a `Pass`.
+    AtGate {
+        step: u64,
+        is_milestone: bool,
+    },
     Exited(u32, ExitKind),
     Failed(Failure),
     /// Whether a signal has stopped this rank, or let it go on.
@@ -144,6 +163,8 @@ pub enum WorkerOrder {
         after: Option<u64>,
         stop: bool,
     },
+    /// Opens the gates up to this step.
+    Pass(u64),
     /// Every rank has saved.
     Release {
         stop: bool,

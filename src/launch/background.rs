@@ -20,6 +20,8 @@ pub enum BackgroundResult {
     ForLeader(leader::LeaderInput),
     ForAgent(agent::AgentInput),
     Warning(String),
+    /// `--on-checkpoint` has failed, as this says.
+    CommandFailed(String),
     Sampled(Sample),
     /// It comes with the connection on which to answer.
     StoreRequest(StoreRequest, UnixStream),

@@ -218,6 +218,12 @@ impl<'a> EventLoop<'a> {
         }
     }
 
+    fn report_failed_command(&mut self, message: String) {
+        if let AgentRole::Leader(driver) = &self.role {
+            driver.report_failed_command(message, &mut self.output);
+        }
+    }
+
     fn report_sample(&mut self, found: Option<Sample>) {
         if !matches!(self.role, AgentRole::Connecting(_)) {
             let sample = self.workers.sample(found);
@@ -235,6 +241,9 @@ impl<'a> EventLoop<'a> {
                         BackgroundResult::ForLeader(input) => self.tell_leader(input),
                         BackgroundResult::ForAgent(input) => self.tell_agent(input),
                         BackgroundResult::Warning(text) => self.output.warn(&text),
+                        BackgroundResult::CommandFailed(message) => {
+                            self.report_failed_command(message)
+                        }
                         BackgroundResult::Sampled(sample) => self.report_sample(Some(sample)),
                         BackgroundResult::StoreRequest(request, client) => {
                             let ticket = self.store_clients.admit(client);
@@ -347,7 +356,7 @@ impl<'a> EventLoop<'a> {
             AgentAction::Write(order) => {
                 let number = order.number;
                 if let Err(why) = self.workers.write(order) {
-                    self.tell_agent(AgentInput::Written(number, Err(why.to_string())));
+                    self.tell_agent(AgentInput::Written(number, Err(why.into())));
                 }
             }
             AgentAction::Store(order) => {
@@ -430,6 +439,20 @@ impl<'a> EventLoop<'a> {
         }
     }
 
+    fn finish_commands(&mut self, conclusion: &Conclusion) {
+        let AgentRole::Leader(driver) = &mut self.role else { return };
+        driver.finish_commands(self.clock.now(), conclusion, &mut self.output);
+        while let Ok(result) = self.results.try_recv() {
+            if let BackgroundResult::CommandFailed(message) = result {
+                self.report_failed_command(message);
+            }
+        }
+        if !self.output.is_idle() {
+            self.output.write_back();
+            self.flush_last_words();
+        }
+    }
+
     /// Prints the last word, and only then lets the followers go: under `srun -K` the first task
     /// to exit ends the others.
     fn finish(mut self, conclusion: &Conclusion) -> u8 {
@@ -464,6 +487,7 @@ impl<'a> EventLoop<'a> {
             self.output.say("the job has ended unfinished; the output of node 0 says why");
         }
         self.flush_last_words();
+        self.finish_commands(conclusion);
         self.await_record(conclusion);
         match std::mem::replace(&mut self.role, AgentRole::Dismissed) {
             AgentRole::Leader(mut driver) => {

@@ -6,21 +6,27 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
-use ddpl_shared::error::{Context, Error, Result};
+use ddpl_shared::error::{Context, Error, ErrorKind, Result};
+use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
 
 use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
 use super::control::server::ControlServer;
+use super::divergence_advice::add_advice;
 use super::job_controller::JobController;
 use super::job_dirs::Bookmark;
 use super::last_record::LastRecord;
+use super::mark_writer::change_marks;
 use super::metrics_writer::MetricsWriter;
 use super::on_resume::Search;
 use super::output::Output;
 use super::performance_writer::PerformanceWriter;
 use super::run_dir_lock::RunDirLock;
 use super::run_dir_watch::RunDirWatch;
+use super::user_commands::at_end::{self, JobEnd};
+use super::user_commands::at_milestones::MilestoneCommands;
+use super::user_commands::{END_TIMEOUT, STOP_TIMEOUT};
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
@@ -51,6 +57,11 @@ pub(super) struct LeaderDriver<'a> {
     bad_nodes: Vec<String>,
     cleared_nodes: Vec<String>,
     next_link: Arc<OnceLock<Option<String>>>,
+    milestone_commands: Option<MilestoneCommands>,
+    /// It outlasts the lock.
+    run: Option<u32>,
+    /// Slurm's commands are missing here, so it is the batch script that may requeue the job.
+    lacks_slurm: bool,
     /// These are for the agent in this process.
     pub orders: VecDeque<Order>,
 }
@@ -114,6 +125,13 @@ impl<'a> LeaderDriver<'a> {
         }
         let metrics = MetricsWriter::new(run_dir, lock.as_ref().map_or(0, |lock| lock.claim.run));
         let (last_port, orders) = Default::default();
+        let start_commands = |line| {
+            let started = MilestoneCommands::start(line, run_dir.clone(), background.clone());
+            started.map_err(|why| output.warn(&format!("cannot run --on-checkpoint: {why}"))).ok()
+        };
+        let on_checkpoint = launch.options.on_checkpoint.clone().filter(|_| lock.is_some());
+        let milestone_commands = on_checkpoint.and_then(start_commands);
+        let run = lock.as_ref().map(|lock| lock.claim.run);
         let performance = lock.as_ref().map(|_| PerformanceWriter::new(run_dir));
         Self {
             context,
@@ -127,6 +145,9 @@ impl<'a> LeaderDriver<'a> {
             bad_nodes,
             cleared_nodes,
             next_link,
+            milestone_commands,
+            run,
+            lacks_slurm: false,
             orders,
         }
     }
@@ -151,6 +172,8 @@ impl<'a> LeaderDriver<'a> {
                 {
                     writer.killed_for_memory(now, failure.rank);
                 }
+                self.lacks_slurm |=
+                    matches!(input, LeaderInput::Status(Err(SlurmError::Unavailable(_))));
                 self.machine.handle(now, input)
             }
         }
@@ -181,6 +204,17 @@ impl<'a> LeaderDriver<'a> {
                     let error = Error::failed(format_args!("cannot start a thread: {why}"));
                     self.machine.handle(now, LeaderInput::NotStarted(error));
                 }
+            }
+            LeaderAction::ChangeMarks(step, change) => {
+                let (run_dir, background) = (self.context.run_dir.clone(), self.background.clone());
+                output.then(move || {
+                    if let Err(why) = change_marks(&run_dir, step, change) {
+                        let text = format!("cannot record that step {step} is to be kept: {why}");
+                        background.send(BackgroundResult::Warning(text));
+                    }
+                    background.send(BackgroundResult::ForLeader(LeaderInput::Marked(step)));
+                    Ok(())
+                });
             }
             LeaderAction::HangUp(agent) => self.server.hang_up(agent),
             LeaderAction::Tell(agent, order) => self.tell(agent, order),
@@ -220,9 +254,13 @@ impl<'a> LeaderDriver<'a> {
                         self.bad_nodes.retain(|bad| bad != node);
                         self.cleared_nodes.push(node.clone());
                     }
-                    (RunEvent::Saved { .. } | RunEvent::Stopping { .. }, _) => {
-                        self.with_bookmark(Bookmark::set, output)
+                    (RunEvent::Saved { .. }, _) => {
+                        self.with_bookmark(Bookmark::set, output);
+                        self.milestone_commands
+                            .iter()
+                            .for_each(MilestoneCommands::look_for_milestones);
                     }
+                    (RunEvent::Stopping { .. }, _) => self.with_bookmark(Bookmark::set, output),
                     (RunEvent::TimeLimit { left, .. }, Some(writer)) => {
                         writer.set_time_left(now, *left)
                     }
@@ -267,8 +305,40 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn record(&self, event: RunEvent, output: &mut Output) {
-        if let Some(RunDirLock { claim, .. }) = &self.lock {
-            output.record(self.context.run_dir, claim.run, event);
+        if let Some(run) = self.run {
+            output.record(self.context.run_dir, run, event);
+        }
+    }
+
+    pub fn report_failed_command(&self, message: String, output: &mut Output) {
+        output.warn(&message);
+        self.record(RunEvent::CommandFailed { message }, output);
+    }
+
+    /// It blocks, and comes after any requeue.
+    pub fn finish_commands(&mut self, now: Instant, conclusion: &Conclusion, output: &mut Output) {
+        let AgentContext { placement, launch, run_dir } = self.context;
+        let Conclusion { outcome, code: exit_code, .. } = *conclusion;
+        let goes_on = [RunOutcome::Requeued, RunOutcome::Unfinished].contains(&outcome);
+        let time_left = self.machine.last_moment().map(|end| end.saturating_duration_since(now));
+        let timeout = END_TIMEOUT.min(time_left.unwrap_or(END_TIMEOUT)).max(STOP_TIMEOUT);
+        if let Some(commands) = self.milestone_commands.take() {
+            commands.finish(if goes_on { STOP_TIMEOUT } else { timeout / 2 }, !goes_on);
+        }
+        let is_undecided = outcome == RunOutcome::Unfinished && self.lacks_slurm;
+        let Some(line) = launch.options.on_end.as_ref().filter(|_| !is_undecided) else { return };
+        if let Some(run) = self.run {
+            let run_dir = run_dir.clone();
+            output.then(move || at_end::take_back(&run_dir, run));
+        }
+        let end = JobEnd {
+            run_dir: Some(run_dir.clone()),
+            job: placement.job.clone(),
+            outcome,
+            exit_code,
+        };
+        if let Err(message) = end.announce(line, (timeout / 2).max(STOP_TIMEOUT)) {
+            self.report_failed_command(message, output);
         }
     }
 
@@ -329,6 +399,10 @@ impl<'a> LeaderDriver<'a> {
         if launch.location != RunDirLocation::Temporary {
             let size = format!("{world_size} worker(s) on {} node(s)", counts.len());
             output.say(&format!("starting {size}, in {run_dir} (run {run})"));
+        }
+        if let Some(parent) = self.lock.as_ref().and_then(|lock| lock.parent.as_ref()) {
+            let name = RunDir::new(parent.run_dir.clone()).name();
+            output.say(&format!("this run has branched from step {} of {name}", parent.step));
         }
         if let Some(path) = &checkpoint {
             output.say(&format!("resuming from {path}"));
@@ -403,7 +477,11 @@ impl<'a> LeaderDriver<'a> {
         }
     }
 
-    fn end(&mut self, conclusion: Conclusion, output: &mut Output) -> Conclusion {
+    fn end(&mut self, mut conclusion: Conclusion, output: &mut Output) -> Conclusion {
+        conclusion.error = conclusion.error.map(|error| match error.kind {
+            ErrorKind::Diverged => add_advice(error, self.context),
+            _ => error,
+        });
         let Conclusion { outcome, code: exit_code, .. } = conclusion;
         let steps = self.metrics.write_progress(output);
         // Whoever sees the end must find the last metrics too.

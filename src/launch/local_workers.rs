@@ -4,7 +4,7 @@ use std::io;
 
 use ddpl_shared::channel::memory::{MemoryReply, MemoryRequest};
 use ddpl_shared::channel::{Reply, Request};
-use ddpl_shared::run_dir::checkpoints::Publisher;
+use ddpl_shared::run_dir::checkpoints::{DEFAULT_KEEP, Publisher};
 use mio::{Registry, Token};
 
 use super::background::BackgroundTasks;
@@ -104,7 +104,8 @@ impl<'a> LocalWorkers<'a> {
     }
 
     pub fn write(&mut self, order: WriteOrder) -> io::Result<()> {
-        self.slots.write(order, self.publisher(), &self.background)
+        let keep = self.context.launch.options.job.keep.newest.unwrap_or(DEFAULT_KEEP);
+        self.slots.write(order, self.publisher(), keep, &self.background)
     }
 
     pub fn store(&self, order: StoreOrder) -> io::Result<()> {

@@ -26,6 +26,8 @@ pub struct MetricsWriter<'a> {
     /// How much of metrics.jsonl is from earlier workers, until the present ones show where they
     /// start. The thread that writes the file measures it.
     earlier_bytes: Option<Arc<AtomicU64>>,
+    /// The step after which the workers go on, and the names that they have logged for it.
+    boundary: Option<(u64, Vec<Vec<String>>)>,
     steps: Option<Steps>,
     unwritten: Option<Progress>,
     next_write: Option<Instant>,
@@ -40,6 +42,7 @@ impl<'a> MetricsWriter<'a> {
             tensorboard: TensorboardWriter::new(run),
             has_earlier_reports: metrics::length(&run_dir.metrics()) > 0,
             earlier_bytes: None,
+            boundary: None,
             steps: None,
             unwritten: None,
             next_write: None,
@@ -53,18 +56,23 @@ impl<'a> MetricsWriter<'a> {
             length.store(metrics::length(&path), Ordering::Relaxed);
             Ok(())
         });
+        self.boundary = None;
         self.tensorboard.restart();
         self.display.restart();
     }
 
     pub fn began(&mut self, step: u64, total: Option<u64>, output: &mut Output) {
         self.display.set_total(total);
+        if !self.has_begun() && self.has_earlier_reports {
+            self.boundary = Some((step, Vec::new()));
+        }
         self.work_goes_on_from(step.saturating_add(1), output);
     }
 
     pub fn stepped(&mut self, now: Instant, step: u64, output: &mut Output) {
         let steps = self.steps.get_or_insert(Steps { first: step, last: step, count: 0 });
         (steps.last, steps.count) = (step, steps.count + 1);
+        self.boundary = None;
         self.work_goes_on_from(step, output);
         self.display.step(now, step, output);
         let (total, steps_per_s) = self.display.pace(now, step);
@@ -103,10 +111,25 @@ impl<'a> MetricsWriter<'a> {
 
     pub fn log(&mut self, step: u64, values: &Metrics, output: &mut Output) {
         self.display.note(values);
+        self.forget_earlier_report(step, values, output);
         self.has_earlier_reports |= self.has_begun();
         output.append(self.run_dir.metrics().into(), metrics::line(step, values));
         let bytes = self.tensorboard.scalars(step, values);
         self.chart(bytes, output);
+    }
+
+    /// A script that counts from 0 logs its first new step under the number of the last saved one.
+    fn forget_earlier_report(&mut self, step: u64, values: &Metrics, output: &mut Output) {
+        let Some((_, seen)) = self.boundary.as_mut().filter(|(after, _)| *after == step) else {
+            return;
+        };
+        let names = Vec::from_iter(values.keys().cloned());
+        if !seen.contains(&names) {
+            seen.push(names.clone());
+            let path = self.run_dir.metrics();
+            let aside = self.run_dir.replaced(self.run, &path);
+            output.then(move || metrics::forget(&path, step, &names, &aside));
+        }
     }
 
     fn chart(&self, bytes: Vec<u8>, output: &mut Output) {

@@ -3,6 +3,7 @@
 
 mod background;
 pub mod control;
+mod divergence_advice;
 mod event_loop;
 mod job_controller;
 pub mod job_dirs;
@@ -11,6 +12,7 @@ mod last_record;
 mod leader_driver;
 mod local_disk;
 mod local_workers;
+mod mark_writer;
 pub mod master_addr;
 mod memory_saves;
 mod metrics_writer;
@@ -29,6 +31,7 @@ pub mod stage;
 mod store;
 pub mod takeover;
 mod trace_file;
+pub mod user_commands;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{PathBuf, absolute};
@@ -59,6 +62,9 @@ pub struct LaunchOptions {
     pub stage: Option<PathBuf>,
     pub image: Option<PathBuf>,
     pub allow_changes: bool,
+    pub from: Option<String>,
+    pub on_checkpoint: Option<String>,
+    pub on_end: Option<String>,
 }
 
 impl LaunchOptions {

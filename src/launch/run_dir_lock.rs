@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use ddpl_shared::error::{Context, Result};
+use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::claim::{self, Claim, ClaimHolder};
 use ddpl_shared::run_dir::events::History;
+use ddpl_shared::run_dir::kept::{BestScore, Mark, Marks};
+use ddpl_shared::run_dir::parent::Parent;
 use ddpl_shared::run_dir::{RunDir, files, names};
 
 use super::job_dirs::{self, Bookmark};
 use super::process::program::{Program, ProgramKind};
+use super::user_commands::at_end;
 use super::{AgentContext, RunDirLocation};
+use crate::checkpoints::branch::Branch;
 use crate::cluster::slurm::controller;
 use crate::record::experiment::{Experiment, ExperimentKind};
 use crate::record::submissions::Submission;
@@ -28,6 +32,7 @@ pub struct RunDirLock {
     pub changed_files: Vec<String>,
     pub named_configs: Option<Arc<NamedConfigs>>,
     pub bookmark: Option<Bookmark>,
+    pub parent: Option<Parent>,
 }
 
 impl RunDirLock {
@@ -36,6 +41,12 @@ impl RunDirLock {
     ) -> Result<Self> {
         let (allow_changes, mut warnings) = (launch.options.allow_changes, Vec::new());
         let replaces_another = || launch.experiment.replaces_another(run_dir, allow_changes);
+        let plan_branch = || {
+            let from = launch.options.from.as_deref();
+            from.map(|from| Branch::plan(run_dir, from, launch.experiment.kind)).transpose()
+        };
+        // The error of a wrong --from says more, and a refusal must leave no claim in the parent.
+        plan_branch()?;
         replaces_another()?;
         let frozen = launch.program.options.frozen.as_ref();
         let changed_configs = configs::check(run_dir, frozen, allow_changes)?;
@@ -70,7 +81,17 @@ impl RunDirLock {
             is_another || !changed_configs.is_empty() || Experiment::owner(run_dir)?.is_none();
         let owes_experiment = is_another && launch.experiment.kind == ExperimentKind::Train;
         let attempt = format!("cannot write to {run_dir}");
-        if !run_dir.experiment().exists() && run_dir.has_trained_weights() {
+        if let Some(branch) = plan_branch()? {
+            branch.make(run_dir)?;
+        }
+        let parent = Parent::read(run_dir)?;
+        if parent.as_ref().is_some_and(|parent| !parent.is_whole) {
+            return Err(Error::input(format_args!(
+                "{run_dir} is a branch that was not made whole"
+            ))
+            .help("give its --from again"));
+        }
+        if !run_dir.experiment().exists() && run_dir.has_trained_weights() && parent.is_none() {
             warnings.push(format!(
                 "{run_dir}/experiment.json is missing, so ddpl takes the files there for this experiment's"
             ));
@@ -90,7 +111,15 @@ impl RunDirLock {
         files::remove_partial(run_dir.path());
         files::remove_partial(&run_dir.checkpoints());
         names::create_directories(&run_dir.logs(claim.run)).or_input(&attempt)?;
-        let history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
+        let mut history = History::read(run_dir, job.as_ref().map(|job| job.id.as_str()))?;
+        history.branched_at = parent.as_ref().map(|parent| parent.step);
+        if launch.options.job.keep.best.is_some() {
+            let steps = Marks::read(run_dir).or_input(&attempt)?.steps(Mark::Best).into_iter();
+            history.bests = steps.filter_map(|step| BestScore::read(run_dir, step)).collect();
+        }
+        if let Some(line) = launch.options.on_end.as_ref().filter(|_| job.is_some()) {
+            at_end::leave_for_batch_script(run_dir, claim.run, line).or_input(&attempt)?;
+        }
         let (program, mut changed_files, mut named_configs) = (&launch.program, Vec::new(), None);
         if launch.location != RunDirLocation::Temporary {
             changed_files = record_code(program, run_dir, claim.run).or_input(&attempt)?;
@@ -113,6 +142,7 @@ impl RunDirLock {
             changed_files,
             named_configs,
             bookmark,
+            parent,
         })
     }
 }

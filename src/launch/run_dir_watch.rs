@@ -55,10 +55,9 @@ impl RunDirWatch {
     /// A job can start before `ddpl submit` has recorded its chain.
     fn find_next_link(&self) {
         if let Some(link) = self.link.as_ref().filter(|_| self.next_link.get().is_none())
-            && let Some(job) = Submission::current_job(&self.run_dir)
-            && let Some(at) = job.ids.iter().position(|id| id == link)
+            && let Some(next) = Submission::next_in_chain(&self.run_dir, link)
         {
-            let _ = self.next_link.set(job.ids.get(at + 1).cloned());
+            let _ = self.next_link.set(next);
         }
     }
 }

@@ -16,6 +16,7 @@ use ddpl_shared::run_dir::checkpoints::{CheckpointSeries, Publisher};
 use ddpl_shared::run_dir::{claim, files, names};
 
 use super::background::{BackgroundResult, BackgroundTasks};
+use crate::checkpoints;
 use crate::job::agent::AgentInput;
 use crate::job::protocol::{StoreOrder, StoreWork};
 
@@ -106,6 +107,10 @@ fn work(order: &StoreOrder, by: &Publisher, warn: impl FnOnce(String)) -> io::Re
     };
     let result = match (&order.work, &parts[..]) {
         (StoreWork::Publish { step, .. }, [first, others @ ..]) => {
+            if !numbers_repeats {
+                // Without it, the checkpoint is only not listed.
+                let _ = checkpoints::record_series(&by.run_dir, &series);
+            }
             merge_into(first, others).and_then(|()| series.publish(first, *step, by))
         }
         (StoreWork::Add { step, .. }, _) if names::exists(&series.path(*step, 0))? => {

@@ -10,6 +10,7 @@ use ddpl_shared::run_dir::events::{self, Actor, History, RunEvent, RunOutcome};
 use ddpl_shared::text::inert;
 
 use super::job_controller::JobController;
+use super::user_commands::at_end::JobEnd;
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
 use crate::cluster::slurm::{SlurmJob, controller};
@@ -44,11 +45,16 @@ pub fn conclude(
         verdict = carry_out(Actor::BatchScript, &id, facts, record.as_ref());
     } else if verdict.code == exit::FINISHED && status != exit::FINISHED {
         say(&format!("the work is finished; srun's status {status} comes from a lost node"));
-    } else if let Some((run_dir, ending)) = record.filter(|_| lacks_its_end) {
+    } else if let Some((run_dir, ending)) = record.as_ref().filter(|_| lacks_its_end) {
         // It shows that the disk was there, and that it was the leader which was not.
         let (by, exit_code) = (Actor::BatchScript, verdict.code);
         let requeue = exit_code == exit::UNFINISHED;
-        let _ = events::append(&run_dir, ending.run, RunEvent::Verdict { by, requeue, exit_code });
+        let _ = events::append(run_dir, ending.run, RunEvent::Verdict { by, requeue, exit_code });
+    }
+    if let Some((run_dir, ending)) = record {
+        let (outcome, exit_code) = (verdict.outcome, verdict.code);
+        let end = JobEnd { run_dir: Some(run_dir), job: Some(job.clone()), outcome, exit_code };
+        end.announce_in_place_of_leader(ending.run);
     }
     verdict.code
 }

@@ -139,7 +139,10 @@ pub fn find_all(words: &[PathBuf]) -> Result<Vec<RunDir>> {
 
 /// The run that `word` names, or else the newest. It must be no sweep.
 pub fn one(word: Option<&Path>) -> Result<RunDir> {
-    let run_dir = word.map_or_else(newest, find)?;
+    require_single(word.map_or_else(newest, find)?)
+}
+
+pub fn require_single(run_dir: RunDir) -> Result<RunDir> {
     match members(&run_dir).first() {
         None => Ok(run_dir),
         Some(first) => Err(Error::input(format_args!("{} holds several runs", run_dir.name()))

@@ -72,7 +72,7 @@ impl Experiment {
         &self.identity
     }
 
-    fn command(&self) -> Option<Vec<&str>> {
+    pub fn command(&self) -> Option<Vec<&str>> {
         let words = self.identity.get("command").filter(|_| self.kind == ExperimentKind::Run)?;
         Some(words.as_array()?.iter().filter_map(Value::as_str).collect())
     }
@@ -115,7 +115,15 @@ impl Experiment {
         let if_sure = |error: Error| {
             error.help("remove it if you are sure that the directory is this experiment's")
         };
-        let Some(bytes) = files::read_if_present(&path).or_input(&attempt).map_err(if_sure)? else {
+        let bytes = files::read_if_present(&path);
+        if bytes.as_ref().is_err_and(|why| why.kind() == io::ErrorKind::PermissionDenied) {
+            return Err(Error::input(format_args!("{run_dir} is another user's")).help(
+                format_args!(
+                    "use another --run-dir; with --from {run_dir}, it goes on from their checkpoint"
+                ),
+            ));
+        }
+        let Some(bytes) = bytes.or_input(&attempt).map_err(if_sure)? else {
             return Ok(None);
         };
         let value = serde_json::from_slice::<Value>(&bytes);

@@ -11,6 +11,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 const SEARCH_BYTES: u64 = 2 << 20;
+/// The step and the time.
+const OWN_FIELDS: usize = 2;
 
 /// A value with the name of one of the line's own fields gets an underscore.
 pub fn line(step: u64, values: &Map<String, Value>) -> Vec<u8> {
@@ -34,15 +36,28 @@ pub fn length(path: &Path) -> u64 {
 /// Takes out the reports from `first_step` on among the first `earlier_bytes`, which earlier
 /// workers wrote: they are from work that was lost and is done again. They are added to `aside`.
 pub fn rewind(path: &Path, earlier_bytes: u64, first_step: u64, aside: &Path) -> io::Result<()> {
+    take_out(path, earlier_bytes, aside, |line| step_of(line).is_none_or(|step| step >= first_step))
+}
+
+/// Takes out the report of `step` that has just these names, before it is made again.
+pub fn forget(path: &Path, step: u64, names: &[String], aside: &Path) -> io::Result<()> {
+    take_out(path, length(path), aside, |line| {
+        let has_the_names = |report: Map<String, Value>| report.keys().skip(OWN_FIELDS).eq(names);
+        step_of(line) == Some(step) && serde_json::from_slice(line).is_ok_and(has_the_names)
+    })
+}
+
+fn take_out(
+    path: &Path,
+    earlier_bytes: u64,
+    aside: &Path,
+    is_lost: impl Fn(&[u8]) -> bool,
+) -> io::Result<()> {
     if earlier_bytes == 0 || !path.try_exists()? {
         return Ok(());
     }
     let is_kept = |at: u64, line: &[u8]| {
-        if at < earlier_bytes {
-            step_of(line).is_some_and(|step| step < first_step)
-        } else {
-            !line.trim_ascii().is_empty()
-        }
+        if at < earlier_bytes { !is_lost(line) } else { !line.trim_ascii().is_empty() }
     };
     let Some(cut) = first_to_go(path, earlier_bytes, is_kept)? else { return Ok(()) };
     let copy = |to: &File, is_wanted: bool| {

@@ -262,6 +262,7 @@ impl RunSummaryBuilder {
             RunEvent::CodeChanged { files } => self.run.changed_files = files,
             RunEvent::Verdict { by, .. } => self.run.has_lost_its_leader |= by != Actor::Leader,
             RunEvent::SaveFailed { .. }
+            | RunEvent::CommandFailed { .. }
             | RunEvent::AgentLost { .. }
             | RunEvent::BadNode { .. }
             | RunEvent::NodeCleared { .. }

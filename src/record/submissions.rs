@@ -140,6 +140,12 @@ impl Submission {
         Self::latest_job(run_dir).or_else(|| Self::job_of_element(run_dir))
     }
 
+    /// The job that follows `link`, if any does. There is no answer until the chain is recorded.
+    pub fn next_in_chain(run_dir: &RunDir, link: &str) -> Option<Option<String>> {
+        let ids = Self::current_job(run_dir)?.ids;
+        Some(ids.get(ids.iter().position(|id| id == link)? + 1).cloned())
+    }
+
     /// The same with those of earlier submissions, which may still be in the queue.
     pub fn jobs_of_run(run_dir: &RunDir) -> Vec<SubmittedJob> {
         let own = Self::all_jobs(run_dir);

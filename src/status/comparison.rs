@@ -8,8 +8,8 @@ use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::score::Score;
-use super::text::number;
+use super::score::{Score, by_best};
+use super::text::{describe_best, number};
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
 use crate::record::experiment::Experiment;
 
@@ -48,7 +48,9 @@ impl Comparison {
             let status = StatusReport::read_with(run_dir, MetricsWanted::Curves, ask)?;
             Ok(ComparedRun { status, settings })
         });
-        runs.collect::<Result<_>>().map(Self)
+        let mut runs = runs.collect::<Result<Vec<_>>>()?;
+        runs.sort_by(|one, other| by_best(&one.status.best, &other.status.best));
+        Ok(Self(runs))
     }
 
     /// Scores come first.
@@ -72,7 +74,9 @@ impl Comparison {
         let names = self.0.iter().flat_map(|run| run.settings.keys().map(String::as_str));
         let settings = Vec::from_iter(BTreeSet::from_iter(names));
         let (metrics, _) = self.results();
-        let headings = [&["name"], &settings[..], &["state", "step"], &metrics].concat();
+        let has_best = self.0.iter().any(|run| run.status.best.is_some());
+        let best = Vec::from_iter(has_best.then_some("best"));
+        let headings = [&["name"], &settings[..], &["state", "step"], &best, &metrics].concat();
         let row = |ComparedRun { status, settings: own }: &ComparedRun| {
             let plain = |value: &Value| {
                 format!("{:.60}", value.as_str().map_or(value.to_string(), String::from))
@@ -80,6 +84,7 @@ impl Comparison {
             let mut cells = vec![Some(status.name.clone())];
             cells.extend(settings.iter().map(|&name| own.get(name).map(plain)));
             cells.extend([Some(status.state.name()), status.step.map(|step| step.to_string())]);
+            cells.extend(has_best.then(|| status.best.as_ref().map(describe_best)));
             cells.extend(metrics.iter().map(|&name| status.metrics.get(name).copied().map(number)));
             Vec::from_iter(cells.into_iter().map(Option::unwrap_or_default))
         };

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::run_dir::kept::BestScore;
 use ddpl_shared::text::{inert, table};
 use serde::Serialize;
 
@@ -12,7 +13,9 @@ use crate::cluster::slurm::queue::Queue;
 use crate::record::runs::{span, unix};
 use crate::record::submissions::Submission;
 
-const HEADINGS: [&str; 8] = ["name", "state", "job", "step", "left", "loss", "age", "remark"];
+const HEADINGS: [&str; 9] =
+    ["name", "state", "job", "step", "left", "loss", "best", "age", "remark"];
+const BEST_COLUMN: usize = 6;
 
 #[derive(Default, Serialize)]
 pub struct ListedRun {
@@ -26,6 +29,7 @@ pub struct ListedRun {
     total: Option<u64>,
     seconds_left: Option<f64>,
     loss: Option<f64>,
+    pub best: Option<BestScore>,
     /// The time of its first submission or start.
     pub created: Option<f64>,
     expected_start: Option<u64>,
@@ -53,12 +57,13 @@ impl ListedRun {
             total: status.total,
             seconds_left: status.seconds_left.filter(|_| !status.state.is_over()),
             loss: curves::loss(&status.curves).map(|curve| curve.latest),
+            best: status.best,
             created: submitted.into_iter().chain(started).reduce(f64::min),
             ..named
         }
     }
 
-    fn row(&self, now: f64) -> [String; 8] {
+    fn row(&self, now: f64) -> [String; 9] {
         let total = self.total.map(|total| format!("/{total}")).unwrap_or_default();
         let start = self.expected_start.map(|at| format!("; may start {}", date(at as f64)));
         [
@@ -68,6 +73,7 @@ impl ListedRun {
             self.step.map(|step| format!("{step}{total}")),
             self.seconds_left.map(span),
             self.loss.map(number),
+            self.best.as_ref().map(|best| format!("{} {}", best.rule.name, number(best.value))),
             self.created.map(|at| span(now - at)),
             self.detail.clone().map(|detail| detail + &start.unwrap_or_default()),
         ]
@@ -78,5 +84,10 @@ impl ListedRun {
 pub fn render(all: &[ListedRun]) -> String {
     let now = unix(SystemTime::now());
     let rows = all.iter().map(|run| run.row(now));
-    inert(&table([HEADINGS.map(String::from)].into_iter().chain(rows).collect()))
+    let mut rows =
+        Vec::from_iter([HEADINGS.map(String::from)].into_iter().chain(rows).map(Vec::from));
+    if all.iter().all(|run| run.best.is_none()) {
+        rows.iter_mut().for_each(|row| _ = row.remove(BEST_COLUMN));
+    }
+    inert(&table(rows))
 }

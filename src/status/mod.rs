@@ -1,12 +1,13 @@
 //! How a job is doing, read from its run directory.
 
+pub mod checkpoints;
 pub mod comparison;
 mod curves;
 pub mod html;
 pub mod listing;
 pub mod logs;
 mod performance;
-mod score;
+pub mod score;
 mod state;
 pub mod text;
 
@@ -16,9 +17,13 @@ use std::time::SystemTime;
 use ddpl_shared::error::{Result, exit};
 use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{self, RunEvent, RunOutcome};
+use ddpl_shared::run_dir::kept::BestScore;
+use ddpl_shared::run_dir::parent::Parent;
 use serde::Serialize;
 
 use self::curves::Curve;
+use crate::checkpoints::best_score;
+use crate::checkpoints::usage::Usage;
 use crate::job::signal::Signal;
 use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
@@ -39,6 +44,14 @@ pub struct StatusReport {
     step: Option<u64>,
     total: Option<u64>,
     pub saved_step: Option<u64>,
+    /// By `--keep-best`.
+    best: Option<BestScore>,
+    parent: Option<ParentSummary>,
+    /// Only the status of a single run measures it.
+    bytes: Option<u64>,
+    #[serde(skip)]
+    has_more_bytes: bool,
+    failed_commands: Vec<String>,
     steps_per_s: Option<f64>,
     /// This leaves out the waits in the queue.
     seconds_left: Option<f64>,
@@ -57,6 +70,21 @@ pub struct StatusReport {
     curves: Vec<Curve>,
     #[serde(skip)]
     now: f64,
+}
+
+#[derive(Serialize)]
+struct ParentSummary {
+    name: String,
+    run_dir: String,
+    step: u64,
+}
+
+impl ParentSummary {
+    fn read(run_dir: &RunDir) -> Option<Self> {
+        let Parent { run_dir, step, .. } = Parent::read(run_dir).ok()??;
+        let run_dir = RunDir::new(run_dir);
+        Some(Self { name: run_dir.name(), run_dir: run_dir.to_string(), step })
+    }
 }
 
 #[derive(Serialize)]
@@ -81,6 +109,7 @@ impl StatusReport {
     pub fn read_with(run_dir: &RunDir, wanted: MetricsWanted, ask: AskSlurm) -> Result<Self> {
         let events = events::read(run_dir)?;
         let (mut last_failure, mut saved_step, mut bad_nodes) = (None, None, Vec::<BadNode>::new());
+        let mut failed_commands = Vec::new();
         for &(time, run, ref event) in &events {
             let time = unix(time);
             match event {
@@ -99,6 +128,7 @@ impl StatusReport {
                     let (node, reason) = (node.clone(), reason.clone());
                     bad_nodes.push(BadNode { node, run, reason, excluded: false });
                 }
+                RunEvent::CommandFailed { message } => failed_commands.push(message.clone()),
                 RunEvent::NodeCleared { node } => bad_nodes.retain(|known| known.node != *node),
                 RunEvent::Excluded { nodes } => {
                     for bad in &mut bad_nodes {
@@ -126,6 +156,13 @@ impl StatusReport {
             step: step.or(Some(performance.steps).filter(|&steps| steps > 0)),
             total: progress.and_then(|progress| progress.total),
             saved_step,
+            best: best_score(run_dir),
+            parent: (wanted == MetricsWanted::Curves)
+                .then(|| ParentSummary::read(run_dir))
+                .flatten(),
+            bytes: None,
+            has_more_bytes: false,
+            failed_commands,
             steps_per_s: progress.map_or(performance.steps_per_s, |progress| progress.steps_per_s),
             seconds_left: None,
             requeues_left: None,
@@ -143,6 +180,12 @@ impl StatusReport {
         };
         (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
         Ok(status)
+    }
+
+    pub fn measure_size(&mut self, run_dir: &RunDir) {
+        // The run directory may be a link.
+        let usage = Usage::of([&*run_dir.path().join(".")]);
+        (self.bytes, self.has_more_bytes) = (Some(usage.bytes), usage.is_partial);
     }
 
     /// The number of the run that is working.

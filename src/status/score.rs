@@ -1,5 +1,9 @@
 //! Which metrics are scores. Only the name can tell, so one that leaves any doubt is no score.
 
+use std::cmp::Ordering;
+
+use ddpl_shared::run_dir::kept::BestScore;
+
 /// These say where or when a value was measured, and not what it is.
 const QUALIFIERS: &str = "train training val valid validation dev test eval epoch step batch \
                           avg mean total top top1 top5";
@@ -36,6 +40,13 @@ impl Score {
     pub fn is_more_better(self) -> bool {
         matches!(self, Self::Accuracy | Self::OtherMerit)
     }
+}
+
+/// Runs with no `--keep-best` come first. The others follow by their score's name, the best first.
+pub fn by_best(one: &Option<BestScore>, other: &Option<BestScore>) -> Ordering {
+    let (Some(one), Some(other)) = (one, other) else { return one.is_some().cmp(&other.is_some()) };
+    let [cost, others_cost] = [one, other].map(|best| best.rule.cost(best.value));
+    one.rule.cmp(&other.rule).then(cost.total_cmp(&others_cost))
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ impl RunState {
         !matches!(self, Self::Queued | Self::Running)
     }
 
-    pub(super) fn name(self) -> String {
+    pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 }

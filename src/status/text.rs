@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use ddpl_shared::text::{inert, table};
+use ddpl_shared::run_dir::kept::BestScore;
+use ddpl_shared::text::{byte_size, inert, table};
 
 use super::curves::{self, Curve};
 use super::score::Score;
@@ -37,6 +38,10 @@ pub fn number(value: f64) -> String {
         size @ 1e-3..1e3 => format!("{value:.*}", (3.0 - size.log10().floor()) as usize),
         _ => format!("{value:.2e}"),
     }
+}
+
+pub fn describe_best(BestScore { rule, value, step }: &BestScore) -> String {
+    format!("{} {} at step {step}", rule.name, number(*value))
 }
 
 impl StatusReport {
@@ -74,11 +79,17 @@ impl StatusReport {
             let (pause, writing) = (number(pause_seconds / f64::from(copies)), span(write_seconds));
             format!("{copies} through memory, with a pause of {pause}s each; {writing} of writing in all")
         });
+        let parent = self.parent.as_ref().map(|parent| format!("{}@{}", parent.name, parent.step));
+        let at_least = if self.has_more_bytes { "at least " } else { "" };
+        let size = self.bytes.map(|bytes| format!("{at_least}{}", byte_size(bytes)));
         let mut facts = vec![
             ["step".into(), joined([step, saved.map(|step| format!("last saved {step}"))])],
             ["speed".into(), joined(rates)],
             ["to go".into(), self.time_to_go().unwrap_or_default()],
             ["latest".into(), Vec::from_iter(scores.take(MAX_SCORES_SHOWN)).join(", ")],
+            ["best".into(), self.best.as_ref().map(describe_best).unwrap_or_default()],
+            ["from".into(), parent.unwrap_or_default()],
+            ["size".into(), size.unwrap_or_default()],
             ["time".into(), self.time_spent().unwrap_or_default()],
             ["saves".into(), saves.unwrap_or_default()],
         ];
@@ -87,6 +98,11 @@ impl StatusReport {
         if let Some(run) = self.runs.iter().rfind(|run| !run.changed_files.is_empty()) {
             let text = format!("before run {}: {}", run.run, name_files(&run.changed_files));
             facts.push(["changed".into(), text]);
+        }
+        if let Some((last, earlier)) = self.failed_commands.split_last() {
+            let more =
+                (!earlier.is_empty()).then(|| format!("; {} failed before it", earlier.len()));
+            facts.push(["command".into(), format!("{last}{}", more.unwrap_or_default())]);
         }
         for bad in &self.bad_nodes {
             let label = if bad.excluded { "excluded" } else { "bad node" };

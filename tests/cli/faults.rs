@@ -50,7 +50,11 @@ fn bad_input_and_a_diverged_loss_are_not_retried() {
         .exits(2)
         .says_once("once");
     let reckless = format!("train c.toml --run-dir r --set optimizer.lr=1e30 {ENDLESS}");
-    sandbox.run(&reckless).exits(1).says_once("no longer finite").says_once("starting 1 worker");
+    sandbox
+        .run(&reckless)
+        .exits(1)
+        .says_once("training has diverged")
+        .says_once("starting 1 worker");
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// A job runs those up to `launch`. The rest are for the login node, and `cli` joins both.
-const LAYERS: [&str; 10] = [
+const LAYERS: [&str; 11] = [
     "record",
+    "checkpoints",
     "cluster",
     "source",
     "performance",

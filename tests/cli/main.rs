@@ -3,6 +3,7 @@
 mod agents;
 mod channel;
 mod chaos;
+mod checkpoints;
 mod config;
 mod daily;
 mod data;
@@ -23,3 +24,4 @@ mod terminal;
 mod torchrun;
 mod trace;
 mod train;
+mod user_commands;

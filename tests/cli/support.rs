@@ -175,6 +175,11 @@ impl Sandbox {
         command
     }
 
+    /// What a command prints with `--json`.
+    pub fn json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{words} --json")).exits(0).stdout).unwrap()
+    }
+
     pub fn run(&self, words: &str) -> Finished {
         self.ddpl(words).start().finish()
     }

@@ -169,7 +169,7 @@ fn a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint() {
     let reckless = format!(
         "train c.toml --run-dir r --nproc-per-node 2 --allow-changes --set optimizer.lr=1e30 {ENDLESS}"
     );
-    sandbox.run(&reckless).exits(1).says_once("no longer finite");
+    sandbox.run(&reckless).exits(1).says_once("training has diverged");
     assert_eq!(sandbox.names_in("r/checkpoints"), ["step-64.safetensors"]);
     assert!(sandbox.read("r/checkpoints/step-64.safetensors") == good);
 }

@@ -157,7 +157,7 @@ def test_a_checkpoint_of_format_1_with_a_scaler_resumes(machine):
 @pytest.mark.parametrize("precision", ["f32", "f16"])
 def test_a_model_that_diverges_stops_the_run(machine, precision):
     output = machine.train("run", f"precision={precision} optimizer.lr=1e30", code=1)
-    assert "no longer finite" in output
+    assert "training has diverged" in output
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,10 @@ def test_an_edited_config_is_another_experiment(desk, how):
     ("line", "source"),
     [
         ("main.py s.json", "n = open('s.json').read(); open('s.json', 'w').write(n + '1')"),
-        ("main.py", "import os; open('t', 'w').write(open('s.json').read() + '1'); os.replace('t', 's.json')"),
+        (
+            "main.py",
+            "import os; open('t', 'w').write(open('s.json').read() + '1'); os.replace('t', 's.json')",
+        ),
         ("main.py", "import os; os.system('date +%N > made.yaml'); open('made.yaml').read()"),
         ("sh main.py s.json", "date +%N > $1; cat $1"),
         ("main.py s.json", "import os; os.system('date +%N > s.json')"),

@@ -60,7 +60,8 @@ class Pods:
             process = subprocess.Popen(
                 ["ip", "netns", "exec", self.spaces[1 + pod], *box, *script],
                 cwd=self.home / f"pod{pod}",
-                env={"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": GPUS[pod], "DDPL_TOKEN": "secret"} | env,
+                env={"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": GPUS[pod], "DDPL_TOKEN": "secret"}
+                | env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -40,6 +40,9 @@ def saves(desk):
 @pytest.mark.parametrize("case", CASES, ids=[case["about"] for case in CASES])
 def test_without_ddpl_it_publishes_and_prunes_as_ddpl_does(tmp_path, case):
     directory = tmp_path / "checkpoints"
+    for mark in case.get("marks", []):
+        (tmp_path / "kept").mkdir(exist_ok=True)
+        (tmp_path / "kept" / mark).touch()
 
     def make(name, text):
         path = directory / (f"{name}{text}" if name.endswith("/") else name)

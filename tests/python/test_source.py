@@ -93,7 +93,8 @@ def test_a_frozen_job_reads_the_same_after_its_source_is_gone_and_sees_what_it_w
         here = pathlib.Path(__file__).parent
         assert (here, helper.__file__) == (pathlib.Path.cwd() / "code", str(here / "helper.py"))
         assert os.path.isfile("conf/a.yaml") and "'old'" in inspect.getsource(helper)
-        print(*(open(it).read() for it in glob.glob("conf/*.yaml")), runpy.run_path("src/editable.py")["WORD"])
+        configs = [open(it).read() for it in glob.glob("conf/*.yaml")]
+        print(*configs, runpy.run_path("src/editable.py")["WORD"])
         count = json.load(open("count.json"))
         json.dump(count + 1, open("count.json", "w"))
         (here / "out.txt").write_text(f"{package.inner.WORD} {json.load(open('count.json'))}")

@@ -42,6 +42,22 @@ ddpl.checkpoint_due(1)
 open(f"waiting-{os.environ['RANK']}", "w").close()
 read_a_file()
 """
+# The loss grows steep after step 2200, which only the lower rate survives. The first run idles to its limit.
+DIVERGING = """import os, sys, time, ddpl, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[2]))
+run = ddpl.resume(model=model, optimizer=optimizer)
+for step in run.steps(4000):
+    loss = (model(torch.ones(1)) - step / 1000).square() * (25 if step > 2200 else 1)
+    optimizer.zero_grad(), loss.backward(), optimizer.step()
+    if step % 500 == 499:
+        ddpl.log(step + 1, val_loss=abs(model.module.weight.item() - 3.5))
+    if step > 1500 and (ddpl.run_dir().name, os.environ["DDPL_RUN_NUMBER"]) == ("high", "1"):
+        time.sleep(0.5)
+dist.destroy_process_group()
+"""
 SHORT_INIT = """#!/bin/bash
 [ "$1" = init ] || exec real-ddpl "$@"
 real-ddpl "$@" && sed -i 's/"resnet20" /"mlp" /; s/^epochs = 3/steps = 3/; s/32, 32/4, 4/' config.toml
@@ -175,7 +191,7 @@ def blocks(language, pages):
 
 def commands(block):
     pattern = r"^(?:srun|sbatch|scancel|mpirun|ddpl) (?!fetch|.* JOB$|run .*benches/).*"
-    lines = re.findall(pattern, block, re.M)
+    lines = re.findall(pattern, block.replace("\\\n", ""), re.M)
     return [re.sub(r"  +# .*", "", line) for line in lines]
 
 
@@ -268,6 +284,37 @@ def test_the_fourth_guide_leads_to_the_cause_of_a_failure(lab):
     assert "read_a_file" in reader.types("ddpl stacks")
     (lab.home / "file").touch()
     assert lab.wait_for_end(job) == "COMPLETED"
+    assert not reader.left
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("user", ["root"])
+@pytest.mark.parametrize("nfs", ["", pytest.param("4", marks=pytest.mark.slow)])
+def test_the_fifth_guide_leads_past_a_nan_to_the_best_weights(lab):
+    (lab.home / "train.py").write_text(DIVERGING)
+    (lab.home / "evaluate.py").write_text("import sys, ddpl\nprint(ddpl.load_weights(sys.argv[1]))")
+    reader, one_thread = Reader(lab, "checkpoints.md"), "export OMP_NUM_THREADS=1"
+    reader.left[0] = reader.left[0].replace("1:00:00", "1:00")
+    assert lab.wait_for_end(reader.types("ddpl submit", one_thread).strip()) == "FAILED"
+    outcomes = [end["outcome"] for end in lab.events("run_ended", "high")]
+    assert (set(outcomes[:-1]), outcomes[-1]) == ({"requeued"}, "failed")
+    assert "ddpl submit OPTIONS --from high@2000 -- run train.py" in lab.log("high")
+    assert re.search(r"^2000 .* best, milestone, last ", reader.types("ddpl checkpoints"), re.M)
+    reader.types("--pin")
+
+    assert lab.wait_for_end(reader.types("--from", one_thread).strip()) == "COMPLETED"
+    lab.wait("the evaluations", lambda: not lab.queue())
+    assert sorted(path.name for path in lab.home.glob("ddpl-runs/eval-*")) == ["eval-3000", "eval-4000"]
+    assert "tensor([[2.99" in lab.log("eval-3000")
+    assert "tensor([[3.99" in lab.log("eval-4000")
+    reader.types("ddpl export")
+    model = "import torch, safetensors.torch as s; model = torch.nn.Linear(1, 1, bias=False)"
+    load = "model.load_state_dict(s.load_file('model.safetensors')); print(f'{model.weight.item():.2f}')"
+    assert lab.shell(f'{sys.executable} -c "{model}; {load}"').stdout == "3.50\n"
+    assert "milestone of step 3000" in reader.types("ddpl clean")
+    reader.types("--yes")
+    left = sorted(path.parts[-3] + path.name for path in lab.home.glob("ddpl-runs/*/checkpoints/*"))
+    assert left == ["highstep-1000", "highstep-2000", "lowstep-3500", "lowstep-4000"]
     assert not reader.left
 
 

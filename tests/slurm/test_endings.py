@@ -221,5 +221,8 @@ def test_another_users_hidden_job_is_not_taken_for_dead(lab):
     lab.wait_for_work("live")
     assert not lab.shell("squeue -h").stdout
     assert lab.status("held")["state"] == "queued"
-    second = lab.shell(f"srun -w gpu02 ddpl run --run-dir ddpl-runs/live {UNTIL_GO}", check=False)
+    command = f"srun -w gpu02 ddpl run --run-dir ddpl-runs/live {UNTIL_GO}"
+    assert "live is another user's" in lab.shell(command, check=False).stderr
+    lab.as_root(f"chmod -R a+rwX {lab.home}/ddpl-runs/live")
+    second = lab.shell(command, check=False)
     assert (second.returncode, "is in use by job" in second.stderr) == (2, True)

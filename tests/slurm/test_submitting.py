@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 
 import pytest
 
@@ -15,7 +17,15 @@ GPUS = [
     "--gpus-per-socket=1 --sockets-per-node=1",
     "--tres-per-task=gres/gpu=1",
 ]
-TASKS = ["", "-N2", "-n2", "--tasks-per-node=2", "--ntasks-per-gpu=1", "-n2 --ntasks-per-socket=2", "-n16 -N1"]
+TASKS = [
+    "",
+    "-N2",
+    "-n2",
+    "--tasks-per-node=2",
+    "--ntasks-per-gpu=1",
+    "-n2 --ntasks-per-socket=2",
+    "-n16 -N1",
+]
 CPUS = ["", "-c2", "--cpus-per-gpu=2", "--tres-per-task=cpu=2", "--mem-per-cpu=1500", "--exclusive"]
 ALL = [" ".join(parts) for parts in itertools.product(GPUS, TASKS, CPUS)]
 
@@ -44,7 +54,9 @@ def test_what_plain_sbatch_runs_ddpl_submit_runs(lab, every):
 
 
 def test_a_sites_scripts_work_as_in_a_plain_batch_script(lab):
-    (lab.home / "profile").write_text("optional() { test -d /none; }\noptional\nfalse\nset -u\nexport A=set\n")
+    (lab.home / "profile").write_text(
+        "optional() { test -d /none; }\noptional\nfalse\nset -u\nexport A=set\n"
+    )
     wrapper = 'echo Welcome; id=$(PATH=${PATH#*:} sbatch "$@") && echo "Submitted batch job $id"'
     (lab.home / "bin/sbatch").write_text(f"#!/bin/sh\n{wrapper}\n")
     (lab.home / "bin/sbatch").chmod(0o755)
@@ -58,9 +70,10 @@ def test_a_sites_scripts_work_as_in_a_plain_batch_script(lab):
     assert log.stat().st_mode & 0o077 == 0
 
     lab.home.chmod(0o755)
-    colleague = "setpriv --reuid=65534 --regid=65534 --clear-groups ddpl status works fails --json"
+    colleague = "setpriv --reuid=65534 --regid=65534 --clear-groups ddpl status --json"
     lab.env["SLURMLAB_USER"] = "root"
-    assert [run["state"] for run in json.loads(lab.shell(colleague).stdout)] == ["finished", "failed"]
+    shown = [json.loads(lab.shell(f"{colleague} {name}").stdout) for name in ["works", "fails"]]
+    assert [run["state"] for run in shown] == ["finished", "failed"]
 
 
 def test_cancel_stops_all_of_a_runs_jobs_and_promises_no_save_that_it_cannot_have(lab):
@@ -78,3 +91,51 @@ def test_cancel_stops_all_of_a_runs_jobs_and_promises_no_save_that_it_cannot_hav
     assert "asleep, which is suspended and so cannot save" in said
     assert f"awake has saved step {lab.events('saved', 'awake')[0]['step']} and stopped" in said
     assert [lab.wait_for_end(job) for job in (awake, asleep)] == ["CANCELLED"] * 2
+
+
+COUNTER = """import ddpl
+checkpoints = ddpl.Checkpoints()
+first = int(checkpoints.newest().read_text()) if checkpoints.newest() else 0
+print("after", first)
+for step in range(first + 1, 10):
+    if ddpl.checkpoint_due(step):
+        with checkpoints.write(step) as path:
+            path.write_text(str(step))
+        ddpl.checkpoint_done(step)
+"""
+
+
+def test_a_sweep_of_branches_outlasts_its_parent_and_its_values_stay_text(lab):
+    (lab.home / "count.py").write_text(COUNTER)
+    lab.shell("ddpl run --run-dir ddpl-runs/parent --keep-every 3 count.py")
+    assert lab.shell("ddpl submit -p none --name no --from parent -- run count.py", check=False).returncode
+    assert not (lab.home / "ddpl-runs/no").exists()
+    sweep = "--hold -c1 --name tries --sweep step=3,6 --sweep 'word=$(id);x'"
+    command = "run --from parent@{step} --on-end 'echo {word} {outcome} >> ends' count.py"
+    job = lab.shell(f"ddpl submit {sweep} -- {command}").stdout.strip()
+    lab.shell(f"rm -r ddpl-runs/parent; scontrol release {job}; ddpl status tries --watch")
+    lab.wait("the jobs to end", lambda: not lab.queue())
+    assert sorted(line for line in lab.log("tries").splitlines() if "after" in line) == [
+        "[0] after 3",
+        "[0] after 6",
+    ]
+    assert (lab.home / "ends").read_text() == "$(id);x finished\n" * 2
+
+
+def test_the_end_is_told_once_after_requeues_chains_and_a_killed_leader(lab):
+    told = "--on-end 'echo {outcome} >> {run_dir}/ends' chain.py 1 gate"
+    requeued = lab.ddpl_submit("", "requeued", told)
+    chained = lab.ddpl_submit("--chain 2", "chained", told)
+    killed = lab.ddpl_submit("", "killed", f"--requeue never {told}")
+    lab.wait_for_work("requeued", "chained", "killed")
+    os.kill(lab.agent("killed", 0), signal.SIGKILL)
+    lab.shell(f"scancel --signal=USR1 {requeued} {int(chained) - 1}")
+    lab.wait("the stops", lambda: all(lab.events("run_ended", run) for run in ["requeued", "chained"]))
+    (lab.home / "gate").touch()
+    assert [lab.wait_for_end(job) for job in (requeued, chained, killed)] == [
+        "COMPLETED",
+        "COMPLETED",
+        "FAILED",
+    ]
+    ends = [(lab.home / f"ddpl-runs/{run}/ends").read_text() for run in ["requeued", "chained", "killed"]]
+    assert ends == ["finished\n", "finished\n", "failed\n"]

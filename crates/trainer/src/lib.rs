@@ -21,7 +21,9 @@ use self::config::Config;
 
 pub use self::doctor::{Check, DoctorTask};
 pub use self::gpu::count_gpus;
+pub use self::saving::export::export_weights;
 pub use self::training::eval::evaluate;
+pub use self::training::report::check_score;
 pub use self::training::start::TrainerTask;
 pub use self::worker::{TrainError, WorkerEnv};
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _names
+from .. import _kept, _names
 from .._files import Series, remove, sync
 from .._store import Store
-from . import tensor_file
+from . import divergence, tensor_file
 from .encoding import Encoder, leaves
 from .ranks import Ranks
 from .tensor_file import TensorFile
@@ -33,7 +33,7 @@ class DamagedCheckpoint(Exception):
 
 
 def series_in(directory: Path) -> Series:
-    return Series(directory, suffix="", keep=KEEP, numbers_repeats=True)
+    return Series(directory, suffix="", keep=_kept.NEWEST or KEEP, numbers_repeats=True)
 
 
 def _rank_file(checkpoint: Path, rank: int) -> Path:
@@ -58,29 +58,32 @@ def _on_all(ranks: Ranks, work: Callable[[], T]) -> list[T]:
     return [*results]
 
 
-def encode(state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The tensors and the metadata of a rank's file."""
-    encoder = Encoder()
-    tree = {}
-    for name, value in state.items():
-        if name == VARIABLES:
-            encoder.refer_to_earlier_tensors()
-        tree[name] = encoder.encode(value, name)
-    return encoder.tensors, {"format": "pt", "state": json.dumps(tree)}
+class Encoded:
+    """The contents of a rank's file. `find_trained` picks the tensors that must be finite."""
+
+    def __init__(self, state: dict[str, Any], find_trained: Callable[[Any], dict[str, bool]]) -> None:
+        encoder, tree = Encoder(), {}
+        for name, value in state.items():
+            if name == VARIABLES:
+                encoder.refer_to_earlier_tensors()
+            tree[name] = encoder.encode(value, name)
+        self.tensors, self.trained = encoder.tensors, find_trained(encoder.tensors)
+        self.metadata = {"format": "pt", "state": json.dumps(tree), "trained": json.dumps(self.trained)}
 
 
-def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> None:
+def save(directory: Path, step: int, encoded: Encoded, ranks: Ranks) -> None:
     """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
-    tensors, metadata = encode(state)
+    tensors = encoded.tensors
     digests = {name: _digest(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
     first, name = ranks.of_first((digests, series_in(directory).hidden_path().name))
     if ranks.rank > 0:
         tensors = {name: tensor for name, tensor in tensors.items() if digests[name] != first.get(name)}
     partial = directory / name
 
-    def write() -> int:
+    def write() -> tuple[int, str | None]:
         _names.make_directories(partial)
-        return tensor_file.Layout(tensors, metadata).write(_rank_file(partial, ranks.rank))
+        check = functools.partial(divergence.first_diverged, tensors, encoded.trained)
+        return tensor_file.Layout(tensors, encoded.metadata).write(_rank_file(partial, ranks.rank), check)
 
     def complete(checksums: list[int]) -> None:
         if not all(_names.exists(_rank_file(partial, rank)) for rank in range(ranks.count)):
@@ -90,7 +93,10 @@ def save(directory: Path, step: int, state: dict[str, Any], ranks: Ranks) -> Non
         sync(partial)
 
     try:
-        checksums = _on_all(ranks, write)
+        checksums, diverged = map(list, zip(*_on_all(ranks, write)))
+        for tensor in filter(None, diverged):
+            _on_all(ranks, lambda: remove(partial) if ranks.rank == 0 else None)
+            divergence.end_the_job(step, tensor)
         _on_all(ranks, lambda: complete(checksums) if ranks.rank == 0 else None)
     except OSError:
         if ranks.rank == 0:

@@ -79,7 +79,7 @@ class Loops:
         elif progress.is_uneven():
             progress.agree_on_the_step()
             cursor.owes_a_report = True
-        if cursor.inner_loops == 0 or cursor.owes_a_report:
+        if cursor.inner_loops == 0 or cursor.owes_a_report or progress.may_have_a_score():
             progress.report(cursor, None, own, ends_the_run=left == 1)
 
     def innermost(

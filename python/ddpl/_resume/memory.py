@@ -6,13 +6,13 @@ import ctypes
 import mmap
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from .._channel import channel
-from .checkpoint import Checkpoint, encode
+from .checkpoint import Checkpoint, Encoded
 from .ranks import Ranks
 from .tensor_file import Layout, TensorFile
 
@@ -75,18 +75,18 @@ class MemorySaves:
         descriptor = self._slots[self._newest].descriptor
         return Checkpoint("the copy in memory", self._ranks.count, lambda _: TensorFile(descriptor))
 
-    def save(self, step: int, state: dict[str, Any]) -> bool:
+    def save(self, step: int, encode: Callable[[], Encoded]) -> bool:
         """False on all ranks if they must save directly. A save that was not due waits for the disk."""
         is_due = channel.owes_a_save()
         if not is_due:
             # This wait may be long, since one rank may evaluate alone.
             self._ranks.gather(None)
         start = time.monotonic()
-        tensors, metadata = encode(state)
-        layout = Layout(tensors, metadata)
+        encoded = encode()
+        layout = Layout(encoded.tensors, encoded.metadata)
         reply = channel.ask_about_memory("copy", {"step": step, "bytes": layout.size})
         if reply["action"] == "copy_into":
-            pins = torch.version.hip is None and any(it.is_cuda for it in tensors.values())
+            pins = torch.version.hip is None and any(it.is_cuda for it in encoded.tensors.values())
             error = None
             try:
                 layout.copy_into(self._slots[reply["slot"]].map(layout.size, pins))

@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ddpl
 
+from .. import _kept
 from . import interpreter
 from .askers import place_of_script
+from .checkpoint import Encoded
 from .cursor import Cursor
 from .fingerprints import fingerprints
 from .replay import Saved
@@ -27,7 +29,7 @@ class Progress:
     def __init__(self, session: Session, state: TrainingState) -> None:
         self._session, self._state, self._ranks = session, state, session.ranks
         self.call, session.calls = session.calls, session.calls + 1
-        self.step = self._last_update = 0
+        self.step = self._last_update = self._last_report = 0
         # The outermost loop at whose start the variables were marked, until its end has been saved.
         self.marked_at: int | None = None
         self._wrappers: list[DistributedDataParallel] = []
@@ -45,7 +47,7 @@ class Progress:
 
     def count_as(self, saved: Saved) -> None:
         self._session.step = saved.steps_of_all_calls
-        self.step = self._last_update = saved.position["step"]
+        self.step = self._last_update = self._last_report = saved.position["step"]
         self._session.count_from(self.step)
 
     def go_to(self, step: int) -> None:
@@ -92,8 +94,19 @@ class Progress:
             is_overdue and not (updates.has_seen_one and cursor.at.inner) and self._state.are_gradients_seen
         )
 
+    def may_have_a_score(self) -> bool:
+        """At an epoch's end: whether an evaluation in one of ddpl's loops may have left `--keep-best` one."""
+        is_unreported = self.step > self._last_report
+        return bool(_kept.BEST) and is_unreported and self._state.are_gradients_seen
+
     def report(self, cursor: Cursor, item: object, own: FrameType, ends_the_run: bool) -> None:
         cursor.owes_a_report, schedule = False, self._session.schedule
+        self._last_report = self.step
+        if self._state.updates.has_outdated_the_score():
+            self._ranks.say(
+                f"the weights have changed since `{_kept.BEST}` was logged, so the best checkpoint is one"
+                " update later than its score. Evaluate at the end of a step or an epoch"
+            )
         self._state.variables.notices.refuse_if_lost_was_used()
         if not self._is_checked:
             self._is_checked = True
@@ -121,4 +134,5 @@ class Progress:
     def _save(self, position: dict[str, Any], own: FrameType) -> None:
         counts = {"step": self.step, "steps_of_all_calls": self._session.step}
         position |= counts | {"call": self.call, "marked_at": self.marked_at}
-        self._session.save(self._state.collect(position, place_of_script(own)))
+        state = self._state.collect(position, place_of_script(own))
+        self._session.save(lambda: Encoded(state, self._state.find_trained))

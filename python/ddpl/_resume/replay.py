@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import hashlib
 import os
-import shutil
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _names
-from .._files import remove, sync
+from .._files import link_or_copy, remove, sync
 from .._written_files import WrittenFiles
 from . import checkpoint
 from .checkpoint import Checkpoint
@@ -56,6 +55,8 @@ class Saved:
         self.marked_at: int = self.position.get("marked_at", 0)
         # The first format has none.
         self.has_variables = "call" in self.position
+        # It is the checkpoint of `--from`, so any setting may differ.
+        self.is_parents = False
         self.is_new_rank = ranks.rank >= found.ranks
         self.restorer.close()
 
@@ -76,11 +77,7 @@ def keep_loop(run_dir: Path, outer: int, source: Path) -> None:
     partial = checkpoint.series_in(run_dir / "checkpoints").hidden_path()
     partial.mkdir()
     for name in _names.listed(source):
-        try:
-            os.link(source / name, partial / name)
-        except OSError:
-            # Some file systems have no links.
-            sync(Path(shutil.copy(source / name, partial)))
+        link_or_copy(source / name, partial / name)
     target = _loop_path(run_dir, outer)
     _names.make_directories(target.parent)
     remove(target)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import ddpl
 
+from .. import _kept
 from .._channel import channel
 from .._files import run_dir
 from . import checkpoint
@@ -66,6 +67,8 @@ class Session:
                 )
             return None
         saved = Saved(found, self.ranks, gpu)
+        parents_step = _kept.parents_step(self._directory.parent) if self.ranks.rank == 0 else None
+        saved.is_parents = self.ranks.of_first(parents_step) == saved.steps_of_all_calls
         self.ranks.say(f"resuming after step {saved.steps_of_all_calls}, from {found.place}")
         if found.ranks != self.ranks.count:
             self.ranks.say(
@@ -105,7 +108,7 @@ class Session:
         self.replay = None
         self.schedule.set_replaying(False)
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, encode: Callable[[], checkpoint.Encoded]) -> None:
         step = self.step + self._offset
-        if not (self._memory and self._memory.save(step, state)):
-            checkpoint.save(self._directory, step, state, self.ranks)
+        if not (self._memory and self._memory.save(step, encode)):
+            checkpoint.save(self._directory, step, encode(), self.ranks)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import checkpoint, holders, objects, settings
+from . import checkpoint, divergence, holders, objects, settings
 from .encoding import Encoder
 from .generators import Generators, is_generator
 from .marks import Given
@@ -89,6 +89,7 @@ class TrainingState:
         self._outlines = {
             name: objects.outline(it, objects.state_of(it)) for name, it in self.objects.items()
         }
+        self._finite_check: divergence.FiniteCheck | None = None
         # With the checkpoint that they are for.
         self._settings: tuple[Saved, Settings] | None = None
 
@@ -101,6 +102,15 @@ class TrainingState:
         self.check()
         self._leave_to_state_dicts()
         self.variables.check_first_update(place, self.updates.spent())
+        self._finite_check = divergence.FiniteCheck(self._trained())
+
+    def _trained(self) -> list[Any]:
+        modules = (it for it in self.objects.values() if isinstance(it, nn.Module))
+        return divergence.trained_by(modules, self.updates.optimizers())
+
+    def find_trained(self, tensors: dict[str, torch.Tensor]) -> dict[str, bool]:
+        trained = self._trained()
+        return (self._finite_check or divergence.FiniteCheck(trained)).among(tensors, trained)
 
     @functools.cached_property
     def are_gradients_seen(self) -> bool:
@@ -223,7 +233,8 @@ class TrainingState:
 
     def is_unchanged(self, saved: Saved) -> bool:
         """A change to a config file shows only in that the user has allowed it."""
-        return self.is_same_script(saved) and "DDPL_ALLOW_CHANGES" not in os.environ
+        is_allowed = "DDPL_ALLOW_CHANGES" in os.environ or saved.is_parents
+        return self.is_same_script(saved) and not is_allowed
 
     def compare_with(self, saved: Saved) -> None:
         self.variables.is_same_script = self.is_same_script(saved)

@@ -8,9 +8,9 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ _NAMES = {
 DTYPE_NAMES = {getattr(torch, ours): theirs for ours, theirs in _NAMES.items() if hasattr(torch, ours)}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _CHUNK_BYTES = 16 << 20
+T = TypeVar("T")
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytearray:
@@ -53,8 +54,11 @@ class Layout:
         self._header = struct.pack("<Q", len(text)) + text
         self.size = len(self._header) + end
 
-    def write(self, path: Path) -> int:
-        """Syncs the file, and returns its CRC-32. The host holds one tensor at a time."""
+    def write(self, path: Path, meanwhile: Callable[[], T]) -> tuple[int, T]:
+        """Syncs the file, and returns its CRC-32. The host holds one tensor at a time.
+
+        `meanwhile` runs while the disk is at work.
+        """
         with path.open("wb") as file:
             file.write(self._header)
             checksum = zlib.crc32(self._header)
@@ -62,8 +66,12 @@ class Layout:
                 file.write(data := raw_bytes(tensor))
                 checksum = zlib.crc32(data, checksum)
             file.flush()
+            if hasattr(os, "posix_fadvise"):
+                # Linux begins to write the pages, and does not wait.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            result = meanwhile()
             os.fsync(file.fileno())
-        return checksum
+        return checksum, result
 
     def copy_into(self, memory: mmap.mmap) -> None:
         memory[: (at := len(self._header))] = self._header

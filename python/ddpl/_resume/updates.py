@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._channel import channel
 from .torch_internals import scaler_state, version_of
 
 # An optimiser that gets gradients for longer than this without a step is idle, and not accumulating.
@@ -51,9 +52,20 @@ class Updates:
         self._gradients: dict[int, _Gradient] = {}
         # What each used in its last step, and whether the script had dropped the one before.
         self._used: weakref.WeakKeyDictionary[Optimizer, tuple[_Gradient, bool]] = weakref.WeakKeyDictionary()
+        self._is_score_outdated = False
         _watchers.add(self)
 
+    def has_outdated_the_score(self) -> bool:
+        """To be asked before each report: whether an update has followed a value for `--keep-best`."""
+        is_outdated, self._is_score_outdated = self._is_score_outdated, False
+        return is_outdated
+
+    def optimizers(self) -> list[Optimizer]:
+        """Those that were passed, and any other that has stepped."""
+        return [*self._optimizers, *self._used]
+
     def note_step(self, optimizer: Optimizer) -> None:
+        self._is_score_outdated |= channel.has_unreported_score
         self._stepped.add(id(optimizer))
         if (first := _first_with_a_gradient(optimizer)) is not None:
             before = self._used.get(optimizer)

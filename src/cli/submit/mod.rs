@@ -5,8 +5,8 @@ mod plan;
 pub mod words;
 
 use std::cell::LazyCell;
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use clap::Args;
 use ddpl_shared::error::{Context, Error, Result};
@@ -16,6 +16,7 @@ use ddpl_shared::text::quote;
 use self::check::USAGE;
 use self::plan::PlannedRun;
 use self::words::LAUNCHING_COMMANDS;
+use crate::checkpoints::branch;
 use crate::cluster::slurm::queue::Queue;
 use crate::record::submissions::Submission;
 use crate::source::freeze::FreezePlan;
@@ -54,6 +55,10 @@ pub struct SubmitArgs {
     #[arg(long, value_name = "DIR", requires = "freeze")]
     freeze_also: Vec<PathBuf>,
 
+    /// Start from a checkpoint of another run: its newest, or RUN@STEP, or RUN@best
+    #[arg(long, value_name = "RUN[@STEP]")]
+    from: Option<String>,
+
     /// Print the batch script, and submit nothing
     #[arg(long)]
     dry_run: bool,
@@ -89,8 +94,8 @@ impl SubmitArgs {
     pub fn run(mut self) -> Result<u8> {
         self.complete_command()?;
         let here = env::current_dir().or_input("cannot find the working directory")?;
-        let (run_dir, runs) = self.plan(&here)?;
-        runs.iter().try_for_each(PlannedRun::check_run_dir)?;
+        let (run_dir, mut runs) = self.plan(&here)?;
+        runs.iter_mut().try_for_each(PlannedRun::check_run_dir)?;
         let submission = Submission::next(&run_dir);
         let spec = self.job(&here, &run_dir, &runs, &submission)?;
         let checked = &runs[0].checked;
@@ -110,7 +115,14 @@ impl SubmitArgs {
         if !spec.options.has("dependency") {
             warn_of_busy_runs(&runs);
         }
+        // An array's elements get their directories only when they start.
+        let is_plain_array = self.sweep.is_empty() && spec.options.has("array");
+        let branches = runs.iter().filter(|_| !is_plain_array);
+        let branches = branches.filter_map(|run| Some((&run.run_dir, run.branch.as_ref()?)));
+        let branches = Vec::from_iter(branches.filter(|(_, branch)| branch.is_new()));
         let copy_files = || {
+            // The parent may prune the checkpoint while the job waits.
+            branches.iter().try_for_each(|(run_dir, branch)| branch.make(run_dir))?;
             if let Some(plan) = &frozen {
                 plan.copy_to(&submission.source())?;
             }
@@ -123,7 +135,13 @@ impl SubmitArgs {
         let points = runs.iter().filter(|_| !self.sweep.is_empty());
         let members = (0..).zip(points.map(|run| run.run_dir.clone())).collect();
         let job = JobToQueue { run_dir: &run_dir, submission: &submission, spec: &spec, members };
-        super::print(&job.queue(&here, copy_files)?)
+        let queued = job.queue(&here, copy_files);
+        if !submission.0.exists() {
+            for (run_dir, _) in branches {
+                let _ = branch::discard(run_dir).and_then(|()| fs::remove_dir(run_dir.path()));
+            }
+        }
+        super::print(&queued?)
     }
 
     /// Passes on the flags that are for the job's own ddpl.
@@ -143,6 +161,9 @@ impl SubmitArgs {
             } else {
                 self.command.insert(1, format!("--container={image}"));
             }
+        }
+        if let Some(from) = &self.from {
+            self.command.insert(1, format!("--from={from}"));
         }
         if self.chain.is_some() {
             self.command.insert(1, "--chained".into());

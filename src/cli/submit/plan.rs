@@ -5,10 +5,12 @@ use std::path::Path;
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::run_dir::past_work::PastWork;
 use ddpl_shared::run_dir::{DEFAULT_ROOT, RunDir};
-use ddpl_shared::text::fill;
+use ddpl_shared::text::{fill, shell_line};
 
 use super::SubmitArgs;
 use super::check::{CheckedCommand, CommandChecker, config_key};
+use crate::checkpoints::branch::{self, Branch};
+use crate::cli::keeping::COMMAND_FLAGS;
 use crate::cli::options::{default_run_dir, short_hash};
 use crate::cluster::slurm::queue;
 use crate::record::catalogue;
@@ -22,6 +24,17 @@ pub struct PlannedRun {
     pub words: Vec<String>,
     pub checked: CheckedCommand,
     pub run_dir: RunDir,
+    pub branch: Option<Branch>,
+}
+
+/// If that word holds a line for the shell, returns any `--flag=` and the line.
+fn shell_line_in(words: &[String], at: usize) -> Option<(&str, &str)> {
+    let word = &words[at];
+    if at > 0 && COMMAND_FLAGS.contains(&&*words[at - 1]) {
+        return Some(("", word));
+    }
+    let (flag, _) = word.split_once('=').filter(|(flag, _)| COMMAND_FLAGS.contains(flag))?;
+    Some(word.split_at(flag.len() + 1))
 }
 
 impl SubmitArgs {
@@ -41,7 +54,10 @@ impl SubmitArgs {
             return Err(Error::input(format_args!("{run_dir} holds a sweep"))
                 .help("give this run another --name"));
         }
-        Ok((run_dir.clone(), vec![PlannedRun { words: self.command.clone(), checked, run_dir }]))
+        Ok((
+            run_dir.clone(),
+            vec![PlannedRun { words: self.command.clone(), checked, run_dir, branch: None }],
+        ))
     }
 
     fn plan_sweep(
@@ -72,10 +88,17 @@ impl SubmitArgs {
         let of_point = |point: &SweepPoint, run_dir: &str| {
             let values =
                 axes.iter().zip(&point.values).map(|(axis, value)| (&*axis.name, &**value));
-            let values = Vec::from_iter(values.chain([("run_dir", run_dir)]));
+            let swept = Vec::from_iter(values);
+            let values = [&swept[..], &[("run_dir", run_dir)]].concat();
+            let fill_word = |(at, word): (usize, &String)| match shell_line_in(words, at) {
+                Some((flag, line)) => {
+                    format!("{flag}{}", shell_line::fill(line, "DDPL_SWEEP_", &swept))
+                }
+                None => fill(word, &values),
+            };
             let settings =
                 keys.iter().zip(&point.values).map(|(key, value)| format!("--set={key}={value}"));
-            Vec::from_iter(words.iter().map(|word| fill(word, &values)).chain(settings))
+            Vec::from_iter(words.iter().enumerate().map(fill_word).chain(settings))
         };
         let mut check = |point: &SweepPoint, words: &[String]| {
             checker
@@ -90,7 +113,7 @@ impl SubmitArgs {
         let runs = points.iter().map(|point| {
             let run_dir = RunDir::new(group.path().join(&point.name));
             let words = of_point(point, paths::as_text(run_dir.path())?);
-            Ok(PlannedRun { checked: check(point, &words)?, words, run_dir })
+            Ok(PlannedRun { checked: check(point, &words)?, words, run_dir, branch: None })
         });
         let runs = runs.collect::<Result<_>>()?;
         Ok((group, runs))
@@ -132,7 +155,10 @@ impl PlannedRun {
                     && name.chars().all(|c| c.is_alphabetic() || c == '_')
             }
         };
-        for word in &self.words {
+        for (at, word) in self.words.iter().enumerate() {
+            if shell_line_in(&self.words, at).is_some() {
+                continue;
+            }
             let word = word.replace("${", "");
             let names = word.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
             for name in names.filter(is_unfilled) {
@@ -141,9 +167,12 @@ impl PlannedRun {
         }
     }
 
-    pub fn check_run_dir(&self) -> Result<()> {
+    pub fn check_run_dir(&mut self) -> Result<()> {
         let (CheckedCommand { launch, config, .. }, run_dir) = (&self.checked, &self.run_dir);
         paths::as_text(run_dir.path())?;
+        let from = launch.options.from.as_deref();
+        self.branch =
+            from.map(|from| Branch::plan(run_dir, from, launch.experiment.kind)).transpose()?;
         launch.experiment.replaces_another(run_dir, launch.options.allow_changes)?;
         configs::check(run_dir, None, launch.options.allow_changes)?;
         let past = PastWork::read(run_dir)?;
@@ -169,6 +198,10 @@ impl PlannedRun {
             path(self.run_dir.path())
         };
         let mut flags = vec![Word::Text("--run-dir".into()), run_dir.clone()];
+        // It overrides the user's own, which may mean another checkpoint by the time the job starts.
+        if let Some(branch) = &self.branch {
+            flags.push(Word::Text(format!("--from={}", branch::name_of(&branch.parent))));
+        }
         if is_frozen {
             flags.extend([Word::Text("--frozen".into()), path(&submission.source())]);
         }

@@ -57,7 +57,7 @@ impl WorkerGroup {
             uses_channel: vec![options.expects_channel; ranks.len()],
             starts: ranks.iter().map(start).collect(),
             reports_steps: false,
-            saves: SaveParticipant::new(ranks.len()),
+            saves: SaveParticipant::new(ranks.len(), options.keep.clone()),
             ranks,
             copy,
             signal_deaths: Vec::new(),
@@ -134,6 +134,7 @@ impl WorkerGroup {
                 self.report(WorkerReport::Held(highest));
             }
             WorkerOrder::Save { after, stop } => replies = self.saves.schedule(after, stop),
+            WorkerOrder::Pass(step) => replies = self.saves.pass(step),
             WorkerOrder::Release { stop } => replies = self.saves.release(stop),
             WorkerOrder::Value(rank, value) => {
                 let asker = self.ranks.iter().position(|&own| own == rank);
@@ -232,7 +233,7 @@ impl WorkerGroup {
                 self.reply(index, Reply::Welcome { version: channel::VERSION })
             }
             Request::Begin { step, total } => {
-                self.saves.set_total(index, total);
+                self.saves.begin(index, step, total);
                 if let Some(start) = &mut self.starts[index] {
                     start.after = Some(step);
                 }
@@ -246,6 +247,9 @@ impl WorkerGroup {
                 }
                 self.report_start(index, Some(step));
                 self.report_step(index);
+                if let Some(is_milestone) = self.saves.gate(index).filter(|_| rank == 0) {
+                    self.report(WorkerReport::AtGate { step, is_milestone });
+                }
             }
             Request::Saved { step, background, .. } => {
                 self.saves.saved(index, step, !background)?
@@ -261,6 +265,7 @@ impl WorkerGroup {
             }
             // These are for the leader alone.
             Request::Memory(_)
+            | Request::Diverged { .. }
             | Request::Log { .. }
             | Request::Phase { .. }
             | Request::Put { .. }

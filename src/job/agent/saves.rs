@@ -2,10 +2,12 @@
 //!
 //! Answers are normally given at once. To schedule a save the leader has every agent hold them,
 //! learns the highest step answered anywhere, and names it: no rank can have passed the next one.
+//! A step that may have to be kept is a gate: its answer waits until the leader has seen it.
 
 use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::Reply;
+use ddpl_shared::run_dir::kept::KeepRules;
 
 const SAVE_REMINDER: Duration = Duration::from_secs(300);
 
@@ -14,13 +16,18 @@ pub struct SaveParticipant {
     workers: Vec<StepState>,
     highest_answered: Option<u64>,
     is_holding: bool,
+    rules: KeepRules,
+    passed: Option<u64>,
 }
 
 #[derive(Clone, Default)]
 struct StepState {
     last: Option<u64>,
+    /// These two are from its last `begin`.
+    began_after: Option<u64>,
     total: Option<u64>,
     is_held: bool,
+    is_at_milestone: bool,
     save: WorkerSave,
     told_to_stop: bool,
 }
@@ -42,8 +49,8 @@ enum WorkerSave {
 }
 
 impl SaveParticipant {
-    pub fn new(workers: usize) -> Self {
-        Self { workers: vec![StepState::default(); workers], ..Self::default() }
+    pub fn new(workers: usize, rules: KeepRules) -> Self {
+        Self { workers: vec![StepState::default(); workers], rules, ..Self::default() }
     }
 
     pub fn was_told_to_stop(&self, worker: usize) -> bool {
@@ -77,21 +84,45 @@ impl SaveParticipant {
         Some(*step)
     }
 
-    pub fn set_total(&mut self, worker: usize, total: Option<u64>) {
-        self.workers[worker].total = total;
+    pub fn begin(&mut self, worker: usize, after: u64, total: Option<u64>) {
+        let state = &mut self.workers[worker];
+        (state.began_after, state.total) = (Some(after), total);
+    }
+
+    /// If its last step is a gate, returns whether that is a milestone.
+    pub fn gate(&self, worker: usize) -> Option<bool> {
+        let is_milestone = self.workers[worker].is_at_milestone;
+        (is_milestone || self.rules.best.is_some()).then_some(is_milestone)
     }
 
     /// The answer, unless it is held; or the rule that the worker broke.
     pub fn step(&mut self, worker: usize, step: u64) -> Result<Option<Reply>, String> {
         let state = &mut self.workers[worker];
+        state.is_at_milestone = self.rules.is_milestone(state.last.or(state.began_after), step);
         if let Some(last) = state.last.replace(step).filter(|&last| last >= step) {
             return Err(format!("reported step {step} after step {last}, but steps must rise"));
         }
         if state.told_to_stop {
             return Err(format!("went on to step {step} after it was told to stop"));
         }
-        state.is_held = self.is_holding;
-        Ok((!self.is_holding).then(|| self.answer(worker)))
+        state.is_held = true;
+        Ok(self.answer_if_free(worker))
+    }
+
+    fn answer_if_free(&mut self, worker: usize) -> Option<Reply> {
+        let is_barred = self.gate(worker).is_some() && self.workers[worker].last > self.passed;
+        let is_free = !self.is_holding && !is_barred;
+        (is_free && std::mem::take(&mut self.workers[worker].is_held)).then(|| self.answer(worker))
+    }
+
+    fn answer_all_free(&mut self) -> Vec<(usize, Reply)> {
+        let workers = 0..self.workers.len();
+        workers.filter_map(|worker| Some((worker, self.answer_if_free(worker)?))).collect()
+    }
+
+    pub fn pass(&mut self, step: u64) -> Vec<(usize, Reply)> {
+        self.passed = Some(step);
+        self.answer_all_free()
     }
 
     fn answer(&mut self, worker: usize) -> Reply {
@@ -118,11 +149,10 @@ impl SaveParticipant {
     /// Ends the hold, and returns the answers that were held.
     pub fn schedule(&mut self, after: Option<u64>, stop: bool) -> Vec<(usize, Reply)> {
         self.is_holding = false;
-        let answers = (0..self.workers.len()).filter_map(|worker| {
-            self.workers[worker].save = WorkerSave::Due { after, stop };
-            std::mem::take(&mut self.workers[worker].is_held).then(|| (worker, self.answer(worker)))
-        });
-        answers.collect()
+        for state in &mut self.workers {
+            state.save = WorkerSave::Due { after, stop };
+        }
+        self.answer_all_free()
     }
 
     pub fn saved(&mut self, worker: usize, step: u64, waits: bool) -> Result<(), String> {

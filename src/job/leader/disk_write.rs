@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::LeaderAction;
 use super::timers::SAVE_TIMEOUT;
 use super::worker_set::PartContext;
-use crate::job::protocol::{Order, WriteOrder, WriteResult, WriteStage};
+use crate::job::protocol::{Order, WriteError, WriteOrder, WriteResult, WriteStage};
 
 pub struct DiskWrite {
     order: WriteOrder,
@@ -16,7 +16,7 @@ pub struct DiskWrite {
     /// The agents that have yet to finish this stage.
     busy: BTreeSet<usize>,
     checksums: BTreeMap<u32, u32>,
-    error: Option<String>,
+    error: Option<WriteError>,
 }
 
 impl DiskWrite {
@@ -51,7 +51,10 @@ impl DiskWrite {
         if number == self.order.number && self.busy.remove(&agent) {
             match result {
                 Ok(checksums) => self.checksums.extend(checksums),
-                Err(why) => _ = self.error.get_or_insert(format!("{why} (on {host})")),
+                Err(WriteError::Failed(why)) => {
+                    self.error.get_or_insert(WriteError::Failed(format!("{why} (on {host})")));
+                }
+                Err(diverged) => self.error = Some(diverged),
             }
         }
     }
@@ -64,12 +67,12 @@ impl DiskWrite {
     }
 
     /// Returns how it has ended, once it has.
-    pub fn advance(&mut self, cx: &mut PartContext, step: u64) -> Option<Result<(), String>> {
+    pub fn advance(&mut self, cx: &mut PartContext, step: u64) -> Option<Result<(), WriteError>> {
         if !self.busy.is_empty() {
             let hosts = || cx.workers.hosts.of_agents(&self.busy);
             let is_late = cx.now >= self.deadline();
-            return is_late
-                .then(|| Err(format!("waited half an hour for the disk on {}", hosts())));
+            let why = || format!("waited half an hour for the disk on {}", hosts());
+            return is_late.then(|| Err(WriteError::Failed(why())));
         }
         self.order.stage = match (&self.order.stage, &self.error) {
             (WriteStage::Discard, _) | (WriteStage::Publish { .. }, None) => {

@@ -165,7 +165,10 @@ impl Generation {
                 agreement.map_err(|error| JobFailure(error, FailureKind::Permanent))?
             }
             // These are for the parts that outlast a generation.
-            WorkerReport::Failed(_) | WorkerReport::Store(_) | WorkerReport::Reached(..) => {}
+            WorkerReport::Failed(_)
+            | WorkerReport::Store(_)
+            | WorkerReport::Reached(..)
+            | WorkerReport::AtGate { .. } => {}
             WorkerReport::Paused(rank, true) => self.hangs.paused(now, rank),
             WorkerReport::Paused(rank, false) => self.hangs.continued(now, rank),
             WorkerReport::Snapshot(rank, snapshot) => {
@@ -220,6 +223,7 @@ impl Generation {
             Request::Hello { .. }
             | Request::Saved { .. }
             | Request::Fail { .. }
+            | Request::Diverged { .. }
             | Request::Memory(_) => {}
         }
         Ok(())

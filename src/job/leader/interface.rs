@@ -3,6 +3,7 @@
 use ddpl_shared::channel::Metrics;
 use ddpl_shared::error::{Error, ErrorKind};
 use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
+use ddpl_shared::run_dir::kept::BestScore;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
@@ -47,6 +48,8 @@ pub enum LeaderInput {
     AskForStacks,
     /// The end of [`LeaderAction::FindCheckpoint`].
     FoundCheckpoint(Result<FoundCheckpoint, Error>),
+    /// The end of [`MarkChange::Keep`] for this step.
+    Marked(u64),
     /// The run directory cannot be used.
     Refuse(Error),
     /// [`LeaderAction::Start`] could not be carried out.
@@ -59,6 +62,7 @@ pub enum LeaderAction {
     Start(StartPlan),
     /// Look for the checkpoint that `--on-resume` is to name.
     FindCheckpoint,
+    ChangeMarks(u64, MarkChange),
     HangUp(usize),
     Tell(usize, Order),
     Broadcast(Order),
@@ -79,6 +83,17 @@ pub enum LeaderAction {
     },
     /// Tell every agent to exit. The last action.
     End(Conclusion),
+}
+
+#[derive(Serialize)]
+pub enum MarkChange {
+    Keep {
+        is_milestone: bool,
+        best: Option<BestScore>,
+    },
+    NotBest,
+    /// It is for the newest checkpoint, unless that is from before the step.
+    LastIsBest(BestScore),
 }
 
 #[derive(Serialize)]

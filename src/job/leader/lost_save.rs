@@ -21,7 +21,10 @@ impl LostSave {
             save.is_of_a_stop && is_same_work && !settings.allow_changes
         };
         let last = settings.history.last_save;
-        Self { saved: last.map(|save| save.step), must_go_on: last.is_some_and(is_due) }
+        match (last, settings.history.branched_at) {
+            (None, saved @ Some(_)) => Self { saved, must_go_on: true },
+            _ => Self { saved: last.map(|save| save.step), must_go_on: last.is_some_and(is_due) },
+        }
     }
 
     pub fn note_save(&mut self, step: u64) {
@@ -34,11 +37,11 @@ impl LostSave {
             return Ok(());
         };
         let what = format!(
-            "the workers have started again with step {first_step}, although they had saved step {saved}"
+            "the workers have started again with step {first_step}, although there is a save of step {saved}"
         );
         if self.must_go_on {
-            return Err(Error::failed(what)
-                .help(format_args!("{HELP}; if it means to, pass --allow-changes")));
+            let escape = "if it means to, pass --allow-changes, and no --from";
+            return Err(Error::failed(what).help(format_args!("{HELP}; {escape}")));
         }
         out.push(LeaderAction::Warn(format!("{what}\n  help: {HELP}")));
         Ok(())

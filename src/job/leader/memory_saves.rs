@@ -17,7 +17,7 @@ use super::saves::{report_failed_save, report_saved};
 use super::timers::{SLOW_WRITE, STOP_PATIENCE};
 use super::worker_set::PartContext;
 use crate::job::options::JobOptions;
-use crate::job::protocol::{WorkerOrder, WriteResult};
+use crate::job::protocol::{WorkerOrder, WriteError, WriteResult};
 
 #[derive(PartialEq)]
 enum Route {
@@ -66,6 +66,10 @@ pub struct MemorySaves {
     pauses: (u32, Duration),
     has_reported_slow_disk: bool,
     stopping_since: Option<Instant>,
+    /// The copy of this step is a milestone or a best.
+    kept_step: Option<u64>,
+    /// The step of a copy that was not fit to be saved, and the tensor that showed it.
+    divergence: Option<(u64, String)>,
 }
 
 impl MemorySaves {
@@ -85,6 +89,8 @@ impl MemorySaves {
             pauses: Default::default(),
             has_reported_slow_disk: false,
             stopping_since: None,
+            kept_step: None,
+            divergence: None,
         }
     }
 
@@ -99,6 +105,14 @@ impl MemorySaves {
     /// Returns whether nothing is on its way to the disk.
     pub fn is_settled(&self) -> bool {
         self.write.is_none()
+    }
+
+    pub fn keep(&mut self, step: u64) {
+        self.kept_step = Some(step);
+    }
+
+    pub fn take_divergence(&mut self) -> Option<(u64, String)> {
+        self.divergence.take()
     }
 
     pub fn step_being_written(&self) -> Option<u64> {
@@ -274,6 +288,7 @@ impl MemorySaves {
             cx.broadcast(WorkerOrder::Memory(MemoryReply::Kept));
         }
         if self.copy_period.is_none()
+            || self.kept_step == Some(step)
             || self.stopping_since.is_some()
             || cx.now >= self.next_disk_save
         {
@@ -313,7 +328,11 @@ impl MemorySaves {
                 report_saved(cx, step, *took + writing, Some(writing));
                 DiskState::Written
             }
-            Some(Err(message)) => {
+            Some(Err(WriteError::Diverged(tensor))) => {
+                (self.divergence, self.is_awaited) = (Some((step, tensor)), false);
+                return self.give_up();
+            }
+            Some(Err(WriteError::Failed(message))) => {
                 report_failed_save(cx, None, step, message);
                 DiskState::Failed
             }

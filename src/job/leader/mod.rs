@@ -13,6 +13,7 @@ mod generation;
 mod hangs;
 mod hosts;
 mod interface;
+mod kept_saves;
 mod kv_store;
 mod lost_save;
 mod membership;
@@ -43,6 +44,7 @@ use ddpl_shared::text::duration::brief;
 use self::bad_nodes::{BadNodes, Judgement};
 use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
+use self::kept_saves::KeptSaves;
 use self::lost_save::LostSave;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
@@ -81,6 +83,7 @@ pub struct Leader {
     heartbeats: HeartbeatMonitor,
     generation: Generation,
     memory: MemorySaves,
+    kept: KeptSaves,
     store: Store,
     search: CheckpointSearch,
     lost_save: LostSave,
@@ -109,6 +112,7 @@ impl Machine for Leader {
             heartbeats: HeartbeatMonitor::new(settings.agent_nodes.len(), options.node_timeout),
             generation: Generation::new(now, no_workers, options),
             memory: MemorySaves::new(now, options),
+            kept: KeptSaves::new(&options.keep, &history.bests),
             store: Store::default(),
             search: CheckpointSearch::default(),
             lost_save: LostSave::new(&settings),
@@ -153,6 +157,7 @@ impl Machine for Leader {
                 self.requeuer.attempted(now, attempt, has_answered, &mut self.actions)
             }
             LeaderInput::FoundCheckpoint(found) => self.search.hear(found, &mut self.actions),
+            LeaderInput::Marked(step) => self.kept.marked(step),
             LeaderInput::Refuse(error) => self.fail(now, JobFailure(error, FailureKind::Permanent)),
             LeaderInput::NotStarted(error) => self.give_up(now, error),
         }
@@ -182,6 +187,7 @@ impl Machine for Leader {
         if self.phase == Phase::Working {
             self.supervise(now);
         }
+        self.follow_kept_saves(now);
         if self.phase == Phase::Recovering {
             self.recover(now);
         }
@@ -211,6 +217,7 @@ impl Machine for Leader {
             self.heartbeats.deadline(),
             self.requeuer.deadline(),
             self.memory.deadline(),
+            self.kept.deadline(),
             self.store.deadline(),
         ];
         [of_phase, self.requeue_deadline()].into_iter().chain(of_parts).flatten().min()
@@ -260,6 +267,12 @@ impl Leader {
             Report::Workers(_, WorkerReport::Request(rank, Request::Memory(request))) => {
                 let asked_at = self.generation.saves().asked_at();
                 self.memory.hear(rank, self.membership.node(agent), request, asked_at)
+            }
+            Report::Workers(_, WorkerReport::Request(_, Request::Diverged { step, what })) => {
+                self.diverged(now, step, &what)
+            }
+            Report::Workers(_, WorkerReport::AtGate { step, is_milestone }) => {
+                self.kept.reached(now, step, is_milestone)
             }
             Report::Workers(_, WorkerReport::Store(call)) => {
                 self.store.hear(agent, call, &mut self.actions)
@@ -344,6 +357,7 @@ impl Leader {
         match self.membership.start(last, copy, checkpoint, &mut self.actions) {
             Ok(workers) => {
                 self.store.workers_start();
+                self.kept.workers_start();
                 (self.generation, self.phase) =
                     (Generation::new(now, workers, options), Phase::Working)
             }
@@ -371,6 +385,24 @@ impl Leader {
         self.memory.advance(cx, self.stop.is_stopping(), self.generation.is_over());
         self.generation.saves().set_period(self.memory.save_period());
         self.pass_on(out);
+        if let Some((step, tensor)) = self.memory.take_divergence() {
+            self.diverged(now, step, &format!("`{tensor}`"));
+        }
+    }
+
+    fn diverged(&mut self, now: Instant, step: u64, what: &str) {
+        self.recovery.diverged(step, what);
+        self.generation.abort(now, Duration::ZERO);
+    }
+
+    fn follow_kept_saves(&mut self, now: Instant) {
+        let are_over = self.generation.is_over();
+        let (workers, saves) = self.generation.workers_and_saves();
+        let (options, out) = (&self.settings.options, &mut self.actions);
+        let cx = &mut PartContext { now, workers, options, out };
+        if let Some(step) = self.kept.advance(cx, saves, are_over) {
+            self.memory.keep(step);
+        }
     }
 
     fn follow_store(&mut self, now: Instant) {
@@ -407,6 +439,11 @@ impl Leader {
                         self.bad_nodes.note_progress(step);
                     }
                 }
+                LeaderAction::Record(RunEvent::SaveFailed { step, .. }) => {
+                    self.kept.not_saved(step, &mut self.actions)
+                }
+                LeaderAction::Began(_, total) => self.kept.began(total),
+                LeaderAction::Log { ref values, .. } => self.kept.logged(values),
                 LeaderAction::Broadcast(Order::Workers(_, WorkerOrder::Memory(reply))) => {
                     self.generation.saves().mark_in_memory(reply == MemoryReply::Kept)
                 }
@@ -607,6 +644,7 @@ impl Leader {
             (_, error) => error,
         };
         self.actions.extend(verdict.warning.clone().map(LeaderAction::Warn));
+        self.kept.finish(cause, &mut self.actions);
         let cause = error.as_ref().and(self.recovery.telling_line());
         self.actions
             .push(LeaderAction::End(Conclusion { cause, ..Conclusion::of(verdict, error) }));

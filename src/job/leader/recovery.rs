@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use ddpl_shared::error::Error;
+use ddpl_shared::error::{Error, ErrorKind};
 use ddpl_shared::run_dir::events::RunEvent;
 use ddpl_shared::text::list;
 
@@ -116,6 +116,14 @@ impl Recovery {
             }
             Some(_) => {}
         }
+    }
+
+    /// A divergence explains any crash that it has led to, and no remedy helps against it.
+    pub fn diverged(&mut self, step: u64, what: &str) {
+        let text = format!("training has diverged: {what} is not finite at step {step}");
+        self.incident.take_if(|incident| incident.cause.0.kind != ErrorKind::Diverged);
+        let error = Error::new(ErrorKind::Diverged, text);
+        self.fail(JobFailure(error, FailureKind::Permanent), None, false);
     }
 
     pub fn may_restart(&self) -> bool {

@@ -105,6 +105,24 @@ impl SaveCoordinator {
         if let SaveState::Saving(save) = &self.state { Some(save.since) } else { None }
     }
 
+    /// Returns whether a save could fall on the step for which rank 0 awaits its answer.
+    pub fn is_ready_for_next_step(&self) -> bool {
+        match &self.state {
+            SaveState::Idle { .. } | SaveState::Holding { .. } => true,
+            SaveState::Saving(save) => !save.begun.contains(&0),
+            SaveState::Over => false,
+        }
+    }
+
+    /// It does nothing if a save has begun.
+    pub fn begin(&mut self, cx: &mut PartContext) {
+        if matches!(self.state, SaveState::Idle { .. }) {
+            cx.broadcast(WorkerOrder::Hold);
+            let silent = cx.workers.agents.clone();
+            self.state = SaveState::Holding { since: cx.now, silent, highest: None };
+        }
+    }
+
     pub fn held(&mut self, agent: usize, answered: Option<u64>) {
         if let SaveState::Holding { silent, highest, .. } = &mut self.state {
             silent.remove(&agent);
@@ -184,9 +202,8 @@ impl SaveCoordinator {
                 SaveState::Idle { .. }
                     if is_due || (is_stopping && !cx.workers.live.is_empty()) =>
                 {
-                    cx.broadcast(WorkerOrder::Hold);
-                    let silent = cx.workers.agents.clone();
-                    SaveState::Holding { since: cx.now, silent, highest: None }
+                    self.begin(cx);
+                    continue;
                 }
                 &SaveState::Holding { since, ref silent, highest: after } if silent.is_empty() => {
                     cx.broadcast(WorkerOrder::Save { after, stop: is_stopping });

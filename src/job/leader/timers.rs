@@ -72,3 +72,5 @@ pub const ABORT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A requeue for a lost agent waits this long. `scancel JOB.STEP` kills all tasks without a word,
 /// and the leader must not outrun its own end and requeue the job for having lost the others.
 pub const KILL_SKEW: Duration = Duration::from_secs(2);
+/// How long all ranks wait at a step that is to be kept: for an earlier save, and again for its marks.
+pub const GATE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -64,6 +64,11 @@ impl World {
                 let found = Message::Leader(LeaderInput::FoundCheckpoint(Ok(Default::default())));
                 self.network.after(self.save_time, found);
             }
+            LeaderAction::ChangeMarks(step, change) => {
+                self.marks.push((step, change));
+                let takes = self.network.up_to(self.save_time);
+                self.network.after(takes, Message::Leader(LeaderInput::Marked(step)));
+            }
             LeaderAction::HangUp(agent) => self.hang_up(agent),
             LeaderAction::AskSlurm => {
                 let answer = LeaderInput::Status(self.status());

@@ -24,6 +24,7 @@ use crate::job::leader::LeaderInput;
 use crate::job::options::{JobOptions, RequeueMode};
 use crate::job::protocol::ProcessState;
 use crate::job::signal::Signal;
+use ddpl_shared::run_dir::kept::{KeepRules, ScoreRule};
 
 const QUICK_SEEDS: u64 = 3000;
 const MAX_NODES: usize = 8;
@@ -123,6 +124,11 @@ fn scenario(dice: &mut SimulatedNetwork) -> Scenario {
         nodes: dice.pick(&[None, Some(1..=nodes), Some(least_nodes..=nodes)]),
         join_timeout: seconds(dice.pick(&[5, 300])),
         node_timeout: seconds(dice.pick(&[6, 6, 60])),
+        keep: KeepRules {
+            newest: None,
+            every: dice.pick(&[None, None, Some(1), Some(50)]),
+            best: (dice.below(4) == 0).then(|| ScoreRule { name: "loss".into(), is_max: false }),
+        },
         lead: dice.pick(&[None, None, Some(seconds(20)), Some(seconds(600))]),
         checkpoint_every: seconds(dice.pick(&[1, 5, 600])),
         copy_every: dice.pick(&[None, Some(seconds(1))]),

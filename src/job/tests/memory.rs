@@ -10,7 +10,7 @@ use super::network::{Message, WorkerTimer};
 use super::world::{Bug, MINUTE, ScriptedWorker, World};
 use crate::job::agent::AgentInput;
 use crate::job::failure::{Symptom, WorkerStatus};
-use crate::job::protocol::{ProcessState, WriteOrder, WriteStage};
+use crate::job::protocol::{ProcessState, WriteError, WriteOrder, WriteStage};
 use crate::job::signal::Signal;
 
 const STATE_BYTES: u64 = 1 << 30;
@@ -19,6 +19,8 @@ const STATE_BYTES: u64 = 1 << 30;
 pub struct ScriptedMemory {
     pub is_used: bool,
     pub is_short: bool,
+    /// From this step on, the second agent's copies are not finite.
+    pub diverges_at: Option<u64>,
     /// The step in each whole slot, by agent, worker's index and slot.
     slots: BTreeMap<(usize, usize, usize), u64>,
     /// Each agent's latest write of files, and when it ends.
@@ -89,7 +91,17 @@ impl World {
         let (mut takes, mut result) = (Duration::from_millis(10), Ok(Vec::new()));
         let files = self.memory.files.entry(order.number).or_default();
         match &order.stage {
-            WriteStage::Write if self.is_disk_full => result = Err("the disk is full".into()),
+            WriteStage::Write if self.is_disk_full => {
+                result = Err(WriteError::Failed("the disk is full".into()))
+            }
+            WriteStage::Write
+                if agent == 1
+                    && self.memory.diverges_at.is_some_and(|first| {
+                        self.memory.slots.get(&(agent, 0, order.slot)) >= Some(&first)
+                    }) =>
+            {
+                result = Err(WriteError::Diverged("weight".into()))
+            }
             WriteStage::Write => {
                 let own = || self.workers.iter().filter(|worker| worker.agent == agent);
                 let attempt = own().map(|worker| worker.attempt).max();

@@ -27,6 +27,7 @@ impl Default for Scenario {
                 nproc: Nproc::Count(2),
                 lead: None,
                 copy_every: None,
+                keep: Default::default(),
                 checkpoint_every: Duration::from_secs(600),
                 join_timeout: Duration::from_secs(300),
                 node_timeout: Duration::from_secs(60),

@@ -98,7 +98,14 @@ impl World {
                 own.step += 1;
                 let step = own.step;
                 match (self.options.expects_channel, own.has_notice) {
-                    (true, _) => self.ask(worker, Request::Step { step }),
+                    (true, _) => {
+                        let loss = (self.loss)(step).filter(|_| own.rank == 0);
+                        if let Some(loss) = loss.filter(|_| self.options.keep.best.is_some()) {
+                            let values = [("loss".into(), loss.into())].into_iter().collect();
+                            self.ask(worker, Request::Log { step, values });
+                        }
+                        self.ask(worker, Request::Step { step })
+                    }
                     (false, true) => {
                         let timer = WorkerTimer::FinishSave { step, background: false };
                         self.network.after(self.save_time, Message::Worker(worker, timer));

@@ -101,6 +101,8 @@ pub struct World {
     pub end: Duration,
     pub total_steps: u64,
     pub save_time: Duration,
+    /// What rank 0 logs as `loss` before it reports a step.
+    pub loss: fn(u64) -> Option<f64>,
     /// What every hundredth step takes on top, for an evaluation.
     pub evaluation_time: Duration,
     pub saves_in_background: bool,
@@ -112,6 +114,7 @@ pub struct World {
     pub heard: Vec<Signal>,
     pub has_attempted: bool,
     pub checkpoint: u64,
+    pub marks: Vec<(u64, leader::MarkChange)>,
     /// For each start of the workers: when, and how many.
     pub starts: Vec<(Duration, usize)>,
     /// For each requeue: when, and whether any worker was alive.
@@ -169,6 +172,9 @@ impl World {
             end: LIMIT,
             total_steps: u64::MAX,
             evaluation_time: Duration::ZERO,
+            loss: |step| {
+                step.is_multiple_of(7).then(|| (step * 37 % 101) as f64 - step as f64 / 4.0)
+            },
             save_time: Duration::from_secs(1),
             saves_in_background: false,
             memory: ScriptedMemory::default(),
@@ -177,6 +183,7 @@ impl World {
             heard: Vec::new(),
             has_attempted: false,
             checkpoint: 0,
+            marks: Vec::new(),
             starts: Vec::new(),
             requeues: Vec::new(),
             warnings: Vec::new(),

@@ -9,7 +9,7 @@ use sha2::Sha256;
 use super::key::{Key, KeyName};
 
 /// Changes whenever `job::protocol` does.
-const MAGIC: [u8; 16] = *b"ddpl control v8\n";
+const MAGIC: [u8; 16] = *b"ddpl control v9\n";
 
 pub type Block = [u8; 32];
 pub type Greeting = [u8; 96];

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use ddpl_shared::error::{Context, Result};
 use ddpl_shared::run_dir::RunDir;
+use ddpl_shared::system::open_files;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Token};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{Backlog, listen};
 use tempfile::TempPath;
 
@@ -188,7 +188,8 @@ impl Acceptor {
     /// `files` gets those that it publishes.
     fn open(rendezvous: &Rendezvous, run_dir: &RunDir, files: &mut Vec<TempPath>) -> Result<Self> {
         let own_files = rendezvous.agents + RESERVED_FILES;
-        let spare_files = allow_files(own_files + MAX_UNAUTHENTICATED).saturating_sub(own_files);
+        let spare_files =
+            open_files::allow(own_files + MAX_UNAUTHENTICATED).saturating_sub(own_files);
         let attempt = format!("cannot write the job's key to {}", run_dir.keys().display());
         let key_name = key::random().or_failed(&attempt)?;
         let (key, key_file) = Key::publish(run_dir, &key_name).or_failed(&attempt)?;
@@ -252,11 +253,4 @@ fn bind_first_free(rendezvous: &Rendezvous) -> io::Result<(TcpListener, u16)> {
     };
     let none = Err(ErrorKind::AddrInUse.into());
     rendezvous.ports.iter().fold(none, |bound, &port| bound.or_else(|_| bind(port)))
-}
-
-/// Returns how many may be open.
-fn allow_files(wanted: usize) -> usize {
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
-    let raised = soft.max(wanted as _).min(hard);
-    setrlimit(Resource::RLIMIT_NOFILE, raised, hard).map_or(soft, |()| raised) as usize
 }

@@ -1,5 +1,6 @@
 //! An agent's side of saves through memory: it holds its workers' slots, and writes them out.
 
+mod divergence;
 mod rank_file;
 mod write;
 
@@ -72,12 +73,13 @@ impl MemorySlots {
         &mut self,
         order: WriteOrder,
         publisher: Publisher,
+        keep: usize,
         background: &BackgroundTasks,
     ) -> io::Result<()> {
         let copies = self.ranks.iter().zip(&self.slots);
         let copies = copies.map(|(&rank, slots)| Some((rank, slots.get(order.slot)?.clone())));
         let copies = copies.collect::<Option<_>>().ok_or(io::ErrorKind::NotFound)?;
-        let job = WriteJob::new(order, publisher, copies);
+        let job = WriteJob::new(order, publisher, keep, copies);
         let writer = match &mut self.writer {
             Some(writer) => writer,
             none => none.insert(start_writer(background.clone())?),
@@ -91,7 +93,7 @@ fn start_writer(background: BackgroundTasks) -> io::Result<Sender<WriteJob>> {
     std::thread::Builder::new().spawn(move || {
         for job in jobs {
             let warn = |text| background.send(BackgroundResult::Warning(text));
-            let result = job.run(warn).map_err(|why| why.to_string());
+            let result = job.run(warn);
             background.send(BackgroundResult::ForAgent(AgentInput::Written(job.number(), result)));
         }
     })?;

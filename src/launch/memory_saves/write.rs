@@ -2,7 +2,7 @@
 //! `_resume/checkpoint.py` writes without an agent.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
@@ -12,30 +12,34 @@ use ddpl_shared::run_dir::files::{self, PARTIAL_PREFIX, read_if_present, sync_di
 use ddpl_shared::run_dir::names;
 
 use super::rank_file::{Digests, RankCopy};
-use crate::job::protocol::{WriteOrder, WriteStage};
-
-const FORMAT: u32 = 2;
-const KEEP: usize = 3;
+use crate::checkpoints::manifest;
+use crate::job::protocol::{WriteError, WriteOrder, WriteResult, WriteStage};
 
 pub struct WriteJob {
     order: WriteOrder,
     publisher: Publisher,
+    keep: usize,
     partial: PathBuf,
     copies: Vec<(u32, Arc<File>)>,
 }
 
 impl WriteJob {
-    pub fn new(order: WriteOrder, publisher: Publisher, copies: Vec<(u32, Arc<File>)>) -> Self {
+    pub fn new(
+        order: WriteOrder,
+        publisher: Publisher,
+        keep: usize,
+        copies: Vec<(u32, Arc<File>)>,
+    ) -> Self {
         let name = format!("{PARTIAL_PREFIX}run-{}-write-{}", publisher.run, order.number);
         let partial = publisher.run_dir.checkpoints().join(name);
-        Self { order, publisher, partial, copies }
+        Self { order, publisher, keep, partial, copies }
     }
 
     pub fn number(&self) -> u32 {
         self.order.number
     }
 
-    pub fn run(&self, warn: impl FnOnce(String)) -> io::Result<Vec<(u32, u32)>> {
+    pub fn run(&self, warn: impl FnOnce(String)) -> WriteResult {
         match &self.order.stage {
             WriteStage::Write => return self.write_all(),
             WriteStage::Digest => self.list_first_ranks_tensors()?,
@@ -54,7 +58,7 @@ impl WriteJob {
     }
 
     fn rank_path(&self, rank: u32) -> PathBuf {
-        self.partial.join(format!("rank-{rank}.safetensors"))
+        manifest::rank_file(&self.partial, rank as usize)
     }
 
     /// The list goes in a file, since through the leader it would be sent once for each agent.
@@ -66,11 +70,11 @@ impl WriteJob {
         files::replace(&self.digests_path(), &serde_json::to_vec(&digests)?)
     }
 
-    fn write_one(&self, rank: u32, slot: &File) -> io::Result<(u32, u32)> {
+    fn write_one(&self, rank: u32, slot: &File) -> Result<(u32, u32), WriteError> {
         let mut elsewhere = Digests::new();
         if rank > 0 {
             let list = read_if_present(&self.digests_path())?.ok_or_else(|| self.not_shared())?;
-            elsewhere = serde_json::from_slice(&list)?;
+            elsewhere = serde_json::from_slice(&list).map_err(io::Error::from)?;
         }
         Ok((rank, RankCopy::read(slot)?.write(&self.rank_path(rank), &elsewhere)?))
     }
@@ -80,14 +84,14 @@ impl WriteJob {
         io::Error::other(format!("the ranks do not all see the same {}", directory.display()))
     }
 
-    fn write_all(&self) -> io::Result<Vec<(u32, u32)>> {
+    fn write_all(&self) -> WriteResult {
         names::create_directories(&self.partial)?;
         thread::scope(|scope| {
             let threads = Vec::from_iter(self.copies.iter().map(|(rank, slot)| {
                 thread::Builder::new().spawn_scoped(scope, || self.write_one(*rank, slot))
             }));
             let join = |thread: io::Result<thread::ScopedJoinHandle<_>>| {
-                thread?.join().unwrap_or(Err(io::ErrorKind::Other.into()))
+                thread?.join().unwrap_or(Err(io::Error::from(io::ErrorKind::Other).into()))
             };
             threads.into_iter().map(join).collect()
         })
@@ -102,17 +106,9 @@ impl WriteJob {
         if checksums.len() > 1 {
             fs::remove_file(self.digests_path())?;
         }
-        let mut manifest = File::create(self.partial.join("manifest.json"))?;
-        let text = format!("{{\"ddpl_resume_format\": {FORMAT}, \"crc32\": {checksums:?}}}\n");
-        manifest.write_all(text.as_bytes())?;
-        manifest.sync_all()?;
+        manifest::write(&self.partial, checksums)?;
         sync_directory(&self.partial)?;
-        let series = CheckpointSeries {
-            directory: self.publisher.run_dir.checkpoints(),
-            suffix: Default::default(),
-            keep: KEEP,
-            numbers_repeats: true,
-        };
+        let series = CheckpointSeries::of_resume(&self.publisher.run_dir, self.keep);
         series.publish(&self.partial, step, &self.publisher)
     }
 }

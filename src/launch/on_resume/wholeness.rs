@@ -2,35 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::BufReader;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
+use crate::checkpoints::tensor_file::TensorFile;
 
 /// `torch.save` and NumPy write such archives.
 const ZIP: &[u8] = b"PK\x03\x04";
-const MAX_HEADER_BYTES: u64 = 100 << 20;
 const MAX_FILES: usize = 10_000;
 /// So many older ones show what size a checkpoint has.
 const SIZES_COMPARED: usize = 3;
 
-fn safetensors_bytes(file: &File) -> io::Result<u64> {
-    let (mut length, mut reader) = ([0; 8], BufReader::new(file));
-    reader.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length).min(MAX_HEADER_BYTES);
-    let header: Map<String, Value> = serde_json::from_reader(reader.take(length))?;
-    let end = header.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max();
-    Ok(end.unwrap_or(0).saturating_add(8 + length))
-}
-
 /// Gives no answer for a format that does not tell.
 fn is_whole_file(path: &Path) -> Option<bool> {
     let file = File::open(path).ok()?;
-    let (size, extension) = (file.metadata().ok()?.len(), path.extension().unwrap_or_default());
-    let mut start = [0; 4];
+    let (extension, mut start) = (path.extension().unwrap_or_default(), [0; 4]);
     if extension == "safetensors" {
-        Some(safetensors_bytes(&file).is_ok_and(|bytes| bytes <= size))
+        Some(TensorFile::read(&file).is_ok())
     } else if file.read_exact_at(&mut start, 0).is_err() {
         ["pt", "pth", "ckpt", "bin", "pkl", "npz"]
             .iter()

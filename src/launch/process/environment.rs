@@ -130,6 +130,7 @@ impl SpawnContext<'_> {
             .env(ERROR_FILE, error_file)
             .env(channel::env::SOCKET, socket)
             .env(channel::env::STORE, self.store_address(assignment))
+            .env(channel::env::KEEP, serde_json::json!(self.launch.options.job.keep).to_string())
             .env(channel::env::RUN_DIR, self.run_dir.path())
             .envs(python_path.map(|own| ("PYTHONPATH", python::before_users_path(own))))
             .envs(options.frozen.iter().map(|copy| (channel::env::FROZEN, &copy.directory)))

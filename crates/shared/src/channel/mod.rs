@@ -42,6 +42,8 @@ pub mod env {
     pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
     /// For `ddpl.resume`: data that differs from the checkpoint's is then no reason to stop.
     pub const ALLOW_CHANGES: &str = "DDPL_ALLOW_CHANGES";
+    /// For the Python package: `--keep` and the like, as JSON.
+    pub const KEEP: &str = "_DDPL_KEEP";
     /// For the Python package: where to have its checkpoints published, as JSON.
     pub const STORE: &str = "_DDPL_STORE";
     /// For the hook: the socket of a warm Python, and the list of imports that it follows.
@@ -117,6 +119,11 @@ pub enum Request {
         /// From the trainer. For another program, its message is searched for signs of one.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         node_fault: Option<NodeFault>,
+    },
+    /// Private to ddpl's own workers, which exit after it. `what` is not finite.
+    Diverged {
+        step: u64,
+        what: String,
     },
     Memory(MemoryRequest),
 }

@@ -32,6 +32,8 @@ pub enum ErrorKind {
     /// Bad usage, config or data: running again would not help.
     Input,
     Failed,
+    /// The weights are no longer finite. Only other settings would help.
+    Diverged,
     /// Another node would do. If the job ends for it, though, it is the user who must act.
     UnusableGpu,
     /// Another node would do.
@@ -82,7 +84,7 @@ impl Error {
     pub fn code(&self) -> u8 {
         match self.kind {
             ErrorKind::Input | ErrorKind::UnusableGpu => exit::BAD_INPUT,
-            ErrorKind::Failed | ErrorKind::NodeFault(_) => exit::FAILED,
+            ErrorKind::Failed | ErrorKind::Diverged | ErrorKind::NodeFault(_) => exit::FAILED,
             ErrorKind::Exit(code) => code,
         }
     }

@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::files::{self, PARTIAL_PREFIX, sync_directory};
+use super::kept::{Mark, Marks};
 use super::{RunDir, claim, names};
 
 /// This follows the prefix of all hidden names, and marks a checkpoint that is being removed.
 const PRUNED: &str = "pruned-";
+pub const DEFAULT_KEEP: usize = 3;
 
 /// The checkpoints `step-N` and a suffix in one directory.
 pub struct CheckpointSeries {
@@ -23,11 +25,31 @@ pub struct CheckpointSeries {
     pub numbers_repeats: bool,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ListedCheckpoint {
     pub step: u64,
     repeat: u64,
     pub path: PathBuf,
+}
+
+impl ListedCheckpoint {
+    /// Takes it out of the series, unless the user has pinned it just now.
+    pub fn retire(&self, run_dir: &RunDir) -> io::Result<()> {
+        let hidden = hide(&self.path)?;
+        if Marks::read(run_dir).is_ok_and(|marks| !marks.has(Mark::Pinned, self.step)) {
+            // NFS keeps a file for as long as it is open on this node. The next save tries again.
+            let _ = files::remove(&hidden);
+            return Ok(());
+        }
+        fs::rename(hidden, &self.path)
+    }
+}
+
+/// Half of a directory that is being removed would pass for a checkpoint.
+fn hide(path: &Path) -> io::Result<PathBuf> {
+    let draw = getrandom::u64().map_err(io::Error::other)?;
+    let hidden = path.with_file_name(format!("{PARTIAL_PREFIX}{PRUNED}{draw:x}"));
+    fs::rename(path, &hidden).map(|()| hidden)
 }
 
 /// The run whose claim must still hold.
@@ -38,6 +60,15 @@ pub struct Publisher {
 }
 
 impl CheckpointSeries {
+    pub fn of_resume(run_dir: &RunDir, keep: usize) -> Self {
+        Self { directory: run_dir.checkpoints(), suffix: "".into(), keep, numbers_repeats: true }
+    }
+
+    pub fn of_trainer(run_dir: &RunDir, keep: usize) -> Self {
+        let suffix = ".safetensors".into();
+        Self { directory: run_dir.checkpoints(), suffix, keep, numbers_repeats: false }
+    }
+
     /// Lists the checkpoints by step, the oldest first.
     pub fn list(&self) -> io::Result<Vec<ListedCheckpoint>> {
         let names = names::list(&self.directory)?;
@@ -66,7 +97,7 @@ impl CheckpointSeries {
     }
 
     /// Makes a checkpoint of `partial`, which is whole, synced and in this directory, and then
-    /// removes the oldest. The save is done even if that fails, and then this returns a warning.
+    /// removes the oldest that have no mark. The save is done even if that fails, and then this returns a warning.
     pub fn publish(&self, partial: &Path, step: u64, by: &Publisher) -> io::Result<Option<String>> {
         // A later step is damaged, or from work that was given up. It must not push out this one.
         let mut older = self.list()?;
@@ -80,40 +111,38 @@ impl CheckpointSeries {
         claim::check(&by.run_dir, by.run)?;
         // A rename replaces only a file by a file.
         if whole.is_dir() || (partial.is_dir() && whole.exists()) {
-            let replaced = self.hide(&whole)?;
+            let replaced = hide(&whole)?;
             fs::rename(partial, &whole).inspect_err(|_| _ = fs::rename(replaced, &whole))?;
         } else {
             fs::rename(partial, &whole)?;
         }
         sync_directory(&self.directory)?;
-        Ok(self.prune(&older[..older.len().saturating_sub(self.keep.saturating_sub(1))]))
+        Ok(self.prune(&older, step, &by.run_dir).err().map(|why| why.to_string()))
     }
 
-    fn prune(&self, surplus: &[ListedCheckpoint]) -> Option<String> {
-        let mut warning = None;
-        for ListedCheckpoint { path, .. } in surplus {
-            if let Err(why) = self.hide(path)
-                && why.kind() != io::ErrorKind::NotFound
-            {
-                warning =
-                    Some(format!("cannot remove the old checkpoint {}: {why}", path.display()));
-            }
-        }
-        // NFS keeps a file for as long as it is open on this node. The next save tries again.
+    fn prune(&self, older: &[ListedCheckpoint], newest: u64, run_dir: &RunDir) -> io::Result<()> {
         let prefix = format!("{PARTIAL_PREFIX}{PRUNED}");
         for name in names::list(&self.directory).unwrap_or_default() {
             if name.as_encoded_bytes().starts_with(prefix.as_bytes()) {
                 let _ = files::remove(&self.directory.join(name));
             }
         }
-        warning
-    }
-
-    /// Half of a directory that is being removed would pass for a checkpoint.
-    fn hide(&self, path: &Path) -> io::Result<PathBuf> {
-        let draw = getrandom::u64().map_err(io::Error::other)?;
-        let hidden = self.directory.join(format!("{PARTIAL_PREFIX}{PRUNED}{draw:x}"));
-        fs::rename(path, &hidden).map(|()| hidden)
+        let explain = |what: &str, path: &Path, why| {
+            io::Error::other(format!("cannot {what} {}: {why}", path.display()))
+        };
+        let marks = Marks::read(run_dir).map_err(|why| explain("list", &run_dir.kept(), why))?;
+        let best = marks.best_among(older.iter().map(|checkpoint| checkpoint.step).chain([newest]));
+        let surplus = &older[..older.len().saturating_sub(self.keep.saturating_sub(1))];
+        let mut result = Ok(());
+        for checkpoint in surplus {
+            if marks.reasons_to_keep(checkpoint.step, best).is_empty()
+                && let Err(why) = checkpoint.retire(run_dir)
+                && why.kind() != io::ErrorKind::NotFound
+            {
+                result = Err(explain("remove the old checkpoint", &checkpoint.path, why));
+            }
+        }
+        result
     }
 
     /// Moves the files of one rank's directory into that of another.
@@ -153,6 +182,8 @@ mod tests {
         is_directory: bool,
         /// Of the run directory. The save is run 1's.
         claims: Vec<u32>,
+        #[serde(default)]
+        marks: Vec<String>,
         /// Absent if the save is refused.
         published: Option<String>,
         after: Vec<String>,
@@ -178,6 +209,9 @@ mod tests {
             fs::create_dir(&directory).unwrap();
             for claim in &case.claims {
                 files::append(&run_dir.claims().join(claim.to_string())).unwrap();
+            }
+            for mark in &case.marks {
+                files::append(&run_dir.kept().join(mark)).unwrap();
             }
             for name in &case.before {
                 make(&directory, name, "old");

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::kept::BestScore;
 use super::{RunDir, files};
 use crate::error::{Context, Result};
 
@@ -69,6 +70,10 @@ pub enum RunEvent {
     },
     SaveFailed {
         step: u64,
+        message: String,
+    },
+    /// `--on-checkpoint` or `--on-end`.
+    CommandFailed {
         message: String,
     },
     Restarting {
@@ -212,6 +217,9 @@ pub struct History {
     pub cleared_nodes: Vec<String>,
     /// The latest save of any job, unless the work has been finished since.
     pub last_save: Option<LastSave>,
+    /// These two are not from the events: the step of the parent's checkpoint, and the marked scores.
+    pub branched_at: Option<u64>,
+    pub bests: Vec<BestScore>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

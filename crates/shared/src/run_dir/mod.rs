@@ -4,15 +4,20 @@ pub mod checkpoints;
 pub mod claim;
 pub mod events;
 pub mod files;
+pub mod kept;
 pub mod names;
+pub mod parent;
 pub mod past_work;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 pub const DEFAULT_ROOT: &str = "ddpl-runs";
 /// What ddpl writes whether or not any work gets done.
-const BOOKKEEPING: [&str; 8] = [
+const BOOKKEEPING: [&str; 10] = [
+    "kept",
+    "parent.json",
     "experiment.json",
     "engines.json",
     "events.jsonl",
@@ -63,6 +68,18 @@ impl RunDir {
 
     pub fn checkpoints(&self) -> PathBuf {
         self.0.join("checkpoints")
+    }
+
+    pub fn loops(&self) -> PathBuf {
+        self.0.join("loops")
+    }
+
+    pub fn kept(&self) -> PathBuf {
+        self.0.join("kept")
+    }
+
+    pub fn parent(&self) -> PathBuf {
+        self.0.join("parent.json")
     }
 
     pub fn model(&self) -> PathBuf {
@@ -124,11 +141,15 @@ impl RunDir {
 
     /// Whether workers have left anything here.
     pub fn has_files_from_workers(&self) -> bool {
+        let is_own = |name: OsString| {
+            BOOKKEEPING.iter().any(|own| name == *own)
+                || name.as_encoded_bytes().starts_with(files::PARTIAL_PREFIX.as_bytes())
+        };
         fs::read_dir(&self.0)
             .into_iter()
             .flatten()
             .flatten()
-            .any(|entry| !BOOKKEEPING.iter().any(|name| entry.file_name() == *name))
+            .any(|entry| !is_own(entry.file_name()))
     }
 
     pub fn has_trained_weights(&self) -> bool {

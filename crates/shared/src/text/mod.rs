@@ -1,6 +1,7 @@
 //! Text for a terminal, and names in braces in users' arguments.
 
 pub mod duration;
+pub mod shell_line;
 
 use std::ffi::OsString;
 
@@ -38,6 +39,7 @@ pub fn quote(word: &str) -> String {
 
 pub fn byte_size(bytes: u64) -> String {
     match bytes.div_ceil(1 << 20) {
+        _ if bytes < 1 << 20 => format!("{} KiB", bytes.div_ceil(1 << 10)),
         mebibytes @ 0..10_240 => format!("{mebibytes} MiB"),
         mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
     }

@@ -6,7 +6,7 @@ mod cifar;
 mod folder;
 mod idx;
 pub mod loader;
-mod mapped;
+pub mod mapped;
 mod memory;
 mod npz;
 pub mod order;

@@ -116,11 +116,8 @@ impl Model {
         flat: &'a [f32],
         steps: u64,
     ) -> Vec<(String, StoredTensor<'a>)> {
-        let norms = self
-            .parameters
-            .iter()
-            .filter_map(|parameter| parameter.name.strip_suffix("running_mean"));
-        let counters = norms.map(|norm| (format!("{norm}{COUNTER}"), StoredTensor::Count(steps)));
+        let names = self.parameters.iter().filter_map(|parameter| counter_beside(&parameter.name));
+        let counters = names.map(|name| (name, StoredTensor::Count(steps)));
         counters.chain(self.to_tensors(flat, str::to_owned)).collect()
     }
 
@@ -140,18 +137,18 @@ impl Model {
     pub fn starting_weights(&self, config: &Config) -> Result<Vec<f32>> {
         match &config.model.weights {
             Some(path) => {
-                self.read_weights(&expand_path(path).map_err(Error::input)?, Some(config.seed))
+                let path = expand_path(path).map_err(Error::input)?;
+                self.read_weights(&read_file(&path)?, &path, Some(config.seed))
             }
             None => Ok(self.random_weights(config.seed)),
         }
     }
 
     /// With a seed, a last layer that has another number of outputs starts afresh.
-    pub fn read_weights(&self, path: &Path, seed: Option<u64>) -> Result<Vec<f32>> {
+    pub fn read_weights(&self, bytes: &[u8], path: &Path, seed: Option<u64>) -> Result<Vec<f32>> {
         let help = "write it with safetensors.torch.save_file(model.state_dict(), path), from the matching model";
         let shown = path.display();
-        let bytes = fs::read(path).or_input(format_args!("cannot read the weights {shown}"))?;
-        let file = SafeTensors::deserialize(&bytes)
+        let file = SafeTensors::deserialize(bytes)
             .or_input(format_args!("{shown} is not a whole safetensors file"))
             .map_err(|error| error.help(help))?;
         let is_unused = |name: &&str| {
@@ -181,6 +178,15 @@ impl Model {
         }
         Ok(flat)
     }
+}
+
+pub fn read_file(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).or_input(format_args!("cannot read the weights {}", path.display()))
+}
+
+/// PyTorch's batch norm also counts its steps.
+pub fn counter_beside(parameter: &str) -> Option<String> {
+    parameter.strip_suffix("running_mean").map(|norm| format!("{norm}{COUNTER}"))
 }
 
 /// One tensor at a time, where the library's own functions would hold the whole file in memory.

@@ -11,6 +11,8 @@ use crate::config::Optimizer;
 use crate::model::{Model, weights};
 
 const FORMAT: u32 = 1;
+/// The names of the weights begin so.
+pub const WEIGHTS: &str = "model.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
@@ -45,7 +47,7 @@ pub enum CheckpointError {
 }
 
 fn weight_name(parameter: &str) -> String {
-    format!("model.{parameter}")
+    format!("{WEIGHTS}{parameter}")
 }
 
 fn moment_name(moment: &str) -> impl Fn(&str) -> String {
@@ -64,6 +66,36 @@ fn checksum<'a, V: View + 'a>(
         crc32c::crc32c_append(sum, &tensor.data())
     });
     format!("{sum:08x}")
+}
+
+/// Checks that it is whole.
+pub fn open(bytes: &[u8]) -> Result<(SafeTensors<'_>, CheckpointHeader), CheckpointError> {
+    let damaged = |why: &dyn std::fmt::Display| CheckpointError::Damaged(why.to_string());
+    let (_, header) = SafeTensors::read_metadata(bytes).map_err(|why| damaged(&why))?;
+    let file = SafeTensors::deserialize(bytes).map_err(|why| damaged(&why))?;
+    let field = |key| {
+        header
+            .metadata()
+            .as_ref()
+            .and_then(|all| all.get(key))
+            .ok_or_else(|| damaged(&format!("it has no `{key}`")))
+    };
+    match field("ddpl_format")?.parse() {
+        Ok(FORMAT) => {}
+        Ok(newer @ FORMAT..) => {
+            return Err(CheckpointError::Foreign(format!(
+                "it has format {newer}, from a newer ddpl"
+            )));
+        }
+        _ => return Err(damaged(&"its format version is unreadable")),
+    }
+    let position = field("position")?;
+    let tensors = file.iter().collect::<BTreeMap<_, _>>();
+    if *field("crc32c")? != checksum(position, tensors.iter().map(|(name, view)| (*name, view))) {
+        return Err(damaged(&"its checksum does not match"));
+    }
+    let header = serde_json::from_str(position).map_err(|why| damaged(&why))?;
+    Ok((file, header))
 }
 
 impl Checkpoint {
@@ -96,33 +128,7 @@ impl Checkpoint {
         model: &Model,
         optimizer: &Optimizer,
     ) -> Result<Self, CheckpointError> {
-        let damaged = |why: &dyn std::fmt::Display| CheckpointError::Damaged(why.to_string());
-        let (_, header) = SafeTensors::read_metadata(bytes).map_err(|why| damaged(&why))?;
-        let file = SafeTensors::deserialize(bytes).map_err(|why| damaged(&why))?;
-        let field = |key| {
-            header
-                .metadata()
-                .as_ref()
-                .and_then(|all| all.get(key))
-                .ok_or_else(|| damaged(&format!("it has no `{key}`")))
-        };
-        match field("ddpl_format")?.parse() {
-            Ok(FORMAT) => {}
-            Ok(newer @ FORMAT..) => {
-                return Err(CheckpointError::Foreign(format!(
-                    "it has format {newer}, from a newer ddpl"
-                )));
-            }
-            _ => return Err(damaged(&"its format version is unreadable")),
-        }
-        let position = field("position")?;
-        let tensors = file.iter().collect::<BTreeMap<_, _>>();
-        if *field("crc32c")? != checksum(position, tensors.iter().map(|(name, view)| (*name, view)))
-        {
-            return Err(damaged(&"its checksum does not match"));
-        }
-        let CheckpointHeader { position, scaler } =
-            serde_json::from_str(position).map_err(|why| damaged(&why))?;
+        let (file, CheckpointHeader { position, scaler }) = open(bytes)?;
         let moments = optimizer
             .moment_names()
             .iter()
@@ -132,7 +138,7 @@ impl Checkpoint {
         });
         let state = state.map_err(CheckpointError::Foreign)?;
         let trained = model.parameters_in(model.trainable).len();
-        if tensors.len() != model.parameters.len() + trained * state.moments.len() {
+        if file.len() != model.parameters.len() + trained * state.moments.len() {
             return Err(CheckpointError::Foreign("it has more layers than the model".into()));
         }
         Ok(Self { position, state })

@@ -2,4 +2,6 @@
 
 pub mod best;
 pub mod checkpoint;
+pub mod divergence;
+pub mod export;
 pub mod store;

@@ -12,8 +12,13 @@ use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::{Checkpoint, CheckpointError};
+use super::divergence::require_finite;
 use crate::config::Config;
 use crate::model::{Model, weights};
+use crate::worker::TrainError;
+
+/// The outer error says that a state is not fit to be saved, and the inner that it could not be written.
+pub type SaveResult<T = ()> = Result<Result<T>, TrainError>;
 
 #[derive(Clone, Copy)]
 pub struct CheckpointStore<'a> {
@@ -36,12 +41,7 @@ pub struct Best {
 
 impl CheckpointStore<'_> {
     fn series(&self) -> CheckpointSeries {
-        CheckpointSeries {
-            directory: self.run_dir.checkpoints(),
-            suffix: ".safetensors".into(),
-            keep: self.config.train.keep_checkpoints,
-            numbers_repeats: false,
-        }
+        CheckpointSeries::of_trainer(self.run_dir, self.config.train.keep_checkpoints)
     }
 
     pub fn newest(&self) -> Result<Option<Checkpoint>> {
@@ -73,7 +73,16 @@ impl CheckpointStore<'_> {
         .help("restore one, or start afresh with another --run-dir"))
     }
 
-    pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn save(&self, checkpoint: &Checkpoint) -> SaveResult {
+        let Checkpoint { position, state } = checkpoint;
+        require_finite(self.model, &state.weights, "", position.step)?;
+        for moment in &state.moments {
+            require_finite(self.model, moment, "the optimiser's state of ", position.step)?;
+        }
+        Ok(self.write(checkpoint))
+    }
+
+    fn write(&self, checkpoint: &Checkpoint) -> Result<()> {
         let step = checkpoint.position.step;
         let series = self.series();
         let publisher = Publisher { run_dir: self.run_dir.clone(), run: self.run_number };

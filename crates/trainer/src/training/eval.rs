@@ -22,6 +22,7 @@ use crate::device::compute_device::ComputeDevice;
 use crate::gpu::Gpu;
 use crate::gpu::cudnn::Planner;
 use crate::model::{Model, OutputSpec, weights};
+use crate::saving::export;
 use crate::worker::TrainError;
 
 /// Any size gives the same result, and the job's batch may be meant for many workers.
@@ -45,7 +46,13 @@ pub fn evaluate(config: &Config, weights: &Path, has_gpu: bool) -> Result<Evalua
     let data = Dataset::load(&config.data, Default::default(), config.train.loss)?;
     data.warn_of_files_passed_over();
     let model = Model::new(&config.model.architecture, data.shape, data.goal)?;
-    let state = TrainingState::new(&model, &config.optimizer, model.read_weights(weights, None)?);
+    let mut bytes = weights::read_file(weights)?;
+    if export::is_checkpoint(&bytes) {
+        bytes.clear();
+        export::export_weights(weights, &mut bytes)?;
+    }
+    let flat = model.read_weights(&bytes, weights, None)?;
+    let state = TrainingState::new(&model, &config.optimizer, flat);
     let capacity =
         config.train.micro_batch_size.unwrap_or(config.train.batch_size).min(LARGEST_BATCH);
     let workload = Workload::plain(&model, &data, config.optimizer, capacity);

@@ -1,12 +1,28 @@
 //! Means over all ranks, and how they are logged and printed.
 
 use ddpl_shared::channel::Metrics;
+use ddpl_shared::error::Error;
+use ddpl_shared::run_dir::kept::{KeepRules, ScoreRule};
 use serde_json::json;
 
 use crate::backend::Totals;
 use crate::collective::Collective;
 use crate::model::OutputSpec;
 use crate::worker::TrainError;
+
+const SCORES: [&str; 3] = ["loss", "accuracy", "top5"];
+
+/// Fails if `--keep-best` names what the trainer never logs.
+pub fn check_score(keep: &KeepRules) -> ddpl_shared::error::Result<()> {
+    let Some(ScoreRule { name, .. }) = &keep.best else { return Ok(()) };
+    if SCORES.contains(&name.strip_prefix("test_").unwrap_or(name)) {
+        return Ok(());
+    }
+    Err(Error::input(format_args!(
+        "--keep-best names `{name}`, which is no score of the built-in trainer"
+    ))
+    .help("choose test_loss, test_accuracy:max or test_top5:max"))
+}
 
 #[derive(Clone, Copy)]
 pub struct Score {

@@ -21,6 +21,8 @@ use crate::data::loader::{self, LoadedBatch};
 use crate::data::order::SampleOrder;
 use crate::saving::best::BestWriter;
 use crate::saving::checkpoint::{Checkpoint, Position};
+use crate::saving::divergence::require_finite;
+use crate::saving::store::SaveResult;
 use crate::worker::TrainError;
 
 /// How long the last save is tried again. Nothing else holds the run's result.
@@ -41,7 +43,9 @@ pub struct Session<'scope, 'a, B: Backend> {
     reported: (Instant, Position),
     scope: &'scope Scope<'scope, 'a>,
     /// The step of the periodic checkpoint that is being written.
-    writing: Option<(u64, ScopedJoinHandle<'scope, Result<()>>)>,
+    writing: Option<(u64, ScopedJoinHandle<'scope, SaveResult>)>,
+    /// `--keep-best` may ask for a save of this step.
+    scored_step: u64,
 }
 
 impl<'a, B: Backend> Session<'_, 'a, B> {
@@ -81,6 +85,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 reported,
                 scope,
                 writing: None,
+                scored_step: 0,
             }
             .train()
         })
@@ -97,15 +102,20 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             };
             let step = self.position.step;
             self.collect_best(false)?;
-            self.collect_write(is_last)?;
+            // Only one save is under way at a time, and one that is to be kept cannot be put off.
+            let may_be_kept = step == self.scored_step || self.setup.keep.is_milestone(None, step);
+            self.collect_write(is_last || may_be_kept)?;
             let reply = self.channel.ask(&Request::Step { step })?;
             match reply {
                 _ if is_last => return self.finish(),
-                Reply::Save | Reply::Stop => {
-                    // Also makes sure that the loss is still finite.
+                Reply::Stop => {
                     self.report(false)?;
-                    if reply == Reply::Stop {
-                        return self.stop();
+                    return self.stop();
+                }
+                Reply::Save => {
+                    // A score that is logged now would count for the next step.
+                    if self.setup.keep.best.is_none() {
+                        self.report(false)?;
                     }
                     self.save_in_background()?;
                 }
@@ -129,10 +139,8 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     /// Every rank has the whole state, and the others cannot go on without this one.
     fn save_before_failing(&mut self, error: Error) -> TrainError {
         let saved = self.collect_write(true).and_then(|()| self.snapshot());
-        let note = match saved
-            .map_err(TrainError::into_error)
-            .and_then(|checkpoint| self.setup.spare_store.save(&checkpoint))
-        {
+        let saved = saved.and_then(|checkpoint| self.setup.spare_store.save(&checkpoint));
+        let note = match saved.map_err(TrainError::into_error).flatten() {
             Ok(()) => format!("step {} was saved", self.position.step),
             Err(why) => format!("the steps since the last save are lost: {}", why.headline()),
         };
@@ -195,7 +203,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         let speed = (samples - from.samples) as f64 / since.elapsed().as_secs_f64();
         let test = if evaluate { Some(self.evaluate(speed)?) } else { None };
         if !train.loss.is_finite() || test.is_some_and(|test| !test.loss.is_finite()) {
-            return Err(self.diverged("the loss is"));
+            self.collect_write(true)?;
+            self.finite_weights()?;
+            return Err(TrainError::Diverged { step, what: "the loss".into() });
         }
         if store.is_some() {
             let epoch = samples as f64 / data.train.samples() as f64;
@@ -223,6 +233,9 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
                 println!("{when}: loss {:.4}, {}", train.loss, test.describe_test());
                 self.keep_if_best(test.merit())?;
             }
+            if self.setup.keep.best.as_ref().is_some_and(|rule| values.contains_key(&rule.name)) {
+                self.scored_step = step;
+            }
             self.channel.tell(&Request::Log { step, values })?;
         }
         self.reported = (Instant::now(), self.position);
@@ -233,9 +246,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         if !self.best.as_ref().is_some_and(|best| best.is_beaten_by(merit)) {
             return Ok(());
         }
-        let weights = self.backend.weights()?;
-        let step = self.position.step;
-        self.require_finite(&weights)?;
+        let (weights, step) = (self.finite_weights()?, self.position.step);
         if let Some(best) = &mut self.best {
             best.start(weights, step, merit)?;
         }
@@ -249,25 +260,16 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         Ok(())
     }
 
-    fn require_finite(&self, values: &[f32]) -> Result<(), TrainError> {
-        let is_finite = values.iter().all(|value| value.is_finite());
-        if is_finite { Ok(()) } else { Err(self.diverged("the weights are")) }
-    }
-
-    fn diverged(&self, what: &str) -> TrainError {
-        TrainError::Final(Error::failed(format_args!("{what} no longer finite at step {}", self.position.step))
-            .note("nothing from after that was saved: any checkpoint is from before it")
-            .help("lower `optimizer.lr`; to go on from a checkpoint, add --allow-changes and this --run-dir"))
+    fn finite_weights(&mut self) -> Result<Vec<f32>, TrainError> {
+        let weights = self.backend.weights()?;
+        require_finite(self.setup.spare_store.model, &weights, "", self.position.step)?;
+        Ok(weights)
     }
 
     fn snapshot(&mut self) -> Result<Checkpoint, TrainError> {
         // A resume from a later step could never make the best weights again.
         self.collect_best(true)?;
-        let state = self.backend.export()?;
-        for buffer in state.moments.iter().chain([&state.weights]) {
-            self.require_finite(buffer)?;
-        }
-        Ok(Checkpoint { position: self.position, state })
+        Ok(Checkpoint { position: self.position, state: self.backend.export()? })
     }
 
     fn save_in_background(&mut self) -> Result<(), TrainError> {
@@ -288,7 +290,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
         else {
             return Ok(());
         };
-        let result = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let result = writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         match result {
             Err(error) if self.has_lost_the_directory() => Err(TrainError::Final(error)),
             _ => Ok(self.channel.tell(&saved(step, true, result))?),
@@ -301,7 +303,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
 
     fn stop(mut self) -> Result<(), TrainError> {
         let result = match self.setup.store {
-            Some(store) => store.save(&self.snapshot()?),
+            Some(store) => store.save(&self.snapshot()?)?,
             None => Ok(()),
         };
         self.channel.ask(&saved(self.position.step, false, result))?;
@@ -313,7 +315,7 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
             let checkpoint = self.snapshot()?;
             self.insist(|| store.save(&checkpoint))?;
             let path = self.insist(|| {
-                store.save_weights(&checkpoint.state.weights, checkpoint.position.step)
+                Ok(store.save_weights(&checkpoint.state.weights, checkpoint.position.step))
             })?;
             println!("the weights are in {}", path.display());
         }
@@ -321,11 +323,11 @@ impl<'a, B: Backend> Session<'_, 'a, B> {
     }
 
     /// Gives the user time to make room.
-    fn insist<T>(&mut self, write: impl Fn() -> Result<T>) -> Result<T, TrainError> {
+    fn insist<T>(&mut self, write: impl Fn() -> SaveResult<T>) -> Result<T, TrainError> {
         let start = Instant::now();
         let mut has_warned = false;
         loop {
-            let error = match write() {
+            let error = match write()? {
                 Ok(written) => return Ok(written),
                 Err(error) if self.has_lost_the_directory() => {
                     return Err(TrainError::Final(error));

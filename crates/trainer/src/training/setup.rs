@@ -1,5 +1,7 @@
 //! What the parts of the training loop share.
 
+use ddpl_shared::run_dir::kept::KeepRules;
+
 use crate::config::Config;
 use crate::data::Dataset;
 use crate::saving::store::CheckpointStore;
@@ -18,4 +20,5 @@ pub struct SessionSetup<'a> {
     /// The most samples that the backend takes at once.
     pub capacity: usize,
     pub last_step: u64,
+    pub keep: &'a KeepRules,
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use ddpl_shared::channel::Client;
 use ddpl_shared::error::{Error, Result};
 use ddpl_shared::run_dir::files;
+use ddpl_shared::run_dir::kept::KeepRules;
+use ddpl_shared::run_dir::parent::Parent;
 use ddpl_shared::run_dir::past_work::PastWork;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +35,7 @@ const IMAGE_CHECK_TIME: Duration = Duration::from_secs(1);
 pub struct TrainerTask {
     pub config: Config,
     pub allow_changes: bool,
+    pub keep: KeepRules,
 }
 
 /// What rank 0 tells the others before it broadcasts the state.
@@ -103,8 +106,9 @@ pub fn train(
         accumulates: capacity < share,
         ..Workload::plain(&model, &data, config.optimizer, capacity)
     };
+    let keep = &task.keep;
     let setup =
-        SessionSetup { config, worker, data: &data, store, spare_store, capacity, last_step };
+        SessionSetup { config, worker, data: &data, store, spare_store, capacity, last_step, keep };
     match engine {
         ComputeDevice::Cpu => {
             let mut collective = collective::among_cpus(worker, channel, model.buckets.len())?;
@@ -232,7 +236,9 @@ fn resume_or_begin(
     files::remove_partial(&store.run_dir.checkpoints());
     let fingerprint = data.train.fingerprint();
     if let Some(mut checkpoint) = store.newest()? {
-        if checkpoint.position.data != fingerprint && !task.allow_changes {
+        let step = checkpoint.position.step;
+        let is_parents = Parent::read(store.run_dir)?.is_some_and(|parent| parent.step == step);
+        if checkpoint.position.data != fingerprint && !task.allow_changes && !is_parents {
             let run_dir = store.run_dir;
             return Err(Error::input(format_args!(
                 "{run_dir} was trained on other data than {} (`data.path`)",

@@ -9,6 +9,11 @@ pub enum TrainError {
     Final(Error),
     /// A sample cannot be read. The steps before it are sound.
     Data(Error),
+    /// `what` is not finite.
+    Diverged {
+        step: u64,
+        what: String,
+    },
     /// Most likely the echo of another rank's failure.
     LostPeer(std::io::Error),
 }
@@ -17,6 +22,7 @@ impl TrainError {
     pub(crate) fn into_error(self) -> Error {
         match self {
             Self::Cause(error) | Self::Final(error) | Self::Data(error) => error,
+            Self::Diverged { what, .. } => Error::failed(format_args!("{what} is not finite")),
             Self::LostPeer(cause) => Error::failed(cause),
         }
     }

@@ -32,6 +32,10 @@ pub fn run(
             fail(&mut channel, error.kind != ErrorKind::Input, error)
         }
         Err(TrainError::Final(error)) => fail(&mut channel, false, error),
+        Err(TrainError::Diverged { step, what }) => {
+            let _ = channel.tell(&Request::Diverged { step, what });
+            exit::FAILED
+        }
         Err(TrainError::LostPeer(_)) if channel.is_closed_within(PEER_FAILURE_DELAY) => {
             exit::FAILED
         }
