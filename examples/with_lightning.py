@@ -10,7 +10,6 @@ import ddpl.lightning
 import lightning
 import torch
 from common import BATCH_SIZE, dataset, network
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -36,8 +35,6 @@ def main(epochs: int) -> None:
     trainer = lightning.Trainer(
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
-        # Without this option DDP regroups the gradients after its first step, and sums in another order.
-        strategy=DDPStrategy(find_unused_parameters=True),
         precision="16-mixed" if torch.cuda.is_available() else "bf16-mixed",
         max_epochs=epochs,
         callbacks=[saver],

@@ -17,10 +17,10 @@ if sys.hexversion < 0x03090000:
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Optional, SupportsFloat, SupportsIndex, Union
+from typing import TYPE_CHECKING, Any, Optional, SupportsFloat, SupportsIndex, TypeVar, Union
 
 from . import _kept, _logged
 from ._channel import channel
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Checkpoints",
+    "batches",
     "begin",
     "checkpoint_done",
     "checkpoint_due",
@@ -42,8 +43,10 @@ __all__ = [
     "phase",
     "resume",
     "run_dir",
+    "steps",
 ]
 
+_T = TypeVar("_T")
 _ERROR_CHARACTERS = 2000
 _listeners: list[Callable[[dict[str, object]], None]] = []
 
@@ -65,6 +68,22 @@ def resume(**objects: Any) -> "Run":
     from ._resume.run import Run
 
     return Run(objects, sys._getframe(1))
+
+
+def batches(loader: Iterable[_T]) -> Iterable[_T]:
+    """`run.batches`, for a function that `run.epochs` calls. Outside an epoch, it is the loader itself."""
+    _need_torch()
+    from ._resume.run import batches_of_this_epoch
+
+    return batches_of_this_epoch(loader)
+
+
+def steps(*bounds: Optional[int]) -> Iterable[int]:
+    """`run.steps`, for a function that `run.epochs` calls. Outside an epoch, it only counts."""
+    _need_torch()
+    from ._resume.run import steps_of_this_epoch
+
+    return steps_of_this_epoch(bounds)
 
 
 def load_weights(path: "Union[str, os.PathLike[str]]", name: str = "model") -> dict[str, Any]:
@@ -117,9 +136,12 @@ def log(
     step, values = __step, __values
     if rank() == 0:
         plain = _logged.plain({**(values or {}), **more})
-        channel.has_unreported_score |= _kept.BEST in plain
         for line in _logged.lines(plain):
             channel.tell({"type": "log", "step": _count(step) + channel.offset, "values": line})
+        if isinstance(score := plain.get(_kept.BEST or ""), (int, float)):
+            channel.unreported_score = score
+            if channel.on_score:
+                channel.on_score()
         if trial and not trial.is_replaying:
             entries = ({"kind": "logged", "name": name, "value": value} for name, value in plain.items())
             trial.record(_count(step) + channel.offset, entries)

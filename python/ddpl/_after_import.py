@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_adjustments: dict[str, Callable[[Any], None]] = {}
+_adjustments: dict[str, list[Callable[[Any], None]]] = {}
 
 
 class AfterImport:
@@ -25,15 +25,16 @@ class AfterImport:
 
         def exec_module(module: Any) -> None:
             execute(module)
-            _adjust(name, module)
+            for adjust in _adjustments[name]:
+                _adjust(name, adjust, module)
 
         spec.loader.exec_module = exec_module
         return spec
 
 
-def _adjust(name: str, module: Any) -> None:
+def _adjust(name: str, adjust: Callable[[Any], None], module: Any) -> None:
     try:
-        _adjustments[name](module)
+        adjust(module)
     except AttributeError as error:
         print(f"ddpl: cannot follow this version of {name}: {error}", file=sys.stderr)
 
@@ -41,7 +42,7 @@ def _adjust(name: str, module: Any) -> None:
 def after_import(name: str, adjust: Callable[[Any], None]) -> None:
     if not _adjustments:
         sys.meta_path.insert(0, AfterImport)
-    _adjustments[name] = adjust
+    _adjustments.setdefault(name, []).append(adjust)
     # A warm Python has imported it already.
     if name in sys.modules:
-        _adjust(name, sys.modules[name])
+        _adjust(name, adjust, sys.modules[name])

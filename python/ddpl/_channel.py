@@ -10,7 +10,7 @@ import socket
 import struct
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 from ._signals import survive
@@ -87,11 +87,12 @@ class Channel:
         self._is_tried = False
         self._socket: socket.socket | None = None
         self._lock = threading.RLock()
-        self._has_joined = False
+        self.has_joined = False
         self._owed_step: int | None = None
         self._last_step = 0
-        # The value that `--keep-best` names has been logged since the last report.
-        self.has_unreported_score = False
+        # The value that `--keep-best` names, if it has been logged since the last report.
+        self.unreported_score: float | None = None
+        self.on_score: Callable[[], None] | None = None
         # Added to the script's steps, so that they go on rising when it trains a second model.
         self.offset = 0
 
@@ -136,11 +137,11 @@ class Channel:
 
     def join_saves(self) -> bool:
         """Whether there is an agent. If so, stops now come from it, and no longer from signals."""
-        if not self._has_joined and self._is_open():
-            self._has_joined = True
+        if not self.has_joined and self._is_open():
+            self.has_joined = True
             notice = signal.Signals(int(os.environ.get("DDPL_NOTICE_SIGNAL", signal.SIGUSR1)))
             survive(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, notice)
-        return self._has_joined
+        return self.has_joined
 
     def begin(self, step: int, total: int | None) -> None:
         if self.join_saves() and trial:
@@ -161,7 +162,7 @@ class Channel:
                 f"a checkpoint was due at step {self._owed_step}, but this rank did not call"
                 f" ddpl.checkpoint_done({self._owed_step}). Every rank must, even one that writes nothing"
             )
-        self._last_step, self.has_unreported_score = step + self.offset, False
+        self._last_step, self.unreported_score = step + self.offset, None
         if trial:
             self._owed_step = step if trial.is_stop(self._last_step) else None
             return self._owed_step is not None

@@ -27,10 +27,10 @@ class Checkpoints:
         if trial and run_dir() not in self.directory.parents:
             # A trial leaves the user's own checkpoints alone.
             self.directory = run_dir() / self.directory.relative_to("/")
-        self._suffix, self._keep = suffix, _kept.NEWEST or min(operator.index(keep), 2**32)
+        self.suffix, self._keep = suffix, _kept.NEWEST or min(operator.index(keep), 2**32)
 
     def _series(self) -> Series:
-        return Series(self.directory, self._suffix, self._keep)
+        return Series(self.directory, self.suffix, self._keep)
 
     def newest(self) -> Path | None:
         """The checkpoint of the highest step, if there is any. All ranks get the same."""

@@ -181,6 +181,9 @@ def install() -> None:
             __import__("_ddpl_exception").install()
         if "DDPL_RUN_DIR" in os.environ:
             __import__("_ddpl_trackers").install()
+            __import__("_ddpl_auto_resume").install()
+        if "_DDPL_TRIAL" in os.environ:
+            __import__("_ddpl_trial_start").install()
         if "_DDPL_IMPORTS" in os.environ:
             __import__("_ddpl_preload").list_imports(os.environ.pop("_DDPL_IMPORTS"))
         if os.environ.get("RANK") == "0":

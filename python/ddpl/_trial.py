@@ -17,11 +17,11 @@ VARIABLE = "_DDPL_TRIAL"
 
 class Trial:
     def __init__(
-        self, traces: str, steps: int, is_first_leg: bool, stop: int | None, end: int | None
+        self, traces: str, steps: int, leg: int, stop: int | None, end: int | None, **_: Any
     ) -> None:
         """It saves and exits at the step `stop`. It just exits at `end`, or after `steps` reports."""
         self._path = Path(traces, f"{os.environ.get('RANK', '0')}.jsonl")
-        self._steps_left, self._stop, self._end, self._is_first_leg = steps, stop, end, is_first_leg
+        self._steps_left, self._stop, self._end, self._is_first_leg = steps, stop, end, leg == 0
         # While the code above a resumed loop runs a second time.
         self.is_replaying = False
         self.batches_in_an_epoch = math.ceil(0.4 * steps)
@@ -35,8 +35,7 @@ class Trial:
         if self._is_first_leg and step > 0:
             sys.exit(
                 f"this script has resumed from step {step} of a checkpoint of its own, which ddpl verify must"
-                " not"
-                " touch. Have it keep its checkpoints under ddpl.run_dir()"
+                " not touch. Have it keep its checkpoints under ddpl.run_dir()"
             )
         self._is_first_leg = False
 

@@ -1,7 +1,6 @@
 """`ddpl verify`: runs a script twice unbroken and once with stops, and says where the traces part.
 
-Its arguments are a scratch directory, the number of steps, the seconds that each run may take, and the words
-of `ddpl run` before and after the place for more options, as JSON.
+Its argument has the fields of `Trials`, as JSON.
 """
 
 from __future__ import annotations
@@ -14,6 +13,7 @@ import subprocess
 import sys
 import zipfile
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ NOISE_FACTOR = 10
 OUTPUT_LINES_SHOWN = 30
 
 NAMES_SHOWN = 5
+# The second is that of the Hugging Face callback.
+OWN_DIRECTORIES = {"checkpoints", "_ddpl"}
 # A time or a speed is never the same twice. These may be such values, and only their two runs can tell.
 MAY_VARY = ("variable", "logged", "file")
 
@@ -42,16 +44,14 @@ CAUSES = {
     "object": "Something that it depends on is not restored, such as state in a library, a thread or a file,"
     " or a variable that run.ignore leaves out",
     "logged": "If it is a sum over several steps, keep that with the saved state. Otherwise the data's order,"
-    " a random"
-    " generator or a scheduler is not restored",
+    " a random generator or a scheduler is not restored",
     "step": "The script takes other steps after a resume. Check that it loads its checkpoint from under"
     " ddpl.run_dir(), and goes on from that step",
     "file": "Look for code that writes it afresh when the script starts, or keeps it open and buffered. A log"
     " that stays open gets the lines from above the inner loop twice, which does no harm",
 }
 REMEDIES = (
-    "Seed torch, numpy and random before the model and the data are made, and give private generators a seed."
-    " On a GPU,"
+    "Give private generators a seed, and set PYTHONHASHSEED if the order of a set matters. On a GPU,"
     " call torch.use_deterministic_algorithms(True), set CUBLAS_WORKSPACE_CONFIG=:4096:8, and leave"
     " torch.backends.cudnn.benchmark off"
 )
@@ -116,7 +116,11 @@ def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
     """Of those that a run has written. They are then put back as they were before it."""
     trace = {}
     for path in (Path(it) for it, *_ in files.noted()):
-        is_ddpls = scratch in path.parents and (run_dir not in path.parents or "checkpoints" in path.parts)
+        is_ddpls = scratch in path.parents and (
+            run_dir not in path.parents
+            or run_dir / "logs" in path.parents
+            or bool(OWN_DIRECTORIES & {*path.parts})
+        )
         if path.is_file() and not is_ddpls:
             name = (
                 f"{{run_dir}}/{path.relative_to(run_dir)}"
@@ -152,11 +156,11 @@ def some(keys: list[Key]) -> str:
 
 def distance(first: Trace, second: Trace) -> float:
     """The largest relative difference in the size of an object, or in a logged number."""
-    field = {"object": "size", "logged": "value"}
+    measure = {"object": "size", "logged": "value"}
     pairs = [
-        (first[key][field[key.kind]], second[key][field[key.kind]])
+        (first[key][measure[key.kind]], second[key][measure[key.kind]])
         for key in first.keys() & second.keys()
-        if key.kind in field
+        if key.kind in measure
     ]
     numbers = [(a, b) for a, b in pairs if a != b and all(isinstance(it, (int, float)) for it in (a, b))]
     return max((abs(a - b) / max(abs(a), abs(b)) for a, b in numbers), default=0.0)
@@ -185,7 +189,8 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
         others = [it for it in found if it[:3] == key[:3] and it.name != key.name]
         return 1, (
             f"This script does not resume exactly: a run that was {stopped} first differs in {key.describe()}"
-            f"{f', and there also in {some(others)}' * bool(others)}.\n{CAUSES[key.kind]}."
+            f"{f', and there also in {some(others)}' * bool(others)}.\n{CAUSES[key.kind]}. If the script"
+            " draws it at random before it trains, as in a split of the data, give it a seed."
         )
     compared = [key for key in first if key in resumed and key.step > stops[0]]
 
@@ -219,68 +224,102 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
     )
 
 
-def verify(scratch: Path, steps: int, seconds: float, before: list[str], after: list[str]) -> tuple[int, str]:
+@dataclass
+class Trials:
+    """Runs of the script. `before` and `after` are the words of `ddpl run` around more options."""
+
+    scratch: Path
+    steps: int
+    seconds: float
+    before: list[str]
+    after: list[str]
+    command: str = "verify"
+    environment: dict[str, str] = field(default_factory=dict)
+
     def launch(
-        name: str, title: str, is_first_leg: bool = True, stop: int | None = None, end: int | None = None
+        self,
+        name: str,
+        title: str,
+        *,
+        leg: int = 0,
+        stop: int | None = None,
+        end: int | None = None,
+        plan: str = "",
     ) -> Trace:
-        print(f"ddpl verify: {title}", file=sys.stderr, flush=True)
-        traces = scratch / f"{name}-traces"
-        traces.mkdir(exist_ok=True)
+        """Each `leg` of a run goes on from the one before. With `plan`, `ddpl adopt` watches the script."""
+        print(f"ddpl {self.command}: {title}", file=sys.stderr, flush=True)
+        run_dir, traces = self.scratch / name, self.scratch / f"{name}-traces"
+        traces.mkdir(parents=True, exist_ok=True)
         trial = {
             "traces": str(traces),
-            "steps": steps,
-            "is_first_leg": is_first_leg,
+            "steps": self.steps,
+            "leg": leg,
             "stop": stop,
             "end": end,
+            "plan": plan,
         }
-        command = [*before, f"--run-dir={scratch / name}", "--max-restarts=0", "--requeue=never", *after]
-        environment = {**os.environ, VARIABLE: json.dumps(trial)}
-        with (scratch / "output").open("w+", errors="replace") as output:
+        command = [*self.before, f"--run-dir={run_dir}", "--max-restarts=0", "--requeue=never", *self.after]
+        environment = os.environ | self.environment | {VARIABLE: json.dumps(trial)}
+        with (self.scratch / "output").open("w+", errors="replace") as output:
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
             try:
-                code, complaint = process.wait(seconds), "The script failed"
+                code, complaint = process.wait(self.seconds), "The script failed"
             except subprocess.TimeoutExpired:
-                code, complaint = 1, f"The script took longer than --timeout, {seconds:g} s,"
+                code, complaint = 1, f"The script took longer than --timeout, {self.seconds:g} s,"
             finally:
                 # Its workers die with it.
                 process.kill()
                 process.wait()
             output.seek(0)
             if code != 0:
-                print(*output.read().splitlines()[-OUTPUT_LINES_SHOWN:], sep="\n", file=sys.stderr)
-                raise VerifyError(2 if code == 2 else 1, f"{complaint} in this part: {title}.")
+                ending = "".join(output.readlines()[-OUTPUT_LINES_SHOWN:])
+                raise VerifyError(2 if code == 2 else 1, f"{ending}{complaint} in this part: {title}.")
         files = WrittenFiles(traces / "files", only_old=False)
-        return read(traces) | (take_files(files, scratch, scratch / name) if stop is None else {})
+        return read(traces) | (take_files(files, self.scratch, run_dir) if stop is None else {})
 
-    first = launch("first", f"an unbroken run of up to {steps} steps")
-    taken = sorted({key.step for key in first if key.kind == "step"})
-    if len(taken) < FEWEST_STEPS:
-        return 1, (
-            f"The script reported {len(taken)} step(s), and at least {FEWEST_STEPS} are needed. It must use"
-            " the loops"
-            " of ddpl.resume, ddpl.checkpoint_due, or one of ddpl's callbacks."
-        )
-    second = launch("second", "a second unbroken run")
-    stops = sorted({taken[round(share * len(taken)) - 1] for share in STOPS})
-    for stop in stops:
-        launch("resumed", f"a run that stops at step {stop}", stop == stops[0], stop)
-    resumed = launch("resumed", "the rest of that run", False, end=taken[-1] if len(taken) == steps else None)
-    return verdict(first, second, resumed, stops)
+    def verify(self) -> tuple[int, str]:
+        """The exit code, and what to say."""
+        try:
+            return self._compare_runs()
+        except VerifyError as failure:
+            return failure.args[0], failure.args[1]
+        finally:
+            self.put_files_back()
+
+    def _compare_runs(self) -> tuple[int, str]:
+        first = self.launch("first", f"an unbroken run of up to {self.steps} steps")
+        taken = sorted({key.step for key in first if key.kind == "step"})
+        if len(taken) < FEWEST_STEPS:
+            return 1, (
+                f"The script reported {len(taken)} step(s), and at least {FEWEST_STEPS} are needed. It must"
+                " use the loops of ddpl.resume, ddpl.checkpoint_due, one of ddpl's callbacks or"
+                " --auto-resume. `ddpl adopt` finds the lines to change."
+            )
+        second = self.launch("second", "a second unbroken run")
+        stops = sorted({taken[round(share * len(taken)) - 1] for share in STOPS})
+        for leg, stop in enumerate(stops):
+            self.launch("resumed", f"a run that stops at step {stop}", leg=leg, stop=stop)
+        end = taken[-1] if len(taken) == self.steps else None
+        resumed = self.launch("resumed", "the rest of that run", leg=len(stops), end=end)
+        return verdict(first, second, resumed, stops)
+
+    def put_files_back(self) -> None:
+        for notes in self.scratch.glob("*-traces/files"):
+            WrittenFiles(notes, only_old=False).undo()
+
+
+def trials_asked_for() -> Trials:
+    scratch, *rest = json.loads(sys.argv[1])
+    return Trials(Path(scratch).resolve(), *rest)
 
 
 def main() -> int:
-    scratch, steps, seconds, before, after = json.loads(sys.argv[1])
     try:
-        code, text = verify(Path(scratch).resolve(), steps, seconds, before, after)
-    except VerifyError as failure:
-        code, text = failure.args
+        code, text = trials_asked_for().verify()
     except KeyboardInterrupt:
         return 130
-    finally:
-        for notes in Path(scratch).glob("*-traces/files"):
-            WrittenFiles(notes, only_old=False).undo()
     print(text)
     return code
 

@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf, absolute};
+use std::time::Duration;
 
 use ddpl_shared::error::{Context, Error, Result};
 use ddpl_shared::run_dir::files::{self, PARTIAL_PREFIX};
@@ -16,6 +17,9 @@ use super::{Checkpoint, Writer, choice, series_records};
 use crate::record::experiment::ExperimentKind;
 use crate::record::metrics;
 use crate::record::tensorboard::TensorboardWriter;
+
+/// Between a node and the file server.
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 pub struct Branch {
     pub parent: Parent,
@@ -59,6 +63,22 @@ impl Branch {
         Ok(Self { parent, source: Some(source) })
     }
 
+    /// What the parent's script has written in its run directory. Those may be from later steps.
+    pub fn files_left_behind(parent: &Parent) -> Vec<String> {
+        let from = RunDir::new(parent.run_dir.clone());
+        let copied = [
+            from.checkpoints(),
+            from.loops(),
+            from.metrics(),
+            from.tensorboard(),
+            from.model(),
+            from.best_model(),
+        ];
+        let names = from.files_from_workers().into_iter();
+        let left = names.filter(|name| !copied.contains(&from.path().join(name)));
+        left.map(|name| name.to_string_lossy().into()).collect()
+    }
+
     pub fn is_new(&self) -> bool {
         self.source.is_some()
     }
@@ -88,7 +108,7 @@ impl Branch {
                 files::replace(&place_of(&record)?, &bytes)?;
             }
         }
-        copy_curves(&from, run_dir, source.step)?;
+        copy_curves(&from, run_dir, source)?;
         Parent { is_whole: true, ..self.parent.clone() }.write(run_dir)
     }
 }
@@ -160,8 +180,14 @@ fn link_all(source: &Path, target: &Path) -> io::Result<()> {
         .or_else(|_| fs::copy(source, target).and_then(|_| File::open(target)?.sync_all()))
 }
 
-/// They end at the first line of a later step, since a script may log by epoch after that.
-fn copy_curves(from: &RunDir, to: &RunDir, last_step: u64) -> io::Result<()> {
+/// They end at the first line of a later step, or of a later time, since a script may log by epoch.
+fn copy_curves(from: &RunDir, to: &RunDir, source: &Checkpoint) -> io::Result<()> {
+    let latest = source.path.metadata()?.modified()? + CLOCK_SKEW;
+    let is_later = |time: &Value| {
+        time.as_str()
+            .and_then(|text| humantime::parse_rfc3339(text).ok())
+            .is_some_and(|time| time > latest)
+    };
     if !names::exists(&from.metrics())? {
         return Ok(());
     }
@@ -173,7 +199,10 @@ fn copy_curves(from: &RunDir, to: &RunDir, last_step: u64) -> io::Result<()> {
         let values = is_wanted.then(|| serde_json::from_slice::<Map<String, Value>>(line).ok());
         let Some(mut values) = values.flatten() else { return Ok(()) };
         match values.shift_remove("step").and_then(|step| step.as_u64()) {
-            Some(step) if step <= last_step => {
+            Some(step)
+                if step == source.step
+                    || (step < source.step && !values.get("time").is_some_and(is_later)) =>
+            {
                 charts.write_all(&tensorboard.scalars(step, &values))?;
                 lines.write_all(line)?;
             }

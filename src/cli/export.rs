@@ -6,9 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf, absolute};
 
 use ddpl_shared::error::{Context, Error, Result, exit};
-use ddpl_shared::run_dir::files;
+use ddpl_shared::run_dir::{RunDir, files};
 use ddpl_shared::text::{byte_size, inert};
 
+use crate::checkpoints;
 use crate::checkpoints::choice::{self, Wanted};
 use crate::checkpoints::export::export;
 use crate::checkpoints::tensor_file::TensorFile;
@@ -54,19 +55,29 @@ fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<(
     finish().or_failed(&attempt)
 }
 
+fn is_of_a_run(file: &Path) -> bool {
+    let place = absolute(file).ok().and_then(|path| path.parent()?.canonicalize().ok());
+    let path = place.unwrap_or_default().join(file.file_name().unwrap_or_default());
+    path.ancestors().skip(1).map(|top| RunDir::new(top.into())).any(|run_dir| {
+        let is_weights = [run_dir.model(), run_dir.best_model()].contains(&path) && path.exists();
+        let is_own = is_weights
+            || [run_dir.checkpoints(), run_dir.loops()].iter().any(|own| path.starts_with(own));
+        is_own
+            && (run_dir.events().exists()
+                || checkpoints::list(&run_dir).is_ok_and(|all| !all.is_empty()))
+    })
+}
+
 impl ExportArgs {
     pub fn run(self) -> Result<u8> {
         let (run_dir, wanted) = choice::parse(&self.checkpoint)?;
         let (found, trainers_best) = (choice::find(&run_dir, wanted), run_dir.best_model());
-        let is_among_checkpoints = |place: PathBuf| {
-            run_dir.checkpoints().canonicalize().is_ok_and(|own| place.starts_with(own))
-        };
-        let place = absolute(&self.file).ok().and_then(|path| path.parent()?.canonicalize().ok());
-        if place.is_some_and(is_among_checkpoints) {
-            return Err(Error::input(
-                "the file would be among the run's checkpoints, which ddpl prunes",
-            )
-            .help("choose another place"));
+        if is_of_a_run(&self.file) {
+            return Err(Error::input(format_args!(
+                "{} is among a run's own files",
+                self.file.display()
+            ))
+            .help("choose another name or place"));
         }
         let mut source = format!("the best weights of {}", run_dir.name());
         let bytes = write_whole(&self.file, |out| match found {

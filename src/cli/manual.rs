@@ -23,6 +23,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "verify",
         "ddpl verify train.py --epochs 90\nsrun --gres=gpu:4 ddpl verify --steps 60 train.py",
     ),
+    ("adopt", "ddpl adopt train.py --epochs 90\nsrun --gres=gpu:1 ddpl adopt --write train.py"),
     ("plan", "srun ddpl plan"),
     (
         "submit",

@@ -64,6 +64,8 @@ enum Command {
     Launch(run::RunArgs),
     /// Find out in a minute or two whether a script resumes exactly
     Verify(verify::VerifyArgs),
+    /// Find the lines that make a PyTorch script resume, check them, and print them as a patch
+    Adopt(verify::AdoptArgs),
     /// Show what this process derives from its environment
     Plan(plan::PlanArgs),
     /// Check a command, and submit it to Slurm as a job that requeues itself
@@ -183,9 +185,8 @@ fn execute(command: Command, matches: &ArgMatches) -> Result<u8> {
         Command::Launch(arguments) => start(arguments.options(), |placement| {
             arguments.prepare(placement, LauncherStyle::DistributedLaunch)
         }),
-        Command::Verify(arguments) => {
-            arguments.run(matches.subcommand_matches("verify").unwrap_or(matches))
-        }
+        Command::Verify(arguments) => arguments.run(matches),
+        Command::Adopt(arguments) => arguments.run(matches),
         Command::Eval(arguments) => arguments.show(),
         Command::Fetch(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.show(),

@@ -44,6 +44,10 @@ pub struct RunArgs {
     #[arg(long)]
     keep_slurm_env: bool,
 
+    /// Have an unedited script's Lightning or Hugging Face trainers save when asked, and go on from there
+    #[arg(long, conflicts_with_all = ["on_resume", "no_python_hook"])]
+    auto_resume: bool,
+
     /// Arguments to add only when there is a checkpoint, as in '--resume {checkpoint}'
     #[arg(long, value_name = "ARGS", allow_hyphen_values = true)]
     on_resume: Option<String>,
@@ -86,6 +90,7 @@ impl RunArgs {
         flags.requeue = flags.requeue.or(self.on_resume.as_ref().map(|_| RequeueMode::Always));
         let mut options = flags.with_defaults();
         options.job.copy_every = self.copy_every;
+        options.job.expects_channel = self.auto_resume;
         options.job.finds_checkpoint = self.on_resume.is_some();
         self.torchrun.adjust(&mut options.endpoints);
         options
@@ -142,6 +147,7 @@ impl RunArgs {
             has_python_hook: !self.no_python_hook,
             saves_directly: self.direct_saves,
             restarts_warm: self.warm_restart,
+            resumes_trainers: self.auto_resume,
             frozen,
             named_configs,
             source_roots,

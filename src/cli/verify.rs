@@ -1,4 +1,4 @@
-//! `ddpl verify`. The runs and the comparison are the Python package's.
+//! `ddpl verify` and `ddpl adopt`. The runs, the comparison and the patch are the Python package's.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -33,12 +33,37 @@ pub struct VerifyArgs {
     run: run::RunArgs,
 }
 
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct AdoptArgs {
+    /// Change the files, if the patched script has resumed exactly
+    #[arg(long)]
+    write: bool,
+
+    #[command(flatten)]
+    verify: VerifyArgs,
+}
+
+impl AdoptArgs {
+    pub fn run(self, matches: &ArgMatches) -> Result<u8> {
+        self.verify.drive("adopt", self.write.then_some("--write"), matches)
+    }
+}
+
 impl VerifyArgs {
     pub fn run(self, matches: &ArgMatches) -> Result<u8> {
+        self.drive("verify", None, matches)
+    }
+
+    /// Runs the package's module for that command.
+    fn drive(self, command: &str, flag: Option<&str>, matches: &ArgMatches) -> Result<u8> {
+        let matches = matches.subcommand_matches(command).unwrap_or(matches);
         let placement = Placement::for_one_process(&ProcessEnv::observe());
         if placement.agent_nodes().count() > 1 {
-            return Err(Error::input("ddpl verify runs as one task, on that task's GPUs")
-                .help("start it with srun --nodes=1 --ntasks=1"));
+            return Err(Error::input(format_args!(
+                "ddpl {command} runs as one task, on that task's GPUs"
+            ))
+            .help("start it with srun --nodes=1 --ntasks=1"));
         }
         let own = env::current_exe().or_failed("cannot find ddpl's own path")?;
         let before = [vec![own.into(), "run".into()], flags_of_run(matches)].concat();
@@ -47,7 +72,7 @@ impl VerifyArgs {
             words.into_iter().map(OsString::into_string).collect::<Result<Vec<_>, _>>().map_err(
                 |word| {
                     Error::input(format_args!(
-                        "ddpl verify takes only UTF-8, which {word:?} is not"
+                        "ddpl {command} takes only UTF-8, which {word:?} is not"
                     ))
                 },
             )
@@ -67,7 +92,7 @@ impl VerifyArgs {
             after
         ]);
         let mut driver = Command::new(subprocess::python());
-        driver.args(["-m", "ddpl._verify", &task.to_string()]);
+        driver.args(["-m", &format!("ddpl._{command}"), &task.to_string()]).args(flag);
         driver.env("PYTHONPATH", path).env("PYTHON_EXEC", subprocess::python());
         let mut driver = driver
             .spawn()

@@ -47,6 +47,6 @@ pub(super) fn add_advice(
         false => format!("ddpl {name} --from {from} {rest}"),
     };
     error.note(format_args!("that state was not saved; {note}")).help(format_args!(
-        "go on from there in a new run, with other settings such as a lower learning rate:\n  {command}"
+        "go on from there in a new run, with other settings such as a lower learning rate:\n  {command}\n  if that diverges as soon, take an earlier step from ddpl checkpoints"
     ))
 }

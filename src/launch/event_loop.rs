@@ -63,6 +63,14 @@ impl AgentRole<'_> {
     }
 }
 
+/// Whether to give up a wait at the end. Slurm's TERM is followed by a KILL, and it may end before that.
+fn is_interrupted(signals: &SignalReader, context: AgentContext) -> bool {
+    let is_final = |signal| {
+        signal == Signal::INT || (signal == Signal::TERM && context.placement.job.is_none())
+    };
+    signals.take().is_some_and(is_final)
+}
+
 pub(super) struct EventLoop<'a> {
     context: AgentContext<'a>,
     clock: SuspendAwareClock,
@@ -426,11 +434,8 @@ impl<'a> EventLoop<'a> {
     }
 
     fn await_record(&mut self, conclusion: &Conclusion) {
-        let AgentContext { placement, run_dir, .. } = self.context;
-        // Slurm's TERM is followed by a KILL, and the disk may be back before that.
-        let cuts_short =
-            |signal| signal == Signal::INT || (signal == Signal::TERM && placement.job.is_none());
-        let is_interrupted = || self.signals.take().is_some_and(cuts_short);
+        let run_dir = self.context.run_dir;
+        let is_interrupted = || is_interrupted(&self.signals, self.context);
         if let AgentRole::Leader(driver) = &self.role
             && let Some(record) = driver.last_record(self.clock.now(), conclusion.outcome)
             && record.await_disk(run_dir, &mut self.output, is_interrupted)
@@ -441,7 +446,8 @@ impl<'a> EventLoop<'a> {
 
     fn finish_commands(&mut self, conclusion: &Conclusion) {
         let AgentRole::Leader(driver) = &mut self.role else { return };
-        driver.finish_commands(self.clock.now(), conclusion, &mut self.output);
+        let is_interrupted = || is_interrupted(&self.signals, self.context);
+        driver.finish_commands(self.clock.now(), conclusion, &mut self.output, is_interrupted);
         while let Ok(result) = self.results.try_recv() {
             if let BackgroundResult::CommandFailed(message) = result {
                 self.report_failed_command(message);

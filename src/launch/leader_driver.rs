@@ -26,7 +26,7 @@ use super::run_dir_lock::RunDirLock;
 use super::run_dir_watch::RunDirWatch;
 use super::user_commands::at_end::{self, JobEnd};
 use super::user_commands::at_milestones::MilestoneCommands;
-use super::user_commands::{END_TIMEOUT, STOP_TIMEOUT};
+use super::user_commands::{END_TIMEOUT, STOP_TIMEOUT, waiting_for};
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
@@ -316,14 +316,22 @@ impl<'a> LeaderDriver<'a> {
     }
 
     /// It blocks, and comes after any requeue.
-    pub fn finish_commands(&mut self, now: Instant, conclusion: &Conclusion, output: &mut Output) {
+    pub fn finish_commands(
+        &mut self,
+        now: Instant,
+        conclusion: &Conclusion,
+        output: &mut Output,
+        is_interrupted: impl Fn() -> bool,
+    ) {
         let AgentContext { placement, launch, run_dir } = self.context;
         let Conclusion { outcome, code: exit_code, .. } = *conclusion;
         let goes_on = [RunOutcome::Requeued, RunOutcome::Unfinished].contains(&outcome);
         let time_left = self.machine.last_moment().map(|end| end.saturating_duration_since(now));
-        let timeout = END_TIMEOUT.min(time_left.unwrap_or(END_TIMEOUT)).max(STOP_TIMEOUT);
+        let timeout = (END_TIMEOUT.min(time_left.unwrap_or(END_TIMEOUT)) / 2).max(STOP_TIMEOUT);
         if let Some(commands) = self.milestone_commands.take() {
-            commands.finish(if goes_on { STOP_TIMEOUT } else { timeout / 2 }, !goes_on);
+            let timeout = if goes_on { STOP_TIMEOUT } else { timeout };
+            commands
+                .finish(!goes_on, waiting_for("--on-checkpoint", timeout, output, &is_interrupted));
         }
         let is_undecided = outcome == RunOutcome::Unfinished && self.lacks_slurm;
         let Some(line) = launch.options.on_end.as_ref().filter(|_| !is_undecided) else { return };
@@ -337,7 +345,8 @@ impl<'a> LeaderDriver<'a> {
             outcome,
             exit_code,
         };
-        if let Err(message) = end.announce(line, (timeout / 2).max(STOP_TIMEOUT)) {
+        let told = end.announce(line, waiting_for("--on-end", timeout, output, &is_interrupted));
+        if let Err(message) = told {
             self.report_failed_command(message, output);
         }
     }

@@ -3,9 +3,8 @@
 use std::io;
 
 use ddpl_shared::run_dir::RunDir;
-use ddpl_shared::run_dir::kept::{BestScore, Mark};
+use ddpl_shared::run_dir::kept::Mark;
 
-use crate::checkpoints;
 use crate::job::leader::MarkChange;
 
 pub fn change_marks(run_dir: &RunDir, step: u64, change: MarkChange) -> io::Result<()> {
@@ -17,10 +16,5 @@ pub fn change_marks(run_dir: &RunDir, step: u64, change: MarkChange) -> io::Resu
             best.map_or(Ok(()), |best| best.mark(run_dir))
         }
         MarkChange::NotBest => Mark::Best.remove(run_dir, step),
-        MarkChange::LastIsBest(best) => {
-            let all = checkpoints::list(run_dir).map_err(|error| io::Error::other(error.text()))?;
-            let last = all.last().filter(|last| last.step >= step);
-            last.map_or(Ok(()), |last| BestScore { step: last.step, ..best }.mark(run_dir))
-        }
     }
 }

@@ -91,6 +91,18 @@ impl RunDirLock {
             ))
             .help("give its --from again"));
         }
+        let mut left = parent
+            .as_ref()
+            .filter(|_| claim.run == 1)
+            .map(Branch::files_left_behind)
+            .unwrap_or_default();
+        left.retain(|name| !run_dir.path().join(name).exists());
+        if !left.is_empty() {
+            warnings.push(format!(
+                "a branch gets none of the files that the parent's script has written: {}\n  help: if it will read one, such as its best weights, copy that to {run_dir}",
+                name_files(&left)
+            ));
+        }
         if !run_dir.experiment().exists() && run_dir.has_trained_weights() && parent.is_none() {
             warnings.push(format!(
                 "{run_dir}/experiment.json is missing, so ddpl takes the files there for this experiment's"

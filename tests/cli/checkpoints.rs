@@ -55,6 +55,10 @@ fn milestones_and_the_best_are_of_their_very_steps_and_change_no_bit() {
     let scored =
         sandbox.json(&format!("eval c.toml --weights r/checkpoints/step-{best}.safetensors"));
     assert!((scored["loss"].as_f64().unwrap() - loss).abs() < 1e-5);
+    sandbox
+        .run("export r@50 plain/model.safetensors")
+        .exits(2)
+        .says_once("among a run's own files");
     sandbox.run("export plain@best best.safetensors").exits(0);
     assert_eq!(sandbox.read("best.safetensors"), sandbox.read("plain/best.safetensors"));
 }

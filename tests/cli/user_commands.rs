@@ -74,3 +74,15 @@ fn the_end_is_told_however_the_job_fails() {
             .says_once(&format!("told: {told}"));
     }
 }
+
+#[test]
+fn ctrl_c_ends_the_wait_for_each_command() {
+    let sandbox = Sandbox::new();
+    let mut train = sandbox.ddpl("train c.toml --keep-every 64");
+    let job = train.args(["--on-checkpoint", "sleep 600", "--on-end", "sleep 600"]).start();
+    for option in ["--on-checkpoint", "--on-end"] {
+        job.wait_for_stderr(&format!("for {option}"));
+        job.signal(Signal::SIGINT);
+    }
+    job.finish().exits(0).says_once("--on-end was cut off");
+}

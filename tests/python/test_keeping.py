@@ -70,14 +70,15 @@ def test_they_are_of_their_very_steps_though_one_rank_evaluates_alone(desk, way)
     [
         ("train()", 18, False),
         ("train(), evaluate()", 18, False),
+        ("train(lambda: (it for it in range(6)))", 18, False),
         ("ddpl.log(epoch, distance=score()), update(); continue", 6, True),
     ],
-    ids=["after the batches", "in a loop of its own", "before the update"],
+    ids=["after the batches", "in a loop of its own", "after a stream", "before the update"],
 )
 def test_the_best_has_the_weights_that_were_scored_or_it_is_said(desk, loop, best, is_late):
     desk.write(f"""{COUNTING}
-    def train():
-        for _ in run.batches(range(6)):
+    def train(batches=lambda: range(6)):
+        for _ in run.batches(batches()):
             update()
     def evaluate():
         for _ in run.batches(range(2)):
@@ -92,10 +93,19 @@ def test_the_best_has_the_weights_that_were_scored_or_it_is_said(desk, loop, bes
 
 
 def test_a_score_after_the_loop_counts_and_one_that_never_comes_is_named(desk):
-    desk.write(COUNTING + STEPS + "    ddpl.log(40, distance=-1)\n" + END)
-    desk.run("--keep-best=distance main.py")
-    assert kept(desk)[40] == ["best", "last"]
-    assert "no number has been logged as `distanc`" in desk.run("--keep-best=distanc main.py", STEPS="41")
+    after = """
+    ddpl.log(40, distance=-1)
+    model["count"].data += 1
+    ddpl.log(40, distance=-2)
+    for _ in ddpl.resume(model=torch.nn.Linear(1, 1)).steps(2):
+        pass
+    """
+    desk.write(COUNTING + STEPS + after.rstrip(" ") + END)
+    assert "so it is no best" in desk.run("--keep-best=distance main.py")
+    assert kept(desk)[40] == ["best"]
+    assert json.loads(command(desk, "status run --json"))["best"]["value"] == -1
+    shutil.rmtree(desk.home / "run")
+    assert "no number has been logged as `distanc`" in desk.run("--keep-best=distanc main.py")
 
 
 @WAYS
@@ -137,6 +147,36 @@ def test_masks_scores_and_skipped_steps_are_no_divergence_and_an_overflow_is(des
     output = desk.run(f"{way} --keep-every=1 main.py", 1)
     assert "`model.wide` is not finite at step 5" in output
     assert [*kept(desk)] == [1, 2, 3, 4]
+
+
+def test_an_overflow_in_the_first_update_is_no_mask(desk):
+    desk.write(COUNTING + STEPS + END)
+    assert "`model.count` is not finite at step 40" in desk.run(code=1, RATE="inf")
+
+
+def test_a_branch_writes_none_of_its_parents_files_and_takes_no_old_rate(desk):
+    desk.write("""
+        import os, sys, ddpl, torch
+        model, rate, best = torch.nn.Linear(1, 1), float(sys.argv[2]), None
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        run = ddpl.resume(model=model, optimizer=optimizer)
+        run.ignore(*sys.argv[3:])
+        for step in run.steps(int(os.environ["STEPS"])):
+            optimizer.param_groups[0]["lr"] = rate = rate / 2
+            best and os.remove(best)
+            open(best := f"{sys.argv[1]}/best-{step}", "w").close()
+        print("rate", rate)
+    """)
+    desk.finish(desk.spawn(desk.ddpl, "run", "--run-dir=parent", "main.py", "{run_dir}", "8", STEPS="2"))
+    line = "--from=parent --allow-changes main.py {run_dir} 4"
+    output = desk.run(line, 1, STEPS="4")
+    assert "`rate` now starts at 4.0 in place of 8.0" in output
+    assert "none of the files that the parent's script has written: best-1" in output
+    assert "rate 1.0" in desk.run(f"{line} rate", STEPS="4")
+    assert sorted(str(it.relative_to(desk.home)) for it in desk.home.glob("*/best-*")) == [
+        "parent/best-1",
+        "run/best-3",
+    ]
 
 
 def test_without_ddpl_a_divergence_ends_the_script(desk):
@@ -290,6 +330,6 @@ def test_the_hugging_face_trainer_keeps_what_it_would_rotate_out_and_saves_no_na
     output = desk.run("--keep=1 --keep-every=10 --keep-best=eval_loss main.py", 1)
     assert "is not finite at step 30" in output
     best = min((it["eval_loss"], it["step"]) for it in desk.lines("metrics.jsonl") if "eval_loss" in it)[1]
-    assert kept(desk).keys() == {10, 20, best, 27}
-    assert (desk.home / "run/checkpoints/step-10/model.safetensors").exists()
+    assert kept(desk).keys() == {10, 20, best}
+    assert (desk.home / "run/out/_ddpl/step-10/model.safetensors").exists()
     assert not (desk.home / "run/out/checkpoint-30").exists()

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 
+import ddpl
 import numpy as np
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_data_that_a_generator_has_chosen_out_of_sight_stops_the_script(start, m
         run, rows = resume(model=model, optimizer=optimizer), torch.randn(30, 2)
         for _ in run.epochs(1):
             for batch in run.batches(around(hardest_first(model, rows))):
-                learn(model, optimizer, batch)
+                learn(model, optimizer, batch, 0.1)
         return run.step
 
     start(script, 9)
@@ -283,3 +284,41 @@ def test_a_file_that_the_loop_reads(same_with_stops, tmp_path, mode, read):
         return seen
 
     assert same_with_stops(script, [2, 5]) == [*range(6)]
+
+
+@pytest.mark.parametrize("stop", [4, None])
+def test_epochs_and_steps_may_count_from_any_number(same_with_stops, stop):
+    def script(resume):
+        model, optimizer, _ = setting()
+        run, seen = resume(model=model, optimizer=optimizer), []
+        for round_, epoch in enumerate(run.epochs(1, stop)):
+            for index, step in enumerate(run.steps(10 * epoch, 10 * epoch + 3)):
+                seen += [round_, epoch, index, step]
+                learn(model, optimizer, torch.randn(2, 2))
+            if stop is None and epoch == 3:
+                break
+        return weights(model), seen
+
+    seen = same_with_stops(script, [1, 3, 5, 7])[1]
+    assert seen == [it for at in range(3) for i in range(3) for it in (at, at + 1, i, 10 * (at + 1) + i)]
+
+
+@pytest.mark.parametrize(
+    "loop", [ddpl.batches, lambda loader: ddpl.steps(len(loader))], ids=["batches", "steps"]
+)
+def test_the_inner_loop_may_be_in_a_function_that_has_no_run(same_with_stops, loop):
+    def one_epoch(model, optimizer, loader):
+        total = 0.0
+        for index, item in enumerate(loop(loader)):
+            total += learn(model, optimizer, torch.ones(2) * item, (index + 1) / 20)
+        return total
+
+    def script(resume):
+        model, optimizer, loader = setting()
+        totals = [sum(1 for _ in loop(loader))]
+        run = resume(model=model, optimizer=optimizer)
+        for _ in run.epochs(3):
+            totals.append(one_epoch(model, optimizer, loader))
+        return weights(model), totals, run.step
+
+    assert same_with_stops(script, [2, 4, 5, 11])[2] == 12

@@ -143,7 +143,7 @@ def test_the_hugging_face_trainer_resumes_past_a_checkpoint_that_was_cut_short(d
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
 
 
-def test_an_evaluation_does_not_overrule_a_save(desk):
+def test_ddpls_saves_rotate_apart_from_the_trainers_own(desk):
     best = 'save_strategy="best", eval_strategy="steps", eval_steps=1, metric_for_best_model="loss"'
     source = HUGGING_FACE.replace('save_strategy="no"', f"{best}, save_total_limit=1").replace(
         "max_steps=200", "max_steps=30"
@@ -151,7 +151,7 @@ def test_an_evaluation_does_not_overrule_a_save(desk):
     desk.write(source.replace("train_dataset=data", "train_dataset=data, eval_dataset=data[:4]"))
     desk.run("--checkpoint-every=100ms main.py", workers=2)
     assert desk.events("saved")
-    assert len([*desk.home.glob("run/out/checkpoint-*")]) == 2
+    assert [len([*desk.home.glob(f"run/out/{it}-*")]) for it in ["checkpoint", "_ddpl/step"]] == [1, 3]
 
 
 def test_a_lightning_that_is_too_old_gets_one_sentence(desk):

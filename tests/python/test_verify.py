@@ -93,6 +93,12 @@ def test_the_cause_is_named(desk, old, new, findings):
     assert [finding for finding in findings if finding not in output] == [], output
 
 
+def test_a_script_without_a_seed_passes_unless_a_resume_would_draw_other_data(desk):
+    unseeded = SOUND.replace("    torch.manual_seed(0)\n", "")
+    assert "give it a seed" in verify(desk, unseeded, 1)
+    verify(desk, unseeded.replace("torch.randn(4000, 4)", "torch.arange(16e3).view(-1, 4).sin()"), 0)
+
+
 def test_a_script_that_saves_by_itself_is_compared_by_what_it_logs(desk):
     desk.write("5 999", "mine/step-5.0")
     line = "--steps 10 --nproc-per-node=2 main.py --steps 100"

@@ -190,7 +190,7 @@ def blocks(language, pages):
 
 
 def commands(block):
-    pattern = r"^(?:srun|sbatch|scancel|mpirun|ddpl) (?!fetch|.* JOB$|run .*benches/).*"
+    pattern = r"^(?:srun|sbatch|scancel|mpirun|ddpl) (?!fetch|adopt|.* JOB$|run .*benches/).*"
     lines = re.findall(pattern, block.replace("\\\n", ""), re.M)
     return [re.sub(r"  +# .*", "", line) for line in lines]
 
@@ -321,7 +321,7 @@ def test_the_fifth_guide_leads_past_a_nan_to_the_best_weights(lab):
 @pytest.mark.heavy
 @pytest.mark.parametrize("user", ["root"])
 def test_the_references_commands_and_configs_run(lab, standins):
-    """All but those that install, download or benchmark. GPUs are stand-ins, so runs are cut short."""
+    """All but those that install, download, adopt or benchmark. On stand-ins for GPUs, runs are short."""
     shutil.copytree(ROOT / "slurm", lab.home / "slurm")
     (lab.home / "bin/ddpl").rename(lab.home / "bin/real-ddpl")
     (lab.home / "bin/ddpl").write_text(SHORT_INIT)

@@ -40,7 +40,7 @@ def _rank_file(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"rank-{rank}.safetensors"
 
 
-def _digest(tensor: torch.Tensor) -> bytes:
+def digest_of(tensor: torch.Tensor) -> bytes:
     digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
     digest.update(tensor_file.raw_bytes(tensor))
     return digest.digest()
@@ -74,7 +74,7 @@ class Encoded:
 def save(directory: Path, step: int, encoded: Encoded, ranks: Ranks) -> None:
     """Every rank calls it with its own state. A tensor that is the same as rank 0's is written once."""
     tensors = encoded.tensors
-    digests = {name: _digest(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
+    digests = {name: digest_of(tensor) for name, tensor in tensors.items()} if ranks.count > 1 else {}
     first, name = ranks.of_first((digests, series_in(directory).hidden_path().name))
     if ranks.rank > 0:
         tensors = {name: tensor for name, tensor in tensors.items() if digests[name] != first.get(name)}

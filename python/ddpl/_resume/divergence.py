@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -40,18 +41,27 @@ def trained_by(modules: Iterable[torch.nn.Module], optimizers: Iterable[Optimize
     return [it for it in found if it.layout == torch.strided and not is_unknown_subclass(it)]
 
 
+def sums_of(parameters: Iterable[Any]) -> list[float]:
+    return [float(_own_part(it).abs().sum(dtype=torch.float32)) for it in parameters]
+
+
 class FiniteCheck:
-    """A parameter that has an infinity from the start is a mask, in which only NaN is a divergence."""
+    """Only NaN is a divergence in a mask, which has an infinity from the start, or in a later parameter."""
 
     def __init__(self, parameters: Iterable[Any]) -> None:
-        self._masks = {id(it): it for it in parameters if _largest(_own_part(it)) == math.inf}
+        self._finite = {id(it): weakref.ref(it) for it in parameters if _largest(_own_part(it)) != math.inf}
 
     def among(self, tensors: Mapping[str, torch.Tensor], parameters: Iterable[Any]) -> dict[str, bool]:
-        """The names of the tensors that hold those parameters, each with whether it is a mask."""
+        """The names of the tensors that hold those parameters, each with whether it may be a mask."""
+        is_mask: dict[object, bool] = {}
         with torch.no_grad():
             # FSDP1's parameters are views of the flat tensor that is saved.
-            is_mask = {_storage_of(_own_part(it)): False for it in parameters}
-            is_mask |= {_storage_of(_own_part(it)): True for it in self._masks.values()}
+            for it in parameters:
+                was_finite, key = (
+                    id(it) in self._finite and self._finite[id(it)]() is it,
+                    _storage_of(_own_part(it)),
+                )
+                is_mask[key] = is_mask.get(key, False) or not was_finite
         return {name: is_mask[key] for name, it in tensors.items() if (key := _storage_of(it)) in is_mask}
 
 

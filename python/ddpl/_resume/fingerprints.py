@@ -16,7 +16,7 @@ from .state import TrainingState
 from .tensor_file import raw_bytes
 
 
-def _fingerprint(kind: str, name: str, state: Any) -> Iterator[dict[str, Any]]:
+def fingerprint(kind: str, name: str, state: Any) -> Iterator[dict[str, Any]]:
     """Nothing, for what could not be saved either."""
     with contextlib.suppress(TypeError):
         encoder = Encoder()
@@ -29,13 +29,13 @@ def _fingerprint(kind: str, name: str, state: Any) -> Iterator[dict[str, Any]]:
 
 
 def fingerprints(state: TrainingState, place: Place, batch: Any) -> list[dict[str, Any]]:
-    found = [*_fingerprint("batch", "the batch", batch)]
+    found = [*fingerprint("batch", "the batch", batch)]
     for name, generator in state.generators.all().items():
-        found += _fingerprint("generator", label_of(name) or name, generators.state_of(generator))
+        found += fingerprint("generator", label_of(name) or name, generators.state_of(generator))
     for name, value in state.objects.items():
-        found += _fingerprint("object", name, objects.state_of(value))
+        found += fingerprint("object", name, objects.state_of(value))
     for key, value in state.values.items():
-        found += _fingerprint("variable", f"run.state[{key!r}]", value)
+        found += fingerprint("variable", f"run.state[{key!r}]", value)
     for name, value in state.variables.plain_values(*place):
-        found += _fingerprint("variable", name, value)
+        found += fingerprint("variable", name, value)
     return found

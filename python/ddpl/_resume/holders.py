@@ -132,6 +132,10 @@ def _package_of(namespace: dict[str, Any]) -> str:
     return f"{name} {namespace.get('__file__')}" if name == "__main__" else name.partition(".")[0]
 
 
+def is_ddpls(namespace: dict[str, Any]) -> bool:
+    return _package_of(namespace) == "ddpl"
+
+
 def is_own(namespace: dict[str, Any]) -> bool:
     """Whether those are the globals of the script's code, and not of a library's."""
     if _package_of(namespace) in _callers:

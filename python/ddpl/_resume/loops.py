@@ -24,31 +24,40 @@ _END = object()
 Items = Generator[Any, None, None]
 
 
+def _count(start: int, stop: int | None) -> Iterator[int]:
+    return itertools.count(start) if stop is None else iter(range(start, stop))
+
+
 class Loops:
     def __init__(self, session: Session, state: TrainingState) -> None:
         self._session, self._state, self._ranks = session, state, session.ranks
         self.progress = Progress(session, state)
         self._outermost = Outermost(session, state, self.progress)
 
-    def epochs(self, count: int, askers: Askers) -> Items:
+    def epochs(self, start: int, stop: int | None, askers: Askers) -> Items:
         own, outermost = sys._getframe(), self._outermost
         if outermost.cursor and outermost.cursor.epoch_askers:
             raise RuntimeError("run.epochs cannot be inside run.epochs")
         askers.note_ask(own)
-        cursor = yield from outermost.begin(count, askers, own, lambda saved: [saved.at.epoch - 1])
+        cursor = yield from outermost.begin(stop, askers, own, lambda saved: [saved.at.epoch - 1])
         if not cursor:
             return
+        if start and not self._session.replay:
+            cursor.at.epoch = start
+            askers.move_counts(None, start, own)
         cursor.epoch_askers, outer, first = askers, cursor.at.outer, cursor.at.epoch
-        with outermost.running(cursor, askers, own):
+        with outermost.running(cursor, askers, own), contextlib.ExitStack() as cleanup:
+            self._session.in_an_epoch = self
+            cleanup.callback(setattr, self._session, "in_an_epoch", None)
             if replay := self._session.replay:
                 starts = replay.newest.position["starts"]
                 askers.move_counts(replay.newest.position.get("epoch_counts"), first, own)
-                if "epoch" in starts and first < count:
+                if "epoch" in starts and (stop is None or first < stop):
                     self._state.restore_for_epoch(replay.newest)
                     self.progress.go_to(starts.get("step", self.progress.step))
                 else:
                     outermost.catch_up(own)
-            for epoch in range(first, count):
+            for epoch in _count(first, stop):
                 has_inner_loops = epoch == first or cursor.inner_loops > 0
                 cursor.at, cursor.inner_loops = Position(outer, epoch), 0
                 cursor.starts = {
@@ -69,7 +78,7 @@ class Loops:
                 "the checkpoint is from a loop inside this epoch that the script no longer has"
             )
         progress.end_batch(cursor)
-        left = (cursor.length or 0) - cursor.at.epoch
+        left = None if cursor.length is None else cursor.length - cursor.at.epoch
         cursor.go_to_next_epoch()
         self._state.variables.end_epoch()
         # With no loop inside it, an epoch is a step.
@@ -79,13 +88,15 @@ class Loops:
         elif progress.is_uneven():
             progress.agree_on_the_step()
             cursor.owes_a_report = True
-        if cursor.inner_loops == 0 or cursor.owes_a_report or progress.may_have_a_score():
+        if cursor.inner_loops == 0 or cursor.owes_a_report:
             progress.report(cursor, None, own, ends_the_run=left == 1)
+        else:
+            progress.end_scored_epoch(cursor, own, ends_the_run=left == 1)
 
     def innermost(
-        self, batches: Iterable[Any] | None, measure: Callable[[], int | None], askers: Askers
+        self, batches: Iterable[Any] | None, measure: Callable[[], int | None], askers: Askers, start: int = 0
     ) -> Items:
-        """Without `batches`, it counts."""
+        """Without `batches`, it counts from `start`, and `measure` gives where it stops."""
         own, length, outermost = sys._getframe(), measure(), self._outermost
         samples = itertools.count() if batches is None else batches
         if outermost.is_on_the_way_out:
@@ -112,6 +123,9 @@ class Loops:
             # A prefetcher must get to the place from which it asked when the save was made.
             lead = saved.position.get("lead", 0) if saved else 0
             items: Iterator[Any]
+            if start and not saved:
+                at.done = start
+                askers.move_counts(None, start, own)
             if batches is None:
                 items = self._open_steps(cursor, saved, lead)
             else:
@@ -186,10 +200,7 @@ class Loops:
             if cursor.epoch_askers and self._state.is_unchanged(saved) and count != cursor.inner_length:
                 self._ranks.say(f"this epoch keeps the {count} steps that it had before the stop")
                 cursor.inner_length = count
-        first = cursor.at.done - lead
-        return (
-            itertools.count(first) if cursor.inner_length is None else iter(range(first, cursor.inner_length))
-        )
+        return _count(cursor.at.done - lead, cursor.inner_length)
 
     def _open_batches(
         self, cursor: Cursor, batches: Iterable[Any], saved: Saved | None, lead: int, own: FrameType

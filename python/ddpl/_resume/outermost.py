@@ -89,7 +89,7 @@ class Outermost:
             self._load(saved)
             return None
         ending = saved.position.get("ending")
-        is_same = saved.has_same_arguments and saved.position.get("length") == length
+        is_same = saved.has_same_arguments and saved.position.get("length") == length and not saved.is_parents
         if saved is not replay.newest or (ending in ("break", "exit") and is_same):
             yield from self._pass_through(saved, askers, own, samples)
             return None
@@ -174,6 +174,7 @@ class Outermost:
         """Saves when the loop ends, unless by an error."""
         endings.refuse_if_held(askers.statement, own)
         self.cursor, self._session.busy = cursor, self
+        self._progress.scores.loop_begins()
         self._session.count_from(self._progress.step)
         try:
             with endings.visible_exits():
@@ -201,4 +202,5 @@ class Outermost:
     def _end(self, cursor: Cursor, own: FrameType, ending: str, left_by: str | None) -> None:
         if not cursor.is_end_saved:
             self._progress.save_the_end(cursor, own, ending, left_by)
+        self._progress.scores.loop_ends(self._session.job_step())
         self._session.note_finished(cursor.at.outer, self._progress.call, self._release_marks())

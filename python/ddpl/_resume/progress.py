@@ -17,6 +17,7 @@ from .checkpoint import Encoded
 from .cursor import Cursor
 from .fingerprints import fingerprints
 from .replay import Saved
+from .scores import Scores
 from .session import Session
 from .state import TrainingState
 from .torch_internals import fix_ddp_buckets, is_joining
@@ -34,6 +35,7 @@ class Progress:
         self.marked_at: int | None = None
         self._wrappers: list[DistributedDataParallel] = []
         self._is_checked = False
+        self.scores = Scores(state.sums_of_weights, self._ranks)
 
     def prepare_ddp(self) -> None:
         """Its wrapper need not have been passed."""
@@ -79,8 +81,11 @@ class Progress:
                 )
             known = [it for it in lengths if it is not None] if None not in lengths else [0]
             even, length = min(known), max(known)
+        if not length or (cursor.epoch_askers and cursor.length is None):
+            self.tell_total(cursor, None)
+            return even
         epochs_left = (cursor.length or 0) - cursor.at.epoch - 1 if cursor.epoch_askers else 0
-        self.tell_total(cursor, length and max(0, length - cursor.at.done) + epochs_left * length)
+        self.tell_total(cursor, max(0, length - cursor.at.done) + epochs_left * length)
         return even
 
     def has_ended_an_update(self, cursor: Cursor) -> bool:
@@ -94,10 +99,16 @@ class Progress:
             is_overdue and not (updates.has_seen_one and cursor.at.inner) and self._state.are_gradients_seen
         )
 
-    def may_have_a_score(self) -> bool:
-        """At an epoch's end: whether an evaluation in one of ddpl's loops may have left `--keep-best` one."""
-        is_unreported = self.step > self._last_report
-        return bool(_kept.BEST) and is_unreported and self._state.are_gradients_seen
+    def end_scored_epoch(self, cursor: Cursor, own: FrameType, ends_the_run: bool) -> None:
+        """Under `--keep-best`, an evaluation's score must not wait for the next epoch's first update."""
+        if not _kept.BEST or not self._state.are_gradients_seen:
+            return
+        if self.step > self._last_report:
+            self.report(cursor, None, own, ends_the_run)
+        elif not ends_the_run:
+            self.scores.save_if_better(
+                self._session.job_step(), lambda: self._save(cursor.position(own), own)
+            )
 
     def report(self, cursor: Cursor, item: object, own: FrameType, ends_the_run: bool) -> None:
         cursor.owes_a_report, schedule = False, self._session.schedule
@@ -133,6 +144,10 @@ class Progress:
 
     def _save(self, position: dict[str, Any], own: FrameType) -> None:
         counts = {"step": self.step, "steps_of_all_calls": self._session.step}
-        position |= counts | {"call": self.call, "marked_at": self.marked_at}
+        position |= counts | {
+            "call": self.call,
+            "marked_at": self.marked_at,
+            "run_dir": self._session.spellings,
+        }
         state = self._state.collect(position, place_of_script(own))
         self._session.save(lambda: Encoded(state, self._state.find_trained))

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import _names
+from .. import _kept, _names
 from .._files import link_or_copy, remove, sync
 from .._written_files import WrittenFiles
 from . import checkpoint
 from .checkpoint import Checkpoint
+from .moved_paths import MovedPaths, spellings_of
 from .objects import Restorer
 from .ranks import Ranks
 
@@ -41,9 +42,10 @@ def digest_of_arguments(arguments: list[str]) -> str:
 class Saved:
     """A checkpoint, as one rank sees it."""
 
-    def __init__(self, found: Checkpoint, ranks: Ranks, gpu: int | None = None) -> None:
+    def __init__(self, found: Checkpoint, ranks: Ranks, run_dir: Path, gpu: int | None = None) -> None:
         self.checkpoint, self.restorer = found, Restorer(found, ranks.rank % found.ranks, gpu)
         self.position: dict[str, Any] = self.restorer.read("run.position")
+        self._follow_paths(ranks, run_dir)
         arguments = self.position["arguments"]
         # The first format has their text.
         arguments = digest_of_arguments(arguments) if isinstance(arguments, list) else arguments
@@ -59,6 +61,16 @@ class Saved:
         self.is_parents = False
         self.is_new_rank = ranks.rank >= found.ranks
         self.restorer.close()
+
+    def _follow_paths(self, ranks: Ranks, run_dir: Path) -> None:
+        parent = _kept.parent_of(run_dir)
+        old = self.position.get("run_dir") or (parent and spellings_of(Path(parent["run_dir"])))
+        moved, place = MovedPaths(old or [], run_dir), self.checkpoint.place
+        if moved and isinstance(place, Path):
+            tree = self.checkpoint.tree(ranks.rank % self.checkpoint.ranks)
+            tree.update({name: moved.follow(it) for name, it in tree.items() if name != "run.position"})
+            if ranks.rank == 0:
+                moved.bring_files((place / checkpoint.MANIFEST).stat().st_mtime, ranks.say)
 
     def variables(self) -> list[Any]:
         """Their tensors share the file's pages."""
@@ -105,7 +117,10 @@ class Replay:
                 _names.await_sight(path, path.exists)
                 try:
                     saved = Saved(
-                        checkpoint.checked(path, self._ranks.rank, self._ranks.count), self._ranks, gpu
+                        checkpoint.checked(path, self._ranks.rank, self._ranks.count),
+                        self._ranks,
+                        self._run_dir,
+                        gpu,
                     )
                 except checkpoint.DamagedCheckpoint as error:
                     raise RuntimeError(f"{path} is damaged: {error}. Restore it, or remove it") from None

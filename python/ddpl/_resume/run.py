@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 import threading
@@ -13,7 +14,7 @@ from . import holders, interpreter, objects
 from .askers import Askers
 from .loops import Loops
 from .passes import length_of
-from .session import session_here
+from .session import loops_in_an_epoch, session_here
 from .sources import Cycle
 from .state import TrainingState
 
@@ -27,7 +28,8 @@ class Loop(Generic[T]):
         self._begin, self._measure = begin, measure
         self._by_hand: Iterator[T] | None = None
         self._made_at, self._thread = _places(sys._getframe()), threading.get_ident()
-        holders.note_caller(sys._getframe(2))
+        frames = interpreter.stack(sys._getframe())
+        holders.note_caller(next(it for it in frames if not holders.is_ddpls(it.f_globals)))
 
     def __iter__(self) -> Iterator[T]:
         # A `break` drops this generator, which ends the loop even if a progress bar still holds it.
@@ -49,6 +51,42 @@ class Loop(Generic[T]):
 
 def _places(frame: FrameType) -> dict[int, int]:
     return {id(it): interpreter.place_of(it) for it in interpreter.stack(frame)}
+
+
+def _range_of(bounds: tuple[int | None, ...]) -> tuple[int, int | None, int | None]:
+    """The start, the stop and the length."""
+    if len(bounds) > 2:
+        raise TypeError("ddpl's loops count by one. Put another range in run.batches")
+    start, stop = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
+    start = operator.index(start)  # type: ignore[arg-type]
+    if stop is None:
+        return start, None, None
+    stop = max(start, operator.index(stop))
+    return start, stop, stop - start
+
+
+def _batches(loops: Loops, batches: Iterable[T]) -> Loop[T]:
+    def measure() -> int | None:
+        return length_of(batches)
+
+    return Loop(lambda askers: loops.innermost(batches, measure, askers), measure)
+
+
+def _steps(loops: Loops, bounds: tuple[int | None, ...]) -> Loop[int]:
+    start, stop, length = _range_of(bounds)
+    return Loop(lambda askers: loops.innermost(None, lambda: stop, askers, start), lambda: length)
+
+
+def batches_of_this_epoch(batches: Iterable[T]) -> Iterable[T]:
+    loops = loops_in_an_epoch()
+    return _batches(loops, batches) if loops else batches
+
+
+def steps_of_this_epoch(bounds: tuple[int | None, ...]) -> Iterable[int]:
+    if loops := loops_in_an_epoch():
+        return _steps(loops, bounds)
+    start, stop, _ = _range_of(bounds)
+    return itertools.count(start) if stop is None else range(start, stop)
 
 
 class Run:
@@ -75,23 +113,18 @@ class Run:
         objects.update_in_place(self._state.values, {}, deletes=values is not self._state.values)
         self._state.values.update(values)
 
-    def epochs(self, count: int) -> Loop[int]:
-        """The epochs that are left, from the interrupted one."""
-        count = operator.index(count)
-        return Loop(lambda askers: self._loops.epochs(count, askers), lambda: max(0, count))
+    def epochs(self, *bounds: int | None) -> Loop[int]:
+        """The epochs that are left, from the interrupted one. It takes a stop, or a start and a stop."""
+        start, stop, length = _range_of(bounds)
+        return Loop(lambda askers: self._loops.epochs(start, stop, askers), lambda: length)
 
     def batches(self, batches: Iterable[T]) -> Loop[T]:
         """The batches that are left in this epoch."""
+        return _batches(self._loops, batches)
 
-        def measure() -> int | None:
-            return length_of(batches)
-
-        return Loop(lambda askers: self._loops.innermost(batches, measure, askers), measure)
-
-    def steps(self, count: int | None = None) -> Loop[int]:
-        """The steps that are left, counted from 0. Without a count, they have no end."""
-        length = None if count is None else max(0, operator.index(count))
-        return Loop(lambda askers: self._loops.innermost(None, lambda: length, askers), lambda: length)
+    def steps(self, *bounds: int | None) -> Loop[int]:
+        """The steps that are left. It takes a stop, or a start and a stop. Without a stop, it has no end."""
+        return _steps(self._loops, bounds)
 
     def cycle(self, loader: Iterable[T]) -> Iterator[T]:
         """The loader's batches, pass after pass. Keep it in a variable, where a resume finds it."""

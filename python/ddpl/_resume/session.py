@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from .._channel import channel
 from .._files import run_dir
 from . import checkpoint
 from .memory import MemorySaves
+from .moved_paths import spellings_of
 from .ranks import Ranks
 from .replay import Replay, Saved, keep_loop
 from .schedule import Timer, schedule_for
@@ -31,6 +33,12 @@ def session_here(gpu: int | None) -> Session:
     return _sessions[directory]
 
 
+def loops_in_an_epoch() -> Any:
+    """Those whose `run.epochs` is under way, if there are any."""
+    session = _sessions.get(run_dir())
+    return session and session.in_an_epoch
+
+
 class Session:
     def __init__(self, run_dir: Path, gpu: int | None) -> None:
         self.ranks, self._directory = Ranks(), run_dir / "checkpoints"
@@ -40,9 +48,11 @@ class Session:
         has_memory = self.schedule.allows_memory and MemorySaves.are_offered(run_dir, self.ranks)
         self._memory = MemorySaves(self.ranks) if has_memory else None
         take_over_loaders(self.ranks)
+        self.spellings = spellings_of(run_dir)
         self.calls = self.outermost_loops = 0
         # The loops, of one call, whose outermost one is under way.
         self.busy: object = None
+        self.in_an_epoch: object = None
         # The loop whose end the newest checkpoint holds, its call, and whether that call needs it.
         self._finished: tuple[int, int, bool] | None = None
         newest = self._newest(gpu)
@@ -66,7 +76,7 @@ class Session:
                     " Put one back, or start afresh in another run directory"
                 )
             return None
-        saved = Saved(found, self.ranks, gpu)
+        saved = Saved(found, self.ranks, self._directory.parent, gpu)
         parents_step = _kept.parents_step(self._directory.parent) if self.ranks.rank == 0 else None
         saved.is_parents = self.ranks.of_first(parents_step) == saved.steps_of_all_calls
         self.ranks.say(f"resuming after step {saved.steps_of_all_calls}, from {found.place}")
@@ -92,7 +102,7 @@ class Session:
             outer, its_call, is_needed = self._finished
             # A later step is from work that was given up.
             listed = checkpoint.series_in(self._directory).listed()
-            paths = [path for step, _, path in listed if step == self.step + self._offset]
+            paths = [path for step, _, path in listed if step == self.job_step()]
             if is_needed or its_call != call:
                 keep_loop(self._directory.parent, outer, paths[-1])
         self._finished = None
@@ -108,7 +118,10 @@ class Session:
         self.replay = None
         self.schedule.set_replaying(False)
 
+    def job_step(self) -> int:
+        return self.step + self._offset
+
     def save(self, encode: Callable[[], checkpoint.Encoded]) -> None:
-        step = self.step + self._offset
+        step = self.job_step()
         if not (self._memory and self._memory.save(step, encode)):
             checkpoint.save(self._directory, step, encode(), self.ranks)

@@ -18,7 +18,7 @@ from torch import nn
 from . import checkpoint, divergence, holders, objects, settings
 from .encoding import Encoder
 from .generators import Generators, is_generator
-from .marks import Given
+from .marks import Given, label_of
 from .optimizers import optimizer_of, parameters_of
 from .ranks import Ranks
 from .replay import Saved, digest_of_arguments
@@ -36,7 +36,7 @@ def _digest_of_script(frames: Sequence[FrameType], ranks: int) -> str:
     return hashlib.sha256(repr([sys.argv[1:], ranks, [*map(linecache.getlines, files)]]).encode()).hexdigest()
 
 
-def _given(passed: dict[str, Any], values: dict[Any, Any]) -> Given:
+def given_by(passed: dict[str, Any], values: dict[Any, Any]) -> Given:
     given = Given({"run.state": values, **passed}, {id(values)}, {}, set())
     for value in passed.values():
         if is_generator(value):
@@ -77,7 +77,7 @@ class TrainingState:
         self.generators = Generators({name: it for name, it in passed.items() if is_generator(it)}, self.gpu)
         self.check()
         self.updates = Updates(filter(None, map(optimizer_of, passed.values())), passed.values())
-        self.given = _given(passed, self.values)
+        self.given = given_by(passed, self.values)
         self._leave_to_state_dicts()
         self.variables = Variables(self.given, self.values, frames, ranks)
         self.script = _digest_of_script(frames, ranks.count)
@@ -89,7 +89,7 @@ class TrainingState:
         self._outlines = {
             name: objects.outline(it, objects.state_of(it)) for name, it in self.objects.items()
         }
-        self._finite_check: divergence.FiniteCheck | None = None
+        self._finite_check = divergence.FiniteCheck(())
         # With the checkpoint that they are for.
         self._settings: tuple[Saved, Settings] | None = None
 
@@ -102,15 +102,16 @@ class TrainingState:
         self.check()
         self._leave_to_state_dicts()
         self.variables.check_first_update(place, self.updates.spent())
-        self._finite_check = divergence.FiniteCheck(self._trained())
 
     def _trained(self) -> list[Any]:
         modules = (it for it in self.objects.values() if isinstance(it, nn.Module))
         return divergence.trained_by(modules, self.updates.optimizers())
 
     def find_trained(self, tensors: dict[str, torch.Tensor]) -> dict[str, bool]:
-        trained = self._trained()
-        return (self._finite_check or divergence.FiniteCheck(trained)).among(tensors, trained)
+        return self._finite_check.among(tensors, self._trained())
+
+    def sums_of_weights(self) -> list[float]:
+        return divergence.sums_of(self._trained())
 
     @functools.cached_property
     def are_gradients_seen(self) -> bool:
@@ -130,6 +131,7 @@ class TrainingState:
     def mark(self, place: Place) -> None:
         self._leave_to_state_dicts()
         self.variables.mark(*place)
+        self._finite_check = divergence.FiniteCheck(self._trained())
         for path, generator in self.variables.marks.generators.items():
             self.generators.add(path, generator)
 
@@ -147,6 +149,7 @@ class TrainingState:
         changes = self.variables.changes(*place, self.updates.spent())
         self.variables.notices.tell_of(changes)
         position |= {"generators": self.generators.snapshot(), "names": self._names, "notes": notes}
+        position["first_numbers"] = self.variables.first_numbers(only_changed=True)
         position["arguments"] = digest_of_arguments(sys.argv[1:])
         position |= {"script": self.script, "repeats_with": self._repeats_with}
         return state | {
@@ -241,7 +244,25 @@ class TrainingState:
         is_seeded = saved.position.get("repeats_with") == self._repeats_with
         self.variables.notices.is_repeatable = self.is_unchanged(saved) and is_seeded
 
+    def _refuse_disputed_variables(self, saved: Saved) -> None:
+        """A number that the user has changed and training has too, such as a rate that decays by hand."""
+        if self.is_unchanged(saved):
+            return
+        given = {it for firsts in self._firsts.values() for it in firsts.values() if type(it) is float}
+        for word in sys.argv[1:]:
+            with contextlib.suppress(ValueError):
+                given.add(float(word.rpartition("=")[2]))
+        fresh = self.variables.first_numbers(only_changed=False)
+        for path, first in saved.position.get("first_numbers", {}).items():
+            if fresh.get(path, first) != first and fresh[path] in given and not self.given.ignores(path):
+                raise RuntimeError(
+                    f"`{label_of(path)}` now starts at {fresh[path]} in place of {first}, but training has"
+                    f' changed it too. To go on from {fresh[path]}, say run.ignore("{label_of(path)}") for'
+                    " this one start"
+                )
+
     def _restoration(self, saved: Saved, reader: ValueReader | None = None) -> Restoration:
+        self._refuse_disputed_variables(saved)
         self.compare_with(saved)
         return Restoration(self.variables, saved.variables(), reader or ValueReader(self.variables, self.gpu))
 

@@ -65,7 +65,7 @@ class Updates:
         return [*self._optimizers, *self._used]
 
     def note_step(self, optimizer: Optimizer) -> None:
-        self._is_score_outdated |= channel.has_unreported_score
+        self._is_score_outdated |= channel.unreported_score is not None
         self._stepped.add(id(optimizer))
         if (first := _first_with_a_gradient(optimizer)) is not None:
             before = self._used.get(optimizer)

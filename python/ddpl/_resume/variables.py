@@ -5,6 +5,7 @@ A place that is as it was when the outermost loop began is a setting, and keeps 
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -90,6 +91,16 @@ class Variables:
         """The marks would keep alive what the script drops."""
         self.marks, self.later_keys, self._named = _no_marks(), [], []
         self.plain, self.moments, self._iterators = [], {}, EpochIterators()
+
+    def first_numbers(self, *, only_changed: bool) -> dict[str, float]:
+        """The script's floats, as they were when the loop began."""
+        found = {}
+        for holder in self._named:
+            now = contents_of(holder.value) if only_changed else {}
+            for key, first in holder.first.items():
+                if type(first) is float and math.isfinite(first) and now.get(key) is not first:
+                    found[holder.path_of(key)] = first
+        return found
 
     def inner_scopes(self, frames: Sequence[FrameType], askers: Sequence[FrameType]) -> dict[str, Any]:
         new = [it for it in frames if id(it) not in self.marks.paths]

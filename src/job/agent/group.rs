@@ -266,6 +266,7 @@ impl WorkerGroup {
             // These are for the leader alone.
             Request::Memory(_)
             | Request::Diverged { .. }
+            | Request::Scored { .. }
             | Request::Log { .. }
             | Request::Phase { .. }
             | Request::Put { .. }

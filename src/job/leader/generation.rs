@@ -224,6 +224,7 @@ impl Generation {
             | Request::Saved { .. }
             | Request::Fail { .. }
             | Request::Diverged { .. }
+            | Request::Scored { .. }
             | Request::Memory(_) => {}
         }
         Ok(())

@@ -87,13 +87,8 @@ pub enum LeaderAction {
 
 #[derive(Serialize)]
 pub enum MarkChange {
-    Keep {
-        is_milestone: bool,
-        best: Option<BestScore>,
-    },
+    Keep { is_milestone: bool, best: Option<BestScore> },
     NotBest,
-    /// It is for the newest checkpoint, unless that is from before the step.
-    LastIsBest(BestScore),
 }
 
 #[derive(Serialize)]

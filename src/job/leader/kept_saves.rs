@@ -77,6 +77,21 @@ impl KeptSaves {
         }
     }
 
+    /// The score is not for the next gate, but for a save that has been made, or for none.
+    pub fn scored(&mut self, saved: Option<u64>, out: &mut Vec<LeaderAction>) {
+        let is_past = |step: &u64| self.bests.last().is_some_and(|best| best.step > *step);
+        if let Some(step) = saved.filter(|step| !is_past(step))
+            && let Some(best) = self.improvement_at(u64::MAX)
+        {
+            let best = BestScore { step, ..best };
+            self.bests.retain(|earlier| earlier.step < step);
+            self.bests.push(best.clone());
+            let change = MarkChange::Keep { is_milestone: false, best: Some(best) };
+            out.push(LeaderAction::ChangeMarks(step, change));
+        }
+        self.workers.score = None;
+    }
+
     pub fn reached(&mut self, now: Instant, step: u64, is_milestone: bool) {
         self.workers.owes_milestone |= is_milestone;
         self.workers.gate =
@@ -170,11 +185,6 @@ impl KeptSaves {
     }
 
     pub fn finish(&self, cause: Cause, out: &mut Vec<LeaderAction>) {
-        // A score that was logged after the last step belongs to the program's last save.
-        let best = self.improvement_at(u64::MAX).filter(|_| cause == Cause::Finished);
-        if let Some((best, step)) = best.zip(self.workers.last_gate) {
-            out.push(LeaderAction::ChangeMarks(step, MarkChange::LastIsBest(best)));
-        }
         let has_worked = self.workers.last_gate.is_some();
         if let Some(ScoreRule { name, .. }) = self.rule.as_ref().filter(|_| !self.is_score_known)
             && (has_worked || cause == Cause::Finished)

@@ -271,6 +271,9 @@ impl Leader {
             Report::Workers(_, WorkerReport::Request(_, Request::Diverged { step, what })) => {
                 self.diverged(now, step, &what)
             }
+            Report::Workers(_, WorkerReport::Request(_, Request::Scored { step })) => {
+                self.kept.scored(step, &mut self.actions)
+            }
             Report::Workers(_, WorkerReport::AtGate { step, is_milestone }) => {
                 self.kept.reached(now, step, is_milestone)
             }

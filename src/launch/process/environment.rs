@@ -154,6 +154,9 @@ impl SpawnContext<'_> {
         } else {
             command.env(channel::env::MEMORY_SAVES, self.run_dir.path())
         };
+        if options.resumes_trainers {
+            command.env(channel::env::AUTO_RESUME, "1");
+        }
         if self.launch.options.allow_changes {
             command.env(channel::env::ALLOW_CHANGES, "1");
         }

@@ -67,6 +67,7 @@ pub struct WorkerOptions {
     pub has_python_hook: bool,
     pub saves_directly: bool,
     pub restarts_warm: bool,
+    pub resumes_trainers: bool,
     pub on_resume: Option<OnResume>,
     /// The copy of the source that it runs.
     pub frozen: Option<FrozenSource>,

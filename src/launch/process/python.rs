@@ -14,6 +14,13 @@ macro_rules! package {
 
 const PACKAGE: &[(&str, &str)] = &package!(
     "__init__.py",
+    "_adopt/__init__.py",
+    "_adopt/__main__.py",
+    "_adopt/loops.py",
+    "_adopt/objects.py",
+    "_adopt/plan.py",
+    "_adopt/source.py",
+    "_adopt/watcher.py",
     "_channel.py",
     "_checkpoints.py",
     "_dask_rank.py",
@@ -44,6 +51,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_resume/lost.py",
     "_resume/marks.py",
     "_resume/memory.py",
+    "_resume/moved_paths.py",
     "_resume/notices.py",
     "_resume/objects.py",
     "_resume/optimizers.py",
@@ -58,6 +66,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_resume/run.py",
     "_resume/schedule.py",
     "_resume/scopes.py",
+    "_resume/scores.py",
     "_resume/session.py",
     "_resume/settings.py",
     "_resume/sources.py",
@@ -73,6 +82,13 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_signals.py",
     "_standalone.py",
     "_store.py",
+    "_trainers/__init__.py",
+    "_trainers/hugging_face.py",
+    "_trainers/lightning_fit.py",
+    "_trainers/loaders.py",
+    "_trainers/reports.py",
+    "_trainers/script_state.py",
+    "_trainers/turns.py",
     "_trial.py",
     "_verify.py",
     "_written_files.py",
@@ -83,12 +99,14 @@ const HOOK: &[(&str, &str)] = &package!(
     "_sitecustomize.py",
     "_hook.py",
     "_after_import.py",
+    "_auto_resume.py",
     "_configs.py",
     "_exception.py",
     "_frozen.py",
     "_steps.py",
     "_preload.py",
     "_trackers.py",
+    "_trial_start.py",
     "_versions.py",
     "_warm.py"
 );
@@ -96,7 +114,9 @@ const HOOK: &[(&str, &str)] = &package!(
 /// Writes them below `directory`, and returns their entries for `PYTHONPATH`.
 pub fn unpack(directory: &Path, with_hook: bool) -> io::Result<OsString> {
     let (library, hook) = (directory.join("lib"), directory.join("hook"));
-    fs::create_dir_all(library.join("ddpl/_resume"))?;
+    for package in ["ddpl/_adopt", "ddpl/_resume", "ddpl/_trainers"] {
+        fs::create_dir_all(library.join(package))?;
+    }
     for (name, source) in PACKAGE {
         fs::write(library.join("ddpl").join(name), source)?;
     }

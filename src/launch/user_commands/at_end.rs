@@ -61,7 +61,11 @@ impl JobEnd {
     }
 
     /// The error is a message for the user.
-    pub fn announce(&self, line: &str, timeout: Duration) -> Result<(), String> {
+    pub fn announce(
+        &self,
+        line: &str,
+        is_late: impl FnMut(Duration) -> bool,
+    ) -> Result<(), String> {
         if self.outcome == RunOutcome::Requeued {
             return Ok(());
         }
@@ -83,12 +87,12 @@ impl JobEnd {
         ];
         let values =
             values.each_ref().map(|(name, value)| (*name, value.as_deref().unwrap_or_default()));
-        super::run(line, &values, |spent| spent > timeout).map_err(|why| format!("--on-end {why}"))
+        super::run(line, &values, is_late).map_err(|why| format!("--on-end {why}"))
     }
 
     /// For a process with no event loop.
     pub fn announce_and_report(&self, line: &str) -> Result<(), String> {
-        self.announce(line, END_TIMEOUT)
+        self.announce(line, |spent| spent > END_TIMEOUT)
             .inspect_err(|why| takeover::say(&format!("warning: {why}")))
     }
 

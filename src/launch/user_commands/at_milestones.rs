@@ -3,8 +3,10 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -20,23 +22,23 @@ const TIMEOUT: Duration = Duration::from_secs(3600);
 /// For the thread to kill a command and say so.
 const TIDY_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Ending {
-    deadline: Instant,
-    /// Otherwise the next run starts the commands that are left.
-    is_last_chance: bool,
+    /// The next run starts the commands that are left.
+    puts_off: AtomicBool,
+    is_over: AtomicBool,
 }
 
 pub struct MilestoneCommands {
     wake: Sender<()>,
-    ending: Arc<OnceLock<Ending>>,
+    ending: Arc<Ending>,
     thread: JoinHandle<()>,
 }
 
 struct Caller {
     line: String,
     run_dir: RunDir,
-    ending: Arc<OnceLock<Ending>>,
+    ending: Arc<Ending>,
     background: BackgroundTasks,
 }
 
@@ -57,15 +59,21 @@ impl MilestoneCommands {
         let _ = self.wake.send(());
     }
 
-    /// What is running at the deadline is killed.
-    pub fn finish(self, timeout: Duration, is_last_chance: bool) {
-        let deadline = Instant::now() + timeout;
-        let _ = self.ending.set(Ending { deadline, is_last_chance });
+    /// What is running when `is_late` says so is killed.
+    pub fn finish(self, is_last_chance: bool, mut is_late: impl FnMut(Duration) -> bool) {
+        let start = Instant::now();
+        self.ending.puts_off.store(!is_last_chance, Relaxed);
         self.look_for_milestones();
         drop(self.wake);
-        while !self.thread.is_finished() && Instant::now() < deadline + TIDY_TIMEOUT {
-            thread::sleep(CHECK_INTERVAL / 5);
-        }
+        let wait_until = |is_over: &mut dyn FnMut() -> bool| {
+            while !self.thread.is_finished() && !is_over() {
+                thread::sleep(CHECK_INTERVAL / 5);
+            }
+        };
+        wait_until(&mut || is_late(start.elapsed()));
+        self.ending.is_over.store(true, Relaxed);
+        let deadline = Instant::now() + TIDY_TIMEOUT;
+        wait_until(&mut || Instant::now() >= deadline);
     }
 }
 
@@ -87,12 +95,12 @@ impl Caller {
     }
 
     fn call(&self, Checkpoint { step, path, .. }: &Checkpoint) {
-        let is_over = || self.ending.get().is_some_and(|ending| Instant::now() >= ending.deadline);
-        if self.ending.get().is_some_and(|ending| !ending.is_last_chance) {
+        let is_over = || self.ending.is_over.load(Relaxed);
+        if self.ending.puts_off.load(Relaxed) {
             return;
         }
         if is_over() {
-            return self.report(*step, "was not run, since the job's time was up");
+            return self.report(*step, "was not run, since the job had to end");
         }
         if let Err(why) = File::create_new(Mark::Calling.path(&self.run_dir, *step)) {
             return self

@@ -14,19 +14,37 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::control::TOKEN_VARIABLE;
+use super::output::Output;
 use crate::cluster::slurm::variables;
 
 /// How long the commands together may keep a job whose work is over, and whose GPUs are idle.
 pub const END_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// The same for a job that is to go on in another run.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const QUIET_WAIT: Duration = Duration::from_secs(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Returns the test of whether a wait at the job's end is over. It tells the user of a long one.
+pub(super) fn waiting_for<'a>(
+    option: &'a str,
+    timeout: Duration,
+    output: &'a mut Output,
+    is_interrupted: &'a dyn Fn() -> bool,
+) -> impl FnMut(Duration) -> bool + 'a {
+    let mut has_told = false;
+    move |spent| {
+        if spent > QUIET_WAIT && !std::mem::replace(&mut has_told, true) {
+            output.say(&format!("waiting up to {} for {option}", brief(timeout)));
+        }
+        spent > timeout || is_interrupted()
+    }
+}
 
 /// Its output goes to ddpl's stderr. The error does not quote the line, which may hold a secret.
 fn run(
     line: &str,
     values: &[(&str, &str)],
-    is_late: impl Fn(Duration) -> bool,
+    mut is_late: impl FnMut(Duration) -> bool,
 ) -> Result<(), String> {
     let mut command = Command::new("/bin/sh");
     command.arg("-c").arg(shell_line::fill(line, "DDPL_", values));

@@ -42,6 +42,8 @@ pub mod env {
     pub const MEMORY_SAVES: &str = "_DDPL_MEMORY_SAVES";
     /// For `ddpl.resume`: data that differs from the checkpoint's is then no reason to stop.
     pub const ALLOW_CHANGES: &str = "DDPL_ALLOW_CHANGES";
+    /// For the hook: `--auto-resume`.
+    pub const AUTO_RESUME: &str = "_DDPL_AUTO_RESUME";
     /// For the Python package: `--keep` and the like, as JSON.
     pub const KEEP: &str = "_DDPL_KEEP";
     /// For the Python package: where to have its checkpoints published, as JSON.
@@ -119,6 +121,10 @@ pub enum Request {
         /// From the trainer. For another program, its message is searched for signs of one.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         node_fault: Option<NodeFault>,
+    },
+    /// Private to `ddpl.resume`: the last score belongs to the save that it has made of `step`, or to none.
+    Scored {
+        step: Option<u64>,
     },
     /// Private to ddpl's own workers, which exit after it. `what` is not finite.
     Diverged {

@@ -84,8 +84,14 @@ impl Mark {
 }
 
 impl BestScore {
-    /// The marks of later steps are from work that was given up.
+    /// The marks of later steps are from work that was given up. The best by another rule gets a pin.
     pub fn mark(&self, run_dir: &RunDir) -> io::Result<()> {
+        let last = Marks::read(run_dir)?.steps(Mark::Best).pop();
+        if let Some(other) =
+            last.and_then(|step| Self::read(run_dir, step)).filter(|last| last.rule != self.rule)
+        {
+            Mark::Pinned.set(run_dir, other.step)?;
+        }
         let mut record = serde_json::json!(self);
         record["format"] = FORMAT.into();
         files::replace(&Mark::Best.path(run_dir, self.step), format!("{record}\n").as_bytes())?;

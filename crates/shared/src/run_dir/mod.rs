@@ -141,15 +141,16 @@ impl RunDir {
 
     /// Whether workers have left anything here.
     pub fn has_files_from_workers(&self) -> bool {
-        let is_own = |name: OsString| {
+        !self.files_from_workers().is_empty()
+    }
+
+    pub fn files_from_workers(&self) -> Vec<OsString> {
+        let is_own = |name: &OsString| {
             BOOKKEEPING.iter().any(|own| name == *own)
                 || name.as_encoded_bytes().starts_with(files::PARTIAL_PREFIX.as_bytes())
         };
-        fs::read_dir(&self.0)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .any(|entry| !is_own(entry.file_name()))
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name()).filter(|name| !is_own(name)).collect()
     }
 
     pub fn has_trained_weights(&self) -> bool {

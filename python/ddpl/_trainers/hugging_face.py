@@ -1,0 +1,246 @@
+"""One call of a Hugging Face Trainer's `train`, which saves when ddpl asks.
+
+A save comes after the Trainer has logged, evaluated and saved for a step, and at an epoch's last step,
+for that epoch too. It is apart from the Trainer's own checkpoints, and has the same files and one more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers.trainer
+from transformers import Trainer, TrainerCallback
+
+from .. import _kept, _names
+from .._channel import channel
+from .._files import run_dir
+from .._resume import interpreter, passes
+from .._resume.ranks import Ranks
+from .loaders import ResumingLoader
+from .reports import Reports, fix_the_order_of_sums, keep_the_global_batch
+from .script_state import ScriptState, gather, of_rank
+from .turns import Turn
+
+FORMAT = 1
+OWN_FILE = "ddpl.pt"
+# The Trainer's own name for the mark on a checkpoint that is being written.
+INCOMPLETE = "checkpoint-is-incomplete.txt"
+
+
+class _Loader(ResumingLoader):
+    """The Trainer counts a stream's passes from 0 again after a resume."""
+
+    epoch = 0
+    saved_epoch: int | None = None
+    _passes_before = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.saved_epoch is not None:
+            self._passes_before, self.saved_epoch = self.saved_epoch - epoch, None
+        self.epoch = epoch + self._passes_before
+        passes.set_epoch(self.loader, self.epoch)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    had, old = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old) if had else delattr(owner, name)
+
+
+class Training(TrainerCallback):
+    def __init__(self, trainer: Trainer, turn: Turn, start: Any) -> None:
+        """`start` is the checkpoint that `train` gets."""
+        self._trainer: Any = trainer
+        self._turn, self._ranks = turn, Ranks()
+        self._saved: Any = None
+        self._own: Any = None
+        self._wanted_accumulation = trainer.args.gradient_accumulation_steps
+        self._has_ended_epoch = self.is_over = False
+        if isinstance(start, (str, Path)) and _names.exists(Path(start, OWN_FILE)):
+            self._load(Path(start))
+
+    def _load(self, start: Path) -> None:
+        self._saved = saved = torch.load(start / OWN_FILE, weights_only=True)
+        if saved["format"] > FORMAT:
+            raise RuntimeError(f"{start} was written by a newer ddpl; upgrade ddpl")
+        self._ranks.say(f"resuming from {start}")
+        self._own, args = of_rank(saved, self._ranks.rank), self._trainer.args
+        accumulation = keep_the_global_batch(
+            self._wanted_accumulation, saved["batch"], self._ranks.count, self._ranks.say
+        )
+        accelerator = self._trainer.accelerator
+        if accelerator.gradient_accumulation_steps == args.gradient_accumulation_steps != 1:
+            accelerator.gradient_accumulation_steps = accumulation
+        args.gradient_accumulation_steps = accumulation
+        if accumulation * self._ranks.count != saved["batch"]["accumulation"] * saved["batch"]["ranks"]:
+            # The Trainer works out another place from the step.
+            self._own["loader"] = None
+
+    def run(self, train: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        if channel.join_saves() and _kept.parents_step(run_dir()) is not None:
+            print(
+                "ddpl: --from cannot give a Trainer new settings, since it loads the old ones. Start a new"
+                " training from that checkpoint's weights, with from_pretrained",
+                file=sys.stderr,
+            )
+            raise SystemExit(2)
+        self._get_loader = trainer.get_train_dataloader
+        self._log_save_evaluate = trainer._maybe_log_save_evaluate
+        skip: Any = vars(transformers.trainer)["skip_first_batches"]
+        replacements: list[tuple[Any, str, Any]] = [
+            (trainer, "get_train_dataloader", self._resuming_loader),
+            (trainer, "_maybe_log_save_evaluate", self._after_step),
+            (trainer, "_save_checkpoint", partial(self._save_the_trainers_own, trainer._save_checkpoint)),
+            (transformers.trainer, "skip_first_batches", partial(self._skip, skip)),
+        ]
+        if self._own:
+            replacements += [
+                (trainer, "_load_rng_state", lambda path: None),
+                (trainer.args, "eval_on_start", False),
+            ]
+        with contextlib.ExitStack() as undo:
+            for replacement in replacements:
+                undo.enter_context(_replaced(*replacement))
+            trainer.add_callback(self)
+            undo.callback(trainer.remove_callback, self)
+            result = train()
+        self._turn.last_step = trainer.state.global_step
+        return result
+
+    def _resuming_loader(self) -> _Loader:
+        self._loader = _Loader(self._get_loader(), self._ranks.rank, self._ranks.count, self._ranks.say)
+        return self._loader
+
+    def _skip(self, skip: Any, loader: Any, count: int) -> Any:
+        if loader is not self._loader:
+            return skip(loader, count)
+        if self.is_over or (self._own and self._own["loader"]):
+            return loader
+        return skip(loader.loader, count)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, own = self._trainer, self._own
+        passes.isolate_loaders(interpreter.instances_of(torch.utils.data.DataLoader))
+        callbacks = [it for it in trainer.callback_handler.callbacks if it is not self]
+        others = {"trainer": trainer} | {f"callbacks[{at}]": it for at, it in enumerate(callbacks)}
+        the_trainers = [args, state, control, trainer.accelerator, trainer.optimizer, trainer.lr_scheduler]
+        self._script = ScriptState({"model": trainer.model}, others, the_trainers, self._ranks)
+        self._loss_so_far = 0.0
+        if own:
+            self.is_over = state.global_step >= state.max_steps or own["ended_early_of"] == state.max_steps
+            self._loader.is_empty, self._loss_so_far = self.is_over, own["loss"]
+            trainer._globalstep_last_logged = own["last_logged"]
+            trainer._total_loss_scalar = own["total_loss"]
+            trainer._initial_global_step = own["first_step"]
+            for callback, attributes in zip(self._exportable(), own["callbacks"]):
+                vars(callback).update(attributes)
+            if own["loader"]:
+                self._loader.go_on_from(own["loader"], is_inside=own["is_inside"])
+                self._loader.saved_epoch = own["epoch"] if own["is_inside"] else None
+            if self.is_over or not own["is_inside"]:
+                self._restore()
+        if not self.is_over:
+            fix_the_order_of_sums(trainer.model_wrapped, self._ranks)
+            self._reports = Reports(
+                trainer.model, [trainer.optimizer], state.global_step, state.max_steps or None
+            )
+
+    def _exportable(self) -> list[Any]:
+        """Such as early stopping. By default the Trainer saves their states, and does not load them."""
+        return [it for it in self._trainer.callback_handler.callbacks if callable(getattr(it, "state", None))]
+
+    def _restore(self) -> None:
+        is_new_rank = self._ranks.rank >= len(self._saved["ranks"])
+        self._script.restore(self._own, is_new_rank=is_new_rank, step=self._trainer.state.global_step)
+        self._saved = None
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self.is_over
+        if self._saved:
+            self._restore()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._has_ended_epoch = False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._has_ended_epoch = True
+
+    def _save_the_trainers_own(self, save: Any, model: Any, trial: Any, **options: Any) -> None:
+        trainer, step = self._trainer, self._trainer.state.global_step
+        # It would push out a good one.
+        self._reports.check.require_finite(step)
+        mark = Path(trainer._get_output_dir(trial), f"checkpoint-{step}", INCOMPLETE)
+        if trainer.args.should_save:
+            _names.make_directories(mark.parent)
+            mark.touch()
+        save(model, trial, **options)
+        # Each rank writes its own random state.
+        self._ranks.gather(None)
+        if trainer.args.should_save:
+            mark.unlink(missing_ok=True)
+
+    def _after_step(self, loss: torch.Tensor, *arguments: Any, **options: Any) -> None:
+        if self.is_over:
+            return
+        loss += self._loss_so_far
+        self._loss_so_far = 0.0
+        self._log_save_evaluate(loss, *arguments, **options)
+        state, control = self._trainer.state, self._trainer.control
+        is_sized = passes.length_of(self._loader) is not None
+        ends_epoch = control.should_epoch_stop or (is_sized and float(state.epoch).is_integer())
+        if not self._has_ended_epoch and (ends_epoch or control.should_training_stop):
+            return
+        is_last = control.should_training_stop
+        self._reports.report(state.global_step, lambda: self._save(loss), is_last=is_last)
+        if is_last and channel.join_saves():
+            # A job may yet be requeued during what follows the training.
+            self._save(loss)
+
+    def _collect(self, loss: torch.Tensor) -> dict[str, Any]:
+        trainer = self._trainer
+        return self._script.collect() | {
+            "loader": self._loader.position(),
+            "epoch": self._loader.epoch,
+            "is_inside": not self._has_ended_epoch,
+            "ended_early_of": trainer.state.max_steps if trainer.control.should_training_stop else None,
+            "callbacks": [it.state().get("attributes", {}) for it in self._exportable()],
+            "loss": loss.item(),
+            "total_loss": trainer._total_loss_scalar,
+            "last_logged": trainer._globalstep_last_logged,
+            "first_step": getattr(trainer, "_initial_global_step", 0),
+        }
+
+    def _save(self, loss: torch.Tensor) -> None:
+        trainer, ranks = self._trainer, self._ranks
+        step = self._turn.step_of_job(trainer.state.global_step)
+        self._reports.check.require_finite(trainer.state.global_step)
+        batch = {
+            "accumulation": trainer.args.gradient_accumulation_steps,
+            "wanted": self._wanted_accumulation,
+        }
+        own = gather(self._collect(loss), ranks) | {"format": FORMAT, "batch": batch | {"ranks": ranks.count}}
+        with contextlib.ExitStack() as stack:
+            write = self._turn.checkpoints.write(step, alone=True)
+            path = ranks.of_first(str(stack.enter_context(write)) if ranks.rank == 0 else "")
+            _names.make_directories(Path(path))
+            trainer.store_flos()
+            trainer.save_model(path, _internal_call=True)
+            trainer._save_optimizer_and_scheduler(path)
+            getattr(trainer, "_save_scaler", lambda path: None)(path)
+            trainer._save_rng_state(path)
+            if ranks.rank == 0:
+                trainer.state.save_to_json(f"{path}/trainer_state.json")
+                torch.save(own, f"{path}/{OWN_FILE}")
+            # Every rank's files must be there before it is published.
+            ranks.gather(None)

@@ -1,0 +1,96 @@
+"""What training changes in the script's own objects, and no state dict holds."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._resume import holders, objects, passes
+from .._resume.checkpoint import digest_of
+from .._resume.encoding import Encoder, decode
+from .._resume.generators import Generators
+from .._resume.marks import label_of
+from .._resume.ranks import Ranks
+from .._resume.restoring import Restoration
+from .._resume.state import given_by
+from .._resume.value_reader import ValueReader
+from .._resume.variables import Variables
+
+
+class _Everything(frozenset):  # type: ignore[type-arg]
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def _names_used_by_libraries(value: object) -> set[str]:
+    """The attributes that belong to the library classes from which the script's own derives."""
+    kinds = (it for it in type(value).__mro__ if not holders.is_own_class(it))
+    codes = (getattr(it, "__code__", None) for kind in kinds for it in vars(kind).values())
+    wrapped = (getattr(it, "__wrapped__", None) for kind in type(value).__mro__ for it in vars(kind).values())
+    codes_inside = (getattr(it, "__code__", None) for it in wrapped)
+    return {name for code in (*codes, *codes_inside) if code for name in code.co_names}
+
+
+class ScriptState:
+    """`saved` have state dicts, which the trainer saves. Of `others`, the script's own classes count."""
+
+    def __init__(
+        self, saved: Mapping[str, Any], others: Mapping[str, Any], the_trainers: Iterable[Any], ranks: Ranks
+    ) -> None:
+        given, self._ranks, self._gpu = given_by(dict(saved), {}), ranks, objects.gpu_of(saved.values())
+        for value in the_trainers:
+            given.attributes[id(value)] = _Everything()
+        for name, value in others.items():
+            if holders.is_own_class(type(value)):
+                known = value.state_dict() if passes.has_state(value) else ()
+                given.attributes[id(value)] = {*known, *_names_used_by_libraries(value)}
+                given.roots[name] = value
+            else:
+                given.attributes[id(value)] = _Everything()
+        given.ignored.update(f"{name}.{it}" for name in saved for it in ("_current_fx_name", "_trainer"))
+        self._given, self._variables = given, Variables(given, {}, [], ranks)
+        self._variables.mark([], [])
+        self._generators = Generators(self._variables.marks.generators, self._gpu)
+
+    def collect(self) -> dict[str, Any]:
+        changes = self._variables.changes([], [], set())
+        if names := {*map(label_of, [*changes.lost, *changes.unrestorable])}:
+            self._ranks.say(f"training changes {objects.some_of(names)}, which a resume cannot restore")
+            self._given.ignored |= names
+            changes = self._variables.changes([], [], set())
+        return {"variables": changes.entries, "generators": self._generators.snapshot()}
+
+    def restore(self, state: Mapping[str, Any], *, is_new_rank: bool, step: int) -> None:
+        if "variables" in state:
+            reader = ValueReader(self._variables, self._gpu)
+            Restoration(self._variables, state["variables"], reader).at(([], []))
+        if is_new_rank:
+            # Two ranks must not draw the same numbers.
+            self._generators.branch(step * self._ranks.count + self._ranks.rank)
+        else:
+            self._generators.restore(state["generators"])
+
+
+def gather(own: Any, ranks: Ranks) -> dict[str, Any]:
+    """All ranks' states as JSON and tensors, which `torch.load` takes with `weights_only`."""
+    encoder = Encoder()
+    tree = encoder.encode(own, "state")
+    tensors = {name: it.detach().to("cpu", copy=True) for name, it in encoder.tensors.items()}
+    if ranks.count > 1:
+        digests = {name: digest_of(it) for name, it in tensors.items()}
+        first = ranks.of_first(digests)
+        tensors = {
+            name: it for name, it in tensors.items() if ranks.rank == 0 or digests[name] != first.get(name)
+        }
+    trees, all_tensors = zip(*ranks.gather((tree, tensors)))
+    return {"ranks": [*trees], "tensors": [*all_tensors]}
+
+
+def of_rank(gathered: Mapping[str, Any], rank: int) -> Any:
+    """A new rank gets an old one's."""
+    rank %= len(gathered["ranks"])
+    tensors: dict[str, torch.Tensor] = gathered["tensors"][0] | gathered["tensors"][rank]
+    return decode(gathered["ranks"][rank], lambda node: copy.deepcopy(tensors[node["tensor"]].cpu()))

@@ -1,0 +1,209 @@
+"""Unedited scripts for Lightning and the Hugging Face Trainer, stopped at many places.
+
+Each prints a line RESULT, which must be that of an unbroken run.
+"""
+
+import re
+import shutil
+
+import pytest
+
+# A stop at a named moment: the ranks wait until ddpl has heard of it.
+PRELUDE = """
+    import hashlib, os, pathlib, random, signal, sys, time, torch
+    def moment(name):
+        if name == os.environ.get("STOP") and os.environ["RANK"] == "0":
+            del os.environ["STOP"]
+            os.kill(int(pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]), signal.SIGUSR1)
+            time.sleep(0.7)
+    def result(model, *more):
+        digest = hashlib.sha256(repr([it.tolist() for it in model.state_dict().values()]).encode())
+        if os.environ["RANK"] == "0":
+            print("RESULT", digest.hexdigest(), *more, torch.rand(1).item())
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 22
+        def __getitem__(self, index):
+            return {"x": torch.rand(2) + index / 10 + random.random()}
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (Noisy()[index] for index in range(22))
+    OUT, KIND = os.environ["DDPL_RUN_DIR"], os.environ.get("KIND", "")
+    torch.manual_seed(0), random.seed(0)
+"""
+LIGHTNING = """
+    import lightning as L, torchmetrics
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    class Hooks(L.Callback):
+        def __init__(self):
+            self.seen = []
+        def on_validation_end(self, trainer, model):
+            self.seen.append(f"v{trainer.global_step}")
+        def on_train_epoch_end(self, trainer, model):
+            self.seen.append(f"e{trainer.global_step}")
+        def on_train_end(self, trainer, model):
+            self.seen.append("end")
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+            self.mean, self.batches, self.means = torchmetrics.MeanMetric(), 0, []
+        def training_step(self, batch):
+            moment(f"step {self.global_step}")
+            self.batches += 1
+            x = batch["x"] if "x" in batch else batch["a"]["x"] + batch["b"]["x"].mean()
+            loss = (self.net(x) - self.batches / 50).square().mean()
+            self.mean.update(loss.detach())
+            self.log("loss", loss, on_epoch=True, batch_size=2)
+            return loss
+        def on_train_epoch_end(self):
+            self.means += [self.mean.compute().item(), self.trainer.callback_metrics["loss_epoch"].item()]
+            self.mean.reset()
+        def validation_step(self, batch):
+            moment(f"validation {self.current_epoch}")
+            self.log("val", [3.0, 2.0, 1.0, 2.5, 3.0, 4.0][self.current_epoch], batch_size=2)
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val"}}
+    Loader = torch.utils.data.DataLoader
+    loader, options = Loader(Noisy(), 2, shuffle=True), dict(max_epochs=6)
+    if KIND == "stream":
+        loader = Loader(Stream(), 2)
+    if KIND == "by steps":
+        loader, options = Loader(Noisy(), 2, True, num_workers=1), dict(max_steps=40, val_check_interval=4)
+    if KIND == "two loaders":
+        loader = {"a": loader, "b": Loader(Noisy(), 8, shuffle=True)}
+    options |= dict(enable_progress_bar=False)
+    options |= dict(accumulate_grad_batches=1 + (KIND == "two ranks"), devices=int(os.environ["WORLD_SIZE"]))
+    for turn in range(1 + (KIND == "in turn")):
+        model, hooks, best = Model(), Hooks(), ModelCheckpoint(monitor="val")
+        callbacks = [hooks, best] + [EarlyStopping("val", patience=2)] * (KIND != "by steps")
+        trainer = L.Trainer(callbacks=callbacks, default_root_dir=f"{OUT}/{turn}", **options)
+        trainer.fit(model, loader, Loader(Noisy(), 11))
+        kept = torch.load(best.best_model_path)["state_dict"]["net.0.bias"].tolist()
+        result(model, os.path.basename(best.best_model_path), kept, hooks.seen, model.means)
+        os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+"""
+HUGGING_FACE = """
+    import transformers as T
+    class Model(torch.nn.Sequential):
+        batches = 0
+        def forward(self, x, return_loss=True):
+            moment(f"step {trainer.state.global_step}" if self.training else f"evaluation {len(hooks.seen)}")
+            self.batches += self.training
+            wanted = self.batches / 50 if self.training else [3, 2, 1, 5, 6, 7, 8][len(hooks.seen)] * 100
+            return {"loss": (super().forward(x) - wanted).square().mean()}
+    class Hooks(T.TrainerCallback):
+        def __init__(self):
+            self.seen = []
+        def on_evaluate(self, args, state, control, **_):
+            self.seen.append(state.global_step)
+    options = dict(num_train_epochs=6, eval_strategy="epoch", save_strategy="epoch")
+    if KIND in ("stream", "by steps"):
+        options = dict(max_steps=40, eval_strategy="steps", eval_steps=9, save_steps=9)
+    options |= dict(gradient_accumulation_steps=1 + (KIND == "two ranks"), report_to="none")
+    options |= dict(ddp_find_unused_parameters=False)
+    options |= dict(dataloader_num_workers=int(KIND == "by steps"))
+    for turn in range(1 + (KIND == "in turn")):
+        model, hooks = Model(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1)), Hooks()
+        args = T.TrainingArguments(
+            f"{OUT}/{turn}", per_device_train_batch_size=2, use_cpu=True, learning_rate=0.05,
+            load_best_model_at_end=True, save_total_limit=2, logging_steps=7, disable_tqdm=True, **options
+        )
+        callbacks = [hooks] + [T.EarlyStoppingCallback(2)] * (KIND != "by steps")
+        data = Stream() if KIND == "stream" else Noisy()
+        trainer = T.Trainer(model, args, train_dataset=data, eval_dataset=Noisy(), callbacks=callbacks)
+        trainer.train()
+        losses = [round(it["loss"], 3) for it in trainer.state.log_history if "loss" in it]
+        result(model, hooks.seen, losses, sorted(os.listdir(args.output_dir)), trainer.state.global_step)
+        os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+"""
+
+
+def results(output):
+    found = re.findall("RESULT .*", output)
+    assert found, output
+    return found
+
+
+def check_stops(desk, source, kind, stops):
+    desk.write(PRELUDE + source)
+    line, options = (
+        "--auto-resume main.py",
+        {"workers": {"two ranks": 2, "three ranks": 3}.get(kind, 1), "KIND": kind},
+    )
+    unbroken = results(desk.run(line, **options))
+    shutil.rmtree(desk.home / "run")
+    for stop in stops:
+        desk.run(
+            line, 75, **{"NEXT_STOP" if "next " in stop else "STOP": stop.removeprefix("next ")}, **options
+        )
+    assert results(desk.run(line, **options)) == unbroken
+    steps = [end["steps"] for end in desk.events("run_ended")]
+    assert [it["first"] for it in steps[1:]] == [it["last"] + 1 for it in steps[:-1]]
+    # As after a requeue in what follows the training.
+    assert results(desk.run(line, **options)) == unbroken
+    assert desk.events("run_ended")[-1]["steps"] is None
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stops"),
+    [
+        ("in turn", ["step 15", "validation 2", "next step 40"]),
+        ("by steps", ["validation 1", "step 21", "step 24"]),
+        slow("stream", ["step 15", "validation 2", "step 42"]),
+        slow("two loaders", ["step 13", "step 18", "validation 2"]),
+        slow("two ranks", ["step 3", "validation 2", "step 13"]),
+        slow("three ranks", ["step 5"]),
+    ],
+)
+def test_lightning_ends_as_an_unbroken_run_does(desk, kind, stops):
+    check_stops(desk, LIGHTNING, kind, stops)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stops"),
+    [
+        ("in turn", ["step 15", "evaluation 3", "next step 40"]),
+        ("stream", ["step 14", "step 21", "evaluation 2"]),
+        slow("by steps", ["step 10", "evaluation 1", "step 25"]),
+        slow("two ranks", ["step 3", "evaluation 2", "step 12"]),
+        slow("three ranks", ["step 5"]),
+    ],
+)
+def test_the_hugging_face_trainer_ends_as_an_unbroken_run_does(desk, kind, stops):
+    check_stops(desk, HUGGING_FACE, kind, stops)
+
+
+@pytest.mark.parametrize("source", [LIGHTNING, HUGGING_FACE], ids=["Lightning", "Hugging Face"])
+def test_on_fewer_ranks_the_global_batch_is_kept(desk, source):
+    desk.write(PRELUDE.replace("return 22", "return 24") + source)
+    desk.run("--auto-resume main.py", 75, workers=2, STOP="step 7")
+    assert "accumulates 2 batch(es) to keep the global batch" in desk.run("--auto-resume main.py")
+    assert desk.events("run_ended")[-1]["steps"]["last"] == 5 * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [LIGHTNING, HUGGING_FACE], ids=["Lightning", "Hugging Face"])
+def test_verify_compares_the_weights(desk, source):
+    desk.write(PRELUDE + source)
+    verdict = desk.finish(desk.spawn(desk.ddpl, "verify", "--auto-resume", "main.py"))
+    assert "resumes exactly" in verdict
+    assert "Compared: `model`" in verdict
+
+
+def test_a_script_that_it_cannot_serve_is_stopped_at_its_first_update(desk):
+    desk.write("import torch\ntorch.optim.SGD([torch.ones(1)], 1).step()\nprint('went on')")
+    output = desk.run("--auto-resume main.py", 2)
+    assert "this script trains without them" in output
+    assert "went on" not in output
+
+
+def test_a_job_without_the_flag_is_told_of_it(desk):
+    desk.write("import os\nos.environ['SLURM_JOB_ID'] = '1'\nif True:" + PRELUDE + HUGGING_FACE)
+    assert desk.run().count("With `ddpl run --auto-resume` it does") == 1
