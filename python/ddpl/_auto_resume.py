@@ -93,20 +93,31 @@ def _train(plain: Any, call: inspect.BoundArguments) -> Any:
         trainer.remove_callback(callback)
 
 
-def _refuse_other_training(module: Any) -> None:
-    def check(*_: object) -> None:
-        if _trainers_at_work or _asks_ddpl():
-            return
-        print(
-            "error: --auto-resume serves Lightning and the Hugging Face Trainer, and this script trains"
-            " without them\n  help: `ddpl adopt`, in place of `ddpl run --auto-resume`, shows the few"
-            " lines to change",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(2)
+def _refuse_other_training(*_: object) -> None:
+    if _trainers_at_work or _asks_ddpl():
+        return
+    print(
+        "error: --auto-resume serves Lightning and the Hugging Face Trainer, and this script trains"
+        " without them\n  help: `ddpl adopt`, in place of `ddpl run --auto-resume`, shows the few"
+        " lines to change",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(2)
 
-    module.register_optimizer_step_pre_hook(check)
+
+def _watch_for_other_training(torch: Any) -> None:
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(_refuse_other_training)
+
+    # For a script that changes its weights by hand. One with a trainer may only be measuring them.
+    @functools.wraps(plain := torch.autograd.backward)
+    def backward(*arguments: Any, **options: Any) -> Any:
+        torch.autograd.backward = plain
+        if not {"lightning", "pytorch_lightning", "transformers"} & sys.modules.keys():
+            _refuse_other_training()
+        return plain(*arguments, **options)
+
+    torch.autograd.backward = backward
 
 
 def install() -> None:
@@ -120,4 +131,4 @@ def install() -> None:
     after_import("pytorch_lightning.trainer.trainer", serve_lightning)
     after_import("transformers.trainer", serve_hugging_face)
     if IS_ON:
-        after_import("torch.optim.optimizer", _refuse_other_training)
+        after_import("torch", _watch_for_other_training)

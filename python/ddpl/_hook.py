@@ -182,8 +182,10 @@ def install() -> None:
         if "DDPL_RUN_DIR" in os.environ:
             __import__("_ddpl_trackers").install()
             __import__("_ddpl_auto_resume").install()
-        if "_DDPL_TRIAL" in os.environ:
-            __import__("_ddpl_trial_start").install()
+            seed = int.from_bytes(os.urandom(8), "little")
+            if "_DDPL_TRIAL" in os.environ:
+                seed = __import__("_ddpl_trial_start").install()
+            __import__("_ddpl_first_seed").install(seed)
         if "_DDPL_IMPORTS" in os.environ:
             __import__("_ddpl_preload").list_imports(os.environ.pop("_DDPL_IMPORTS"))
         if os.environ.get("RANK") == "0":

@@ -5,18 +5,17 @@ Its argument has the fields of `Trials`, as JSON.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
-import pickletools
 import subprocess
 import sys
-import zipfile
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import _first_seed
+from ._file_digest import digest_of
 from ._trial import VARIABLE
 from ._written_files import WrittenFiles
 
@@ -93,25 +92,6 @@ def read(directory: Path) -> Trace:
     return trace
 
 
-def digest_of(path: Path) -> str:
-    """What `torch.save` writes also has an identifier, and notes on which texts were one object."""
-    digest = hashlib.sha256()
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                if member.filename.endswith("/data.pkl"):
-                    words = pickletools.genops(archive.read(member))
-                    numbers = [it for word, it, _ in words if "INT" in word.name or "FLOAT" in word.name]
-                    digest.update(repr(numbers).encode())
-                elif not member.filename.endswith("serialization_id"):
-                    digest.update(b"%d," % member.CRC)
-    else:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-    return digest.hexdigest()
-
-
 def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
     """Of those that a run has written. They are then put back as they were before it."""
     trace = {}
@@ -119,6 +99,7 @@ def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
         is_ddpls = scratch in path.parents and (
             run_dir not in path.parents
             or run_dir / "logs" in path.parents
+            or path.name == _first_seed.FILE
             or bool(OWN_DIRECTORIES & {*path.parts})
         )
         if path.is_file() and not is_ddpls:
@@ -189,8 +170,7 @@ def verdict(first: Trace, second: Trace, resumed: Trace, stops: list[int]) -> tu
         others = [it for it in found if it[:3] == key[:3] and it.name != key.name]
         return 1, (
             f"This script does not resume exactly: a run that was {stopped} first differs in {key.describe()}"
-            f"{f', and there also in {some(others)}' * bool(others)}.\n{CAUSES[key.kind]}. If the script"
-            " draws it at random before it trains, as in a split of the data, give it a seed."
+            f"{f', and there also in {some(others)}' * bool(others)}.\n{CAUSES[key.kind]}."
         )
     compared = [key for key in first if key in resumed and key.step > stops[0]]
 

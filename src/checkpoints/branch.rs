@@ -103,7 +103,7 @@ impl Branch {
         for name in names::list(&from.loops())? {
             link_whole(&from.loops().join(&name), &run_dir.loops().join(name))?;
         }
-        for record in series_records(&from)?.into_iter().chain([from.engines()]) {
+        for record in series_records(&from)?.into_iter().chain([from.engines(), from.seeds()]) {
             if let Some(bytes) = files::read_if_present(&record)? {
                 files::replace(&place_of(&record)?, &bytes)?;
             }
@@ -118,7 +118,13 @@ pub fn discard(run_dir: &RunDir) -> io::Result<()> {
     let Ok(Some(parent)) = Parent::read(run_dir) else { return Ok(()) };
     Parent { is_whole: false, ..parent }.write(run_dir)?;
     let parts = super::list(run_dir).into_iter().flatten().flat_map(|checkpoint| checkpoint.parts);
-    let others = [run_dir.checkpoints(), run_dir.loops(), run_dir.kept(), run_dir.engines()];
+    let others = [
+        run_dir.checkpoints(),
+        run_dir.loops(),
+        run_dir.kept(),
+        run_dir.engines(),
+        run_dir.seeds(),
+    ];
     let curves = [run_dir.metrics(), run_dir.tensorboard()];
     let all = parts.map(|part| part.path).chain(others).chain(curves).chain([run_dir.parent()]);
     all.filter(|path| path.starts_with(run_dir.path())).try_for_each(|path| files::remove(&path))

@@ -9,6 +9,7 @@ import subprocess
 import textwrap
 
 import pytest
+import torch
 
 SETUP = """\
 import itertools
@@ -40,6 +41,7 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "_exit", lambda code: exit(code))
     monkeypatch.setattr(watcher.channel, "has_joined", False)
     monkeypatch.setattr(optimizer.Optimizer, "__init__", optimizer.Optimizer.__init__)
+    monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)
     hooks = {*optimizer._global_optimizer_post_hooks}
 
     def watch(loops):
@@ -141,6 +143,15 @@ CASES = {
         """,
         [RESUME, "for epoch in run.epochs(9):", "for at in run.batches(range(0, 20, 4)):"],
     ),
+    "without an optimiser": (
+        """
+        del opt
+        for step in range(50):
+            model(torch.ones(2)).sum().backward()
+            head.bias.data -= head.bias.grad
+        """,
+        ["run = ddpl.resume(model=model)", "for step in run.steps(50):"],
+    ),
     "folds, in a class": (
         """
         class Trainer:
@@ -236,17 +247,16 @@ def test_a_script_in_two_files_is_patched_and_verified(desk, way):
 
 @pytest.mark.slow
 def test_a_patch_that_fails_is_not_written(desk):
-    """Without a seed, the data differs after a resume."""
     source = (
-        SETUP.replace("torch.arange(40.0).view(20, 2)", "torch.rand(400, 2)") + "for x in loader:\n update(x)"
+        SETUP
+        + "import os\nfor step in range(50):\n update(torch.ones(2) * int(os.environ['DDPL_RUN_NUMBER']))"
     )
     desk.write(source)
     output = desk.finish(desk.spawn(desk.ddpl, "adopt", "--write", "main.py"), 1)
     assert "does not resume exactly" in output
-    assert "give it a seed" in output
     assert (desk.home / "main.py").read_text() == source
 
 
 def test_a_script_that_does_not_train_is_left_alone(desk):
     desk.write("print('nothing')")
-    assert "no optimiser of PyTorch took a step" in desk.finish(desk.spawn(desk.ddpl, "adopt", "main.py"), 1)
+    assert "PyTorch trained nothing" in desk.finish(desk.spawn(desk.ddpl, "adopt", "main.py"), 1)

@@ -54,6 +54,7 @@ LIGHTNING = """
             x = batch["x"] if "x" in batch else batch["a"]["x"] + batch["b"]["x"].mean()
             loss = (self.net(x) - self.batches / 50).square().mean()
             self.mean.update(loss.detach())
+            self.log("mean", self.mean, on_step=False, on_epoch=True)
             self.log("loss", loss, on_epoch=True, batch_size=2)
             return loss
         def on_train_epoch_end(self):
@@ -197,8 +198,9 @@ def test_verify_compares_the_weights(desk, source):
     assert "Compared: `model`" in verdict
 
 
-def test_a_script_that_it_cannot_serve_is_stopped_at_its_first_update(desk):
-    desk.write("import torch\ntorch.optim.SGD([torch.ones(1)], 1).step()\nprint('went on')")
+@pytest.mark.parametrize("update", ["torch.optim.SGD([weight], 1).step()", "weight.backward()"])
+def test_a_script_that_it_cannot_serve_is_stopped_at_its_first_update(desk, update):
+    desk.write(f"import torch\nweight = torch.ones(1, requires_grad=True)\n{update}\nprint('went on')")
     output = desk.run("--auto-resume main.py", 2)
     assert "this script trains without them" in output
     assert "went on" not in output

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -333,3 +334,28 @@ def test_the_hugging_face_trainer_keeps_what_it_would_rotate_out_and_saves_no_na
     assert kept(desk).keys() == {10, 20, best}
     assert (desk.home / "run/out/_ddpl/step-10/model.safetensors").exists()
     assert not (desk.home / "run/out/checkpoint-30").exists()
+
+
+def test_a_script_without_a_seed_draws_the_same_split_at_each_start_and_in_a_branch(desk):
+    drawing = """
+    import os, random, ddpl, numpy, torch
+    print("split", random.random(), numpy.random.rand(), torch.rand(1).item())
+    """
+    resuming = """
+    torch.distributed.init_process_group("gloo")
+    for _ in ddpl.resume(model=torch.nn.Linear(1, 1)).steps(2):
+        pass
+    torch.distributed.destroy_process_group()
+    """
+
+    def splits(line="main.py"):
+        return [it.split() for it in sorted(re.findall(r"split (.*)", desk.run(line, workers=2)))]
+
+    desk.write(drawing)
+    unsaved = splits()
+    desk.write(drawing + resuming)
+    first = splits()
+    assert len({number for split in unsaved + first for number in split}) == 12
+    assert splits() == first
+    (desk.home / "run").rename(desk.home / "parent")
+    assert splits("--from=parent main.py") == first

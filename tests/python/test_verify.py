@@ -53,10 +53,10 @@ def verify(desk, source, code, line="main.py"):
     return output
 
 
-def test_a_sound_script_passes_and_no_run_directory_is_touched(desk):
+def test_a_sound_script_passes_without_a_seed_and_no_run_directory_is_touched(desk):
     desk.write("precious", "run/model.pt")
     desk.write("earlier", "history")
-    output = verify(desk, SOUND, 0, "--run-dir run main.py")
+    output = verify(desk, SOUND.replace("    torch.manual_seed(0)\n", ""), 0, "--run-dir run main.py")
     assert "stopped at steps 16 and 24 matches two unbroken ones up to step 30" in output
     assert "`model`, `optimizer`; the variables; the random generators; the batches;" in output
     assert "the logged `loss`, `memory`, `epoch`; the file " in output
@@ -91,12 +91,6 @@ def test_a_sound_script_passes_and_no_run_directory_is_touched(desk):
 def test_the_cause_is_named(desk, old, new, findings):
     output = verify(desk, SOUND.replace(old, new), 1)
     assert [finding for finding in findings if finding not in output] == [], output
-
-
-def test_a_script_without_a_seed_passes_unless_a_resume_would_draw_other_data(desk):
-    unseeded = SOUND.replace("    torch.manual_seed(0)\n", "")
-    assert "give it a seed" in verify(desk, unseeded, 1)
-    verify(desk, unseeded.replace("torch.randn(4000, 4)", "torch.arange(16e3).view(-1, 4).sin()"), 0)
 
 
 def test_a_script_that_saves_by_itself_is_compared_by_what_it_logs(desk):
@@ -135,3 +129,20 @@ def test_what_a_script_removes_or_renames_is_put_back(desk):
     """
     verify(desk, source, 1)
     assert all((desk.home / name).read_text() == name for name in ["out/best.pt", "exp/notes", "log"])
+
+
+def test_files_of_torch_save_are_compared_by_their_numbers(tmp_path):
+    import torch
+    from ddpl._file_digest import digest_of
+
+    def digest(value):
+        torch.save(value, tmp_path / "file.pt")
+        return digest_of(tmp_path / "file.pt")
+
+    betas, model = (0.9, 0.95), torch.nn.LSTM(2, 2)
+    model.itself = [model, {torch.float16: {1}}]
+    first = digest({"a": betas, "b": betas, "model": model})
+    assert digest({"model": model, "b": betas, "a": (*betas,)[:1] + betas[1:]}) == first
+    assert digest({"a": betas, "b": betas[::-1], "model": model}) != first
+    model.bias_hh_l0.data += 1
+    assert digest({"a": betas, "b": betas, "model": model}) != first

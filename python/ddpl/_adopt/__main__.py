@@ -30,8 +30,8 @@ def find_plan(trials: Trials) -> Any:
     if not path.exists():
         raise VerifyError(
             1,
-            "Nothing was changed: no optimiser of PyTorch took a step in the script's own process. ddpl"
-            " starts one process for each GPU, so the script must not start its own.",
+            "Nothing was changed: PyTorch trained nothing in the script's own process. ddpl starts one"
+            " process for each GPU, so the script must not start its own.",
         )
     plan = json.loads(path.read_text())
     if "refusal" in plan:

@@ -57,7 +57,8 @@ def arguments(loop: Loop, line: int, stepped: list[Optimizer]) -> list[str]:
     models = {
         name: it
         for name, it in named.values()
-        if isinstance(it, torch.nn.Module) and not trained.isdisjoint(map(id, it.parameters()))
+        if isinstance(it, torch.nn.Module)
+        and any(id(part) in trained or (not stepped and part.grad is not None) for part in it.parameters())
     }
     parts = {id(part) for it in models.values() for part in it.modules() if part is not it}
     schedulers = {name: it for name, it in named.values() if _is_scheduler(it)}

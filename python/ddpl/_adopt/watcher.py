@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .._channel import channel
@@ -66,7 +67,12 @@ class Watcher:
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self._made_in[optimizer] = [it.node for it in _loops_around(_own_frames())]
 
-    def note_update(self, optimizer: Optimizer, *_: object) -> None:
+    def note_backward(self) -> None:
+        """A script without an optimiser changes its weights by hand."""
+        if not self._made_in:
+            self.note_update(None)
+
+    def note_update(self, optimizer: Optimizer | None, *_: object) -> None:
         try:
             self._plan_for(optimizer)
         except NotUnderstoodError as error:
@@ -75,7 +81,7 @@ class Watcher:
         if self._updates == UPDATES:
             self._end(None)
 
-    def _plan_for(self, optimizer: Optimizer) -> None:
+    def _plan_for(self, optimizer: Optimizer | None) -> None:
         if any(it.f_globals.get("__name__") in _TRAINERS for it in interpreter.stack(sys._getframe())):
             raise NotUnderstoodError(
                 "this script's trainer needs no change. Start it with `ddpl run --auto-resume`, and check it"
@@ -93,8 +99,10 @@ class Watcher:
             return
         for frame in frames:
             self._lines.setdefault(_source_of(frame), set()).add(frame.f_lineno)
-        self._stepped += [optimizer] * (optimizer not in self._stepped)
-        shared = sum(it.node in self._made_in.get(optimizer, ()) for it in loops)
+        shared = 0
+        if optimizer is not None:
+            self._stepped += [optimizer] * (optimizer not in self._stepped)
+            shared = sum(it.node in self._made_in.get(optimizer, ()) for it in loops)
         if (training := plan.training_of(loops, shared)) not in self._trainings:
             self._trainings.append(training)
             trainings = plan.merged(self._trainings)
@@ -121,5 +129,11 @@ def watch(path: str) -> None:
         plain(optimizer, *arguments, **options)
         watcher.note_optimizer(optimizer)
 
+    @functools.wraps(plain_backward := torch.autograd.backward)
+    def backward(*arguments: Any, **options: Any) -> None:
+        plain_backward(*arguments, **options)
+        watcher.note_backward()
+
+    torch.autograd.backward = backward
     Optimizer.__init__ = make  # type: ignore[method-assign, assignment]
     register_optimizer_step_post_hook(watcher.note_update)

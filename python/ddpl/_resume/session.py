@@ -15,6 +15,7 @@ from .. import _kept
 from .._channel import channel
 from .._files import run_dir
 from . import checkpoint
+from .first_seeds import keep_first_seeds
 from .memory import MemorySaves
 from .moved_paths import spellings_of
 from .ranks import Ranks
@@ -48,6 +49,7 @@ class Session:
         has_memory = self.schedule.allows_memory and MemorySaves.are_offered(run_dir, self.ranks)
         self._memory = MemorySaves(self.ranks) if has_memory else None
         take_over_loaders(self.ranks)
+        keep_first_seeds(self.ranks)
         self.spellings = spellings_of(run_dir)
         self.calls = self.outermost_loops = 0
         # The loops, of one call, whose outermost one is under way.

@@ -11,6 +11,7 @@ import torch
 from .._resume import holders, objects, passes
 from .._resume.checkpoint import digest_of
 from .._resume.encoding import Encoder, decode
+from .._resume.first_seeds import keep_first_seeds
 from .._resume.generators import Generators
 from .._resume.marks import label_of
 from .._resume.ranks import Ranks
@@ -18,6 +19,9 @@ from .._resume.restoring import Restoration
 from .._resume.state import given_by
 from .._resume.value_reader import ValueReader
 from .._resume.variables import Variables
+
+# They hold for one process. The last is keyed by addresses.
+_LIGHTNINGS_OWN = ("_current_fx_name", "_trainer", "_metric_attributes")
 
 
 class _Everything(frozenset):  # type: ignore[type-arg]
@@ -40,6 +44,7 @@ class ScriptState:
     def __init__(
         self, saved: Mapping[str, Any], others: Mapping[str, Any], the_trainers: Iterable[Any], ranks: Ranks
     ) -> None:
+        keep_first_seeds(ranks)
         given, self._ranks, self._gpu = given_by(dict(saved), {}), ranks, objects.gpu_of(saved.values())
         for value in the_trainers:
             given.attributes[id(value)] = _Everything()
@@ -50,7 +55,7 @@ class ScriptState:
                 given.roots[name] = value
             else:
                 given.attributes[id(value)] = _Everything()
-        given.ignored.update(f"{name}.{it}" for name in saved for it in ("_current_fx_name", "_trainer"))
+        given.ignored.update(f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN)
         self._given, self._variables = given, Variables(given, {}, [], ranks)
         self._variables.mark([], [])
         self._generators = Generators(self._variables.marks.generators, self._gpu)

@@ -25,7 +25,9 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_checkpoints.py",
     "_dask_rank.py",
     "_kept.py",
+    "_file_digest.py",
     "_files.py",
+    "_first_seed.py",
     "_logged.py",
     "_names.py",
     "_resume/__init__.py",
@@ -41,6 +43,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_resume/endings.py",
     "_resume/epoch_iterators.py",
     "_resume/fingerprints.py",
+    "_resume/first_seeds.py",
     "_resume/generators.py",
     "_resume/holders.py",
     "_resume/hooks.py",
@@ -107,6 +110,7 @@ const HOOK: &[(&str, &str)] = &package!(
     "_preload.py",
     "_trackers.py",
     "_trial_start.py",
+    "_first_seed.py",
     "_versions.py",
     "_warm.py"
 );

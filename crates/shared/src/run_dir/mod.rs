@@ -15,11 +15,12 @@ use std::{fmt, fs};
 
 pub const DEFAULT_ROOT: &str = "ddpl-runs";
 /// What ddpl writes whether or not any work gets done.
-const BOOKKEEPING: [&str; 10] = [
+const BOOKKEEPING: [&str; 11] = [
     "kept",
     "parent.json",
     "experiment.json",
     "engines.json",
+    "seeds.json",
     "events.jsonl",
     "progress.json",
     "submissions",
@@ -92,6 +93,11 @@ impl RunDir {
 
     pub fn engines(&self) -> PathBuf {
         self.0.join("engines.json")
+    }
+
+    /// The Python package writes and reads it.
+    pub fn seeds(&self) -> PathBuf {
+        self.0.join("seeds.json")
     }
 
     pub fn claims(&self) -> PathBuf {
