@@ -141,6 +141,15 @@ class Callback(pl.Callback):
         if firsts is None:
             self._ranks.say("that checkpoint is from an older ddpl, so its rates and schedules stay")
             return
+        if not trainer.strategy.lightning_restore_optimizer:
+            if firsts != self._firsts:
+                strategy = type(trainer.strategy).__name__
+                self._ranks.say(
+                    f"--from cannot give {strategy} new rates or schedules, since it loads the old ones."
+                    " Start a new training from that checkpoint's weights"
+                )
+                raise SystemExit(2)
+            return
         given = _with_settings(trainer)
         places = {
             f"{kind}.{at}": (kind, at) for kind in _STATES for at in range(len(checkpoint.get(kind, ())))

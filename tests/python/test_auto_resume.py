@@ -17,7 +17,8 @@ PRELUDE = """
             os.kill(int(pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]), signal.SIGUSR1)
             time.sleep(0.7)
     def result(model, *more):
-        digest = hashlib.sha256(repr([it.tolist() for it in model.state_dict().values()]).encode())
+        parts = [getattr(it, "ds_tensor", getattr(it, "_local_tensor", it)) for it in model.parameters()]
+        digest = hashlib.sha256(repr([it.tolist() for it in parts]).encode())
         if os.environ["RANK"] == "0":
             print("RESULT", digest.hexdigest(), *more, torch.rand(1).item())
     class Noisy(torch.utils.data.Dataset):
@@ -88,6 +89,9 @@ LIGHTNING = """
 """
 HUGGING_FACE = """
     import transformers as T
+    if KIND == "stream":
+        sys.path.append("site-packages")
+        import installed
     class Model(torch.nn.Sequential):
         batches = 0
         def forward(self, x, return_loss=True):
@@ -114,11 +118,23 @@ HUGGING_FACE = """
         )
         callbacks = [hooks] + [T.EarlyStoppingCallback(2)] * (KIND != "by steps")
         data = Stream() if KIND == "stream" else Noisy()
-        trainer = T.Trainer(model, args, train_dataset=data, eval_dataset=Noisy(), callbacks=callbacks)
+        kind = installed.Trainer if KIND == "stream" else T.Trainer
+        trainer = kind(model, args, train_dataset=data, eval_dataset=Noisy(), callbacks=callbacks)
         trainer.train()
         losses = [round(it["loss"], 3) for it in trainer.state.log_history if "loss" in it]
         result(model, hooks.seen, losses, sorted(os.listdir(args.output_dir)), trainer.state.global_step)
         os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+"""
+# As TRL's trainers do with what they generate.
+INSTALLED = """
+    import torch, transformers
+    class Trainer(transformers.Trainer):
+        uses = 0
+        @torch.enable_grad()
+        def training_step(self, model, inputs, *more):
+            self.kept = self.kept if self.uses % 4 else inputs
+            self.uses += 1
+            return super().training_step(model, self.kept, *more)
 """
 
 
@@ -178,6 +194,7 @@ def test_lightning_ends_as_an_unbroken_run_does(desk, kind, stops):
     ],
 )
 def test_the_hugging_face_trainer_ends_as_an_unbroken_run_does(desk, kind, stops):
+    desk.write(INSTALLED, "site-packages/installed.py")
     check_stops(desk, HUGGING_FACE, kind, stops)
 
 

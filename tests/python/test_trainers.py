@@ -84,7 +84,7 @@ SHARDED_LIGHTNING = """
             self.log("loss", loss := self.net(batch).square().mean())
             return loss
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            return torch.optim.AdamW(self.parameters(), float(os.environ.get("RATE", 0.001)))
 
     torch.manual_seed(0)
     model, saver = Model(), ddpl.lightning.Callback()
@@ -114,6 +114,9 @@ def test_a_lightning_strategy_that_saves_a_directory_resumes_with_random_data(de
     torch.testing.assert_close(
         *(torch.load(desk.home / run / "final-0.pt") for run in ["run", "unbroken"]), rtol=0, atol=0
     )
+    (desk.home / "run").rename(desk.home / "parent")
+    output = desk.run("--from=parent@70 main.py", 2, workers=2, RATE="0.1")
+    assert "--from cannot give ModelParallelStrategy new rates" in output
 
 
 def test_lightning_leaves_a_sampler_of_the_users_own_to_go_on_by_itself(desk):

@@ -135,7 +135,9 @@ def test_stl10(trainer, monkeypatch):
 
 def save_picture(path, mode, size):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(noise(3, 3, 4)).resize(size, Image.BICUBIC).convert(mode).save(path)
+    # A BMP's palette has no alpha.
+    channels = 3 if path.suffix == ".bmp" else 4
+    Image.fromarray(noise(3, 3, channels)).resize(size, Image.BICUBIC).convert(mode).save(path)
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,11 @@ def note_caller(frame: FrameType) -> None:
     _callers.add(_package_of(frame.f_globals))
 
 
+def take_as_own(kind: type) -> None:
+    """With all of its package."""
+    _callers.add(_package_of({"__name__": kind.__module__}))
+
+
 def _package_of(namespace: dict[str, Any]) -> str:
     name = str(namespace.get("__name__"))
     # A profiler that runs the script has that name too.

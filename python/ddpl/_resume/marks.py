@@ -53,6 +53,8 @@ class Given:
     attributes: dict[int, Collection[str]]
     weight_shapes: set[tuple[int, ...]]
     ignored: set[str] = field(default_factory=set)
+    # By identity, a trainer's own objects, in which nothing is the script's.
+    closed: set[int] = field(default_factory=set)
     # So that nothing else gets an identity that is in `saved`.
     kept: list[Any] = field(default_factory=list)
 
@@ -291,6 +293,8 @@ class Marks:
     def _look_at_object(self, holder: Holder) -> bool:
         """Sets what is state in it. False if nothing is."""
         value, scope = holder.value, holder.scope
+        if id(value) in self._given.closed:
+            return False
         objects.refuse_engine(label_of(holder.path), value)
         holder.skipped = self._given.attributes.get(id(value), ())
         if isinstance(value, nn.Module):

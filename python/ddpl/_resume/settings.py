@@ -6,6 +6,7 @@ Each value has three versions: the first, as it was passed in the run that saved
 from __future__ import annotations
 
 import copy
+import enum
 import hashlib
 import json
 import warnings
@@ -41,6 +42,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 def _mark(value: Any) -> Any:
     """Numbers are kept, to be shown. Text may be a secret."""
+    value = value.value if isinstance(value, enum.Enum) else value
     if value is None or isinstance(value, (bool, int, float)):
         return value if value == value else "nan"
     try:

@@ -20,7 +20,8 @@ from transformers import Trainer, TrainerCallback
 from .. import _kept, _names
 from .._channel import channel
 from .._files import run_dir
-from .._resume import interpreter, passes
+from .._resume import holders, interpreter, passes
+from .._resume.optimizers import optimizer_of
 from .._resume.ranks import Ranks
 from .loaders import ResumingLoader
 from .reports import Reports, fix_the_order_of_sums, keep_the_global_batch
@@ -132,9 +133,14 @@ class Training(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, own = self._trainer, self._own
         passes.isolate_loaders(interpreter.instances_of(torch.utils.data.DataLoader))
+        # A library's subclass has state too, as TRL's have the samples that they have generated.
+        for kind in type(trainer).__mro__:
+            if issubclass(kind, Trainer) and not kind.__module__.startswith("transformers."):
+                holders.take_as_own(kind)
         callbacks = [it for it in trainer.callback_handler.callbacks if it is not self]
         others = {"trainer": trainer} | {f"callbacks[{at}]": it for at, it in enumerate(callbacks)}
-        the_trainers = [args, state, control, trainer.accelerator, trainer.optimizer, trainer.lr_scheduler]
+        others["optimizer"] = optimizer_of(trainer.optimizer)
+        the_trainers = [args, state, control, trainer.accelerator, trainer.lr_scheduler]
         self._script = ScriptState({"model": trainer.model}, others, the_trainers, self._ranks)
         self._loss_so_far = 0.0
         if own:

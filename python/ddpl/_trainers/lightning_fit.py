@@ -64,16 +64,10 @@ class Fit:
         # Of the values that are averaged over an epoch, as far as it had got.
         self._sums: dict[str, Any] = {}
         callbacks = {f"callbacks[{at}]": it for at, it in enumerate(trainer.callbacks) if it is not callback}
-        others = callbacks | {"datamodule": trainer.datamodule}
+        optimizers = {f"optimizers[{at}]": it for at, it in enumerate(trainer.optimizers)}
+        others = callbacks | optimizers | {"datamodule": trainer.datamodule}
         schedulers = [it.scheduler for it in trainer.lr_scheduler_configs]
-        the_trainers = [
-            trainer,
-            callback,
-            trainer.strategy,
-            *trainer.loggers,
-            *trainer.optimizers,
-            *schedulers,
-        ]
+        the_trainers = [trainer, callback, trainer.strategy, *trainer.loggers, *schedulers]
         self._script = ScriptState({"model": model}, others, the_trainers, ranks)
         self.wrappers = contextlib.ExitStack()
         for place in [

@@ -22,20 +22,16 @@ from .._resume.variables import Variables
 
 # They hold for one process. The last is keyed by addresses.
 _LIGHTNINGS_OWN = ("_current_fx_name", "_trainer", "_metric_attributes")
-
-
-class _Everything(frozenset):  # type: ignore[type-arg]
-    def __contains__(self, name: object) -> bool:
-        return True
+# They say which weights vLLM has got, and a new vLLM has none of ours.
+_TRLS_OWN = ("trainer._last_loaded_step", "trainer._last_vllm_sync_step")
 
 
 def _names_used_by_libraries(value: object) -> set[str]:
     """The attributes that belong to the library classes from which the script's own derives."""
     kinds = (it for it in type(value).__mro__ if not holders.is_own_class(it))
-    codes = (getattr(it, "__code__", None) for kind in kinds for it in vars(kind).values())
-    wrapped = (getattr(it, "__wrapped__", None) for kind in type(value).__mro__ for it in vars(kind).values())
-    codes_inside = (getattr(it, "__code__", None) for it in wrapped)
-    return {name for code in (*codes, *codes_inside) if code for name in code.co_names}
+    methods = [it for kind in kinds for it in vars(kind).values()]
+    methods += [getattr(it, "__wrapped__", None) for it in methods]
+    return {name for it in methods if hasattr(it, "__code__") for name in it.__code__.co_names}
 
 
 class ScriptState:
@@ -46,16 +42,15 @@ class ScriptState:
     ) -> None:
         keep_first_seeds(ranks)
         given, self._ranks, self._gpu = given_by(dict(saved), {}), ranks, objects.gpu_of(saved.values())
-        for value in the_trainers:
-            given.attributes[id(value)] = _Everything()
+        given.closed.update(map(id, the_trainers))
         for name, value in others.items():
             if holders.is_own_class(type(value)):
                 known = value.state_dict() if passes.has_state(value) else ()
                 given.attributes[id(value)] = {*known, *_names_used_by_libraries(value)}
                 given.roots[name] = value
             else:
-                given.attributes[id(value)] = _Everything()
-        given.ignored.update(f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN)
+                given.closed.add(id(value))
+        given.ignored.update(_TRLS_OWN, (f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN))
         self._given, self._variables = given, Variables(given, {}, [], ranks)
         self._variables.mark([], [])
         self._generators = Generators(self._variables.marks.generators, self._gpu)
