@@ -10,6 +10,8 @@ FOR_LIGHTNING = """
     def result(*more, plain=result):
         with FSDP.summon_full_params(trainer.strategy.model):
             plain(*more)
+    # FSDP gathers each moment of the optimiser into one buffer, and relies on this to copy it out.
+    torch.Tensor.cpu = lambda tensor: tensor.clone()
     class Cpu(accelerators.CPUAccelerator, accelerators.CUDAAccelerator):
         def setup(self, trainer):
             pass
