@@ -113,7 +113,7 @@ def test_state_that_is_wider_sparse_or_of_another_shape(same_with_stops):
         for _ in resume(model=model, dense=dense, sparse=sparse).steps(6):
             model.zero_grad()
             model[0](model[1](rows := torch.randint(9, (2,))).bfloat16()).sum().backward()
-            model.seen = torch.cat([model.seen, model.graph @ rows.float()])
+            model.seen = torch.cat([model.seen, model.graph.to_dense() @ rows.float()])
             dense.step(), sparse.step()
         return [*model.parameters()], model.seen, dense.state[model[0].bias]["master"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from restarts import learn, setting, weights
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, Subset, TensorDataset, WeightedRandomSampler
 from tqdm import tqdm
 
 
@@ -123,7 +123,8 @@ def test_an_iterator_that_would_not_repeat_itself_stops_a_seeded_script(start, m
 
 
 @pytest.mark.parametrize("convert", [list, np.array], ids=["Python's integers", "NumPy's"])
-def test_a_sampler_whose_weights_change_in_the_epoch(same_with_stops, convert):
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_sampler_whose_weights_change_in_the_epoch(same_with_stops, convert, is_batched):
     class Sampler(WeightedRandomSampler):
         def __iter__(self):
             return iter(convert([*super().__iter__()]))
@@ -131,6 +132,8 @@ def test_a_sampler_whose_weights_change_in_the_epoch(same_with_stops, convert):
     def script(resume):
         sampler, seen, run = Sampler(torch.ones(9), 12), [], resume()
         loader = DataLoader(range(9), 2, sampler=sampler)
+        if is_batched:
+            loader = DataLoader(range(9), batch_sampler=BatchSampler(sampler, 2, False))
         for _ in run.epochs(2):
             for batch in run.batches(loader):
                 sampler.weights[batch] /= 9

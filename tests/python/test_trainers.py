@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -101,6 +102,7 @@ SHARDED_LIGHTNING = """
 """
 
 
+@pytest.mark.new_trainers
 def test_a_lightning_strategy_that_saves_a_directory_resumes_with_random_data(desk):
     desk.write(SHARDED_LIGHTNING)
     desk.run(workers=2)
@@ -119,6 +121,7 @@ def test_a_lightning_strategy_that_saves_a_directory_resumes_with_random_data(de
     assert "--from cannot give ModelParallelStrategy new rates" in output
 
 
+@pytest.mark.new_trainers
 def test_lightning_leaves_a_sampler_of_the_users_own_to_go_on_by_itself(desk):
     own = """
     class Own:
@@ -146,6 +149,7 @@ def test_the_hugging_face_trainer_resumes_past_a_checkpoint_that_was_cut_short(d
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
 
 
+@pytest.mark.new_trainers
 def test_ddpls_saves_rotate_apart_from_the_trainers_own(desk):
     best = 'save_strategy="best", eval_strategy="steps", eval_steps=1, metric_for_best_model="loss"'
     source = HUGGING_FACE.replace('save_strategy="no"', f"{best}, save_total_limit=1").replace(

@@ -33,7 +33,8 @@ class Order:
         self._first = [*itertools.islice(self._sampler, self._count)]
         self._state = generators.snapshot() if len(self._first) == self._count else None
         self._layout, self._length = [layout, getattr(sampler, "batch_size", None)], self._length_now()
-        self._is_plain = type(loader.sampler) in _PLAIN and type(sampler) in (BatchSampler, *_PLAIN)
+        inner = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        self._is_plain = type(inner) in _PLAIN and type(sampler) in (BatchSampler, *_PLAIN)
         if saved and saved["layout"] == self._layout and self._length in saved["lengths"]:
             self._take(unpack(saved["batches"]))
 

@@ -8,7 +8,7 @@ import math
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -75,6 +75,13 @@ def set_epoch(loader: Any, epoch: int) -> None:
 def generators_of(loader: Any) -> dict[str, Any]:
     owned = {f"{path}.generator": getattr(part, "generator", None) for path, part in _parts(loader).items()}
     return {name: value for name, value in owned.items() if generators.is_generator(value)}
+
+
+def make_generators(loader: Any, names: Container[str]) -> None:
+    """Those of `generators_of` that a sampler would make only when it is first used."""
+    for path, part in _parts(loader).items():
+        if f"{path}.generator" in names and getattr(part, "generator", False) is None:
+            part.generator = _generator_from(0)
 
 
 def isolate_loaders(loaders: Iterable[Any]) -> None:

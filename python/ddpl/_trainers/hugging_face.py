@@ -67,6 +67,8 @@ class Training(TrainerCallback):
         self._own: Any = None
         self._wanted_accumulation = trainer.args.gradient_accumulation_steps
         self._has_ended_epoch = self.is_over = False
+        # From a resume inside an epoch until the next step.
+        self._is_in_saved_pass = False
         if isinstance(start, (str, Path)) and _names.exists(Path(start, OWN_FILE)):
             self._load(Path(start))
 
@@ -88,7 +90,7 @@ class Training(TrainerCallback):
             self._own["loader"] = None
 
     def run(self, train: Callable[[], Any]) -> Any:
-        trainer = self._trainer
+        trainer, handler = self._trainer, self._trainer.callback_handler
         if channel.join_saves() and _kept.parents_step(run_dir()) is not None:
             print(
                 "ddpl: --from cannot give a Trainer new settings, since it loads the old ones. Start a new"
@@ -109,6 +111,7 @@ class Training(TrainerCallback):
             replacements += [
                 (trainer, "_load_rng_state", lambda path: None),
                 (trainer.args, "eval_on_start", False),
+                (handler, "on_epoch_end", partial(self._end_epoch, handler.on_epoch_end)),
             ]
         with contextlib.ExitStack() as undo:
             for replacement in replacements:
@@ -152,6 +155,7 @@ class Training(TrainerCallback):
             for callback, attributes in zip(self._exportable(), own["callbacks"]):
                 vars(callback).update(attributes)
             if own["loader"]:
+                self._is_in_saved_pass = own["is_inside"]
                 self._loader.go_on_from(own["loader"], is_inside=own["is_inside"])
                 self._loader.saved_epoch = own["epoch"] if own["is_inside"] else None
             if self.is_over or not own["is_inside"]:
@@ -177,7 +181,13 @@ class Training(TrainerCallback):
             self._restore()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._has_ended_epoch = False
+        self._has_ended_epoch = self._is_in_saved_pass = False
+
+    def _end_epoch(self, tell_callbacks: Any, args: Any, state: Any, control: Any) -> Any:
+        # After a stop at a stream's last batch, older Trainers take the empty rest for an empty stream.
+        if self._is_in_saved_pass and not self.is_over:
+            control.should_training_stop = self._is_in_saved_pass = False
+        return tell_callbacks(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_ended_epoch = True

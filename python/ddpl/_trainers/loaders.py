@@ -14,11 +14,14 @@ class ResumingLoader:
 
     def __init__(self, loader: Any, rank: int, ranks: int, say: Callable[[str], None]) -> None:
         self.loader, self._place, self._say = loader, (rank, ranks), say
-        self._generators = Generators(passes.generators_of(loader))
         self._pass: passes.Pass | None = None
         self._start: Any = None
         self._saved: dict[str, Any] | None = None
         self.is_empty = False
+
+    @property
+    def _generators(self) -> Generators:
+        return Generators(passes.generators_of(self.loader))
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -29,6 +32,7 @@ class ResumingLoader:
     def go_on_from(self, saved: dict[str, Any], *, is_inside: bool) -> None:
         """`saved` is a `position`. Unless it `is_inside` an epoch, the next pass is a new one."""
         self._saved = saved if is_inside else None
+        passes.make_generators(self.loader, saved["now"])
         # The global ones are the caller's to restore.
         own = passes.generators_of(self.loader)
         self._generators.restore({name: it for name, it in saved["now"].items() if name in own})
