@@ -33,8 +33,8 @@ SCRIPTS = {
         def forward(self, x):
             return {"loss": loss_of(super().forward(x))}
     args = transformers.TrainingArguments(
-        sys.argv[1] + ".out", per_device_train_batch_size=2, num_train_epochs=4, use_cpu=True,
-        logging_steps=2, ddp_find_unused_parameters=False,
+        "results", per_device_train_batch_size=2, num_train_epochs=4, use_cpu=True,
+        logging_steps=3, ddp_find_unused_parameters=False,
     )
     model = Model(*layers)
     transformers.Trainer(model, args, train_dataset=Noisy()).train()
