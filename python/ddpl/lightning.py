@@ -224,7 +224,7 @@ class Callback(pl.Callback):
         """Every rank takes part. One writes a file, or all fill a directory."""
         assert self._fit
         step = self._turn.step_of_job(trainer.global_step)
-        self._reports.check.require_finite(trainer.global_step)
+        self._reports.check.require_finite(trainer.global_step, self._ranks)
         own = self._fit.collect(is_inside=is_inside) | {"firsts": self._firsts, "validated": self._validated}
         batch = {"accumulation": trainer.accumulate_grad_batches, "wanted": self._wanted_accumulation}
         self._saving = gather(own, self._ranks) | {

@@ -124,6 +124,8 @@ HUGGING_FACE = """
         losses = [round(it["loss"], 3) for it in trainer.state.log_history if "loss" in it]
         result(model, hooks.seen, losses, sorted(os.listdir(args.output_dir)), trainer.state.global_step)
         os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+    # Gloo aborts if Python ends while its threads are tidying up.
+    time.sleep(0.5)
 """
 # As TRL's trainers do with what they generate.
 INSTALLED = """

@@ -74,4 +74,4 @@ def test_workers_that_start_again_from_the_beginning_are_not_passed_over(desk, n
     job.send_signal(signal.SIGUSR1)
     desk.finish(job, 75)
     output = desk.run(code=code, SLURM_JOB_ID=next_job, SLURMD_NODENAME="n", SLURM_RESTART_COUNT="1")
-    assert "started again with step 1, although they had saved step" in output
+    assert "started again with step 1, although there is a save of step" in output

@@ -109,7 +109,7 @@ def test_crashes_in_copies_lose_no_whole_one_and_the_files_are_as_without_memory
         (
             "unlimited",
             {"SLURM_MEM_PER_NODE": "50"},
-            r"its copies need \d+ MiB on .*, where 0 MiB can be spared",
+            r"its copies need \d+ KiB on .*, where 0 KiB can be spared",
         ),
         # A slot counts as a file, and is larger than this checkpoint.
         ("64", {}, r"rank 0 cannot have the memory \(.*File too large"),

@@ -33,6 +33,11 @@ FINDER = """
 MODULES = ["code/helper.py", "package/inner.py", "src/editable.py", "../beside/extra.py"]
 
 
+def run_job(project):
+    """Its stdout and then its stderr, since a lone worker's two streams may meet inside a line."""
+    return project.finish(project.spawn("bash", "-c", "bash job 2>../err; code=$?; cat ../err; exit $code"))
+
+
 @pytest.fixture
 def project(desk):
     for name, text in [("sbatch", SBATCH), ("srun", SRUN), ("sitecustomize.py", FINDER)]:
@@ -67,7 +72,7 @@ def test_a_frozen_job_has_the_old_code_and_the_present_data(project, program):
         (project.home / name).write_text((project.home / name).read_text().replace("old", "new"))
     for name in MODULES[:2]:
         (project.home / name).unlink()
-    assert "[0] old old old old old new new old\n" in project.finish(project.spawn("bash", "job"))
+    assert "[0] old old old old old new new old\n" in run_job(project)
     assert not [it for it in project.home.glob("ddpl-runs/**/*") if it.is_symlink() or it.name == "a.txt"]
 
 
@@ -82,7 +87,7 @@ def test_a_frozen_job_reads_the_old_config_and_writes_to_the_real_output(project
     project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", *command))
     for name in ["c.json", "o.json"]:
         project.write("2", name)
-    project.finish(project.spawn("bash", "job"))
+    run_job(project)
     assert (project.home / "o.json").read_text() == "1"
 
 
@@ -109,7 +114,7 @@ def test_a_frozen_job_reads_the_same_after_its_source_is_gone_and_sees_what_it_w
     for name in ["code/work.py", "code/helper.py"]:
         project.write("raise SystemExit(9)", name)
     for count in [1, 2]:
-        assert "[0] a old\n" in project.finish(project.spawn("bash", "job"))
+        assert "[0] a old\n" in run_job(project)
         assert (project.home / "code/out.txt").read_text() == f"old {count}"
 
 
@@ -121,7 +126,7 @@ def test_a_frozen_shell_script_gets_the_old_config_and_its_output_arrives(projec
     project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", *command))
     for name in ["words.sh", "c.yaml", "o.json"]:
         project.write("WORD=new", name)
-    project.finish(project.spawn("bash", "job"))
+    run_job(project)
     assert (project.home / "o.json").read_text() == "old old\n"
 
 
@@ -135,7 +140,7 @@ def test_what_git_tracks_is_frozen_whatever_its_name(project):
     project.finish(project.spawn(project.ddpl, "submit", "--freeze", "--", "run", "show.py"))
     for name in names:
         project.write("new", name)
-    assert "[0] old old old old\n" in project.finish(project.spawn("bash", "job"))
+    assert "[0] old old old old\n" in run_job(project)
     [private] = project.home.glob(f"ddpl-runs/*/submissions/1/source/tree{project.home}/.conf")
     assert private.stat().st_mode & 0o777 == 0o700
 
@@ -193,7 +198,7 @@ def test_no_file_that_others_can_read_holds_an_argument_or_a_private_files_text(
     setup = "--setup=export KEY=sesame"
     submit = ["submit", "--freeze", "--name=r", setup, "--", "run", "t.py", "--api-key", "sesame"]
     project.finish(project.spawn(project.ddpl, *submit))
-    project.finish(project.spawn("bash", "job"))
+    run_job(project)
 
     run_dir = project.home / "ddpl-runs/r"
     telling = [it for it in run_dir.rglob("*") if it.is_file() and b"sesame" in it.read_bytes()]

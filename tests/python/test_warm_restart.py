@@ -65,6 +65,7 @@ def test_a_warm_worker_is_like_a_cold_one(desk, line, first, extra):
             "TORCHELASTIC_ERROR_FILE",
             "TORCHELASTIC_RESTART_COUNT",
             "_DDPL_ADDED",
+            "_DDPL_FIRST_SEED",
             "_DDPL_STORE",
         }
     assert "out 2\n" in (desk.home / "run/logs/run-1/rank-1.log").read_text()

@@ -5,6 +5,7 @@ It tells the test what it does in NOTES, which is on the local disk and so works
 
 import argparse
 import os
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -40,7 +41,7 @@ while not (options.notes / "end").exists():
                 with checkpoints.write(step) as path:
                     if options.shards:
                         path.mkdir()
-                    (path / f"rank-{rank}" if options.shards else path).write_text(str(step))
+                    (path / f"rank-{rank}" if options.shards else path).write_bytes(pickle.dumps(step))
         except OSError as failure:
             error = failure
         ddpl.checkpoint_done(step, error=error)

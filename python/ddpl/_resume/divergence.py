@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
 from .._channel import channel
 from .optimizers import optimizer_of, parameters_of
+from .ranks import Ranks
 from .torch_internals import is_sharded, is_unknown_subclass
 
 
@@ -72,16 +72,12 @@ class ModelCheck(FiniteCheck):
         self._model, self._optimizers = model, [*filter(None, map(optimizer_of, optimizers))]
         super().__init__(trained_by([model], self._optimizers))
 
-    def require_finite(self, step: int) -> None:
+    def require_finite(self, step: int, ranks: Ranks) -> None:
         """All ranks call it, since each may hold a part."""
         names = {id(it): name for name, it in self._model.named_parameters()}
         trained = trained_by([self._model], self._optimizers)
         own = {names.get(id(it), f"parameter {at}"): _own_part(it) for at, it in enumerate(trained)}
-        found = [first_diverged(own, self.among(own, trained))]
-        if dist.is_available() and dist.is_initialized():
-            found *= dist.get_world_size()
-            dist.all_gather_object(found, found[0])
-        for name in filter(None, found):
+        for name in filter(None, ranks.gather(first_diverged(own, self.among(own, trained)))):
             end_the_job(step + channel.offset, name)
 
 

@@ -195,7 +195,7 @@ class Training(TrainerCallback):
     def _save_the_trainers_own(self, save: Any, model: Any, trial: Any, **options: Any) -> None:
         trainer, step = self._trainer, self._trainer.state.global_step
         # It would push out a good one.
-        self._reports.check.require_finite(step)
+        self._reports.check.require_finite(step, self._ranks)
         mark = Path(trainer._get_output_dir(trial), f"checkpoint-{step}", INCOMPLETE)
         if trainer.args.should_save:
             _names.make_directories(mark.parent)
@@ -240,7 +240,7 @@ class Training(TrainerCallback):
     def _save(self, loss: torch.Tensor) -> None:
         trainer, ranks = self._trainer, self._ranks
         step = self._turn.step_of_job(trainer.state.global_step)
-        self._reports.check.require_finite(trainer.state.global_step)
+        self._reports.check.require_finite(trainer.state.global_step, ranks)
         batch = {
             "accumulation": trainer.args.gradient_accumulation_steps,
             "wanted": self._wanted_accumulation,
