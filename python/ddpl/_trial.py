@@ -31,6 +31,10 @@ class Trial:
         with self._path.open("a") as trace:
             trace.writelines(json.dumps({"step": step, **entry}) + "\n" for entry in entries)
 
+    def leave_out(self, path: Path) -> None:
+        """That file is not compared."""
+        self.record(0, [{"kind": "left out", "name": os.path.realpath(path), "value": None}])
+
     def begin(self, step: int) -> None:
         if self._is_first_leg and step > 0:
             sys.exit(

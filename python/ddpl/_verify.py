@@ -92,7 +92,7 @@ def read(directory: Path) -> Trace:
     return trace
 
 
-def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
+def take_files(files: WrittenFiles, scratch: Path, run_dir: Path, left_out: set[str]) -> Trace:
     """Of those that a run has written. They are then put back as they were before it."""
     trace = {}
     for path in (Path(it) for it, *_ in files.noted()):
@@ -102,7 +102,7 @@ def take_files(files: WrittenFiles, scratch: Path, run_dir: Path) -> Trace:
             or path.name == _first_seed.FILE
             or bool(OWN_DIRECTORIES & {*path.parts})
         )
-        if path.is_file() and not is_ddpls:
+        if path.is_file() and not is_ddpls and os.path.realpath(path) not in left_out:
             name = (
                 f"{{run_dir}}/{path.relative_to(run_dir)}"
                 if run_dir in path.parents
@@ -257,7 +257,10 @@ class Trials:
                 ending = "".join(output.readlines()[-OUTPUT_LINES_SHOWN:])
                 raise VerifyError(2 if code == 2 else 1, f"{ending}{complaint} in this part: {title}.")
         files = WrittenFiles(traces / "files", only_old=False)
-        return read(traces) | (take_files(files, self.scratch, run_dir) if stop is None else {})
+        trace = read(traces)
+        left_out = {key.name for key in trace if key.kind == "left out"}
+        trace = {key: it for key, it in trace.items() if key.kind != "left out"}
+        return trace | (take_files(files, self.scratch, run_dir, left_out) if stop is None else {})
 
     def verify(self) -> tuple[int, str]:
         """The exit code, and what to say."""

@@ -24,6 +24,7 @@ from ddpl._trainers.lightning_fit import Fit
 from ddpl._trainers.reports import Reports, fix_the_order_of_sums, keep_the_global_batch
 from ddpl._trainers.script_state import gather, of_rank
 from ddpl._trainers.turns import Turn
+from ddpl._trial import trial
 
 # The two distributions of Lightning do not accept each other's callbacks.
 _USUAL = (
@@ -166,6 +167,10 @@ class Callback(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._take_over_term(trainer)
         fix_the_order_of_sums(trainer.strategy.model, self._ranks)
+        for logger in trainer.loggers:
+            # It writes each start's rows to a new version.
+            if trial and isinstance(logger, pl.loggers.CSVLogger):
+                trial.leave_out(Path(logger.log_dir, "metrics.csv"))
         total = trainer.max_steps if trainer.max_steps > 0 else None
         self._reports = Reports(pl_module, trainer.optimizers, trainer.global_step, total)
 

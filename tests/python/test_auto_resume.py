@@ -211,7 +211,7 @@ def test_on_fewer_ranks_the_global_batch_is_kept(desk, source):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [LIGHTNING, HUGGING_FACE], ids=["Lightning", "Hugging Face"])
 def test_verify_compares_the_weights(desk, source):
-    desk.write(PRELUDE + source)
+    desk.write(PRELUDE + source.replace("L.Trainer(", "L.Trainer(logger=L.pytorch.loggers.CSVLogger(OUT), "))
     verdict = desk.finish(desk.spawn(desk.ddpl, "verify", "--auto-resume", "main.py"))
     assert "resumes exactly" in verdict
     assert "Compared: `model`" in verdict
