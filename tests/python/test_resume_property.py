@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from ddpl._resume import outermost
 from restarts import same
 
 PRELUDE = """
@@ -144,7 +145,6 @@ SEEDS = [pytest.param(it, marks=[pytest.mark.slow] * (it >= 30)) for it in range
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_script_ends_as_an_unbroken_run_does(start, tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
-    monkeypatch.setattr("ddpl._resume.outermost.MOST_LOOPS_KEPT", seed % 3)
     (path := tmp_path / "generated.py").write_text(generate(chance))
 
     def run(*arguments, **options):
@@ -154,6 +154,19 @@ def test_a_generated_script_ends_as_an_unbroken_run_does(start, tmp_path, monkey
         return start(module.script, *arguments, **options)
 
     unbroken = run(directory="unbroken")
-    for stop in sorted(chance.sample(range(1, len(unbroken[0])), 3)):
-        run(stop)
-    assert same(run(), unbroken), path
+    stops = sorted(chance.sample(range(1, len(unbroken[0])), 3))
+
+    def check(directory, loops_kept):
+        monkeypatch.setattr(outermost, "MOST_LOOPS_KEPT", loops_kept)
+        for stop in stops:
+            run(stop, directory=directory)
+        assert same(run(directory=directory), unbroken), path
+
+    real_limit = outermost.MOST_LOOPS_KEPT
+    try:
+        check("low limit", seed % 3)
+    except RuntimeError as error:
+        # Past the limit, an iterator that an earlier loop has made may be refused. Within it, none is.
+        if "which ddpl could not save" not in str(error):
+            raise
+        check("real limit", real_limit)
