@@ -60,8 +60,9 @@ def _nested_in(iterator: object) -> list[Any]:
     for each in found:
         inside = [*vars(each).values()] if hasattr(each, "__dict__") else gc.get_referents(each)
         for it in inside[:_MOST_NESTED] if len(found) < _MOST_NESTED else ():
-            # Before Python 3.11, a generator holds all that through its frame. `zip` has its own in a tuple.
-            is_holder = type(each) is GeneratorType and it is each.gi_frame
+            # Before Python 3.11, a generator holds all that through its frame. From 3.14, the frame holds
+            # the values that a resume has replaced. `zip` has its own in a tuple.
+            is_holder = sys.version_info < (3, 11) and type(each) is GeneratorType and it is each.gi_frame
             is_holder |= type(it) in (tuple, list) and len(it) > 0 and hasattr(type(it[0]), "__next__")
             if id(it) not in seen and (is_holder or hasattr(type(it), "__next__")):
                 seen.add(id(it))
