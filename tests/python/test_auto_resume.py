@@ -217,6 +217,27 @@ def test_verify_compares_the_weights(desk, source):
     assert "Compared: `model`" in verdict
 
 
+def test_a_script_with_no_class_of_its_own_gets_its_global_variables_back(desk):
+    source = """
+    import transformers as T
+    calls = 0
+    def loss_of(outputs, labels, **_):
+        global calls
+        calls += 1
+        moment(f"call {calls}")
+        return outputs.logits.square().mean()
+    model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
+    args = T.TrainingArguments(OUT, max_steps=8, use_cpu=True, report_to="none")
+    data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 64
+    T.Trainer(model, args, train_dataset=data, compute_loss_func=loss_of).train()
+    print("RESULT", calls)
+    time.sleep(0.5)
+    """
+    desk.write(PRELUDE + source)
+    desk.run("--auto-resume main.py", 75, STOP="call 3")
+    assert results(desk.run("--auto-resume main.py")) == ["RESULT 8"]
+
+
 @pytest.mark.parametrize("update", ["torch.optim.SGD([weight], 1).step()", "weight.backward()"])
 def test_a_script_that_it_cannot_serve_is_stopped_at_its_first_update(desk, update):
     desk.write(f"import torch\nweight = torch.ones(1, requires_grad=True)\n{update}\nprint('went on')")

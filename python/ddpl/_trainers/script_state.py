@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -50,6 +51,8 @@ class ScriptState:
                 given.roots[name] = value
             else:
                 given.closed.add(id(value))
+        # It leads to the script's global variables, also where no class is the script's own.
+        given.roots["__main__"] = sys.modules["__main__"]
         given.ignored.update(_TRLS_OWN, (f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN))
         self._given, self._variables = given, Variables(given, {}, [], ranks)
         self._variables.mark([], [])
