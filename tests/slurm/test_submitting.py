@@ -43,14 +43,16 @@ def test_what_plain_sbatch_runs_ddpl_submit_runs(lab, every):
     states = {}
 
     def are_over():
+        # Asked first, so that the states below are final if the queue is empty.
+        is_empty = not lab.queue()
         for line in lab.shell("squeue -h -t all -o %T:%j").stdout.splitlines():
             states[line.partition(":")[2]] = line.partition(":")[0]
-        return not lab.queue()
+        return is_empty
 
     lab.wait("the jobs", are_over, seconds=3000 if every == 1 else 400)
     ran = [name[5:] for name, state in states.items() if name.startswith("plain") and state == "COMPLETED"]
     assert len(ran) > len(ALL[::every]) / 3
-    assert [options for options in ran if states[f"ddpl{options}"] != "COMPLETED"] == []
+    assert {options: states[f"ddpl{options}"] for options in ran} == dict.fromkeys(ran, "COMPLETED")
 
 
 def test_a_sites_scripts_work_as_in_a_plain_batch_script(lab):
