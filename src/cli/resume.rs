@@ -12,8 +12,8 @@ use crate::record::catalogue;
 use crate::record::submissions::Submission;
 use crate::status::{MetricsWanted, RunState, StatusReport};
 use crate::submit::job::JobSpec;
-use crate::submit::paths;
 use crate::submit::queueing::JobToQueue;
+use crate::submit::{gaps, paths};
 
 /// These were meant for the first submission.
 const ONE_TIME_OPTIONS: [&str; 4] = ["begin", "deadline", "dependency", "hold"];
@@ -110,8 +110,16 @@ impl ResumeArgs {
         }
         let limit =
             options.value("array").and_then(|array| Some(array[array.find('%')?..].to_owned()));
+        if spec.is_time_min_auto {
+            options.set("time-min", gaps::AUTO.into());
+        }
+        let signal = options.value("signal").map(String::from);
         options.add_words(self.options.iter().cloned())?;
         options.normalise()?;
+        if options.value("signal") == signal.as_deref() {
+            options.drop_early_signal();
+        }
+        spec.is_time_min_auto = gaps::choose(options, runs.iter().map(|(_, run)| run), false);
         paths::anchor_outputs(options, &here)?;
         let members = runs
             .iter()

@@ -7,7 +7,7 @@ use ddpl_shared::run_dir::events::{RunEvent, RunOutcome};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::{Facts, SlurmAction, Verdict, decide};
-use crate::cluster::slurm::controller::{JobStatus, SlurmError};
+use crate::cluster::slurm::controller::{JobStatus, SlurmError, seems_down};
 
 const ATTEMPTS_IF_REFUSED: u32 = 5;
 const PAUSE_IF_REFUSED: Duration = Duration::from_millis(500);
@@ -21,6 +21,15 @@ pub trait Controller {
     /// It must leave alone a job that is no longer running. So of several callers only one acts.
     fn requeue(&mut self) -> Result<Exclusions, SlurmError>;
     fn forbid_requeue(&mut self) -> Result<(), SlurmError>;
+}
+
+/// What Slurm has last said of the job.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct LastStatus {
+    pub status: Option<JobStatus>,
+    /// No signal has come, so the job is neither being preempted nor ended. Under a limit on a
+    /// user's calls, the requeue is then the first of them.
+    pub is_current: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -53,18 +62,18 @@ pub enum Obstacle {
 }
 
 impl Attempt {
-    /// `last_status` serves if Slurm gives no newer one.
+    /// `last` also serves if Slurm gives no newer status.
     pub fn make(
         id: &str,
         mut facts: Facts,
-        last_status: Option<JobStatus>,
+        last: LastStatus,
         controller: &mut impl Controller,
     ) -> Self {
-        let status = controller.status().ok();
+        let status = last.status.filter(|_| last.is_current).or_else(|| controller.status().ok());
         // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
         facts.requeues =
             status.map_or(facts.requeues, |status| status.requeues.min(facts.requeues));
-        let verdict = decide(id, &facts, status.or(last_status).as_ref());
+        let verdict = decide(id, &facts, status.or(last.status).as_ref());
         let settled = |verdict| Self { verdict, obstacle: None, exclusions: Exclusions::default() };
         match verdict.action {
             None | Some(SlurmAction::Exit) => settled(verdict),
@@ -83,7 +92,14 @@ impl Attempt {
                 },
                 Err(SlurmError::Unavailable(why)) => Self::failed(id, &why, None),
                 Err(SlurmError::Failed(why)) => {
-                    let obstacle = status.map_or(Obstacle::Unreachable, |_| Obstacle::Refused);
+                    let has_answered = !seems_down(&why)
+                        && if last.is_current {
+                            controller.status().is_ok()
+                        } else {
+                            status.is_some()
+                        };
+                    let obstacle =
+                        if has_answered { Obstacle::Refused } else { Obstacle::Unreachable };
                     Self::failed(id, &why, Some(obstacle))
                 }
             },

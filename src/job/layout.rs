@@ -82,6 +82,7 @@ pub enum GpuAccess {
 pub struct RankLayout {
     /// Each task has a list, in order. The first has rank 0, unless the user has placed them.
     pub assignments: Vec<Vec<RankAssignment>>,
+    pub gpus: u32,
     pub warnings: Vec<String>,
 }
 
@@ -92,12 +93,14 @@ pub fn assign_ranks<'a>(
 ) -> Result<RankLayout> {
     let (mut assignments, mut ranks, mut groups) = (Vec::<Vec<RankAssignment>>::new(), 0, 0);
     let (mut crowded, mut hidden, mut placed_as) = (None, None, Vec::new());
+    let mut all_gpus = 0;
     for (host, tasks) in nodes {
         let pools = pools(host, tasks)?;
         let mut on_node = vec![Vec::new(); tasks.len()];
         for (index, pool) in pools.iter().enumerate() {
             let devices = &tasks[pool[0]].devices;
             let gpus = devices.visible.len();
+            all_gpus += gpus as u32;
             let workers = match tasks[0].nproc.unwrap_or(nproc) {
                 Nproc::Auto if gpus == 0 => pool.len(),
                 Nproc::Gpu if gpus == 0 => return Err(no_gpu(host)),
@@ -153,7 +156,8 @@ pub fn assign_ranks<'a>(
     for worker in assignments.iter_mut().flatten() {
         (worker.world_size, worker.groups) = (ranks, groups);
     }
-    Ok(RankLayout { assignments, warnings: crowded.into_iter().chain(hidden).collect() })
+    let warnings = crowded.into_iter().chain(hidden).collect();
+    Ok(RankLayout { assignments, gpus: all_gpus, warnings })
 }
 
 /// Numbers the ranks, and their groups, in the order of the tasks' own numbers.

@@ -10,6 +10,7 @@ pub mod failure;
 pub mod layout;
 pub mod leader;
 mod liveness;
+pub mod next_request;
 pub mod options;
 pub mod protocol;
 pub mod signal;

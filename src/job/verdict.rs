@@ -41,6 +41,8 @@ pub struct Facts {
     pub is_chained: bool,
     /// It counts those before this run.
     pub requeues: u32,
+    /// So many of them do not count, since runs were shorter than the job's whole limit.
+    pub excused_requeues: u32,
     pub uses_channel: bool,
     /// Workers without the channel have shown that they save, or the user takes them to.
     pub is_resumable: bool,
@@ -158,6 +160,7 @@ impl Facts {
             is_batch_job: true,
             is_chained: false,
             requeues,
+            excused_requeues: 0,
             uses_channel: true,
             is_resumable: true,
             idle_runs: 0,
@@ -169,7 +172,7 @@ impl Facts {
         if self.requeue == RequeueMode::Never {
             return Some(refusal("--requeue is never", "run the same command again to go on"));
         }
-        (self.requeues >= limit).then(|| {
+        (self.requeues.saturating_sub(self.excused_requeues) >= limit).then(|| {
             let why = format!("the job has had its {limit} requeue(s)");
             refusal(&why, "submit it again to go on, or raise --max-requeues")
         })

@@ -30,7 +30,7 @@ use super::user_commands::{END_TIMEOUT, STOP_TIMEOUT, waiting_for};
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
-use crate::cluster::slurm::{SlurmJob, hostlist};
+use crate::cluster::slurm::{SlurmJob, hostlist, submitted};
 use crate::job::attempt::{Attempt, Obstacle};
 use crate::job::leader::{
     Conclusion, JobInfo, Leader, LeaderAction, LeaderInput, LeaderSettings, StartPlan,
@@ -80,11 +80,12 @@ impl<'a> LeaderDriver<'a> {
         let (id, requeues) = (job.map(|job| job.exact_id()), job.map_or(0, |job| job.requeues));
         let time = job.and_then(|job| job.start_and_end).and_then(time);
         let is_login = job.is_some_and(|job| job.is_login);
+        let place_in_array = job.and_then(|job| job.place_in_array);
         let settings = LeaderSettings {
             nodes: placement.nodes.clone(),
             agent_nodes: placement.agent_nodes().collect(),
             options: launch.options.job.clone(),
-            job: id.clone().map(|id| JobInfo { id, requeues, time, is_login }),
+            job: id.clone().map(|id| JobInfo { id, requeues, place_in_array, time, is_login }),
             allow_changes: launch.options.allow_changes,
             history: lock.as_ref().map(|lock| lock.history.clone()).unwrap_or_default(),
         };
@@ -219,11 +220,15 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::HangUp(agent) => self.server.hang_up(agent),
             LeaderAction::Tell(agent, order) => self.tell(agent, order),
             LeaderAction::Broadcast(order) => self.broadcast(order),
-            LeaderAction::AskSlurm => {
-                if let Err(why) = self.call_slurm(|id| LeaderInput::Status(controller::status(id)))
-                {
-                    self.machine.handle(now, LeaderInput::Status(Err(SlurmError::Failed(why))));
-                }
+            LeaderAction::AskSlurm => self.ask_slurm(now, controller::status, LeaderInput::Status),
+            LeaderAction::LookUpSubmission { has_time_min } => self.ask_slurm(
+                now,
+                move |id| submitted::ask(id, has_time_min),
+                LeaderInput::LookedUp,
+            ),
+            LeaderAction::RequestTime(request) => {
+                let update = move |id: &str| controller::request_time(id, request);
+                self.ask_slurm(now, update, LeaderInput::TimeRequested)
             }
             LeaderAction::AttemptVerdict(facts, last_status) => {
                 let (bad, cleared) = (self.bad_nodes.clone(), self.cleared_nodes.clone());
@@ -360,6 +365,17 @@ impl<'a> LeaderDriver<'a> {
         }
     }
 
+    fn ask_slurm<T: 'static>(
+        &mut self,
+        now: Instant,
+        ask: impl Fn(&str) -> Result<T, SlurmError> + Send + 'static,
+        as_input: fn(Result<T, SlurmError>) -> LeaderInput,
+    ) {
+        if let Err(why) = self.call_slurm(move |id| as_input(ask(id))) {
+            self.machine.handle(now, as_input(Err(SlurmError::Failed(why))));
+        }
+    }
+
     fn call_slurm(
         &self,
         call: impl Fn(&str) -> LeaderInput + Send + 'static,
@@ -370,8 +386,15 @@ impl<'a> LeaderDriver<'a> {
     }
 
     fn start(&mut self, plan: StartPlan, output: &mut Output) -> Result<()> {
-        let StartPlan { generation, assignments, agent_nodes: nodes, lost_nodes, copy, checkpoint } =
-            plan;
+        let StartPlan {
+            generation,
+            assignments,
+            agent_nodes: nodes,
+            gpus,
+            lost_nodes,
+            copy,
+            checkpoint,
+        } = plan;
         let AgentContext { launch, run_dir, .. } = self.context;
         self.close_server(output);
         self.metrics.workers_start(output);
@@ -435,6 +458,7 @@ impl<'a> LeaderDriver<'a> {
         let is_given_a_checkpoint = checkpoint.is_some();
         let event = RunEvent::WorkersStarted {
             world_size,
+            gpus: Some(gpus),
             master_addr,
             master_port,
             is_given_a_checkpoint,

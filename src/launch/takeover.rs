@@ -13,12 +13,13 @@ use super::job_controller::JobController;
 use super::user_commands::at_end::JobEnd;
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
-use crate::cluster::slurm::{SlurmJob, controller};
+use crate::cluster::slurm::{SlurmJob, controller, submitted};
 use crate::cluster::{Placement, Scheduler};
-use crate::job::attempt::{Attempt, Retries};
+use crate::job::attempt::{Attempt, LastStatus, Retries};
+use crate::job::next_request::{self, Outlook};
 use crate::job::options::JobOptions;
 use crate::job::succession;
-use crate::job::verdict::{Facts, Verdict, decide};
+use crate::job::verdict::{Facts, SlurmAction, Verdict, decide};
 use crate::record::ending::RunEnding;
 
 pub(super) fn say(text: &str) {
@@ -72,11 +73,12 @@ pub(super) fn carry_out(
     };
     note(RunEvent::Verdict { by, requeue: true, exit_code: exit::UNFINISHED });
     let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());
-    let History { bad_nodes, cleared_nodes, .. } = &history.unwrap_or_default();
+    let history = history.unwrap_or_default();
+    let History { bad_nodes, cleared_nodes, .. } = &history;
     let controller = &mut JobController { id, bad_nodes, cleared_nodes, least_nodes: None };
     let mut retries = Retries::default();
     let verdict = loop {
-        let attempt = Attempt::make(id, facts, None, controller);
+        let attempt = Attempt::make(id, facts, LastStatus::default(), controller);
         for warning in &attempt.exclusions.warnings {
             say(&format!("warning: {warning}"));
         }
@@ -106,7 +108,43 @@ pub(super) fn carry_out(
         note(RunEvent::Failed { message, cause: None });
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
+    if verdict.outcome == RunOutcome::Requeued && verdict.action != Some(SlurmAction::Exit) {
+        request_whole_limit(id, &history, note);
+    }
     verdict
+}
+
+/// Only the leader has a forecast, so this never asks for less.
+fn request_whole_limit(id: &str, history: &History, note: impl Fn(RunEvent)) -> Option<()> {
+    let current = controller::status(id).ok()?.request?;
+    let whole = match history.time.whole {
+        Some(whole) => next_request::following(whole, current),
+        None => {
+            let submitted = submitted::ask(id, current.time_min.is_some()).ok()?;
+            let whole = next_request::whole_request(submitted, current);
+            note(RunEvent::WholeRequest(whole));
+            whole
+        }
+    };
+    let (can_save, shortest_gap) = (history.highest_saved.is_some(), history.time.shortest_gap);
+    let outlook = Outlook { can_save, shortest_gap, enough: None };
+    let request = next_request::next_request(&whole, current, outlook);
+    if request == current {
+        return None;
+    }
+    match controller::request_time(id, request) {
+        Ok(()) => {
+            say(&format!("the next run asks for {}", next_request::describe(request)));
+            note(RunEvent::TimeRequested(request));
+        }
+        Err(_) if history.time.was_refused => {}
+        Err(error) => {
+            let message = next_request::refusal_warning(request, error.text());
+            say(&format!("warning: {message}"));
+            note(RunEvent::TimeRefused { message });
+        }
+    }
+    Some(())
 }
 
 /// Handles an error that keeps this task from joining, as on a node with a broken mount. With
@@ -132,7 +170,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     let Attempt { verdict, .. } = Attempt::make(
         id,
         facts,
-        None,
+        LastStatus::default(),
         &mut JobController { id, bad_nodes, cleared_nodes: &[], least_nodes },
     );
     if verdict.outcome != RunOutcome::Requeued {

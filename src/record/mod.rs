@@ -2,6 +2,7 @@
 
 pub mod cancel_request;
 pub mod catalogue;
+pub mod cluster_time;
 pub mod ending;
 pub mod experiment;
 pub mod findings;

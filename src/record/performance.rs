@@ -55,6 +55,7 @@ pub enum FindingKind {
     OutOfMemory,
     Saves,
     StartUp,
+    Queue,
 }
 
 /// Sums over some steps, in seconds.

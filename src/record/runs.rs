@@ -45,7 +45,7 @@ impl JobStory {
         }
         let newest = builders.last().map(|builder| builder.run.run);
         let live = newest.filter(|&run| claim::seems_held(run_dir, run));
-        let runs = Vec::from_iter(builders.into_iter().map(|builder| {
+        let mut runs = Vec::from_iter(builders.into_iter().map(|builder| {
             let run = builder.run.run;
             if live == Some(run) {
                 builder.finish(unix(SystemTime::now()), true)
@@ -53,11 +53,25 @@ impl JobStory {
                 builder.finish(claim::last_heartbeat(run_dir, run).map_or(0.0, unix), false)
             }
         }));
+        count_waits(&mut runs);
         let mut seconds = BTreeMap::new();
         for span in runs.iter().flat_map(|run| &run.spans) {
             *seconds.entry(span.spent_on).or_default() += span.to - span.from;
         }
         Ok(Self { runs, is_alive: live.is_some(), seconds })
+    }
+}
+
+/// No wait reaches back into an earlier run, as Slurm's does for a second step of one job.
+fn count_waits(runs: &mut [RunSummary]) {
+    let mut last = None::<(f64, Option<String>)>;
+    for run in runs {
+        let (last_end, requeued_job) = last.unwrap_or_default();
+        let is_requeue = run.job.is_some() && run.job == requeued_job;
+        let wait = run.wait.or(is_requeue.then_some((last_end, run.started)));
+        run.queued_seconds = wait.map(|(from, to)| (to - from.max(last_end)).max(0.0));
+        let is_requeued = run.outcome == Some(RunOutcome::Requeued);
+        last = Some((run.ended(), run.job.clone().filter(|_| is_requeued)));
     }
 }
 
@@ -90,6 +104,16 @@ pub struct RunSummary {
     pub started: f64,
     /// It is counted up to the run's last sign of life.
     pub seconds: f64,
+    /// The wait in the queue before it.
+    pub queued_seconds: Option<f64>,
+    pub gpus: Option<u32>,
+    /// The Unix times of that wait, as Slurm has told them.
+    #[serde(skip)]
+    pub wait: Option<(f64, f64)>,
+    #[serde(skip)]
+    pub takes_gaps: bool,
+    #[serde(skip)]
+    pub has_saved: bool,
     pub steps: Option<Steps>,
     pub restarts: u32,
     /// A run has none while it works, nor if it was killed.
@@ -140,6 +164,10 @@ pub struct RunTimeLimit {
 }
 
 impl RunSummary {
+    pub fn ended(&self) -> f64 {
+        self.started + self.seconds
+    }
+
     pub fn is_of(&self, job: &str) -> bool {
         [self.job.as_deref(), self.element.as_deref()].contains(&Some(job))
     }
@@ -197,6 +225,7 @@ impl RunSummaryBuilder {
     }
 
     fn hear(&mut self, time: f64, event: RunEvent) {
+        self.run.has_saved |= matches!(event, RunEvent::Saved { .. });
         match event {
             RunEvent::RunStarted { job, element, nodes, .. } => {
                 (self.run.job, self.run.element, self.run.nodes) = (job, element, nodes)
@@ -205,8 +234,13 @@ impl RunSummaryBuilder {
                 self.run.limit =
                     Some(RunTimeLimit { usable: seconds - lead, stop_at: time + left - lead })
             }
+            RunEvent::Queued { from, to, takes_gaps } => {
+                (self.run.wait, self.run.takes_gaps) = (Some((from as f64, to as f64)), takes_gaps)
+            }
             // A program that reports no steps is taken to work from its start.
-            RunEvent::WorkersStarted { world_size, .. } => {
+            RunEvent::WorkersStarted { world_size, gpus, .. } => {
+                // A job that has shrunk still holds its nodes.
+                self.run.gpus = self.run.gpus.max(gpus);
                 (self.run.workers, self.reports_steps) = (world_size, false);
                 self.pass(time, TimeUse::KeptSteps);
             }
@@ -261,7 +295,11 @@ impl RunSummaryBuilder {
             }
             RunEvent::CodeChanged { files } => self.run.changed_files = files,
             RunEvent::Verdict { by, .. } => self.run.has_lost_its_leader |= by != Actor::Leader,
+            RunEvent::WholeRequest(whole) => self.run.takes_gaps |= whole.is_auto,
             RunEvent::SaveFailed { .. }
+            | RunEvent::TimeRequested(_)
+            | RunEvent::TimeRefused { .. }
+            | RunEvent::ShortestGap { .. }
             | RunEvent::CommandFailed { .. }
             | RunEvent::AgentLost { .. }
             | RunEvent::BadNode { .. }
@@ -318,6 +356,7 @@ mod tests {
     fn work_after_the_last_save_is_lost_in_a_crash_and_kept_in_a_stop() {
         let started = || RunEvent::WorkersStarted {
             world_size: 2,
+            gpus: None,
             master_addr: String::new(),
             master_port: 1,
             is_given_a_checkpoint: false,

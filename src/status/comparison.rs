@@ -9,9 +9,11 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::score::{Score, by_best};
-use super::text::{describe_best, number};
+use super::text::{describe_best, describe_gpu_hours, number};
 use super::{AskSlurm, MetricsWanted, RunState, StatusReport};
+use crate::record::cluster_time::ClusterTime;
 use crate::record::experiment::Experiment;
+use crate::record::runs::span;
 
 const MAX_METRICS_SHOWN: usize = 6;
 const NO_RESULTS: [&str; 5] = ["epoch", "lr", "images_per_s", "loss_scale", "skipped_steps"];
@@ -114,6 +116,13 @@ impl Comparison {
             if let Some(cause) = run.cause_of_failure() {
                 remarks.push(format!("error in {}: {cause}", run.name));
             }
+        }
+        let sum = ClusterTime::sum(all().map(|run| run.cluster_time));
+        let waited = sum.queued_seconds.filter(|&seconds| seconds >= 1.0);
+        let waited = waited.map(|seconds| format!("{} in the queue", span(seconds)));
+        let parts = Vec::from_iter(describe_gpu_hours(sum).into_iter().chain(waited));
+        if !parts.is_empty() {
+            remarks.push(format!("all runs together: {}", parts.join("; ")));
         }
         if !hidden.is_empty() {
             remarks.push(format!("not in the table, but in --json: {}", hidden.join(", ")));

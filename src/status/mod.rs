@@ -11,6 +11,7 @@ pub mod score;
 mod state;
 pub mod text;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
@@ -24,11 +25,14 @@ use serde::Serialize;
 use self::curves::Curve;
 use crate::checkpoints::best_score;
 use crate::checkpoints::usage::Usage;
+use crate::cluster::slurm::controller::QueueState;
 use crate::job::signal::Signal;
+use crate::record::cluster_time::ClusterTime;
 use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
 use crate::record::runs::{JobStory, MemorySaveTimes, RunSummary, TimeUse, unix};
+use crate::record::submissions::Submission;
 
 pub use self::curves::MetricsWanted;
 pub use self::state::{AskSlurm, RunState};
@@ -60,6 +64,8 @@ pub struct StatusReport {
     last_failure: Option<FailureSummary>,
     bad_nodes: Vec<BadNode>,
     seconds: BTreeMap<TimeUse, f64>,
+    #[serde(flatten)]
+    cluster_time: ClusterTime,
     memory_saves: MemorySaveTimes,
     metrics: BTreeMap<String, f64>,
     findings: Vec<Finding>,
@@ -139,7 +145,18 @@ impl StatusReport {
             }
         }
         let JobStory { runs, is_alive, seconds } = JobStory::of(run_dir, events)?;
-        let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, ask)?;
+        // A job that is held, or of which Slurm says nothing, counts as queued too.
+        let is_waiting = Cell::new(false);
+        let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, &|job| {
+            ask(job).inspect(|state| is_waiting.set(matches!(state, QueueState::Waiting(_))))
+        })?;
+        let now = unix(SystemTime::now());
+        let waits_since = (state == RunState::Queued && is_waiting.get()).then(|| {
+            let submitted = Submission::current_job(run_dir).map(|job| unix(job.time));
+            submitted.into_iter().chain(runs.last().map(RunSummary::ended)).fold(0.0, f64::max)
+        });
+        let cluster_time =
+            ClusterTime::of(&runs).and_wait(waits_since.map(|since| (now - since).max(0.0)));
         let ((curves, logged), progress) = (curves::read(run_dir, wanted), Progress::read(run_dir));
         let step = progress.map(|progress| progress.step);
         let step = step.max(logged.filter(|_| is_alive || progress.is_none()));
@@ -166,7 +183,11 @@ impl StatusReport {
             steps_per_s: progress.map_or(performance.steps_per_s, |progress| progress.steps_per_s),
             seconds_left: None,
             requeues_left: None,
-            findings: [performance.findings.clone(), findings::of_times(&seconds, &runs)].concat(),
+            findings: [
+                performance.findings.clone(),
+                findings::of_times(&seconds, &runs, cluster_time),
+            ]
+            .concat(),
             slow_ranks: performance.slow_ranks.clone(),
             performance,
             memory_saves: MemorySaveTimes::of(&runs),
@@ -174,9 +195,10 @@ impl StatusReport {
             last_failure,
             bad_nodes,
             seconds,
+            cluster_time,
             metrics: curves.iter().map(|curve| (curve.name.clone(), curve.latest)).collect(),
             curves,
-            now: unix(SystemTime::now()),
+            now,
         };
         (status.seconds_left, status.requeues_left) = status.forecast().unwrap_or_default();
         Ok(status)
@@ -222,6 +244,14 @@ impl StatusReport {
         run.and_then(|run| run.element.as_ref()).or(self.job.as_ref())
     }
 
+    /// A job that takes gaps is expected to get such as it has had.
+    fn usable_in_next_runs(&self, of_last: f64) -> f64 {
+        let Some(last) = self.runs.last() else { return of_last };
+        let same_job = self.runs.iter().filter(|run| run.job == last.job && run.takes_gaps);
+        let all = Vec::from_iter(same_job.filter_map(|run| Some(run.limit?.usable)));
+        if all.is_empty() { of_last } else { all.iter().sum::<f64>() / all.len() as f64 }
+    }
+
     /// Estimates the seconds and the requeues that are left. Each further run pays a mean start-up.
     fn forecast(&self) -> Option<(Option<f64>, Option<u64>)> {
         let work = self.total?.saturating_sub(self.step?) as f64 / self.steps_per_s?;
@@ -231,7 +261,8 @@ impl StatusReport {
         let start_up = self.seconds.get(&TimeUse::StartUp).unwrap_or(&0.0) / self.runs.len() as f64;
         let is_running = self.state == RunState::Running;
         let in_this_run = if is_running { (limit.stop_at - self.now).max(0.0) } else { 0.0 };
-        let more_runs = ((work - in_this_run).max(0.0) / (limit.usable - start_up).max(1.0)).ceil();
+        let usable = self.usable_in_next_runs(limit.usable);
+        let more_runs = ((work - in_this_run).max(0.0) / (usable - start_up).max(1.0)).ceil();
         // A job that waits needs no requeue for its next run.
         let requeues = (more_runs as u64).saturating_sub((!is_running).into());
         Some((Some(work + more_runs * start_up), Some(requeues)))

@@ -8,6 +8,7 @@ use ddpl_shared::text::{byte_size, inert, table};
 use super::curves::{self, Curve};
 use super::score::Score;
 use super::{RunState, StatusReport, performance};
+use crate::record::cluster_time::ClusterTime;
 use crate::record::runs::{MemorySaveTimes, RunSummary, span};
 use crate::source::snapshot::name_files;
 
@@ -42,6 +43,11 @@ pub fn number(value: f64) -> String {
 
 pub fn describe_best(BestScore { rule, value, step }: &BestScore) -> String {
     format!("{} {} at step {step}", rule.name, number(*value))
+}
+
+pub(super) fn describe_gpu_hours(time: ClusterTime) -> Option<String> {
+    let (used, kept) = time.gpu_hours.filter(|&hours| hours > 0.0).zip(time.gpu_hours_kept)?;
+    Some(format!("{} GPU hours used, {} kept", number(used), number(kept)))
 }
 
 impl StatusReport {
@@ -91,6 +97,8 @@ impl StatusReport {
             ["from".into(), parent.unwrap_or_default()],
             ["size".into(), size.unwrap_or_default()],
             ["time".into(), self.time_spent().unwrap_or_default()],
+            ["queue".into(), self.time_queued().unwrap_or_default()],
+            ["GPU time".into(), describe_gpu_hours(self.cluster_time).unwrap_or_default()],
             ["saves".into(), saves.unwrap_or_default()],
         ];
         facts.retain(|[_, text]| !text.is_empty());
@@ -129,6 +137,17 @@ impl StatusReport {
         let parts = self.seconds.iter().filter(|&(_, seconds)| seconds / all >= 5e-4);
         let parts = parts.map(|(on, spent)| format!("{:.1}% {}", 100.0 * spent / all, on.name()));
         (all > 0.0).then(|| format!("{}: {}", span(all), Vec::from_iter(parts).join(", ")))
+    }
+
+    fn time_queued(&self) -> Option<String> {
+        let waited = self.cluster_time.queued_seconds.filter(|&seconds| seconds >= 1.0)?;
+        let all = waited + self.seconds.values().sum::<f64>();
+        Some(format!(
+            "{} of waiting, {:.0}% of {} in all",
+            span(waited),
+            100.0 * waited / all,
+            span(all)
+        ))
     }
 
     pub(super) fn row(&self, run: &RunSummary) -> [String; 6] {

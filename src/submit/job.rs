@@ -16,6 +16,9 @@ pub struct JobSpec {
     pub chain: u32,
     /// It runs a copy of the source.
     pub is_frozen: bool,
+    /// The job chooses the `--time-min` of its later runs. That of the first is among the options.
+    #[serde(default)]
+    pub is_time_min_auto: bool,
     pub work: Work,
 }
 

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::job::{FORMAT, JobSpec, Work};
 use super::options::SbatchOptions;
-use super::script::DIRECTIVE;
+use crate::cluster::slurm::options::{directives, header};
+use crate::cluster::slurm::submitted::AUTO_TIME_MIN;
 use crate::record::submissions::SubmittedJob;
 
 impl JobSpec {
@@ -33,13 +34,12 @@ impl JobSpec {
     }
 
     fn from_script(script: &str, chain: u32) -> Result<Self> {
-        let is_header = |line: &&str| line.starts_with('#') || line.trim().is_empty();
-        let header = Vec::from_iter(script.split_inclusive('\n').take_while(is_header));
-        let words = header.iter().filter_map(|line| shlex::split(line.strip_prefix(DIRECTIVE)?));
         let mut options = SbatchOptions::default();
-        options.add_words(words.flatten())?;
-        let body = &script[header.concat().len()..];
+        options.add_words(directives(script))?;
+        let body = &script[header(script).map(str::len).sum()..];
         let is_frozen = body.contains(" --frozen ");
-        Ok(Self { format: FORMAT, options, chain, is_frozen, work: Work::Script(body.into()) })
+        let is_time_min_auto = header(script).any(|line| line.trim_end() == AUTO_TIME_MIN);
+        let work = Work::Script(body.into());
+        Ok(Self { format: FORMAT, options, chain, is_frozen, is_time_min_auto, work })
     }
 }

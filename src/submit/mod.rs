@@ -1,5 +1,6 @@
 //! A job as a value, the batch script that is rendered from it, and handing that to sbatch.
 
+pub mod gaps;
 mod inherited;
 pub mod job;
 mod migration;

@@ -7,6 +7,8 @@ use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::duration;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::slurm::options::minutes;
+
 const SHORT_NAMES: [(&str, &str); 16] = [
     ("-a", "array"),
     ("-b", "begin"),
@@ -26,7 +28,9 @@ const SHORT_NAMES: [(&str, &str); 16] = [
     ("--tasks-per-node", "ntasks-per-node"),
 ];
 /// In minutes. In a shorter job, Slurm's signal could come before ddpl's own stop.
-const SHORTEST_SIGNALLED: u64 = 10;
+const SHORTEST_SIGNALLED: u32 = 10;
+/// For nodes from which ddpl cannot ask for the time limit.
+const WARNING_SIGNAL: &str = "USR1@60";
 
 /// A flag such as `--time` or `-N`, and its value. As in sbatch, a later one wins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -126,13 +130,30 @@ impl SbatchOptions {
         }
         // It would keep the job's id from ddpl.
         self.remove("quiet");
-        for (_, value) in self.0.iter_mut().filter(|(flag, _)| Self::is(flag, "time")) {
+        let is_time = |flag: &str| Self::is(flag, "time") || Self::is(flag, "time-min");
+        for (_, value) in self.0.iter_mut().filter(|(flag, _)| is_time(flag)) {
             let with_unit = value.as_deref().filter(|text| !text.contains(':'));
             if let Some(Ok(time)) = with_unit.map(duration::parse) {
                 *value = Some(time.as_secs().div_ceil(60).to_string());
             }
         }
         Ok(())
+    }
+
+    /// The shortest limit that a run may get. ddpl chooses none that is too short for a signal.
+    pub fn shortest_limit(&self) -> Option<u32> {
+        ["time-min", "time"].into_iter().find_map(|name| minutes(self.value(name)?))
+    }
+
+    fn has_room_for_signal(&self) -> bool {
+        self.shortest_limit() >= Some(SHORTEST_SIGNALLED)
+    }
+
+    /// For a job that is submitted again, perhaps with a shorter limit than ddpl's signal was for.
+    pub fn drop_early_signal(&mut self) {
+        if self.value("signal") == Some(WARNING_SIGNAL) && !self.has_room_for_signal() {
+            self.remove("signal");
+        }
     }
 
     pub fn complete(&mut self, needs: &JobNeeds) -> Result<()> {
@@ -146,8 +167,7 @@ impl SbatchOptions {
             ))
             .help("leave one of the two out"));
         }
-        let is_signalled =
-            self.value("time").and_then(minutes) >= Some(SHORTEST_SIGNALLED) && !needs.has_own_lead;
+        let is_signalled = self.has_room_for_signal() && !needs.has_own_lead;
         let nodes = needs.nodes.as_ref().map(|nodes| format!("{}-{}", nodes.start(), nodes.end()));
         let text = |text: &str| Some(Some(text.to_owned()));
         let defaults = [
@@ -158,8 +178,7 @@ impl SbatchOptions {
             ("no-requeue", (!self.has("requeue") && needs.forbids_requeue).then_some(None)),
             ("nodes", nodes.map(Some)),
             ("no-kill", needs.may_shrink().then_some(None)),
-            // For nodes from which ddpl cannot ask for the time limit.
-            ("signal", text("USR1@60").filter(|_| is_signalled)),
+            ("signal", text(WARNING_SIGNAL).filter(|_| is_signalled)),
         ];
         let missing = defaults.into_iter().filter(|(name, _)| !self.has(name));
         let added =
@@ -179,15 +198,6 @@ impl SbatchOptions {
     }
 }
 
-/// Of any of Slurm's six ways to write a time, rounded down.
-pub(super) fn minutes(time: &str) -> Option<u64> {
-    let (days, clock) = time.split_once('-').unwrap_or(("0", time));
-    let fields = Vec::from_iter(clock.split(':'));
-    let units = if time.contains('-') || fields.len() == 3 { [60, 1] } else { [1, 0] };
-    let parts = [(days, 24 * 60)].into_iter().chain(fields.into_iter().zip(units));
-    parts.map(|(count, unit)| Some(u64::from(count.parse::<u32>().ok()?) * unit)).sum()
-}
-
 impl JobNeeds<'_> {
     pub fn may_shrink(&self) -> bool {
         self.nodes.as_ref().is_some_and(|nodes| nodes.start() < nodes.end())
@@ -204,7 +214,9 @@ mod tests {
             ("", None),
             ("-t 2h", Some("USR1@60")),
             ("-t 1-12", Some("USR1@60")),
-            ("-t 9:59", None),
+            ("-t 9:00", None),
+            ("-t 2h --time-min 5m", None),
+            ("-t 2h --time-min=auto", Some("USR1@60")),
             ("--signal=TERM@9 -t1-00:00:00", Some("TERM@9")),
         ] {
             let mut options = SbatchOptions::default();

@@ -5,8 +5,9 @@ use ddpl_shared::error::{Error, Result};
 use ddpl_shared::text::quote;
 
 use super::job::{JobCommand, JobCommands, JobLaunch, JobSpec, Word, Work};
+use crate::cluster::slurm::options::DIRECTIVE;
+use crate::cluster::slurm::submitted::{AUTO_TIME_MIN, OWN_SCRIPT};
 
-pub const DIRECTIVE: &str = "#SBATCH ";
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
 
 /// Unlike `set -e`, the trap lets a function or a sourced file get over a failure of its own.
@@ -25,14 +26,17 @@ const AFTER_SETUP: &str = "trap - ERR; set +eu\n";
 
 impl JobSpec {
     pub fn script(&self) -> Result<String> {
-        let mut script = String::from("#!/bin/bash\n# Written by ddpl submit.\n\n");
+        let mut script = format!("#!/bin/bash\n{OWN_SCRIPT}\n\n");
         for directive in self.options.words(quote_directive) {
             if directive.contains(['\n', '\r', '\0']) {
                 return Err(Error::input(format_args!(
                     "an option of sbatch cannot have a line break: {directive:?}"
                 )));
             }
-            script += &format!("{DIRECTIVE}{directive}\n");
+            script += &format!("{DIRECTIVE} {directive}\n");
+        }
+        if self.is_time_min_auto {
+            script += &format!("{AUTO_TIME_MIN}\n");
         }
         Ok(match &self.work {
             Work::Launch(launch) => format!("{script}\n{}", body(launch)),

@@ -18,13 +18,14 @@ use self::plan::PlannedRun;
 use self::words::LAUNCHING_COMMANDS;
 use crate::checkpoints::branch;
 use crate::cluster::slurm::queue::Queue;
+use crate::job::options::RequeueMode;
 use crate::record::submissions::Submission;
 use crate::source::freeze::FreezePlan;
 use crate::status::{MetricsWanted, StatusReport};
 use crate::submit::job::{FORMAT, INDEX, JobCommands, JobLaunch, JobSpec, Work};
 use crate::submit::options::{JobNeeds, SbatchOptions};
 use crate::submit::queueing::JobToQueue;
-use crate::submit::{paths, sbatch, sizing, warning_signal};
+use crate::submit::{gaps, paths, sbatch, sizing, warning_signal};
 
 const MAX_CHAIN: i64 = 1000;
 
@@ -197,10 +198,14 @@ impl SubmitArgs {
             forbids_requeue: job_options.forbids_requeue(),
         };
         options.complete(&needs)?;
-        let options = sizing::complete(&options, sbatch::would_run);
         if let Some(warning) = warning_signal::warning(&options, job_options.notice) {
             eprintln!("warning: {warning}");
         }
+        gaps::check(&options, job_options)?;
+        let can_save = job_options.expects_channel || job_options.requeue == RequeueMode::Always;
+        let is_time_min_auto =
+            gaps::choose(&mut options, runs.iter().map(|run| &run.run_dir), can_save);
+        let options = sizing::complete(&options, sbatch::would_run);
         // The trainer's config is copied in any case.
         let is_frozen = self.freeze && first.checked.config.is_none();
         let commands = if is_sweep {
@@ -219,7 +224,8 @@ impl SubmitArgs {
             is_chained: self.chain.is_some(),
             commands,
         });
-        Ok(JobSpec { format: FORMAT, options, chain: self.chain.unwrap_or(1), is_frozen, work })
+        let chain = self.chain.unwrap_or(1);
+        Ok(JobSpec { format: FORMAT, options, chain, is_frozen, is_time_min_auto, work })
     }
 
     /// The config's, then the command line's, and a sweep's array.

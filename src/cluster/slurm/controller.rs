@@ -3,9 +3,11 @@
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use ddpl_shared::run_dir::time_request::TimeRequest;
 use serde::{Deserialize, Serialize};
 
 use super::command::{self, rows};
+use super::options::minutes;
 use super::preemption::{self, PreemptRules};
 use super::{caller, hostlist};
 
@@ -14,9 +16,9 @@ pub use super::command::{SlurmError, seems_down};
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
 pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
-const ACCOUNTING_LAG_SECONDS: u32 = 5;
+pub(super) const ACCOUNTING_LAG_SECONDS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
-const FIELDS: [&str; 8] = [
+const FIELDS: [&str; 12] = [
     "State",
     "Reason",
     "RestartCnt",
@@ -25,6 +27,10 @@ const FIELDS: [&str; 8] = [
     "EndTime",
     "Requeue",
     "BatchFlag",
+    "TimeLimit",
+    "MinTime",
+    "SubmitTime",
+    "EligibleTime",
 ];
 /// A job in any state but these may yet run.
 const ENDS: [&str; 10] = [
@@ -60,6 +66,10 @@ pub struct JobStatus {
     /// It is asked only once it is preempted.
     pub rules: Option<PreemptRules>,
     pub time: Option<TimeLimit>,
+    /// A heterogeneous job has none, and neither has one without a limit.
+    pub request: Option<TimeRequest>,
+    /// The Unix times between which this run waited in the queue.
+    pub wait: Option<(u64, u64)>,
     pub may_requeue: bool,
     pub is_batch: bool,
 }
@@ -205,6 +215,14 @@ pub fn cancel_if_pending(ids: &[&str], cluster: Option<&str>) -> Result<(), Slur
     cancel(&[&["--state=PENDING"], ids].concat(), cluster)
 }
 
+/// Slurm lets the owner raise the limit only while the job waits. That leaves its age alone.
+pub fn request_time(id: &str, request: TimeRequest) -> Result<(), SlurmError> {
+    let (job, limit) = (format!("JobId={id}"), format!("TimeLimit={}", request.limit));
+    let time_min = request.time_min.map(|minutes| format!("TimeMin={minutes}"));
+    let words = ["update", &job, &limit].into_iter().chain(time_min.as_deref());
+    caller::run("scontrol", &Vec::from_iter(words)).map(drop)
+}
+
 pub fn forbid_requeue(id: &str) -> Result<(), SlurmError> {
     caller::run("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
 }
@@ -243,12 +261,16 @@ fn parse(text: &str, now: SystemTime) -> Option<JobStatus> {
     Some(components.fold(first, |job, component| JobStatus {
         preempted: job.preempted || component.preempted,
         time: job.time.into_iter().chain(component.time).min_by_key(|time| time.left),
+        request: None,
         ..job
     }))
 }
 
 fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
-    let [state, reason, requeues, preempt_time, start, end, may_requeue, batch] = row;
+    let [state, reason, requeues, preempt_time, start, end, may_requeue, batch, rest @ ..] = row;
+    let [limit, time_min, submitted, eligible] = rest;
+    // A hold or a dependency is no wait for the cluster, but Slurm's pause after a requeue is.
+    let waits_from = if requeues == "0" { eligible } else { submitted };
     let span = start.parse().ok().zip(end.parse().ok());
     Some(JobStatus {
         phase: match state {
@@ -263,6 +285,8 @@ fn parse_row(row: [&str; FIELDS.len()], now: SystemTime) -> Option<JobStatus> {
         preempted: preempt_time.parse::<u64>().is_ok_and(|time| time > 0),
         rules: None,
         time: span.and_then(|(start, end)| TimeLimit::between(start, end, now)),
+        request: minutes(limit).map(|limit| TimeRequest { limit, time_min: minutes(time_min) }),
+        wait: waits_from.parse().ok().zip(start.parse().ok()),
         may_requeue: may_requeue != "0",
         is_batch: batch != "0",
     })
@@ -278,6 +302,7 @@ mod tests {
         let time = |whole, left| {
             Some(TimeLimit { whole: Duration::from_secs(whole), left: Duration::from_secs(left) })
         };
+        let row = "RUNNING|None|0|N/A|1000|1060|1|1|1:00|0:00|800|900|";
         let running = JobStatus {
             phase: JobState::Running,
             hit_time_limit: false,
@@ -285,35 +310,41 @@ mod tests {
             preempted: false,
             rules: None,
             time: time(60, 50),
+            request: Some(TimeRequest { limit: 1, time_min: None }),
+            wait: Some((900, 1000)),
             may_requeue: true,
             is_batch: true,
         };
-        assert_eq!(parse("RUNNING|None|0|N/A|1000|1060|1|1|\n", now), Some(running));
+        assert_eq!(parse(&format!("{row}\n"), now), Some(running));
         assert_eq!(
-            parse("COMPLETING|TimeLimit|2|N/A|1000|NONE|0|0|\n", now),
+            parse("COMPLETING|TimeLimit|2|N/A|1000|NONE|0|0|1-02:00:00|5:00|800|900|\n", now),
             Some(JobStatus {
                 phase: JobState::Completing,
                 hit_time_limit: true,
                 requeues: 2,
                 time: None,
+                request: Some(TimeRequest { limit: 1560, time_min: Some(5) }),
+                wait: Some((800, 1000)),
                 may_requeue: false,
                 is_batch: false,
                 ..running
             })
         );
         assert_eq!(
-            parse("RUNNING|None|0|N/A|1000|1060|1|1|\nRUNNING|None|0|1005|1000|1025|1|1|\n", now),
-            Some(JobStatus { preempted: true, time: time(25, 15), ..running })
+            parse(&format!("{row}\n{}\n", row.replace("N/A|1000|1060", "1005|1000|1025")), now),
+            Some(JobStatus { preempted: true, time: time(25, 15), request: None, ..running })
         );
         assert_eq!(parse("", now), None);
-        let among_chatter = "note | from the site\nA_NEW_STATE|None|0|N/A|1000|1060|1|1|\n";
-        assert_eq!(parse(among_chatter, now), Some(running));
+        let among_chatter =
+            format!("note | from the site\n{}", row.replace("RUNNING", "A_NEW_STATE"));
+        assert_eq!(parse(&among_chatter, now), Some(running));
     }
 
     #[test]
     fn only_a_known_end_means_that_a_job_is_over() {
         let read = |states: &[&str]| {
-            let rows = states.iter().map(|state| format!("{state}|0|N/A|N/A|N/A|1|1|\n"));
+            let rows =
+                states.iter().map(|state| format!("{state}|0|N/A|N/A|N/A|1|1|1:00|0:00|1|1|\n"));
             queue_state(&format!("CLUSTER: other\n{}", String::from_iter(rows))).unwrap()
         };
         for held in

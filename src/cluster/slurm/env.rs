@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use ddpl_shared::error::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::hostlist;
 use super::share::NodeShare;
@@ -20,10 +21,29 @@ pub struct SlurmJob {
     pub requeues: u32,
     /// The array's id and this element's index.
     pub array: Option<(u32, u32)>,
+    pub place_in_array: Option<ArrayPlace>,
     /// Unix times, from Slurm 23.02 on. They do not follow later changes of the limit.
     pub start_and_end: Option<(u64, u64)>,
     /// Slurm did not start this process, as in an ssh session. The job is then not ddpl's to requeue.
     pub is_login: bool,
+}
+
+/// Where an element stands among those of its array, which may all reach their limit together.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArrayPlace {
+    pub before: u32,
+    pub count: u32,
+}
+
+impl ArrayPlace {
+    /// The indices are taken to be evenly spaced.
+    fn read(process_env: &ProcessEnv) -> Option<Self> {
+        let get = |name| process_env.get(&format!("SLURM_ARRAY_TASK_{name}"))?.parse::<u32>().ok();
+        let (first, count) = (get("MIN")?, get("COUNT")?);
+        let (offset, span) = (get("ID")?.checked_sub(first)?, get("MAX")?.checked_sub(first)?);
+        let before = u64::from(offset.min(span)) * u64::from(count) / (u64::from(span) + 1);
+        Some(Self { before: before as u32, count })
+    }
 }
 
 fn invalid(process_env: &ProcessEnv, name: &str, why: &str) -> Error {
@@ -77,6 +97,7 @@ impl SlurmJob {
             requeues: number(process_env, "SLURM_RESTART_COUNT")?.unwrap_or(0),
             array: number(process_env, "SLURM_ARRAY_JOB_ID")?
                 .zip(number(process_env, "SLURM_ARRAY_TASK_ID")?),
+            place_in_array: ArrayPlace::read(process_env),
             start_and_end: number(process_env, "SLURM_JOB_START_TIME")?
                 .zip(number(process_env, "SLURM_JOB_END_TIME")?),
             is_login: false,

@@ -7,10 +7,12 @@ pub mod controller;
 mod env;
 pub mod exclusion;
 pub mod hostlist;
+pub mod options;
 pub mod preemption;
 pub mod queue;
 pub mod share;
+pub mod submitted;
 pub mod variables;
 
-pub use self::env::SlurmJob;
 pub(super) use self::env::place;
+pub use self::env::{ArrayPlace, SlurmJob};

@@ -4,10 +4,13 @@ use ddpl_shared::channel::Metrics;
 use ddpl_shared::error::{Error, ErrorKind};
 use ddpl_shared::run_dir::events::{History, RunEvent, RunOutcome};
 use ddpl_shared::run_dir::kept::BestScore;
+use ddpl_shared::run_dir::time_request::TimeRequest;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::slurm::ArrayPlace;
 use crate::cluster::slurm::controller::{JobStatus, SlurmError, TimeLimit};
-use crate::job::attempt::Attempt;
+use crate::cluster::slurm::submitted::Submitted;
+use crate::job::attempt::{Attempt, LastStatus};
 use crate::job::layout::RankAssignment;
 use crate::job::options::JobOptions;
 use crate::job::protocol::{Order, Report};
@@ -30,6 +33,7 @@ pub struct JobInfo {
     pub is_login: bool,
     pub id: String,
     pub requeues: u32,
+    pub place_in_array: Option<ArrayPlace>,
     /// It comes from the environment, until Slurm answers.
     pub time: Option<TimeLimit>,
 }
@@ -40,6 +44,10 @@ pub enum LeaderInput {
     Lost(usize),
     Status(Result<JobStatus, SlurmError>),
     Attempted(Attempt),
+    /// The end of [`LeaderAction::LookUpSubmission`].
+    LookedUp(Result<Submitted, SlurmError>),
+    /// The end of [`LeaderAction::RequestTime`].
+    TimeRequested(Result<(), SlurmError>),
     /// The clock has left out some time, which Slurm may have counted.
     Woke,
     /// The user has run `ddpl cancel`.
@@ -68,7 +76,11 @@ pub enum LeaderAction {
     Broadcast(Order),
     AskSlurm,
     /// Make an [`Attempt`], with Slurm's last answer.
-    AttemptVerdict(Facts, Option<JobStatus>),
+    AttemptVerdict(Facts, LastStatus),
+    LookUpSubmission {
+        has_time_min: bool,
+    },
+    RequestTime(TimeRequest),
     Record(RunEvent),
     /// Traces show this text, so it must not quote a worker or a user.
     Say(String),
@@ -97,6 +109,7 @@ pub struct StartPlan {
     /// These two are indexed by agent.
     pub assignments: Vec<Vec<RankAssignment>>,
     pub agent_nodes: Vec<usize>,
+    pub gpus: u32,
     pub lost_nodes: Vec<usize>,
     pub copy: Option<usize>,
     pub checkpoint: Option<String>,

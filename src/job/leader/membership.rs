@@ -204,7 +204,9 @@ impl Membership {
         out.extend(layout.warnings.into_iter().filter(|_| generation == 1).map(LeaderAction::Warn));
         let (agent_nodes, lost_nodes) =
             (hosts.node_of.clone(), Vec::from_iter(self.left_out.clone()));
-        let plan = StartPlan { generation, assignments, agent_nodes, lost_nodes, copy, checkpoint };
+        let gpus = layout.gpus;
+        let plan =
+            StartPlan { generation, assignments, gpus, agent_nodes, lost_nodes, copy, checkpoint };
         out.push(LeaderAction::Start(plan));
         let (live, finished) = ((0..agent_of.len() as u32).collect(), BTreeSet::new());
         Ok(WorkerSet { generation, hosts, agent_of, agents, live, finished, ..*last })

@@ -18,6 +18,7 @@ mod kv_store;
 mod lost_save;
 mod membership;
 mod memory_saves;
+mod pace;
 mod recovery;
 mod requeue;
 mod saves;
@@ -27,6 +28,7 @@ mod start_steps;
 mod stop_state;
 mod store;
 mod time_limit;
+mod time_requests;
 mod timers;
 mod worker_set;
 mod worker_stop;
@@ -53,6 +55,7 @@ use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
 use self::store::Store;
+use self::time_requests::{RunFacts, TimeRequests};
 use self::timers::{REFUSAL_TIMEOUT, SAME_FAULT_TIMEOUT};
 use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
@@ -60,6 +63,7 @@ use super::failure::Failure;
 use super::liveness::HeartbeatMonitor;
 use super::options::RequeueMode;
 use super::protocol::{Order, RankStart, Report, WorkerOrder, WorkerReport};
+use super::signal::Signal;
 use super::verdict::{Cause, Facts};
 use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 
@@ -92,6 +96,7 @@ pub struct Leader {
     stop: StopState,
     notices: SlurmNotices,
     requeuer: Requeuer,
+    time_requests: TimeRequests,
     is_past_requeue_deadline: bool,
     actions: Vec<LeaderAction>,
 }
@@ -106,6 +111,7 @@ impl Machine for Leader {
         // Workers that an earlier run saw save may be killed before they can say so again.
         let uses_channel = options.expects_channel || history.highest_saved.is_some();
         let no_workers = WorkerSet { uses_channel, ..WorkerSet::default() };
+        let stop = StopState::new(now, &settings);
         Self {
             phase: Phase::Joining(now + REFUSAL_TIMEOUT.min(options.join_timeout)),
             membership: Membership::new(now, &settings),
@@ -118,7 +124,8 @@ impl Machine for Leader {
             lost_save: LostSave::new(&settings),
             recovery: Recovery::new(options.max_restarts),
             bad_nodes: BadNodes::new(history),
-            stop: StopState::new(now, &settings),
+            time_requests: TimeRequests::new(now, &settings, stop.timer().spread()),
+            stop,
             notices: SlurmNotices::default(),
             requeuer: Requeuer::new(&settings),
             is_past_requeue_deadline: false,
@@ -145,6 +152,9 @@ impl Machine for Leader {
             LeaderInput::Cancel => self.stop.cancel(),
             LeaderInput::Status(answer) => {
                 self.stop.answered(now, &answer);
+                if let Ok(status) = &answer {
+                    self.time_requests.hear(now, status, &mut self.actions);
+                }
                 let LeaderSettings { job, options, .. } = &self.settings;
                 let (id, is_login) =
                     job.as_ref().map_or(("", false), |job| (&job.id, job.is_login));
@@ -155,6 +165,12 @@ impl Machine for Leader {
             LeaderInput::Attempted(attempt) => {
                 let has_answered = self.stop.last_status().is_some();
                 self.requeuer.attempted(now, attempt, has_answered, &mut self.actions)
+            }
+            LeaderInput::LookedUp(answer) => {
+                self.time_requests.looked_up(answer, &mut self.actions)
+            }
+            LeaderInput::TimeRequested(answer) => {
+                self.time_requests.updated(answer, &mut self.actions)
             }
             LeaderInput::FoundCheckpoint(found) => self.search.hear(found, &mut self.actions),
             LeaderInput::Marked(step) => self.kept.marked(step),
@@ -191,6 +207,7 @@ impl Machine for Leader {
         if self.phase == Phase::Recovering {
             self.recover(now);
         }
+        self.follow_time_requests(now);
         // The leader's own death would be a node's fault.
         let if_lost = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
         let facts = self.cause().map_or(if_lost, |cause| self.facts(cause));
@@ -216,6 +233,7 @@ impl Machine for Leader {
             self.stop.deadline(),
             self.heartbeats.deadline(),
             self.requeuer.deadline(),
+            self.time_requests.deadline(),
             self.memory.deadline(),
             self.kept.deadline(),
             self.store.deadline(),
@@ -248,6 +266,7 @@ impl Leader {
             // The driver keeps those.
             Report::Sample(_) => {}
             Report::Ping => self.actions.push(LeaderAction::Tell(agent, Order::Pong)),
+            Report::Signalled(Signal::TERM) if self.requeuer.explains_term() => {}
             Report::Signalled(signal) => self.stop.signalled(now, signal),
             Report::ForceStop => {
                 self.warn("killing the workers, whether or not they have saved".into());
@@ -361,6 +380,7 @@ impl Leader {
             Ok(workers) => {
                 self.store.workers_start();
                 self.kept.workers_start();
+                self.time_requests.pace.workers_start();
                 (self.generation, self.phase) =
                     (Generation::new(now, workers, options), Phase::Working)
             }
@@ -415,6 +435,21 @@ impl Leader {
         self.store.advance(&mut PartContext { now, workers, options, out }, saves, are_gone);
     }
 
+    fn follow_time_requests(&mut self, now: Instant) {
+        let facts = self.facts(Cause::Stopped);
+        let highest_saved = self.requeuer.highest_saved();
+        let run = RunFacts {
+            timer: self.stop.timer(),
+            goes_on: self.cause() == Some(Cause::Stopped),
+            is_requeued: self.requeuer.has_requeued() || self.stop.is_requeued(),
+            can_save: highest_saved.is_some()
+                || (!facts.uses_channel && self.generation.is_resumable()),
+            highest_saved,
+            is_idle: facts.uses_channel && self.requeuer.idle_runs() > 0,
+        };
+        self.time_requests.advance(now, &run, &mut self.actions);
+    }
+
     fn is_disk_settled(&self) -> bool {
         self.memory.is_settled() && self.store.is_settled()
     }
@@ -422,8 +457,11 @@ impl Leader {
     /// Takes over what the generation has decided.
     fn collect(&mut self, now: Instant, result: Result<(), JobFailure>) {
         let actions = self.generation.take_actions();
-        if actions.iter().any(|action| matches!(action, LeaderAction::Stepped(_))) {
-            self.stop.note_step(now, self.generation.workers().generation);
+        for action in &actions {
+            if let LeaderAction::Stepped(step) = *action {
+                self.stop.note_step(now, self.generation.workers().generation);
+                self.time_requests.pace.stepped(now, step);
+            }
         }
         self.pass_on(actions);
         if let Err(failure) = result {
@@ -445,7 +483,10 @@ impl Leader {
                 LeaderAction::Record(RunEvent::SaveFailed { step, .. }) => {
                     self.kept.not_saved(step, &mut self.actions)
                 }
-                LeaderAction::Began(_, total) => self.kept.began(total),
+                LeaderAction::Began(_, total) => {
+                    self.kept.began(total);
+                    self.time_requests.pace.began(total);
+                }
                 LeaderAction::Log { ref values, .. } => self.kept.logged(values),
                 LeaderAction::Broadcast(Order::Workers(_, WorkerOrder::Memory(reply))) => {
                     self.generation.saves().mark_in_memory(reply == MemoryReply::Kept)
@@ -623,24 +664,30 @@ impl Leader {
     }
 
     fn facts(&self, cause: Cause) -> Facts {
+        let (requeues, idle_runs) = (self.stop.requeues(), self.requeuer.idle_runs());
         Facts {
             cause,
             requeue: self.settings.options.requeue,
             max_requeues: self.settings.options.max_requeues,
             is_batch_job: self.stop.is_batch_job(),
             is_chained: self.settings.options.is_chained,
-            requeues: self.stop.requeues(),
+            requeues,
+            excused_requeues: self.time_requests.excused(requeues.saturating_add(1)),
             uses_channel: self.generation.workers().uses_channel,
             // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
             is_resumable: self.generation.is_resumable() || self.remedy().is_some(),
-            idle_runs: self.requeuer.idle_runs(),
+            idle_runs: idle_runs.saturating_sub(self.time_requests.excused(idle_runs)),
         }
     }
 
     fn conclude(&mut self) {
         let Some(cause) = self.cause() else { return };
-        let (facts, slurm) = (self.facts(cause), self.stop.last_status());
+        let (facts, slurm) = (self.facts(cause), self.stop.status_for_attempt());
         let Some(verdict) = self.requeuer.conclude(facts, slurm, &mut self.actions) else { return };
+        if !self.time_requests.is_settled() {
+            return;
+        }
+        self.time_requests.finish(self.stop.timer(), &mut self.actions);
         let error = match (cause, self.recovery.error()) {
             (Cause::Finished, _) => None,
             (Cause::Failed(_), None) => Some(Error::failed("the workers stopped unasked")),
@@ -676,7 +723,7 @@ impl Leader {
             let wait = wait.or(write).unwrap_or_default();
             self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
         }
-        self.requeuer.requeue_early(facts, self.stop.last_status(), &mut self.actions);
+        self.requeuer.requeue_early(facts, self.stop.status_for_attempt(), &mut self.actions);
     }
 
     fn warn(&mut self, text: String) {

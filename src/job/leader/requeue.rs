@@ -3,11 +3,10 @@
 
 use std::time::Instant;
 
-use ddpl_shared::run_dir::events::{Actor, RunEvent};
+use ddpl_shared::run_dir::events::{Actor, RunEvent, RunOutcome};
 
 use super::{LeaderAction, LeaderSettings};
-use crate::cluster::slurm::controller::JobStatus;
-use crate::job::attempt::{Attempt, Retries};
+use crate::job::attempt::{Attempt, LastStatus, Retries};
 use crate::job::verdict::{Cause, Facts, SlurmAction, Verdict, decide};
 
 pub struct Requeuer {
@@ -19,13 +18,13 @@ pub struct Requeuer {
     /// What the record was last held against, and what it says.
     recorded: Option<(Facts, RunEvent)>,
     state: RequeueState,
+    has_attempted: bool,
     retries: Retries,
 }
 
 /// An attempt is early if the workers were still saving.
 enum RequeueState {
     Idle,
-
     Asked { is_early: bool },
     PausedUntil(Instant),
     Settled { verdict: Verdict, is_early: bool },
@@ -39,6 +38,7 @@ impl Requeuer {
             idle_runs: settings.history.idle_runs + 1,
             recorded: None,
             state: RequeueState::Idle,
+            has_attempted: false,
             retries: Retries::default(),
         }
     }
@@ -50,6 +50,29 @@ impl Requeuer {
             (self.highest_saved, self.idle_runs) = (Some(step), 0);
         }
         is_progress
+    }
+
+    pub fn highest_saved(&self) -> Option<u64> {
+        self.highest_saved
+    }
+
+    pub fn has_requeued(&self) -> bool {
+        matches!(&self.state, RequeueState::Settled { verdict, .. }
+            if verdict.outcome == RunOutcome::Requeued && verdict.action != Some(SlurmAction::Exit))
+    }
+
+    /// The last attempt asks Slurm itself what has become of the job, so the TERM that its requeue
+    /// brings needs no other question.
+    pub fn explains_term(&self) -> bool {
+        matches!(
+            self.state,
+            RequeueState::Asked { is_early: false } | RequeueState::Settled { is_early: false, .. }
+        )
+    }
+
+    fn attempt(&mut self, facts: Facts, mut slurm: LastStatus, out: &mut Vec<LeaderAction>) {
+        slurm.is_current &= !std::mem::replace(&mut self.has_attempted, true);
+        out.push(LeaderAction::AttemptVerdict(facts, slurm));
     }
 
     pub fn idle_runs(&self) -> u32 {
@@ -107,15 +130,10 @@ impl Requeuer {
     }
 
     /// Requeues while the workers are still saving.
-    pub fn requeue_early(
-        &mut self,
-        facts: Facts,
-        slurm: Option<JobStatus>,
-        out: &mut Vec<LeaderAction>,
-    ) {
+    pub fn requeue_early(&mut self, facts: Facts, slurm: LastStatus, out: &mut Vec<LeaderAction>) {
         if matches!(self.state, RequeueState::Idle) && self.would_requeue(&facts) {
             self.state = RequeueState::Asked { is_early: true };
-            out.push(LeaderAction::AttemptVerdict(facts, slurm));
+            self.attempt(facts, slurm, out);
         }
     }
 
@@ -123,7 +141,7 @@ impl Requeuer {
     pub fn conclude(
         &mut self,
         facts: Facts,
-        slurm: Option<JobStatus>,
+        slurm: LastStatus,
         out: &mut Vec<LeaderAction>,
     ) -> Option<Verdict> {
         let is_outdated = |early: &Verdict| {
@@ -138,12 +156,12 @@ impl Requeuer {
         }
         let verdict = decide(&self.id, &facts, None);
         if verdict.action.is_none()
-            && !slurm.is_some_and(|status| status.preempted && status.is_batch)
+            && !slurm.status.is_some_and(|status| status.preempted && status.is_batch)
         {
             return Some(verdict);
         }
         self.state = RequeueState::Asked { is_early: false };
-        out.push(LeaderAction::AttemptVerdict(facts, slurm));
+        self.attempt(facts, slurm, out);
         None
     }
 }

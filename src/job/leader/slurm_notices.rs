@@ -33,7 +33,10 @@ impl SlurmNotices {
                     .time
                     .filter(TimeLimit::is_real)
                     .and_then(|time| describe_limit(time, timer));
-                warning.map(Warn).into_iter().chain(limit.unwrap_or_default()).collect()
+                let takes_gaps = status.request.is_some_and(|request| request.time_min.is_some());
+                let wait =
+                    status.wait.map(|(from, to)| Record(RunEvent::Queued { from, to, takes_gaps }));
+                warning.map(Warn).into_iter().chain(wait).chain(limit.unwrap_or_default()).collect()
             }
             Ok(status) if status.preempted && is_first(&mut self.has_told_of_preemption) => {
                 vec![Say(format!("job {id} is being preempted"))]

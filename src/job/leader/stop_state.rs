@@ -8,6 +8,7 @@ use super::LeaderSettings;
 use super::time_limit::StopTimer;
 use super::timers::{ANSWER_TIMEOUT, SOONEST_RETRY};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
+use crate::job::attempt::LastStatus;
 use crate::job::signal::Signal;
 use crate::job::verdict::Cause;
 
@@ -40,6 +41,7 @@ pub struct StopState {
     reason: Option<StopReason>,
     /// The timer, a warning signal, or a bad node.
     has_notice: bool,
+    was_signalled: bool,
     interrupt: Option<Signal>,
     /// When the first TERM came.
     term: Option<Instant>,
@@ -66,7 +68,9 @@ enum SlurmQuery {
 impl StopState {
     pub fn new(now: Instant, settings: &LeaderSettings) -> Self {
         let job = settings.job.as_ref();
-        let mut timer = StopTimer::new(settings.options.lead, &settings.history.recent_saves);
+        let place = job.and_then(|job| job.place_in_array);
+        let mut timer =
+            StopTimer::new(settings.options.lead, place, &settings.history.recent_saves);
         timer.set(now, job.and_then(|job| job.time));
         Self {
             timer,
@@ -76,6 +80,7 @@ impl StopState {
             is_login: job.is_some_and(|job| job.is_login),
             reason: None,
             has_notice: false,
+            was_signalled: false,
             interrupt: None,
             term: None,
             last_status: None,
@@ -110,6 +115,17 @@ impl StopState {
         self.last_status
     }
 
+    pub fn status_for_attempt(&self) -> LastStatus {
+        let is_current = self.reason == Some(StopReason::TimeLimit)
+            && !self.was_signalled
+            && self.last_status.is_some_and(|status| !status.preempted);
+        LastStatus { status: self.last_status, is_current }
+    }
+
+    pub fn is_requeued(&self) -> bool {
+        self.last_status.is_some_and(|status| status.requeues > self.requeues)
+    }
+
     pub fn reason(&self) -> Option<StopReason> {
         self.reason
     }
@@ -129,6 +145,7 @@ impl StopState {
 
     pub fn signalled(&mut self, now: Instant, signal: Signal) {
         self.reason.get_or_insert(StopReason::Signal(signal));
+        self.was_signalled = true;
         let is_warning = signal.is_warning(self.notice, self.is_batch_job);
         match signal {
             // Asking again shows the new end time, if this is a preemption.
@@ -180,6 +197,7 @@ impl StopState {
                 SlurmQuery::At(now + (SOONEST_RETRY * (1 << self.failures)).min(longest))
             }
             Ok(status) => {
+                let is_first = self.last_status.is_none();
                 (self.failures, self.is_batch_job, self.last_status) =
                     (0, status.is_batch && !self.is_login, Some(status));
                 // A job that a requeued one submits inherits its SLURM_RESTART_COUNT.
@@ -194,7 +212,9 @@ impl StopState {
                 if self.term.is_some() && !is_stale {
                     (self.after_term, self.doubt_until) = (Some(status), None);
                 }
-                SlurmQuery::At(if is_stale { now } else { now + self.timer.poll_interval() })
+                // Elements of an array that have started together ask in turn from now on.
+                let turn = if is_first { self.timer.spread() } else { Duration::ZERO };
+                SlurmQuery::At(if is_stale { now } else { now + self.timer.poll_interval() + turn })
             }
         };
     }

@@ -12,6 +12,9 @@ use crate::job::protocol::{Order, ProcessState, Report, StartOrder, WorkerOrder,
 
 impl World {
     pub fn lead(&mut self, action: LeaderAction) {
+        if let LeaderAction::Record(event) = &action {
+            self.events.push(event.clone());
+        }
         match action {
             LeaderAction::Start(StartPlan {
                 assignments, generation, lost_nodes, copy, ..
@@ -73,6 +76,14 @@ impl World {
             LeaderAction::AskSlurm => {
                 let answer = LeaderInput::Status(self.status());
                 self.network.send(Route::Squeue, Message::Leader(answer));
+            }
+            LeaderAction::LookUpSubmission { .. } => {
+                let answer = LeaderInput::LookedUp(self.status().map(|_| self.submitted));
+                self.network.send(Route::Scontrol, Message::Leader(answer));
+            }
+            LeaderAction::RequestTime(request) => {
+                let answer = LeaderInput::TimeRequested(self.request_time(request));
+                self.network.send(Route::Scontrol, Message::Leader(answer));
             }
             LeaderAction::AttemptVerdict(..) if self.bug == Some(Bug::WaitsForScontrolForEver) => {}
             LeaderAction::AttemptVerdict(facts, last_status) => {

@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::error::node_fault::NodeFault;
-use ddpl_shared::run_dir::events::RunOutcome;
+use ddpl_shared::run_dir::events::{RunEvent, RunOutcome};
+use ddpl_shared::run_dir::time_request::TimeRequest;
 use rayon::prelude::*;
 
 use super::network::{Message, Route, SimulatedNetwork};
@@ -18,6 +19,7 @@ use super::slurm::{BatchScript, VERSIONS};
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::cluster::slurm::preemption::{PreemptMode, PreemptRules};
+use crate::cluster::slurm::submitted::Submitted;
 use crate::job::failure;
 use crate::job::layout::{Nproc, TaskResources};
 use crate::job::leader::LeaderInput;
@@ -56,7 +58,8 @@ fn disturb(world: &mut World) -> bool {
             world.signal_all(Signal::TERM);
         }
         (5, _) if is_running => {
-            world.slurm = JobStatus { requeues: world.earlier_requeues + 1, ..COMPLETING };
+            let (requeues, request) = (world.earlier_requeues + 1, world.slurm.request);
+            world.slurm = JobStatus { requeues, request, ..COMPLETING };
             world.signal_all(Signal::TERM);
         }
         (6, _) => world.is_squeue_silent = !world.is_squeue_silent,
@@ -183,6 +186,15 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     if world.options.is_chained {
         (world.script, world.slurm.may_requeue) = (BatchScript::Concludes, false);
     }
+    let (limit, time_min) = (world.end.as_secs() as u32 / 60, dice.pick(&[None, Some(1)]));
+    world.slurm.request = Some(TimeRequest { limit, time_min });
+    world.submitted = Submitted {
+        limit: Some(if time_min.is_some() { dice.pick(&[limit, 600]) } else { limit }),
+        is_auto: dice.below(3) == 0,
+        signal_ahead: dice.pick(&[0, 60]),
+        is_only_work: dice.below(3) > 0,
+    };
+    world.refuses_updates = dice.below(5) == 0;
     let mut has_faults = !world.unfit.is_empty();
     for _ in 0..dice.below(7) {
         let longest = dice.pick(&[0, 1, 3, 12]);
@@ -193,7 +205,8 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     if !has_faults {
         let is_refusal = |text: &str| {
             text.contains("saved no new step")
-                || !world.is_requeue_allowed() && text.contains("not requeued")
+                || !world.allows_requeue_after(world.earlier_requeues)
+                    && text.contains("not requeued")
         };
         let is_clean = world
             .conclusion
@@ -242,11 +255,13 @@ fn chaos_breaks_no_rule() {
         }
         world.bad_nodes.iter().for_each(|_| count("bad nodes".into()));
         world.history.is_requeued_on_exit.then(|| count("requeued on exit".into()));
+        let is_request = |event| matches!(event, &RunEvent::TimeRequested(_));
+        world.events.iter().any(is_request).then(|| count("asked for another time".into()));
         world.record.is_taken_over.then(|| count("taken over".into()));
     });
     let seen = seen.into_inner().unwrap();
     println!("{seen:?}");
-    assert!(seen.len() >= 10 + MAX_NODES, "some ways to go were never taken: {seen:?}");
+    assert!(seen.len() >= 11 + MAX_NODES, "some ways to go were never taken: {seen:?}");
 }
 
 #[test]

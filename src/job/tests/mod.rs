@@ -4,6 +4,7 @@ mod actions;
 mod bad_nodes;
 mod chaos;
 mod faults;
+mod gaps;
 mod kept;
 mod memory;
 mod network;

@@ -43,7 +43,13 @@ impl Default for Scenario {
                 finds_checkpoint: false,
                 notice: Signal::USR1,
             },
-            job: Some(JobInfo { id: "1".into(), requeues: 0, time: None, is_login: false }),
+            job: Some(JobInfo {
+                id: "1".into(),
+                requeues: 0,
+                place_in_array: None,
+                time: None,
+                is_login: false,
+            }),
             allow_changes: false,
             history: History::default(),
         };

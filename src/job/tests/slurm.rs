@@ -1,11 +1,12 @@
 //! A scripted Slurm of any version, the batch script, and what must hold once the job has ended.
 
 use ddpl_shared::run_dir::events::{Actor, RunEvent, RunOutcome};
+use ddpl_shared::run_dir::time_request::TimeRequest;
 
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError, TimeLimit};
 use crate::cluster::slurm::preemption::PreemptMode;
-use crate::job::attempt::{Attempt, Controller, Exclusions, Retries};
+use crate::job::attempt::{Attempt, Controller, Exclusions, LastStatus, Retries};
 use crate::job::options::RequeueMode;
 use crate::job::signal::Signal;
 use crate::job::succession;
@@ -23,6 +24,7 @@ pub enum BatchScript {
 
 impl Controller for World {
     fn status(&mut self) -> Result<JobStatus, SlurmError> {
+        self.calls.push(self.elapsed());
         if self.is_squeue_silent || self.is_controller_down {
             self.history.was_ever_silent = true;
             return Err(SlurmError::Failed(String::new()));
@@ -35,6 +37,7 @@ impl Controller for World {
     }
 
     fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
+        self.calls.push(self.elapsed());
         if std::mem::take(&mut self.cancels_before_scontrol) {
             self.cancel();
         }
@@ -53,7 +56,11 @@ impl Controller for World {
         if acts {
             self.history.has_stale_mark =
                 self.slurm.preempted && (24..26).contains(&self.rules.version.0);
-            self.slurm = JobStatus { requeues: self.slurm.requeues + 1, ..COMPLETING };
+            self.slurm = JobStatus {
+                requeues: self.slurm.requeues + 1,
+                request: self.slurm.request,
+                ..COMPLETING
+            };
             self.signal_all(Signal::TERM);
         }
         Ok(Exclusions::default())
@@ -66,13 +73,33 @@ impl Controller for World {
 }
 
 impl World {
+    /// How much short runs count is tested over several runs, in `gaps.rs`.
     pub fn is_requeue_allowed(&self) -> bool {
-        let is_used_up =
-            self.options.max_requeues.is_some_and(|most| self.earlier_requeues >= most);
+        let is_in_gap = self.slurm.request.map(|request| request.limit) < self.submitted.limit;
+        self.allows_requeue_after(if is_in_gap { 0 } else { self.earlier_requeues })
+    }
+
+    pub fn allows_requeue_after(&self, requeues: u32) -> bool {
+        let is_used_up = self.options.max_requeues.is_some_and(|most| requeues >= most);
         self.options.requeue != RequeueMode::Never && !is_used_up && !self.options.is_chained
     }
 
-    pub fn attempt(&mut self, facts: Facts, last_status: Option<JobStatus>) -> Attempt {
+    pub fn request_time(&mut self, request: TimeRequest) -> Result<(), SlurmError> {
+        self.calls.push(self.elapsed());
+        let is_waiting = self.slurm.requeues > self.earlier_requeues;
+        // After a cancel that came first, a silent Slurm leaves ddpl thinking that it has requeued.
+        self.check(is_waiting || self.history.was_ever_silent, "changed a job that does not wait");
+        self.check(request.time_min <= Some(request.limit), "asked for a gap above the limit");
+        let most = self.submitted.limit.max(self.slurm.request.map(|request| request.limit));
+        self.check(Some(request.limit) <= most, "asked for more than the user did");
+        if self.refuses_updates || self.is_controller_down || !is_waiting {
+            return Err(SlurmError::Failed("Access/permission denied".into()));
+        }
+        self.slurm.request = Some(request);
+        Ok(())
+    }
+
+    pub fn attempt(&mut self, facts: Facts, last_status: LastStatus) -> Attempt {
         let attempt = Attempt::make("1", facts, last_status, self);
         self.warnings.extend(attempt.verdict.warning.clone());
         attempt
@@ -83,7 +110,7 @@ impl World {
         self.record.hear(&RunEvent::Verdict { by, requeue: true, exit_code: 75 });
         let mut retries = Retries::default();
         loop {
-            let attempt = self.attempt(facts, None);
+            let attempt = self.attempt(facts, LastStatus::default());
             self.is_controller_down &= by == Actor::Follower || self.network.below(20) > 0;
             let waits = by == Actor::BatchScript && self.slurm.may_requeue;
             if retries.after(&attempt, waits).is_none() {

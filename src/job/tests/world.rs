@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use ddpl_shared::run_dir::events::RunEvent;
+
 use super::memory::ScriptedMemory;
 use super::network::{Message, Route, SimulatedNetwork};
 use super::scenario::Scenario;
 use super::slurm::{BatchScript, VERSIONS};
 use crate::cluster::slurm::controller::{JobState, JobStatus};
 use crate::cluster::slurm::preemption::{PreemptMode, PreemptRules};
+use crate::cluster::slurm::submitted::Submitted;
 use crate::job::Machine;
 use crate::job::agent::{self, Agent};
 use crate::job::leader::{self, Conclusion, Leader, LeaderSettings};
@@ -26,6 +29,8 @@ pub const RUNNING: JobStatus = JobStatus {
     preempted: false,
     rules: None,
     time: None,
+    request: None,
+    wait: None,
     may_requeue: true,
     is_batch: true,
 };
@@ -99,6 +104,12 @@ pub struct World {
     pub cancels_before_scontrol: bool,
     pub is_cancelled: bool,
     pub end: Duration,
+    pub submitted: Submitted,
+    pub refuses_updates: bool,
+    /// When the controller was called.
+    pub calls: Vec<Duration>,
+    /// The events that a later run of the job would find.
+    pub events: Vec<RunEvent>,
     pub total_steps: u64,
     pub save_time: Duration,
     /// What rank 0 logs as `loss` before it reports a step.
@@ -170,6 +181,10 @@ impl World {
             cancels_before_scontrol: false,
             is_cancelled: false,
             end: LIMIT,
+            submitted: Submitted::default(),
+            refuses_updates: false,
+            calls: Vec::new(),
+            events: Vec::new(),
             total_steps: u64::MAX,
             evaluation_time: Duration::ZERO,
             loss: |step| {

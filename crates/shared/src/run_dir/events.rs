@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::kept::BestScore;
+use super::time_request::{TimeHistory, TimeRequest, WholeRequest};
 use super::{RunDir, files};
 use crate::error::{Context, Result};
 
@@ -26,6 +27,9 @@ pub enum RunEvent {
     },
     WorkersStarted {
         world_size: u32,
+        /// All that their tasks have, used or not.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        gpus: Option<u32>,
         master_addr: String,
         master_port: u16,
         /// By `--on-resume`.
@@ -36,6 +40,23 @@ pub enum RunEvent {
         seconds: f64,
         left: f64,
         lead: f64,
+    },
+    /// The job waited in the queue between these Unix times.
+    Queued {
+        from: u64,
+        to: u64,
+        takes_gaps: bool,
+    },
+    WholeRequest(WholeRequest),
+    /// Slurm has taken this for the job's next run.
+    TimeRequested(TimeRequest),
+    /// Only the job's first refusal is recorded.
+    TimeRefused {
+        message: String,
+    },
+    /// By this run's start-up and saves, a shorter run is not worth its start.
+    ShortestGap {
+        minutes: u32,
     },
     /// The workers' start-up is over.
     Working {
@@ -217,6 +238,7 @@ pub struct History {
     pub cleared_nodes: Vec<String>,
     /// The latest save of any job, unless the work has been finished since.
     pub last_save: Option<LastSave>,
+    pub time: TimeHistory,
     /// These two are not from the events: the step of the parent's checkpoint, and the marked scores.
     pub branched_at: Option<u64>,
     pub bests: Vec<BestScore>,
@@ -241,7 +263,10 @@ impl History {
         Ok(Self::of(read(run_dir)?.into_iter().map(|(time, _, event)| (time, event)), job))
     }
 
-    fn of(events: impl Iterator<Item = (SystemTime, RunEvent)>, this_job: Option<&str>) -> Self {
+    pub fn of(
+        events: impl Iterator<Item = (SystemTime, RunEvent)>,
+        this_job: Option<&str>,
+    ) -> Self {
         let mut history = Self::default();
         let (mut is_this_job, mut is_stopping) = (false, false);
         let mut saves = Vec::new();
@@ -250,7 +275,16 @@ impl History {
                 RunEvent::RunStarted { job, .. } => {
                     (is_this_job, is_stopping) = (job.as_deref() == this_job, false);
                     history.idle_runs = if is_this_job { history.idle_runs + 1 } else { 0 };
+                    history.time.limits.extend(is_this_job.then_some(None));
                 }
+                RunEvent::TimeLimit { seconds, .. } if is_this_job => {
+                    if let Some(limit) = history.time.limits.last_mut() {
+                        *limit = Duration::try_from_secs_f64(seconds).ok();
+                    }
+                }
+                RunEvent::WholeRequest(whole) if is_this_job => history.time.whole = Some(whole),
+                RunEvent::TimeRefused { .. } if is_this_job => history.time.was_refused = true,
+                RunEvent::ShortestGap { minutes } => history.time.shortest_gap = Some(minutes),
                 RunEvent::Saved { step, seconds, .. } => {
                     let took = Duration::try_from_secs_f64(seconds.min(1e6)).unwrap_or_default();
                     saves.push((time, took));

@@ -8,6 +8,7 @@ pub mod kept;
 pub mod names;
 pub mod parent;
 pub mod past_work;
+pub mod time_request;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
