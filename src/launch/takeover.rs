@@ -116,7 +116,7 @@ pub(super) fn carry_out(
 
 /// Only the leader has a forecast, so this never asks for less.
 fn request_whole_limit(id: &str, history: &History, note: impl Fn(RunEvent)) -> Option<()> {
-    let current = controller::status(id).ok()?.request?;
+    let current = controller::status(id).ok().filter(|status| !status.preempted)?.request?;
     let whole = match history.time.whole {
         Some(whole) => next_request::following(whole, current),
         None => {

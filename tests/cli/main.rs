@@ -4,6 +4,7 @@ mod agents;
 mod channel;
 mod chaos;
 mod checkpoints;
+mod cluster_time;
 mod config;
 mod daily;
 mod data;

@@ -77,13 +77,21 @@ impl TimeRequests {
         if let Some(time) = status.time.filter(|_| status.phase == JobState::Running) {
             self.pace.job_has_run(now, time.whole.saturating_sub(time.left));
         }
-        if self.is_wanted && status.is_batch && status.may_requeue && self.update == Update::NotDue
-        {
+        // Slurm takes no update of a preempted job until its last process is gone.
+        if status.preempted && self.update == Update::NotDue {
+            self.update = Update::Over;
+        }
+        if self.is_wanted && status.is_batch && status.may_requeue && !self.has_asked() {
             self.current = status.request;
             if let Some((whole, current)) = self.history.whole.zip(self.current) {
                 self.set_whole(next_request::following(whole, current), out);
             }
         }
+    }
+
+    /// Slurm's answers then show the next run's time.
+    fn has_asked(&self) -> bool {
+        self.current.is_some() && self.update != Update::NotDue
     }
 
     fn set_whole(&mut self, whole: WholeRequest, out: &mut Vec<LeaderAction>) {
@@ -97,7 +105,7 @@ impl TimeRequests {
         answer: Result<Submitted, SlurmError>,
         out: &mut Vec<LeaderAction>,
     ) {
-        let is_last_try = self.update != Update::NotDue;
+        let is_last_try = matches!(self.update, Update::Due(_));
         self.look_up = if answer.is_ok() || is_last_try { LookUp::Over } else { LookUp::Failed };
         match (answer, self.current) {
             (Ok(submitted), Some(current)) => {

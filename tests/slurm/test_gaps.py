@@ -1,0 +1,139 @@
+"""The time that a requeued job asks for, and what it has had from the cluster."""
+
+import collections
+import os
+import signal
+
+import pytest
+
+# Its save takes no time, and it has a forecast.
+COUNTER = """import sys, time, ddpl
+saved = ddpl.run_dir() / "saved"
+step, total = int(saved.read_text()) if saved.exists() else 0, int(sys.argv[1])
+ddpl.begin(step, total)
+while step < total:
+    step += 1
+    time.sleep(0.25)
+    if ddpl.checkpoint_due(step):
+        saved.write_text(str(step))
+        ddpl.checkpoint_done(step)
+"""
+
+
+def leave_a_gap(lab):
+    """Until all nodes are reserved, in 40 minutes. Older Slurm gives a job only its --time-min."""
+    lab.as_root("scontrol create reservation=r nodes=ALL starttime=now+2400 duration=9000 users=root")
+
+
+def minutes_of(lab, run, number):
+    """The limit of that run, counted from 1."""
+    lab.wait(f"run {number} of {run}", lambda: len(lab.events("time_limit", run)) >= number)
+    return round(lab.events("time_limit", run)[number - 1]["seconds"] / 60)
+
+
+def stop(lab, job, run, number):
+    lab.wait(f"steps in run {number} of {run}", lambda: steps_in(lab, run, number))
+    lab.shell(f"scancel --signal=USR1 {job}")
+
+
+def steps_in(lab, run, number):
+    progress = lab.lines("progress.json", run)
+    return progress and progress[0]["run"] == number
+
+
+def test_a_job_asks_for_its_whole_limit_after_a_gap_whoever_requeues_it(lab):
+    leave_a_gap(lab)
+    ask, work = "--time=10:00:00 --time-min=9", "--max-requeues=1 chain.py 1 gate"
+    jobs = {name: lab.ddpl_submit(ask, name, work) for name in ["own", "slurm", "script"]}
+    template = f"-N1 -c1 --gres=gpu:1 {ask} task-per-node.sbatch"
+    jobs["template"] = lab.sbatch(f"{template} run --run-dir ddpl-runs/template {work} --time=3")
+    sweep = lab.shell(f"ddpl submit -c1 --name s --sweep x=1,2 {ask} -- run {work} {{x}}").stdout.strip()
+    jobs |= {"s/x-1": f"{sweep}_0", "s/x-2": f"{sweep}_1"}
+    assert max(minutes_of(lab, run, 1) for run in jobs) <= 40
+    lab.wait_for_work(*jobs)
+    lab.as_root("scontrol delete reservation=r")
+
+    lab.as_root(f"scontrol requeue {jobs['slurm']}")
+    os.kill(lab.agent("script", 0), signal.SIGKILL)
+    for run in ["own", "template", "s/x-1", "s/x-2"]:
+        stop(lab, jobs[run], run, 1)
+    assert {run: minutes_of(lab, run, 2) for run in jobs} == dict.fromkeys(jobs, 600)
+
+    # The gap has not used up the one requeue.
+    stop(lab, jobs["own"], "own", 2)
+    assert minutes_of(lab, "own", 3) == 600
+    assert "USR1" not in (lab.home / "ddpl-runs/own/submissions/1/job.sbatch").read_text().split("trap")[0]
+
+
+def test_a_preempted_job_gets_its_whole_limit_back_at_its_next_requeue(lab):
+    leave_a_gap(lab)
+    job = lab.ddpl_submit("--qos=low --gres=gpu:1 --time=10:00:00 --time-min=9", "a", "chain.py 1 gate")
+    assert minutes_of(lab, "a", 1) <= 40
+    lab.wait_for_work("a")
+    lab.as_root("scontrol delete reservation=r")
+    lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
+    assert minutes_of(lab, "a", 2) <= 40
+    stop(lab, job, "a", 2)
+    assert minutes_of(lab, "a", 3) == 600
+    assert "keeps its time limit" not in lab.log("a")
+
+
+def test_a_refused_update_is_told_once_and_the_job_goes_on(lab):
+    leave_a_gap(lab)
+    job = lab.ddpl_submit("--time=10:00:00 --time-min=9", "a", "chain.py 1 gate")
+    lab.wait("the job to know its request", lambda: lab.events("whole_request", "a"))
+    lab.as_root("scontrol update PartitionName=gpu MaxTime=60")
+    for number in [1, 2]:
+        stop(lab, job, "a", number)
+        assert minutes_of(lab, "a", number + 1) <= 40
+    assert lab.log("a").count("the job keeps its time limit") == 1
+
+
+def test_auto_follows_what_is_measured_and_the_last_run_asks_for_what_is_left(lab):
+    (lab.home / "counter.py").write_text(COUNTER)
+    ask = "--time=100:00:00 --time-min=auto --gres=gpu:2"
+    jobs = {
+        run: lab.ddpl_submit(ask, run, f"--nproc-per-node=1 counter.py {steps}")
+        for run, steps in [("long", 10**8), ("short", 2400)]
+    }
+    assert lab.field(jobs["long"], "MinTime") == "0:00", "it is not known yet to save"
+    for run, job in jobs.items():
+        stop(lab, job, run, 1)
+    assert minutes_of(lab, "long", 2) == 6000
+    [gap], [asked] = lab.events("shortest_gap", "long"), lab.events("time_requested", "long")
+    assert (asked["limit"], asked["time_min"]) == (6000, gap["minutes"])
+    assert lab.field(jobs["long"], "MinTime") != "0:00"
+    # Ten minutes of work are left, if this machine keeps up.
+    assert 24 <= minutes_of(lab, "short", 2) <= 300
+
+    lab.shell("ddpl cancel long short")
+    status = lab.status("long")
+    used = sum(run["seconds"] for run in status["runs"])
+    assert status["gpu_hours"] == pytest.approx(2 * used / 3600)
+    assert 0 < status["gpu_hours_kept"] < status["gpu_hours"]
+    # Slurm holds a requeued job back for 6 s.
+    assert status["queued_seconds"] >= status["runs"][1]["queued_seconds"] >= 3
+    assert "GPU hours used" in lab.shell("ddpl status long short").stdout
+
+    again = lab.shell("ddpl resume long --hold").stdout.strip()
+    minutes = lab.events("shortest_gap", "long")[-1]["minutes"]
+    script = (lab.home / "ddpl-runs/long/submissions/2/job.sbatch").read_text()
+    assert f"#SBATCH --time-min={minutes}\n#DDPL --time-min=auto\n" in script
+    assert lab.field(again, "MinTime") != "0:00"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["SlurmctldParameters=rl_enable KillWait=30"], ids=["rl_enable"])
+def test_a_sweep_of_200_that_reaches_its_limit_together_misses_no_requeue(lab):
+    assert lab.version() >= (23, 2), "this Slurm has no rl_enable"
+    lab.as_root("scontrol update PartitionName=gpu OverSubscribe=FORCE:5")
+    point = '[ "$SLURM_RESTART_COUNT" ] || { trap "exit 0" USR1; sleep 9999 & wait; }'
+    (lab.home / "point.sh").write_text(f"#!/bin/sh\n{point}\n")
+    (lab.home / "point.sh").chmod(0o755)
+    sweep = f"--name s --sweep x={','.join(map(str, range(200)))} -c1 --time=12"
+    lab.shell(f"ddpl submit {sweep} -- run ./point.sh {{x}}")
+    lab.wait("all to run at once", lambda: len(lab.queue("-r -t running -O JobID")) == 200)
+    lab.wait("the sweep to end", lambda: not lab.queue("-O JobID"), seconds=2400)
+    assert "RPC rate limit exceeded" in (lab.directory / "log/slurmctld.log").read_text()
+    ends = [tuple(end["outcome"] for end in lab.events("run_ended", f"s/x-{x}")) for x in range(200)]
+    assert collections.Counter(ends) == {("requeued", "finished"): 200}
