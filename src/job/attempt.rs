@@ -19,8 +19,15 @@ const PAUSE_IF_UNREACHABLE: Duration = Duration::from_secs(2);
 pub trait Controller {
     fn status(&mut self) -> Result<JobStatus, SlurmError>;
     /// It must leave alone a job that is no longer running. So of several callers only one acts.
-    fn requeue(&mut self) -> Result<Exclusions, SlurmError>;
+    fn requeue(&mut self) -> Result<Requeue, SlurmError>;
     fn forbid_requeue(&mut self) -> Result<(), SlurmError>;
+}
+
+#[derive(Default)]
+pub struct Requeue {
+    pub exclusions: Exclusions,
+    /// One call has served several jobs. Another question might not be answered before Slurm kills this one.
+    pub was_shared: bool,
 }
 
 /// What Slurm has last said of the job.
@@ -85,11 +92,16 @@ impl Attempt {
                 settled(Verdict { warning, ..verdict })
             }
             Some(SlurmAction::Requeue) => match controller.requeue() {
+                Ok(Requeue { exclusions, was_shared: true }) => {
+                    Self { exclusions, ..settled(verdict) }
+                }
                 // scontrol does not say whether it acted.
-                Ok(exclusions) => match decide(id, &facts, controller.status().ok().as_ref()) {
-                    too_late if too_late.code != verdict.code => settled(too_late),
-                    _ => Self { exclusions, ..settled(verdict) },
-                },
+                Ok(Requeue { exclusions, .. }) => {
+                    match decide(id, &facts, controller.status().ok().as_ref()) {
+                        too_late if too_late.code != verdict.code => settled(too_late),
+                        _ => Self { exclusions, ..settled(verdict) },
+                    }
+                }
                 Err(SlurmError::Unavailable(why)) => Self::failed(id, &why, None),
                 Err(SlurmError::Failed(why)) => {
                     let has_answered = !seems_down(&why)

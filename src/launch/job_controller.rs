@@ -1,14 +1,16 @@
 //! The real controller behind an attempt to carry out a verdict.
 
+use super::requeue_pool::RequeuePool;
 use crate::cluster::slurm::controller::{self, JobStatus, SlurmError};
 use crate::cluster::slurm::exclusion::{ExclusionPlan, NodeChoice};
-use crate::job::attempt::{Controller, Exclusions};
+use crate::job::attempt::{Controller, Exclusions, Requeue};
 
 pub(super) struct JobController<'a> {
     pub id: &'a str,
     pub bad_nodes: &'a [String],
     pub cleared_nodes: &'a [String],
     pub least_nodes: Option<usize>,
+    pub pool: Option<&'a RequeuePool>,
 }
 
 impl Controller for JobController<'_> {
@@ -16,22 +18,26 @@ impl Controller for JobController<'_> {
         controller::status(self.id)
     }
 
-    fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
+    fn requeue(&mut self) -> Result<Requeue, SlurmError> {
         let plan = match (self.bad_nodes, self.cleared_nodes) {
             ([], []) => Ok(ExclusionPlan::default()),
             (bad, cleared) => {
                 NodeChoice::ask(self.id, self.least_nodes).map(|choice| choice.plan(bad, cleared))
             }
         };
-        controller::requeue(self.id)?;
+        let was_shared = match self.pool {
+            Some(pool) => pool.requeue(self.id)?,
+            None => controller::requeue(self.id).map(|()| false)?,
+        };
         let applied = plan.and_then(|plan| match plan.apply(self.id) {
             Ok(()) => Ok(Exclusions { nodes: plan.added, warnings: plan.warnings }),
             Err(error) => Err(error.text().into()),
         });
-        Ok(applied.unwrap_or_else(|why| {
+        let exclusions = applied.unwrap_or_else(|why| {
             let warning = |node| format!("not excluding {node}: {why}");
             Exclusions { nodes: Vec::new(), warnings: self.bad_nodes.iter().map(warning).collect() }
-        }))
+        });
+        Ok(Requeue { exclusions, was_shared })
     }
 
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {

@@ -22,6 +22,7 @@ use super::metrics_writer::MetricsWriter;
 use super::on_resume::Search;
 use super::output::Output;
 use super::performance_writer::PerformanceWriter;
+use super::requeue_pool::RequeuePool;
 use super::run_dir_lock::RunDirLock;
 use super::run_dir_watch::RunDirWatch;
 use super::user_commands::at_end::{self, JobEnd};
@@ -233,12 +234,15 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::AttemptVerdict(facts, last_status) => {
                 let (bad, cleared) = (self.bad_nodes.clone(), self.cleared_nodes.clone());
                 let least_nodes = self.context.launch.options.job.least_nodes();
+                let job = self.context.placement.job.as_ref();
+                let pool = job.and_then(|job| RequeuePool::of(job, self.context.run_dir));
                 let attempt = move |id: &str| {
                     let controller = &mut JobController {
                         id,
                         bad_nodes: &bad,
                         cleared_nodes: &cleared,
                         least_nodes,
+                        pool: pool.as_ref(),
                     };
                     LeaderInput::Attempted(Attempt::make(id, facts, last_status, controller))
                 };

@@ -23,6 +23,7 @@ pub mod output;
 mod performance_writer;
 pub mod poll_source;
 pub mod process;
+mod requeue_pool;
 mod room;
 mod run_dir_lock;
 mod run_dir_watch;

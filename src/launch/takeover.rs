@@ -75,7 +75,8 @@ pub(super) fn carry_out(
     let history = record.and_then(|(run_dir, _)| History::read(run_dir, Some(id)).ok());
     let history = history.unwrap_or_default();
     let History { bad_nodes, cleared_nodes, .. } = &history;
-    let controller = &mut JobController { id, bad_nodes, cleared_nodes, least_nodes: None };
+    let controller =
+        &mut JobController { id, bad_nodes, cleared_nodes, least_nodes: None, pool: None };
     let mut retries = Retries::default();
     let verdict = loop {
         let attempt = Attempt::make(id, facts, LastStatus::default(), controller);
@@ -171,7 +172,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
         id,
         facts,
         LastStatus::default(),
-        &mut JobController { id, bad_nodes, cleared_nodes: &[], least_nodes },
+        &mut JobController { id, bad_nodes, cleared_nodes: &[], least_nodes, pool: None },
     );
     if verdict.outcome != RunOutcome::Requeued {
         return error;

@@ -3,6 +3,7 @@
 import collections
 import os
 import signal
+import time
 
 import pytest
 
@@ -122,6 +123,26 @@ def test_auto_follows_what_is_measured_and_the_last_run_asks_for_what_is_left(la
     assert lab.field(again, "MinTime") != "0:00"
 
 
+def test_one_call_requeues_all_of_a_sweep_that_is_ready(lab):
+    """scontrol answers nobody, as under rl_enable, until the last point asks too."""
+    gate = '[ "$1" != requeue ] || [ $SLURM_ARRAY_TASK_ID = 5 ] || { echo Socket timed out >&2; exit 1; }'
+    (lab.home / "bin/scontrol").write_text(f'#!/bin/sh\n{gate}\nPATH=${{PATH#*:}} exec scontrol "$@"\n')
+    (lab.home / "bin/scontrol").chmod(0o755)
+    job = lab.shell(
+        "PATH=~/bin:$PATH ddpl submit -c1 --name s --sweep x=0,1,2,3,4,5 -- run chain.py 1 gate {x}"
+    ).stdout.strip()
+    runs = [f"s/x-{x}" for x in range(6)]
+    lab.wait_for_work(*runs)
+    lab.shell(f"scancel --signal=USR1 {job}_[0-3]")
+    lab.wait("four to ask in vain", lambda: all(lab.events("requeue_delayed", run) for run in runs[:4]))
+    lab.shell(f"scancel --signal=USR1 {job}_5")
+    lab.wait(
+        "five to go on", lambda: all(len(lab.events("working", run)) == 2 for run in runs if run != "s/x-4")
+    )
+    assert [lab.field(f"{job}_{x}", "RestartCnt") for x in range(6)] == [*"111101"]
+    assert [lab.events("run_ended", run)[0]["outcome"] for run in runs[:4]] == ["requeued"] * 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", ["SlurmctldParameters=rl_enable KillWait=30"], ids=["rl_enable"])
 def test_a_sweep_of_200_that_reaches_its_limit_together_misses_no_requeue(lab):
@@ -133,7 +154,14 @@ def test_a_sweep_of_200_that_reaches_its_limit_together_misses_no_requeue(lab):
     sweep = f"--name s --sweep x={','.join(map(str, range(200)))} -c1 --time=12"
     lab.shell(f"ddpl submit {sweep} -- run ./point.sh {{x}}")
     lab.wait("all to run at once", lambda: len(lab.queue("-r -t running -O JobID")) == 200)
-    lab.wait("the sweep to end", lambda: not lab.queue("-O JobID"), seconds=2400)
+
+    def requeues():
+        words = lab.queue("-r -t all -O ArrayTaskID,RestartCnt,State")
+        assert "TIMEOUT" not in words
+        return sum(count != "0" for count in words[1::3])
+
+    lab.wait("all to be requeued", lambda: time.sleep(5) or requeues() == 200, seconds=900)
     assert "RPC rate limit exceeded" in (lab.directory / "log/slurmctld.log").read_text()
-    ends = [tuple(end["outcome"] for end in lab.events("run_ended", f"s/x-{x}")) for x in range(200)]
-    assert collections.Counter(ends) == {("requeued", "finished"): 200}
+    lab.wait("the first runs to be over", lambda: not lab.queue("-t completing -O JobID"))
+    ends = [[end["outcome"] for end in lab.events("run_ended", f"s/x-{x}")][:1] for x in range(200)]
+    assert collections.Counter(map(tuple, ends)) == {("requeued",): 200}

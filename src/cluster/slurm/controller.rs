@@ -16,6 +16,8 @@ pub use super::command::{SlurmError, seems_down};
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
 pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
+/// So many jobs can requeue and start again with the 30 calls that `rl_enable` answers at once.
+pub const BURST_OF_REQUEUES: u32 = 5;
 pub(super) const ACCOUNTING_LAG_SECONDS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
 const FIELDS: [&str; 12] = [

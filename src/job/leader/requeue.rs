@@ -18,7 +18,6 @@ pub struct Requeuer {
     /// What the record was last held against, and what it says.
     recorded: Option<(Facts, RunEvent)>,
     state: RequeueState,
-    has_attempted: bool,
     retries: Retries,
 }
 
@@ -38,7 +37,6 @@ impl Requeuer {
             idle_runs: settings.history.idle_runs + 1,
             recorded: None,
             state: RequeueState::Idle,
-            has_attempted: false,
             retries: Retries::default(),
         }
     }
@@ -68,11 +66,6 @@ impl Requeuer {
             self.state,
             RequeueState::Asked { is_early: false } | RequeueState::Settled { is_early: false, .. }
         )
-    }
-
-    fn attempt(&mut self, facts: Facts, mut slurm: LastStatus, out: &mut Vec<LeaderAction>) {
-        slurm.is_current &= !std::mem::replace(&mut self.has_attempted, true);
-        out.push(LeaderAction::AttemptVerdict(facts, slurm));
     }
 
     pub fn idle_runs(&self) -> u32 {
@@ -133,7 +126,7 @@ impl Requeuer {
     pub fn requeue_early(&mut self, facts: Facts, slurm: LastStatus, out: &mut Vec<LeaderAction>) {
         if matches!(self.state, RequeueState::Idle) && self.would_requeue(&facts) {
             self.state = RequeueState::Asked { is_early: true };
-            self.attempt(facts, slurm, out);
+            out.push(LeaderAction::AttemptVerdict(facts, slurm));
         }
     }
 
@@ -161,7 +154,7 @@ impl Requeuer {
             return Some(verdict);
         }
         self.state = RequeueState::Asked { is_early: false };
-        self.attempt(facts, slurm, out);
+        out.push(LeaderAction::AttemptVerdict(facts, slurm));
         None
     }
 }

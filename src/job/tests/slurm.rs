@@ -6,7 +6,7 @@ use ddpl_shared::run_dir::time_request::TimeRequest;
 use super::world::{Bug, COMPLETING, World};
 use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError, TimeLimit};
 use crate::cluster::slurm::preemption::PreemptMode;
-use crate::job::attempt::{Attempt, Controller, Exclusions, LastStatus, Retries};
+use crate::job::attempt::{Attempt, Controller, LastStatus, Requeue, Retries};
 use crate::job::options::RequeueMode;
 use crate::job::signal::Signal;
 use crate::job::succession;
@@ -36,7 +36,7 @@ impl Controller for World {
         Ok(JobStatus { time: Some(TimeLimit { whole: self.end, left }), rules, ..self.slurm })
     }
 
-    fn requeue(&mut self) -> Result<Exclusions, SlurmError> {
+    fn requeue(&mut self) -> Result<Requeue, SlurmError> {
         self.calls.push(self.elapsed());
         if std::mem::take(&mut self.cancels_before_scontrol) {
             self.cancel();
@@ -63,7 +63,7 @@ impl Controller for World {
             };
             self.signal_all(Signal::TERM);
         }
-        Ok(Exclusions::default())
+        Ok(Requeue::default())
     }
 
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {
