@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 import ddpl
 from ddpl import _names
 from ddpl._channel import channel
+from ddpl._resume.interpreter import stack
 from ddpl._trainers.hugging_face import INCOMPLETE, Training
 from ddpl._trainers.turns import Turn
 
@@ -86,7 +88,7 @@ def _with_saves(train: Any) -> Any:
         if callback is None or (callback._training and trainer.is_in_train):
             return plain()
         turn = callback._turn or Turn(_own_checkpoints(trainer.args.output_dir or "."))
-        callback._training = Training(trainer, turn, resume_from_checkpoint)
+        callback._training = Training(trainer, turn, resume_from_checkpoint, stack(sys._getframe(1)))
         try:
             return callback._training.run(plain)
         finally:

@@ -29,12 +29,25 @@ PRELUDE = """
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return (Noisy()[index] for index in range(22))
+    # Its variables are in no frame. A loader's processes would have their own.
+    def collator():
+        made, draws = 0, random.Random(0)
+        def decay():
+            scale = 1.0
+            while True:
+                yield (scale := scale - made / 1e5)
+        def collate(samples):
+            nonlocal made
+            made += 1
+            return {"x": torch.stack([it["x"] for it in samples]) * next(scales) + draws.random() + made % 3}
+        scales = decay()
+        return None if KIND == "by steps" else collate
     OUT, KIND = os.environ["DDPL_RUN_DIR"], os.environ.get("KIND", "")
     torch.manual_seed(0), random.seed(0)
 """
 LIGHTNING = """
     import lightning as L, torchmetrics
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
     class Hooks(L.Callback):
         def __init__(self):
             self.seen = []
@@ -69,23 +82,33 @@ LIGHTNING = """
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val"}}
     Loader = torch.utils.data.DataLoader
-    loader, options = Loader(Noisy(), 2, shuffle=True), dict(max_epochs=6)
+    loader, options = Loader(Noisy(), 2, shuffle=True, collate_fn=collator()), dict(max_epochs=6)
     if KIND == "stream":
-        loader = Loader(Stream(), 2)
+        loader = Loader(Stream(), 2, collate_fn=collator())
     if KIND == "by steps":
         loader, options = Loader(Noisy(), 2, True, num_workers=1), dict(max_steps=40, val_check_interval=4)
     if KIND == "two loaders":
         loader = {"a": loader, "b": Loader(Noisy(), 8, shuffle=True)}
     options |= dict(enable_progress_bar=False)
     options |= dict(accumulate_grad_batches=1 + (KIND == "two ranks"), devices=int(os.environ["WORLD_SIZE"]))
-    for turn in range(1 + (KIND == "in turn")):
-        model, hooks, best = Model(), Hooks(), ModelCheckpoint(monitor="val")
-        callbacks = [hooks, best] + [EarlyStopping("val", patience=2)] * (KIND != "by steps")
-        trainer = L.Trainer(callbacks=callbacks, default_root_dir=f"{OUT}/{turn}", **options)
-        trainer.fit(model, loader, Loader(Noisy(), 11))
-        kept = torch.load(best.best_model_path)["state_dict"]["net.0.bias"].tolist()
-        result(model, os.path.basename(best.best_model_path), kept, hooks.seen, model.means)
-        os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+    def main():
+        global trainer
+        steps, losses = 0, []
+        def count(trainer, model, outputs, *_):
+            nonlocal steps
+            steps += 1
+            losses.append(outputs["loss"].item())
+        for turn in range(1 + (KIND == "in turn")):
+            model, hooks, best = Model(), Hooks(), ModelCheckpoint(monitor="val")
+            callbacks = [hooks, best, LambdaCallback(on_train_batch_end=count)]
+            callbacks += [EarlyStopping("val", patience=2)] * (KIND != "by steps")
+            trainer = L.Trainer(callbacks=callbacks, default_root_dir=f"{OUT}/{turn}", **options)
+            trainer.fit(model, loader, Loader(Noisy(), 11))
+            kept = torch.load(best.best_model_path)["state_dict"]["net.0.bias"].tolist()
+            name = os.path.basename(best.best_model_path)
+            result(model, name, kept, hooks.seen, model.means, steps, sum(losses))
+            os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+    main()
 """
 HUGGING_FACE = """
     import transformers as T
@@ -110,20 +133,29 @@ HUGGING_FACE = """
     options |= dict(gradient_accumulation_steps=1 + (KIND == "two ranks"), report_to="none")
     options |= dict(ddp_find_unused_parameters=False)
     options |= dict(dataloader_num_workers=int(KIND == "by steps"))
-    for turn in range(1 + (KIND == "in turn")):
-        model, hooks = Model(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1)), Hooks()
-        args = T.TrainingArguments(
-            f"{OUT}/{turn}", per_device_train_batch_size=2, use_cpu=True, learning_rate=0.05,
-            load_best_model_at_end=True, save_total_limit=2, logging_steps=7, disable_tqdm=True, **options
-        )
-        callbacks = [hooks] + [T.EarlyStoppingCallback(2)] * (KIND != "by steps")
-        data = Stream() if KIND == "stream" else Noisy()
-        kind = installed.Trainer if KIND == "stream" else T.Trainer
-        trainer = kind(model, args, train_dataset=data, eval_dataset=Noisy(), callbacks=callbacks)
-        trainer.train()
-        losses = [round(it["loss"], 3) for it in trainer.state.log_history if "loss" in it]
-        result(model, hooks.seen, losses, sorted(os.listdir(args.output_dir)), trainer.state.global_step)
-        os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+    def main():
+        global trainer, hooks
+        steps, counter = 0, T.TrainerCallback()
+        def count(*_, **__):
+            nonlocal steps
+            steps += 1
+        counter.on_step_end = count
+        for turn in range(1 + (KIND == "in turn")):
+            model, hooks = Model(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1)), Hooks()
+            args = T.TrainingArguments(
+                f"{OUT}/{turn}", per_device_train_batch_size=2, use_cpu=True, learning_rate=0.05,
+                load_best_model_at_end=True, save_total_limit=2, logging_steps=7, disable_tqdm=True, **options
+            )
+            callbacks = [hooks, counter] + [T.EarlyStoppingCallback(2)] * (KIND != "by steps")
+            data = Stream() if KIND == "stream" else Noisy()
+            kind = installed.Trainer if KIND == "stream" else T.Trainer
+            trainer = kind(model, args, collator(), data, Noisy(), callbacks=callbacks)
+            trainer.train()
+            losses = [round(it["loss"], 3) for it in trainer.state.log_history if "loss" in it]
+            files = sorted(os.listdir(args.output_dir))
+            result(model, hooks.seen, losses, files, trainer.state.global_step, steps)
+            os.environ["STOP"] = os.environ.get("NEXT_STOP", "")
+    main()
     # Gloo aborts if Python ends while its threads are tidying up.
     time.sleep(0.5)
 """
@@ -236,6 +268,25 @@ def test_a_script_with_no_class_of_its_own_gets_its_global_variables_back(desk):
     desk.write(PRELUDE + source)
     desk.run("--auto-resume main.py", 75, STOP="call 3")
     assert results(desk.run("--auto-resume main.py")) == ["RESULT 8"]
+
+
+def test_what_trl_has_sent_to_vllm_is_not_restored(desk):
+    desk.write("""
+        from ddpl._resume.ranks import Ranks
+        from ddpl._trainers.script_state import ScriptState
+        class Trainer:
+            def __init__(self, step):
+                self._step = self._last_loaded_step = self._last_vllm_sync_step = step
+        def start():
+            return (trainer := Trainer(-1)), ScriptState({}, {"trainer": trainer}, {}, [], [], Ranks())
+        def main():
+            (stopped, saving), (resumed, restoring) = start(), start()
+            stopped.__init__(3)
+            restoring.restore(saving.collect(), is_new_rank=False, step=3, is_final=True)
+            print("RESULT", *vars(resumed).values())
+        main()
+    """)
+    assert results(desk.run()) == ["RESULT 3 -1 -1"]
 
 
 @pytest.mark.parametrize("update", ["torch.optim.SGD([weight], 1).step()", "weight.backward()"])

@@ -23,7 +23,7 @@ FOR_LIGHTNING = """
         def _setup_model(self, model):
             return FSDP(model, device_id=torch.device("cpu"), use_orig_params=True)
     options |= dict(accelerator=Cpu(), strategy=STRATEGY)
-    for turn in"""
+    def main"""
 FSDP_FOR_ACCELERATE = """
     import accelerate
     def pretend(state, *more, plain=accelerate.state.AcceleratorState.__init__, **options):
@@ -33,13 +33,13 @@ FSDP_FOR_ACCELERATE = """
     accelerate.state.AcceleratorState.__init__ = pretend
     Model._no_split_modules = ["Linear"]
     options |= dict(fsdp=True, fsdp_config=dict(version=2, state_dict_type="%s"))
-    for turn in"""
+    def main"""
 ZERO = """
     import accelerate
     accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
     batch = dict(train_micro_batch_size_per_gpu="auto", gradient_accumulation_steps="auto")
     options |= dict(deepspeed=batch | dict(zero_optimization=dict(stage=%d)))
-    for turn in"""
+    def main"""
 STOPS = ["step 3", "step 13"]
 
 
@@ -47,7 +47,7 @@ STOPS = ["step 3", "step 13"]
     "strategy", ["strategies.DeepSpeedStrategy(stage=2)", "strategies.DeepSpeedStrategy(stage=3)", "Fsdp()"]
 )
 def test_lightning_ends_as_an_unbroken_run_does(desk, strategy):
-    source = LIGHTNING.replace("\n    for turn in", FOR_LIGHTNING.replace("STRATEGY", strategy))
+    source = LIGHTNING.replace("\n    def main", FOR_LIGHTNING.replace("STRATEGY", strategy))
     source = source.replace('torch.load(best.best_model_path)["state_dict"]["net.0.bias"].tolist()', "None")
     check_stops(desk, source, "two ranks", STOPS)
 
@@ -58,7 +58,7 @@ def test_lightning_ends_as_an_unbroken_run_does(desk, strategy):
     ids=["ZeRO 2", "ZeRO 3", "FSDP", "FSDP saved in parts"],
 )
 def test_the_hugging_face_trainer_ends_as_an_unbroken_run_does(desk, sharding):
-    source = HUGGING_FACE.replace("\n    for turn in", sharding)
+    source = HUGGING_FACE.replace("\n    def main", sharding)
     if "deepspeed" in sharding:
         source = source.replace("use_cpu=True", 'ddp_backend="gloo"')
     check_stops(desk, source, "two ranks", STOPS)

@@ -57,6 +57,8 @@ class Given:
     closed: set[int] = field(default_factory=set)
     # So that nothing else gets an identity that is in `saved`.
     kept: list[Any] = field(default_factory=list)
+    # What the script has handed to a trainer. These names count only for what no variable leads to.
+    handed_over: dict[str, Any] = field(default_factory=dict)
 
     def ignores(self, path: str) -> bool:
         if not any(it.rpartition(".")[2] in path for it in self.ignored):
@@ -188,6 +190,9 @@ class Marks:
         for path, value in scopes.items():
             is_own = not isinstance(value, FrameType) or holders.is_own(value.f_globals)
             self._meet(path, value, Scope(None if is_own else path))
+        self._walk()
+        for name, value in given.handed_over.items():
+            self._meet(f"given:{name}", value, Scope())
         self._walk()
 
     def take_digests(self) -> None:

@@ -31,7 +31,7 @@ from .value_reader import ValueReader
 from .variables import Variables
 
 
-def _digest_of_script(frames: Sequence[FrameType], ranks: int) -> str:
+def digest_of_script(frames: Sequence[FrameType], ranks: int) -> str:
     files = dict.fromkeys(it.f_code.co_filename for it in frames if holders.is_own(it.f_globals))
     return hashlib.sha256(repr([sys.argv[1:], ranks, [*map(linecache.getlines, files)]]).encode()).hexdigest()
 
@@ -80,7 +80,7 @@ class TrainingState:
         self.given = given_by(passed, self.values)
         self._leave_to_state_dicts()
         self.variables = Variables(self.given, self.values, frames, ranks)
-        self.script = _digest_of_script(frames, ranks.count)
+        self.script = digest_of_script(frames, ranks.count)
         # Runs with the same script, seed and Python do the same.
         self._repeats_with = f"{seed} {sys.version_info.minor}"
         # From the restoring of the loop's data until that of the variables, which share its parts.

@@ -7,10 +7,12 @@ for that epoch too. It is apart from the Trainer's own checkpoints, and has the 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,20 +34,44 @@ FORMAT = 1
 OWN_FILE = "ddpl.pt"
 # The Trainer's own name for the mark on a checkpoint that is being written.
 INCOMPLETE = "checkpoint-is-incomplete.txt"
+_HANDED_OVER = (
+    "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics", "data_collator",
+    "train_dataset", "eval_dataset",
+)  # fmt: skip
 
 
 class _Loader(ResumingLoader):
-    """The Trainer counts a stream's passes from 0 again after a resume."""
+    """The Trainer counts a stream's passes from 0 again after a resume. Accelerate reads a batch ahead."""
 
     epoch = 0
     saved_epoch: int | None = None
     _passes_before = 0
+    # For the first pass after a resume inside an epoch. It returns the batch that the save holds, if any.
+    find_place: Callable[[], list[Any]] | None = None
+    _peeked: tuple[Any, ...] = ()
 
     def set_epoch(self, epoch: int) -> None:
         if self.saved_epoch is not None:
             self._passes_before, self.saved_epoch = self.saved_epoch - epoch, None
         self.epoch = epoch + self._passes_before
         passes.set_epoch(self.loader, self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        find_place, self.find_place = self.find_place, None
+        saved = find_place() if find_place else []
+        for batch in super().__iter__():
+            yield saved.pop() if saved else batch
+            while self._peeked:
+                (batch,), self._peeked = self._peeked, ()
+                yield batch
+
+    def peek(self) -> list[Any]:
+        """The batch that Accelerate has made ahead in this process. The Trainer would ask for it next."""
+        has_workers = getattr(self.loader, "num_workers", 0)
+        is_ahead = hasattr(self.loader, "base_dataloader") and not has_workers
+        if is_ahead and self._pass and not passes.has_state(self.loader.base_dataloader):
+            self._peeked = (*itertools.islice(self._pass, 1),)
+        return [*self._peeked]
 
 
 @contextlib.contextmanager
@@ -59,10 +85,10 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Training(TrainerCallback):
-    def __init__(self, trainer: Trainer, turn: Turn, start: Any) -> None:
-        """`start` is the checkpoint that `train` gets."""
+    def __init__(self, trainer: Trainer, turn: Turn, start: Any, frames: list[FrameType]) -> None:
+        """`start` is the checkpoint that `train` gets, and `frames` are those that have called it."""
         self._trainer: Any = trainer
-        self._turn, self._ranks = turn, Ranks()
+        self._turn, self._frames, self._ranks = turn, frames, Ranks()
         self._saved: Any = None
         self._own: Any = None
         self._wanted_accumulation = trainer.args.gradient_accumulation_steps
@@ -78,6 +104,8 @@ class Training(TrainerCallback):
             raise RuntimeError(f"{start} was written by a newer ddpl; upgrade ddpl")
         self._ranks.say(f"resuming from {start}")
         self._own, args = of_rank(saved, self._ranks.rank), self._trainer.args
+        if "ahead" in saved:
+            self._own["ahead"] = of_rank(saved["ahead"], self._ranks.rank)
         accumulation = keep_the_global_batch(
             self._wanted_accumulation, saved["batch"], self._ranks.count, self._ranks.say
         )
@@ -144,7 +172,12 @@ class Training(TrainerCallback):
         others = {"trainer": trainer} | {f"callbacks[{at}]": it for at, it in enumerate(callbacks)}
         others["optimizer"] = optimizer_of(trainer.optimizer)
         the_trainers = [args, state, control, trainer.accelerator, trainer.lr_scheduler]
-        self._script = ScriptState({"model": trainer.model}, others, the_trainers, self._ranks)
+        # An earlier one shares Accelerate's state with this one.
+        the_trainers += [it for it in interpreter.instances_of(Trainer) if it is not trainer]
+        handed_over = {name: getattr(trainer, name, None) for name in _HANDED_OVER}
+        self._script = ScriptState(
+            {"model": trainer.model}, others, handed_over, the_trainers, self._frames, self._ranks
+        )
         self._loss_so_far = 0.0
         if own:
             self.is_over = state.global_step >= state.max_steps or own["ended_early_of"] == state.max_steps
@@ -156,8 +189,9 @@ class Training(TrainerCallback):
                 vars(callback).update(attributes)
             if own["loader"]:
                 self._is_in_saved_pass = own["is_inside"]
-                self._loader.go_on_from(own["loader"], is_inside=own["is_inside"])
-                self._loader.saved_epoch = own["epoch"] if own["is_inside"] else None
+                self._loader.take_generators(own["loader"])
+            if self._is_in_saved_pass and not self.is_over:
+                self._loader.saved_epoch, self._loader.find_place = own["epoch"], self._find_place
             if self.is_over or not own["is_inside"]:
                 self._restore()
         if not self.is_over:
@@ -170,15 +204,23 @@ class Training(TrainerCallback):
         """Such as early stopping. By default the Trainer saves their states, and does not load them."""
         return [it for it in self._trainer.callback_handler.callbacks if callable(getattr(it, "state", None))]
 
-    def _restore(self) -> None:
-        is_new_rank = self._ranks.rank >= len(self._saved["ranks"])
-        self._script.restore(self._own, is_new_rank=is_new_rank, step=self._trainer.state.global_step)
-        self._saved = None
+    def _restore(self, *, is_final: bool = True) -> None:
+        is_new_rank, step = self._ranks.rank >= len(self._saved["ranks"]), self._trainer.state.global_step
+        self._script.restore(self._own, is_new_rank=is_new_rank, step=step, is_final=is_final)
+        if is_final:
+            self._saved = None
+
+    def _find_place(self) -> list[Any]:
+        ahead = self._script.batches_ahead(self._own)
+        # Accelerate must have read as far as at the save before the variables are put back.
+        self._loader.go_on_from(self._own["loader"], repeats=len(ahead))
+        self._restore()
+        return ahead
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= self.is_over
         if self._saved:
-            self._restore()
+            self._restore(is_final=not self._loader.find_place)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_ended_epoch = self._is_in_saved_pass = False
@@ -246,6 +288,9 @@ class Training(TrainerCallback):
             "wanted": self._wanted_accumulation,
         }
         own = gather(self._collect(loss), ranks) | {"format": FORMAT, "batch": batch | {"ranks": ranks.count}}
+        # Last, since Accelerate then makes another batch, which may change the script's variables.
+        ahead = [] if self._has_ended_epoch else self._loader.peek()
+        own["ahead"] = gather(self._script.describe(ahead), ranks)
         with contextlib.ExitStack() as stack:
             write = self._turn.checkpoints.write(step, alone=True)
             path = ranks.of_first(str(stack.enter_context(write)) if ranks.rank == 0 else "")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,7 +69,10 @@ class Fit:
         others = callbacks | optimizers | {"datamodule": trainer.datamodule}
         schedulers = [it.scheduler for it in trainer.lr_scheduler_configs]
         the_trainers = [trainer, callback, trainer.strategy, *trainer.loggers, *schedulers]
-        self._script = ScriptState({"model": model}, others, the_trainers, ranks)
+        loops = {"train_dataloaders": self._fit_loop, "val_dataloaders": self._epoch_loop.val_loop}
+        loaders = {name: it._data_source.instance for name, it in loops.items()}
+        frames = interpreter.stack(sys._getframe(1))
+        self._script = ScriptState({"model": model}, others, loaders, the_trainers, frames, ranks)
         self.wrappers = contextlib.ExitStack()
         for place in [
             (self._fit_loop, "on_advance_start", self._begin_epoch),
@@ -87,11 +91,11 @@ class Fit:
         self._trainer.num_sanity_val_steps = 0
         self._trainer.should_stop = saved.get("should_stop", False)
 
-    def restore(self) -> None:
+    def restore(self, *, is_final: bool = True) -> None:
         """After the script's hooks for the start, which may set what training has changed since."""
         if self._saved and not self._is_restored:
-            self._is_restored, step = True, self._trainer.global_step
-            self._script.restore(self._saved, is_new_rank=self._is_new_rank, step=step)
+            self._is_restored, step = is_final, self._trainer.global_step
+            self._script.restore(self._saved, is_new_rank=self._is_new_rank, step=step, is_final=is_final)
             device = self._trainer.strategy.root_device
             metrics = {name: it.to(device) for name, it in self._saved.get("metrics", {}).items()}
             self._trainer.callback_metrics.update(metrics)
@@ -112,7 +116,7 @@ class Fit:
             self._fit_loop._last_train_dl_reload_epoch = self._saved["loaded_in_epoch"]
             self.restore()
         plain()
-        return self.restore()
+        return self.restore(is_final=False)
 
     def _open_loaders(self, plain: Callable[[], Any]) -> None:
         if self._is_trial_of_a_tuner():
@@ -130,10 +134,14 @@ class Fit:
         if self._saved:
             self._place_loaders(is_inside=done > 0)
             self._leave_the_restart()
-            self._saved = None
         if ours:
             iter(fetcher)
             fetcher.fetched += done
+        if self._saved:
+            if ahead := self._script.batches_ahead(self._saved):
+                fetcher.batches[:] = [(batch, *it[1:]) for batch, it in zip(ahead, fetcher.batches)]
+            self.restore()
+            self._saved = None
         return None
 
     def _take_over(self, combined: Any, fetcher: Any) -> None:
@@ -149,7 +157,9 @@ class Fit:
     def _place_loaders(self, *, is_inside: bool) -> None:
         for loader, position in zip(self._loaders, self._saved["loaders"]):
             if isinstance(loader, ResumingLoader) and position:
-                loader.go_on_from(position, is_inside=is_inside)
+                loader.take_generators(position)
+                if is_inside:
+                    loader.go_on_from(position)
             elif is_inside and not passes.has_state(loader):
                 self._ranks.say(
                     "ddpl cannot place this loader or its sampler. Unless that finds its own place, the rest"
@@ -200,15 +210,17 @@ class Fit:
                     result.cumulated_batch_size = result.cumulated_batch_size + count
 
     def collect(self, *, is_inside: bool) -> dict[str, Any]:
-        ahead = len(getattr(self._fit_loop._data_fetcher, "batches", ()))
+        ahead = [it[0] for it in getattr(self._fit_loop._data_fetcher, "batches", ())]
+        is_made_here = all(isinstance(it, ResumingLoader) and not it.num_workers for it in self._loaders)
         results = self._epoch_values().items() if is_inside else ()
         sums = {key: [it.value, getattr(it, "cumulated_batch_size", it.value)] for key, it in results}
         metrics = self._trainer._logger_connector._callback_metrics
         return self._script.collect() | {
             "is_inside": is_inside,
             "loaders": [
-                it.position(ahead) if isinstance(it, ResumingLoader) else None for it in self._loaders
+                it.position(len(ahead)) if isinstance(it, ResumingLoader) else None for it in self._loaders
             ],
+            "ahead": self._script.describe(ahead) if is_inside and is_made_here else None,
             "should_stop": bool(self._trainer.should_stop),
             "batches_that_stepped": self._epoch_loop._batches_that_stepped,
             "loaded_in_epoch": self._fit_loop._last_train_dl_reload_epoch,

@@ -16,7 +16,7 @@ class ResumingLoader:
         self.loader, self._place, self._say = loader, (rank, ranks), say
         self._pass: passes.Pass | None = None
         self._start: Any = None
-        self._saved: dict[str, Any] | None = None
+        self._is_placed = False
         self.is_empty = False
 
     @property
@@ -29,26 +29,34 @@ class ResumingLoader:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("loader"), name)
 
-    def go_on_from(self, saved: dict[str, Any], *, is_inside: bool) -> None:
-        """`saved` is a `position`. Unless it `is_inside` an epoch, the next pass is a new one."""
-        self._saved = saved if is_inside else None
+    def take_generators(self, saved: dict[str, Any]) -> None:
+        """`saved` is a `position`."""
         passes.make_generators(self.loader, saved["now"])
         # The global ones are the caller's to restore.
         own = passes.generators_of(self.loader)
         self._generators.restore({name: it for name, it in saved["now"].items() if name in own})
 
+    def go_on_from(self, saved: dict[str, Any], *, repeats: int = 0) -> None:
+        """The next pass is the rest of that one. It first `repeats` so many batches, and drops them."""
+        now, position = self._generators.snapshot(), saved["loader"]
+        self._generators.restore(saved["start"])
+        batches = self._open(passes.rewound(position, repeats) if repeats else position)
+        for _ in range(repeats):
+            next(batches, None)
+        self._generators.restore(now)
+        self._is_placed = True
+
+    def _open(self, position: dict[str, Any] | None) -> passes.Pass:
+        self._start = self._generators.snapshot()
+        self._pass = passes.open_pass(self.loader, *self._place, self._say, position)
+        return self._pass
+
     def __iter__(self) -> Iterator[Any]:
         if self.is_empty:
             return
-        saved, self._saved, now = self._saved, None, self._generators.snapshot()
-        if saved:
-            self._generators.restore(saved["start"])
-        self._start = self._generators.snapshot()
-        self._pass = passes.open_pass(self.loader, *self._place, self._say, saved and saved["loader"])
-        if saved:
-            self._generators.restore(now)
+        is_placed, self._is_placed = self._is_placed, False
         # This closes the pass too, if the trainer drops the generator.
-        yield from self._pass
+        yield from self._pass if self._pass and is_placed else self._open(None)
 
     def position(self, prefetched: int = 0) -> dict[str, Any] | None:
         """The trainer has not yet used the last `prefetched` batches."""

@@ -1,10 +1,12 @@
-"""What training changes in the script's own objects, and no state dict holds."""
+"""What training changes in the script's variables and objects, and no state dict holds."""
 
 from __future__ import annotations
 
 import copy
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,8 +19,10 @@ from .._resume.generators import Generators
 from .._resume.marks import label_of
 from .._resume.ranks import Ranks
 from .._resume.restoring import Restoration
-from .._resume.state import given_by
+from .._resume.state import digest_of_script, given_by
 from .._resume.value_reader import ValueReader
+from .._resume.value_writer import ValueWriter
+from .._resume.values import ABSENT
 from .._resume.variables import Variables
 
 # They hold for one process. The last is keyed by addresses.
@@ -36,14 +40,24 @@ def _names_used_by_libraries(value: object) -> set[str]:
 
 
 class ScriptState:
-    """`saved` have state dicts, which the trainer saves. Of `others`, the script's own classes count."""
+    """`saved` have state dicts, which the trainer saves. Of `others`, the script's own classes count.
+
+    `handed_over` has the trainer's functions and data, and `frames` are those that have called it.
+    """
 
     def __init__(
-        self, saved: Mapping[str, Any], others: Mapping[str, Any], the_trainers: Iterable[Any], ranks: Ranks
+        self,
+        saved: Mapping[str, Any],
+        others: Mapping[str, Any],
+        handed_over: Mapping[str, Any],
+        the_trainers: Iterable[Any],
+        frames: Sequence[FrameType],
+        ranks: Ranks,
     ) -> None:
         keep_first_seeds(ranks)
         given, self._ranks, self._gpu = given_by(dict(saved), {}), ranks, objects.gpu_of(saved.values())
         given.closed.update(map(id, the_trainers))
+        given.handed_over.update(handed_over)
         for name, value in others.items():
             if holders.is_own_class(type(value)):
                 known = value.state_dict() if passes.has_state(value) else ()
@@ -54,8 +68,9 @@ class ScriptState:
         # It leads to the script's global variables, also where no class is the script's own.
         given.roots["__main__"] = sys.modules["__main__"]
         given.ignored.update(_TRLS_OWN, (f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN))
-        self._given, self._variables = given, Variables(given, {}, [], ranks)
-        self._variables.mark([], [])
+        self._given, self._variables = given, Variables(given, {}, frames, ranks)
+        self._variables.mark(frames, [])
+        self._digest = digest_of_script(frames, ranks.count)
         self._generators = Generators(self._variables.marks.generators, self._gpu)
 
     def collect(self) -> dict[str, Any]:
@@ -64,12 +79,34 @@ class ScriptState:
             self._ranks.say(f"training changes {objects.some_of(names)}, which a resume cannot restore")
             self._given.ignored |= names
             changes = self._variables.changes([], [], set())
-        return {"variables": changes.entries, "generators": self._generators.snapshot()}
+        return {
+            "variables": changes.entries,
+            "generators": self._generators.snapshot(),
+            "script": self._digest,
+        }
 
-    def restore(self, state: Mapping[str, Any], *, is_new_rank: bool, step: int) -> None:
+    def describe(self, batches: list[Any]) -> Any:
+        """Those that were made ahead of their steps, from variables that may have changed since."""
+        writer = ValueWriter(self._variables.marks, {}, {})
+        node = writer.write(batches)
+        return None if writer.loss else node
+
+    def batches_ahead(self, state: Mapping[str, Any]) -> list[Any]:
+        """A script that was changed may want others."""
+        is_unchanged = state.get("script") == self._digest and "DDPL_ALLOW_CHANGES" not in os.environ
+        node = state.get("ahead") if is_unchanged else None
+        return [*ValueReader(self._variables, self._gpu).read(node, ABSENT)] if node else []
+
+    def restore(self, state: Mapping[str, Any], *, is_new_rank: bool, step: int, is_final: bool) -> None:
+        """Inside an epoch, before the loader finds its place and again after, since that reads batches."""
         if "variables" in state:
+            self._variables.is_same_script = state.get("script") == self._digest
             reader = ValueReader(self._variables, self._gpu)
-            Restoration(self._variables, state["variables"], reader).at(([], []))
+            restoration = Restoration(self._variables, state["variables"], reader)
+            if is_final:
+                restoration.at(([], []))
+            else:
+                restoration.for_the_epoch({})
         if is_new_rank:
             # Two ranks must not draw the same numbers.
             self._generators.branch(step * self._ranks.count + self._ranks.rank)
