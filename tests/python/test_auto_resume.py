@@ -190,7 +190,8 @@ def check_stops(desk, source, kind, stops):
         desk.run(
             line, 75, **{"NEXT_STOP" if "next " in stop else "STOP": stop.removeprefix("next ")}, **options
         )
-    assert results(desk.run(line, **options)) == unbroken
+    # A save after which the training goes on must leave no trace either.
+    assert results(desk.run(f"--checkpoint-every=1ms {line}", **options)) == unbroken
     steps = [end["steps"] for end in desk.events("run_ended")]
     assert [it["first"] for it in steps[1:]] == [it["last"] + 1 for it in steps[:-1]]
     # As after a requeue in what follows the training.
@@ -249,25 +250,32 @@ def test_verify_compares_the_weights(desk, source):
     assert "Compared: `model`" in verdict
 
 
-def test_a_script_with_no_class_of_its_own_gets_its_global_variables_back(desk):
+def test_a_script_with_no_class_of_its_own_gets_its_variables_back(desk):
     source = """
     import transformers as T
     calls = 0
-    def loss_of(outputs, labels, **_):
-        global calls
-        calls += 1
-        moment(f"call {calls}")
-        return outputs.logits.square().mean()
-    model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
-    args = T.TrainingArguments(OUT, max_steps=8, use_cpu=True, report_to="none")
-    data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 64
-    T.Trainer(model, args, train_dataset=data, compute_loss_func=loss_of).train()
-    print("RESULT", calls)
+    def main():
+        samples = 0
+        def loss_of(outputs, labels, **_):
+            global calls
+            nonlocal samples
+            calls, samples = calls + 1, samples + len(labels)
+            moment(f"call {calls}")
+            return outputs.logits.square().mean()
+        model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
+        args = T.TrainingArguments(OUT, max_steps=8, use_cpu=True, report_to="none")
+        data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 64
+        for _ in range(2):
+            T.Trainer(model, args, train_dataset=data, compute_loss_func=loss_of).train()
+        print("RESULT", calls, samples)
+    main()
     time.sleep(0.5)
     """
     desk.write(PRELUDE + source)
-    desk.run("--auto-resume main.py", 75, STOP="call 3")
-    assert results(desk.run("--auto-resume main.py")) == ["RESULT 8"]
+    desk.run("--auto-resume main.py", 75, STOP="call 11")
+    output = desk.run("--auto-resume main.py")
+    assert results(output) == ["RESULT 16 128"]
+    assert "could not be restored" not in output
 
 
 def test_what_trl_has_sent_to_vllm_is_not_restored(desk):

@@ -113,7 +113,8 @@ def _classify(value: object) -> Kind:
     for bases, found in table:
         if issubclass(kind, bases):
             return found
-    if kind.__module__.partition(".")[0] == "ddpl":
+    # The hook's modules have names of their own. Its timer hangs on a model that has been trained.
+    if kind.__module__.partition(".")[0] == "ddpl" or kind.__module__.startswith("_ddpl_"):
         return Kind.LIVE
     if generators.is_generator(value):
         return Kind.GENERATOR

@@ -144,7 +144,7 @@ def open_pass(
 
 
 def is_indexed(loader: Any) -> bool:
-    inner = _unwrapped(loader)
+    inner = unwrapped(loader)
     # That one has rank 0 read for all.
     is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"
     return _is_ordinary(inner) and not isinstance(inner.dataset, IterableDataset) and not is_dispatched
@@ -158,7 +158,7 @@ def rewound(position: dict[str, Any], batches: int) -> dict[str, Any]:
     return position | earlier | {"samples_of_all_ranks": samples}
 
 
-def _unwrapped(loader: Any) -> Any:
+def unwrapped(loader: Any) -> Any:
     """Accelerate's loaders wrap PyTorch's."""
     return getattr(loader, "base_dataloader", loader)
 
@@ -173,7 +173,7 @@ class Pass:
     _iterator: Batches
 
     def __init__(self, loader: Any, ranks: int, saved: dict[str, Any]) -> None:
-        self._loader, self._inner, self._ranks = loader, _unwrapped(loader), ranks
+        self._loader, self._inner, self._ranks = loader, unwrapped(loader), ranks
         self._isolated, self._seeds = IsolatedGenerators(), generators.draw_seeds()
         self._most = most_batches if isinstance(self._inner, DataLoader) else math.inf
         self.batches: int = saved.get("batches", 0)
@@ -335,7 +335,7 @@ class IndexedPass(Pass):
 
 def _through(loader: Any, name: str, feed: _IndexSampler, workers: Any, seed: int) -> Batches:
     """The loader's own iterator. The loader is itself again before the loop's body sees it."""
-    fields = vars(_unwrapped(loader))
+    fields = vars(unwrapped(loader))
     ours = {name: feed, "generator": _generator_from(seed), "_iterator": workers}
     if "in_order" in fields:
         ours["in_order"] = True
@@ -345,7 +345,7 @@ def _through(loader: Any, name: str, feed: _IndexSampler, workers: Any, seed: in
         iterator = iter(loader)
         first = [*itertools.islice(iterator, 1)]
         if fields["_iterator"] is not None:
-            _persistent[_unwrapped(loader)] = feed, fields["_iterator"]
+            _persistent[unwrapped(loader)] = feed, fields["_iterator"]
     finally:
         fields.update(theirs)
     while first:

@@ -67,9 +67,9 @@ class _Loader(ResumingLoader):
 
     def peek(self) -> list[Any]:
         """The batch that Accelerate has made ahead in this process. The Trainer would ask for it next."""
-        has_workers = getattr(self.loader, "num_workers", 0)
-        is_ahead = hasattr(self.loader, "base_dataloader") and not has_workers
-        if is_ahead and self._pass and not passes.has_state(self.loader.base_dataloader):
+        is_ahead = hasattr(self.loader, "end_of_dataloader") and not self.loader.num_workers
+        # One with a state cannot go back to make it again.
+        if is_ahead and self._pass and not passes.has_state(passes.unwrapped(self.loader)):
             self._peeked = (*itertools.islice(self._pass, 1),)
         return [*self._peeked]
 
