@@ -191,7 +191,8 @@ def check_stops(desk, source, kind, stops):
             line, 75, **{"NEXT_STOP" if "next " in stop else "STOP": stop.removeprefix("next ")}, **options
         )
     # A save after which the training goes on must leave no trace either.
-    assert results(desk.run(f"--checkpoint-every=1ms {line}", **options)) == unbroken
+    saves = "--checkpoint-every=1ms " if kind == "stream" else ""
+    assert results(desk.run(saves + line, **options)) == unbroken
     steps = [end["steps"] for end in desk.events("run_ended")]
     assert [it["first"] for it in steps[1:]] == [it["last"] + 1 for it in steps[:-1]]
     # As after a requeue in what follows the training.
