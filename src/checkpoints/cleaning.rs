@@ -16,6 +16,7 @@ pub struct Cleaning {
     pub checkpoints: Vec<Checkpoint>,
     /// What killed saves have left.
     pub partials: Vec<PathBuf>,
+    pub compile_caches: Option<PathBuf>,
     /// Why others stay that a user would expect to go.
     pub remarks: Vec<String>,
 }
@@ -58,6 +59,7 @@ impl Cleaning {
             names.retain(|name| name.as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()));
             plan.partials.extend(names.iter().map(|name| directory.join(name)));
         }
+        plan.compile_caches = Some(run_dir.compile_caches()).filter(|path| path.exists());
         let may_go =
             |checkpoint: &Checkpoint| !checkpoint.is(Mark::Pinned) && !checkpoint.is(Mark::Best);
         // The last is the one that a resume would take.
@@ -86,7 +88,11 @@ impl Cleaning {
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         let parts = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.parts);
-        parts.map(|part| &*part.path).chain(self.partials.iter().map(PathBuf::as_path))
+        parts.map(|part| &*part.path).chain(self.other_paths())
+    }
+
+    fn other_paths(&self) -> impl Iterator<Item = &Path> {
+        self.partials.iter().chain(&self.compile_caches).map(PathBuf::as_path)
     }
 
     pub fn carry_out(&self, run_dir: &RunDir) -> Result<()> {
@@ -94,6 +100,6 @@ impl Cleaning {
         for part in self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.parts) {
             part.retire(run_dir).or_failed(attempt(&part.path))?;
         }
-        self.partials.iter().try_for_each(|path| files::remove(path).or_failed(attempt(path)))
+        self.other_paths().try_for_each(|path| files::remove(path).or_failed(attempt(path)))
     }
 }

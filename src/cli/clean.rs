@@ -30,10 +30,12 @@ fn describe(run_dir: &RunDir, plan: &Cleaning) -> String {
         let bytes = Usage::of(checkpoint.parts.iter().map(|part| &*part.path)).bytes;
         (format!("{kind} of step {}", checkpoint.step), bytes)
     });
-    let partials =
-        plan.partials.iter().map(|path| ("unfinished save".into(), Usage::of([&**path]).bytes));
+    let partials = plan.partials.iter().map(|path| ("unfinished save", path));
+    let caches = plan.compile_caches.iter().map(|path| ("compilers' caches", path));
+    let others =
+        partials.chain(caches).map(|(what, path)| (what.into(), Usage::of([&**path]).bytes));
     let rows =
-        checkpoints.chain(partials).map(|(what, bytes)| [String::new(), what, byte_size(bytes)]);
+        checkpoints.chain(others).map(|(what, bytes)| [String::new(), what, byte_size(bytes)]);
     let remarks = String::from_iter(plan.remarks.iter().map(|remark| format!("  {remark}\n")));
     let heading = if plan.paths().next().is_some() { "" } else { " nothing to remove" };
     format!("{}:{heading}\n{}{remarks}", run_dir.name(), table(rows.collect()))

@@ -4,8 +4,8 @@ use std::io;
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::store::StoreRequest;
 use ddpl_shared::error::Result;
@@ -14,6 +14,8 @@ use mio::{Registry, Waker};
 use super::poll_source::PollSource;
 use crate::job::{agent, leader};
 use crate::performance::sample::Sample;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub enum BackgroundResult {
     Connected(Result<TcpStream>),
@@ -32,9 +34,23 @@ pub fn within<T: Send + 'static>(
     timeout: Duration,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Option<T> {
-    let (sender, result) = channel();
+    within_unless(timeout, || false, work)
+}
+
+/// Like [`within`], but also gives up when it is interrupted.
+pub fn within_unless<T: Send + 'static>(
+    timeout: Duration,
+    is_interrupted: impl Fn() -> bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let ((sender, result), start) = (channel(), Instant::now());
     std::thread::Builder::new().spawn(move || sender.send(work())).ok()?;
-    result.recv_timeout(timeout).ok()
+    loop {
+        match result.recv_timeout(CHECK_INTERVAL) {
+            Err(RecvTimeoutError::Timeout) if start.elapsed() < timeout && !is_interrupted() => {}
+            received => return received.ok(),
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -12,6 +12,7 @@ use mio::net::TcpStream;
 use mio::{Events, Poll, Token};
 
 use super::background::{self, BackgroundResult, BackgroundTasks};
+use super::compile_cache::CompileCache;
 use super::control::server::ControlServer;
 use super::control::{KEY_HELP, Rendezvous};
 use super::json_socket::{Incoming, JsonSocket};
@@ -95,7 +96,7 @@ impl<'a> EventLoop<'a> {
         let poll = Poll::new().or_failed(attempt)?;
         let (background, results) = BackgroundTasks::new(poll.registry()).or_failed(attempt)?;
         let mut output = Output::new().or_failed(attempt)?;
-        let private = PrivateDir::create(&launch.program, placement.host(), run_dir)
+        let private = PrivateDir::create(launch, placement.host(), run_dir)
             .or_failed("cannot create a temporary directory")?;
         let mut failed_check =
             node_check::run(context).err().map(|why| ("--node-check".into(), why));
@@ -113,6 +114,7 @@ impl<'a> EventLoop<'a> {
             failed_check =
                 staged.fill(source, placement.host())?.map(|why| ("--stage".into(), why));
         }
+        let cache = CompileCache::restore(context, private.caches.as_deref(), &mut output);
         let topology = options.binds_cpus.then(|| Topology::observe(&placement.devices));
         let rendezvous = Rendezvous::new(placement, &options.endpoints, Some(run_dir));
         let role = if placement.agent() == 0 {
@@ -140,7 +142,8 @@ impl<'a> EventLoop<'a> {
             output,
             agent: Traced::new(Instant::now(), options.job.clone(), trace_file::is_wanted()),
             clock: SuspendAwareClock::new(Instant::now()),
-            workers: LocalWorkers::new(context, private, staged, background).or_failed(attempt)?,
+            workers: LocalWorkers::new(context, private, staged, cache, background)
+                .or_failed(attempt)?,
             store_clients: StoreClients::default(),
             role,
             done: None,
@@ -495,6 +498,9 @@ impl<'a> EventLoop<'a> {
         self.flush_last_words();
         self.finish_commands(conclusion);
         self.await_record(conclusion);
+        if let Some(packer) = self.workers.packer.take() {
+            packer.end(is_finished, || self::is_interrupted(&self.signals, self.context));
+        }
         match std::mem::replace(&mut self.role, AgentRole::Dismissed) {
             AgentRole::Leader(mut driver) => {
                 driver.server.dismiss(&mut self.poll, DISCONNECT_TIMEOUT)

@@ -45,16 +45,19 @@ fn own_directory(base: &Path) -> io::Result<PathBuf> {
     }
 }
 
-/// A `TMPDIR` may exist only on the login node.
-pub fn find() -> io::Result<PathBuf> {
+/// The best comes first. A `TMPDIR` may exist only on the login node.
+fn bases() -> impl Iterator<Item = PathBuf> {
     let given = ["SLURM_TMPDIR", "TMPDIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let mut existing = given.filter(|path| path.is_absolute() && path.is_dir());
-    own_directory(&existing.next().unwrap_or("/tmp".into()))
+    given.filter(|path| path.is_absolute() && path.is_dir()).chain(["/tmp".into()])
 }
 
-/// Each host has its own, in case the disk is a shared one. Triton loads libraries from its cache.
-pub fn for_caches(host: &str) -> Option<PathBuf> {
-    let own = find().ok().filter(|own| allows_programs(own))?;
-    let path = own.join(format!("cache-{host}"));
-    std::fs::create_dir_all(&path).ok().map(|()| path)
+pub fn find() -> io::Result<PathBuf> {
+    own_directory(&bases().next().unwrap_or_default())
+}
+
+/// For many small files, some of which are loaded as libraries. A shared disk is the last resort.
+pub fn for_programs() -> Option<PathBuf> {
+    let mut bases = Vec::from_iter(bases().filter(|base| allows_programs(base)));
+    bases.sort_by_key(|base| !is_local(base));
+    bases.iter().find_map(|base| own_directory(base).ok())
 }

@@ -8,6 +8,7 @@ use ddpl_shared::run_dir::checkpoints::{DEFAULT_KEEP, Publisher};
 use mio::{Registry, Token};
 
 use super::background::BackgroundTasks;
+use super::compile_cache::{CompileCache, Packer};
 use super::memory_saves::MemorySlots;
 use super::output::Output;
 use super::poll_source::PollSource;
@@ -31,6 +32,9 @@ pub(super) struct LocalWorkers<'a> {
     sampler: Sampler,
     private: PrivateDir,
     staged: Option<StagedData>,
+    /// The first start hands it to the packer.
+    cache: Option<CompileCache>,
+    pub packer: Option<Packer>,
     /// It is known from the first start on.
     run: u32,
 }
@@ -40,14 +44,27 @@ impl<'a> LocalWorkers<'a> {
         context: AgentContext<'a>,
         private: PrivateDir,
         staged: Option<StagedData>,
+        cache: Option<CompileCache>,
         background: BackgroundTasks,
     ) -> io::Result<Self> {
         let sampler = Sampler::start(context.placement.host(), &background)?;
         if private.python_path.is_some() {
             store::listen(&private.store_socket(), background.clone())?;
         }
-        let (processes, slots, warm, run) = Default::default();
-        Ok(Self { context, background, processes, slots, warm, sampler, private, staged, run })
+        let (processes, slots, warm, packer, run) = Default::default();
+        Ok(Self {
+            context,
+            background,
+            processes,
+            slots,
+            warm,
+            sampler,
+            private,
+            staged,
+            cache,
+            packer,
+            run,
+        })
     }
 
     pub fn spawn(
@@ -63,6 +80,9 @@ impl<'a> LocalWorkers<'a> {
         self.slots.workers_start(start);
         self.sampler.workers_start(start, placement, private);
         self.processes = WorkerProcesses::spawn(&context, self.warm.as_ref(), registry)?;
+        if let Some(cache) = self.cache.take() {
+            self.packer = Packer::start(cache, self.background.clone());
+        }
         if start.generation == 1 && launch.program.options.restarts_warm {
             match WarmPython::start(&context, &self.background) {
                 Ok(warm) => self.warm = warm,

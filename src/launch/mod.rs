@@ -2,6 +2,7 @@
 //! files around it.
 
 mod background;
+mod compile_cache;
 pub mod control;
 mod divergence_advice;
 mod event_loop;

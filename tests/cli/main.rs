@@ -5,6 +5,7 @@ mod channel;
 mod chaos;
 mod checkpoints;
 mod cluster_time;
+mod compile_caches;
 mod config;
 mod daily;
 mod data;

@@ -20,6 +20,7 @@ use crate::cluster::{Placement, Scheduler};
 use crate::job::layout::{GpuAccess, RankAssignment};
 use crate::job::protocol::StartOrder;
 use crate::launch::Launch;
+use crate::launch::compile_cache::place;
 use crate::launch::control::TOKEN_VARIABLE;
 
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
@@ -245,9 +246,7 @@ impl SpawnContext<'_> {
         if let Some(caches) = self.private.caches.as_ref().and_then(|path| path.to_str()) {
             // Their writes are atomic on a local disk, so a node's ranks can share what they compile.
             defaults.push(("TORCHINDUCTOR_CACHE_DIR", format!("{caches}/inductor")));
-            if env::var_os("TRITON_HOME").is_none()
-                && env::var_os("TORCHINDUCTOR_CACHE_DIR").is_none()
-            {
+            if env::var_os("TRITON_HOME").is_none() && !place::is_chosen_by_user() {
                 defaults.push(("TRITON_CACHE_DIR", format!("{caches}/triton")));
             }
         }

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use ddpl_shared::run_dir::{RunDir, files, names};
 use tempfile::{TempDir, TempPath};
 
-use super::program::{Program, ProgramKind};
+use super::program::ProgramKind;
 use super::{own_binary, python};
-use crate::launch::local_disk;
+use crate::launch::compile_cache::place;
+use crate::launch::{Launch, local_disk};
 
 /// A socket's path may have 107 bytes.
 const MAX_TEMP_DIR_BYTES: usize = 80;
@@ -26,7 +27,8 @@ pub struct PrivateDir {
 
 impl PrivateDir {
     /// Call it before the loop starts: peers would take a slow file system for silence.
-    pub fn create(program: &Program, host: &str, run_dir: &RunDir) -> io::Result<Self> {
+    pub fn create(launch: &Launch, host: &str, run_dir: &RunDir) -> io::Result<Self> {
+        let program = &launch.program;
         let create = |parent: PathBuf| files::private_temporary_directory("ddpl-", &parent);
         // A job's TMPDIR can be too long for a socket, or exist only on the login node. It can also
         // be on the shared disk, which the loop must not touch.
@@ -44,7 +46,7 @@ impl PrivateDir {
         let python_path = (program.kind != ProgramKind::Trainer)
             .then(|| python::unpack(directory.path(), program.options.has_python_hook))
             .transpose()?;
-        let caches = python_path.as_ref().and_then(|_| local_disk::for_caches(host));
+        let caches = python_path.as_ref().and_then(|_| place::directory(launch, host));
         let own_binary = match (program.kind, &program.container) {
             (ProgramKind::Trainer, Some(_)) if local_disk::allows_programs(directory.path()) => {
                 Some(own_binary::copy_into(directory.path())?)

@@ -15,7 +15,7 @@ use ddpl_shared::run_dir::files;
 use nix::sys::statvfs::statvfs;
 use sha2::{Digest, Sha256};
 
-use self::interruptible::check_signals;
+pub(super) use self::interruptible::check_signals;
 use super::{AgentContext, local_disk};
 
 const PREFIX: &str = "stage-";

@@ -126,6 +126,10 @@ impl RunDir {
         self.all_logs().join("configs")
     }
 
+    pub fn compile_caches(&self) -> PathBuf {
+        self.all_logs().join("compile-caches")
+    }
+
     pub fn traces(&self) -> PathBuf {
         self.all_logs().join("trace")
     }
