@@ -110,6 +110,8 @@ impl ResumeArgs {
         }
         let limit =
             options.value("array").and_then(|array| Some(array[array.find('%')?..].to_owned()));
+        // It had gaps only if it was known to save.
+        let can_save = spec.is_time_min_auto && options.has("time-min");
         if spec.is_time_min_auto {
             options.set("time-min", gaps::AUTO.into());
         }
@@ -119,7 +121,8 @@ impl ResumeArgs {
         if options.value("signal") == signal.as_deref() {
             options.drop_early_signal();
         }
-        spec.is_time_min_auto = gaps::choose(options, runs.iter().map(|(_, run)| run), false);
+        gaps::check(options, spec.chain > 1)?;
+        spec.is_time_min_auto = gaps::choose(options, runs.iter().map(|(_, run)| run), can_save);
         paths::anchor_outputs(options, &here)?;
         let members = runs
             .iter()

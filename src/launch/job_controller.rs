@@ -1,9 +1,13 @@
-//! The real controller behind an attempt to carry out a verdict.
+//! The real controller behind an attempt to carry out a verdict, and behind the next run's time.
+
+use ddpl_shared::run_dir::RunDir;
 
 use super::requeue_pool::RequeuePool;
 use crate::cluster::slurm::controller::{self, JobStatus, SlurmError};
 use crate::cluster::slurm::exclusion::{ExclusionPlan, NodeChoice};
+use crate::cluster::slurm::submitted::{self, Submitted};
 use crate::job::attempt::{Controller, Exclusions, Requeue};
+use crate::record::submissions::Submission;
 
 pub(super) struct JobController<'a> {
     pub id: &'a str,
@@ -43,4 +47,17 @@ impl Controller for JobController<'_> {
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {
         controller::forbid_requeue(self.id)
     }
+}
+
+/// A site may have lowered the limit as the job was submitted, and ddpl does not undo that.
+pub(super) fn look_up_submission(
+    id: &str,
+    run_dir: Option<&RunDir>,
+    time_min: Option<u32>,
+) -> Result<Submitted, SlurmError> {
+    let submitted = submitted::ask(id, time_min)?;
+    let run_dir = run_dir.filter(|_| time_min.is_some() && submitted.is_own);
+    let granted =
+        run_dir.and_then(|run_dir| Submission::current_job(run_dir)?.files.granted_limit());
+    Ok(Submitted { limit: submitted.limit.into_iter().chain(granted).min(), ..submitted })
 }

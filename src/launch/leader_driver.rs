@@ -14,7 +14,7 @@ use super::background::{BackgroundResult, BackgroundTasks};
 use super::control::PORTS;
 use super::control::server::ControlServer;
 use super::divergence_advice::add_advice;
-use super::job_controller::JobController;
+use super::job_controller::{JobController, look_up_submission};
 use super::job_dirs::Bookmark;
 use super::last_record::LastRecord;
 use super::mark_writer::change_marks;
@@ -31,7 +31,7 @@ use super::user_commands::{END_TIMEOUT, STOP_TIMEOUT, waiting_for};
 use super::{AgentContext, RunDirLocation, any_address_like, master_addr, trace_file};
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::controller::{self, SlurmError, TimeLimit};
-use crate::cluster::slurm::{SlurmJob, hostlist, submitted};
+use crate::cluster::slurm::{SlurmJob, hostlist};
 use crate::job::attempt::{Attempt, Obstacle};
 use crate::job::leader::{
     Conclusion, JobInfo, Leader, LeaderAction, LeaderInput, LeaderSettings, StartPlan,
@@ -222,11 +222,11 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::Tell(agent, order) => self.tell(agent, order),
             LeaderAction::Broadcast(order) => self.broadcast(order),
             LeaderAction::AskSlurm => self.ask_slurm(now, controller::status, LeaderInput::Status),
-            LeaderAction::LookUpSubmission { has_time_min } => self.ask_slurm(
-                now,
-                move |id| submitted::ask(id, has_time_min),
-                LeaderInput::LookedUp,
-            ),
+            LeaderAction::LookUpSubmission { time_min } => {
+                let run_dir = self.context.run_dir.clone();
+                let ask = move |id: &str| look_up_submission(id, Some(&run_dir), time_min);
+                self.ask_slurm(now, ask, LeaderInput::LookedUp)
+            }
             LeaderAction::RequestTime(request) => {
                 let update = move |id: &str| controller::request_time(id, request);
                 self.ask_slurm(now, update, LeaderInput::TimeRequested)
@@ -234,8 +234,7 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::AttemptVerdict(facts, last_status) => {
                 let (bad, cleared) = (self.bad_nodes.clone(), self.cleared_nodes.clone());
                 let least_nodes = self.context.launch.options.job.least_nodes();
-                let job = self.context.placement.job.as_ref();
-                let pool = job.and_then(|job| RequeuePool::of(job, self.context.run_dir));
+                let pool = RequeuePool::of(self.context);
                 let attempt = move |id: &str| {
                     let controller = &mut JobController {
                         id,
@@ -537,6 +536,12 @@ impl<'a> LeaderDriver<'a> {
             output.then(move || frozen.map_or(Ok(()), |frozen| frozen.deliver_outputs()));
             self.cancel_job_if_asked(claim.run, &conclusion, output);
             output.then(claim.into_release());
+        }
+        if let Some(pool) = RequeuePool::of(self.context) {
+            output.then(move || {
+                let _ = pool.leave(&[]);
+                Ok(())
+            });
         }
         self.close_server(output);
         self.broadcast(Order::Ended(exit_code));

@@ -9,10 +9,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ddpl_shared::run_dir::{RunDir, names};
+use ddpl_shared::run_dir::names;
 
-use super::background;
-use crate::cluster::slurm::SlurmJob;
+use super::{AgentContext, background};
 use crate::cluster::slurm::controller::{self, BURST_OF_REQUEUES, SlurmError, seems_down};
 
 /// An element renews its file at each attempt. An older one is from a run that is gone, and with a
@@ -31,7 +30,8 @@ pub(super) struct RequeuePool {
 }
 
 impl RequeuePool {
-    pub fn of(job: &SlurmJob, run_dir: &RunDir) -> Option<Self> {
+    pub fn of(AgentContext { placement, run_dir, .. }: AgentContext) -> Option<Self> {
+        let job = placement.job.as_ref()?;
         let is_large = job.place_in_array.is_some_and(|place| place.count > BURST_OF_REQUEUES);
         let (array, index) = job.array.filter(|_| is_large)?;
         let directory = run_dir.path().parent()?.join(format!(".requeue-{array}"));
@@ -97,7 +97,7 @@ impl RequeuePool {
     }
 
     /// Tells `others` that they are requeued. The last to leave removes the directory.
-    fn leave(&self, others: &[PathBuf]) -> io::Result<()> {
+    pub fn leave(&self, others: &[PathBuf]) -> io::Result<()> {
         for path in others {
             let _ = fs::rename(path, path.with_extension(DONE));
         }

@@ -9,11 +9,11 @@ use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::{self, Actor, History, RunEvent, RunOutcome};
 use ddpl_shared::text::inert;
 
-use super::job_controller::JobController;
+use super::job_controller::{JobController, look_up_submission};
 use super::user_commands::at_end::JobEnd;
 use crate::cluster::slurm::comment::EndingNote;
 use crate::cluster::slurm::exclusion::{MAX_EXCLUDED, NodeChoice};
-use crate::cluster::slurm::{SlurmJob, controller, submitted};
+use crate::cluster::slurm::{SlurmJob, controller};
 use crate::cluster::{Placement, Scheduler};
 use crate::job::attempt::{Attempt, LastStatus, Retries};
 use crate::job::next_request::{self, Outlook};
@@ -110,19 +110,24 @@ pub(super) fn carry_out(
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
     if verdict.outcome == RunOutcome::Requeued && verdict.action != Some(SlurmAction::Exit) {
-        request_whole_limit(id, &history, note);
+        request_whole_limit(id, record.map(|(run_dir, _)| run_dir), &history, note);
     }
     verdict
 }
 
 /// Only the leader has a forecast, so this never asks for less.
-fn request_whole_limit(id: &str, history: &History, note: impl Fn(RunEvent)) -> Option<()> {
+fn request_whole_limit(
+    id: &str,
+    run_dir: Option<&RunDir>,
+    history: &History,
+    note: impl Fn(RunEvent),
+) -> Option<()> {
     let current = controller::status(id).ok().filter(|status| !status.preempted)?.request?;
     let whole = match history.time.whole {
         Some(whole) => next_request::following(whole, current),
         None => {
-            let submitted = submitted::ask(id, current.time_min.is_some()).ok()?;
-            let whole = next_request::whole_request(submitted, current);
+            let submitted = look_up_submission(id, run_dir, current.time_min).ok()?;
+            let whole = next_request::whole_request(submitted, current)?;
             note(RunEvent::WholeRequest(whole));
             whole
         }
@@ -177,6 +182,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     if verdict.outcome != RunOutcome::Requeued {
         return error;
     }
+    request_whole_limit(id, None, &History::default(), |_| {});
     error
         .of_kind(ErrorKind::Exit(verdict.code))
         .note(format_args!("requeued job {id} without {host}: {fault}"))

@@ -70,6 +70,19 @@ impl Submission {
         self.0.join("cluster")
     }
 
+    fn granted(&self) -> PathBuf {
+        self.0.join("granted-limit")
+    }
+
+    /// In minutes. It is recorded only if the site has lowered the limit of a job with `--time-min`.
+    pub fn granted_limit(&self) -> Option<u32> {
+        fs::read_to_string(self.granted()).ok()?.trim().parse().ok()
+    }
+
+    pub fn record_granted_limit(&self, minutes: u32) -> io::Result<()> {
+        fs::write(self.granted(), format!("{minutes}\n"))
+    }
+
     fn cancelled(&self) -> PathBuf {
         self.0.join("cancelled")
     }

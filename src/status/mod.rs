@@ -32,7 +32,6 @@ use crate::record::findings;
 use crate::record::performance::{Finding, PerformanceRecord};
 use crate::record::progress::Progress;
 use crate::record::runs::{JobStory, MemorySaveTimes, RunSummary, TimeUse, unix};
-use crate::record::submissions::Submission;
 
 pub use self::curves::MetricsWanted;
 pub use self::state::{AskSlurm, RunState};
@@ -145,18 +144,18 @@ impl StatusReport {
             }
         }
         let JobStory { runs, is_alive, seconds } = JobStory::of(run_dir, events)?;
-        // A job that is held, or of which Slurm says nothing, counts as queued too.
-        let is_waiting = Cell::new(false);
+        let waits_since = Cell::new(None);
         let (state, job, detail) = state::find(run_dir, runs.last(), is_alive, &|job| {
-            ask(job).inspect(|state| is_waiting.set(matches!(state, QueueState::Waiting(_))))
+            let answer = ask(job);
+            if let Some(QueueState::Waiting(_, since)) = answer {
+                waits_since.set(since);
+            }
+            answer
         })?;
         let now = unix(SystemTime::now());
-        let waits_since = (state == RunState::Queued && is_waiting.get()).then(|| {
-            let submitted = Submission::current_job(run_dir).map(|job| unix(job.time));
-            submitted.into_iter().chain(runs.last().map(RunSummary::ended)).fold(0.0, f64::max)
-        });
+        let waits_since = waits_since.get().filter(|_| state == RunState::Queued);
         let cluster_time =
-            ClusterTime::of(&runs).and_wait(waits_since.map(|since| (now - since).max(0.0)));
+            ClusterTime::of(&runs).and_wait(waits_since.map(|since| (now - since as f64).max(0.0)));
         let ((curves, logged), progress) = (curves::read(run_dir, wanted), Progress::read(run_dir));
         let step = progress.map(|progress| progress.step);
         let step = step.max(logged.filter(|_| is_alive || progress.is_none()));

@@ -114,7 +114,7 @@ pub(super) fn find(
 fn reason_to_wait(job: OtherJob, state: &Option<QueueState>) -> Option<String> {
     let on_cluster = job.cluster.map(|name| format!("-M {} ", quote(name))).unwrap_or_default();
     match state {
-        Some(QueueState::Waiting(reason)) => Some(reason.clone()),
+        Some(QueueState::Waiting(reason, _)) => Some(reason.clone()),
         Some(QueueState::Suspended) => Some("suspended".into()),
         Some(QueueState::Held(reason)) if reason == "JobHoldMaxRequeue" => Some(format!(
             "held: {reason}; run scancel {on_cluster}{0}, or have an administrator run: scontrol release {0}",

@@ -5,20 +5,19 @@ use ddpl_shared::run_dir::RunDir;
 use ddpl_shared::run_dir::events::History;
 
 use super::options::SbatchOptions;
-use crate::cluster::slurm::options::minutes;
-use crate::job::next_request::CAUTIOUS_GAP;
-use crate::job::options::JobOptions;
+use crate::cluster::slurm::options::{SignalOption, minutes};
+use crate::job::next_request::cautious_gap;
 
 pub const AUTO: &str = "auto";
 
 /// A gap is worth taking only because the job comes back.
-pub fn check(options: &SbatchOptions, job: &JobOptions) -> Result<()> {
+pub fn check(options: &SbatchOptions, is_chained: bool) -> Result<()> {
     let Some(time_min) = options.value("time-min") else { return Ok(()) };
-    if job.is_chained {
+    if is_chained {
         eprintln!(
             "warning: each gap that --time-min takes uses up a job of the chain\n  help: make the chain longer"
         );
-    } else if time_min == AUTO && (job.forbids_requeue() || options.has("no-requeue")) {
+    } else if time_min == AUTO && options.has("no-requeue") {
         return Err(Error::input("--time-min=auto needs a job that can be requeued")
             .help("allow requeues, or use --chain"));
     }
@@ -35,9 +34,10 @@ pub fn choose<'a>(
     if options.value("time-min") != Some(AUTO) {
         return false;
     }
+    let signal_ahead = options.value("signal").and_then(|text| SignalOption::parse(text)?.ahead);
     let gap_of = |run_dir| {
         let history = History::read(run_dir, None).unwrap_or_default();
-        let gap = history.time.shortest_gap.unwrap_or(CAUTIOUS_GAP);
+        let gap = history.time.shortest_gap.unwrap_or(cautious_gap(signal_ahead.unwrap_or(0)));
         (can_save || history.last_save.is_some()).then_some(gap)
     };
     let gaps: Option<Vec<u32>> = run_dirs.into_iter().map(gap_of).collect();

@@ -11,7 +11,8 @@ use ddpl_shared::text::quote;
 use super::job::JobSpec;
 use super::paths;
 use super::sbatch::{SbatchAnswer, sbatch};
-use crate::cluster::slurm::controller;
+use crate::cluster::slurm::controller::{self, OtherJob};
+use crate::cluster::slurm::options::minutes;
 use crate::record::submissions::Submission;
 
 pub struct JobToQueue<'a> {
@@ -91,6 +92,14 @@ impl JobToQueue<'_> {
 
     fn record_all(&self, ids: &[String], cluster: Option<&str>) -> io::Result<()> {
         self.submission.record(ids, cluster)?;
+        let value = |name| self.spec.options.value(name).and_then(minutes);
+        // Once the job runs, nothing tells a site's limit from a gap.
+        if let (Some(asked), Some(_), [id]) = (value("time"), value("time-min"), ids) {
+            let granted = controller::pending_limit(OtherJob { id, cluster, is_this_users: true });
+            if let Some(granted) = granted.filter(|&granted| granted < asked) {
+                self.submission.record_granted_limit(granted)?;
+            }
+        }
         self.members.iter().try_for_each(|(index, member)| {
             let own = Vec::from_iter(ids.iter().map(|id| format!("{id}_{index}")));
             self.submission.add_to_member(member, &own, cluster)

@@ -90,6 +90,31 @@ def test_a_refused_update_is_told_once_and_the_job_goes_on(lab):
     assert lab.log("a").count("the job keeps its time limit") == 1
 
 
+def test_a_gap_that_ends_during_start_up_is_followed_by_a_longer_one(lab):
+    leave_a_gap(lab)
+    job = lab.ddpl_submit("--time=10:00:00 --time-min=2", "a", "sleep 9999")
+    lab.wait("the job to know its request", lambda: lab.events("whole_request", "a"))
+    # The same on every version, though a newer Slurm gives it the whole gap.
+    lab.as_root(f"scontrol update JobId={job} TimeLimit=2")
+    lab.shell(f"scancel --signal=USR1 {job}")
+    [asked] = lab.wait("the requeue", lambda: lab.events("time_requested", "a"))
+    assert (asked["limit"], asked["time_min"]) == (600, 4)
+
+
+def test_a_limit_that_the_site_lowers_at_the_submission_is_not_raised_again(lab):
+    lowers = (
+        'id=$(PATH=${PATH#*:} sbatch "$@") && [ "$id" ] && scontrol update JobId=$id TimeLimit=300; echo $id'
+    )
+    (lab.home / "bin/sbatch").write_text(f"#!/bin/sh\n{lowers}\n")
+    (lab.home / "bin/sbatch").chmod(0o755)
+    leave_a_gap(lab)
+    submit = "ddpl submit -c1 -H --name a --time=10:00:00 --time-min=9 -- run chain.py 1 gate"
+    job = lab.shell(f"PATH=~/bin:$PATH {submit}").stdout.strip()
+    lab.shell(f"scontrol release {job}")
+    stop(lab, job, "a", 1)
+    assert lab.wait("the requeue", lambda: lab.events("time_requested", "a"))[0]["limit"] == 300
+
+
 def test_auto_follows_what_is_measured_and_the_last_run_asks_for_what_is_left(lab):
     (lab.home / "counter.py").write_text(COUNTER)
     ask = "--time=100:00:00 --time-min=auto --gres=gpu:2"

@@ -201,7 +201,7 @@ impl SubmitArgs {
         if let Some(warning) = warning_signal::warning(&options, job_options.notice) {
             eprintln!("warning: {warning}");
         }
-        gaps::check(&options, job_options)?;
+        gaps::check(&options, job_options.is_chained)?;
         let can_save = job_options.expects_channel || job_options.requeue == RequeueMode::Always;
         let is_time_min_auto =
             gaps::choose(&mut options, runs.iter().map(|run| &run.run_dir), can_save);

@@ -100,8 +100,8 @@ impl TimeLimit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum QueueState {
-    /// It holds Slurm's reason.
-    Waiting(String),
+    /// It holds Slurm's reason, and the Unix time since which only the cluster has kept the job pending.
+    Waiting(String, Option<u64>),
     /// It waits for `scontrol release`.
     Held(String),
     Suspended,
@@ -125,6 +125,14 @@ pub struct OtherJob<'a> {
     pub is_this_users: bool,
 }
 
+impl OtherJob<'_> {
+    fn ask(&self, fields: &[&str]) -> Result<String, SlurmError> {
+        let cluster =
+            Vec::from_iter(self.cluster.into_iter().flat_map(|name| ["--clusters", name]));
+        ask_squeue(self.id, fields, &cluster)
+    }
+}
+
 pub(super) fn ask_squeue(id: &str, fields: &[&str], more: &[&str]) -> Result<String, SlurmError> {
     let format = command::format(fields);
     caller::run("squeue", &[&["--noheader", "--states=all", "--jobs", id, &format], more].concat())
@@ -139,8 +147,7 @@ pub fn running_nodes(id: &str) -> Option<Vec<String>> {
 
 /// Asks about a job in which ddpl is not running. Returns nothing if Slurm does not tell.
 pub fn queued(job: OtherJob) -> Option<QueueState> {
-    let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
-    let text = match ask_squeue(job.id, &FIELDS, &cluster) {
+    let text = match job.ask(&FIELDS) {
         Err(error) if error.is_unknown_job() => String::new(),
         answer => answer.ok()?,
     };
@@ -149,19 +156,26 @@ pub fn queued(job: OtherJob) -> Option<QueueState> {
 
 /// The path of the job's batch script, as sbatch was given it.
 pub fn script_of(job: OtherJob) -> Option<String> {
-    let cluster = Vec::from_iter(job.cluster.into_iter().flat_map(|name| ["--clusters", name]));
-    let text = ask_squeue(job.id, &["Command"], &cluster).ok()?;
+    let text = job.ask(&["Command"]).ok()?;
     rows(&text).next().map(|[path]| path.into())
+}
+
+/// The limit in minutes, unless the job has started.
+pub fn pending_limit(job: OtherJob) -> Option<u32> {
+    let text = job.ask(&["State", "TimeLimit"]).ok()?;
+    rows(&text).find(|[state, _]| *state == "PENDING").and_then(|[_, limit]| minutes(limit))
 }
 
 /// An array has a line for each element, and is over when all are.
 fn queue_state(text: &str) -> Option<QueueState> {
     let all = || rows::<{ FIELDS.len() }>(text);
-    let [state, reason, ..] = all().find(|[state, ..]| !ENDS.contains(state)).or(all().next())?;
-    Some(state_in_queue(state, reason))
+    let [state, reason, .., eligible] =
+        all().find(|[state, ..]| !ENDS.contains(state)).or(all().next())?;
+    Some(state_in_queue(state, reason, eligible))
 }
 
-pub(super) fn state_in_queue(state: &str, reason: &str) -> QueueState {
+pub(super) fn state_in_queue(state: &str, reason: &str, eligible: &str) -> QueueState {
+    let since = eligible.parse().ok().filter(|&time| time > 0);
     match (state, reason) {
         ("CANCELLED", _) => QueueState::Cancelled,
         _ if ENDS.contains(&state) => QueueState::Over,
@@ -169,10 +183,10 @@ pub(super) fn state_in_queue(state: &str, reason: &str) -> QueueState {
             QueueState::Held(reason.into())
         }
         ("SUSPENDED", _) => QueueState::Suspended,
-        ("PENDING", "None") => QueueState::Waiting("pending".into()),
-        ("PENDING", _) => QueueState::Waiting(format!("pending: {reason}")),
-        ("RUNNING" | "CONFIGURING", _) => QueueState::Waiting("starting".into()),
-        _ => QueueState::Waiting(state.to_lowercase()),
+        ("PENDING", "None") => QueueState::Waiting("pending".into(), since),
+        ("PENDING", _) => QueueState::Waiting(format!("pending: {reason}"), since),
+        ("RUNNING" | "CONFIGURING", _) => QueueState::Waiting("starting".into(), None),
+        _ => QueueState::Waiting(state.to_lowercase(), None),
     }
 }
 
@@ -355,7 +369,7 @@ mod tests {
             assert!(matches!(read(&[held]), QueueState::Held(_)), "{held}");
         }
         for waiting in ["REQUEUE_FED|x", "EXPEDITING|x", "A_NEW_STATE|x", "PENDING|Priority"] {
-            assert!(matches!(read(&["FAILED|x", waiting]), QueueState::Waiting(_)), "{waiting}");
+            assert!(matches!(read(&["FAILED|x", waiting]), QueueState::Waiting(..)), "{waiting}");
         }
         assert_eq!(read(&["TIMEOUT|TimeLimit"]), QueueState::Over);
         assert_eq!(read(&["CANCELLED|None"]), QueueState::Cancelled);

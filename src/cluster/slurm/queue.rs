@@ -6,7 +6,8 @@ use super::caller;
 use super::command::{self, rows};
 use super::controller::{self, OtherJob, QueueState};
 
-const FIELDS: [&str; 6] = ["JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime"];
+const FIELDS: [&str; 7] =
+    ["JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime", "EligibleTime"];
 
 /// A job is listed under each id that it goes by. The list is absent if Slurm does not answer.
 pub struct Queue(Option<HashMap<String, (QueueState, Option<u64>)>>);
@@ -44,9 +45,9 @@ pub fn array_limit() -> Option<usize> {
 
 fn parse(text: &str) -> HashMap<String, (QueueState, Option<u64>)> {
     let mut jobs = HashMap::<String, (QueueState, _)>::new();
-    for [id, array, index, state, reason, start] in rows(text) {
+    for [id, array, index, state, reason, start, eligible] in rows(text) {
         let start = start.parse().ok().filter(|_| state == "PENDING");
-        let state = controller::state_in_queue(state, reason);
+        let state = controller::state_in_queue(state, reason, eligible);
         for name in [id.into(), array.into(), format!("{array}_{index}")] {
             // An array is over when all of its elements are.
             if jobs.get(&name).is_none_or(|(known, _)| known.is_over()) {

@@ -15,12 +15,15 @@ use super::options::{self, SignalOption, minutes};
 /// The lines by which a script tells its job that it is `ddpl submit`'s, and has `--time-min=auto`.
 pub const OWN_SCRIPT: &str = "# Written by ddpl submit.";
 pub const AUTO_TIME_MIN: &str = "#DDPL --time-min=auto";
+const NO_SUBMIT_LINE: &str = "sacct does not give sbatch's command line\n  help: put --time and --time-min in the batch script, or use ddpl submit";
 const WRAPPED_SCRIPT: &str = "# This script was created by sbatch --wrap.";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Submitted {
     /// In minutes. It is absent if nothing names one, and Slurm then works it out anew for each run.
     pub limit: Option<u32>,
+    /// `ddpl submit` has written its script.
+    pub is_own: bool,
     pub is_auto: bool,
     /// In seconds, by `--signal`.
     pub signal_ahead: u32,
@@ -28,20 +31,25 @@ pub struct Submitted {
     pub is_only_work: bool,
 }
 
-/// `has_time_min` says whether Slurm may have cut the limit.
-pub fn ask(id: &str, has_time_min: bool) -> Result<Submitted, SlurmError> {
+/// Only a job that has a `time_min` can have had its limit cut.
+pub fn ask(id: &str, time_min: Option<u32>) -> Result<Submitted, SlurmError> {
+    let has_time_min = time_min.is_some();
     let script = caller::run("scontrol", &["write", "batch_script", id, "-"])?;
-    // `ddpl submit` gives sbatch no option that is not in the script.
-    let is_own = script.lines().any(|line| line == OWN_SCRIPT);
+    let is_own = is_own(&script);
     if !has_time_min && (is_own || !is_only_work(&script)) {
         return Ok(read(&script, &options::directives(&script), |name| env::var(name).ok()));
     }
     let text = ask_squeue(id, &["Partition", "Command"], &[])?;
     let [partition, command] = rows(&text).next().unwrap_or_default();
+    let directives = options::directives(&script);
+    let is_scripts_gap =
+        options::last_value(&directives, &["--time-min"]).and_then(minutes) == time_min;
     let given = match submit_line(id) {
         Some(line) => options_in_line(&line, command, &script),
-        None if is_own => options::directives(&script),
-        None => Vec::new(),
+        None if is_own => directives,
+        None if is_scripts_gap || !has_time_min => Vec::new(),
+        // The command line had the one option, and may have had the other.
+        None => return Err(SlurmError::Failed(NO_SUBMIT_LINE.into())),
     };
     let submitted = read(&script, &given, |name| env::var(name).ok());
     if !has_time_min {
@@ -53,6 +61,11 @@ pub fn ask(id: &str, has_time_min: bool) -> Result<Submitted, SlurmError> {
     let [default, most] = rows(&text).next().unwrap_or_default().map(minutes);
     let limit = submitted.limit.or(default).map(|limit| limit.min(most.unwrap_or(limit)));
     Ok(Submitted { limit, ..submitted })
+}
+
+/// `ddpl submit` gives sbatch no option that is not in the script.
+fn is_own(script: &str) -> bool {
+    options::header(script).any(|line| line.trim_end() == OWN_SCRIPT)
 }
 
 /// Only accounting keeps it.
@@ -94,6 +107,7 @@ fn read(script: &str, given: &[String], variable: impl Fn(&str) -> Option<String
     let signal = value(&["--signal"], "SBATCH_SIGNAL");
     Submitted {
         limit: value(&["--time", "-t"], "SBATCH_TIMELIMIT").as_deref().and_then(minutes),
+        is_own: is_own(script),
         is_auto: script.lines().any(|line| line.trim_end() == AUTO_TIME_MIN),
         signal_ahead: signal.and_then(|text| SignalOption::parse(&text)?.ahead).unwrap_or(0),
         is_only_work: is_only_work(script),

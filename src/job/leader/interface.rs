@@ -78,7 +78,7 @@ pub enum LeaderAction {
     /// Make an [`Attempt`], with Slurm's last answer.
     AttemptVerdict(Facts, LastStatus),
     LookUpSubmission {
-        has_time_min: bool,
+        time_min: Option<u32>,
     },
     RequestTime(TimeRequest),
     Record(RunEvent),

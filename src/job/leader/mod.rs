@@ -436,16 +436,16 @@ impl Leader {
     }
 
     fn follow_time_requests(&mut self, now: Instant) {
-        let facts = self.facts(Cause::Stopped);
+        let uses_channel = self.generation.workers().uses_channel;
+        let saves_unseen = !uses_channel && self.generation.is_resumable();
         let highest_saved = self.requeuer.highest_saved();
         let run = RunFacts {
             timer: self.stop.timer(),
             goes_on: self.cause() == Some(Cause::Stopped),
             is_requeued: self.requeuer.has_requeued() || self.stop.is_requeued(),
-            can_save: highest_saved.is_some()
-                || (!facts.uses_channel && self.generation.is_resumable()),
+            can_save: highest_saved.is_some() || saves_unseen,
             highest_saved,
-            is_idle: facts.uses_channel && self.requeuer.idle_runs() > 0,
+            is_idle: !saves_unseen && self.requeuer.idle_runs() > 0,
         };
         self.time_requests.advance(now, &run, &mut self.actions);
     }
@@ -675,8 +675,11 @@ impl Leader {
             excused_requeues: self.time_requests.excused(requeues.saturating_add(1)),
             uses_channel: self.generation.workers().uses_channel,
             // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
-            is_resumable: self.generation.is_resumable() || self.remedy().is_some(),
-            idle_runs: idle_runs.saturating_sub(self.time_requests.excused(idle_runs)),
+            // A gap may have ended before they could show that they save.
+            is_resumable: self.generation.is_resumable()
+                || self.remedy().is_some()
+                || self.time_requests.is_in_gap(),
+            idle_runs: idle_runs.saturating_sub(self.time_requests.excused_idle_runs(idle_runs)),
         }
     }
 

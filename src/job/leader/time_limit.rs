@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use ddpl_shared::run_dir::events::RECENT_SAVES;
 
 use super::timers::{
-    ARRAY_SPACING, LONGEST_POLL, LONGEST_WARNING, REQUEUE_MARGIN, SHORTEST_LEAD, SHORTEST_POLL,
-    SLURM_CHECK_INTERVAL,
+    ARRAY_SPACING, LONGEST_ARRAY_ROUND, LONGEST_POLL, LONGEST_WARNING, REQUEUE_MARGIN,
+    SHORTEST_LEAD, SHORTEST_POLL, SLURM_CHECK_INTERVAL,
 };
 use crate::cluster::slurm::ArrayPlace;
 use crate::cluster::slurm::controller::{BURST_OF_REQUEUES, TimeLimit};
@@ -86,8 +86,8 @@ impl StopTimer {
 
     /// How long it takes all of an array's elements to have their turn with Slurm.
     fn array_round(&self) -> Duration {
-        ARRAY_SPACING
-            * self.place_in_array.map_or(0, |place| place.count.saturating_sub(BURST_OF_REQUEUES))
+        let count = self.place_in_array.map_or(0, |place| place.count);
+        LONGEST_ARRAY_ROUND.min(ARRAY_SPACING * count.saturating_sub(BURST_OF_REQUEUES))
     }
 
     /// How much earlier than the first of its array the job stops. It leaves most of the run to work in.

@@ -11,9 +11,12 @@ use super::LeaderSettings;
 use super::pace::Pace;
 use super::time_limit::StopTimer;
 use super::timers::{LOOK_UP_DELAY, REQUEST_TIMEOUT, SLURM_CHECK_INTERVAL};
-use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError};
+use crate::cluster::slurm::controller::{JobState, JobStatus, SlurmError, seems_down};
 use crate::cluster::slurm::submitted::Submitted;
 use crate::job::next_request::{self, Outlook, describe};
+
+const UNANSWERED: &str =
+    "Slurm has not answered in time, so the next run may have this one's limit";
 
 pub struct TimeRequests {
     history: TimeHistory,
@@ -52,7 +55,7 @@ pub struct RunFacts<'a> {
     pub is_requeued: bool,
     pub can_save: bool,
     pub highest_saved: Option<u64>,
-    /// Its workers report their saves, and it has made none of a new step.
+    /// It has saved no new step, or its workers have not even got as far as a way to save.
     pub is_idle: bool,
 }
 
@@ -109,7 +112,9 @@ impl TimeRequests {
         self.look_up = if answer.is_ok() || is_last_try { LookUp::Over } else { LookUp::Failed };
         match (answer, self.current) {
             (Ok(submitted), Some(current)) => {
-                self.set_whole(next_request::whole_request(submitted, current), out)
+                if let Some(whole) = next_request::whole_request(submitted, current) {
+                    self.set_whole(whole, out);
+                }
             }
             (Err(error), Some(TimeRequest { time_min: Some(_), .. })) if is_last_try => {
                 let why = error.text();
@@ -130,6 +135,7 @@ impl TimeRequests {
                 Say(format!("the next run asks for {}", describe(request))),
                 Record(RunEvent::TimeRequested(request)),
             ]),
+            Err(error) if seems_down(error.text()) => out.push(Warn(UNANSWERED.into())),
             Err(error) => self.warn_once(next_request::refusal_warning(request, error.text()), out),
         }
     }
@@ -153,11 +159,14 @@ impl TimeRequests {
         };
         if looks_up {
             self.look_up = LookUp::Asked;
-            out.push(LeaderAction::LookUpSubmission { has_time_min: current.time_min.is_some() });
+            out.push(LeaderAction::LookUpSubmission { time_min: current.time_min });
         }
         match self.update {
             Update::Due(until) | Update::Asked(until, _) if now >= until => {
-                self.update = Update::Over
+                if matches!(self.update, Update::Asked(..)) || current.time_min.is_some() {
+                    out.push(Warn(UNANSWERED.into()));
+                }
+                self.update = Update::Over;
             }
             Update::Due(until) if self.look_up == LookUp::Over => {
                 let request = self.choose(now, current, facts, out);
@@ -183,8 +192,7 @@ impl TimeRequests {
         let was_forecast_short =
             is_out_of_time && whole.trimmed_to.is_some_and(|limit| current.limit >= limit);
         whole.may_trim &= !was_forecast_short && !self.history.was_refused;
-        let is_gap = current.time_min.is_some() && current.limit < whole.limit;
-        if is_gap && is_out_of_time && facts.is_idle {
+        if self.is_in_gap() && is_out_of_time && facts.is_idle {
             out.push(Say("this gap was too short to save a step in".into()));
             whole.time_min = whole.time_min.max(Some(current.limit.saturating_mul(2)));
         }
@@ -229,6 +237,19 @@ impl TimeRequests {
         let limits = self.history.limits.iter().rev().take(earlier as usize).copied();
         let own = self.current.map(|current| Duration::from_secs(60) * current.limit);
         next_request::excused_runs(limits.chain([own]).flatten(), whole)
+    }
+
+    /// Returns whether a run without progress is followed by a longer one.
+    pub fn is_in_gap(&self) -> bool {
+        let is_cut = |(whole, current): (WholeRequest, TimeRequest)| {
+            current.time_min.is_some() && current.limit < whole.limit
+        };
+        !self.history.was_refused && self.history.whole.zip(self.current).is_some_and(is_cut)
+    }
+
+    /// A job that the site keeps to one gap's limit has had its chance in that.
+    pub fn excused_idle_runs(&self, runs: u32) -> u32 {
+        if self.history.was_refused { 0 } else { self.excused(runs) }
     }
 
     pub fn is_settled(&self) -> bool {

@@ -28,6 +28,8 @@ pub const LONGEST_POLL: Duration = Duration::from_secs(5 * 60);
 /// Each element of a large array stops this much earlier than the one before. Under `rl_enable`,
 /// Slurm answers two of a user's calls a second, and a requeue and the next start take up to six.
 pub const ARRAY_SPACING: Duration = Duration::from_secs(3);
+/// The turns of a larger array are closer, and its elements rely on sharing their requeues.
+pub const LONGEST_ARRAY_ROUND: Duration = Duration::from_secs(10 * 60);
 /// A job that ends sooner never asks what it was submitted with, and accounting knows it by then.
 pub const LOOK_UP_DELAY: Duration = Duration::from_secs(10);
 /// After a requeue, the run's end waits this long for Slurm to take the next run's time. It must

@@ -111,6 +111,13 @@ fn a_gap_that_saved_nothing_is_no_failure_and_is_not_taken_again() {
 }
 
 #[test]
+fn a_job_that_the_site_keeps_in_a_useless_gap_ends_soon() {
+    let mut job = Job::new(600, Some(2));
+    let useless = |world: &mut World| (world.is_disk_full, world.refuses_updates) = (true, true);
+    assert_eq!([2; 3].map(|gap| job.run(Some(gap), useless)), [75, 75, 1]);
+}
+
+#[test]
 fn auto_keeps_start_up_and_saves_to_a_fiftieth_of_a_run() {
     for save in [1, 20, 900] {
         let mut job = Job::new(600, None);
