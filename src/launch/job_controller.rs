@@ -1,8 +1,12 @@
 //! The real controller behind an attempt to carry out a verdict, and behind the next run's time.
 
+use std::fs;
+
 use ddpl_shared::run_dir::RunDir;
 
-use super::requeue_pool::RequeuePool;
+use super::background;
+use super::requeue_pool::{DISK_TIMEOUT, RequeuePool};
+use crate::cluster::slurm::SlurmJob;
 use crate::cluster::slurm::controller::{self, JobStatus, SlurmError};
 use crate::cluster::slurm::exclusion::{ExclusionPlan, NodeChoice};
 use crate::cluster::slurm::submitted::{self, Submitted};
@@ -51,13 +55,16 @@ impl Controller for JobController<'_> {
 
 /// A site may have lowered the limit as the job was submitted, and ddpl does not undo that.
 pub(super) fn look_up_submission(
-    id: &str,
+    job: &SlurmJob,
     run_dir: Option<&RunDir>,
     time_min: Option<u32>,
 ) -> Result<Submitted, SlurmError> {
-    let submitted = submitted::ask(id, time_min)?;
-    let run_dir = run_dir.filter(|_| time_min.is_some() && submitted.is_own);
-    let granted =
-        run_dir.and_then(|run_dir| Submission::current_job(run_dir)?.files.granted_limit());
-    Ok(Submitted { limit: submitted.limit.into_iter().chain(granted).min(), ..submitted })
+    let (run_dir, ids) = (run_dir.cloned(), [job.name(), job.exact_id()]);
+    let read = move || {
+        let files = Submission::that_made(&run_dir?, &ids)?;
+        Some((fs::read_to_string(files.script()).ok()?, files.granted_limit()))
+    };
+    let (stored, granted) = background::within(DISK_TIMEOUT, read).flatten().unzip();
+    let submitted = submitted::ask(&job.exact_id(), time_min, stored)?;
+    Ok(Submitted { limit: submitted.limit.into_iter().chain(granted.flatten()).min(), ..submitted })
 }

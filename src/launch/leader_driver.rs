@@ -224,7 +224,8 @@ impl<'a> LeaderDriver<'a> {
             LeaderAction::AskSlurm => self.ask_slurm(now, controller::status, LeaderInput::Status),
             LeaderAction::LookUpSubmission { time_min } => {
                 let run_dir = self.context.run_dir.clone();
-                let ask = move |id: &str| look_up_submission(id, Some(&run_dir), time_min);
+                let job = self.context.placement.job.clone()?;
+                let ask = move |_: &str| look_up_submission(&job, Some(&run_dir), time_min);
                 self.ask_slurm(now, ask, LeaderInput::LookedUp)
             }
             LeaderAction::RequestTime(request) => {

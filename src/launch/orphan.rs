@@ -92,7 +92,7 @@ impl Orphan {
                 return verdict.code;
             }
             say(&format!("the leader is gone, and the disk of {} does not answer", self.run_dir));
-            return carry_out(Actor::Follower, &id, facts(None), None).code;
+            return carry_out(Actor::Follower, &self.job, facts(None), None).code;
         }
         let has_a_part = may_shrink || (self.was_closed && self.turn.is_some());
         if let Some(RunEnding { run, .. }) = read().filter(|ending| has_a_part && is_open(ending)) {
@@ -110,7 +110,8 @@ impl Orphan {
                 && let facts = facts(Some(&ending))
                 && decide(&id, &facts, None).needs_requeue()
             {
-                return carry_out(Actor::Follower, &id, facts, Some(&(self.run_dir, ending))).code;
+                return carry_out(Actor::Follower, &self.job, facts, Some(&(self.run_dir, ending)))
+                    .code;
             }
         }
         decide(&id, &facts(read().as_ref()), None).code

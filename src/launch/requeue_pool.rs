@@ -18,7 +18,7 @@ use crate::cluster::slurm::controller::{self, BURST_OF_REQUEUES, SlurmError, see
 /// call's timeout this is still less than Slurm's usual pause before the next run.
 const FRESH_FOR: Duration = Duration::from_secs(60);
 /// The requeue does not depend on the disk.
-const DISK_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 const DONE: &str = "done";
 
 #[derive(Clone)]

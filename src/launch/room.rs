@@ -56,7 +56,7 @@ pub(super) fn await_room(
             // Slurm does not requeue a job that was cancelled, but does one that is being preempted.
             let code = job.map_or(exit::by_signal(signal.0), |job| {
                 let facts = succession::of_follower(None, options, job.requeues);
-                carry_out(Actor::Leader, &job.exact_id(), facts, None).code
+                carry_out(Actor::Leader, job, facts, None).code
             });
             return Err(Error::new(ErrorKind::Exit(code), cause));
         }

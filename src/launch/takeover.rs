@@ -43,7 +43,7 @@ pub fn conclude(
     let facts = Facts { is_chained, ..facts };
     let mut verdict = decide(&id, &facts, None);
     if verdict.needs_requeue() {
-        verdict = carry_out(Actor::BatchScript, &id, facts, record.as_ref());
+        verdict = carry_out(Actor::BatchScript, job, facts, record.as_ref());
     } else if verdict.code == exit::FINISHED && status != exit::FINISHED {
         say(&format!("the work is finished; srun's status {status} comes from a lost node"));
     } else if let Some((run_dir, ending)) = record.as_ref().filter(|_| lacks_its_end) {
@@ -62,10 +62,11 @@ pub fn conclude(
 
 pub(super) fn carry_out(
     by: Actor,
-    id: &str,
+    job: &SlurmJob,
     facts: Facts,
     record: Option<&(RunDir, RunEnding)>,
 ) -> Verdict {
+    let id = &job.exact_id();
     let note = |event: RunEvent| {
         let Some((run_dir, ending)) = record else { return };
         // The requeue matters more than its record.
@@ -110,23 +111,24 @@ pub(super) fn carry_out(
         note(RunEvent::RunEnded { outcome: verdict.outcome, exit_code: verdict.code, steps: None });
     }
     if verdict.outcome == RunOutcome::Requeued && verdict.action != Some(SlurmAction::Exit) {
-        request_whole_limit(id, record.map(|(run_dir, _)| run_dir), &history, note);
+        request_whole_limit(job, record.map(|(run_dir, _)| run_dir), &history, note);
     }
     verdict
 }
 
 /// Only the leader has a forecast, so this never asks for less.
 fn request_whole_limit(
-    id: &str,
+    job: &SlurmJob,
     run_dir: Option<&RunDir>,
     history: &History,
     note: impl Fn(RunEvent),
 ) -> Option<()> {
+    let id = &job.exact_id();
     let current = controller::status(id).ok().filter(|status| !status.preempted)?.request?;
     let whole = match history.time.whole {
         Some(whole) => next_request::following(whole, current),
         None => {
-            let submitted = look_up_submission(id, run_dir, current.time_min).ok()?;
+            let submitted = look_up_submission(job, run_dir, current.time_min).ok()?;
             let whole = next_request::whole_request(submitted, current)?;
             note(RunEvent::WholeRequest(whole));
             whole
@@ -182,7 +184,7 @@ pub(super) fn leave_bad_node(placement: &Placement, options: &JobOptions, error:
     if verdict.outcome != RunOutcome::Requeued {
         return error;
     }
-    request_whole_limit(id, None, &History::default(), |_| {});
+    request_whole_limit(job, None, &History::default(), |_| {});
     error
         .of_kind(ErrorKind::Exit(verdict.code))
         .note(format_args!("requeued job {id} without {host}: {fault}"))

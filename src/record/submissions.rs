@@ -165,9 +165,14 @@ impl Submission {
         if own.is_empty() { Vec::from_iter(Self::job_of_element(run_dir)) } else { own }
     }
 
-    /// Whether `ddpl submit` has made a job for the run that goes by one of these ids.
+    /// The one that holds the script of the run's job that goes by one of these ids.
+    pub fn that_made(run_dir: &RunDir, ids: &[String]) -> Option<Self> {
+        let mut jobs = Self::jobs_of_run(run_dir).into_iter();
+        Some(jobs.rfind(|job| job.ids.iter().any(|id| ids.contains(id)))?.files)
+    }
+
     pub fn has_made(run_dir: &RunDir, ids: &[String]) -> bool {
-        Self::jobs_of_run(run_dir).iter().any(|job| job.ids.iter().any(|id| ids.contains(id)))
+        Self::that_made(run_dir, ids).is_some()
     }
 
     /// The oldest first.

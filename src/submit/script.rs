@@ -6,7 +6,7 @@ use ddpl_shared::text::quote;
 
 use super::job::{JobCommand, JobCommands, JobLaunch, JobSpec, Word, Work};
 use crate::cluster::slurm::options::DIRECTIVE;
-use crate::cluster::slurm::submitted::{AUTO_TIME_MIN, OWN_SCRIPT};
+use crate::cluster::slurm::submitted::AUTO_TIME_MIN;
 
 const INDEX_IN_SHELL: &str = "\"$SLURM_ARRAY_TASK_ID\"";
 
@@ -26,7 +26,7 @@ const AFTER_SETUP: &str = "trap - ERR; set +eu\n";
 
 impl JobSpec {
     pub fn script(&self) -> Result<String> {
-        let mut script = format!("#!/bin/bash\n{OWN_SCRIPT}\n\n");
+        let mut script = String::from("#!/bin/bash\n# Written by ddpl submit.\n\n");
         for directive in self.options.words(quote_directive) {
             if directive.contains(['\n', '\r', '\0']) {
                 return Err(Error::input(format_args!(

@@ -176,7 +176,8 @@ def test_a_sweep_of_200_that_reaches_its_limit_together_misses_no_requeue(lab):
     point = '[ "$SLURM_RESTART_COUNT" ] || { trap "exit 0" USR1; sleep 9999 & wait; }'
     (lab.home / "point.sh").write_text(f"#!/bin/sh\n{point}\n")
     (lab.home / "point.sh").chmod(0o755)
-    sweep = f"--name s --sweep x={','.join(map(str, range(200)))} -c1 --time=12"
+    # Slurm takes five minutes to answer the 200 sruns alone.
+    sweep = f"--name s --sweep x={','.join(map(str, range(200)))} -c1 --time=15"
     lab.shell(f"ddpl submit {sweep} -- run ./point.sh {{x}}")
     lab.wait("all to run at once", lambda: len(lab.queue("-r -t running -O JobID")) == 200)
 

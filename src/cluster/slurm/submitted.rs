@@ -12,8 +12,7 @@ use super::command::{self, SlurmError, rows};
 use super::controller::{ACCOUNTING_LAG_SECONDS, ask_squeue};
 use super::options::{self, SignalOption, minutes};
 
-/// The lines by which a script tells its job that it is `ddpl submit`'s, and has `--time-min=auto`.
-pub const OWN_SCRIPT: &str = "# Written by ddpl submit.";
+/// The line by which a script tells its job what sbatch would refuse.
 pub const AUTO_TIME_MIN: &str = "#DDPL --time-min=auto";
 const NO_SUBMIT_LINE: &str = "sacct does not give sbatch's command line\n  help: put --time and --time-min in the batch script, or use ddpl submit";
 const WRAPPED_SCRIPT: &str = "# This script was created by sbatch --wrap.";
@@ -22,8 +21,6 @@ const WRAPPED_SCRIPT: &str = "# This script was created by sbatch --wrap.";
 pub struct Submitted {
     /// In minutes. It is absent if nothing names one, and Slurm then works it out anew for each run.
     pub limit: Option<u32>,
-    /// `ddpl submit` has written its script.
-    pub is_own: bool,
     pub is_auto: bool,
     /// In seconds, by `--signal`.
     pub signal_ahead: u32,
@@ -31,28 +28,37 @@ pub struct Submitted {
     pub is_only_work: bool,
 }
 
-/// Only a job that has a `time_min` can have had its limit cut.
-pub fn ask(id: &str, time_min: Option<u32>) -> Result<Submitted, SlurmError> {
-    let has_time_min = time_min.is_some();
-    let script = caller::run("scontrol", &["write", "batch_script", id, "-"])?;
-    let is_own = is_own(&script);
-    if !has_time_min && (is_own || !is_only_work(&script)) {
-        return Ok(read(&script, &options::directives(&script), |name| env::var(name).ok()));
+/// Only a job that has a `time_min` can have had its limit cut. `stored` is the script with which
+/// `ddpl submit` has made the job. It gave sbatch no other option, and spares Slurm a call.
+pub fn ask(
+    id: &str,
+    time_min: Option<u32>,
+    stored: Option<String>,
+) -> Result<Submitted, SlurmError> {
+    let is_stored = stored.is_some();
+    let script = match stored {
+        Some(script) => script,
+        None => caller::run("scontrol", &["write", "batch_script", id, "-"])?,
+    };
+    let directives = options::directives(&script);
+    let with = |given: &[String]| read(&script, given, |name| env::var(name).ok());
+    if time_min.is_none() && (is_stored || !is_only_work(&script)) {
+        return Ok(with(&directives));
     }
     let text = ask_squeue(id, &["Partition", "Command"], &[])?;
     let [partition, command] = rows(&text).next().unwrap_or_default();
-    let directives = options::directives(&script);
-    let is_scripts_gap =
-        options::last_value(&directives, &["--time-min"]).and_then(minutes) == time_min;
-    let given = match submit_line(id) {
-        Some(line) => options_in_line(&line, command, &script),
-        None if is_own => directives,
-        None if is_scripts_gap || !has_time_min => Vec::new(),
+    let scripts_gap = options::last_value(&directives, &["--time-min"]).and_then(minutes);
+    let submitted = if is_stored {
+        with(&directives)
+    } else if let Some(line) = submit_line(id) {
+        with(&options_in_line(&line, command, &script))
+    } else if time_min.is_none() || time_min == scripts_gap {
+        with(&[])
+    } else {
         // The command line had the one option, and may have had the other.
-        None => return Err(SlurmError::Failed(NO_SUBMIT_LINE.into())),
+        return Err(SlurmError::Failed(NO_SUBMIT_LINE.into()));
     };
-    let submitted = read(&script, &given, |name| env::var(name).ok());
-    if !has_time_min {
+    if time_min.is_none() {
         return Ok(submitted);
     }
     // With `--time-min`, sbatch takes a limit above the partition's, but an update does not.
@@ -61,11 +67,6 @@ pub fn ask(id: &str, time_min: Option<u32>) -> Result<Submitted, SlurmError> {
     let [default, most] = rows(&text).next().unwrap_or_default().map(minutes);
     let limit = submitted.limit.or(default).map(|limit| limit.min(most.unwrap_or(limit)));
     Ok(Submitted { limit, ..submitted })
-}
-
-/// `ddpl submit` gives sbatch no option that is not in the script.
-fn is_own(script: &str) -> bool {
-    options::header(script).any(|line| line.trim_end() == OWN_SCRIPT)
 }
 
 /// Only accounting keeps it.
@@ -107,7 +108,6 @@ fn read(script: &str, given: &[String], variable: impl Fn(&str) -> Option<String
     let signal = value(&["--signal"], "SBATCH_SIGNAL");
     Submitted {
         limit: value(&["--time", "-t"], "SBATCH_TIMELIMIT").as_deref().and_then(minutes),
-        is_own: is_own(script),
         is_auto: script.lines().any(|line| line.trim_end() == AUTO_TIME_MIN),
         signal_ahead: signal.and_then(|text| SignalOption::parse(&text)?.ahead).unwrap_or(0),
         is_only_work: is_only_work(script),

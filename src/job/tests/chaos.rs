@@ -190,7 +190,6 @@ fn play_in(world: &mut World, dice: &mut SimulatedNetwork) {
     world.slurm.request = Some(TimeRequest { limit, time_min });
     world.submitted = Submitted {
         limit: Some(if time_min.is_some() { dice.pick(&[limit, 600]) } else { limit }),
-        is_own: true,
         is_auto: dice.below(3) == 0,
         signal_ahead: dice.pick(&[0, 60]),
         is_only_work: dice.below(3) > 0,

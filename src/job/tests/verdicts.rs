@@ -104,6 +104,8 @@ fn a_controller_that_is_down_at_the_limit_is_tried_until_it_is_back() {
         assert!(world.run(2 * LIMIT).conclusion.is_none() && has_warned(&world, "does not answer"));
         if is_too_late {
             world.slurm = JobStatus { hit_time_limit: true, ..COMPLETING };
+            world.signal_all(Signal::TERM);
+            world.run(MINUTE);
         }
         world.is_controller_down = false;
         assert_eq!(world.finish(), expected);
