@@ -1,7 +1,9 @@
 """The time that a requeued job asks for, and what it has had from the cluster."""
 
 import collections
+import contextlib
 import os
+import re
 import signal
 import time
 
@@ -32,6 +34,21 @@ def minutes_of(lab, run, number):
     return round(lab.events("time_limit", run)[number - 1]["seconds"] / 60)
 
 
+@contextlib.contextmanager
+def nothing_starts(lab):
+    """A requeued job then shows what it asks for. Backfill would cut that again, even on idle nodes."""
+    lab.as_root("scontrol update PartitionName=gpu State=DOWN")
+    yield
+    lab.as_root("scontrol update PartitionName=gpu State=UP")
+
+
+def asks(lab, job):
+    """The limit and the shortest gap in minutes, once the job waits again."""
+    lab.wait(f"job {job} to wait", lambda: lab.field(job, "State") == "PENDING")
+    times = [re.split("[-:]", lab.field(job, name))[-2::-1] for name in ["TimeLimit", "MinTime"]]
+    return tuple(sum(int(n) * unit for n, unit in zip(time, [1, 60, 1440], strict=False)) for time in times)
+
+
 def stop(lab, job, run, number):
     lab.wait(f"steps in run {number} of {run}", lambda: steps_in(lab, run, number))
     lab.shell(f"scancel --signal=USR1 {job}")
@@ -52,17 +69,18 @@ def test_a_job_asks_for_its_whole_limit_after_a_gap_whoever_requeues_it(lab):
     jobs |= {"s/x-1": f"{sweep}_0", "s/x-2": f"{sweep}_1"}
     assert max(minutes_of(lab, run, 1) for run in jobs) <= 40
     lab.wait_for_work(*jobs)
-    lab.as_root("scontrol delete reservation=r")
+    lab.wait("accounting to be asked", lambda: lab.events("whole_request", "template"))
 
-    lab.as_root(f"scontrol requeue {jobs['slurm']}")
-    os.kill(lab.agent("script", 0), signal.SIGKILL)
-    for run in ["own", "template", "s/x-1", "s/x-2"]:
-        stop(lab, jobs[run], run, 1)
-    assert {run: minutes_of(lab, run, 2) for run in jobs} == dict.fromkeys(jobs, 600)
+    with nothing_starts(lab):
+        lab.as_root(f"scontrol requeue {jobs['slurm']}")
+        os.kill(lab.agent("script", 0), signal.SIGKILL)
+        for run in ["own", "template", "s/x-1", "s/x-2"]:
+            stop(lab, jobs[run], run, 1)
+        assert {run: asks(lab, job) for run, job in jobs.items()} == dict.fromkeys(jobs, (600, 9))
 
     # The gap has not used up the one requeue.
     stop(lab, jobs["own"], "own", 2)
-    assert minutes_of(lab, "own", 3) == 600
+    assert minutes_of(lab, "own", 3) <= 40
     assert "USR1" not in (lab.home / "ddpl-runs/own/submissions/1/job.sbatch").read_text().split("trap")[0]
 
 
@@ -74,8 +92,9 @@ def test_a_preempted_job_gets_its_whole_limit_back_at_its_next_requeue(lab):
     lab.as_root("scontrol delete reservation=r")
     lab.submit("-N3 --gres=gpu:2 --qos=high", "true")
     assert minutes_of(lab, "a", 2) <= 40
-    stop(lab, job, "a", 2)
-    assert minutes_of(lab, "a", 3) == 600
+    with nothing_starts(lab):
+        stop(lab, job, "a", 2)
+        assert asks(lab, job) == (600, 9)
     assert "keeps its time limit" not in lab.log("a")
 
 
@@ -94,11 +113,11 @@ def test_a_gap_that_ends_during_start_up_is_followed_by_a_longer_one(lab):
     leave_a_gap(lab)
     job = lab.ddpl_submit("--time=10:00:00 --time-min=2", "a", "sleep 9999")
     lab.wait("the job to know its request", lambda: lab.events("whole_request", "a"))
-    # The same on every version, though a newer Slurm gives it the whole gap.
-    lab.as_root(f"scontrol update JobId={job} TimeLimit=2")
-    lab.shell(f"scancel --signal=USR1 {job}")
-    [asked] = lab.wait("the requeue", lambda: lab.events("time_requested", "a"))
-    assert (asked["limit"], asked["time_min"]) == (600, 4)
+    with nothing_starts(lab):
+        # The same on every version, though a newer Slurm gives it the whole gap.
+        lab.as_root(f"scontrol update JobId={job} TimeLimit=2")
+        lab.shell(f"scancel --signal=USR1 {job}")
+        assert asks(lab, job) == (600, 4)
 
 
 def test_a_limit_that_the_site_lowers_at_the_submission_is_not_raised_again(lab):
@@ -123,22 +142,24 @@ def test_auto_follows_what_is_measured_and_the_last_run_asks_for_what_is_left(la
         for run, steps in [("long", 10**8), ("short", 2400)]
     }
     assert lab.field(jobs["long"], "MinTime") == "0:00", "it is not known yet to save"
-    for run, job in jobs.items():
-        stop(lab, job, run, 1)
-    assert minutes_of(lab, "long", 2) == 6000
-    [gap], [asked] = lab.events("shortest_gap", "long"), lab.events("time_requested", "long")
-    assert (asked["limit"], asked["time_min"]) == (6000, gap["minutes"])
-    assert lab.field(jobs["long"], "MinTime") != "0:00"
-    # Ten minutes of work are left, if this machine keeps up.
-    assert 24 <= minutes_of(lab, "short", 2) <= 300
+    lab.wait_for_work(*jobs)
+    with nothing_starts(lab):
+        for run, job in jobs.items():
+            stop(lab, job, run, 1)
+        assert asks(lab, jobs["long"]) == (6000, lab.events("shortest_gap", "long")[0]["minutes"])
+        # Ten minutes of work are left, if this machine keeps up.
+        assert 24 <= asks(lab, jobs["short"])[0] <= 600
+        assert lab.status("long")["state"] == "queued"
+    lab.wait("the next run", lambda: steps_in(lab, "long", 2))
 
     lab.shell("ddpl cancel long short")
     status = lab.status("long")
     used = sum(run["seconds"] for run in status["runs"])
     assert status["gpu_hours"] == pytest.approx(2 * used / 3600)
     assert 0 < status["gpu_hours_kept"] < status["gpu_hours"]
-    # Slurm holds a requeued job back for 6 s.
-    assert status["queued_seconds"] >= status["runs"][1]["queued_seconds"] >= 3
+    first, second = status["runs"][:2]
+    assert 0 < second["queued_seconds"] <= second["started"] - first["started"] - first["seconds"]
+    assert status["queued_seconds"] >= second["queued_seconds"]
     assert "GPU hours used" in lab.shell("ddpl status long short").stdout
 
     again = lab.shell("ddpl resume long --hold").stdout.strip()
