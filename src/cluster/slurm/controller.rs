@@ -16,7 +16,7 @@ pub use super::command::{SlurmError, seems_down};
 /// Slurm's default `SlurmdTimeout`, and its time between pings. A job that is requeued before Slurm
 /// knows of a dead node starts no sooner, and under 22.05 it comes back without its GPUs.
 pub const NODE_DOWN_TIMEOUT: Duration = Duration::from_secs(7 * 60);
-/// So many jobs can requeue and start again with the 30 calls that `rl_enable` answers at once.
+/// So many jobs can requeue with the 30 calls that `rl_enable` answers at once.
 pub const BURST_OF_REQUEUES: u32 = 5;
 pub(super) const ACCOUNTING_LAG_SECONDS: u32 = 5;
 /// None of these holds free text, unlike the output of `scontrol show job`.
@@ -191,7 +191,8 @@ pub(super) fn state_in_queue(state: &str, reason: &str, eligible: &str) -> Queue
 }
 
 pub fn status(id: &str) -> Result<JobStatus, SlurmError> {
-    let text = ask_squeue(id, &FIELDS, &[])?;
+    // It runs on this cluster, so squeue need not spend a call on asking for a federation.
+    let text = ask_squeue(id, &FIELDS, &["--local"])?;
     let status = parse(&text, SystemTime::now())
         .ok_or_else(|| SlurmError::Failed(format!("squeue answered `{:.200}`", text.trim())))?;
     let rules = || {

@@ -26,7 +26,7 @@ pub const SHORTEST_POLL: Duration = Duration::from_secs(10);
 pub const LONGEST_POLL: Duration = Duration::from_secs(5 * 60);
 
 /// Each element of a large array stops this much earlier than the one before. Under `rl_enable`,
-/// Slurm answers two of a user's calls a second, and a requeue and the next start take up to six.
+/// Slurm answers two of a user's calls a second, and a requeue with its questions takes four.
 pub const ARRAY_SPACING: Duration = Duration::from_secs(3);
 /// The turns of a larger array are closer, and its elements rely on sharing their requeues.
 pub const LONGEST_ARRAY_ROUND: Duration = Duration::from_secs(10 * 60);

@@ -24,7 +24,8 @@ pub enum BatchScript {
 
 impl Controller for World {
     fn status(&mut self) -> Result<JobStatus, SlurmError> {
-        self.calls.push(self.elapsed());
+        // squeue asks for the partitions too.
+        self.calls.extend([self.elapsed(); 2]);
         if self.is_squeue_silent || self.is_controller_down {
             self.history.was_ever_silent = true;
             return Err(SlurmError::Failed(String::new()));
