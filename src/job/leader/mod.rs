@@ -1,10 +1,12 @@
 //! The decisions that concern the whole job. A run ends in a fixed order: every save ends, every
 //! worker is gone, the job is requeued at most once, and only then may any agent exit.
 //!
-//! Each part keeps its fields to itself. This file and `generation` pass facts between them.
+//! Each part keeps its fields to itself. This file passes facts between them, with `recovering`,
+//! `concluding` and `generation`.
 
 mod bad_nodes;
 mod checkpoint_search;
+mod concluding;
 mod copy_round;
 mod diagnosis;
 mod disk_write;
@@ -19,6 +21,7 @@ mod lost_save;
 mod membership;
 mod memory_saves;
 mod pace;
+mod recovering;
 mod recovery;
 mod requeue;
 mod saves;
@@ -33,39 +36,35 @@ mod timers;
 mod worker_set;
 mod worker_stop;
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use ddpl_shared::channel::Request;
 use ddpl_shared::channel::memory::MemoryReply;
+use ddpl_shared::error::Error;
 use ddpl_shared::error::node_fault::NodeFault;
-use ddpl_shared::error::{Error, exit};
 use ddpl_shared::run_dir::events::RunEvent;
 use ddpl_shared::text::duration::brief;
 
-use self::bad_nodes::{BadNodes, Judgement};
+use self::bad_nodes::BadNodes;
 use self::checkpoint_search::CheckpointSearch;
 use self::generation::Generation;
 use self::kept_saves::KeptSaves;
 use self::lost_save::LostSave;
 use self::membership::Membership;
 use self::memory_saves::MemorySaves;
-use self::recovery::{FailureKind, JobFailure, NodeLoss, Origin, Recovery, Remedy};
+use self::recovery::{FailureKind, JobFailure, Recovery, Remedy};
 use self::requeue::Requeuer;
 use self::slurm_notices::SlurmNotices;
 use self::stop_state::StopState;
 use self::store::Store;
-use self::time_requests::{RunFacts, TimeRequests};
-use self::timers::{REFUSAL_TIMEOUT, SAME_FAULT_TIMEOUT};
+use self::time_requests::TimeRequests;
+use self::timers::REFUSAL_TIMEOUT;
 use self::worker_set::{PartContext, WorkerSet};
 use super::Machine;
-use super::failure::Failure;
 use super::liveness::HeartbeatMonitor;
-use super::options::RequeueMode;
 use super::protocol::{Order, RankStart, Report, WorkerOrder, WorkerReport};
 use super::signal::Signal;
 use super::verdict::{Cause, Facts};
-use crate::cluster::slurm::controller::NODE_DOWN_TIMEOUT;
 
 pub use self::interface::*;
 
@@ -435,21 +434,6 @@ impl Leader {
         self.store.advance(&mut PartContext { now, workers, options, out }, saves, are_gone);
     }
 
-    fn follow_time_requests(&mut self, now: Instant) {
-        let uses_channel = self.generation.workers().uses_channel;
-        let saves_unseen = !uses_channel && self.generation.is_resumable();
-        let highest_saved = self.requeuer.highest_saved();
-        let run = RunFacts {
-            timer: self.stop.timer(),
-            goes_on: self.cause() == Some(Cause::Stopped),
-            is_requeued: self.requeuer.has_requeued() || self.stop.is_requeued(),
-            can_save: highest_saved.is_some() || saves_unseen,
-            highest_saved,
-            is_idle: !saves_unseen && self.requeuer.idle_runs() > 0,
-        };
-        self.time_requests.advance(now, &run, &mut self.actions);
-    }
-
     fn is_disk_settled(&self) -> bool {
         self.memory.is_settled() && self.store.is_settled()
     }
@@ -495,238 +479,6 @@ impl Leader {
             }
             self.actions.push(action);
         }
-    }
-
-    fn fail(&mut self, now: Instant, failure: JobFailure) {
-        self.recovery.fail(failure, None, self.stop.is_stopping());
-        self.generation.abort(now, Duration::ZERO);
-    }
-
-    fn worker_failed(&mut self, now: Instant, agent: usize, failure: &Failure) {
-        let node = self.membership.node(agent);
-        if failure.symptom.is_out_of_memory {
-            self.memory.ran_out_of_memory(&mut self.actions);
-        }
-        let step = self.generation.last_step();
-        let is_in_doubt = self.bad_nodes.hear(node, failure, step, self.recovery.may_restart());
-        let waits = is_in_doubt
-            && self.membership.node_count() > 1
-            && self.escape(&[node].into()).is_some();
-        let origin = Origin { node, telling_line: failure.symptom.cause.clone() };
-        let failure = JobFailure::of_worker(failure, self.membership.name(node));
-        self.recovery.fail(failure, Some(origin), self.stop.is_stopping());
-        self.generation.abort(now, if waits { SAME_FAULT_TIMEOUT } else { Duration::ZERO });
-    }
-
-    /// How the job could get away from these nodes.
-    fn escape(&self, nodes: &BTreeSet<usize>) -> Option<Remedy> {
-        if self.membership.may_shrink_without(nodes) {
-            return Some(Remedy::Shrink);
-        }
-        let facts = Facts { is_resumable: true, ..self.facts(Cause::Stopped) };
-        self.requeuer.would_requeue(&facts).then_some(Remedy::Requeue)
-    }
-
-    fn leave_bad_nodes(&mut self) {
-        let Some(aftermath) = self.recovery.take_aftermath(self.membership.node_count()) else {
-            return;
-        };
-        for &agent in self.generation.leftovers() {
-            self.bad_nodes.suspect(self.membership.node(agent), NodeFault::Leftovers);
-        }
-        let has_failed_check = self.bad_nodes.has_failed_check();
-        let Judgement { bad: mut faults, cleared } =
-            self.bad_nodes.judge(aftermath, |node| self.membership.name(node).into());
-        for (node, rank) in cleared {
-            self.warn(format!(
-                "the same error has followed rank {rank} to another node, so {node} was not to blame"
-            ));
-            self.actions.push(LeaderAction::Record(RunEvent::NodeCleared { node }));
-        }
-        // Crashes are weak evidence: too weak for a requeue that only the batch script could try.
-        let may_shrink = self.membership.may_shrink_without(&faults.keys().copied().collect());
-        faults.retain(|_, (fault, _)| {
-            *fault != NodeFault::Crashes || may_shrink || self.stop.last_status().is_some()
-        });
-        let nodes = BTreeSet::from_iter(faults.keys().copied());
-        let escape = self.escape(&nodes).filter(|_| !nodes.is_empty());
-        if escape.is_some() || has_failed_check {
-            self.recovery.escape(escape);
-        }
-        if escape.is_none() {
-            return;
-        }
-        for (node, (fault, failure)) in faults {
-            let (node, reason) = (self.membership.name(node).to_owned(), fault.to_string());
-            self.warn(format!("{node} seems to be a bad node: {reason}"));
-            self.bad_nodes.note_blame(&node, failure.clone());
-            self.actions.push(LeaderAction::Record(RunEvent::BadNode { node, reason, failure }));
-        }
-        self.membership.give_up_nodes(nodes);
-    }
-
-    /// Fails while no worker is running.
-    fn give_up(&mut self, now: Instant, error: Error) {
-        self.phase = Phase::Concluding;
-        self.fail(now, JobFailure(error, FailureKind::Permanent));
-    }
-
-    fn lose(&mut self, now: Instant, agent: usize, error: Error) {
-        let (node, had_joined) = (self.membership.host(agent), self.membership.lose(agent));
-        self.actions.push(LeaderAction::Record(RunEvent::AgentLost { node, had_joined }));
-        self.generation.lose(agent);
-        self.store.lose(agent);
-        if self.generation.workers().agent_of.contains(&agent) {
-            self.memory.lose(agent);
-        }
-        self.actions.push(LeaderAction::HangUp(agent));
-        let fenced = self.heartbeats.forget(now, agent);
-        let is_done = self.generation.workers().is_finished();
-        if is_done || self.phase == Phase::Concluding || self.membership.is_left_out(agent) {
-            return;
-        }
-        let is_silent = fenced.is_some_and(|at| at <= now);
-        let may_shrink = self.membership.may_shrink();
-        if is_silent && !may_shrink && !self.recovery.has_failed() && self.stop.can_ask() {
-            let timeout = brief(NODE_DOWN_TIMEOUT);
-            self.warn(format!("{}\n  waiting up to {timeout} for Slurm to notice", error.text()));
-        }
-        self.fail(now, JobFailure(error, FailureKind::Certain));
-        let fenced = fenced.unwrap_or(now);
-        self.recovery
-            .lose(NodeLoss { noticed: now, fenced, may_shrink }, is_silent.then_some(agent));
-    }
-
-    fn remedy(&self) -> Option<Remedy> {
-        let remedy = self.recovery.remedy()?;
-        let is_in_the_way =
-            self.generation.leftovers().iter().any(|&agent| !self.membership.is_given_up(agent));
-        Some(if is_in_the_way { Remedy::Requeue } else { remedy })
-    }
-
-    fn recovery_deadline(&self) -> Option<Instant> {
-        self.recovery.deadline(self.remedy()?, self.settings.job.is_some(), self.stop.can_ask())
-    }
-
-    /// A stop wins over any remedy, and finished work needs none.
-    fn next_remedy(&self) -> Option<Remedy> {
-        let is_over = self.stop.is_stopping() || self.generation.workers().is_finished();
-        self.remedy().filter(|_| !is_over)
-    }
-
-    /// Only workers in the same places can go on from memory.
-    fn waits_for_disk(&self) -> bool {
-        let is_in_place = self.next_remedy() == Some(Remedy::Restart)
-            && self.membership.is_unchanged()
-            && self.memory.serves_a_restart();
-        !self.store.is_settled() || (!is_in_place && !self.memory.is_settled())
-    }
-
-    fn recover(&mut self, now: Instant) {
-        self.leave_bad_nodes();
-        match self.next_remedy() {
-            _ if self.waits_for_disk() => {}
-            None => self.phase = Phase::Concluding,
-            Some(_) if self.recovery_deadline().is_some_and(|at| now < at) => {}
-            Some(Remedy::Requeue) => {
-                self.stop.give_up_allocation();
-                self.phase = Phase::Concluding;
-            }
-            Some(Remedy::Restart | Remedy::Shrink) => {
-                if !self.has_searched(now) {
-                    return;
-                }
-                let copy = self.memory.workers_start(self.membership.is_unchanged());
-                self.recovery.go_on(self.membership.leave_out_lost_nodes(), &mut self.actions);
-                self.start(now, copy);
-            }
-        }
-    }
-
-    fn stop_cause(&self) -> Option<Cause> {
-        self.stop.cause(self.recovery.has_lost_a_node())
-    }
-
-    /// Why the run ends, once that is known.
-    fn cause(&self) -> Option<Cause> {
-        let workers = self.generation.workers();
-        // Only where lack of progress can be seen, or the user insists: else it may go on for ever.
-        let forgives_late =
-            workers.uses_channel || self.settings.options.requeue == RequeueMode::Always;
-        let is_unasked = self.phase == Phase::Concluding && !self.stop.is_stopping();
-        if workers.is_finished() && !self.recovery.is_final(false) {
-            Some(Cause::Finished)
-        } else if is_unasked || self.recovery.is_final(forgives_late && !workers.is_finished()) {
-            Some(Cause::Failed(self.recovery.error().map_or(exit::FAILED, |error| error.code())))
-        } else {
-            self.stop_cause()
-        }
-    }
-
-    fn facts(&self, cause: Cause) -> Facts {
-        let (requeues, idle_runs) = (self.stop.requeues(), self.requeuer.idle_runs());
-        Facts {
-            cause,
-            requeue: self.settings.options.requeue,
-            max_requeues: self.settings.options.max_requeues,
-            is_batch_job: self.stop.is_batch_job(),
-            is_chained: self.settings.options.is_chained,
-            requeues,
-            excused_requeues: self.time_requests.excused(requeues.saturating_add(1)),
-            uses_channel: self.generation.workers().uses_channel,
-            // Workers that may be restarted can be requeued, and after a node's failure Slurm would.
-            // A gap may have ended before they could show that they save.
-            is_resumable: self.generation.is_resumable()
-                || self.remedy().is_some()
-                || self.time_requests.is_in_gap(),
-            idle_runs: idle_runs.saturating_sub(self.time_requests.excused_idle_runs(idle_runs)),
-        }
-    }
-
-    fn conclude(&mut self) {
-        let Some(cause) = self.cause() else { return };
-        let (facts, slurm) = (self.facts(cause), self.stop.status_for_attempt());
-        let Some(verdict) = self.requeuer.conclude(facts, slurm, &mut self.actions) else { return };
-        if !self.time_requests.is_settled() {
-            return;
-        }
-        self.time_requests.finish(self.stop.timer(), &mut self.actions);
-        let error = match (cause, self.recovery.error()) {
-            (Cause::Finished, _) => None,
-            (Cause::Failed(_), None) => Some(Error::failed("the workers stopped unasked")),
-            (_, error) => error,
-        };
-        self.actions.extend(verdict.warning.clone().map(LeaderAction::Warn));
-        self.kept.finish(cause, &mut self.actions);
-        let cause = error.as_ref().and(self.recovery.telling_line());
-        self.actions
-            .push(LeaderAction::End(Conclusion { cause, ..Conclusion::of(verdict, error) }));
-        self.phase = Phase::Ended;
-    }
-
-    fn requeue_deadline(&self) -> Option<Instant> {
-        let is_open = !self.is_past_requeue_deadline && self.phase != Phase::Concluding;
-        let is_stopped = self.stop_cause() == Some(Cause::Stopped);
-        self.stop.timer().requeue_deadline().filter(|_| is_open && is_stopped)
-    }
-
-    /// The workers go on saving until Slurm kills them.
-    fn requeue_in_time(&mut self, now: Instant) {
-        let is_due = self.requeue_deadline().is_some_and(|at| now >= at);
-        self.is_past_requeue_deadline |= is_due;
-        if !self.is_past_requeue_deadline || self.phase == Phase::Concluding {
-            return;
-        }
-        let Some(facts) = self.cause().map(|cause| self.facts(cause)) else { return };
-        if is_due && self.requeuer.would_requeue(&facts) {
-            let wait =
-                self.generation.still_saving().map(|ranks| format!(" for the save of {ranks}"));
-            let step = self.memory.step_being_written();
-            let write = step.map(|step| format!(" for step {step} to reach the disk"));
-            let wait = wait.or(write).unwrap_or_default();
-            self.warn(format!("time is almost up; requeueing without waiting any longer{wait}"));
-        }
-        self.requeuer.requeue_early(facts, self.stop.status_for_attempt(), &mut self.actions);
     }
 
     fn warn(&mut self, text: String) {
