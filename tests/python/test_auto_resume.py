@@ -253,8 +253,15 @@ def test_verify_compares_the_weights(desk, source):
 
 def test_a_script_with_no_class_of_its_own_gets_its_variables_back(desk):
     source = """
-    import transformers as T
+    import dataclasses, tokenizers, transformers as T
     calls = 0
+    def masker():
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("pmab", range(4))), "p"))
+        tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="p", mask_token="m")
+        kind = T.DataCollatorForLanguageModeling
+        # With a seed, it makes a generator in each process that calls it. Old ones take no seed.
+        seed = {it.name: 1 for it in dataclasses.fields(kind) if it.name == "seed"}
+        return kind(tokenizer, mlm_probability=0.5, **seed)
     def main():
         samples = 0
         def loss_of(outputs, labels, **_):
@@ -262,21 +269,24 @@ def test_a_script_with_no_class_of_its_own_gets_its_variables_back(desk):
             nonlocal samples
             calls, samples = calls + 1, samples + len(labels)
             moment(f"call {calls}")
+            print("MASKED", calls, labels.tolist())
             return outputs.logits.square().mean()
         model = T.GPT2LMHeadModel(T.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1))
         args = T.TrainingArguments(OUT, max_steps=8, use_cpu=True, report_to="none")
-        data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 64
+        data = [{"input_ids": [2, 3]}] * 64
         for _ in range(2):
-            T.Trainer(model, args, train_dataset=data, compute_loss_func=loss_of).train()
+            T.Trainer(model, args, masker(), data, compute_loss_func=loss_of).train()
         print("RESULT", calls, samples)
     main()
     time.sleep(0.5)
     """
     desk.write(PRELUDE + source)
-    desk.run("--auto-resume main.py", 75, STOP="call 11")
-    output = desk.run("--auto-resume main.py")
+    output = desk.run("--auto-resume main.py", 75, STOP="call 11") + desk.run("--auto-resume main.py")
     assert results(output) == ["RESULT 16 128"]
-    assert "could not be restored" not in output
+    assert "could not be restored" not in output and "collate function" not in output
+    # The first trainer was not stopped, and has the same seeds.
+    masks = re.findall("MASKED [0-9]+ (.*]])", output)
+    assert masks[8:] == masks[:8] and len({*masks}) == 8
 
 
 def test_what_trl_has_sent_to_vllm_is_not_restored(desk):

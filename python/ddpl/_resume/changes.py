@@ -17,7 +17,7 @@ from .lost import Loss, Unsavable
 from .marks import MOST_ITEMS, Given, Holder, Scope, Stamp, label_of
 from .torch_internals import TENSOR_HOOK_TABLES, is_parametrised, is_sharded, local_part
 from .value_writer import ValueWriter
-from .values import ABSENT, FRESH
+from .values import ABSENT, FRESH, with_own_pid
 
 # When a change is restored: always, if the script and its arguments are the same, or never.
 ALWAYS, IF_SAME, COMPARED = "always", "if same", "compared"
@@ -179,7 +179,7 @@ class Changes:
                 [key, node] for key, node in pairs if node is not True or holder.first.get(key) is not False
             ]
         if pairs:
-            self.entries.append(["places", holder.path, when, pairs])
+            self.entries.append(["places", holder.path, when, with_own_pid(pairs)])
         return not any(node is FRESH for _, node in pairs)
 
     def add_contents(self, stamp: Stamp, value: Any, when: str) -> None:

@@ -7,6 +7,7 @@ import copy
 import datetime
 import functools
 import logging
+import os
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -65,6 +66,8 @@ class ValueReader:
             return node
         if node[0] == "clock":
             return own if is_clock(own) else node[1]
+        if node[0] == "pid":
+            return os.getpid()
         if node[0] == "hooks":
             return OrderedDict() if own is ABSENT else own
         if node[0] == "fresh":

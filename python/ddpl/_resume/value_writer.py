@@ -36,7 +36,7 @@ from .marks import MOST_ITEMS, Marks, is_dense, is_plumbing, leads_to_a_loop
 from .packing import pack
 from .sources import Counted
 from .torch_internals import is_sharded, loaded, local_part
-from .values import ABSENT, BY_FIELDS, FRESH, is_clock, named
+from .values import ABSENT, BY_FIELDS, FRESH, is_clock, named, with_own_pid
 
 _MOST_DEPTH = 100
 _VIEWS: dict[type, str] = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
@@ -324,7 +324,7 @@ class ValueWriter:
         pairs = [
             [key, ["hooks"] if is_plumbing(value, key) else self.write(it)] for key, it in contents.items()
         ]
-        return ["object", self._class_of(value), pairs]
+        return ["object", self._class_of(value), with_own_pid(pairs)]
 
     def _wrapper(self, wrapper: Any) -> list[Any]:
         """A copy of a model in DDP or torch.compile is made again as a copy of the script's own."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import datetime
 import functools
 import os
+import re
 import sys
 import time
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 ABSENT: Any = object()
 FRESH = ["fresh"]
 _YEAR_S = 365 * 86400
+_PID = re.compile("pid|process(?!ed)", re.IGNORECASE)
 BY_FIELDS: dict[type, tuple[str, ...]] = {
     complex: ("real", "imag"),
     range: ("start", "stop", "step"),
@@ -34,6 +36,20 @@ def is_clock(value: object) -> bool:
             value > 1e11 and _STARTED <= seconds <= time.monotonic()
         )
     return bool(abs(seconds - time.time()) < _YEAR_S or _STARTED <= seconds <= time.monotonic())
+
+
+def with_own_pid(pairs: list[list[Any]]) -> list[list[Any]]:
+    """Those keys and nodes of one holder, which may make its generator anew if it is in another process.
+
+    It must still do so if it has something else, such as a file, that a resume leaves it to make again.
+    """
+    nodes = [it for _, it in pairs if type(it) is list]
+    has_generator = any(it[0] == "new" and it[2] == "generator" for it in nodes)
+    if not has_generator or any(it[0] in ("fresh", "unsaved") for it in nodes):
+        return pairs
+    # A count may pass by that number, so the name must tell too.
+    keys = [key for key, it in pairs if type(it) is int and it == os.getpid() and _PID.search(str(key))]
+    return [[key, ["pid"] if key in keys else it] for key, it in pairs]
 
 
 def _start_of_the_process() -> float:
