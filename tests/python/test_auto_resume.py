@@ -10,7 +10,7 @@ import pytest
 
 # A stop at a named moment: the ranks wait until ddpl has heard of it.
 PRELUDE = """
-    import hashlib, os, pathlib, random, signal, sys, time, torch
+    import functools, hashlib, os, pathlib, random, signal, sys, time, torch
     def moment(name):
         if name == os.environ.get("STOP") and os.environ["RANK"] == "0":
             del os.environ["STOP"]
@@ -36,12 +36,14 @@ PRELUDE = """
             scale = 1.0
             while True:
                 yield (scale := scale - made / 1e5)
-        def collate(samples):
+        def collate(shifts, samples, sizes):
             nonlocal made
             made += 1
-            return {"x": torch.stack([it["x"] for it in samples]) * next(scales) + draws.random() + made % 3}
+            sizes.append(len(samples))
+            shift = draws.random() + shifts.random() + made % 3 + sum(sizes) % 5 / 10
+            return {"x": torch.stack([it["x"] for it in samples]) * next(scales) + shift}
         scales = decay()
-        return None if KIND == "by steps" else collate
+        return None if KIND == "by steps" else functools.partial(collate, random.Random(1), sizes=[])
     OUT, KIND = os.environ["DDPL_RUN_DIR"], os.environ.get("KIND", "")
     torch.manual_seed(0), random.seed(0)
 """
@@ -77,6 +79,8 @@ LIGHTNING = """
         def validation_step(self, batch):
             moment(f"validation {self.current_epoch}")
             self.log("val", [3.0, 2.0, 1.0, 2.5, 3.0, 4.0][self.current_epoch], batch_size=2)
+        def train_dataloader(self):
+            return Loader(Noisy(), 2, shuffle=True, collate_fn=collator())
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), 0.05)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
@@ -89,7 +93,7 @@ LIGHTNING = """
         loader, options = Loader(Noisy(), 2, True, num_workers=1), dict(max_steps=40, val_check_interval=4)
     if KIND == "two loaders":
         loader = {"a": loader, "b": Loader(Noisy(), 8, shuffle=True)}
-    options |= dict(enable_progress_bar=False)
+    options |= dict(enable_progress_bar=False, reload_dataloaders_every_n_epochs=2 * (KIND == "in turn"))
     options |= dict(accumulate_grad_batches=1 + (KIND == "two ranks"), devices=int(os.environ["WORLD_SIZE"]))
     def main():
         global trainer
@@ -103,7 +107,7 @@ LIGHTNING = """
             callbacks = [hooks, best, LambdaCallback(on_train_batch_end=count)]
             callbacks += [EarlyStopping("val", patience=2)] * (KIND != "by steps")
             trainer = L.Trainer(callbacks=callbacks, default_root_dir=f"{OUT}/{turn}", **options)
-            trainer.fit(model, loader, Loader(Noisy(), 11))
+            trainer.fit(model, None if (KIND, turn) == ("in turn", 0) else loader, Loader(Noisy(), 11))
             kept = torch.load(best.best_model_path)["state_dict"]["net.0.bias"].tolist()
             name = os.path.basename(best.best_model_path)
             result(model, name, kept, hooks.seen, model.means, steps, sum(losses))
@@ -184,7 +188,8 @@ def check_stops(desk, source, kind, stops):
         "--auto-resume main.py",
         {"workers": {"two ranks": 2, "three ranks": 3}.get(kind, 1), "KIND": kind},
     )
-    unbroken = results(desk.run(line, **options))
+    unbroken = results(output := desk.run(line, **options))
+    assert "will not be exact" not in output
     shutil.rmtree(desk.home / "run")
     for stop in stops:
         desk.run(
@@ -283,10 +288,82 @@ def test_a_script_with_no_class_of_its_own_gets_its_variables_back(desk):
     desk.write(PRELUDE + source)
     output = desk.run("--auto-resume main.py", 75, STOP="call 11") + desk.run("--auto-resume main.py")
     assert results(output) == ["RESULT 16 128"]
-    assert "could not be restored" not in output and "collate function" not in output
+    assert "could not be restored" not in output
+    assert "collate function" not in output
     # The first trainer was not stopped, and has the same seeds.
     masks = re.findall("MASKED [0-9]+ (.*]])", output)
-    assert masks[8:] == masks[:8] and len({*masks}) == 8
+    assert masks[8:] == masks[:8]
+    assert len({*masks}) == 8
+
+
+COLLATORS = """
+    import lightning as L, transformers as T, logging, tokenizers
+    from random import uniform
+    from torch.utils.data import DataLoader, default_collate
+    sys.path.append("site-packages")
+    import installed
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {}
+        def load_state_dict(self, state):
+            pass
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"p": 0}, "p"))
+    pad = T.DataCollatorWithPadding(T.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="p"))
+    def stateless(samples):
+        return {"x": default_collate(samples)["x"] + uniform(0, 1) + pad([{"input_ids": [0]}])["input_ids"]}
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(2, 1)
+        def forward(self, x):
+            return {"loss": self.net(x).mean()}
+        def training_step(self, batch):
+            return self(**batch)["loss"]
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+    def fit(name, loader):
+        print("CASE", name, file=sys.stderr)
+        L.Trainer(max_epochs=2, barebones=True, accelerator="cpu").fit(Model(), loader)
+    def train(name, collate, **options):
+        print("CASE", name, file=sys.stderr)
+        args = T.TrainingArguments(OUT, max_steps=6, use_cpu=True, report_to="none", **options)
+        T.Trainer(Model(), args, collate, Noisy()).train()
+    fit("workers", DataLoader(Noisy(), 4, num_workers=1, collate_fn=collator()))
+    fit("stateless", DataLoader(Noisy(), 4, num_workers=1, collate_fn=stateless))
+    fit("stream", DataLoader(Stream(), 4, num_workers=1, collate_fn=collator()))
+    fit("persistent", DataLoader(Stream(), 4, num_workers=1, persistent_workers=True, collate_fn=collator()))
+    fit("ahead", Stateful(Stream(), 4, collate_fn=collator()))
+    train("Trainer's workers", collator(), dataloader_num_workers=1)
+    train("Trainer's stateless", stateless, dataloader_num_workers=1)
+    train("unseen", installed.Collator(logging.getLogger()))
+    time.sleep(0.5)
+"""
+
+
+def test_a_collate_function_that_cannot_resume_exactly_is_named(desk):
+    installed = """
+    import torch
+    class Collator:
+        def __init__(self, logger):
+            self.logger, self.calls = logger, 0
+        def __call__(self, samples):
+            self.calls += 1
+            return torch.utils.data.default_collate(samples)
+    """
+    desk.write(installed, "site-packages/installed.py")
+    desk.write(PRELUDE + COLLATORS)
+    cases = desk.run("--auto-resume main.py").split("CASE ")[1:]
+    reasons = "will not be exact.*`collate_fn.*(worker processes|state_dict|no save finds)"
+    assert {it.splitlines()[0]: re.findall(reasons, it) for it in cases} == {
+        "workers": ["worker processes"],
+        "stateless": [],
+        "stream": [],
+        "persistent": ["worker processes"],
+        "ahead": ["state_dict"],
+        "Trainer's workers": ["worker processes"],
+        "Trainer's stateless": [],
+        "unseen": ["no save finds"],
+    }
 
 
 def test_what_trl_has_sent_to_vllm_is_not_restored(desk):

@@ -76,6 +76,10 @@ class Changes:
         self._is_in_a_moment = False
         self._given, self._writer, self._remade, self._set_up = given, writer, remade, set_up
 
+    def made(self) -> list[Any]:
+        """The values that the entries hold whole, since they are newer than the marks."""
+        return self._writer.written()
+
     def _begin(self, scope: Scope) -> None:
         writer = self._writer
         writer.loss, writer.bytes = Loss.NONE, 0

@@ -206,6 +206,12 @@ def cells_of(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
+def bound_by(value: Any) -> dict[str, Any]:
+    """The parts of a `functools.partial`, which are not among its attributes."""
+    names = ("func", "args", "keywords") if issubclass(type(value), functools.partial) else ()
+    return {name: getattr(value, name) for name in names}
+
+
 def contents_of(holder: Any) -> Any:
     """A copy, one level deep: a list for a sequence, and else a dict."""
     kind = kind_of(holder)

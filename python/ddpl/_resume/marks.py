@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from . import holders, objects, torch_internals
+from . import holders, hooks, objects, torch_internals
 from .checksums import SMALL_BYTES, checksum_of, digest_inside, is_flat
 from .encoding import why_unsavable
 from .holders import ATOMS, Kind, contents_of, kind_of
@@ -59,6 +59,8 @@ class Given:
     kept: list[Any] = field(default_factory=list)
     # What the script has handed to a trainer. These names count only for what no variable leads to.
     handed_over: dict[str, Any] = field(default_factory=dict)
+    # By identity, what other marks answer for.
+    elsewhere: Collection[int] = ()
 
     def ignores(self, path: str) -> bool:
         if not any(it.rpartition(".")[2] in path for it in self.ignored):
@@ -183,6 +185,7 @@ class Marks:
         self._counted: dict[int, Counted] = {}
         self._digested: list[Holder] = []
         self._queue: deque[tuple[str, Any, Scope]] = deque()
+        self._bound: deque[tuple[str, Any, Scope]] = deque()
         # Those first, so that their parts have the names that they were passed under.
         for name, value in given.roots.items():
             self._meet(f"given:{name}", value, Scope())
@@ -194,6 +197,10 @@ class Marks:
         for name, value in given.handed_over.items():
             self._meet(f"given:{name}", value, Scope())
         self._walk()
+        # Last, so that a partial's argument has the name of a variable that holds it too.
+        while self._bound:
+            self._meet(*self._bound.popleft())
+            self._walk()
 
     def take_digests(self) -> None:
         for holder in self._digested:
@@ -205,7 +212,8 @@ class Marks:
             self._enter(*self._queue.popleft())
 
     def _meet(self, path: str, value: Any, scope: Scope) -> None:
-        if id(value) in self.paths or (kind := kind_of(value)) is Kind.VALUE:
+        is_known = id(value) in self.paths or id(value) in self._given.elsewhere
+        if is_known or (kind := kind_of(value)) is Kind.VALUE:
             return
         # Two modules or two keys may be spelled alike.
         while path in self.values:
@@ -232,6 +240,8 @@ class Marks:
         elif kind in (Kind.SEQUENCE, Kind.MAPPING, Kind.OBJECT):
             if kind is Kind.OBJECT and issubclass(type(value), DataLoader):
                 self._data.add(id(vars(value).get("dataset")))
+            if (parts := holders.bound_by(value)) and hooks.is_state(value):
+                self._bound += [(f"{path}.{name}", it, scope) for name, it in parts.items()]
             self._queue.append((path, value, scope))
 
     def _meet_hooks(self, path: str, table: Any, scope: Scope) -> None:

@@ -103,6 +103,9 @@ class ValueWriter:
     def count_written(self) -> int:
         return len(self._numbers)
 
+    def written(self) -> list[Any]:
+        return [it for _, it in self._numbers.values()]
+
     def forget_since(self, count: int) -> None:
         while len(self._numbers) > count:
             self._numbers.popitem()

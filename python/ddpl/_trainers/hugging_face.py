@@ -25,7 +25,7 @@ from .._files import run_dir
 from .._resume import holders, interpreter, passes
 from .._resume.optimizers import optimizer_of
 from .._resume.ranks import Ranks
-from .loaders import ResumingLoader
+from .loaders import Collators, ResumingLoader, Use
 from .reports import Reports, fix_the_order_of_sums, keep_the_global_batch
 from .script_state import ScriptState, gather, of_rank
 from .turns import Turn
@@ -91,6 +91,7 @@ class Training(TrainerCallback):
         self._turn, self._frames, self._ranks = turn, frames, Ranks()
         self._saved: Any = None
         self._own: Any = None
+        self._undo = contextlib.ExitStack()
         self._wanted_accumulation = trainer.args.gradient_accumulation_steps
         self._has_ended_epoch = self.is_over = False
         # From a resume inside an epoch until the next step.
@@ -141,7 +142,7 @@ class Training(TrainerCallback):
                 (trainer.args, "eval_on_start", False),
                 (handler, "on_epoch_end", partial(self._end_epoch, handler.on_epoch_end)),
             ]
-        with contextlib.ExitStack() as undo:
+        with self._undo as undo:
             for replacement in replacements:
                 undo.enter_context(_replaced(*replacement))
             trainer.add_callback(self)
@@ -178,6 +179,7 @@ class Training(TrainerCallback):
         self._script = ScriptState(
             {"model": trainer.model}, others, handed_over, the_trainers, self._frames, self._ranks
         )
+        self._undo.enter_context(Collators(self._use_of, self._script, self._ranks).watching())
         self._loss_so_far = 0.0
         if own:
             self.is_over = state.global_step >= state.max_steps or own["ended_early_of"] == state.max_steps
@@ -199,6 +201,11 @@ class Training(TrainerCallback):
             self._reports = Reports(
                 trainer.model, [trainer.optimizer], state.global_step, state.max_steps or None
             )
+
+    def _use_of(self, loader: Any) -> Use:
+        if loader is not passes.unwrapped(self._loader.loader):
+            return Use.OTHER
+        return Use.TRAINING_AHEAD if hasattr(self._loader, "end_of_dataloader") else Use.TRAINING
 
     def _exportable(self) -> list[Any]:
         """Such as early stopping. By default the Trainer saves their states, and does not load them."""

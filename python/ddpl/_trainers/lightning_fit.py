@@ -18,7 +18,7 @@ from torch.utils import data
 
 from .._resume import interpreter, passes
 from .._resume.ranks import Ranks
-from .loaders import ResumingLoader
+from .loaders import Collators, ResumingLoader, Use
 from .script_state import ScriptState
 
 # Any other may have a way of its own to go on in the middle of an epoch.
@@ -60,6 +60,8 @@ class Fit:
         self._trainer, self._callback, self._ranks = trainer, callback, ranks
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._loaders: list[Any] = []
+        # Lightning's holder of the loaders that the script's state knows of.
+        self._combined: Any = None
         self._saved: Any = None
         self._is_new_rank = self._is_restored = False
         # Of the values that are averaged over an epoch, as far as it had got.
@@ -82,6 +84,28 @@ class Fit:
             (self._fit_loop, "on_run_end", self._end),
         ]:
             self.wrappers.enter_context(_around(*place))
+        self.wrappers.enter_context(Collators(self._use_of, self._script, ranks).watching())
+
+    def _use_of(self, loader: Any) -> Use:
+        training, validation = (it._combined_loader for it in (self._fit_loop, self._epoch_loop.val_loop))
+        if self._is_trial_of_a_tuner():
+            return Use.OTHER
+        if training is not None and any(it is loader for it in training.flattened):
+            is_sized = all(passes.length_of(it) is not None for it in training.flattened)
+            return Use.TRAINING if is_sized else Use.TRAINING_AHEAD
+        is_validation = validation is not None and any(it is loader for it in validation.flattened)
+        return Use.VALIDATION if is_validation else Use.OTHER
+
+    def _take_new_loaders(self) -> None:
+        """The hook `train_dataloader` runs after the start, and may run again before an epoch."""
+        if (combined := self._fit_loop._combined_loader) is not self._combined:
+            self._combined = combined
+            parts = {
+                f"train_dataloader[{at}].{name}": getattr(loader, name, None)
+                for at, loader in enumerate(combined.flattened if combined is not None else ())
+                for name in ("collate_fn", "dataset")
+            }
+            self._script.take_late(parts)
 
     def _is_trial_of_a_tuner(self) -> bool:
         return self._callback not in self._trainer.callbacks
@@ -93,6 +117,7 @@ class Fit:
 
     def restore(self, *, is_final: bool = True) -> None:
         """After the script's hooks for the start, which may set what training has changed since."""
+        self._take_new_loaders()
         if self._saved and not self._is_restored:
             self._is_restored, step = is_final, self._trainer.global_step
             self._script.restore(self._saved, is_new_rank=self._is_new_rank, step=step, is_final=is_final)
@@ -111,9 +136,10 @@ class Fit:
         if self._is_trial_of_a_tuner():
             return plain()  # type: ignore[no-any-return]
         passes.isolate_loaders(interpreter.instances_of(data.DataLoader) if not self._loaders else ())
+        if self._saved and "loaded_in_epoch" in self._saved:
+            self._fit_loop._last_train_dl_reload_epoch = self._saved["loaded_in_epoch"]
         if self._saved and not self._saved.get("is_inside", True):
             self._leave_the_restart()
-            self._fit_loop._last_train_dl_reload_epoch = self._saved["loaded_in_epoch"]
             self.restore()
         plain()
         return self.restore(is_final=False)

@@ -6,7 +6,8 @@ import copy
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from types import FrameType
+from dataclasses import replace
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -69,21 +70,46 @@ class ScriptState:
         given.roots["__main__"] = sys.modules["__main__"]
         given.ignored.update(_TRLS_OWN, (f"{name}.{it}" for name in saved for it in _LIGHTNINGS_OWN))
         self._given, self._variables = given, Variables(given, {}, frames, ranks)
+        # By their keys in a save.
+        self._parts = {"variables": self._variables}
         self._variables.mark(frames, [])
         self._digest = digest_of_script(frames, ranks.count)
         self._generators = Generators(self._variables.marks.generators, self._gpu)
 
+    def take_late(self, values: Mapping[str, Any]) -> None:
+        """What a hook has made for the trainer since the start. It takes the place of the last such."""
+        marks = self._variables.marks
+        roots = {name: it for name, it in values.items() if id(it) not in marks.paths}
+        # What the hook has put in a variable is restored there, in place. Only a function is made anew.
+        made = self._variables.changes([], [], set()).made() if roots else []
+        elsewhere = {*marks.paths, *(id(it) for it in made if type(it) is not FunctionType)}
+        given = replace(self._given, roots=roots, handed_over={}, elsewhere=elsewhere)
+        self._parts["late"] = late = Variables(given, {}, [], self._ranks)
+        late.mark([], [])
+        given.elsewhere = ()
+        self._generators = Generators(marks.generators | late.marks.generators, self._gpu)
+
+    def unsaved_among(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those in which a save would see no change."""
+        seen: list[Any] = []
+        for part in self._parts.values():
+            marks = part.marks
+            seen += [*(it.value for it in marks.holders), *(it.value() for it in marks.stamps)]
+            seen += [*marks.generators.values(), *marks.sources.values(), *part.changes([], [], set()).made()]
+        identities = {*map(id, seen)}
+        return {name: it for name, it in values.items() if id(it) not in identities}
+
     def collect(self) -> dict[str, Any]:
-        changes = self._variables.changes([], [], set())
+        entries = {key: self._entries_of(it) for key, it in self._parts.items()}
+        return entries | {"generators": self._generators.snapshot(), "script": self._digest}
+
+    def _entries_of(self, variables: Variables) -> Any:
+        changes = variables.changes([], [], set())
         if names := {*map(label_of, [*changes.lost, *changes.unrestorable])}:
             self._ranks.say(f"training changes {objects.some_of(names)}, which a resume cannot restore")
             self._given.ignored |= names
-            changes = self._variables.changes([], [], set())
-        return {
-            "variables": changes.entries,
-            "generators": self._generators.snapshot(),
-            "script": self._digest,
-        }
+            changes = variables.changes([], [], set())
+        return changes.entries
 
     def describe(self, batches: list[Any]) -> Any:
         """Those that were made ahead of their steps, from variables that may have changed since."""
@@ -99,10 +125,9 @@ class ScriptState:
 
     def restore(self, state: Mapping[str, Any], *, is_new_rank: bool, step: int, is_final: bool) -> None:
         """Inside an epoch, before the loader finds its place and again after, since that reads batches."""
-        if "variables" in state:
-            self._variables.is_same_script = state.get("script") == self._digest
-            reader = ValueReader(self._variables, self._gpu)
-            restoration = Restoration(self._variables, state["variables"], reader)
+        for key, variables in (it for it in self._parts.items() if it[0] in state):
+            variables.is_same_script = state.get("script") == self._digest
+            restoration = Restoration(variables, state[key], ValueReader(variables, self._gpu))
             if is_final:
                 restoration.at(([], []))
             else:
