@@ -25,7 +25,8 @@ from .._files import run_dir
 from .._resume import holders, interpreter, passes
 from .._resume.optimizers import optimizer_of
 from .._resume.ranks import Ranks
-from .loaders import Collators, ResumingLoader, Use
+from .collators import Collators, Use
+from .loaders import ResumingLoader
 from .reports import Reports, fix_the_order_of_sums, keep_the_global_batch
 from .script_state import ScriptState, gather, of_rank
 from .turns import Turn

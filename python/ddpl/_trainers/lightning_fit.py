@@ -18,7 +18,8 @@ from torch.utils import data
 
 from .._resume import interpreter, passes
 from .._resume.ranks import Ranks
-from .loaders import Collators, ResumingLoader, Use
+from .collators import Collators, Use
+from .loaders import ResumingLoader
 from .script_state import ScriptState
 
 # Any other may have a way of its own to go on in the middle of an epoch.

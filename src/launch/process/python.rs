@@ -86,6 +86,7 @@ const PACKAGE: &[(&str, &str)] = &package!(
     "_standalone.py",
     "_store.py",
     "_trainers/__init__.py",
+    "_trainers/collators.py",
     "_trainers/hugging_face.py",
     "_trainers/lightning_fit.py",
     "_trainers/loaders.py",
