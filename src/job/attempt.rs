@@ -26,8 +26,8 @@ pub trait Controller {
 #[derive(Default)]
 pub struct Requeue {
     pub exclusions: Exclusions,
-    /// One call has served several jobs. Another question might not be answered before Slurm kills this one.
-    pub was_shared: bool,
+    /// Another question might not be answered before Slurm kills this one.
+    pub is_slurm_busy: bool,
 }
 
 /// What Slurm has last said of the job.
@@ -92,7 +92,7 @@ impl Attempt {
                 settled(Verdict { warning, ..verdict })
             }
             Some(SlurmAction::Requeue) => match controller.requeue() {
-                Ok(Requeue { exclusions, was_shared: true }) => {
+                Ok(Requeue { exclusions, is_slurm_busy: true }) => {
                     Self { exclusions, ..settled(verdict) }
                 }
                 // scontrol does not say whether it acted.

@@ -33,7 +33,7 @@ impl Controller for JobController<'_> {
                 NodeChoice::ask(self.id, self.least_nodes).map(|choice| choice.plan(bad, cleared))
             }
         };
-        let was_shared = match self.pool {
+        let is_slurm_busy = match self.pool {
             Some(pool) => pool.requeue(self.id)?,
             None => controller::requeue(self.id).map(|()| false)?,
         };
@@ -45,7 +45,7 @@ impl Controller for JobController<'_> {
             let warning = |node| format!("not excluding {node}: {why}");
             Exclusions { nodes: Vec::new(), warnings: self.bad_nodes.iter().map(warning).collect() }
         });
-        Ok(Requeue { exclusions, was_shared })
+        Ok(Requeue { exclusions, is_slurm_busy })
     }
 
     fn forbid_requeue(&mut self) -> Result<(), SlurmError> {

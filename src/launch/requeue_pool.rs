@@ -7,7 +7,7 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ddpl_shared::run_dir::names;
 
@@ -19,6 +19,8 @@ use crate::cluster::slurm::controller::{self, BURST_OF_REQUEUES, SlurmError, see
 const FRESH_FOR: Duration = Duration::from_secs(60);
 /// The requeue does not depend on the disk.
 pub(super) const DISK_TIMEOUT: Duration = Duration::from_secs(2);
+/// A command sleeps this long when Slurm first turns it away.
+const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const DONE: &str = "done";
 
 #[derive(Clone)]
@@ -38,13 +40,14 @@ impl RequeuePool {
         Some(Self { own: directory.join(format!("{index}-{}", job.requeues)), directory, array })
     }
 
-    /// Returns whether the call was shared, which shows that Slurm is slow to answer this user.
+    /// Returns whether Slurm is slow to answer this user.
     pub fn requeue(&self, id: &str) -> Result<bool, SlurmError> {
         let was_done = || self.on_disk(Self::take_done) == Some(true);
         if was_done() {
             return Ok(true);
         }
         let others = self.on_disk(Self::join).unwrap_or_default();
+        let start = Instant::now();
         let mut is_shared = !others.is_empty();
         let mut answer = match (is_shared, index_of(&self.own)) {
             (true, Some(own)) => {
@@ -62,7 +65,7 @@ impl RequeuePool {
             Ok(()) => {
                 let told = if is_shared { others } else { Vec::new() };
                 self.on_disk(move |pool| pool.leave(&told));
-                Ok(is_shared)
+                Ok(is_shared || start.elapsed() >= FIRST_BACK_OFF)
             }
             Err(_) if was_done() => Ok(true),
             Err(error) => Err(error),

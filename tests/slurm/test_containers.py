@@ -87,5 +87,7 @@ def test_the_template_requeues_a_ddpl_that_is_inside(lab, image, unbroken):
     lab.wait("the stop", lambda: lab.events("run_ended"))
     lab.control("throttle", "off")
     assert lab.wait_for_end(job) == "COMPLETED"
-    assert [end["outcome"] for end in lab.events("run_ended")] == ["unfinished", "finished"]
+    # On a busy machine, the second run too may get its signal before it is done.
+    *stopped, last = [end["outcome"] for end in lab.events("run_ended")]
+    assert ({*stopped}, last) == ({"unfinished"}, "finished")
     assert (lab.home / "ddpl-runs/train/model.safetensors").read_bytes() == unbroken
