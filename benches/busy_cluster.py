@@ -118,12 +118,12 @@ def measure(ddpl: Path, seed: int, options: list[str]) -> Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--binary", type=Path, help="use this ddpl, and build none")
     arguments = parser.parse_args()
     if not arguments.binary:
         build()
-    seeds = range(arguments.seeds)
+    seeds = arguments.seeds
     with ThreadPoolExecutor(2 * len(seeds)) as pool:
         started = [
             [pool.submit(measure, arguments.binary or DDPL, seed, own) for own in ([], ["--time-min=1"])]
