@@ -92,7 +92,7 @@ def measure(ddpl: Path, seed: int, options: list[str]) -> Outcome:
 
     subprocess.run([LAB, "up"], env=env, check=True)
     try:
-        shutil.copy(ddpl, home)
+        shutil.copy(ddpl, home / "ddpl")
         jobs = other_jobs(seed)
         while (job := next(jobs)).arrives == 0:
             submit(job)

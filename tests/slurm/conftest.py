@@ -214,9 +214,9 @@ def lab(ddpl, unpacked_data, tracker, user, settings, nfs):
         lab.control("up")
         lab.install(ddpl)
         yield lab
-    finally:
         for path in sorted([*lab.home.rglob("*.out"), *lab.home.glob("ddpl-runs/*/events.jsonl")]):
             print(f"--- {path.relative_to(lab.home)}\n{path.read_text()}")
+    finally:
         lab.control("down")
 
 
